@@ -1,0 +1,1 @@
+"""Serve a convolutional network from fused CUDA kernels."""

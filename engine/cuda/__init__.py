@@ -1,0 +1,1 @@
+"""The CUDA backend: graph passes, launch plans, kernels and their runtime."""

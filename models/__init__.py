@@ -1,0 +1,1 @@
+"""Checkpoints in, graphs with their preprocessing and labels out."""
