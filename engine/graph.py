@@ -1,0 +1,95 @@
+"""A network as a list of named ops, checked on construction."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from convserve.engine.ops import Op, Shape, require
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """A tensor, for one sample. Values are compared by identity, and survive the passes."""
+
+    name: str
+    shape: Shape
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    op: Op
+    inputs: tuple[Value, ...]
+    output: Value
+    layers: tuple[str, ...]
+    """The checkpoint's layers that this node computes: one, until passes fuse it with others."""
+
+    def __post_init__(self) -> None:
+        shape = self.op.output_shape(*self.input_shapes)
+        require(shape == self.output.shape, f"{self.name} gives {shape}, not {self.output.shape}")
+
+    @property
+    def name(self) -> str:
+        return self.output.name
+
+    @property
+    def input_shapes(self) -> tuple[Shape, ...]:
+        return tuple(value.shape for value in self.inputs)
+
+    @property
+    def macs(self) -> int:
+        return self.op.macs(*self.input_shapes)
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    inputs: tuple[Value, ...]
+    nodes: tuple[Node, ...]
+    """In an order in which they can run."""
+    outputs: Mapping[str, Value]
+    extras: Mapping[str, Value] = field(default_factory=dict)
+    """Inner values that a caller may ask for beside the outputs, such as an embedding."""
+
+    def __post_init__(self) -> None:
+        known = set(self.inputs)
+        for node in self.nodes:
+            require(known.issuperset(node.inputs), f"{node.name} runs before one of its inputs")
+            require(node.output not in known, f"{node.name} is computed twice")
+            known.add(node.output)
+        require(bool(self.outputs), "the model has no output")
+        for name, value in self.results.items():
+            require(value in known, f"nothing computes the output {name}")
+
+    @cached_property
+    def results(self) -> Mapping[str, Value]:
+        """Everything that can be read after a run."""
+        return {**self.extras, **self.outputs}
+
+    @cached_property
+    def producers(self) -> Mapping[Value, Node]:
+        return {node.output: node for node in self.nodes}
+
+    @cached_property
+    def readers(self) -> Mapping[Value, list[Node]]:
+        """A node that takes a value twice is listed twice."""
+        readers = defaultdict(list)
+        for node in self.nodes:
+            for value in node.inputs:
+                readers[value].append(node)
+        return readers
+
+    def sole_reader(self, value: Value) -> Node | None:
+        """The one node that needs `value`, if there is just one: then the value need never be stored."""
+        readers = self.readers[value]
+        return readers[0] if len(readers) == 1 and value not in self.results.values() else None
+
+    def ending_at(self, outputs: Mapping[str, Value], extras: Mapping[str, Value] | None = None) -> "Graph":
+        """The part of this graph that computes the given results."""
+        extras = extras or {}
+        needed = {*outputs.values(), *extras.values()}
+        for node in reversed(self.nodes):
+            if node.output in needed:
+                needed.update(node.inputs)
+        return Graph(
+            self.inputs, tuple(node for node in self.nodes if node.output in needed), outputs, extras
+        )

@@ -1,0 +1,408 @@
+"""The operations that a graph is made of. Each states its own output shape, parameters and cost.
+
+Shapes are the source model's (NCHW for images) for one sample: axis 0 is the batch, is written as 1, and no
+op mixes, moves or broadcasts it. Axes are never negative. Weights are float32.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from math import prod
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from convserve.engine.errors import ModelError
+from convserve.engine.window import Pair, Window
+
+Shape = tuple[int, ...]
+Array = NDArray[np.float32]
+
+
+def require(condition: bool, complaint: str) -> None:
+    if not condition:
+        raise ModelError(complaint)
+
+
+def _image(shape: Shape) -> tuple[int, int, int]:
+    require(len(shape) == 4, f"it takes an image [batch, channels, height, width], not {list(shape)}")
+    return shape[1], shape[2], shape[3]
+
+
+def _expect(what: str, array: Array | None, *shape: int) -> None:
+    if array is not None:
+        require(array.shape == shape, f"its {what} has shape {list(array.shape)}, not {list(shape)}")
+
+
+def _inner_axis(axis: int, shape: Shape) -> None:
+    require(0 < axis < len(shape), f"axis {axis} is the batch or lies outside {list(shape)}")
+
+
+def _present(*arrays: Array | None) -> tuple[Array, ...]:
+    return tuple(array for array in arrays if array is not None)
+
+
+class Op(ABC):
+    @abstractmethod
+    def output_shape(self, *inputs: Shape) -> Shape:
+        """Raises ModelError if the inputs do not suit the op or its weights."""
+
+    @property
+    def type(self) -> str:
+        """What a summary calls this op."""
+        return type(self).__name__
+
+    @property
+    def parameters(self) -> tuple[Array, ...]:
+        """The trained tensors."""
+        return ()
+
+    @property
+    def statistics(self) -> tuple[Array, ...]:
+        """The tensors that are stored but not trained."""
+        return ()
+
+    def macs(self, *inputs: Shape) -> int:
+        """Multiply-accumulates with weights, for one sample."""
+        return 0
+
+
+@dataclass(frozen=True, eq=False)
+class Conv(Op):
+    weight: Array  # [out_channels, in_channels / groups, height, width]
+    bias: Array | None
+    window: Window
+    groups: int = 1
+
+    type = "Conv2D"
+
+    def output_shape(self, *inputs: Shape) -> Shape:
+        channels, height, width = _image(inputs[0])
+        require(self.weight.ndim == 4, f"its weight has shape {list(self.weight.shape)}, not four axes")
+        out_channels = len(self.weight)
+        require(
+            self.groups > 0 and channels % self.groups == 0 and out_channels % self.groups == 0,
+            f"{self.groups} groups do not divide {channels} input and {out_channels} output channels",
+        )
+        _expect("weight", self.weight, out_channels, channels // self.groups, *self.window.size)
+        _expect("bias", self.bias, out_channels)
+        return 1, out_channels, *self.window.positions(height, width)
+
+    @property
+    def parameters(self) -> tuple[Array, ...]:
+        return _present(self.weight, self.bias)
+
+    def macs(self, *inputs: Shape) -> int:
+        return self.weight.size * prod(self.output_shape(*inputs)[2:])
+
+
+@dataclass(frozen=True, eq=False)
+class ConvTranspose(Op):
+    """The window's padding is cut off the output; `output_padding` is then added below and to the right."""
+
+    weight: Array  # [in_channels, out_channels / groups, height, width]
+    bias: Array | None
+    window: Window
+    groups: int = 1
+    output_padding: Pair = (0, 0)
+
+    type = "Conv2DTranspose"
+
+    def output_shape(self, *inputs: Shape) -> Shape:
+        channels, *size = _image(inputs[0])
+        require(self.weight.ndim == 4, f"its weight has shape {list(self.weight.shape)}, not four axes")
+        require(
+            self.groups > 0 and channels % self.groups == 0,
+            f"{self.groups} groups do not divide {channels} channels",
+        )
+        require(min(self.output_padding) >= 0, "its output padding is negative")
+        window, out_channels = self.window, self.weight.shape[1] * self.groups
+        _expect("weight", self.weight, channels, self.weight.shape[1], *window.size)
+        _expect("bias", self.bias, out_channels)
+        full = [(size[i] - 1) * window.stride[i] + window.span[i] + self.output_padding[i] for i in (0, 1)]
+        return 1, out_channels, *(full[i] - window.padding[i] - window.padding[i + 2] for i in (0, 1))
+
+    @property
+    def parameters(self) -> tuple[Array, ...]:
+        return _present(self.weight, self.bias)
+
+    def macs(self, *inputs: Shape) -> int:
+        return self.weight.size * prod(inputs[0][2:])
+
+
+@dataclass(frozen=True, eq=False)
+class Linear(Op):
+    """Over the last axis."""
+
+    weight: Array  # [out_features, in_features]
+    bias: Array | None
+
+    def output_shape(self, *inputs: Shape) -> Shape:
+        shape = inputs[0]
+        _inner_axis(len(shape) - 1, shape)
+        require(self.weight.ndim == 2, f"its weight has shape {list(self.weight.shape)}, not two axes")
+        _expect("weight", self.weight, len(self.weight), shape[-1])
+        _expect("bias", self.bias, len(self.weight))
+        return *shape[:-1], len(self.weight)
+
+    @property
+    def parameters(self) -> tuple[Array, ...]:
+        return _present(self.weight, self.bias)
+
+    def macs(self, *inputs: Shape) -> int:
+        return self.weight.size * prod(inputs[0][:-1])
+
+
+@dataclass(frozen=True, eq=False)
+class BatchNorm(Op):
+    """Over axis 1, with the moving statistics."""
+
+    scale: Array
+    bias: Array
+    mean: Array
+    variance: Array
+    epsilon: float = 1e-5
+
+    type = "BatchNorm2D"
+
+    def output_shape(self, *inputs: Shape) -> Shape:
+        _inner_axis(1, inputs[0])
+        for what in ("scale", "bias", "mean", "variance"):
+            _expect(what, getattr(self, what), inputs[0][1])
+        return inputs[0]
+
+    @property
+    def parameters(self) -> tuple[Array, ...]:
+        return self.scale, self.bias
+
+    @property
+    def statistics(self) -> tuple[Array, ...]:
+        return self.mean, self.variance
+
+
+@dataclass(frozen=True, eq=False)
+class LayerNorm(Op):
+    """Over one axis; reshape first to normalise over several."""
+
+    scale: Array
+    bias: Array | None
+    axis: int
+    epsilon: float = 1e-5
+
+    def output_shape(self, *inputs: Shape) -> Shape:
+        _inner_axis(self.axis, inputs[0])
+        _expect("scale", self.scale, inputs[0][self.axis])
+        _expect("bias", self.bias, inputs[0][self.axis])
+        return inputs[0]
+
+    @property
+    def parameters(self) -> tuple[Array, ...]:
+        return _present(self.scale, self.bias)
+
+
+Function = Literal[
+    "ReLU",
+    "Clip",  # to [alpha, beta]; either may be infinite
+    "LeakyReLU",  # slope alpha below zero
+    "ELU",  # alpha (exp(x) - 1) below zero
+    "Sigmoid",
+    "Hardsigmoid",  # clip(alpha x + beta, 0, 1)
+    "Hardswish",
+    "SiLU",
+    "GELU",
+    "GELUTanh",
+    "Tanh",
+    "Softplus",
+    "Mish",
+    "Erf",
+    "Exp",
+    "Log",
+    "Sqrt",
+    "Abs",
+]
+
+
+@dataclass(frozen=True)
+class Activation(Op):
+    """A function of each element alone."""
+
+    function: Function
+    alpha: float = 0.0
+    beta: float = 0.0
+
+    @property
+    def type(self) -> str:
+        return "ReLU6" if self == RELU6 else self.function
+
+    def output_shape(self, *inputs: Shape) -> Shape:
+        return inputs[0]
+
+
+RELU = Activation("ReLU")
+RELU6 = Activation("Clip", 0.0, 6.0)
+
+Operator = Literal["Add", "Sub", "Mul", "Div", "Max", "Min", "Pow", "PReLU"]
+
+
+@dataclass(frozen=True, eq=False)
+class Arithmetic(Op):
+    """Two inputs, or one and a constant, of equal rank. Axes of size 1 broadcast."""
+
+    operator: Operator
+    constant: Array | None = None
+    constant_first: bool = False
+    trained: bool = False  # whether a summary counts the constant as a parameter
+
+    @property
+    def type(self) -> str:
+        return self.operator
+
+    def output_shape(self, *inputs: Shape) -> Shape:
+        operands = inputs if self.constant is None else (*inputs, self.constant.shape)
+        require(len(operands) == 2, f"it takes two operands, not {len(operands)}")
+        a, b = operands
+        require(
+            len(a) == len(b) and b[0] == 1 and all(m == n or 1 in (m, n) for m, n in zip(a, b, strict=True)),
+            f"shapes {list(a)} and {list(b)} do not broadcast",
+        )
+        return tuple(map(max, a, b))
+
+    @property
+    def parameters(self) -> tuple[Array, ...]:
+        return _present(self.constant) if self.trained else ()
+
+
+@dataclass(frozen=True)
+class Pool(Op):
+    kind: Literal["Max", "Avg"]
+    window: Window
+    ceil_mode: bool = False
+    count_padding: bool = False  # in an average's divisor; the overhang of `ceil_mode` never counts
+
+    @property
+    def type(self) -> str:
+        return f"{self.kind}Pool2D"
+
+    def output_shape(self, *inputs: Shape) -> Shape:
+        channels, height, width = _image(inputs[0])
+        return 1, channels, *self.window.positions(height, width, self.ceil_mode)
+
+
+@dataclass(frozen=True)
+class Reduce(Op):
+    """The maximum or mean over `axes`, which remain with size 1. Over (2, 3), it is a global pool."""
+
+    kind: Literal["Max", "Avg"]
+    axes: tuple[int, ...]
+
+    @property
+    def type(self) -> str:
+        if self.axes == (2, 3):
+            return f"Adaptive{self.kind}Pool2D"
+        return "ReduceMax" if self.kind == "Max" else "ReduceMean"
+
+    def output_shape(self, *inputs: Shape) -> Shape:
+        require(bool(self.axes) and self.axes == tuple(sorted(set(self.axes))), "its axes must ascend")
+        for axis in self.axes:
+            _inner_axis(axis, inputs[0])
+        return tuple(1 if axis in self.axes else size for axis, size in enumerate(inputs[0]))
+
+
+GLOBAL_AVERAGE = Reduce("Avg", (2, 3))
+
+
+@dataclass(frozen=True)
+class Softmax(Op):
+    axis: int
+    log: bool = False
+
+    @property
+    def type(self) -> str:
+        return "LogSoftmax" if self.log else "Softmax"
+
+    def output_shape(self, *inputs: Shape) -> Shape:
+        _inner_axis(self.axis, inputs[0])
+        return inputs[0]
+
+
+@dataclass(frozen=True)
+class Resize(Op):
+    """Over height and width. `coordinates` and `rounding` mean what they do in ONNX's Resize."""
+
+    size: Pair
+    mode: Literal["nearest", "linear"]
+    coordinates: Literal["half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric"] = "half_pixel"
+    rounding: Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"] = "round_prefer_floor"
+    scales: tuple[float, float] | None = None  # where the source gave scales, and `size` is rounded down
+
+    def output_shape(self, *inputs: Shape) -> Shape:
+        return 1, _image(inputs[0])[0], *self.size
+
+
+@dataclass(frozen=True)
+class Reshape(Op):
+    shape: Shape
+
+    def output_shape(self, *inputs: Shape) -> Shape:
+        require(
+            self.shape[:1] == (1,) and prod(self.shape) == prod(inputs[0]),
+            f"{list(inputs[0])} cannot become {list(self.shape)} with the batch kept first",
+        )
+        return self.shape
+
+
+@dataclass(frozen=True)
+class Transpose(Op):
+    order: tuple[int, ...]
+
+    def output_shape(self, *inputs: Shape) -> Shape:
+        require(
+            sorted(self.order) == list(range(len(inputs[0]))) and self.order[0] == 0,
+            f"{list(self.order)} is not an order of the axes of {list(inputs[0])} that keeps the batch first",
+        )
+        return tuple(inputs[0][axis] for axis in self.order)
+
+
+@dataclass(frozen=True)
+class Concat(Op):
+    axis: int
+
+    def output_shape(self, *inputs: Shape) -> Shape:
+        for shape in inputs:
+            _inner_axis(self.axis, shape)
+        others = {(shape[: self.axis], shape[self.axis + 1 :]) for shape in inputs}
+        require(len(others) == 1, f"{[list(shape) for shape in inputs]} differ off axis {self.axis}")
+        before, after = others.pop()
+        return *before, sum(shape[self.axis] for shape in inputs), *after
+
+
+@dataclass(frozen=True)
+class Slice(Op):
+    ranges: tuple[range, ...]  # the indices kept, for each axis
+
+    def output_shape(self, *inputs: Shape) -> Shape:
+        require(
+            len(self.ranges) == len(inputs[0])
+            and all(
+                kept and kept[0] in range(size) and kept[-1] in range(size)
+                for kept, size in zip(self.ranges, inputs[0], strict=True)
+            ),
+            f"the slice is empty or lies outside {list(inputs[0])}",
+        )
+        return tuple(map(len, self.ranges))
+
+
+@dataclass(frozen=True)
+class Pad(Op):
+    widths: tuple[tuple[int, int], ...]  # before and after, for each axis
+    mode: Literal["constant", "reflect", "edge", "wrap"] = "constant"
+    value: float = 0.0
+
+    def output_shape(self, *inputs: Shape) -> Shape:
+        require(
+            len(self.widths) == len(inputs[0])
+            and self.widths[0] == (0, 0)
+            and min(map(min, self.widths)) >= 0,
+            f"{list(self.widths)} does not pad {list(inputs[0])} outwards with the batch left alone",
+        )
+        return tuple(size + sum(widths) for size, widths in zip(inputs[0], self.widths, strict=True))

@@ -1,0 +1,46 @@
+"""Builds a graph by recording ops as a family builder or a file reader applies them."""
+
+from collections.abc import Mapping
+
+from convserve.engine.errors import ModelError
+from convserve.engine.graph import Graph, Node, Value
+from convserve.engine.ops import Op, Shape, require
+
+
+class Tracer:
+    def __init__(self) -> None:
+        self._inputs: list[Value] = []
+        self._nodes: list[Node] = []
+        self._names: set[str] = set()
+
+    def input(self, name: str, shape: Shape) -> Value:
+        """Declares an input. `shape` starts with the batch, as 1."""
+        require(
+            shape[:1] == (1,) and min(shape) > 0,
+            f"input {name} needs a batch axis and positive sizes, not {list(shape)}",
+        )
+        self._inputs.append(Value(self._unique(name), shape))
+        return self._inputs[-1]
+
+    def apply(self, name: str, op: Op, *inputs: Value) -> Value:
+        """Records `op` under its name in the checkpoint."""
+        try:
+            shape = op.output_shape(*(value.shape for value in inputs))
+            require(min(shape) > 0, f"its input {list(inputs[0].shape)} is too small")
+        except ModelError as error:
+            raise ModelError(f"layer {name}: {error}") from None
+        output = Value(self._unique(name), shape)
+        self._nodes.append(Node(op, inputs, output, layers=(output.name,)))
+        return output
+
+    def graph(self, outputs: Mapping[str, Value]) -> Graph:
+        """Everything recorded that the outputs depend on."""
+        return Graph(tuple(self._inputs), tuple(self._nodes), outputs).ending_at(outputs)
+
+    def _unique(self, name: str) -> str:
+        unique, copies = name, 1
+        while unique in self._names:
+            copies += 1
+            unique = f"{name}_{copies}"
+        self._names.add(unique)
+        return unique

@@ -1,0 +1,19 @@
+"""What every reader returns."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from convserve.engine.graph import Graph
+from convserve.models.preprocessing import Preprocessing
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    graph: Graph
+    format: Literal["timm", "transformers", "onnx", "paddle"]
+    architecture: str | None = None
+    preprocessing: Preprocessing | None = None
+    """Without it the model takes tensors, but no images."""
+    labels: tuple[str, ...] | None = None
+    scores: Literal["softmax", "sigmoid", "none"] = "softmax"
+    """What turns the first output into probabilities: none, if the graph has done so itself."""
