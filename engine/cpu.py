@@ -1,0 +1,118 @@
+"""The CPU backend: onnxruntime on the unfused graph, which makes it an independent check on the GPU's."""
+
+import json
+import tempfile
+import threading
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from math import prod
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+from PIL import Image
+
+from convserve.engine.backend import Backend, Step
+from convserve.engine.cores import available_cores
+from convserve.engine.errors import InputError, ModelError
+from convserve.engine.graph import Graph, Node
+from convserve.engine.onnx_export import export, input_name, result_name, source_node
+from convserve.engine.ops import Array
+from convserve.engine.pictures import Crop, Normalization, Picture
+
+
+class CpuBackend(Backend):
+    device = "cpu"
+    lanes = 1  # one run already uses every core
+
+    def __init__(self, graph: Graph, normalization: Normalization | None, max_batch_size: int) -> None:
+        self.max_batch_size = max_batch_size
+        self._graph = graph
+        self._normalization = normalization
+        self._session = _warm_session(graph, optimize=True)
+        self._trace_session: onnxruntime.InferenceSession | None = None
+        self._tracing = threading.Lock()
+
+    def prepare(self, image: Image.Image, crop: Crop) -> Picture:
+        return Picture.of(crop.apply(image))
+
+    def run_pictures(self, pictures: Sequence[Picture], extras: Collection[str] = ()) -> dict[str, Array]:
+        return self._run([self._normalize(pictures)], [*self._graph.outputs, *extras])
+
+    def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        return self._run([inputs[value.name] for value in self._graph.inputs], list(self._graph.outputs))
+
+    def trace(self, picture: Picture) -> list[Step]:
+        feeds = _feeds([self._normalize([picture])])
+        with self._tracing, tempfile.TemporaryDirectory() as folder:
+            if self._trace_session is None:
+                self._trace_session = _warm_session(self._graph, optimize=False)
+            options = onnxruntime.RunOptions()
+            options.enable_profiling = True
+            options.profile_file_prefix = str(Path(folder, "profile"))
+            self._trace_session.run(None, feeds, options)
+            (profile,) = Path(folder).iterdir()
+            events = json.loads(profile.read_bytes())
+
+        durations: defaultdict[int, float] = defaultdict(float)
+        for event in events:
+            if event["name"].endswith("_kernel_time") and (index := source_node(event["name"])) is not None:
+                durations[index] += event["dur"] / 1000
+        # Steps are laid end to end in the graph's order: the gaps between them are the profiler's own work.
+        steps, clock = [], 0.0
+        for index, node in enumerate(self._graph.nodes):
+            steps.append(_step(node, clock, durations[index]))
+            clock += durations[index]
+        return steps
+
+    def close(self) -> None:
+        self._session = self._trace_session = None
+
+    def _normalize(self, pictures: Sequence[Picture]) -> Array:
+        if self._normalization is None:
+            raise InputError("this model has no preprocessing, so it takes tensors but no images")
+        return self._normalization.apply(np.stack([picture.pixels for picture in pictures]))
+
+    def _run(self, inputs: Sequence[Array], results: Sequence[str]) -> dict[str, Array]:
+        arrays = self._session.run([result_name(name) for name in results], _feeds(inputs))
+        return dict(zip(results, arrays, strict=True))
+
+
+def _feeds(inputs: Sequence[Array]) -> dict[str, Array]:
+    return {input_name(index): np.ascontiguousarray(array, np.float32) for index, array in enumerate(inputs)}
+
+
+def _warm_session(graph: Graph, optimize: bool) -> onnxruntime.InferenceSession:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = available_cores()
+    # Threads that spin between runs would take the cores from image decoding.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    options.log_severity_level = 4  # errors reach us as exceptions
+    if not optimize:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    try:
+        session = onnxruntime.InferenceSession(
+            export(graph).SerializeToString(),
+            options,
+            providers=["CPUExecutionProvider"],
+            # It merges zero padding into a max pool, whose own padding is minus infinity.
+            disabled_optimizers=["Pad_Fusion"],
+        )
+        session.run(None, _feeds([np.zeros(value.shape, np.float32) for value in graph.inputs]))
+    except Exception as error:  # onnxruntime's errors share no narrower base
+        raise ModelError(f"onnxruntime cannot run the model: {' '.join(str(error).split())}") from error
+    return session
+
+
+def _step(node: Node, start_ms: float, ms: float) -> Step:
+    activations = sum(prod(value.shape) for value in {*node.inputs, node.output})
+    weights = sum(array.size for array in (*node.op.parameters, *node.op.statistics))
+    return Step(
+        layers=list(node.layers),
+        input_shapes=list(node.input_shapes),
+        output_shapes=[node.output.shape],
+        start_ms=start_ms,
+        ms=ms,
+        macs=node.macs,
+        bytes=4 * (activations + weights),
+    )

@@ -1,0 +1,252 @@
+"""Writes a graph as an ONNX model with a dynamic batch, for the CPU backend. One function for each op."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import ArrayLike
+from onnx import helper, numpy_helper
+
+from convserve.engine import ops
+from convserve.engine.graph import Graph, Node
+from convserve.engine.window import Window
+
+OPSET = 20
+IR_VERSION = 9
+
+
+def input_name(index: int) -> str:
+    return f"input{index}"
+
+
+def result_name(name: str) -> str:
+    """A prefix keeps the checkpoint's names apart from ours."""
+    return f"result:{name}"
+
+
+def source_node(onnx_node: str) -> int | None:
+    """The index in `graph.nodes` of the node that an ONNX node is part of."""
+    index = onnx_node.partition("/")[0]
+    return int(index) if index.isdigit() else None
+
+
+def export(graph: Graph) -> onnx.ModelProto:
+    model = onnx.ModelProto(ir_version=IR_VERSION, opset_import=[helper.make_opsetid("", OPSET)])
+    model.graph.name = "convserve"
+    names = {value: input_name(index) for index, value in enumerate(graph.inputs)}
+    for value, name in names.items():
+        shape = ["batch", *value.shape[1:]]
+        model.graph.input.append(helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape))  # type: ignore[arg-type]
+    for index, node in enumerate(graph.nodes):
+        write = _Writer(model.graph, index, node)
+        names[node.output] = _EXPORTERS[type(node.op)](write, node.op, *(names[x] for x in node.inputs))
+    for name, value in graph.results.items():
+        result = result_name(name)
+        model.graph.node.append(helper.make_node("Identity", [names[value]], [result], result))
+        model.graph.output.append(helper.make_tensor_value_info(result, onnx.TensorProto.FLOAT, None))
+    return model
+
+
+class _Writer:
+    """Appends the ONNX nodes and constants for one of our nodes."""
+
+    def __init__(self, target: onnx.GraphProto, index: int, node: Node) -> None:
+        self.node = node
+        self._target, self._index, self._count = target, index, 0
+
+    def __call__(self, op_type: str, *inputs: str, **attributes: Any) -> str:
+        name = self._name()
+        self._target.node.append(helper.make_node(op_type, inputs, [name], name, **attributes))
+        return name
+
+    def floats(self, values: ArrayLike | None) -> str:
+        return "" if values is None else self._constant(values, np.float32)
+
+    def ints(self, values: ArrayLike) -> str:
+        return self._constant(values, np.int64)
+
+    def _constant(self, values: ArrayLike, dtype: type) -> str:
+        name = self._name()
+        self._target.initializer.append(numpy_helper.from_array(np.asarray(values, dtype), name))
+        return name
+
+    def _name(self) -> str:
+        self._count += 1
+        return f"{self._index}/{self._count}"
+
+
+def _geometry(window: Window) -> dict[str, Any]:
+    return {
+        "kernel_shape": window.size,
+        "strides": window.stride,
+        "pads": window.padding,
+        "dilations": window.dilation,
+    }
+
+
+def _conv(write: _Writer, op: ops.Conv, x: str) -> str:
+    weights = map(write.floats, op.parameters)
+    return write("Conv", x, *weights, group=op.groups, **_geometry(op.window))
+
+
+def _conv_transpose(write: _Writer, op: ops.ConvTranspose, x: str) -> str:
+    weights = map(write.floats, op.parameters)
+    geometry = _geometry(op.window)
+    return write("ConvTranspose", x, *weights, group=op.groups, output_padding=op.output_padding, **geometry)
+
+
+def _linear(write: _Writer, op: ops.Linear, x: str) -> str:
+    y = write("MatMul", x, write.floats(op.weight.T))
+    return y if op.bias is None else write("Add", y, write.floats(op.bias))
+
+
+def _batch_norm(write: _Writer, op: ops.BatchNorm, x: str) -> str:
+    weights = map(write.floats, (op.scale, op.bias, op.mean, op.variance))
+    return write("BatchNormalization", x, *weights, epsilon=float(op.epsilon))
+
+
+def _layer_norm(write: _Writer, op: ops.LayerNorm, x: str) -> str:
+    order = list(range(len(write.node.output.shape)))
+    order[op.axis], order[-1] = order[-1], order[op.axis]
+
+    def swap(x: str) -> str:
+        return x if order == sorted(order) else write("Transpose", x, perm=order)
+
+    weights = map(write.floats, op.parameters)
+    return swap(write("LayerNormalization", swap(x), *weights, epsilon=float(op.epsilon)))
+
+
+def _activation(write: _Writer, op: ops.Activation, x: str) -> str:
+    alpha, beta = float(op.alpha), float(op.beta)
+    match op.function:
+        case "ReLU":
+            return write("Relu", x)
+        case "Clip":
+            return write("Clip", x, write.floats(alpha), write.floats(beta))
+        case "LeakyReLU":
+            return write("LeakyRelu", x, alpha=alpha)
+        case "ELU":
+            return write("Elu", x, alpha=alpha)
+        case "Hardsigmoid":
+            return write("HardSigmoid", x, alpha=alpha, beta=beta)
+        case "GELU" | "GELUTanh":
+            return write("Gelu", x, approximate="none" if op.function == "GELU" else "tanh")
+        # onnxruntime would expand ONNX's HardSwish and Mish itself, into nodes that a trace cannot place.
+        case "Hardswish":
+            return write("Mul", x, write("HardSigmoid", x, alpha=1 / 6, beta=0.5))
+        case "Mish":
+            return write("Mul", x, write("Tanh", write("Softplus", x)))
+        case "SiLU":
+            return write("Mul", x, write("Sigmoid", x))
+        case "Sigmoid" | "Tanh" | "Softplus" | "Erf" | "Exp" | "Log" | "Sqrt" | "Abs":
+            return write(op.function, x)
+
+
+def _arithmetic(write: _Writer, op: ops.Arithmetic, *inputs: str) -> str:
+    if op.constant is not None:
+        constant = write.floats(op.constant)
+        inputs = (constant, *inputs) if op.constant_first else (*inputs, constant)
+    if op.operator == "PReLU":  # ONNX's PRelu broadcasts only the slope
+        x, slope = inputs
+        return write("Where", write("Less", x, write.floats(0)), write("Mul", x, slope), x)
+    return write(op.operator, *inputs)
+
+
+def _pool(write: _Writer, op: ops.Pool, x: str) -> str:
+    window, size, positions = op.window, write.node.inputs[0].shape[2:], write.node.output.shape[2:]
+    before, after = window.padding[:2], window.padding[2:]
+    # Runtimes disagree on ceil mode's last window, so its overhang is written as padding.
+    reach = [(positions[i] - 1) * window.stride[i] + window.span[i] - before[i] - size[i] for i in (0, 1)]
+    padded = tuple(map(max, after, reach))
+    geometry = _geometry(window) | {"pads": (*before, *padded)}
+    accepted = all(max(before[i], padded[i]) < window.size[i] for i in (0, 1))  # by onnxruntime
+    if accepted and op.kind == "Max":
+        return write("MaxPool", x, **geometry)
+    if accepted and not (op.count_padding and padded != after):
+        return write("AveragePool", x, count_include_pad=int(op.count_padding), **geometry)
+
+    geometry["pads"] = None
+    widths = write.ints([0, 0, *before, 0, 0, *padded])
+    if op.kind == "Max":
+        return write("MaxPool", write("Pad", x, widths, write.floats(-np.inf)), **geometry)
+
+    def counted_taps(i: int) -> ops.Array:
+        starts = np.arange(positions[i])[:, None] * window.stride[i] - before[i]
+        taps = starts + np.arange(window.size[i]) * window.dilation[i]
+        low, high = (-before[i], size[i] + after[i]) if op.count_padding else (0, size[i])
+        return np.asarray(((low <= taps) & (taps < high)).sum(axis=1), np.float32)
+
+    share = np.outer(counted_taps(0), counted_taps(1)) / window.taps
+    return write("Div", write("AveragePool", write("Pad", x, widths), **geometry), write.floats(share))
+
+
+def _reduce(write: _Writer, op: ops.Reduce, x: str) -> str:
+    if op.axes == (2, 3) and len(write.node.output.shape) == 4:
+        return write("GlobalMaxPool" if op.kind == "Max" else "GlobalAveragePool", x)
+    return write("ReduceMax" if op.kind == "Max" else "ReduceMean", x, write.ints(op.axes))
+
+
+def _softmax(write: _Writer, op: ops.Softmax, x: str) -> str:
+    return write(op.type, x, axis=op.axis)
+
+
+def _resize(write: _Writer, op: ops.Resize, x: str) -> str:
+    if op.scales:
+        target = [write.floats([1, 1, *op.scales])]
+    else:
+        target = ["", write("Concat", write("Shape", x, end=2), write.ints(op.size), axis=0)]
+    modes = {"mode": op.mode, "coordinate_transformation_mode": op.coordinates, "nearest_mode": op.rounding}
+    return write("Resize", x, "", *target, **modes)
+
+
+def _reshape(write: _Writer, op: ops.Reshape, x: str) -> str:
+    return write("Reshape", x, write.ints([-1, *op.shape[1:]]))
+
+
+def _transpose(write: _Writer, op: ops.Transpose, x: str) -> str:
+    return write("Transpose", x, perm=op.order)
+
+
+def _concat(write: _Writer, op: ops.Concat, *inputs: str) -> str:
+    return write("Concat", *inputs, axis=op.axis)
+
+
+def _slice(write: _Writer, op: ops.Slice, x: str) -> str:
+    # ONNX counts a negative stop from the end, where a range means "past the first element".
+    bounds = [
+        (kept.start, kept.stop if kept.stop >= 0 else -(2**62), axis, kept.step)
+        for axis, kept in enumerate(op.ranges)
+    ]
+    bounds[0] = (0, 2**62, 0, 1)
+    return write("Slice", x, *map(write.ints, zip(*bounds, strict=True)))
+
+
+def _pad(write: _Writer, op: ops.Pad, x: str) -> str:
+    if op.mode == "constant":
+        return write("Pad", x, write.ints(np.transpose(op.widths).ravel()), write.floats(op.value))
+    # onnxruntime's other modes fail once the padding is wider than the tensor.
+    for axis, (size, widths) in enumerate(zip(write.node.inputs[0].shape, op.widths, strict=True)):
+        if any(widths):
+            x = write("Gather", x, write.ints(np.pad(np.arange(size), widths, op.mode)), axis=axis)
+    return write("Identity", x)
+
+
+_EXPORTERS: dict[type[ops.Op], Callable[..., str]] = {
+    ops.Activation: _activation,
+    ops.Arithmetic: _arithmetic,
+    ops.BatchNorm: _batch_norm,
+    ops.Concat: _concat,
+    ops.Conv: _conv,
+    ops.ConvTranspose: _conv_transpose,
+    ops.LayerNorm: _layer_norm,
+    ops.Linear: _linear,
+    ops.Pad: _pad,
+    ops.Pool: _pool,
+    ops.Reduce: _reduce,
+    ops.Reshape: _reshape,
+    ops.Resize: _resize,
+    ops.Slice: _slice,
+    ops.Softmax: _softmax,
+    ops.Transpose: _transpose,
+}
