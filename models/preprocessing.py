@@ -5,8 +5,11 @@ from typing import Literal
 
 from PIL import Image
 
+from convserve.engine.ops import require
 from convserve.engine.pictures import Crop, Normalization
 from convserve.engine.window import Pair
+
+Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos", "box", "hamming"]
 
 
 @dataclass(frozen=True)
@@ -17,14 +20,22 @@ class Preprocessing:
     """The network's input."""
     resize: Pair
     fit: Literal["cover", "squash", "contain"]
-    """How the image meets `resize`: covering it or inside it with its aspect ratio kept, or stretched to it."""
-    interpolation: Literal["nearest", "bilinear", "bicubic", "lanczos", "box", "hamming"]
+    """Whether the image covers `resize`, is stretched to it, or lies inside it."""
+    interpolation: Interpolation
     mean: tuple[float, ...]
     std: tuple[float, ...]
     """Both in the order of `channels`, for pixels scaled to [0, 1]."""
     channels: Literal["RGB", "BGR", "L"] = "RGB"
     crop_offset: Literal["round", "floor"] = "round"
-    """timm rounds half a pixel of margin to even and transformers floors it, which can change the top class."""
+    """timm rounds a half-pixel margin to even and transformers floors it, which can change the top class."""
+
+    def __post_init__(self) -> None:
+        require(min(*self.size, *self.resize) > 0, f"images cannot be resized to {list(self.resize)}")
+        require(
+            len(self.mean) == len(self.std) == len(self.channels),
+            f"the mean and std need one value for each channel of {self.channels}",
+        )
+        require(min(self.std) > 0, f"the std {list(self.std)} is not positive")
 
     @property
     def normalization(self) -> Normalization:
@@ -33,12 +44,23 @@ class Preprocessing:
     def crop(self, height: int, width: int) -> Crop:
         """The geometry for an image of this size."""
         resized = self._resized(height, width)
-        halve = round if self.crop_offset == "round" else int
-        top, left = (halve((resized[axis] - self.size[axis]) / 2) for axis in (0, 1))
-        return Crop(resized, (top, left), self.size, Image.Resampling[self.interpolation.upper()])
+        top, left = (self._offset(resized[axis] - self.size[axis]) for axis in (0, 1))
+        # The border around a contained image has the mean's colour; any other padding is black.
+        fill = tuple(round(255 * mean) if self.fit == "contain" else 0 for mean in self.mean)
+        return Crop(resized, (top, left), self.size, Image.Resampling[self.interpolation.upper()], fill)
+
+    def _offset(self, margin: int) -> int:
+        """A negative margin is padding, whose odd pixel always goes at the far end."""
+        return round(margin / 2) if margin > 0 and self.crop_offset == "round" else int(margin / 2)
 
     def _resized(self, height: int, width: int) -> Pair:
         if self.fit == "squash":
             return self.resize
-        side = self.resize[0]
-        return (side, int(side * width / height)) if height <= width else (int(side * height / width), side)
+        if self.fit == "cover" and self.resize[0] == self.resize[1]:
+            # Resizing "the shorter side" truncates the longer, in torchvision and transformers alike.
+            side = self.resize[0]
+            return (
+                (side, int(side * width / height)) if height <= width else (int(side * height / width), side)
+            )
+        ratio = (min if self.fit == "cover" else max)(height / self.resize[0], width / self.resize[1])
+        return max(round(height / ratio), 1), max(round(width / ratio), 1)

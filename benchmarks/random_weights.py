@@ -1,0 +1,37 @@
+"""timm models with random weights that expose errors. Needs torch and timm, and no network.
+
+timm's own initialisation zeroes the residual branches, which hides whatever is wrong in them, and large
+batch-norm scales amplify fp16 rounding until it hides everything else.
+"""
+
+from pathlib import Path
+from typing import Any
+
+import timm
+import torch
+
+
+def random_timm_model(name: str, seed: int = 0, calibration_size: int = 64, **kwargs: Any) -> torch.nn.Module:
+    """In evaluation mode, on the CPU. `kwargs` go to `timm.create_model`.
+
+    Every 1-D parameter is drawn from U(0.1, 0.5), and the moving statistics are those of a few random images
+    of `calibration_size` pixels a side.
+    """
+    torch.manual_seed(seed)
+    model = timm.create_model(name, pretrained=False, **kwargs)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.ndim == 1:
+                parameter.uniform_(0.1, 0.5)
+        norms = [module for module in model.modules() if isinstance(module, torch.nn.BatchNorm2d)]
+        for norm in norms:
+            norm.momentum = None
+        if norms:
+            model.train()(torch.randn(4, kwargs.get("in_chans", 3), calibration_size, calibration_size))
+    return model.eval()
+
+
+def save(model: torch.nn.Module, folder: str | Path, **config: Any) -> Path:
+    """As timm saves a model for the hub. `config` adds to config.json: `label_names`, for one."""
+    timm.models.save_for_hf(model, folder, model_config=config, safe_serialization=True)
+    return Path(folder)

@@ -1,0 +1,102 @@
+"""A checkpoint's settings, read by type, so that a wrong one is refused by name."""
+
+import json
+import reprlib
+from collections.abc import Callable, Collection, Mapping
+from math import isfinite
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar
+
+from convserve.engine.errors import ModelError
+
+T = TypeVar("T")
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and isfinite(value)
+
+
+def _is_count(value: object) -> bool:
+    return type(value) is int and value > 0
+
+
+class Config:
+    """A JSON object. A setting that is absent or null takes its default."""
+
+    def __init__(self, values: Mapping[str, Any], where: str) -> None:
+        self.values = values
+        self.where = where
+        self._asked: set[str] = set()
+
+    @classmethod
+    def read(cls, path: Path) -> "Config":
+        try:
+            values = json.loads(path.read_bytes())
+        except (ValueError, RecursionError) as error:
+            raise ModelError(f"{path.name} is cut off or is not JSON ({error})") from None
+        if not isinstance(values, dict):
+            raise ModelError(f"{path.name} does not hold a JSON object")
+        return cls(values, path.name)
+
+    def __contains__(self, key: str) -> bool:
+        return self.values.get(key) is not None
+
+    def refuse(self, key: str, expected: str) -> NoReturn:
+        raise ModelError(f"{key} in {self.where} is {reprlib.repr(self.values.get(key))}, not {expected}")
+
+    def get(self, key: str, default: T, valid: Callable[[Any], bool], expected: str) -> T:
+        self._asked.add(key)
+        if key not in self:
+            return default
+        if not valid(self.values[key]):
+            self.refuse(key, expected)
+        value: T = self.values[key]
+        return value
+
+    def section(self, key: str) -> "Config":
+        return Config(self.get(key, {}, lambda value: isinstance(value, dict), "an object"), key)
+
+    def text(self, key: str, default: str = "") -> str:
+        return self.get(key, default, lambda value: isinstance(value, str), "a string")
+
+    def flag(self, key: str, default: bool) -> bool:
+        return self.get(key, default, lambda value: isinstance(value, bool), "true or false")
+
+    def choice(self, key: str, default: T, options: Collection[T]) -> T:
+        listed = list(options)
+        return self.get(key, default, listed.__contains__, f"one of {', '.join(map(repr, listed))}")
+
+    def count(self, key: str, default: int) -> int:
+        return self.get(key, default, _is_count, "a positive integer")
+
+    def positive(self, key: str, default: float) -> float:
+        return self.get(key, default, lambda value: _is_number(value) and value > 0, "a positive number")
+
+    def counts(self, key: str, default: tuple[int, ...], any_length: bool = False) -> tuple[int, ...]:
+        def valid(value: object) -> bool:
+            return (
+                isinstance(value, list)
+                and (bool(value) if any_length else len(value) == len(default))
+                and all(map(_is_count, value))
+            )
+
+        length = "" if any_length else f"{len(default)} "
+        return tuple(self.get(key, default, valid, f"a list of {length}positive integers"))
+
+    def numbers(self, key: str, default: tuple[float, ...]) -> tuple[float, ...]:
+        """A list of numbers, or one alone."""
+        if _is_number(self.values.get(key)):
+            return (self.get(key, 0.0, _is_number, "a number"),)
+
+        def valid(value: object) -> bool:
+            return isinstance(value, list) and bool(value) and all(map(_is_number, value))
+
+        return tuple(self.get(key, default, valid, "a list of numbers"))
+
+    def ignore(self, *keys: str) -> None:
+        self._asked.update(keys)
+
+    @property
+    def unread(self) -> list[str]:
+        """The settings that nothing has asked for or ignored."""
+        return [key for key in self.values if key in self and key not in self._asked]

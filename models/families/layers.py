@@ -1,0 +1,121 @@
+"""The layers that all families are built from, each recorded under its name in the checkpoint.
+
+A builder states what the weights cannot tell: depths, kernel sizes, strides, groups, activations. Widths are
+read from the weights.
+"""
+
+from dataclasses import dataclass, replace
+from math import prod
+from typing import Literal
+
+import numpy as np
+
+from convserve.engine import ops
+from convserve.engine.graph import Value
+from convserve.engine.ops import Activation, Array, Op
+from convserve.engine.tracer import Tracer
+from convserve.engine.window import Window
+from convserve.models.weights import Weights
+
+SIGMOID = Activation("Sigmoid")
+HARD_SIGMOID = Activation("Hardsigmoid", 1 / 6, 1 / 2)
+
+ACTIVATIONS = {
+    "relu": ops.RELU,
+    "relu6": ops.RELU6,
+    "leaky_relu": Activation("LeakyReLU", 0.01),
+    "silu": Activation("SiLU"),
+    "swish": Activation("SiLU"),
+    "hard_swish": Activation("Hardswish"),
+    "mish": Activation("Mish"),
+    "gelu": Activation("GELU"),
+    "gelu_tanh": Activation("GELUTanh"),
+}
+"""By timm's names."""
+
+Padding = Literal["symmetric", "same", "none"]
+"""`same` is TensorFlow's: just enough for ceil(size / stride) outputs, with any odd pixel at the far end."""
+
+
+@dataclass(frozen=True)
+class Module:
+    """A place in the checkpoint's tree of names; `module / "name"` is the one below it."""
+
+    tracer: Tracer
+    weights: Weights
+    epsilon: float = 1e-5
+    padding: Padding = "symmetric"
+    prefix: str = ""
+
+    def __truediv__(self, name: str | int) -> "Module":
+        return replace(self, prefix=f"{self.prefix}{name}.")
+
+    def __getitem__(self, name: str) -> Array:
+        return self.weights[self.prefix + name]
+
+    def apply(self, name: str, op: Op, *inputs: Value) -> Value:
+        return self.tracer.apply(self.prefix + name, op, *inputs)
+
+    def add(self, x: Value, shortcut: Value) -> Value:
+        return self.apply("add", ops.Arithmetic("Add"), x, shortcut)
+
+    def conv(
+        self, name: str, x: Value, size: int = 1, stride: int = 1, groups: int = 1, bias: bool = False
+    ) -> Value:
+        (top, bottom), (left, right) = (self._pad(length, size, stride) for length in x.shape[2:])
+        window = Window((size, size), (stride, stride), (top, left, bottom, right))
+        op = ops.Conv(self[f"{name}.weight"], self[f"{name}.bias"] if bias else None, window, groups)
+        return self.apply(name, op, x)
+
+    def conv_bn(
+        self, conv: str, norm: str, x: Value, size: int = 1, stride: int = 1, groups: int = 1
+    ) -> Value:
+        x = self.conv(conv, x, size, stride, groups)
+        scale, bias, mean, variance = (
+            self[f"{norm}.{part}"] for part in ("weight", "bias", "running_mean", "running_var")
+        )
+        return self.apply(norm, ops.BatchNorm(scale, bias, mean, variance, self.epsilon), x)
+
+    def layer_norm(self, name: str, x: Value) -> Value:
+        """Over the channels."""
+        return self.apply(
+            name, ops.LayerNorm(self[f"{name}.weight"], self[f"{name}.bias"], 1, self.epsilon), x
+        )
+
+    def linear(self, name: str, x: Value) -> Value:
+        return self.apply(name, ops.Linear(self[f"{name}.weight"], self[f"{name}.bias"]), x)
+
+    def flatten(self, x: Value) -> Value:
+        return self.apply("flatten", ops.Reshape((1, prod(x.shape))), x)
+
+    def _pad(self, length: int, size: int, stride: int) -> tuple[int, int]:
+        if self.padding == "same":
+            total = max((length - 1) // stride * stride + size - length, 0)
+            return total // 2, total - total // 2
+        return (size // 2, size // 2) if self.padding == "symmetric" else (0, 0)
+
+
+def squeeze_excite(
+    module: Module, x: Value, squeeze: str, activation: Activation, excite: str, gate: Activation
+) -> Value:
+    """Scales each channel by a gate computed from the means of all."""
+    y = module.apply("pool", ops.GLOBAL_AVERAGE, x)
+    y = module.apply("act", activation, module.conv(squeeze, y, bias=True))
+    y = module.apply("gate", gate, module.conv(excite, y, bias=True))
+    return module.apply("scale", ops.Arithmetic("Mul"), x, y)
+
+
+GLOBAL_POOLS = ("avg", "max", "avgmax", "catavgmax")
+
+
+def global_pool(module: Module, x: Value, kind: str) -> Value:
+    """One of `GLOBAL_POOLS`, which are timm's."""
+    if kind in ("avg", "max"):
+        return module.apply("global_pool", ops.Reduce("Avg" if kind == "avg" else "Max", (2, 3)), x)
+    module /= "global_pool"
+    average = module.apply("avg", ops.GLOBAL_AVERAGE, x)
+    maximum = module.apply("max", ops.Reduce("Max", (2, 3)), x)
+    if kind == "catavgmax":
+        return module.apply("concat", ops.Concat(1), average, maximum)
+    half = np.full((1, 1, 1, 1), 0.5, np.float32)
+    return module.apply("halve", ops.Arithmetic("Mul", half), module.add(average, maximum))

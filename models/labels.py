@@ -1,0 +1,25 @@
+"""Class names."""
+
+from importlib import resources
+
+from convserve.models.config import Config
+
+
+def imagenet_labels() -> tuple[str, ...]:
+    lines = (
+        resources.files("convserve.models").joinpath("imagenet_labels.txt").read_text("utf-8").splitlines()
+    )
+    return tuple(line for line in lines if not line.startswith("#"))
+
+
+def read_labels(config: Config, key: str, classes: int) -> tuple[str, ...] | None:
+    """A list of names, or names by index, in which a class that is left out is called by its index."""
+    if key not in config:
+        return None
+    names = config.values[key]
+    indices = [str(index) for index in range(classes)]
+    if isinstance(names, list) and len(names) == classes:
+        return tuple(map(str, names))
+    if not (isinstance(names, dict) and set(names) <= set(indices)):
+        config.refuse(key, f"names for the model's {classes} classes")
+    return tuple(str(names.get(index, index)) for index in indices)
