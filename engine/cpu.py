@@ -29,8 +29,7 @@ class CpuBackend(Backend):
         self.max_batch_size = max_batch_size
         self._graph = graph
         self._normalization = normalization
-        self._session = _warm_session(graph, optimize=True)
-        self._trace_session: onnxruntime.InferenceSession | None = None
+        self._session = _warm_session(graph)
         self._tracing = threading.Lock()
 
     def prepare(self, image: Image.Image, crop: Crop) -> Picture:
@@ -43,21 +42,21 @@ class CpuBackend(Backend):
         return self._run([inputs[value.name] for value in self._graph.inputs], list(self._graph.outputs))
 
     def trace(self, picture: Picture) -> list[Step]:
+        """From a session without optimisations, so that every layer appears.
+
+        A session yields one profile in its life, so each trace makes its own and then frees it.
+        """
         feeds = _feeds([self._normalize([picture])])
         with self._tracing, tempfile.TemporaryDirectory() as folder:
-            if self._trace_session is None:
-                self._trace_session = _warm_session(self._graph, optimize=False)
-            options = onnxruntime.RunOptions()
-            options.enable_profiling = True
-            options.profile_file_prefix = str(Path(folder, "profile"))
-            self._trace_session.run(None, feeds, options)
-            (profile,) = Path(folder).iterdir()
-            events = json.loads(profile.read_bytes())
+            session = _warm_session(self._graph, profile=Path(folder, "profile"))
+            session.run(None, feeds)
+            events = json.loads(Path(session.end_profiling()).read_bytes())
 
+        latest = {event["name"]: event["dur"] for event in events}  # not the warm-up's
         durations: defaultdict[int, float] = defaultdict(float)
-        for event in events:
-            if event["name"].endswith("_kernel_time") and (index := source_node(event["name"])) is not None:
-                durations[index] += event["dur"] / 1000
+        for name, microseconds in latest.items():
+            if name.endswith("_kernel_time") and (index := source_node(name)) is not None:
+                durations[index] += microseconds / 1000
         # Steps are laid end to end in the graph's order: the gaps between them are the profiler's own work.
         steps, clock = [], 0.0
         for index, node in enumerate(self._graph.nodes):
@@ -66,7 +65,7 @@ class CpuBackend(Backend):
         return steps
 
     def close(self) -> None:
-        self._session = self._trace_session = None
+        self._session = None
 
     def _normalize(self, pictures: Sequence[Picture]) -> Array:
         if self._normalization is None:
@@ -82,13 +81,15 @@ def _feeds(inputs: Sequence[Array]) -> dict[str, Array]:
     return {input_name(index): np.ascontiguousarray(array, np.float32) for index, array in enumerate(inputs)}
 
 
-def _warm_session(graph: Graph, optimize: bool) -> onnxruntime.InferenceSession:
+def _warm_session(graph: Graph, profile: Path | None = None) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = available_cores()
     # Threads that spin between runs would take the cores from image decoding.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     options.log_severity_level = 4  # errors reach us as exceptions
-    if not optimize:
+    if profile:
+        options.enable_profiling = True
+        options.profile_file_prefix = str(profile)
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     try:
         session = onnxruntime.InferenceSession(
