@@ -1,0 +1,83 @@
+"""Gives the tests GPUs: the machine's own, or emulated ones where it has none."""
+
+import ctypes
+import importlib.util
+import shutil
+import sys
+
+import pytest
+
+from tests import emulator as gpu_emulator
+from tests.emulator.native import COMPILER
+
+EMULATED_SMS = (90, 86, 75)
+
+
+def _count_real_gpus() -> int:
+    """Asks the driver directly, because the emulator must be installed before cupy is imported."""
+    try:
+        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return 0
+    count = ctypes.c_int(0)
+    return 0 if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)) else count.value
+
+
+def _count_gpus() -> int:
+    if importlib.util.find_spec("cupy") is None:
+        return 0
+    if not gpu_emulator.active():
+        if real := _count_real_gpus():
+            return real
+        if not shutil.which(COMPILER):
+            return 0
+        gpu_emulator.install(EMULATED_SMS)
+    import cupy
+
+    return cupy.cuda.runtime.getDeviceCount()
+
+
+GPUS = _count_gpus()
+
+
+def _use(index):
+    cupy = pytest.importorskip("cupy")
+    if not GPUS:
+        pytest.fail(f"this machine has no GPU, and the emulator needs {COMPILER}")
+    with cupy.cuda.Device(index):
+        yield index
+
+
+@pytest.fixture
+def gpu():
+    """The index of the first device, which is made current."""
+    yield from _use(0)
+
+
+@pytest.fixture(params=range(max(GPUS, 1)), ids="gpu{}".format)
+def each_gpu(request):
+    """The index of each device in turn, which is made current."""
+    yield from _use(request.param)
+
+
+@pytest.fixture
+def emulator(gpu):
+    """The `tests.emulator` package, for tests that count or inject faults."""
+    if not gpu_emulator.active():
+        pytest.skip("needs the emulator, and this is a real GPU")
+    return gpu_emulator
+
+
+@pytest.hookimpl(wrapper=True)
+def _fail_on_emulator_errors():
+    """Even on one that the code under test caught, or in work that it never waited for."""
+    try:
+        result = yield
+    finally:
+        errors = gpu_emulator.finish() if gpu_emulator.active() else []
+    if errors:
+        pytest.fail("\n".join(["emulator errors:", *errors]), pytrace=False)
+    return result
+
+
+pytest_runtest_setup = pytest_runtest_call = pytest_runtest_teardown = _fail_on_emulator_errors

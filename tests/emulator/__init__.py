@@ -1,0 +1,101 @@
+"""Emulated GPUs under the real CuPy, running the PTX that NVRTC really emits. It needs Linux and g++.
+
+    python -m tests.emulator [--sm 90,86,75] [--faults FILE] (SCRIPT | -m MODULE | -c PROGRAM) ARGS...
+
+is `python` with one device for each compute capability named (see cards.py). `install` does the same inside
+a process, and tests/conftest.py calls it on a machine without a GPU. Child processes inherit nothing.
+
+What it catches
+    Each of these is an `EmulatorError` that names the kernel, thread and instruction. It is raised by the
+    call that waits for the work, and fails the test or the process even if it is caught.
+    - An access that is out of bounds, misaligned, to freed memory or to another device's.
+    - A read and a write of the same shared memory by two threads with no barrier between them. Within a
+      warp, `__syncwarp` or any other collective will do.
+    - A barrier or collective that only some threads reach, an endless loop, an unknown opcode.
+    - Arguments whose sizes differ from the kernel's parameters.
+    Other bugs show as wrong numbers. Fresh memory, and the target of a `cp.async` until it is waited for,
+    hold NaN. Blocks and warps run in random order (set EMULATOR_SEED for another). Streams run only what
+    something waits for, so pinned memory that is reused early or read early holds the wrong data.
+    What CUDA itself refuses (too much shared memory, a call that breaks a capture) raises CuPy's own error.
+
+What it can't tell
+    Anything about time or ptxas: event timings and `num_regs` are made up, and `local_size_bytes` counts
+    local arrays but no spills. Blocks run one after another, so a missing `__threadfence` passes.
+    Approximate instructions are computed exactly.
+
+Counting
+    with counting() as launches:
+        ...
+    launches[0].mma_macs, .sites, .read.bytes(address, size), .written.bytes()    # see counters.py
+    `allocations` and `memory_in_use` report on device memory. CuPy's pool is off, so they are exact.
+
+Faults
+    with inject(hang=True): ...    # or illegal_address=True, out_of_memory=True, corrupt="NAME REGEX"
+    From outside, put the same as JSON in the `--faults` file, by renaming a finished file over it. A missing
+    or empty file means no faults.
+
+How it works
+    hooks.py routes CuPy's CUDA calls to api.py, which keeps memory.py, streams.py and kernel.py. When a
+    kernel first runs, ptx.py parses it and translate.py turns it into instructions for the interpreter in
+    runtime/, which executes each for a whole warp at once. The interpreter is built once, and is cached with
+    the PTX under ~/.cache/convserve-emulator. To add an opcode, add a line to a table in runtime/.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from tests.emulator import counters
+from tests.emulator.errors import EmulatorError, expect_error, take_errors
+from tests.emulator.faults import inject
+
+__all__ = [
+    "EmulatorError",
+    "active",
+    "allocations",
+    "counting",
+    "expect_error",
+    "finish",
+    "inject",
+    "install",
+    "memory_in_use",
+]
+
+_api = None
+
+
+def install(sms: Sequence[int] = (90,)) -> None:
+    """Gives this process one emulated device for each compute capability. Call it before importing cupy."""
+    global _api
+    from tests.emulator import api, hooks
+
+    emulated = api.Api(sms)
+    hooks.attach(emulated)
+    _api = emulated
+
+
+def active() -> bool:
+    return _api is not None
+
+
+def finish() -> list[str]:
+    """Runs whatever nothing has waited for, and returns the errors since the last call."""
+    _api.finish_work()
+    return take_errors()
+
+
+def allocations(device: int = 0) -> int:
+    """How many device allocations have ever been made."""
+    return _api.memory.allocations[device]
+
+
+def memory_in_use(device: int = 0) -> int:
+    return _api.memory.in_use(device)
+
+
+@contextmanager
+def counting() -> Iterator[list[counters.LaunchRecord]]:
+    """Gives a list with a record of each launch made inside the block, complete when the block ends."""
+    _api.finish_work()
+    with counters.listening() as records:
+        yield records
+        _api.finish_work()

@@ -1,0 +1,155 @@
+"""Exact counts of what each launch did. They say nothing of time."""
+
+import ctypes
+import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+
+from tests.emulator import native
+from tests.emulator.ptx import Body
+from tests.emulator.translate import Program
+
+SECTOR_BYTES = 32
+
+
+@dataclass(frozen=True)
+class Site:
+    """One memory instruction of the PTX, summed over a launch."""
+
+    opcode: str
+    text: str
+    space: str  # "global", "shared", "global->shared" (cp.async), "local", "const" or "generic"
+    bytes_per_thread: int
+    in_loop: bool
+    in_main_loop: bool  # some loop around it contains an mma
+    requests: int  # one each time a warp runs it with any lane active
+    wavefronts: int  # of shared memory
+    ideal_wavefronts: int
+    sectors: int  # of global memory, distinct within each request
+    bytes_used: int  # of those sectors
+
+    @property
+    def bank_conflicts(self) -> int:
+        return self.wavefronts - self.ideal_wavefronts
+
+    @property
+    def bytes_fetched(self) -> int:
+        return self.sectors * SECTOR_BYTES
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """A set of global addresses, as sorted rows of (start, stop)."""
+
+    ranges: np.ndarray
+
+    def bytes(self, start: int = 0, size: int = 2**62) -> int:
+        """How many distinct bytes it holds, in all or among the `size` bytes at address `start`."""
+        return int(np.diff(self.ranges.clip(start, start + size)).sum())
+
+
+@dataclass(frozen=True)
+class LaunchRecord:
+    name: str
+    grid: tuple[int, int, int]
+    block: tuple[int, int, int]
+    shared_bytes: int
+    mma_macs: int
+    read: Footprint
+    written: Footprint
+    sites: list[Site]  # those that ran, parameter loads aside
+
+
+_listeners: dict[int, list[LaunchRecord]] = {}
+
+
+@contextmanager
+def listening() -> Iterator[list[LaunchRecord]]:
+    records: list[LaunchRecord] = []
+    _listeners[id(records)] = records
+    try:
+        yield records
+    finally:
+        del _listeners[id(records)]
+
+
+@contextmanager
+def recording(name: str, program: Program, launch: native.Launch) -> Iterator[None]:
+    """Counts the launch that runs inside the block, if anyone is listening."""
+    listeners = list(_listeners.values())
+    if not listeners:
+        yield
+        return
+    counts = np.zeros(len(program.origins), [(field, np.uint64) for field in native.SITE_COUNTS])
+    launch.sites = counts.ctypes.data
+    launch.read, launch.written = native.runtime().new_footprint(), native.runtime().new_footprint()
+    try:
+        yield
+    finally:
+        read, written = _finish(launch.read), _finish(launch.written)
+    shape = tuple(launch.grid), tuple(launch.block), launch.shared_bytes
+    record = LaunchRecord(name, *shape, int(counts["macs"].sum()), read, written, [*_sites(program, counts)])
+    for records in listeners:
+        records.append(record)
+
+
+def _finish(footprint: int) -> Footprint:
+    edges = bytearray()
+    receive = native.RECEIVE_EDGES(lambda address, count: edges.extend(ctypes.string_at(address, 8 * count)))
+    native.runtime().finish_footprint(footprint, receive)
+    return Footprint(np.frombuffer(edges, np.int64).reshape(-1, 2))
+
+
+def _sites(program: Program, counts: np.ndarray) -> Iterator[Site]:
+    in_loop, in_main_loop = _loops(program.body)
+    for instruction, index, space, bytes_per_thread in program.accesses:
+        requests, *costs, _ = counts[instruction].tolist()
+        if requests and space != "param":
+            statement = program.body.statements[index]
+            yield Site(
+                statement.opcode,
+                " ".join(statement.text.split()),
+                "global->shared" if statement.opcode.startswith("cp.async") else space,
+                bytes_per_thread,
+                index in in_loop,
+                index in in_main_loop,
+                requests,
+                *costs,
+            )
+
+
+def _loops(body: Body) -> tuple[set[int], set[int]]:
+    """The statements that lie on a cycle of the control flow, and on one through an mma."""
+    statements = body.statements
+    branches = {index for index, s in enumerate(statements) if s.opcode.startswith(("bra", "brx", "ret"))}
+    starts = sorted({0, len(statements), *body.labels.values(), *(index + 1 for index in branches)})
+    stops = dict(itertools.pairwise(starts))
+
+    successors: dict[int, list[int]] = {len(statements): []}
+    for start, stop in stops.items():
+        last = statements[stop - 1]
+        successors[start] = [stop] if stop - 1 not in branches or last.guard else []
+        if stop - 1 in branches and last.operands:
+            labels = body.branch_tables.get(last.operands[-1], last.operands[-1:])
+            successors[start] += [body.labels[label] for label in labels]
+
+    reachable: dict[int, set[int]] = {}
+    for start in stops:
+        seen, frontier = set(), list(successors[start])
+        while frontier:
+            if (block := frontier.pop()) not in seen:
+                seen.add(block)
+                frontier += successors[block]
+        reachable[start] = seen
+
+    multiplying = {a for a, b in stops.items() if any(s.opcode.startswith("mma") for s in statements[a:b])}
+    in_loop, in_main_loop = set(), set()
+    for start, stop in stops.items():
+        if start in reachable[start]:
+            in_loop.update(range(start, stop))
+        if any(start in reachable[block] for block in multiplying & reachable[start]):
+            in_main_loop.update(range(start, stop))
+    return in_loop, in_main_loop

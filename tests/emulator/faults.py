@@ -1,0 +1,50 @@
+"""Failures of the device, injected from this process or through a file."""
+
+import json
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Faults:
+    illegal_address: bool = False  # the next kernel to run faults, and every later call fails
+    hang: bool = False  # queued work doesn't finish for as long as this is set
+    out_of_memory: bool = False  # device allocations fail
+    corrupt: str | None = None  # kernels whose name contains this regular expression store wrong values
+
+
+_injected = Faults()
+_file: Path | None = None
+context_lost = False
+
+
+def watch(path: Path) -> None:
+    global _file
+    _file = path
+
+
+def current() -> Faults:
+    try:
+        text = _file.read_text() if _file else ""
+    except FileNotFoundError:
+        text = ""
+    return Faults(**json.loads(text)) if text.strip() else _injected
+
+
+def wait_out_hang() -> None:
+    while current().hang:
+        time.sleep(0.02)
+
+
+@contextmanager
+def inject(**faults) -> Iterator[None]:
+    """Sets fields of `Faults` for the block. Leaving it revives the context, which no real GPU does."""
+    global _injected, context_lost
+    before, _injected = _injected, Faults(**faults)
+    try:
+        yield
+    finally:
+        _injected, context_lost = before, False

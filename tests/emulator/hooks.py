@@ -1,0 +1,122 @@
+"""Puts the emulator under the real CuPy.
+
+CuPy's compiled modules call CUDA through the function tables (`__pyx_capi__`) of two binding modules, and
+copy the entries when they are imported. So the entries are replaced first, and then CuPy is imported.
+"""
+
+import atexit
+import ctypes
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from types import ModuleType
+
+import numpy as np
+from cupy_backends.cuda.api import driver, runtime
+
+from tests.emulator import errors, faults, native
+from tests.emulator.api import Api
+
+# What still works once an illegal address has ended the context. Releases fail on a GPU too, but from
+# destructors, where the error is only noise.
+_OUTLIVES_CONTEXT = (
+    *("getDevice", "setDevice", "getDeviceCount", "getDeviceProperties", "deviceGetAttribute"),
+    *("driverGetVersion", "runtimeGetVersion", "_ensure_context", "ctxGetCurrent", "ctxGetDevice"),
+    *(
+        "free",
+        "freeHost",
+        "streamDestroy",
+        "eventDestroy",
+        "graphDestroy",
+        "graphExecDestroy",
+        "moduleUnload",
+    ),
+)
+_signatures: list[bytes] = []  # a capsule doesn't own its name
+
+
+def _python_api(name: str, result: type, *parameters: type) -> Callable:
+    return ctypes.PYFUNCTYPE(result, *parameters)((name, ctypes.pythonapi))
+
+
+def attach(api: Api) -> None:
+    if "cupy" in sys.modules:
+        raise RuntimeError("the emulator must be installed before cupy is imported")
+    library = ctypes.PyDLL(native.build("hooks.cpp", [], []))
+    library.add_hook.restype = library.set_float_hook.restype = ctypes.c_void_p
+    for module in runtime, driver:
+        for name in module.__pyx_capi__:
+            if hasattr(api, name):
+                _replace(library, module, name, getattr(api, name))
+    atexit.register(library.detach)
+
+    import cupy
+    from cupy.cuda import compiler
+
+    # Set here and not in the environment, which child processes would inherit.
+    compiler._use_ptx = True
+    compiler._set_kernel_cache_backend(compiler._DiskKernelCacheBackend(str(native.cache_folder() / "ptx")))
+    # The pool rounds sizes up and reuses blocks, which would hide overruns and reads of stale data.
+    cupy.cuda.set_allocator(None)
+    cupy.RawKernel = _checking_arguments(cupy.RawKernel, api)
+
+
+def _replace(library: ctypes.PyDLL, module: ModuleType, name: str, method: Callable) -> None:
+    def call(*arguments, **keywords):
+        if faults.context_lost and name not in _OUTLIVES_CONTEXT:
+            raise (errors.driver_error if module is driver else errors.runtime_error)(errors.ILLEGAL_ADDRESS)
+        return method(*arguments, **keywords)
+
+    signature = _python_api("PyCapsule_GetName", ctypes.c_char_p, ctypes.py_object)(module.__pyx_capi__[name])
+    result, _, parameters = signature.decode().rstrip(")").partition("(")
+    types = [text for text in parameters.split(", ") if text != "void" and "skip_dispatch" not in text]
+    has_optional = bool(types) and "optional_args" in types[-1]
+    decoders = [_decoder(text) for text in types[: len(types) - has_optional]]
+    assert len(inspect.signature(method).parameters) == len(types), name
+
+    def handler(*words: int):
+        arguments = [decode(word) for decode, word in zip(decoders, words, strict=False)]
+        if has_optional and (pointer := words[len(types)]):
+            given, value = (ctypes.c_int * 2).from_address(pointer)
+            arguments += [value] * given
+        return call(*arguments)
+
+    if result.strip() == "float":
+        entry = library.set_float_hook(ctypes.py_object(handler))
+    else:
+        # Cython looks for an exception only when it gets the value that the function declares for it.
+        failure = -2 if name == "funcGetAttribute" else -1 if result.strip() == "int" else 0
+        entry = library.add_hook(ctypes.py_object(handler), "*" in result, ctypes.c_long(failure))
+    _signatures.append(signature)
+    new_capsule = _python_api(
+        "PyCapsule_New", ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p
+    )
+    module.__pyx_capi__[name] = new_capsule(entry, signature, None)
+    setattr(module, name, functools.wraps(method)(call))
+
+
+def _decoder(c_type: str) -> Callable[[int], object]:
+    if "PyObject" in c_type:
+        return lambda word: ctypes.cast(word, ctypes.py_object).value
+    kind = {"int": ctypes.c_int, "unsigned int": ctypes.c_uint, "size_t": ctypes.c_size_t}.get(c_type)
+    return (lambda word: kind(word).value) if kind else int
+
+
+def _checking_arguments(raw_kernel: type, api: Api) -> type:
+    """The driver gets only pointers to the arguments, so their sizes must be taken on the way in."""
+
+    def size(argument: object) -> int:
+        if isinstance(argument, np.generic | np.ndarray):
+            return argument.nbytes
+        return {bool: 1, complex: 16}.get(type(argument), 8)
+
+    class RawKernel(raw_kernel):
+        def __call__(self, grid, block, args, **options):
+            api.argument_sizes.sizes = [size(argument) for argument in args]
+            try:
+                super().__call__(grid, block, args, **options)
+            finally:
+                api.argument_sizes.sizes = None
+
+    return RawKernel

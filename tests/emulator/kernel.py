@@ -1,0 +1,123 @@
+"""A loaded kernel: its memory layout, the limits on its launches, and running one."""
+
+import ctypes
+import functools
+import math
+import os
+import re
+
+import numpy as np
+
+from tests.emulator import counters, faults, native
+from tests.emulator.cards import DEFAULT_SHARED_BYTES, Card
+from tests.emulator.errors import ILLEGAL_ADDRESS, INVALID_VALUE, EmulatorError, driver_error, runtime_error
+from tests.emulator.memory import Memory
+from tests.emulator.ptx import Entry, Variable, bits_of, parse_body
+from tests.emulator.translate import Program, literal, translate
+
+Shape = tuple[int, int, int]
+SEED = int(os.environ.get("EMULATOR_SEED", "0"))
+
+
+class Kernel:
+    def __init__(
+        self, entry: Entry, variables: dict[str, int], memory: Memory, device: int, card: Card
+    ) -> None:
+        """`variables` holds the addresses of the module's global and constant variables."""
+        self.entry, self.memory, self.device, self.card = entry, memory, device, card
+        self.name = entry.name
+        self.symbols = dict(variables)
+        self.parameter_bytes = self._lay_out(entry.parameters)
+        self.local_bytes = self._lay_out([v for v in entry.variables if v.space == "local"])
+        shared = [v for v in entry.variables if v.space == "shared"]
+        self.static_shared_bytes = self._lay_out(sorted(shared, key=lambda variable: variable.size == 0))
+        if self.static_shared_bytes > DEFAULT_SHARED_BYTES:
+            raise EmulatorError(f"{self.name}: ptxas would refuse over 48 KiB of static shared memory")
+        self.dynamic_shared_limit = DEFAULT_SHARED_BYTES - self.static_shared_bytes
+        self._runs = 0
+
+    def _lay_out(self, variables: list[Variable]) -> int:
+        end = 0
+        for variable in variables:
+            self.symbols[variable.name] = start = end + -end % variable.alignment
+            end = start + variable.size
+        return end
+
+    @functools.cached_property
+    def program(self) -> Program:
+        return translate(self.name, parse_body(self.entry), self.symbols)
+
+    def allow_dynamic_shared(self, size: int) -> None:
+        if self.static_shared_bytes + size > self.card.shared_bytes_per_block:
+            raise driver_error(
+                INVALID_VALUE, f"sm_{self.card.sm} can't give a block {size} bytes of shared memory"
+            )
+        self.dynamic_shared_limit = size
+
+    def check_launch(self, grid: Shape, block: Shape, dynamic_shared_bytes: int) -> None:
+        if dynamic_shared_bytes > self.dynamic_shared_limit:
+            detail = f"{dynamic_shared_bytes} bytes of shared memory, of {self.dynamic_shared_limit} allowed"
+            raise driver_error(INVALID_VALUE, f"{self.name}: {detail}")
+        if not 0 < math.prod(block) <= self.entry.max_threads or block[2] > 64:
+            raise driver_error(INVALID_VALUE, f"{self.name}: a block of {block}")
+        if not 0 < math.prod(grid) < 2**31 or max(grid[1:]) > 65535:
+            raise driver_error(INVALID_VALUE, f"{self.name}: a grid of {grid}")
+
+    def check_arguments(self, sizes: list[int]) -> None:
+        expected = [parameter.size for parameter in self.entry.parameters]
+        if sizes != expected:
+            raise EmulatorError(f"{self.name}: arguments of {sizes} bytes for parameters of {expected}")
+
+    def copy_arguments(self, pointers: int) -> bytes:
+        """The parameter buffer, from the array of pointers that cuLaunchKernel takes."""
+        buffer = bytearray(self.parameter_bytes)
+        for index, parameter in enumerate(self.entry.parameters):
+            address, start = ctypes.c_void_p.from_address(pointers + 8 * index), self.symbols[parameter.name]
+            buffer[start : start + parameter.size] = ctypes.string_at(address, parameter.size)
+        return bytes(buffer)
+
+    def run(self, grid: Shape, block: Shape, dynamic_shared_bytes: int, arguments: bytes) -> float:
+        injected = faults.current()
+        if injected.illegal_address:
+            faults.context_lost = True
+            raise runtime_error(ILLEGAL_ADDRESS)
+        program, pinned = self.program, self.memory.pinned_regions()
+        constants = np.array(program.constants, np.uint64)
+        self._runs += 1
+        launch = native.Launch(
+            code=ctypes.cast(program.code, ctypes.c_void_p),
+            constants=constants.ctypes.data,
+            parameters=ctypes.cast(arguments, ctypes.c_void_p),
+            windows=self.memory.windows.ctypes.data,
+            pinned=pinned.ctypes.data,
+            registers=program.first_constant + 2 * len(constants),
+            first_constant=program.first_constant,
+            constant_count=len(constants),
+            parameter_bytes=self.parameter_bytes,
+            pinned_count=len(pinned),
+            shared_bytes=self.static_shared_bytes + dynamic_shared_bytes,
+            dynamic_shared_bytes=dynamic_shared_bytes,
+            local_bytes=self.local_bytes,
+            grid=grid,
+            block=block,
+            device=self.device,
+            seed=(SEED << 16) + self._runs,
+            corrupt=injected.corrupt is not None and bool(re.search(injected.corrupt, self.name)),
+        )
+        with counters.recording(self.name, program, launch):
+            if not native.runtime().run_launch(ctypes.byref(launch)):
+                text = " ".join(program.body.statements[program.origins[launch.failed_at]].text.split())
+                raise EmulatorError(f"{self.name}: {launch.error.decode()} at `{text}`")
+        return 0.002 + 0.001 * math.ceil(math.prod(grid) / self.card.multiprocessors)
+
+
+def load_variables(entries: dict[str, Entry], memory: Memory, device: int) -> dict[str, int]:
+    """Allocates and initialises a module's global and constant variables."""
+    addresses = {}
+    for variable in (v for entry in entries.values() for v in entry.variables):
+        if variable.space in ("global", "const") and variable.name not in addresses:
+            width = bits_of(variable.type) // 8
+            values = (literal(text, variable.type).to_bytes(8, "little")[:width] for text in variable.initial)
+            addresses[variable.name] = address = memory.allocate(variable.size, device)
+            memory.view(address, variable.size).data[:] = b"".join(values).ljust(variable.size, b"\0")
+    return addresses

@@ -1,0 +1,136 @@
+// Operations that exchange data among the lanes of a warp.
+//
+// A register of packed halves, read as 64 values in lane order, is one row-major 8x8 matrix. That is the
+// whole layout of ldmatrix, and of mma's A operand (rows by k) and B operand (columns by k).
+#pragma once
+
+#include "half.h"
+#include "machine.h"
+#include "memory.h"
+
+using Row = f32 __attribute__((vector_size(32)));
+using RowOrder = s32 __attribute__((vector_size(32)));
+
+inline void unpack_matrix(const Register& packed, Row* rows) {
+#ifdef __F16C__
+  using Halves = short __attribute__((vector_size(16)));
+  for (int row = 0; row < 8; ++row)
+    rows[row] = __builtin_ia32_vcvtph2ps256(reinterpret_cast<const Halves*>(packed.lane)[row]);
+#else
+  for (int index = 0; index < 64; ++index)
+    reinterpret_cast<f32*>(rows)[index] = from_half(reinterpret_cast<const u16*>(packed.lane)[index]);
+#endif
+}
+
+// Three perfect shuffles transpose an 8x8 matrix.
+inline void transpose(Row* rows) {
+#pragma GCC unroll 3
+  for (int round = 0; round < 3; ++round) {
+    Row mixed[8];
+#pragma GCC unroll 4
+    for (int row = 0; row < 4; ++row) {
+      mixed[2 * row] = __builtin_shuffle(rows[row], rows[row + 4], RowOrder{0, 8, 1, 9, 2, 10, 3, 11});
+      mixed[2 * row + 1] = __builtin_shuffle(rows[row], rows[row + 4], RowOrder{4, 12, 5, 13, 6, 14, 7, 15});
+    }
+#pragma GCC unroll 8
+    for (int row = 0; row < 8; ++row) rows[row] = mixed[row];
+  }
+}
+
+// Operands: D (4), A (2 for every 8 of k), B (1 for every 8 of k), C (4). Registers 0 and 1 of C and D are
+// the even and odd columns of the top 8 rows; 2 and 3 are those of the bottom 8.
+template <int K>
+void multiply(Warp& warp, const Instruction& in, u32) {
+  constexpr int STEPS = K / 8, A = 4, B = A + 2 * STEPS, C = B + STEPS;
+  Row a[2 * STEPS][8], b[STEPS][8];
+  for (int index = 0; index < 2 * STEPS; ++index) unpack_matrix(warp.operand(in, A + index), a[index]);
+  for (int step = 0; step < STEPS; ++step)
+    unpack_matrix(warp.operand(in, B + step), b[step]), transpose(b[step]);
+
+  Row result[4][4];
+  for (int half = 0; half < 2; ++half) {
+    const Row* even = reinterpret_cast<const Row*>(warp.operand(in, C + 2 * half).lane);
+    const Row* odd = reinterpret_cast<const Row*>(warp.operand(in, C + 2 * half + 1).lane);
+    Row sum[8] = {};
+    for (int step = 0; step < STEPS; ++step) {
+      for (int k = 0; k < 8; ++k) {
+#pragma GCC unroll 8
+        for (int row = 0; row < 8; ++row)
+          sum[row] += reinterpret_cast<const f32*>(&a[2 * step + half][row])[k] * b[step][k];
+      }
+    }
+#pragma GCC unroll 4
+    for (int pair = 0; pair < 4; ++pair) {
+      const Row upper = sum[2 * pair], lower = sum[2 * pair + 1];
+      result[2 * half][pair] =
+          even[pair] + __builtin_shuffle(upper, lower, RowOrder{0, 2, 4, 6, 8, 10, 12, 14});
+      result[2 * half + 1][pair] =
+          odd[pair] + __builtin_shuffle(upper, lower, RowOrder{1, 3, 5, 7, 9, 11, 13, 15});
+    }
+  }
+  for (int index = 0; index < 4; ++index) memcpy(&warp.operand(in, index), result[index], sizeof(Register));
+  if (SiteCounts* site = warp.site(in)) site->macs += 16 * 8 * K;
+}
+
+// Each group of eight lanes points at the rows of one matrix.
+template <bool TRANSPOSED>
+void load_matrices(Warp& warp, const Instruction& in, u32) {
+  const u32 lanes = ALL_LANES >> (WARP_SIZE - 8 * in.count);
+  Request request;
+  access(warp, in, request, lanes, 16, READ);
+  if (request.shared_lanes != lanes) fail("ldmatrix reads outside shared memory");
+  for (int matrix = 0; matrix < in.count; ++matrix) {
+    u16* to = reinterpret_cast<u16*>(warp.operand(in, 1 + matrix).lane);
+    for (int row = 0; row < 8; ++row) {
+      const u16* from = reinterpret_cast<const u16*>(request.host[8 * matrix + row]);
+      if (!TRANSPOSED) memcpy(to + 8 * row, from, 16);
+      for (int column = 0; TRANSPOSED && column < 8; ++column) to[8 * column + row] = from[column];
+    }
+  }
+}
+
+enum Shuffle { UP, DOWN, BUTTERFLY, INDEX };
+
+// Operands: result, whether the source lane was in range, value, lane or offset, segment mask and clamp.
+template <Shuffle MODE>
+void shuffle(Warp& warp, const Instruction& in, u32 lanes) {
+  const Register value = warp.operand(in, 2);
+  LANES_OF(lanes, index) {
+    const int lane = index, b = warp.operand(in, 3)[lane] & 31, c = warp.operand(in, 4)[lane];
+    const int segment = c >> 8 & 31, first = lane & segment, limit = first | (c & 31 & ~segment);
+    const int wanted = MODE == UP          ? lane - b
+                       : MODE == DOWN      ? lane + b
+                       : MODE == BUTTERFLY ? lane ^ b
+                                           : first | (b & ~segment);
+    const bool in_range = MODE == UP ? wanted >= limit : wanted <= limit;
+    const int source = in_range ? wanted : lane;
+    warp.operand(in, 0)[lane] = lanes >> source & 1 ? value[source] : ~0u;
+    warp.operand(in, 1)[lane] = in_range;
+  }
+}
+
+#define VOTE(name, ...)                                                                    \
+  {name, Kind::COLLECTIVE, [](Warp& warp, const Instruction& in, u32 lanes) {              \
+     const u32 ballot = mask_of(warp.operand(in, 1));                                      \
+     LANES_OF(lanes, lane) {                                                               \
+       const u32 voters = warp.registers[in.members][lane] & lanes, yes = ballot & voters; \
+       warp.operand(in, 0)[lane] = __VA_ARGS__;                                            \
+     }                                                                                     \
+   }},
+
+// clang-format off
+constexpr Operation COLLECTIVE_OPERATIONS[] = {
+  {"mma.m16n8k16.row.col.f32.f16.f16.f32", Kind::COLLECTIVE, multiply<16>},
+  {"mma.m16n8k8.row.col.f32.f16.f16.f32", Kind::COLLECTIVE, multiply<8>},
+  {"ldmatrix.m8n8.b16", Kind::COLLECTIVE, load_matrices<false>},
+  {"ldmatrix.m8n8.trans.b16", Kind::COLLECTIVE, load_matrices<true>},
+  {"shfl.up.b32", Kind::COLLECTIVE, shuffle<UP>},
+  {"shfl.down.b32", Kind::COLLECTIVE, shuffle<DOWN>},
+  {"shfl.bfly.b32", Kind::COLLECTIVE, shuffle<BUTTERFLY>},
+  {"shfl.idx.b32", Kind::COLLECTIVE, shuffle<INDEX>},
+  {"bar.warp", Kind::COLLECTIVE, [](Warp&, const Instruction&, u32) {}},
+  VOTE("vote.ballot.b32", yes)
+  VOTE("vote.any.pred", yes != 0)
+  VOTE("vote.all.pred", yes == voters)
+};
+// clang-format on

@@ -1,0 +1,175 @@
+// The state of an emulated launch, and the table of operations that act on it.
+//
+// One instruction runs for a whole warp at a time. A register is an array of 32 lanes, so the host compiler
+// turns each operation into a few vector instructions and the cost of interpreting is shared by 32 threads.
+#pragma once
+
+#include <cstdarg>
+#include <cstdint>
+#include <cstdio>
+#include <cstring>
+#include <vector>
+
+using u8 = uint8_t;
+using u16 = uint16_t;
+using u32 = uint32_t;
+using u64 = uint64_t;
+using s8 = int8_t;
+using s16 = int16_t;
+using s32 = int32_t;
+using s64 = int64_t;
+using f32 = float;
+using f64 = double;
+
+constexpr int WARP_SIZE = 32;
+constexpr u32 ALL_LANES = ~0u;
+constexpr int POISON = 0xff;  // repeated, it is a NaN in every float format
+
+#define EVERY_LANE(lane) _Pragma("GCC ivdep") for (int lane = 0; lane < WARP_SIZE; ++lane)
+#define LANES_OF(mask, lane) \
+  for (u32 rest = (mask), lane; rest && (lane = __builtin_ctz(rest), true); rest &= rest - 1)
+
+// One register of a warp. Narrower values leave the upper bits undefined, a predicate is 0 or 1, and a
+// 64-bit value takes two neighbours: the low words, then the high words.
+struct alignas(64) Register {
+  u32 lane[WARP_SIZE];
+  u32& operator[](int index) { return lane[index]; }
+  u32 operator[](int index) const { return lane[index]; }
+};
+
+// The definitions from here to `Launch` are mirrored in native.py.
+
+enum Slot { ZERO, TID = 2, NTID = 5, CTAID = 8, NCTAID = 11, LANEID = 14, WARPID, DYNAMIC_SHARED_BYTES };
+enum Space : u8 { GENERIC, GLOBAL, SHARED, LOCAL, PARAM, CONST };
+enum Rounding : u8 { NEAREST, TOWARD_ZERO, DOWNWARD, UPWARD };
+
+// An address is a window number above an offset, so one shift finds the allocation that it belongs to.
+// Windows start beyond any host address; the first few hold the generic addresses of each `Space`.
+constexpr int WINDOW_BITS = 36;
+constexpr u64 FIRST_WINDOW = 1 << 12, WINDOWS = 1 << 16;
+
+struct Region {
+  u64 start, size;
+  u8* host;
+  s64 device;
+};
+
+struct Instruction {
+  u16 operation;
+  u16 guard;  // ZERO: always
+  bool guard_negated;
+  Space space;
+  Rounding rounding;
+  u8 width, count;  // a memory access moves `count` registers of `width` bytes
+  u16 members;      // a collective's lane mask; ZERO: the whole warp
+  u16 operand[14];
+  s64 immediate[2];  // address offsets, or a branch target
+};
+
+struct SiteCounts {
+  u64 requests, wavefronts, ideal_wavefronts, sectors, bytes_used, macs;
+};
+
+struct Footprint;
+
+struct Launch {
+  const Instruction* code;
+  const u64* constants;  // each fills two registers, from `first_constant` on
+  u8* parameters;
+  const Region* windows;
+  const Region* pinned;
+  SiteCounts* sites;  // one per instruction; null unless counting
+  Footprint *read, *written;
+  u32 registers, first_constant, constant_count, parameter_bytes, pinned_count;
+  u32 shared_bytes, dynamic_shared_bytes, local_bytes;
+  u32 grid[3], block[3];
+  u32 device, seed, corrupt;
+  u32 failed_at;
+  char error[400];
+};
+
+struct Fault {
+  char message[300];
+};
+
+[[noreturn]] __attribute__((format(printf, 1, 2), cold)) inline void fail(const char* format, ...) {
+  Fault fault;
+  va_list arguments;
+  va_start(arguments, format);
+  vsnprintf(fault.message, sizeof fault.message, format, arguments);
+  va_end(arguments);
+  throw fault;
+}
+
+// One cp.async of a warp, until every lane has waited for it.
+struct PendingCopy {
+  u32 lanes, bytes;
+  u32 group[WARP_SIZE], target[WARP_SIZE], source_bytes[WARP_SIZE];
+  const u8* source[WARP_SIZE];
+};
+
+struct Block {
+  const Launch& launch;
+  std::vector<u8> shared, local;
+  std::vector<u32> last_read, last_write;  // per word of shared memory; see races.h
+  u32 clock, synchronized_at;
+};
+
+struct Warp {
+  Block* block;
+  Register* registers;
+  u32 first_thread;
+  u32 live;  // lanes that have not exited
+  u32 pc[WARP_SIZE];
+  u32 running;  // the instruction to blame for a fault
+  u32 synchronized_at;
+  bool touched_shared;
+  u32 committed_groups[WARP_SIZE];
+  std::vector<PendingCopy> copies;
+
+  Register& operand(const Instruction& in, int index) { return registers[in.operand[index]]; }
+  SiteCounts* site(const Instruction& in) {
+    const Launch& launch = block->launch;
+    return launch.sites ? &launch.sites[&in - launch.code] : nullptr;
+  }
+};
+
+inline u32 mask_of(const Register& predicate) {
+  u32 mask = 0;
+  EVERY_LANE(lane) mask |= (predicate[lane] & 1) << lane;
+  return mask;
+}
+
+inline void assign(Register& to, const Register& from, u32 lanes) {
+  EVERY_LANE(lane) {
+    const u32 take = -(lanes >> lane & 1);
+    to[lane] = (from[lane] & take) | (to[lane] & ~take);
+  }
+}
+
+enum class Kind : u8 {
+  ARITHMETIC,  // computes all 32 lanes; the scheduler keeps the active ones
+  ACCESS,      // acts for the active lanes only
+  COLLECTIVE,  // waits for the lanes that it names
+  BRANCH,
+  INDEXED_BRANCH,
+  BARRIER,
+  EXIT,
+};
+
+using Compute = void (*)(Register* result, const Register*, const Register*, const Register*,
+                         const Register*);
+using Act = void (*)(Warp&, const Instruction&, u32 lanes);
+
+struct Operation {
+  const char* name;
+  Kind kind;
+  Act act;
+  Compute compute;
+  u8 result_registers;
+};
+
+template <class To, class From>
+inline To bits_as(From from) {
+  return __builtin_bit_cast(To, from);
+}
