@@ -11,23 +11,23 @@ import timm
 import torch
 
 
-def random_timm_model(name: str, seed: int = 0, calibration_size: int = 64, **kwargs: Any) -> torch.nn.Module:
-    """In evaluation mode, on the CPU. `kwargs` go to `timm.create_model`.
-
-    Every 1-D parameter is drawn from U(0.1, 0.5), and the moving statistics are those of a few random images
-    of `calibration_size` pixels a side.
-    """
+def random_timm_model(name: str, seed: int = 0, **kwargs: Any) -> torch.nn.Module:
+    """In evaluation mode, on the CPU. `kwargs` go to `timm.create_model`."""
     torch.manual_seed(seed)
-    model = timm.create_model(name, pretrained=False, **kwargs)
-    with torch.no_grad():
-        for parameter in model.parameters():
-            if parameter.ndim == 1:
-                parameter.uniform_(0.1, 0.5)
-        norms = [module for module in model.modules() if isinstance(module, torch.nn.BatchNorm2d)]
-        for norm in norms:
-            norm.momentum = None
-        if norms:
-            model.train()(torch.randn(4, kwargs.get("in_chans", 3), calibration_size, calibration_size))
+    return randomize(timm.create_model(name, pretrained=False, **kwargs), kwargs.get("in_chans", 3))
+
+
+@torch.no_grad()
+def randomize(model: torch.nn.Module, channels: int = 3) -> torch.nn.Module:
+    """Draws every 1-D parameter from U(0.1, 0.5), and takes the moving statistics from random images."""
+    for parameter in model.parameters():
+        if parameter.ndim == 1:
+            parameter.uniform_(0.1, 0.5)
+    norms = [module for module in model.modules() if isinstance(module, torch.nn.BatchNorm2d)]
+    for norm in norms:
+        norm.momentum = None
+    if norms:
+        model.train()(torch.randn(4, channels, 64, 64))
     return model.eval()
 
 

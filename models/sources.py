@@ -16,6 +16,7 @@ InputSize = tuple[int, int, int]
 """Channels, height, width."""
 
 _SUFFIXES = (".safetensors", ".onnx", ".pdmodel", ".pdiparams", ".json", *PICKLE_SUFFIXES)
+_NO_SUCH_PATH = "there is no such file or folder (a hub id looks like timm/resnet50.a1_in1k)"
 _HUB_ID = re.compile(r"(?P<id>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>\S+))?", re.ASCII)
 
 
@@ -24,11 +25,13 @@ def read_checkpoint(source: str | os.PathLike[str], input_size: InputSize | None
     try:
         if input_size is not None and (len(input_size) != 3 or min(input_size) < 1):
             raise ModelError(f"the input size is {input_size}, not positive channels, height and width")
+        if source == "":
+            raise ModelError(_NO_SUCH_PATH)
         if hub_id := _hub_id(source):
             from convserve.models.hub import Hub  # slow to import, and local files do not need it
 
             return _read_repository(Hub(hub_id["id"], hub_id["revision"]), input_size)
-        return _read_path(Path(source).expanduser(), input_size)
+        return _read_path(Path(os.path.expanduser(source)), input_size)  # noqa: PTH111 (never raises)
     except (ModelError, OSError) as error:
         raise ModelError(f"cannot load {source}: {' '.join(str(error).split())}") from None
 
@@ -50,7 +53,7 @@ def _hub_id(source: str | os.PathLike[str]) -> re.Match[str] | None:
 
 def _read_path(path: Path, input_size: InputSize | None) -> Checkpoint:
     if not path.exists():
-        raise ModelError("there is no such file or folder (a hub id looks like timm/resnet50.a1_in1k)")
+        raise ModelError(_NO_SUCH_PATH)
     if path.is_dir():
         return _read_repository(Folder(path), input_size)
     suffix = path.suffix.lower()
@@ -58,7 +61,7 @@ def _read_path(path: Path, input_size: InputSize | None) -> Checkpoint:
         return _read_repository(Folder(path.parent, weights=path.name), input_size)
     if path.name == "config.json":
         return _read_repository(Folder(path.parent), input_size)
-    if suffix in PICKLE_SUFFIXES or path.name.endswith(".pth.tar"):
+    if suffix in PICKLE_SUFFIXES:
         raise ModelError(f"it {PICKLE_REFUSAL}")
     raise ModelError("it is not a .safetensors, .onnx, .pdmodel or Paddle .json file")
 

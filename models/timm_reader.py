@@ -16,12 +16,12 @@ from convserve.models.preprocessing import Interpolation, Preprocessing
 from convserve.models.repository import Repository
 from convserve.models.weights import read_weights
 
-EXPORT_RECIPE = (
-    "export it to ONNX and load that file: "
-    "m = timm.create_model({source!r}, pretrained=True).eval(); "
-    "torch.onnx.export(m, torch.zeros(1, *m.pretrained_cfg['input_size']), 'model.onnx')"
+_EXPORT_RECIPE = (
+    "export it to ONNX in Python and load that file: "
+    "`import timm, torch; m = timm.create_model({source!r}, pretrained=True).eval(); "
+    "x = torch.zeros(1, *m.pretrained_cfg['input_size']); "
+    "torch.onnx.export(m, (x,), 'model.onnx', input_names=['input'], output_names=['logits'])`"
 )
-
 _TRAINING_ARGS = ("drop_rate", "drop_path_rate", "drop_block_rate", "drop_connect_rate")
 _FITS: dict[str, Literal["cover", "squash", "contain"]] = {
     "center": "cover",
@@ -35,7 +35,7 @@ def read_timm(repository: Repository, config: Config, input_size: tuple[int, int
     pretrained = config.section("pretrained_cfg") if "pretrained_cfg" in config else config
     args = config.section("model_args")
     architecture = config.text("architecture").partition(".")[0]
-    recipe = EXPORT_RECIPE.format(source=repository.timm_source)
+    recipe = _EXPORT_RECIPE.format(source=repository.timm_source)
     require(architecture in ARCHITECTURES, f"the architecture {architecture!r} is not built in; {recipe}")
     require(config.values.get("num_classes") != 0, f"it has no classifier (num_classes is 0); {recipe}")
     try:

@@ -1,5 +1,6 @@
 """Named tensors from safetensors files. Each must be used, or the network is not the one that was saved."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -12,11 +13,13 @@ from convserve.engine.ops import Array, require
 from convserve.models.config import Config
 from convserve.models.repository import Repository
 
-PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
+PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl", ".tar")
 PICKLE_REFUSAL = (
     "is a pickle, which can run code when it is read: save the weights as model.safetensors, with "
     "timm.models.save_for_hf(model, folder, safe_serialization=True) or transformers' save_pretrained(folder)"
 )
+_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+")
+"""What DistributedDataParallel and torch.compile put before every name."""
 _FLOATS = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
 
 
@@ -76,5 +79,5 @@ def _read_safetensors(path: Path) -> dict[str, Array]:
         array = np.frombuffer(tensor["data"], _FLOATS[tensor["dtype"]]).astype(np.float32, copy=False)
         require(array.size > 0, f"the weight {name!r} is empty")
         require(bool(np.isfinite(array).all()), f"the weight {name!r} holds NaN or infinity")
-        tensors[name] = array.reshape(tensor["shape"])
+        tensors[_WRAPPERS.sub("", name)] = array.reshape(tensor["shape"])
     return tensors

@@ -1,0 +1,26 @@
+"""Runs a checkpoint, and measures its distance from a reference."""
+
+from contextlib import closing
+
+import numpy as np
+
+from convserve.engine.devices import Options, open_backend
+from convserve.engine.pictures import Picture
+
+
+def preprocess(preprocessing, images):
+    crops = [preprocessing.crop(image.height, image.width).apply(image) for image in images]
+    return preprocessing.normalization.apply(np.stack([Picture.of(crop).pixels for crop in crops]))
+
+
+def logits(checkpoint, x, device="cpu"):
+    options = Options(device, len(x), tune=False, check=False, buckets="on demand")
+    with closing(open_backend(checkpoint.graph, None, options)) as backend:
+        return backend.run({"input": x})["logits"]
+
+
+def assert_close(actual, expected, tolerance):
+    """In relative L2, for each sample."""
+    assert actual.shape == expected.shape
+    errors = np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1)
+    assert (errors < tolerance).all(), errors
