@@ -1,1 +1,26 @@
-"""Serve a convolutional network from fused CUDA kernels."""
+"""Serve a convolutional network from fused CUDA kernels.
+
+>>> model = convserve.load("timm/resnet50.a1_in1k")
+>>> model.predict(["cat.jpg"], top_k=1)[0][0].label
+"""
+
+from typing import TYPE_CHECKING
+
+from convserve.engine.errors import InputError, ModelError
+
+__all__ = ["InputError", "Model", "ModelError", "Prediction", "load"]
+
+if TYPE_CHECKING:
+    from convserve.models.model import Model, Prediction, load
+else:
+
+    def __getattr__(name: str) -> object:
+        # On first use, so that `convserve --help` doesn't wait for numpy and onnxruntime.
+        if name not in __all__:
+            raise AttributeError(f"module 'convserve' has no attribute {name!r}")
+        from convserve.models import model
+
+        return getattr(model, name)
+
+    def __dir__() -> list[str]:
+        return __all__
