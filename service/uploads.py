@@ -1,0 +1,122 @@
+"""The image files in a body: the body itself, multipart parts, or base64 in JSON.
+
+The body's first bytes tell which. Content-Type is ignored, since clients so often send a wrong one.
+"""
+
+import base64
+import json
+import re
+from dataclasses import dataclass
+
+from python_multipart.exceptions import FormParserError
+from python_multipart.multipart import MultipartParser, parse_options_header
+
+from convserve.service.errors import Refusal
+
+_MULTIPART = re.compile(rb"[\r\n]{0,4}--([ -~]{1,200})\r\n")
+_JSON = re.compile(rb"(\xef\xbb\xbf|\xff\xfe|\xfe\xff)?[\s\0]{0,256}[{\[]")  # in UTF-8 or UTF-16
+_DATA_URI = re.compile(r"\s*data:[^,]{0,200},", re.IGNORECASE)
+_URL_SAFE = bytes.maketrans(b"-_", b"+/")
+
+
+@dataclass(frozen=True)
+class Upload:
+    label: str
+    """How an error refers to it: `image 2 of 3 ('cat.jpg')`."""
+    data: bytes
+
+
+def read_uploads(body: bytes, max_images: int) -> list[Upload]:
+    if not body:
+        raise Refusal(400, "the body is empty: send an image, multipart file parts, or JSON with base64")
+    if match := _MULTIPART.match(body):
+        return _from_multipart(body, match[1], max_images)
+    if _JSON.match(body):
+        return _from_json(body, max_images)
+    return [Upload(_label(0, 1), body)]
+
+
+def _label(index: int, count: int, filename: bytes | None = None) -> str:
+    label = f"image {index + 1} of {count}"
+    return f"{label} ({filename.decode(errors='replace')[:100]!r})" if filename else label
+
+
+def _check_count(count: int, limit: int) -> None:
+    if count > limit:
+        raise Refusal(413, f"the request has more images than the limit of {limit}")
+
+
+def _from_json(body: bytes, max_images: int) -> list[Upload]:
+    try:
+        document = json.loads(body, strict=False)  # "$(base64 photo.jpg)" puts bare line breaks in a string
+    except (ValueError, RecursionError) as error:
+        raise Refusal(400, f"the body is not valid JSON: {error}") from None
+    texts = document.get("images") if isinstance(document, dict) else None
+    if not isinstance(texts, list) or not texts:
+        raise Refusal(400, 'a JSON body must be {"images": [base64, ...]}, with at least one image')
+    if others := sorted(document.keys() - {"images"}):
+        raise Refusal(400, f"the JSON key {others[0]!r} is unknown: options go in the query, as in ?top_k=3")
+    _check_count(len(texts), max_images)
+    return [_from_base64(_label(index, len(texts)), text) for index, text in enumerate(texts)]
+
+
+def _from_base64(label: str, text: object) -> Upload:
+    if not isinstance(text, str):
+        raise Refusal(400, f"{label}: it must be a base64 string")
+    if "://" in text[:16]:
+        raise Refusal(400, f"{label}: the server fetches no URLs, so send the file itself in base64")
+    if prefix := _DATA_URI.match(text):
+        text = text[prefix.end() :]
+    try:
+        digits = text.encode("ascii").translate(_URL_SAFE, delete=b" \t\r\n").rstrip(b"=")
+        return Upload(label, base64.b64decode(digits + b"=" * (-len(digits) % 4), validate=True))
+    except ValueError:
+        raise Refusal(400, f"{label}: it is not valid base64") from None
+
+
+class _Part:
+    def __init__(self) -> None:
+        self.headers = bytearray()
+        self.pieces: list[bytes] = []
+
+    def filename(self) -> bytes | None:
+        disposition = re.search(rb"(?im)^content-disposition:(.*)$", self.headers)
+        _, options = parse_options_header(bytes(disposition[1]) if disposition else None)
+        name = options.get(b"name", b"")
+        if name != b"file" and b"filename" not in options:
+            field = name.decode(errors="replace")
+            raise Refusal(
+                400, f"the form field {field!r} is not a file: options go in the query, as in ?top_k=3"
+            )
+        return options.get(b"filename")
+
+
+def _from_multipart(body: bytes, boundary: bytes, max_images: int) -> list[Upload]:
+    """With the bare parser: the form parsers above it would spool large files to disk."""
+    parts: list[_Part] = []
+    ended: list[bool] = []
+
+    def begin() -> None:
+        parts.append(_Part())
+        _check_count(len(parts), max_images)
+
+    try:
+        MultipartParser(
+            boundary,
+            {
+                "on_part_begin": begin,
+                "on_header_field": lambda data, start, end: parts[-1].headers.extend(data[start:end] + b":"),
+                "on_header_value": lambda data, start, end: parts[-1].headers.extend(data[start:end]),
+                "on_header_end": lambda: parts[-1].headers.extend(b"\n"),
+                "on_part_data": lambda data, start, end: parts[-1].pieces.append(data[start:end]),
+                "on_end": lambda: ended.append(True),
+            },
+        ).write(body)
+    except FormParserError as error:
+        raise Refusal(400, f"the multipart body is malformed: {error}") from None
+    if not ended or not parts:
+        raise Refusal(400, "the multipart body has no file part, or is cut off before its closing boundary")
+    return [
+        Upload(_label(index, len(parts), part.filename()), b"".join(part.pieces))
+        for index, part in enumerate(parts)
+    ]
