@@ -17,38 +17,38 @@ def _sms(text: str) -> list[int]:
     return [int(part) for part in text.split(",")]
 
 
-def _run(options: argparse.Namespace) -> None:
-    if options.module:
-        sys.argv = options.module
-        runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
-    elif options.command:
-        sys.argv = ["-c", *options.command[1:]]
+def _run(arguments: list[str]) -> None:
+    if arguments[0] == "-m":
+        sys.argv = arguments[1:]
+        runpy.run_module(arguments[1], run_name="__main__", alter_sys=True)
+    elif arguments[0] == "-c":
+        sys.argv = ["-c", *arguments[2:]]
         sys.modules["__main__"] = main = types.ModuleType("__main__")
-        exec(compile(options.command[0], "<string>", "exec"), vars(main))
+        exec(compile(arguments[1], "<string>", "exec"), vars(main))
     else:
-        sys.argv = options.script
-        sys.path.insert(0, str(Path(sys.argv[0]).resolve().parent))
-        runpy.run_path(sys.argv[0], run_name="__main__")
+        sys.argv = arguments
+        sys.path.insert(0, str(Path(arguments[0]).resolve().parent))
+        runpy.run_path(arguments[0], run_name="__main__")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m tests.emulator", description=__doc__, allow_abbrev=False)
-    parser.add_argument(
-        "--sm", type=_sms, default=[90], help="each device's compute capability (default: 90)"
-    )
+    parser = argparse.ArgumentParser(prog="python -m tests.emulator", description=__doc__)
+    parser.add_argument("--sm", type=_sms, default=[90], help="each device's architecture (default: 90)")
     parser.add_argument("--faults", type=Path, metavar="FILE", help="a JSON file of faults, read at each use")
-    parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="a module and its arguments")
-    parser.add_argument("-c", dest="command", nargs=argparse.REMAINDER, help="a program and its arguments")
-    parser.add_argument("script", nargs=argparse.REMAINDER, help="a script and its arguments")
-    options = parser.parse_args()
-    if not (options.module or options.command or options.script):
+    # Our options end where Python's begin. argparse would look among those too, and drop a "--".
+    own, rest = [], sys.argv[1:]
+    while rest and rest[0].startswith("-") and rest[0] not in ("-m", "-c"):
+        count = 1 if "=" in rest[0] else 2
+        own, rest = own + rest[:count], rest[count:]
+    options = parser.parse_args(own)
+    if rest in ([], ["-m"], ["-c"]):
         parser.error("give a script, -m MODULE or -c PROGRAM")
 
     emulator.install(options.sm)
     if options.faults:
         faults.watch(options.faults)
     try:
-        _run(options)
+        _run(rest)
     finally:
         if errors := emulator.finish():
             sys.exit(f"failed with {len(errors)} emulator error(s); the first: {errors[0]}")

@@ -13,7 +13,9 @@ class Faults:
     illegal_address: bool = False  # the next kernel to run faults, and every later call fails
     hang: bool = False  # queued work doesn't finish for as long as this is set
     out_of_memory: bool = False  # device allocations fail
-    corrupt: str | None = None  # kernels whose name contains this regular expression store wrong values
+    # Launches store wrong values if this regular expression is found in their description:
+    # "gemm grid=(2, 2, 1) block=(128, 1, 1) shared=24576".
+    corrupt: str | None = None
 
 
 _injected = Faults()

@@ -84,6 +84,7 @@ class Kernel:
         program, pinned = self.program, self.memory.pinned_regions()
         constants = np.array(program.constants, np.uint64)
         self._runs += 1
+        description = f"{self.name} grid={grid} block={block} shared={dynamic_shared_bytes}"
         launch = native.Launch(
             code=ctypes.cast(program.code, ctypes.c_void_p),
             constants=constants.ctypes.data,
@@ -102,7 +103,7 @@ class Kernel:
             block=block,
             device=self.device,
             seed=(SEED << 16) + self._runs,
-            corrupt=injected.corrupt is not None and bool(re.search(injected.corrupt, self.name)),
+            corrupt=injected.corrupt is not None and bool(re.search(injected.corrupt, description)),
         )
         with counters.recording(self.name, program, launch):
             if not native.runtime().run_launch(ctypes.byref(launch)):
