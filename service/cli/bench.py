@@ -1,0 +1,69 @@
+"""`convserve bench`: latency and throughput by batch size, on this machine."""
+
+from argparse import Namespace
+from collections.abc import Callable
+from time import perf_counter
+
+import numpy as np
+from PIL import Image
+
+from convserve.engine.ops import Array
+from convserve.models.model import Model
+from convserve.service.cli.loading import loaded
+from convserve.service.cli.terminal import show
+
+_PHOTO = 375, 500, 3
+_LEAST_CALLS = 3
+_MOST_REPLAYS = 200
+
+
+def bench(args: Namespace) -> int:
+    with loaded(args, max(args.batch_size)) as model:
+        classifies = bool(model.classes and model.checkpoint.preprocessing)
+        call = f"decoded {_PHOTO[1]}x{_PHOTO[0]} photos to labels" if classifies else "arrays to arrays"
+        show(f"{model.name} on {model.device}: one call at a time, from {call}")
+        if classifies and model.device == "cpu":
+            show("(the photos are resized beforehand, as the server's decoding threads do)")
+        for index, batch_size in enumerate(args.batch_size):
+            row = _measure(model, batch_size, args.seconds, classifies)
+            if index == 0:
+                print(*(title.rjust(8) for title in row), sep="  ")
+            print(*(cell.rjust(max(8, len(title))) for title, cell in row.items()), sep="  ", flush=True)
+    return 0
+
+
+def _measure(model: Model, batch_size: int, seconds: float, classifies: bool) -> dict[str, str]:
+    random = np.random.default_rng(0)
+    tensors: dict[str, Array] = {
+        value.name: random.standard_normal((batch_size, *value.shape[1:]), np.float32)
+        for value in model.checkpoint.graph.inputs
+    }
+    if classifies:
+        photos = [model.prepare(Image.fromarray(random.integers(0, 256, _PHOTO, np.uint8)))] * batch_size
+        times = _time(lambda: model.classify(photos), seconds)
+    else:
+        times = _time(lambda: model.run(tensors), seconds)
+    median, tail = np.percentile(times, [50, 99])
+    row = {
+        "batch": str(batch_size),
+        "calls": f"{len(times):,}",
+        "p50 ms": f"{median:.3f}",
+        "p99 ms": f"{tail:.3f}",
+        "images/s": f"{batch_size * 1000 / np.mean(times):,.1f}",
+    }
+    model.run(tensors)  # the replays below compute on what this leaves on the device
+    if replays := model.backend.time_batch(batch_size, min(len(times), _MOST_REPLAYS)):
+        alone = np.median(replays)
+        row |= {"GPU alone ms": f"{alone:.3f}", "GPU alone images/s": f"{batch_size * 1000 / alone:,.1f}"}
+    return row
+
+
+def _time(call: Callable[[], object], seconds: float) -> list[float]:
+    """Each call's milliseconds."""
+    call()  # on a GPU, the first of each size tunes and captures
+    times: list[float] = []
+    end = perf_counter() + seconds
+    while (start := perf_counter()) < end or len(times) < _LEAST_CALLS:
+        call()
+        times.append((perf_counter() - start) * 1000)
+    return times
