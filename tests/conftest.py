@@ -32,19 +32,23 @@ def _count_gpus() -> int:
         if not shutil.which(COMPILER):
             return 0
         gpu_emulator.install(EMULATED_SMS)
-    import cupy
+    from cupy_backends.cuda.api import runtime
 
-    return cupy.cuda.runtime.getDeviceCount()
+    return runtime.getDeviceCount()
 
 
 GPUS = _count_gpus()
 
 
-def _use(index):
+def _require_cupy():
     cupy = pytest.importorskip("cupy")
     if not GPUS:
         pytest.fail(f"this machine has no GPU, and the emulator needs {COMPILER}")
-    with cupy.cuda.Device(index):
+    return cupy
+
+
+def _use(index):
+    with _require_cupy().cuda.Device(index):
         yield index
 
 
@@ -61,8 +65,9 @@ def each_gpu(request):
 
 
 @pytest.fixture
-def emulator(gpu):
+def emulator():
     """The `tests.emulator` package, for tests that count or inject faults."""
+    _require_cupy()
     if not gpu_emulator.active():
         pytest.skip("needs the emulator, and this is a real GPU")
     return gpu_emulator

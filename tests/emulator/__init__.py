@@ -21,7 +21,7 @@ What it catches
 What it can't tell
     Anything about time or ptxas: event timings and `num_regs` are made up, and `local_size_bytes` counts
     local arrays but no spills. Blocks run one after another, so a missing `__threadfence` passes.
-    Approximate instructions are computed exactly.
+    Approximate instructions are computed exactly, so the last bit may differ from a GPU's.
 
 Counting
     with counting() as launches:
@@ -30,7 +30,7 @@ Counting
     `allocations` and `memory_in_use` report on device memory. CuPy's pool is off, so they are exact.
 
 Faults
-    with inject(hang=True): ...    # or illegal_address=True, out_of_memory=True, corrupt="NAME REGEX"
+    with inject(hang=True): ...    # or illegal_address=True, out_of_memory=True, corrupt=REGEX; see faults.py
     From outside, put the same as JSON in the `--faults` file, by renaming a finished file over it. A missing
     or empty file means no faults.
 

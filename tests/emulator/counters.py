@@ -1,7 +1,6 @@
 """Exact counts of what each launch did. They say nothing of time."""
 
 import ctypes
-import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,7 +8,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from tests.emulator import native
-from tests.emulator.ptx import Body
 from tests.emulator.translate import Program
 
 SECTOR_BYTES = 32
@@ -104,52 +102,11 @@ def _finish(footprint: int) -> Footprint:
 
 
 def _sites(program: Program, counts: np.ndarray) -> Iterator[Site]:
-    in_loop, in_main_loop = _loops(program.body)
-    for instruction, index, space, bytes_per_thread in program.accesses:
+    for instruction, block, space, bytes_per_thread in program.accesses:
         requests, *costs, _ = counts[instruction].tolist()
         if requests and space != "param":
-            statement = program.body.statements[index]
+            opcode, _, _, text = program.origins[instruction]
+            space = "global->shared" if opcode.startswith("cp.async") else space
             yield Site(
-                statement.opcode,
-                " ".join(statement.text.split()),
-                "global->shared" if statement.opcode.startswith("cp.async") else space,
-                bytes_per_thread,
-                index in in_loop,
-                index in in_main_loop,
-                requests,
-                *costs,
+                opcode, text, space, bytes_per_thread, block.in_loop, block.in_main_loop, requests, *costs
             )
-
-
-def _loops(body: Body) -> tuple[set[int], set[int]]:
-    """The statements that lie on a cycle of the control flow, and on one through an mma."""
-    statements = body.statements
-    branches = {index for index, s in enumerate(statements) if s.opcode.startswith(("bra", "brx", "ret"))}
-    starts = sorted({0, len(statements), *body.labels.values(), *(index + 1 for index in branches)})
-    stops = dict(itertools.pairwise(starts))
-
-    successors: dict[int, list[int]] = {len(statements): []}
-    for start, stop in stops.items():
-        last = statements[stop - 1]
-        successors[start] = [stop] if stop - 1 not in branches or last.guard else []
-        if stop - 1 in branches and last.operands:
-            labels = body.branch_tables.get(last.operands[-1], last.operands[-1:])
-            successors[start] += [body.labels[label] for label in labels]
-
-    reachable: dict[int, set[int]] = {}
-    for start in stops:
-        seen, frontier = set(), list(successors[start])
-        while frontier:
-            if (block := frontier.pop()) not in seen:
-                seen.add(block)
-                frontier += successors[block]
-        reachable[start] = seen
-
-    multiplying = {a for a, b in stops.items() if any(s.opcode.startswith("mma") for s in statements[a:b])}
-    in_loop, in_main_loop = set(), set()
-    for start, stop in stops.items():
-        if start in reachable[start]:
-            in_loop.update(range(start, stop))
-        if any(start in reachable[block] for block in multiplying & reachable[start]):
-            in_main_loop.update(range(start, stop))
-    return in_loop, in_main_loop

@@ -1,7 +1,7 @@
 """Puts the emulator under the real CuPy.
 
 CuPy's compiled modules call CUDA through the function tables (`__pyx_capi__`) of two binding modules, and
-copy the entries when they are imported. So the entries are replaced first, and then CuPy is imported.
+copy the entries when they are imported. So the entries must be replaced before CuPy is imported.
 """
 
 import atexit
@@ -10,6 +10,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable
+from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 
 import numpy as np
@@ -50,10 +51,31 @@ def attach(api: Api) -> None:
             if hasattr(api, name):
                 _replace(library, module, name, getattr(api, name))
     atexit.register(library.detach)
+    sys.meta_path.insert(0, _ConfigureOnImport(api))
 
-    import cupy
-    from cupy.cuda import compiler
 
+class _ConfigureOnImport:
+    """Importing CuPy takes a second, which tests that never use it shouldn't pay."""
+
+    def __init__(self, api: Api) -> None:
+        self.api = api
+
+    def find_spec(self, name: str, path=None, target=None) -> ModuleSpec | None:
+        if name != "cupy":
+            return None
+        spec = PathFinder.find_spec(name)
+        execute = spec.loader.exec_module
+
+        def execute_and_configure(cupy: ModuleType) -> None:
+            execute(cupy)
+            _configure(cupy, self.api)
+
+        spec.loader.exec_module = execute_and_configure
+        return spec
+
+
+def _configure(cupy: ModuleType, api: Api) -> None:
+    compiler = cupy.cuda.compiler
     # Set here and not in the environment, which child processes would inherit.
     compiler._use_ptx = True
     compiler._set_kernel_cache_backend(compiler._DiskKernelCacheBackend(str(native.cache_folder() / "ptx")))

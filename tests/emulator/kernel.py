@@ -107,7 +107,7 @@ class Kernel:
         )
         with counters.recording(self.name, program, launch):
             if not native.runtime().run_launch(ctypes.byref(launch)):
-                text = " ".join(program.body.statements[program.origins[launch.failed_at]].text.split())
+                text = program.origins[launch.failed_at].text
                 raise EmulatorError(f"{self.name}: {launch.error.decode()} at `{text}`")
         return 0.002 + 0.001 * math.ceil(math.prod(grid) / self.card.multiprocessors)
 

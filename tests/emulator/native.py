@@ -1,7 +1,6 @@
 """Builds the C++ in runtime/ once per machine, and mirrors the structures of runtime/machine.h."""
 
 import ctypes
-import fcntl
 import functools
 import hashlib
 import os
@@ -59,6 +58,8 @@ def cache_folder() -> Path:
 
 def build(source: str, headers: list[Path], flags: list[str]) -> str:
     """The path of `source` as a shared library. Concurrent processes wait for the one that builds it."""
+    import fcntl  # here, so that tests/conftest.py still loads on Windows
+
     # With -march=native the library suits only this kind of processor, and caches get shared.
     features = re.search(r"^(flags|Features).*|\Z", Path("/proc/cpuinfo").read_text(), re.MULTILINE)[0]
     texts = [path.read_text() for path in [SOURCES / source, *headers]]

@@ -152,5 +152,7 @@ def parse_body(entry: Entry) -> Body:
         elif text and not text.startswith((".pragma", ".shared", ".local", ".param")):
             guard, opcode, operands = _STATEMENT.match(text).groups()
             parsed = [operand(part) for part in _OPERAND.findall(operands)]
-            body.statements.append(Statement(opcode, parsed, guard and operand(guard), text))
+            body.statements.append(
+                Statement(opcode, parsed, guard and operand(guard), " ".join(text.split()))
+            )
     return body

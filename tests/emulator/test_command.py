@@ -31,6 +31,7 @@ def test_a_script_gets_its_devices_arguments_and_exit_status(tmp_path):
     assert (result.returncode, result.stdout, result.stderr) == (3, "120 75 __main__ --sm -m x\n", "")
 
 
+@pytest.mark.matrix
 def test_a_module_gets_its_arguments():
     result = emulated(
         "-m", "timeit", "-n", "1", "-r", "1", "--", "import cupy; print(cupy.cuda.is_available())"
@@ -88,6 +89,7 @@ def test_an_error_fails_only_the_test_that_caused_it_even_if_nothing_waited(tmp_
     assert "1 failed, 1 passed" in result.stdout
 
 
+@pytest.mark.matrix
 def test_the_environment_is_left_alone_so_children_inherit_nothing():
     program = (
         "import os; before = dict(os.environ)\n"

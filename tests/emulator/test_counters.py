@@ -111,6 +111,14 @@ def test_a_loop_without_an_mma_is_not_a_main_loop(emulator):
     assert [(site.in_loop, site.in_main_loop) for site in launches[0].sites] == [(True, False)]
 
 
+def test_lanes_that_took_a_path_at_the_end_of_the_code_rejoin_for_one_request(emulator):
+    out = cupy.empty(32, np.int32)
+    with emulator.counting() as launches:
+        kernel("threads", "detour")((1,), (32,), (out,))
+    assert out.get().tolist() == [1, 2] * 16
+    assert [(site.requests, site.sectors, site.in_loop) for site in launches[0].sites] == [(1, 4, False)]
+
+
 def test_ldmatrix_conflicts_four_ways_on_unswizzled_rows_of_64_bytes(emulator):
     sites = counted(emulator, Gemm(bug="NO_SWIZZLE")).sites
     ratios = {(s.opcode[:8], s.wavefronts / s.requests, s.ideal_wavefronts / s.requests) for s in sites}

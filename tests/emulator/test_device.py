@@ -187,6 +187,16 @@ def test_threads_whose_streams_wait_for_each_other_lose_no_work(gpu):
     assert array.get() == 200
 
 
+def test_kernels_compile_from_several_threads(gpu):
+    kernels = [kernel("threads", "increment", f"-DCOPY={copy}") for copy in range(3)]
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(cupy.RawKernel.compile, kernels))
+    array = to_device(np.zeros(1, np.int32))
+    for compiled in kernels:
+        compiled((1,), (1,), (array,))
+    assert array.get() == 3
+
+
 def test_an_illegal_address_fails_every_later_call(emulator, stream):
     array = cupy.empty(1, np.int32)
     with emulator.inject(illegal_address=True):

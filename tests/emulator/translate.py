@@ -5,6 +5,7 @@ whose operands have a shape of their own, or that become several instructions.
 """
 
 import functools
+import itertools
 import re
 import struct
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from typing import NamedTuple
 
 from tests.emulator import native
 from tests.emulator.errors import EmulatorError
+from tests.emulator.flow import Block, arrange
 from tests.emulator.native import ZERO
 from tests.emulator.ptx import Address, Body, Negated, Operand, Register, Statement, bits_of
 from tests.emulator.registers import SCRATCH, SINK, allocate
@@ -32,18 +34,17 @@ class Access(NamedTuple):
     """A memory instruction, for the counters."""
 
     instruction: int
-    statement: int
+    block: Block
     space: str
     bytes_per_thread: int
 
 
 @dataclass
 class Program:
-    body: Body
     code: bytes
     constants: list[int]
     first_constant: int
-    origins: list[int]  # the statement behind each instruction
+    origins: list[Statement]  # of each instruction
     accesses: list[Access]
 
 
@@ -107,31 +108,41 @@ class _Translator:
         self.slots, self.first_constant = allocate(body)
         self.constants: dict[int, int] = {}
         self.instructions: list[tuple[list, list]] = []
-        self.origins: list[int] = []
+        self.origins: list[Statement] = []
         self.accesses: list[Access] = []
 
     def translate(self, name: str) -> Program:
-        starts = []
-        for statement in [*self.body.statements, Statement("ret", [], None, "")]:
-            self.index = len(starts)
-            starts.append(len(self.instructions))
-            root, *words = _split(statement.opcode)
-            self.guard, self.type = statement.guard, words[-1] if words else ""
-            try:
-                if root not in _NO_EFFECT:
-                    getattr(self, f"on_{root}", self.arithmetic)([root, *words], *statement.operands)
-            except (NotImplementedError, TypeError, ValueError) as error:
-                text = " ".join(statement.text.split())
-                raise EmulatorError(f"{name}: can't translate `{text}`: {error}") from error
+        blocks, end = arrange(self.body), len(self.body.statements)
+        starts = {}
+        for block, following in itertools.zip_longest(blocks, [b.statements.start for b in blocks[1:]]):
+            starts[block.statements.start] = len(self.instructions)
+            for index in block.statements:
+                self.block, self.statement = block, self.body.statements[index]
+                try:
+                    self.dispatch()
+                except (NotImplementedError, TypeError, ValueError) as error:
+                    raise EmulatorError(
+                        f"{name}: can't translate `{self.statement.text}`: {error}"
+                    ) from error
+            self.guard = None
+            if block.falls_through and block.statements.stop != following:
+                self.emit("bra", immediates=(block.statements.stop, 0))
+        starts[end] = len(self.instructions)
+        self.emit("ret")
 
-        def resolve(immediate: int | str) -> int:
-            return starts[self.body.labels[immediate]] if isinstance(immediate, str) else immediate
+        code = bytearray()
+        for fields, (first, second) in self.instructions:
+            # Until now a branch has named a statement.
+            code += native.INSTRUCTION.pack(
+                *fields, starts[first] if fields[0] == _find("bra")[0] else first, second
+            )
+        return Program(bytes(code), [*self.constants], self.first_constant, self.origins, self.accesses)
 
-        code = b"".join(
-            native.INSTRUCTION.pack(*fields, resolve(first), second)
-            for fields, (first, second) in self.instructions
-        )
-        return Program(self.body, code, [*self.constants], self.first_constant, self.origins, self.accesses)
+    def dispatch(self) -> None:
+        root, *words = _split(self.statement.opcode)
+        self.guard, self.type = self.statement.guard, words[-1] if words else ""
+        if root not in _NO_EFFECT:
+            getattr(self, f"on_{root}", self.arithmetic)([root, *words], *self.statement.operands)
 
     def slot(self, operand: Operand | int) -> int:
         """The register that holds an operand; an int is already one."""
@@ -171,12 +182,12 @@ class _Translator:
         guard = self.slots[self.guard.predicate if negated else self.guard] if self.guard else ZERO
         fields = [operation, guard, negated, native.SPACES.index(space), rounding, width, count]
         self.instructions.append(([*fields, self.slot(members), *slots], immediates))
-        self.origins.append(self.index)
+        self.origins.append(self.statement)
 
     def emit_access(self, name, address, *operands, space, width, count, size=0, offset=0) -> None:
         base, first = self.address(address)
         self.emit(name, base, *operands, immediates=(first, offset), space=space, width=width, count=count)
-        self.accesses.append(Access(len(self.instructions) - 1, self.index, space, size or width * count))
+        self.accesses.append(Access(len(self.instructions) - 1, self.block, space, size or width * count))
 
     # Arithmetic
 
@@ -202,13 +213,18 @@ class _Translator:
 
     def on_setp(self, words, results, a, b, other=None) -> None:
         _, comparison, *combination, type_name = words
-        comparison = _UNSIGNED_COMPARISONS.get(comparison, comparison)
-        if comparison in _MIRRORED_COMPARISONS:
-            comparison, a, b = _MIRRORED_COMPARISONS[comparison], b, a
+        if type_name == "f16x2" and not combination:  # one result for each half
+            self.emit("shr.u32", SCRATCH, a, self.constant(16))
+            self.emit("shr.u32", SCRATCH + 1, b, self.constant(16))
+            self.on_setp(["setp", comparison, "f16"], results[1], SCRATCH, SCRATCH + 1)
+            results, type_name = results[0], "f16"
         if type_name == "f16":
             self.emit("cvt.f32.f16", SCRATCH, a)
             self.emit("cvt.f32.f16", SCRATCH + 1, b)
             type_name, a, b = "f32", SCRATCH, SCRATCH + 1
+        comparison = _UNSIGNED_COMPARISONS.get(comparison, comparison)
+        if comparison in _MIRRORED_COMPARISONS:
+            comparison, a, b = _MIRRORED_COMPARISONS[comparison], b, a
         if not combination and not isinstance(results, list):
             self.emit(f"setp.{comparison}.{type_name}", results, a, b)
             return
@@ -216,6 +232,18 @@ class _Translator:
         self.emit("not.b32", SINK + 1, SINK)
         for index, result in enumerate(_flat(results)):
             self.emit(f"{combination[0] if combination else 'mov'}.b32", result, SINK + index, other or ZERO)
+
+    def on_set(self, words, result, a, b) -> None:
+        _, comparison, to, source_type = words
+        true = self.constant({"f16": 0x3C00, "f16x2": 0x3C00, "f32": 0x3F800000}.get(to, 0xFFFFFFFF))
+        if source_type == "f16x2":
+            self.on_setp(["setp", comparison, source_type], [SINK, SINK + 1], a, b)
+            for half in SINK, SINK + 1:
+                self.emit("selp.b32", half, true, ZERO, half)
+            self.emit("pack.b16", result, SINK, SINK + 1)
+        else:
+            self.on_setp(["setp", comparison, source_type], SINK, a, b)
+            self.emit("selp.b32", result, true, ZERO, SINK)
 
     def on_cvta(self, words, result, source) -> None:
         space = native.SPACES.index(words[-2])
@@ -364,7 +392,7 @@ class _Translator:
     # Control
 
     def on_bra(self, words, label) -> None:
-        self.emit("bra", immediates=(label, 0))
+        self.emit("bra", immediates=(self.body.labels[label], 0))
 
     def on_brx(self, words, index, table) -> None:
         labels = self.body.branch_tables[table]

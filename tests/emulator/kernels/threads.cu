@@ -28,6 +28,14 @@ KERNEL jump_table(int* out) {
   out[threadIdx.x] = value;
 }
 
+// Odd lanes jump past the store and then back to it, as they do when the compiler moves a rare path away.
+KERNEL detour(int* out) {
+  asm volatile(
+      "{ .reg .pred odd; .reg .u32 value; setp.ne.u32 odd, %1, 0; mov.u32 value, 1; @odd bra rare;"
+      "join: st.u32 [%0], value; ret; rare: mov.u32 value, 2; bra join; }" ::"l"(out + threadIdx.x),
+      "r"(threadIdx.x % 2));
+}
+
 struct Table {
   char pad;
   int values[8];

@@ -259,6 +259,8 @@ constexpr Operation ARITHMETIC_OPERATIONS[] = {
   SAME("sin.f32", f32, __builtin_sinf(a))
   SAME("cos.f32", f32, __builtin_cosf(a))
   SAME("tanh.f32", f32, __builtin_tanhf(a))
+  FROM("testp.finite.f32", u32, f32, __builtin_isfinite(a))
+  FROM("testp.infinite.f32", u32, f32, __builtin_isinf(a) != 0)
   SAME("relu.f32", f32, relu(a))
   FROM("cvt.f64.f32", f64, f32, a)
   FROM("cvt.f32.f64", f32, f64, a)

@@ -197,9 +197,7 @@ inline void start_copy(Warp& warp, const Instruction& in, u32 lanes) {
     __builtin_prefetch(copy.source[lane]);
   }
   LANES_OF(lanes, lane)
-          bytes == 16
-      ? memset(target.host[lane], POISON, 16)
-      : memset(target.host[lane], POISON, bytes);
+  bytes == 16 ? memset(target.host[lane], POISON, 16) : memset(target.host[lane], POISON, bytes);
   if (SiteCounts* site = warp.site(in))
     count_sectors(*site, source.address, reading, source_bytes.lane, launch.read, nullptr);
 }

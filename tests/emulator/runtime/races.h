@@ -37,9 +37,12 @@ inline void note_words(Warp& warp, const u64* address, u32 lanes, u32 byte_mask,
   LANES_OF(lanes, lane) {
     const u32 offset = address[lane], first = offset / 4, bytes = byte_mask << offset % 4;
     const u32 thread = warp.first_thread + lane, stamp = now | thread << THREAD_SHIFT | bytes;
-    for (u32 word = first; word < first + WORDS; ++word) {
+    u32 latest = 0;
+    for (u32 word = 0; word < WORDS; ++word)
+      latest = latest > (opposed + first)[word] ? latest : (opposed + first)[word];
+    for (u32 word = first; latest >= since_barrier && word < first + WORDS; ++word) {
       const u32 earlier = opposed[word];
-      if (__builtin_expect(earlier >= since_barrier && (earlier & bytes), false)) {
+      if (earlier >= since_barrier && (earlier & bytes)) {
         const u32 other = earlier % (1 << TIME_SHIFT) >> THREAD_SHIFT;
         const bool same_warp = other / WARP_SIZE == thread / WARP_SIZE;
         if (other != thread && (!same_warp || earlier >= since_warp_sync))
