@@ -3,7 +3,6 @@
 import json
 import reprlib
 from collections.abc import Callable, Collection, Mapping
-from math import isfinite
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
@@ -13,7 +12,10 @@ T = TypeVar("T")
 
 
 def _is_number(value: object) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool) and isfinite(value)
+    """Zero, or of a size that float32 can multiply and divide by."""
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        return False
+    return value == 0 or 1e-30 < abs(value) < 1e30
 
 
 def _is_count(value: object) -> bool:

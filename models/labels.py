@@ -1,6 +1,7 @@
-"""Class names."""
+"""What a classifier's outputs mean: their names, and how they become scores."""
 
 from importlib import resources
+from typing import Literal
 
 from convserve.models.config import Config
 
@@ -23,3 +24,9 @@ def read_labels(config: Config, key: str, classes: int) -> tuple[str, ...] | Non
     if not (isinstance(names, dict) and set(names) <= set(indices)):
         config.refuse(key, f"names for the model's {classes} classes")
     return tuple(str(names.get(index, index)) for index in indices)
+
+
+def read_scores(config: Config, classes: int) -> Literal["softmax", "sigmoid"]:
+    """The softmax of a single logit would always be 1."""
+    independent = classes == 1 or config.text("problem_type") == "multi_label_classification"
+    return "sigmoid" if independent else "softmax"

@@ -11,7 +11,7 @@ from convserve.models.checkpoint import Checkpoint
 from convserve.models.config import Config
 from convserve.models.families.layers import GLOBAL_POOLS, Module
 from convserve.models.families.table import ARCHITECTURES
-from convserve.models.labels import imagenet_labels, read_labels
+from convserve.models.labels import imagenet_labels, read_labels, read_scores
 from convserve.models.preprocessing import Interpolation, Preprocessing
 from convserve.models.repository import Repository
 from convserve.models.weights import read_weights
@@ -73,7 +73,7 @@ def read_timm(repository: Repository, config: Config, input_size: tuple[int, int
         architecture,
         _preprocessing(pretrained, channels, height, width) if channels in (1, 3) else None,
         _labels(config, pretrained, classes),
-        scores="sigmoid" if classes == 1 else "softmax",
+        read_scores(config, classes),
     )
 
 

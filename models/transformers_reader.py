@@ -11,7 +11,7 @@ from convserve.models.checkpoint import Checkpoint
 from convserve.models.config import Config
 from convserve.models.families.layers import ACTIVATIONS, Module
 from convserve.models.families.transformers_resnet import TransformersResNet
-from convserve.models.labels import read_labels
+from convserve.models.labels import read_labels, read_scores
 from convserve.models.preprocessing import Interpolation, Preprocessing
 from convserve.models.repository import Repository
 from convserve.models.weights import read_weights
@@ -55,14 +55,13 @@ def read_transformers(
     )
     weights.require_all_used("ResNetForImageClassification")
     classes = logits.shape[1]
-    independent = classes == 1 or config.text("problem_type") == "multi_label_classification"
     return Checkpoint(
         tracer.graph({"logits": logits}),
         "transformers",
         model_type,
         preprocessing,
         read_labels(config, "id2label", classes),
-        scores="sigmoid" if independent else "softmax",
+        read_scores(config, classes),
     )
 
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-import ml_dtypes
+import ml_dtypes  # noqa: F401 (teaches numpy bfloat16)
 import numpy as np
 import safetensors
 
@@ -18,9 +18,10 @@ PICKLE_REFUSAL = (
     "is a pickle, which can run code when it is read: save the weights as model.safetensors, with "
     "timm.models.save_for_hf(model, folder, safe_serialization=True) or transformers' save_pretrained(folder)"
 )
-_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+")
-"""What DistributedDataParallel and torch.compile put before every name."""
-_FLOATS = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
+_PICKLE_SIGNATURES = (b"PK\x03\x04", b"\x80\x02\x8a\x0a")  # torch.save's zip, and its older stream
+_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.|timm_model\.)+")
+"""What DistributedDataParallel, torch.compile and transformers' wrapper for timm put before every name."""
+_FLOATS = ("F32", "F16", "BF16", "F64")
 
 
 class Weights:
@@ -59,25 +60,25 @@ def _weight_files(repository: Repository) -> list[Path]:
 
 
 def _read_safetensors(path: Path) -> dict[str, Array]:
-    content = path.read_bytes()
-    try:
-        stored = safetensors.deserialize(content)  # type: ignore[no-untyped-call]
-    except safetensors.SafetensorError as error:
-        require(not content.startswith((b"PK\x03\x04", b"\x80\x02\x8a")), f"{path.name} {PICKLE_REFUSAL}")
-        require(
-            not content.startswith(b"version https://git-lfs"),
-            f"{path.name} is a Git LFS pointer: fetch the weights with `git lfs pull`",
-        )
-        raise ModelError(f"{path.name} is cut off or is not a safetensors file ({error})") from None
+    with path.open("rb") as file:
+        start = file.read(32)
+    require(not start.startswith(_PICKLE_SIGNATURES), f"{path.name} {PICKLE_REFUSAL}")
+    require(
+        not start.startswith(b"version https://git-lfs"),
+        f"{path.name} is a Git LFS pointer: fetch the weights with `git lfs pull`",
+    )
     tensors = {}
-    for name, tensor in stored:
-        if name.endswith(".num_batches_tracked"):  # a counter that only training reads
-            continue
-        require(
-            tensor["dtype"] in _FLOATS, f"the weight {name!r} is {tensor['dtype']}, not 16- to 64-bit floats"
-        )
-        array = np.frombuffer(tensor["data"], _FLOATS[tensor["dtype"]]).astype(np.float32, copy=False)
-        require(array.size > 0, f"the weight {name!r} is empty")
-        require(bool(np.isfinite(array).all()), f"the weight {name!r} holds NaN or infinity")
-        tensors[_WRAPPERS.sub("", name)] = array.reshape(tensor["shape"])
+    try:
+        with safetensors.safe_open(path, "numpy") as stored:
+            for name in stored.keys():  # noqa: SIM118 (not iterable)
+                if name.endswith(".num_batches_tracked"):  # a counter that only training reads
+                    continue
+                dtype = stored.get_slice(name).get_dtype()
+                require(dtype in _FLOATS, f"the weight {name!r} is {dtype}, not one of {', '.join(_FLOATS)}")
+                array = stored.get_tensor(name).astype(np.float32, copy=False)
+                require(array.size > 0, f"the weight {name!r} is empty")
+                require(bool(np.isfinite(array).all()), f"the weight {name!r} holds NaN or infinity")
+                tensors[_WRAPPERS.sub("", name)] = array
+    except safetensors.SafetensorError as error:
+        raise ModelError(f"{path.name} is cut off or is not a safetensors file ({error})") from None
     return tensors

@@ -43,7 +43,9 @@ def folder():
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_every_listed_name_matches_timm(name, folder):
-    model = random_timm_model(name, num_classes=37)
+    # Widths are read from the weights, so narrowing the deepest ResNets, of up to 1.9 GB, spares only time.
+    narrow = {"channels": (16, 32, 48, 64)} if re.search(r"resnex?t\d{3}", name) else {}
+    model = random_timm_model(name, num_classes=37, **narrow)
     checkpoint = assert_matches(model, save(model, folder))
     assert summarize(checkpoint.graph).trainable_params == sum(p.numel() for p in model.parameters())
 
@@ -65,10 +67,12 @@ def test_the_table_leaves_out_no_member_of_its_families():
     [
         ("resnet18", {"in_chans": 1, "num_classes": 1, "act_layer": "silu", "global_pool": "max"}),
         ("resnet18", {"in_chans": 5, "stem_type": "deep_tiered", "avg_down": True, "global_pool": "avgmax"}),
-        ("resnet26", {"layers": (1, 2, 1, 1), "cardinality": 4, "base_width": 8, "global_pool": "catavgmax"}),
+        ("resnet26", {"layers": (1, 2, 1, 1), "cardinality": 4, "base_width": 8, "block_reduce_first": 2}),
+        ("resnet10t", {"global_pool": "catavgmax", "stem_width": 16}),
         ("seresnet18", {"channels": (16, 16, 24, 40), "act_layer": "leaky_relu", "drop_path_rate": 0.1}),
-        ("mobilenetv2_050", {"depth_multiplier": 0.5, "act_layer": "mish", "bn_eps": 0.1, "pad_type": "same"}),
-        ("tf_efficientnet_b0", {"act_layer": "gelu", "pad_type": ""}),
+        ("mobilenetv2_050", {"depth_multiplier": 0.5, "act_layer": "mish", "pad_type": "same"}),
+        ("lcnet_050", {"bn_eps": 0.1}),
+        ("tf_efficientnet_b0", {"act_layer": "gelu", "pad_type": "", "channel_divisor": 4}),
         ("mobilenetv3_small_050", {"act_layer": "relu6", "global_pool": "catavgmax"}),
         ("convnext_atto", {"depths": (1, 2, 1, 1), "act_layer": "gelu_tanh", "norm_eps": 0.1}),
         ("convnext_atto", {"dims": (8, 16, 24, 32), "stem_type": "overlap", "head_norm_first": True}),
@@ -88,6 +92,15 @@ def test_the_tiny_checkpoint_is_one_that_timm_loads(folder):
 def test_a_fine_tuned_model_keeps_its_label_names(folder):
     save(random_timm_model("lcnet_035", num_classes=3), folder, label_names=["cat", "dog", "hen"])
     assert read_checkpoint(folder).labels == ("cat", "dog", "hen")
+
+
+def test_a_timm_model_fine_tuned_through_transformers_loads(folder):
+    import transformers
+
+    config = transformers.TimmWrapperConfig(architecture="lcnet_035", id2label={0: "cat", 1: "dog", 2: "hen"})
+    model = randomize(transformers.TimmWrapperForImageClassification(config))
+    model.save_pretrained(folder)
+    assert assert_matches(model, folder).labels == ("cat", "dog", "hen")
 
 
 def test_mobilenet_v2_has_paddles_totals(folder):
