@@ -3,11 +3,25 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from PIL import Image
 
+from convserve.engine.cuda.report import PlanReport
 from convserve.engine.ops import Array, Shape
 from convserve.engine.pictures import Crop, Picture
+
+
+@dataclass(frozen=True)
+class Options:
+    device: str = "auto"
+    max_batch_size: int = 32
+    tune: bool = True
+    """Time the candidate kernels on this GPU. Otherwise use earlier timings, or else the cost model."""
+    check: bool = True
+    """Refuse a GPU whose answer differs from the CPU's."""
+    buckets: Literal["all", "on demand"] = "all"
+    """When each batch size is tuned and captured: a server does all at start-up, a one-off run as needed."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +71,14 @@ class Backend(ABC):
     @abstractmethod
     def close(self) -> None:
         """Frees the backend's memory. No run may be in flight, or follow."""
+
+    def time_batch(self, batch_size: int, repeats: int) -> list[float] | None:
+        """On a GPU, the milliseconds of each of `repeats` runs of the last batch's kernels, without its copies."""
+        return None
+
+    def plan(self, batch_size: int) -> PlanReport | None:
+        """On a GPU, the launches that run a batch of this size, or would if one so large were allowed."""
+        return None
 
     @property
     def device_bytes(self) -> int:

@@ -1,0 +1,39 @@
+"""Estimates a launch's duration, to rank the candidates that have not been timed.
+
+The constants are round figures for recent NVIDIA cards, and have not been fitted to measurements.
+"""
+
+from math import hypot, prod
+
+from convserve.engine.cuda.launch import Job, Launch
+from convserve.engine.cuda.layout import ceil_div
+
+LAUNCH_CYCLES = 3000  # between dependent nodes of a CUDA graph
+ROUND_TRIP_CYCLES = 600
+
+# Of one multiprocessor.
+REGISTERS = 65536
+THREADS = 1536
+INSTRUCTIONS_PER_CYCLE = 128
+SHARED_BYTES_PER_CYCLE = 128
+L2_BYTES_PER_CYCLE = 32
+
+
+def estimate_cycles(launch: Launch, job: Job) -> float:
+    """Limits combine as a Euclidean norm: the largest dominates, but none overlaps perfectly with the rest."""
+    work, target = launch.work, job.target
+    blocks_in_turn = ceil_div(prod(launch.grid), target.multiprocessors)
+    resident = min(
+        THREADS // launch.threads,
+        REGISTERS // (work.registers * launch.threads),
+        target.shared_bytes // max(launch.shared_bytes, 1),
+    )
+    busy = blocks_in_turn * hypot(
+        work.macs / target.macs_per_cycle,
+        work.instructions / INSTRUCTIONS_PER_CYCLE,
+        work.shared_traffic / SHARED_BYTES_PER_CYCLE,
+        work.l2_traffic / L2_BYTES_PER_CYCLE,
+    )
+    waiting = ceil_div(blocks_in_turn, max(resident, 1)) * work.round_trips * ROUND_TRIP_CYCLES
+    memory = launch.activation_bytes(job.batch_size) / target.memory_bytes_per_cycle
+    return LAUNCH_CYCLES + hypot(busy, waiting, memory)

@@ -1,0 +1,102 @@
+// A bottleneck from its 3×3 onwards, and the start of the next, in one launch:
+//
+//   middle = MiddleActivation(conv(x))                                       never stored
+//   wide   = WideActivation(pointwise(middle) + residual or pointwise(z))    stored
+//   next   = NextActivation(pointwise(wide))                                 stored, if NEXT_SLABS > 0
+//
+// Only the first convolution looks at neighbouring pixels, so nothing is computed twice. A block owns TILE_M
+// pixels and a warp all the channels of its share, which lets each product's result stay in the registers
+// that the next one reads. `wide` is made, stored and consumed one slab at a time.
+#include "convolution.cuh"
+
+#include "config.cuh"  // TILE_M, WARPS, STAGES, WIDE_STAGES, MIDDLE_SLABS, SHORTCUT_SLABS, NEXT_SLABS, activations
+
+using Gemm = ImplicitGemm<TILE_M, 32 * MIDDLE_SLABS, 32, WARPS, 1, STAGES, false>;
+constexpr int ROWS = Gemm::ROWS, HELD_SLABS = MIDDLE_SLABS + SHORTCUT_SLABS;
+
+// What one slab of `wide` needs, in one run of memory: its weights, its bias, and its weights into `next`.
+constexpr int WIDE_BIAS = HELD_SLABS * 2 * SLAB_WEIGHTS;
+constexpr int NEXT_WEIGHTS = WIDE_BIAS + 2 * SLAB_CHUNKS;
+constexpr int BUNDLE_CHUNKS = NEXT_WEIGHTS + NEXT_SLABS * 2 * SLAB_WEIGHTS;
+
+struct Params {
+  Convolution convolution;
+  Rows rows;
+  Sweep shortcut;
+  const Chunk* bundles;
+  Output middle, wide, next;
+};
+
+extern "C" __global__ void __launch_bounds__(Gemm::THREADS) bottleneck(const __grid_constant__ Params p) {
+  extern __shared__ Chunk shared[];
+  const int own = blockIdx.x * TILE_M + Gemm::warp_row() + own_row();
+  const auto pixel = [&](int row) { return own + 8 * row < p.rows.count ? own + 8 * row : -1; };
+
+  // The input of the widening product: `middle`, then the shortcut's input.
+  Chunk held[HELD_SLABS][ROWS] = {};
+  {
+    Gemm::Sums sums;
+    Gemm::accumulate(sums, shared, p.convolution, p.rows, blockIdx.x * TILE_M, 0, 0, p.convolution.steps);
+#pragma unroll
+    for (int slab = 0; slab < MIDDLE_SLABS; ++slab) {
+      const int chunk = slab * SLAB_CHUNKS + own_chunk();
+      const Vector bias = load_floats(p.middle.bias, chunk);
+#pragma unroll
+      for (int row = 0; row < ROWS; ++row) {
+        held[slab][row] =
+            narrow(MiddleActivation::apply(sums.result(row, slab) + bias, p.middle.epilogue, chunk));
+      }
+    }
+  }
+#pragma unroll
+  for (int row = 0; row < ROWS; ++row) {
+    const Sweep& z = p.shortcut;
+    const auto [image, y, x] = locate(max(pixel(row), 0), p.rows);
+    const Chunk* from = z.pixels + ((image * z.height + y * z.stride_y) * z.width + x * z.stride_x) * z.pitch;
+#pragma unroll
+    for (int slab = MIDDLE_SLABS; slab < HELD_SLABS; ++slab) {
+      const int chunk = (slab - MIDDLE_SLABS) * SLAB_CHUNKS + own_chunk();
+      if (pixel(row) >= 0 && chunk < z.pitch) held[slab][row] = __ldg(from + chunk);
+    }
+  }
+
+  // Each slab's residual is asked for as soon as the one before has been used, a whole step ahead.
+  Chunk residual[ROWS] = {};
+  const auto load_residual = [&](int slab) {
+    const int chunk = slab * SLAB_CHUNKS + own_chunk();
+#pragma unroll
+    for (int row = 0; row < ROWS; ++row) {
+      if (SHORTCUT_SLABS == 0 && p.wide.residual && pixel(row) >= 0 && chunk < p.wide.pitch) {
+        residual[row] = __ldg(p.wide.residual + (pixel(row) * p.wide.pitch + chunk));
+      }
+    }
+  };
+  load_residual(0);
+
+  Accumulator<ROWS, NEXT_SLABS ? NEXT_SLABS : 1> next;
+  const auto load = [&](int slab, Chunk* stage) {
+    spread<BUNDLE_CHUNKS, Gemm::THREADS>(
+        [&](int i) { copy_async(stage + i, p.bundles + slab * BUNDLE_CHUNKS + i); });
+  };
+  const auto compute = [&](int slab, const Chunk* bundle) {
+    Accumulator<ROWS, 1> sums;
+#pragma unroll
+    for (int k = 0; k < HELD_SLABS; ++k) sums.multiply_held(held[k], bundle + k * 2 * SLAB_WEIGHTS);
+
+    const int chunk = slab * SLAB_CHUNKS + own_chunk();
+    const Vector bias = load_floats(bundle + WIDE_BIAS, own_chunk());
+    Chunk wide[ROWS];
+#pragma unroll
+    for (int row = 0; row < ROWS; ++row) {
+      const Vector sum = sums.result(row, 0) + bias + widen(residual[row]);
+      wide[row] = narrow(WideActivation::apply(sum, p.wide.epilogue, chunk));
+      if (pixel(row) >= 0 && chunk < p.wide.pitch)
+        p.wide.pixels[pixel(row) * p.wide.pitch + chunk] = wide[row];
+    }
+    load_residual(slab + 1);
+    if constexpr (NEXT_SLABS > 0) next.multiply_held(wide, bundle + NEXT_WEIGHTS);
+  };
+  pipeline<WIDE_STAGES, BUNDLE_CHUNKS>(shared, 0, ceil_div(p.wide.pitch, SLAB_CHUNKS), load, compute);
+
+  if constexpr (NEXT_SLABS > 0) next.store<NextActivation>(p.next, 0, pixel);
+}

@@ -1,0 +1,95 @@
+"""The host's side of convolution.cuh: a tile's sizes and costs, and a convolution's steps and weights."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from convserve.engine.cuda import layout
+from convserve.engine.cuda.kernels import packing, structs
+from convserve.engine.cuda.kernels.packing import SLAB
+from convserve.engine.cuda.launch import Fields, Job, Packed, Region, Work
+from convserve.engine.graph import Value
+from convserve.engine.ops import Conv
+
+
+@dataclass(frozen=True)
+class Tile:
+    """A block's pixels, output channels and input channels in a step, and how its warps divide the first two."""
+
+    m: int
+    n: int
+    k: int
+    warps_m: int
+    warps_n: int
+    stages: int
+
+    @property
+    def threads(self) -> int:
+        return 32 * self.warps_m * self.warps_n
+
+    @property
+    def sums_per_thread(self) -> int:
+        return self.m * self.n // self.threads
+
+    def stage_bytes(self, gated: bool = False) -> int:
+        return 2 * self.k * (self.m * (1 + gated) + self.n)
+
+    def work(self, steps: float, gated: bool = False) -> Work:
+        copied = self.stage_bytes(gated)
+        read = 2 * self.k * (self.m * (1 + gated) * self.warps_n + self.n * self.warps_m)
+        return Work(
+            macs=steps * self.m * self.n * self.k,
+            instructions=steps * (6 * copied + read) / layout.CHUNK_BYTES + 5 * self.m * self.n,
+            shared_traffic=steps * (copied + read),
+            l2_traffic=steps * copied + 2 * self.m * self.n,
+            round_trips=2 + steps / (self.stages - 1),
+            registers=min(self.sums_per_thread * 5 // 4 + 70, 255),
+        )
+
+
+def rows(output: Value, job: Job) -> Fields:
+    pixels = layout.pixels(output.shape)
+    return {
+        "count": job.batch_size * pixels,
+        "per_image": structs.divisor(pixels),
+        "per_line": structs.divisor(layout.as_image(output.shape)[3]),
+    }
+
+
+def convolution(conv: Conv, x: Value, output: Value, tile: Tile, gate: Value | None = None) -> Fields | None:
+    """None if the tile's steps do not divide a tap's channels."""
+    merged = _groups_to_merge(conv, tile)
+    inputs, outputs = merged * conv.weight.shape[1], merged * len(conv.weight) // conv.groups
+    steps_per_tap, left_over = divmod(layout.round_up(inputs, SLAB), tile.k)
+    if left_over:
+        return None
+    return {
+        "input": structs.sweep(x, conv.window, output),
+        "gate": gate and Region.whole(gate),
+        "weights": Packed.by(_pack, conv, merged),
+        "slabs": packing.slabs(len(conv.weight)),
+        "steps": conv.window.taps * steps_per_tap,
+        "steps_per_tap": structs.divisor(steps_per_tap),
+        "filter_width": structs.divisor(conv.window.size[1]),
+        "slabs_per_group": structs.divisor(packing.slabs(outputs)),
+        "group_pitch": inputs // layout.CHUNK,
+    }
+
+
+def _groups_to_merge(conv: Conv, tile: Tile) -> int:
+    """Narrow groups run as one wider group with block-diagonal weights: as few as fill whole tiles."""
+    inputs, outputs = conv.weight.shape[1], len(conv.weight) // conv.groups
+    for count in range(1, conv.groups):
+        if conv.groups % count == 0 and count * outputs % tile.n == 0 and count * inputs % layout.CHUNK == 0:
+            return count
+    return conv.groups
+
+
+def _pack(conv: Conv, merged: int) -> packing.Halves:
+    out_channels, inputs = conv.weight.shape[:2]
+    taps = packing.halves(conv.weight).reshape(out_channels, inputs, -1).swapaxes(1, 2)
+    matrix = np.zeros((out_channels, conv.window.taps, layout.round_up(merged * inputs, SLAB)), np.float16)
+    place = np.arange(out_channels) // (out_channels // conv.groups) % merged
+    for group in range(merged):
+        matrix[place == group, :, group * inputs : (group + 1) * inputs] = taps[place == group]
+    return packing.fragments(matrix.reshape(out_channels, -1))

@@ -1,0 +1,103 @@
+// output = activation(depthwise(x) + bias), and with MEANS also each channel's mean over the image, which is
+// what a squeeze-excite gate starts from.
+//
+// A thread owns one chunk of a strip of ROWS vertically adjacent pixels. Threads run along the channels and
+// then across the image, so a warp's accesses are contiguous and its neighbouring columns come from L1. The
+// grid is (groups of strips, groups of `lanes` chunks, images).
+#include "epilogue.cuh"
+#include "stencil.cuh"
+
+#include "config.cuh"  // FILTER_HEIGHT, FILTER_WIDTH, STRIDE_Y, DILATION_Y, MULTIPLIER, ROWS, MEANS, Activation
+
+constexpr int MAX_THREADS = 128;
+
+struct Params {
+  Sweep input;
+  const Chunk* weights;  // [tap][chunk]
+  Output output;
+  int out_height;
+  Divisor out_width, lanes;
+  int strips_per_block;
+  __half* means;        // [image][channel]
+  float* partial_sums;  // [image][block][channel]
+  unsigned* arrivals;   // [image][group of chunks]
+};
+
+// Output channel c filters input channel c / MULTIPLIER, so all of an output chunk's inputs lie in one chunk.
+INLINE Chunk repeat_channels(Chunk x, int out_chunk) {
+  if constexpr (MULTIPLIER == 1) return x;
+  const auto channel = [&](int i) {
+    const int source = (out_chunk % MULTIPLIER * 8 + i) / MULTIPLIER;
+    const unsigned word = source < 2 ? x.x : source < 4 ? x.y : source < 6 ? x.z : x.w;
+    return word >> (source % 2 * 16) & 0xffff;
+  };
+  const auto pair = [&](int i) { return channel(i) | channel(i + 1) << 16; };
+  return {pair(0), pair(2), pair(4), pair(6)};
+}
+
+// Adds up the threads' totals, first in each block and then across blocks, always in the same order.
+INLINE void store_means(const Vector& total, const Params& p) {
+  __shared__ Vector totals[MAX_THREADS];
+  totals[threadIdx.x] = total;
+  __syncthreads();
+
+  const int channels = 8 * p.output.pitch, first = 8 * blockIdx.y * p.lanes.value;
+  const int count = min(8 * p.lanes.value, channels - first);
+  float* partial_sums = p.partial_sums + blockIdx.z * gridDim.x * channels + first;
+  for (int c = threadIdx.x; c < count; c += blockDim.x) {
+    float sum = 0.0f;
+    for (int strip = 0; strip < p.strips_per_block; ++strip)
+      sum += totals[strip * p.lanes.value + c / 8][c % 8];
+    partial_sums[blockIdx.x * channels + c] = sum;
+  }
+  if (!last_to_arrive(p.arrivals + blockIdx.z * gridDim.y + blockIdx.y, gridDim.x)) return;
+  for (int c = threadIdx.x; c < count; c += blockDim.x) {
+    float sum = 0.0f;
+    for (int block = 0; block < gridDim.x; ++block) sum += __ldcg(partial_sums + block * channels + c);
+    p.means[blockIdx.z * channels + first + c] =
+        __float2half(__fdividef(sum, p.out_height * p.out_width.value));
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(MAX_THREADS) depthwise(const __grid_constant__ Params p) {
+  const Sweep& in = p.input;
+  const Output& out = p.output;
+  const auto [strip, lane] = divide(threadIdx.x, p.lanes);
+  const auto [band, x] = divide(blockIdx.x * p.strips_per_block + strip, p.out_width);
+  const int image = blockIdx.z, chunk = blockIdx.y * p.lanes.value + lane, first_y = band * ROWS;
+
+  Vector total = {};
+  if (first_y < p.out_height && chunk < out.pitch) {
+    Vector sums[ROWS];
+#pragma unroll
+    for (int row = 0; row < ROWS; ++row) sums[row] = load_floats(out.bias, chunk);
+
+    const int top = first_y * STRIDE_Y - in.pad_top, line = in.width * in.pitch;
+    const int origin = (image * in.height + top) * line + chunk / MULTIPLIER;
+    // Unrolled, a wide filter's loads would all be hoisted, and crowd the registers.
+    constexpr int UNROLL = FILTER_WIDTH <= 3 ? FILTER_WIDTH : 1;
+#pragma unroll UNROLL
+    for (int tap_x = 0; tap_x < FILTER_WIDTH; ++tap_x) {
+      const int in_x = x * in.stride_x - in.pad_left + tap_x * in.dilation_x;
+      const auto input = [&](int y) {
+        const bool valid = within(in_x, in.width) & within(top + y, in.height);
+        return repeat_channels(valid ? __ldg(in.pixels + (origin + y * line + in_x * in.pitch)) : Chunk{},
+                               chunk);
+      };
+      const auto weight = [&](int tap_y) {
+        return __ldg(p.weights + ((tap_y * FILTER_WIDTH + tap_x) * out.pitch + chunk));
+      };
+      add_filter_column<FILTER_HEIGHT, STRIDE_Y, DILATION_Y>(sums, input, weight);
+    }
+
+#pragma unroll
+    for (int row = 0; row < ROWS; ++row) {
+      if (first_y + row >= p.out_height) break;
+      const Vector y = Activation::apply(sums[row], out.epilogue, chunk);
+      out.pixels[((image * p.out_height + first_y + row) * p.out_width.value + x) * out.pitch + chunk] =
+          narrow(y);
+      total = total + y;
+    }
+  }
+  if constexpr (MEANS) store_means(total, p);
+}

@@ -1,0 +1,55 @@
+// output = activation(operator(a, b) + residual), for what no convolution could absorb. A thread owns one
+// chunk.
+#include "epilogue.cuh"
+
+enum class Operator { First, Add, Sub, Mul, Div, Max, Min, Pow, PReLU };
+
+#include "config.cuh"  // OPERATOR, A_IS_CONSTANT, B_IS_CONSTANT, Activation
+
+// A pitch of zero broadcasts. Constants are fp32.
+struct Operand {
+  const Chunk* data;
+  int image_pitch, pixel_pitch;
+};
+
+struct Params {
+  Operand a, b;
+  Output output;
+  int count, channels;
+  Divisor pitch, pixels;
+};
+
+template <bool CONSTANT>
+INLINE Vector read(const Operand& operand, int image, int pixel, int chunk) {
+  const int index = image * operand.image_pitch + pixel * operand.pixel_pitch + chunk;
+  return CONSTANT ? load_floats(operand.data, index) : widen(__ldg(operand.data + index));
+}
+
+INLINE float operate(float a, float b) {
+  if constexpr (OPERATOR == Operator::Add) return a + b;
+  if constexpr (OPERATOR == Operator::Sub) return a - b;
+  if constexpr (OPERATOR == Operator::Mul) return a * b;
+  if constexpr (OPERATOR == Operator::Div) return __fdividef(a, b);
+  if constexpr (OPERATOR == Operator::Max) return maximum(a, b);
+  if constexpr (OPERATOR == Operator::Min) return minimum(a, b);
+  if constexpr (OPERATOR == Operator::Pow) return powf(a, b);
+  if constexpr (OPERATOR == Operator::PReLU) return a < 0.0f ? a * b : a;
+  return a;
+}
+
+extern "C" __global__ void elementwise(const __grid_constant__ Params p) {
+  const int index = blockIdx.x * blockDim.x + threadIdx.x;
+  if (index >= p.count) return;
+  const auto [row, chunk] = divide(index, p.pitch);
+  const auto [image, pixel] = divide(row, p.pixels);
+
+  Vector x = read<A_IS_CONSTANT>(p.a, image, pixel, chunk);
+  if constexpr (OPERATOR != Operator::First) {
+    const Vector b = read<B_IS_CONSTANT>(p.b, image, pixel, chunk);
+    x = each([&](int i) { return operate(x[i], b[i]); });
+  }
+  if (p.output.residual) x = x + widen(__ldg(p.output.residual + index));
+  x = Activation::apply(x, p.output.epilogue, chunk);
+  // Padding channels must stay finite, whatever a division or a logarithm made of them.
+  p.output.pixels[index] = narrow(each([&](int i) { return 8 * chunk + i < p.channels ? x[i] : 0.0f; }));
+}

@@ -1,0 +1,90 @@
+// The elementwise functions that run on a result while it is still in registers. Which functions is fixed at
+// compile time, as a Chain; their constants arrive at run time, so ReLU and ReLU6 share a kernel.
+#pragma once
+#include "vectors.cuh"
+
+enum class Function {
+  Affine,
+  Clip,
+  LeakyReLU,
+  ELU,
+  Sigmoid,
+  Hardsigmoid,
+  Hardswish,
+  SiLU,
+  GELU,
+  GELUTanh,
+  Tanh,
+  Softplus,
+  Mish,
+  Erf,
+  Exp,
+  Log,
+  Sqrt,
+  Abs,
+};
+
+struct Constants {
+  float alpha, beta;
+  const Chunk* affine;  // fp32: for each chunk, eight scales and then eight shifts
+};
+
+struct Epilogue {
+  Constants steps[4];
+};
+
+INLINE float clip(float x, float low, float high) { return minimum(maximum(x, low), high); }
+INLINE float sigmoid(float x) { return __fdividef(1.0f, 1.0f + __expf(-x)); }
+INLINE float softplus(float x) { return maximum(x, 0.0f) + log1pf(__expf(-fabsf(x))); }
+
+template <Function F>
+INLINE float evaluate(float x, float alpha, float beta) {
+  if constexpr (F == Function::Clip) return clip(x, alpha, beta);
+  if constexpr (F == Function::LeakyReLU) return x < 0.0f ? alpha * x : x;
+  if constexpr (F == Function::ELU) return x < 0.0f ? alpha * expm1f(x) : x;
+  if constexpr (F == Function::Sigmoid) return sigmoid(x);
+  if constexpr (F == Function::Hardsigmoid) return clip(alpha * x + beta, 0.0f, 1.0f);
+  if constexpr (F == Function::Hardswish) return x * __saturatef(x * (1.0f / 6.0f) + 0.5f);
+  if constexpr (F == Function::SiLU) return x * sigmoid(x);
+  if constexpr (F == Function::GELU) return 0.5f * x * (1.0f + erff(x * 0.70710678f));
+  // (1 + tanh(u)) / 2 = sigmoid(2u)
+  if constexpr (F == Function::GELUTanh) return x * sigmoid(1.59576912f * (x + 0.044715f * x * x * x));
+  if constexpr (F == Function::Tanh) return tanhf(x);
+  if constexpr (F == Function::Softplus) return softplus(x);
+  if constexpr (F == Function::Mish) return x * tanhf(softplus(x));
+  if constexpr (F == Function::Erf) return erff(x);
+  if constexpr (F == Function::Exp) return __expf(x);
+  if constexpr (F == Function::Log) return logf(x);
+  if constexpr (F == Function::Sqrt) return sqrtf(x);
+  if constexpr (F == Function::Abs) return fabsf(x);
+}
+
+template <Function... FUNCTIONS>
+struct Chain {
+  // `chunk` says which of the pixel's channels `x` holds.
+  static INLINE Vector apply(Vector x, const Epilogue& epilogue, int chunk) {
+    [[maybe_unused]] int index = 0;
+    ((x = step<FUNCTIONS>(x, epilogue.steps[index++], chunk)), ...);
+    return x;
+  }
+
+  template <Function F>
+  static INLINE Vector step(const Vector& x, const Constants& constants, int chunk) {
+    if constexpr (F == Function::Affine) {
+      const Vector scale = load_floats(constants.affine, 2 * chunk);
+      const Vector shift = load_floats(constants.affine, 2 * chunk + 1);
+      return each([&](int i) { return x[i] * scale[i] + shift[i]; });
+    } else {
+      return each([&](int i) { return evaluate<F>(x[i], constants.alpha, constants.beta); });
+    }
+  }
+};
+
+// Where a layer's sums go: pixels = activation(sums + bias + residual).
+struct Output {
+  Chunk* pixels;
+  const Chunk* residual;  // or null
+  const Chunk* bias;      // fp32
+  int pitch;
+  Epilogue epilogue;
+};

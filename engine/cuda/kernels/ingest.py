@@ -1,0 +1,24 @@
+"""Launches ingest.cu."""
+
+from collections.abc import Iterator
+
+from convserve.engine.cuda import layout
+from convserve.engine.cuda.kernels import structs
+from convserve.engine.cuda.launch import Job, Launch, Region, Span
+from convserve.engine.cuda.ops import Ingest
+from convserve.engine.cuda.source import Kernel
+from convserve.engine.graph import Node
+
+
+def launches(span: Span, job: Job) -> Iterator[Launch]:
+    match span:
+        case (Node(Ingest(), (x,), y),):
+            count = structs.chunk_count(y, job)
+            params = {
+                "input": structs.network_input(x, job),
+                "output": Region.whole(y),
+                "count": count,
+                "pixels": structs.divisor(layout.pixels(y.shape)),
+                "pitch": structs.divisor(layout.pitch(y.shape)),
+            }
+            yield structs.flat_launch(Kernel.of("ingest", BYTES=job.normalization is not None), params, count)

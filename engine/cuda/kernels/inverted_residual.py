@@ -1,0 +1,110 @@
+"""Launches inverted_residual.cu."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from convserve.engine.cuda.kernels import packing, structs
+from convserve.engine.cuda.kernels.packing import SLAB, SLAB_CHUNKS, SLAB_WEIGHTS, slabs
+from convserve.engine.cuda.launch import Job, Launch, Packed, Span, Work
+from convserve.engine.cuda.layout import CHUNK_BYTES, ceil_div, round_up
+from convserve.engine.cuda.ops import POINTWISE, Depthwise, ResNetUnit
+from convserve.engine.cuda.source import Kernel
+from convserve.engine.ops import Conv
+
+TILES = ((4, 2), (7, 2), (4, 4))
+"""A block's warps and each one's lines. Seven warps suit the 14·2ⁿ-pixel maps of a 224-pixel image."""
+TILE_WIDTH = 8
+STAGES = 2
+
+
+def launches(span: Span, job: Job) -> Iterator[Launch]:
+    match [node.op for node in span]:
+        case [Depthwise() as depthwise, ResNetUnit() as project] if _fusable(depthwise, project):
+            yield from _launches(span, None, depthwise, project, job)
+        case [ResNetUnit(plain=True) as expand, Depthwise() as depthwise, ResNetUnit() as project] if (
+            _fusable(depthwise, project) and expand.conv.window == POINTWISE
+        ):
+            yield from _launches(span, expand, depthwise, project, job)
+
+
+def _fusable(depthwise: Depthwise, project: ResNetUnit) -> bool:
+    window = depthwise.conv.window
+    return (
+        (depthwise.multiplier, window.dilation) == (1, (1, 1))
+        and window.stride in ((1, 1), (2, 2))
+        and (project.conv.window, project.conv.groups, project.gated, project.shortcut)
+        == (POINTWISE, 1, False, None)
+    )
+
+
+def _launches(
+    span: Span, expand: ResNetUnit | None, depthwise: Depthwise, project: ResNetUnit, job: Job
+) -> Iterator[Launch]:
+    x, z, y = span[0].inputs[0], span[-1].inputs[-1], span[-1].output
+    window = depthwise.conv.window
+    (filter_height, filter_width), stride = window.size, window.stride[0]
+    input_steps = ceil_div(x.shape[1], 16) if expand else 0
+    hidden_slabs, output_slabs = slabs(len(depthwise.conv.weight)), slabs(y.shape[1])
+    params = {
+        "input": structs.sweep(x, window, y),
+        "bundles": Packed.by(_pack, expand and expand.conv, depthwise.conv, project.conv),
+        "hidden_slabs": hidden_slabs,
+        "out_height": y.shape[2],
+        "out_width": y.shape[3],
+        "expand": expand and structs.constants(expand.epilogue),
+        "filter": structs.constants(depthwise.epilogue),
+        "output": structs.output(y, project.epilogue, project.conv, residual=z if project.residual else None),
+    }
+    matrices = (input_steps + 2 * output_slabs) * SLAB_WEIGHTS * CHUNK_BYTES
+    bundle = matrices + (window.taps + (4 if expand else 2)) * SLAB_CHUNKS * CHUNK_BYTES
+
+    for warps, lines in TILES:
+        threads, pixels = 32 * warps, warps * lines * TILE_WIDTH
+        patch_height = (warps * lines - 1) * stride + filter_height
+        patch = round_up(patch_height * ((TILE_WIDTH - 1) * stride + filter_width), 16 * warps)
+        expanding = 10 * patch // warps // 8 if expand else 0
+        registers = 64 + 8 * lines * output_slabs + max(expanding, 8 * (lines + filter_height + 2))
+        if registers > structs.REGISTER_BUDGET:
+            continue
+        kernel = Kernel.of(
+            "inverted_residual",
+            WARPS=warps,
+            ROWS=lines,
+            INPUT_STEPS=input_steps,
+            OUTPUT_SLABS=output_slabs,
+            FILTER_HEIGHT=filter_height,
+            FILTER_WIDTH=filter_width,
+            STRIDE=stride,
+            ExpandActivation=structs.chain(expand.epilogue if expand else ()),
+            FilterActivation=structs.chain(depthwise.epilogue),
+            ProjectActivation=structs.chain(project.epilogue),
+        )
+        hidden, inputs = 2 * SLAB * patch, 2 * 16 * input_steps * patch
+        loads = filter_width * ((lines - 1) * stride + 2 * filter_height)  # of a thread, for each slab
+        work = Work(
+            macs=hidden_slabs * SLAB * (16 * input_steps * patch + SLAB * output_slabs * pixels),
+            instructions=hidden_slabs * (threads * (9 * loads + 8 * lines * (window.taps + 3)) + 2 * hidden),
+            shared_traffic=hidden_slabs
+            * (inputs + hidden + warps * matrices + threads * loads * CHUNK_BYTES),
+            l2_traffic=hidden_slabs * (bundle + (0 if expand else hidden)) + inputs + 2 * y.shape[1] * pixels,
+            round_trips=2 + hidden_slabs,
+            registers=registers,
+        )
+        grid = ceil_div(y.shape[3], TILE_WIDTH), ceil_div(y.shape[2], warps * lines), job.batch_size
+        shared_bytes = STAGES * bundle + (hidden + inputs if expand else STAGES * hidden)
+        yield Launch(kernel, params, grid, threads, shared_bytes, work)
+
+
+def _pack(expand: Conv | None, depthwise: Conv, project: Conv) -> NDArray[np.uint8]:
+    count = slabs(len(depthwise.weight))
+    expansion: list[NDArray[Any]] = (
+        [packing.fragments(packing.pointwise_matrix(expand)).swapaxes(0, 1), packing.bias(expand)]
+        if expand
+        else []
+    )
+    taps = packing.filter_taps(depthwise, SLAB).reshape(-1, count, SLAB).swapaxes(0, 1)
+    projection = packing.fragments(packing.pointwise_matrix(project), held=True)
+    return packing.bundles(count, [*expansion, taps, packing.bias(depthwise), projection])

@@ -1,0 +1,34 @@
+"""Launches normalize.cu."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from convserve.engine.cuda import layout
+from convserve.engine.cuda.kernels import packing, structs
+from convserve.engine.cuda.launch import Job, Launch, Packed, Region, Span
+from convserve.engine.cuda.source import Kernel
+from convserve.engine.graph import Node
+from convserve.engine.ops import Array, LayerNorm, Softmax
+
+
+def launches(span: Span, job: Job) -> Iterator[Launch]:
+    match span:
+        case (Node((LayerNorm() | Softmax()) as op, (x,), y),):
+            rows, pitch = job.batch_size * layout.pixels(x.shape), layout.pitch(x.shape)
+            lanes = 4 if pitch <= 24 else 32
+            params = {
+                "input": Region.whole(x),
+                "output": Region.whole(y),
+                "affine": Packed.by(_pack, op) if isinstance(op, LayerNorm) else None,
+                "rows": rows,
+                "channels": layout.channels(x.shape),
+                "pitch": pitch,
+                "epsilon": op.epsilon if isinstance(op, LayerNorm) else None,
+            }
+            kernel = Kernel.of("normalize", KIND=f"Kind::{op.type}", LANES=lanes)
+            yield structs.flat_launch(kernel, params, rows * lanes, reads=3 * layout.ceil_div(pitch, lanes))
+
+
+def _pack(op: LayerNorm) -> Array:
+    return packing.scales_and_shifts(op.scale, np.zeros_like(op.scale) if op.bias is None else op.bias)

@@ -1,0 +1,80 @@
+"""Lays weights out in the order in which the kernels read them. tiles.cuh gives the reasons."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from convserve.engine.cuda.layout import CHUNK, ceil_div, round_up
+from convserve.engine.ops import Array, Conv
+
+SLAB = 32
+"""Output channels come in slabs, and every per-channel array is padded to whole ones."""
+SLAB_CHUNKS = SLAB // CHUNK
+SLAB_WEIGHTS = 16 * SLAB // CHUNK
+"""The chunks of weights for one slab and 16 input channels."""
+
+Halves = NDArray[np.float16]
+
+
+def slabs(channels: int) -> int:
+    return ceil_div(channels, SLAB)
+
+
+def padded(array: NDArray[Any], *multiples: int) -> NDArray[Any]:
+    """With zeros appended along each axis, up to a multiple."""
+    return np.pad(array, [(0, round_up(n, m) - n) for n, m in zip(array.shape, multiples, strict=True)])
+
+
+def halves(array: NDArray[Any]) -> Halves:
+    with np.errstate(over="ignore"):  # a weight past fp16's range becomes infinite, which the check reports
+        return array.astype(np.float16)
+
+
+def fragments(matrix: NDArray[Any], held: bool = False) -> Halves:
+    """[output, input channels] as [16 input channels][slab][SLAB_WEIGHTS chunks], for `Accumulator::multiply`.
+
+    `held` is for `multiply_held`, whose input channels are shuffled within each slab as results are.
+    """
+    matrix = padded(halves(matrix), SLAB, SLAB if held else 16)
+    outputs, inputs = matrix.shape
+    if held:  # lane q holds channels 8q to 8q + 7: two steps' low and high pairs
+        matrix = matrix.reshape(outputs, -1, 4, 2, 2, 2).transpose(0, 1, 3, 4, 2, 5)
+    # Lane 4g + q supplies column g of an mma. The sums of columns 2p and 2p + 1 end up in the lanes with q = p,
+    # so in mma j of the four that make a slab, those columns are given channels 8p + 2j and 8p + 2j + 1.
+    slab, p, load, mma, odd, step, high, q, pair = range(9)  # j = 2 load + mma
+    digits = matrix.reshape(outputs // SLAB, 4, 2, 2, 2, inputs // 16, 2, 4, 2)
+    return digits.transpose(step, slab, load, p, odd, q, mma, high, pair).reshape(
+        inputs // 16, outputs // SLAB, -1
+    )
+
+
+def pointwise_matrix(conv: Conv) -> Array:
+    return conv.weight[:, :, 0, 0]
+
+
+def filter_taps(conv: Conv, multiple: int) -> Halves:
+    """A depthwise convolution's weights as [tap][channel], with the channels padded to a multiple."""
+    return padded(halves(conv.weight).reshape(len(conv.weight), -1).T, 1, multiple)
+
+
+def bias(*convs: Conv | None) -> Array:
+    """The sum of the convolutions' biases."""
+    present = [conv for conv in convs if conv]
+    total = np.zeros(len(present[0].weight), np.float32)
+    return padded(sum((conv.bias for conv in present if conv.bias is not None), total), SLAB)
+
+
+def scales_and_shifts(scale: Array, shift: Array) -> Array:
+    """For each chunk, its eight scales and then its eight shifts."""
+    return np.stack(
+        [padded(array, SLAB).reshape(-1, CHUNK) for array in (scale, shift)], axis=1, dtype=np.float32
+    )
+
+
+def bundles(count: int, parts: Iterable[NDArray[Any]]) -> NDArray[np.uint8]:
+    """Cuts each part into `count` pieces, and puts together the pieces that one pipeline step needs."""
+    return np.concatenate(
+        [np.ascontiguousarray(part).reshape(count, -1).view(np.uint8) for part in parts], axis=1
+    )

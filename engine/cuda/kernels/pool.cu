@@ -1,0 +1,39 @@
+// The maximum or the average over a sliding window. A thread owns one chunk of the output.
+#include "vectors.cuh"
+
+#include "config.cuh"  // MAX
+
+struct Params {
+  Sweep input;
+  int window_height, window_width;
+  // An average divides by the number of its taps that fall in this rectangle: the image, padded or not.
+  int counted_top, counted_left, counted_height, counted_width;
+  Chunk* output;
+  int count;
+  Divisor pitch, out_height, out_width;
+};
+
+extern "C" __global__ void pool(const __grid_constant__ Params p) {
+  const Sweep& in = p.input;
+  const int index = blockIdx.x * blockDim.x + threadIdx.x;
+  if (index >= p.count) return;
+  const auto [pixel, chunk] = divide(index, p.pitch);
+  const auto [line, out_x] = divide(pixel, p.out_width);
+  const auto [image, out_y] = divide(line, p.out_height);
+
+  Vector result = each([](int) { return MAX ? -infinity() : 0.0f; });
+  int taps = 0;
+#pragma unroll 1
+  for (int tap_y = 0; tap_y < p.window_height; ++tap_y) {
+    for (int tap_x = 0; tap_x < p.window_width; ++tap_x) {
+      const int y = out_y * in.stride_y - in.pad_top + tap_y * in.dilation_y;
+      const int x = out_x * in.stride_x - in.pad_left + tap_x * in.dilation_x;
+      taps += within(y - p.counted_top, p.counted_height) & within(x - p.counted_left, p.counted_width);
+      if (!within(y, in.height) || !within(x, in.width)) continue;
+      const Vector v = widen(__ldg(in.pixels + ((image * in.height + y) * in.width + x) * in.pitch + chunk));
+      result = each([&](int i) { return MAX ? maximum(result[i], v[i]) : result[i] + v[i]; });
+    }
+  }
+  const float share = MAX ? 1.0f : __fdividef(1.0f, taps);
+  p.output[index] = narrow(each([&](int i) { return result[i] * share; }));
+}

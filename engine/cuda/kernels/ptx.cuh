@@ -1,0 +1,91 @@
+// All of the engine's inline PTX, and all of its differences between architectures.
+#pragma once
+#include <cuda_fp16.h>
+
+#define INLINE __device__ __forceinline__
+
+// Eight fp16 channels: the 16 bytes in which everything is addressed, loaded and stored.
+using Chunk = uint4;
+
+// A warp's 16×16 left operand. With g = lane / 4 and q = lane % 4, a thread's words hold columns 2q and
+// 2q + 1 of rows g and g + 8, then columns 2q + 8 and 2q + 9 of the same rows.
+struct Fragment {
+  unsigned words[4];
+};
+
+INLINE unsigned shared_address(const Chunk* pointer) { return __cvta_generic_to_shared(pointer); }
+
+// Starts copying a chunk from global to shared memory. If it is not `valid`, reads nothing and writes zeros.
+INLINE void copy_async(Chunk* to, const Chunk* from, bool valid = true) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
+               "l"(__cvta_generic_to_global(from)), "r"(valid ? 16 : 0)
+               : "memory");
+#else
+  *to = valid ? __ldg(from) : Chunk{};  // Turing has no asynchronous copy: other warps must hide this load.
+#endif
+}
+
+// Closes a group: the copies that this thread has started since the last one.
+INLINE void commit_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+// Waits for all but this thread's newest PENDING groups. Other threads see the data after a barrier.
+template <int PENDING>
+INLINE void wait_for_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+#endif
+}
+
+// Each lane points at one chunk in shared memory: that of row lane % 16, in column half lane / 16.
+INLINE Fragment load_fragment(const Chunk* chunk) {
+  Fragment a;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(a.words[0]), "=r"(a.words[1]), "=r"(a.words[2]), "=r"(a.words[3])
+               : "r"(shared_address(chunk))
+               : "memory");
+  return a;
+}
+
+// sums (16×8) += a (16×16) · b (16×8). A thread gives rows 2q, 2q + 1 (`b_low`) and 2q + 8, 2q + 9 (`b_high`)
+// of b's column g, and holds the sums of columns 2q and 2q + 1 in row g, then in row g + 8.
+INLINE void mma(float (&sums)[4], const Fragment& a, unsigned b_low, unsigned b_high) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile(
+      "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(a.words[0]), "r"(a.words[1]), "r"(a.words[2]), "r"(a.words[3]), "r"(b_low), "r"(b_high));
+#else
+#pragma unroll
+  for (int part = 0; part < 2; ++part) {
+    asm volatile(
+        "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "r"(a.words[2 * part]), "r"(a.words[2 * part + 1]), "r"(part ? b_high : b_low));
+  }
+#endif
+}
+
+// Unlike fmaxf and fminf, these keep a NaN, so that a ReLU cannot turn an overflow into a plausible zero.
+INLINE float maximum(float a, float b) {
+#if __CUDA_ARCH__ >= 800
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+#else
+  return a > b || a != a ? a : b;
+#endif
+}
+
+INLINE float minimum(float a, float b) {
+#if __CUDA_ARCH__ >= 800
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+#else
+  return a < b || a != a ? a : b;
+#endif
+}

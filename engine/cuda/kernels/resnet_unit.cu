@@ -1,0 +1,66 @@
+// output = activation(conv(x) + bias + r), where r is nothing, a residual, or a second convolution of another
+// input (the projection shortcut) that adds to the same sums. Batch norm is folded into weights and bias.
+//
+// Block x owns a tile of TILE_M output pixels and TILE_N channels; consecutive blocks share their pixels,
+// which therefore come from L2. With SPLIT_K, gridDim.y blocks divide a tile's steps among them.
+#include "convolution.cuh"
+
+#include "config.cuh"  // TILE_M, TILE_N, TILE_K, WARPS_M, WARPS_N, STAGES, SPLIT_K, GATED, Activation
+
+using Gemm = ImplicitGemm<TILE_M, TILE_N, TILE_K, WARPS_M, WARPS_N, STAGES, GATED>;
+
+struct Params {
+  Convolution convolutions[2];
+  int convolution_count;
+  Rows rows;
+  Divisor column_tiles;
+  Output output;
+  float4* partial_sums;  // [tile][split][four sums][thread]
+  unsigned* arrivals;    // [tile]
+};
+
+// Every split publishes its sums, and the last to finish adds them all up in the order of the splits. The
+// result thus does not depend on which finished when. Returns whether this block holds it.
+INLINE bool combine_splits(Gemm::Sums& accumulator, const Params& p) {
+  constexpr int COUNT = sizeof(accumulator.sums) / sizeof(float4);
+  auto& sums = reinterpret_cast<float (&)[COUNT][4]>(accumulator.sums);
+  const auto slot = [&](int split, int i) {
+    return p.partial_sums + ((blockIdx.x * gridDim.y + split) * COUNT + i) * Gemm::THREADS + threadIdx.x;
+  };
+#pragma unroll
+  for (int i = 0; i < COUNT; ++i) *slot(blockIdx.y, i) = {sums[i][0], sums[i][1], sums[i][2], sums[i][3]};
+  if (!last_to_arrive(p.arrivals + blockIdx.x, gridDim.y)) return false;
+
+  accumulator = {};
+#pragma unroll 2
+  for (int split = 0; split < gridDim.y; ++split) {
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) {
+      const float4 part = __ldcg(slot(split, i));
+      sums[i][0] += part.x, sums[i][1] += part.y, sums[i][2] += part.z, sums[i][3] += part.w;
+    }
+  }
+  return true;
+}
+
+extern "C" __global__ void __launch_bounds__(Gemm::THREADS) resnet_unit(const __grid_constant__ Params p) {
+  extern __shared__ Chunk shared[];
+  const auto [row_tile, column_tile] = divide(blockIdx.x, p.column_tiles);
+  const int first_row = row_tile * TILE_M, first_slab = column_tile * (TILE_N / 32);
+  const int split = SPLIT_K ? blockIdx.y : 0, splits_log2 = SPLIT_K ? 31 - __clz(gridDim.y) : 0;
+
+  Gemm::Sums sums;
+#pragma unroll 1
+  for (int i = 0; i < p.convolution_count; ++i) {
+    const Convolution& conv = p.convolutions[i];
+    const int begin = conv.steps * split >> splits_log2, end = conv.steps * (split + 1) >> splits_log2;
+    Gemm::accumulate(sums, shared, conv, p.rows, first_row, first_slab, begin, end);
+  }
+  if constexpr (SPLIT_K) {
+    if (gridDim.y > 1 && !combine_splits(sums, p)) return;
+  }
+
+  const int own = first_row + Gemm::warp_row() + own_row();
+  sums.store<Activation>(p.output, first_slab + Gemm::warp_slab(),
+                         [&](int row) { return own + 8 * row < p.rows.count ? own + 8 * row : -1; });
+}

@@ -1,0 +1,97 @@
+"""Launches resnet_unit.cu."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from convserve.engine.cuda.kernels import structs
+from convserve.engine.cuda.kernels.convolution import Tile, convolution, rows
+from convserve.engine.cuda.kernels.packing import SLAB
+from convserve.engine.cuda.launch import Job, Launch, Scratch, Span
+from convserve.engine.cuda.layout import ceil_div, round_up
+from convserve.engine.cuda.ops import ResNetUnit
+from convserve.engine.cuda.source import Kernel
+from convserve.engine.graph import Node
+
+TILES = (
+    # For deep layers: each warp has 64×64 sums, and reads the least shared memory for each mma.
+    Tile(256, 128, 32, 4, 2, stages=3),
+    Tile(128, 128, 64, 2, 2, stages=3),
+    Tile(128, 128, 32, 2, 2, stages=4),
+    # For shallow layers, which wait on memory, so that more warps are worth more than larger ones.
+    Tile(128, 128, 32, 2, 4, stages=3),
+    Tile(128, 64, 32, 2, 2, stages=4),
+    Tile(64, 128, 32, 2, 2, stages=3),
+    Tile(128, 32, 32, 4, 1, stages=3),
+    # For small batches, with split-K.
+    Tile(64, 64, 64, 2, 2, stages=3),
+    Tile(64, 64, 32, 2, 2, stages=4),
+    Tile(64, 32, 64, 4, 1, stages=4),
+    Tile(32, 64, 64, 2, 2, stages=4),
+)
+
+SPLITS = (1, 2, 4, 8, 16)
+"""Powers of two, so that the kernel divides its steps with a shift."""
+
+
+def launches(span: Span, job: Job) -> Iterator[Launch]:
+    match span:
+        case (Node(ResNetUnit() as unit) as node,):
+            for tile in TILES:
+                if tile.n == SLAB or tile.n < 2 * round_up(node.output.shape[1], SLAB):
+                    yield from _launches(unit, node, tile, job)
+
+
+def _launches(unit: ResNetUnit, node: Node, tile: Tile, job: Job) -> Iterator[Launch]:
+    x, z, y = node.inputs[0], node.inputs[-1], node.output
+    convolutions = [convolution(unit.conv, x, y, tile, gate=node.inputs[1] if unit.gated else None)]
+    if unit.shortcut:
+        convolutions.append(convolution(unit.shortcut, z, y, tile))
+    if None in convolutions:
+        return
+    steps = sum(conv["steps"] for conv in convolutions if conv)
+    pixels = rows(y, job)
+    column_tiles = ceil_div(y.shape[1], tile.n)
+    tiles = ceil_div(pixels["count"], tile.m) * column_tiles
+
+    can_split = tile.sums_per_thread <= 32  # the last block alone reads every split's sums
+    kernel = Kernel.of(
+        "resnet_unit",
+        TILE_M=tile.m,
+        TILE_N=tile.n,
+        TILE_K=tile.k,
+        WARPS_M=tile.warps_m,
+        WARPS_N=tile.warps_n,
+        STAGES=tile.stages,
+        SPLIT_K=can_split,
+        GATED=unit.gated,
+        Activation=structs.chain(unit.epilogue),
+    )
+    params = {
+        "convolutions": convolutions,
+        "convolution_count": len(convolutions),
+        "rows": pixels,
+        "column_tiles": structs.divisor(column_tiles),
+        "output": structs.output(
+            y, unit.epilogue, unit.conv, unit.shortcut, residual=z if unit.residual else None
+        ),
+        "partial_sums": None,
+        "arrivals": None,
+    }
+    shared_bytes = tile.stages * tile.stage_bytes(unit.gated)
+    for splits in SPLITS:
+        work = tile.work(steps / splits, unit.gated)
+        if splits > 1:
+            # Splitting is for filling the card, and pays only while each split has a few steps to pipeline.
+            if not can_split or tiles * splits > 2 * job.target.multiprocessors or steps < 3 * splits:
+                return
+            partial_bytes = 4 * tile.m * tile.n * splits
+            params = params | {
+                "partial_sums": Scratch(tiles * partial_bytes),
+                "arrivals": structs.arrivals(tiles),
+            }
+            work = replace(
+                work,
+                l2_traffic=work.l2_traffic + partial_bytes,
+                round_trips=work.round_trips + 2 + splits / 2,
+            )
+        yield Launch(kernel, params, (tiles, splits), tile.threads, shared_bytes, work)

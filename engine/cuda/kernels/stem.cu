@@ -1,0 +1,100 @@
+// output = max_pool(activation(conv(normalise(input)) + bias)), for a stride-2 convolution of up to four
+// channels. A 1×1 pool stands for none.
+//
+// A block convolves a tile of TILE_HEIGHT × 16 pixels, a warp LINES lines of it, and pools what that covers.
+// The input patch lies in shared memory with four channels a pixel, so a chunk is two pixels: one stride. The
+// taps under a filter row are then consecutive chunks, which ldmatrix reads in place, and a 7×7 filter over
+// three channels costs a depth of 7 · 8 · 4 = 224 for its 147 weights. The grid is (across, down, images).
+#include "inputs.cuh"
+#include "tiles.cuh"
+
+#include "config.cuh"  // BYTES, WARPS, LINES, SLABS, FILTER_HEIGHT, STEPS, POOL, POOL_STRIDE, Activation
+
+constexpr int THREADS = 32 * WARPS, TILE_HEIGHT = WARPS * LINES, TILE_WIDTH = 16;
+constexpr int POOLED_HEIGHT = (TILE_HEIGHT - POOL) / POOL_STRIDE + 1;
+constexpr int POOLED_WIDTH = (TILE_WIDTH - POOL) / POOL_STRIDE + 1;
+
+// A step covers four taps of a filter row. Shared memory first holds the weights and the patch, and then the
+// convolved tile as [slab][pixel][chunk], with the slabs out of step by half the banks.
+constexpr int WEIGHT_CHUNKS = FILTER_HEIGHT * STEPS * SLABS * SLAB_WEIGHTS;
+constexpr int PATCH_HEIGHT = 2 * (TILE_HEIGHT - 1) + FILTER_HEIGHT, PATCH_PITCH = TILE_WIDTH - 1 + 2 * STEPS;
+constexpr int PLANE_CHUNKS = (TILE_HEIGHT * TILE_WIDTH + 1) * SLAB_CHUNKS;
+
+struct Params {
+  Input input;
+  int height, width, pad_top, pad_left;
+  const Chunk* weights;
+  int convolved_height, convolved_width, pool_pad_top, pool_pad_left;
+  int out_height, out_width;
+  Output output;
+};
+
+INLINE Chunk maximum(Chunk a, Chunk b) {
+  const auto larger = [](unsigned m, unsigned n) { return as_word(__hmax2_nan(as_halves(m), as_halves(n))); };
+  return {larger(a.x, b.x), larger(a.y, b.y), larger(a.z, b.z), larger(a.w, b.w)};
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS) stem(const __grid_constant__ Params p) {
+  extern __shared__ Chunk shared[];
+  const Output& out = p.output;
+  const int image = blockIdx.z, first_y = blockIdx.y * POOLED_HEIGHT, first_x = blockIdx.x * POOLED_WIDTH;
+  const int top = first_y * POOL_STRIDE - p.pool_pad_top, left = first_x * POOL_STRIDE - p.pool_pad_left;
+
+  spread<WEIGHT_CHUNKS, THREADS>([&](int i) { copy_async(shared + i, p.weights + i); });
+  commit_copies();
+  Chunk* const patch = shared + WEIGHT_CHUNKS;
+  spread<PATCH_HEIGHT * PATCH_PITCH, THREADS>([&](unsigned i) {
+    const int y = 2 * top - p.pad_top + i / PATCH_PITCH;
+    patch[i] = narrow(each([&](int element) {
+      const int x = 2 * (left + i % PATCH_PITCH) - p.pad_left + element / 4;
+      const bool valid = within(y, p.height) & within(x, p.width);  // padding is zero after normalising
+      return valid ? read_input<BYTES>(p.input, image, y * p.width + x, element % 4) : 0.0f;
+    }));
+  });
+  wait_for_copies<0>();
+  __syncthreads();
+
+  Accumulator<2 * LINES, SLABS> sums;
+  const Chunk* corner = patch + 2 * warp() * LINES * PATCH_PITCH + lane() % 16 + lane() / 16;
+#pragma unroll 1
+  for (int tap_y = 0; tap_y < FILTER_HEIGHT; ++tap_y) {
+#pragma unroll
+    for (int k = 0; k < STEPS; ++k) {
+      sums.multiply(
+          [&](int line) { return load_fragment(corner + (2 * line + tap_y) * PATCH_PITCH + 2 * k); },
+          shared + (tap_y * STEPS + k) * SLABS * SLAB_WEIGHTS);
+    }
+  }
+  __syncthreads();
+
+#pragma unroll
+  for (int slab = 0; slab < SLABS; ++slab) {
+    const int chunk = slab * SLAB_CHUNKS + own_chunk();
+    const Vector bias = load_floats(out.bias, chunk);
+#pragma unroll
+    for (int row = 0; row < 2 * LINES; ++row) {
+      const int y = warp() * LINES + row / 2, x = row % 2 * 8 + own_row();
+      const bool exists = within(top + y, p.convolved_height) & within(left + x, p.convolved_width);
+      constexpr unsigned LOWEST = 0xfc00fc00;  // two fp16 -inf: the pool's padding never wins
+      shared[slab * PLANE_CHUNKS + (y * TILE_WIDTH + x) * SLAB_CHUNKS + own_chunk()] =
+          exists ? narrow(Activation::apply(sums.result(row, slab) + bias, out.epilogue, chunk))
+                 : Chunk{LOWEST, LOWEST, LOWEST, LOWEST};
+    }
+  }
+  __syncthreads();
+
+  constexpr int PITCH = SLABS * SLAB_CHUNKS;
+  spread<POOLED_HEIGHT * POOLED_WIDTH * PITCH, THREADS>([&](unsigned i) {
+    const int y = i / PITCH / POOLED_WIDTH, x = i / PITCH % POOLED_WIDTH, chunk = i % PITCH;
+    if (first_y + y >= p.out_height || first_x + x >= p.out_width || chunk >= out.pitch) return;
+    const Chunk* window = shared + chunk / SLAB_CHUNKS * PLANE_CHUNKS +
+                          (y * TILE_WIDTH + x) * POOL_STRIDE * SLAB_CHUNKS + chunk % SLAB_CHUNKS;
+    Chunk largest = *window;
+#pragma unroll
+    for (int tap = 1; tap < POOL * POOL; ++tap) {
+      largest = maximum(largest, window[(tap / POOL * TILE_WIDTH + tap % POOL) * SLAB_CHUNKS]);
+    }
+    out.pixels[((image * p.out_height + first_y + y) * p.out_width + first_x + x) * out.pitch + chunk] =
+        largest;
+  });
+}

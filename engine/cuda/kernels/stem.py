@@ -1,0 +1,92 @@
+"""Launches stem.cu."""
+
+from collections.abc import Iterator
+
+from convserve.engine.cuda.kernels import packing, structs
+from convserve.engine.cuda.kernels.packing import SLAB, SLAB_WEIGHTS
+from convserve.engine.cuda.launch import Job, Launch, Packed, Span, Work
+from convserve.engine.cuda.layout import CHUNK_BYTES, ceil_div
+from convserve.engine.cuda.ops import POINTWISE, Ingest, ResNetUnit
+from convserve.engine.cuda.source import Kernel
+from convserve.engine.ops import Conv, Pool
+from convserve.engine.window import Window
+
+TILES = ((8, 2), (4, 2))
+"""A block's warps, and each one's lines."""
+TILE_WIDTH = 16
+PIXEL_CHANNELS = 4
+MAX_OUT_CHANNELS = 96
+POOLS = [((size, size), (2, 2), (1, 1)) for size in (2, 3)]
+"""The sizes, strides and dilations of the max-pools that can be fused."""
+
+
+def launches(span: Span, job: Job) -> Iterator[Launch]:
+    match [node.op for node in span]:
+        case [Ingest(), ResNetUnit(plain=True) as unit] if _is_stem(unit.conv):
+            yield from _launches(span, unit, POINTWISE, job)
+        case [Ingest(), ResNetUnit(plain=True) as unit, Pool("Max", pool)] if (
+            _is_stem(unit.conv) and (pool.size, pool.stride, pool.dilation) in POOLS
+        ):
+            yield from _launches(span, unit, pool, job)
+
+
+def _is_stem(conv: Conv) -> bool:
+    out_channels, in_channels = conv.weight.shape[:2]
+    return (
+        in_channels <= PIXEL_CHANNELS
+        and out_channels <= MAX_OUT_CHANNELS
+        and (conv.window.stride, conv.window.dilation) == ((2, 2), (1, 1))
+    )
+
+
+def _launches(span: Span, unit: ResNetUnit, pool: Window, job: Job) -> Iterator[Launch]:
+    x, convolved, y = span[0].inputs[0], span[1].output, span[-1].output
+    window, slabs = unit.conv.window, packing.slabs(y.shape[1])
+    filter_height, steps = window.size[0], ceil_div(window.size[1] * PIXEL_CHANNELS, 16)
+    params = {
+        "input": structs.network_input(x, job),
+        "height": x.shape[2],
+        "width": x.shape[3],
+        "pad_top": window.padding[0],
+        "pad_left": window.padding[1],
+        "weights": Packed.by(_pack, unit.conv),
+        "convolved_height": convolved.shape[2],
+        "convolved_width": convolved.shape[3],
+        "pool_pad_top": pool.padding[0],
+        "pool_pad_left": pool.padding[1],
+        "out_height": y.shape[2],
+        "out_width": y.shape[3],
+        "output": structs.output(y, unit.epilogue, unit.conv),
+    }
+    for warps, lines in TILES:
+        kernel = Kernel.of(
+            "stem",
+            BYTES=job.normalization is not None,
+            WARPS=warps,
+            LINES=lines,
+            SLABS=slabs,
+            FILTER_HEIGHT=filter_height,
+            STEPS=steps,
+            POOL=pool.size[0],
+            POOL_STRIDE=pool.stride[0],
+            Activation=structs.chain(unit.epilogue),
+        )
+        height, depth = warps * lines, filter_height * steps * 16
+        pooled_height, pooled_width = Window(pool.size, pool.stride).positions(height, TILE_WIDTH)
+        weights = filter_height * steps * slabs * SLAB_WEIGHTS * CHUNK_BYTES
+        patch = (2 * (height - 1) + filter_height) * (TILE_WIDTH - 1 + 2 * steps) * CHUNK_BYTES
+        tile = 2 * SLAB * slabs * (height * TILE_WIDTH + 1)
+        work = Work(
+            macs=height * TILE_WIDTH * depth * SLAB * slabs,
+            instructions=3 * patch + 3 * tile,
+            shared_traffic=(warps + 1) * weights + 2 * height * TILE_WIDTH * depth + 3 * tile,
+            l2_traffic=weights + patch + 2 * SLAB * slabs * pooled_height * pooled_width,
+            registers=48 + 16 * lines * slabs,
+        )
+        grid = ceil_div(y.shape[3], pooled_width), ceil_div(y.shape[2], pooled_height), job.batch_size
+        yield Launch(kernel, params, grid, 32 * warps, max(weights + patch, tile), work)
+
+
+def _pack(conv: Conv) -> packing.Halves:
+    taps = packing.padded(conv.weight.transpose(0, 2, 3, 1), 1, 1, 16 // PIXEL_CHANNELS, PIXEL_CHANNELS)
+    return packing.fragments(taps.reshape(len(taps), -1))

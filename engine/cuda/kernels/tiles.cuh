@@ -1,0 +1,132 @@
+// The vocabulary of the tensor-core kernels: a shared-memory Tile, a warp's Accumulator, and a pipeline.
+//
+// Pixels are the rows of every product, and output channels come in slabs of 32. The host packs weights in
+// the order in which lanes read them (packing.py), and shuffles each slab's channels so that the eight sums a
+// thread holds for a row are eight consecutive channels. Lane 4g + q thus owns chunk q of rows g, g + 8, ...,
+// and can store it with one 16-byte write or feed it to another product, without going through shared memory.
+#pragma once
+#include "epilogue.cuh"
+
+constexpr int SLAB_CHUNKS = 4;    // of one pixel
+constexpr int SLAB_WEIGHTS = 64;  // the chunks of weights for one slab and 16 input channels
+
+INLINE int warp() { return threadIdx.x / 32; }
+INLINE int lane() { return threadIdx.x % 32; }
+INLINE int own_row() { return lane() / 4; }
+INLINE int own_chunk() { return lane() % 4; }
+
+// Rows of PITCH chunks in shared memory. They are swizzled so that eight chunks fall in distinct banks both
+// down a column, as ldmatrix reads them, and along the rows, as copies write them.
+template <int PITCH>
+struct Tile {
+  Chunk* chunks;
+
+  INLINE Chunk* at(int row, int chunk) const {
+    constexpr int PERIOD = PITCH % 8 ? PITCH & -PITCH : 8;
+    return chunks + row * PITCH + (chunk ^ (unsigned(row) / (8 / PERIOD) % PERIOD));
+  }
+
+  // The swizzle repeats every eight rows, so for a multiple of eight this is a constant offset.
+  INLINE Tile from_row(int row) const { return {chunks + row * PITCH}; }
+
+  // Rows 16m onwards, channels 16k onwards.
+  INLINE Fragment fragment(int m, int k) const {
+    return load_fragment(from_row(16 * m).at(lane() % 16, 2 * k + lane() / 16));
+  }
+};
+
+// A warp's fp32 sums for 8 ROWS pixels and SLABS slabs. Each thread holds ROWS of those pixels.
+template <int ROWS, int SLABS>
+struct Accumulator {
+  static_assert(ROWS % 2 == 0, "an mma covers 16 pixels");
+  float sums[ROWS / 2][SLABS][4][4] = {};
+
+  // Adds 16 input channels. `fragment(m)` gives pixels 16m onwards; `weights` are SLABS slabs, in shared
+  // memory.
+  template <class Fragments>
+  INLINE void multiply(Fragments fragment, const Chunk* weights) {
+    Fragment a[ROWS / 2];
+#pragma unroll
+    for (int m = 0; m < ROWS / 2; ++m) a[m] = fragment(m);
+#pragma unroll
+    for (int n = 0; n < 2 * SLABS; ++n) {
+      const Chunk b = weights[32 * n + lane()];
+#pragma unroll
+      for (int m = 0; m < ROWS / 2; ++m) {
+        mma(sums[m][n / 2][n % 2 * 2], a[m], b.x, b.y);
+        mma(sums[m][n / 2][n % 2 * 2 + 1], a[m], b.z, b.w);
+      }
+    }
+  }
+
+  // Adds a slab of input channels that the threads hold as they would their results. The weights' input
+  // channels must have been shuffled to match.
+  INLINE void multiply_held(const Chunk (&x)[ROWS], const Chunk* weights) {
+    multiply([&](int m) { return Fragment{x[2 * m].x, x[2 * m + 1].x, x[2 * m].y, x[2 * m + 1].y}; },
+             weights);
+    multiply([&](int m) { return Fragment{x[2 * m].z, x[2 * m + 1].z, x[2 * m].w, x[2 * m + 1].w}; },
+             weights + SLABS * SLAB_WEIGHTS);
+  }
+
+  // This thread's chunk of pixel 8 row + own_row().
+  INLINE Vector result(int row, int slab) const {
+    return each([&](int i) { return sums[row / 2][slab][i / 2][row % 2 * 2 + i % 2]; });
+  }
+
+  // Finishes and writes the results. `pixel(row)` is an index into the output, or negative to skip the row.
+  template <class Activation, class Pixels>
+  INLINE void store(const Output& out, int first_slab, Pixels pixel) const {
+#pragma unroll
+    for (int slab = 0; slab < SLABS; ++slab) {
+      const int chunk = (first_slab + slab) * SLAB_CHUNKS + own_chunk();
+      if (chunk >= out.pitch) break;
+      Chunk residual[ROWS] = {};  // all loaded before any is used, so that their latencies overlap
+#pragma unroll
+      for (int row = 0; row < ROWS; ++row) {
+        if (out.residual && pixel(row) >= 0)
+          residual[row] = __ldg(out.residual + (pixel(row) * out.pitch + chunk));
+      }
+      const Vector bias = load_floats(out.bias, chunk);
+#pragma unroll
+      for (int row = 0; row < ROWS; ++row) {
+        const Vector y =
+            Activation::apply(result(row, slab) + bias + widen(residual[row]), out.epilogue, chunk);
+        if (pixel(row) >= 0) out.pixels[pixel(row) * out.pitch + chunk] = narrow(y);
+      }
+    }
+  }
+};
+
+// Calls f(i) for each i below COUNT, spread over the block's THREADS threads.
+template <int COUNT, int THREADS, class F>
+INLINE void spread(F f) {
+#pragma unroll
+  for (int first = 0; first < COUNT; first += THREADS) {
+    if (first + THREADS <= COUNT || first + threadIdx.x < COUNT) f(first + threadIdx.x);
+  }
+}
+
+// Runs steps [begin, end) through a ring of STAGES buffers of STAGE_CHUNKS each, so that the copies for
+// STAGES - 1 steps are in flight while one computes. load(step, buffer) starts a step's copies, and
+// compute(step, buffer) runs once the whole block's have landed. The ring is free again on return.
+template <int STAGES, int STAGE_CHUNKS, class Load, class Compute>
+INLINE void pipeline(Chunk* ring, int begin, int end, Load load, Compute compute) {
+  static_assert(STAGES >= 2);
+#pragma unroll 1
+  for (int stage = 0; stage < STAGES - 1; ++stage) {
+    if (begin + stage < end) load(begin + stage, ring + stage * STAGE_CHUNKS);
+    commit_copies();  // even when empty: the wait below counts groups
+  }
+  int ready = 0, spent = (STAGES - 1) * STAGE_CHUNKS;
+#pragma unroll 1
+  for (int step = begin; step < end; ++step) {
+    wait_for_copies<STAGES - 2>();
+    __syncthreads();  // publishes this step's copies, and frees the buffer of the step before
+    if (step + STAGES - 1 < end) load(step + STAGES - 1, ring + spent);
+    commit_copies();
+    compute(step, ring + ready);
+    spent = ready;
+    ready = ready == (STAGES - 1) * STAGE_CHUNKS ? 0 : ready + STAGE_CHUNKS;
+  }
+  __syncthreads();
+}

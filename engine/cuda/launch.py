@@ -1,0 +1,147 @@
+"""One kernel launch as plain data: what the planner chooses among, and the runtime binds to addresses."""
+
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from math import prod
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from convserve.engine.cuda import layout
+from convserve.engine.cuda.source import Kernel
+from convserve.engine.cuda.targets import Target
+from convserve.engine.graph import Node, Value
+from convserve.engine.pictures import Normalization
+
+Span = tuple[Node, ...]
+"""Consecutive nodes, each of which takes the one before as its first input."""
+
+
+@dataclass(frozen=True)
+class Job:
+    """What a plan is for."""
+
+    target: Target
+    batch_size: int
+    normalization: Normalization | None = None
+    """With one, the input is pictures' bytes; without, float32 tensors."""
+
+    def input_bytes(self, value: Value) -> int:
+        """Of one sample, as the host sends it."""
+        return prod(value.shape) * (1 if self.normalization else 4)
+
+
+@dataclass(frozen=True)
+class Region:
+    """The memory of a value, of which a launch touches `image_bytes` in each image."""
+
+    value: Value
+    image_bytes: int
+
+    @classmethod
+    def whole(cls, value: Value) -> "Region":
+        return cls(value, layout.image_bytes(value.shape))
+
+
+@dataclass(frozen=True, eq=False)
+class Scratch:
+    """Memory that a launch has to itself while it runs."""
+
+    size: int
+
+
+@dataclass(frozen=True)
+class Packed:
+    """Constant data, such as weights, made only if a launch needs it. Equal ones share their GPU memory."""
+
+    pack: Callable[..., NDArray[Any]]
+    arguments: tuple[Hashable, ...]
+
+    @classmethod
+    def by(cls, pack: Callable[..., NDArray[Any]], *arguments: Hashable) -> "Packed":
+        return cls(pack, arguments)
+
+    def data(self) -> NDArray[np.uint8]:
+        return np.ascontiguousarray(self.pack(*self.arguments)).reshape(-1).view(np.uint8)
+
+
+Pointer = Region | Scratch | Packed
+
+Fields = Mapping[str, Any]
+"""A struct's fields: numbers, pointers, other structs and lists. None, or a list's missing end, is zeros."""
+
+
+@dataclass(frozen=True)
+class Work:
+    """What one block does, for the cost model."""
+
+    macs: float = 0
+    instructions: float = 0  # besides mma, summed over the threads
+    shared_traffic: float = 0  # bytes
+    l2_traffic: float = 0  # bytes: every block reads the weights again
+    round_trips: float = 2  # to global memory, one after another
+    registers: int = 40  # of a thread
+
+
+@dataclass(frozen=True, eq=False)
+class Launch:
+    kernel: Kernel
+    params: Fields
+    grid: tuple[int, ...]
+    threads: int
+    shared_bytes: int = 0
+    work: Work = Work()
+
+    @cached_property
+    def label(self) -> str:
+        """Tells this launch from the other candidates for its span."""
+        return f"{self.kernel} on {'x'.join(map(str, self.grid))} blocks"
+
+    @cached_property
+    def pointers(self) -> tuple[Pointer, ...]:
+        return tuple(_pointers(self.params))
+
+    @cached_property
+    def values(self) -> Mapping[Value, int]:
+        """The bytes touched in each image of every value that is read or written."""
+        regions = (pointer for pointer in self.pointers if isinstance(pointer, Region))
+        return {region.value: region.image_bytes for region in sorted(regions, key=lambda r: r.image_bytes)}
+
+    @property
+    def scratch(self) -> list[Scratch]:
+        return [pointer for pointer in self.pointers if isinstance(pointer, Scratch)]
+
+    def activation_bytes(self, batch_size: int) -> int:
+        return batch_size * sum(self.values.values()) + sum(scratch.size for scratch in self.scratch)
+
+
+def _pointers(field: Any) -> Iterator[Pointer]:
+    for item in field.values() if isinstance(field, dict) else field:
+        if isinstance(item, dict | list):
+            yield from _pointers(item)
+        elif isinstance(item, Pointer):
+            yield item
+
+
+def fill_struct(
+    dtype: np.dtype[np.void], fields: Fields, address: Callable[[Pointer], int]
+) -> NDArray[np.void]:
+    """The struct as a size-1 array, which is how CuPy passes one by value."""
+
+    def fill(target: NDArray[Any], field: Any) -> None:
+        if isinstance(field, dict):
+            if set(field) != set(target.dtype.names or ()):
+                raise TypeError(f"the kernel declares {target.dtype.names}, but was given {tuple(field)}")
+            for name, item in field.items():
+                fill(target[name], item)
+        elif isinstance(field, list):
+            for index, item in enumerate(field):
+                fill(target[:, index], item)
+        elif field is not None:
+            target[0] = address(field) if isinstance(field, Pointer) else field
+
+    struct = np.zeros(1, dtype)
+    fill(struct, fields)
+    return struct

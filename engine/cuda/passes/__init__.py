@@ -1,0 +1,33 @@
+"""Graph → Graph functions that turn the layers as their author wrote them into one node for each kernel.
+
+These fusions always pay. Those that may not, across convolutions, are candidates for the planner instead.
+"""
+
+from convserve.engine.cuda.passes.fold_affines import fold_affines
+from convserve.engine.cuda.passes.fuse_epilogues import fuse_epilogues
+from convserve.engine.cuda.passes.fuse_gates import fuse_gates
+from convserve.engine.cuda.passes.fuse_residuals import fuse_residuals
+from convserve.engine.cuda.passes.ingest_inputs import ingest_inputs
+from convserve.engine.cuda.passes.lower_ops import lower_ops
+from convserve.engine.cuda.passes.merge_gathers import merge_gathers
+from convserve.engine.cuda.passes.move_to_channels import move_to_channels
+from convserve.engine.cuda.passes.sink_transposes import sink_transposes
+from convserve.engine.graph import Graph
+
+PASSES = (
+    ingest_inputs,
+    move_to_channels,  # adds transposes, which in a channels-last block undo the author's own ...
+    sink_transposes,  # ... once they meet
+    lower_ops,
+    merge_gathers,
+    fold_affines,  # before residuals, which must not be scaled along with the convolution
+    fuse_residuals,  # before epilogues, which come after the addition
+    fuse_epilogues,
+    fuse_gates,  # last, so that a product which absorbed anything else stays a node of its own
+)
+
+
+def fuse(graph: Graph) -> Graph:
+    for apply in PASSES:
+        graph = apply(graph)
+    return graph

@@ -1,0 +1,12 @@
+"""Makes the conversion of each input a node, which a stem can then absorb."""
+
+from convserve.engine.cuda.ops import Ingest
+from convserve.engine.cuda.passes.rewriter import Rewriter
+from convserve.engine.graph import Graph
+
+
+def ingest_inputs(graph: Graph) -> Graph:
+    rewriter = Rewriter(graph)
+    for value in graph.inputs:
+        rewriter.substitute(value, rewriter.emit(Ingest(), value))
+    return rewriter.apply(lambda node, rewriter: None)

@@ -1,0 +1,36 @@
+"""Transposes the input of an op that works along some axis, so that the axis is where its kernel wants it."""
+
+from dataclasses import replace
+from math import prod
+
+from convserve.engine.cuda.ops import POINTWISE, ResNetUnit
+from convserve.engine.cuda.passes.rewriter import Rewriter
+from convserve.engine.graph import Graph, Node, Value
+from convserve.engine.ops import Conv, LayerNorm, Linear, Op, Reduce, Reshape, Softmax, Transpose
+
+
+def move_to_channels(graph: Graph) -> Graph:
+    return Rewriter(graph).apply(_move)
+
+
+def _move(node: Node, rewriter: Rewriter) -> Value | None:
+    x = node.inputs[0]
+    rank = len(x.shape)
+
+    def on_channels(op: Op, axis: int) -> Value:
+        order = (0, axis, *(other for other in range(1, rank) if other != axis))
+        y = rewriter.emit(op, rewriter.emit(Transpose(order), x), layers=node.layers)
+        return rewriter.emit(Transpose(tuple(map(order.index, range(rank)))), y)
+
+    match op := node.op:
+        case Linear(weight, bias):
+            return on_channels(ResNetUnit(Conv(weight[..., None, None], bias, POINTWISE)), rank - 1)
+        case LayerNorm() | Softmax():
+            return on_channels(replace(op, axis=1), op.axis)
+        case Reduce(kind, axes) if (rank, axes) != (4, (2, 3)):
+            kept = [axis for axis in range(rank) if axis not in axes]
+            y = rewriter.emit(Transpose((*kept, *axes)), x)
+            y = rewriter.emit(Reshape((1, prod(node.output.shape), prod(x.shape[a] for a in axes), 1)), y)
+            y = rewriter.emit(Reduce(kind, (2, 3)), y, layers=node.layers)
+            return rewriter.emit(Reshape(node.output.shape), y)
+    return None

@@ -1,0 +1,84 @@
+"""A kernel's source text, and the layout of its parameters as that text declares them."""
+
+import hashlib
+import re
+from dataclasses import dataclass
+from functools import cache
+from importlib.resources import files
+from typing import Any
+
+import numpy as np
+
+COMPILER_OPTIONS = ("--std=c++20",)
+
+_FOLDER = files("convserve.engine.cuda") / "kernels"
+_SCALARS = {"int": np.int32, "unsigned": np.uint32, "float": np.float32}
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """`kernels/{name}.cu`, with the compile-time choices that make up its `config.cuh`."""
+
+    name: str
+    config: tuple[tuple[str, int | str], ...]
+
+    @classmethod
+    def of(cls, name: str, **config: int | str) -> "Kernel":
+        """A choice in CAPITALS is a constant, and any other is a type."""
+        return cls(name, tuple(config.items()))
+
+    def __str__(self) -> str:
+        return f"{self.name}<{', '.join(f'{key}={value}' for key, value in self.config)}>"
+
+    @property
+    def source(self) -> str:
+        """One text, since CuPy's cache would not notice a change in an included file."""
+        config = "\n".join(
+            f"constexpr auto {key} = {value if isinstance(value, str) else str(value).lower()};"
+            if key.isupper()
+            else f"using {key} = {value};"
+            for key, value in self.config
+        )
+        size = struct_type(self.name, "Params").itemsize
+        text = _with_headers(self.name).replace('#include "config.cuh"', config)
+        return f"{text}\nstatic_assert(sizeof(Params) == {size});\n"
+
+
+@cache
+def _with_headers(name: str) -> str:
+    included: set[str] = set()
+
+    def read(file: str) -> str:
+        if file in included:
+            return ""
+        included.add(file)
+        text = (_FOLDER / file).read_text("utf-8").replace("#pragma once", "")
+        return re.sub(r'#include "(?!config)(.+?)"', lambda match: read(match[1]), text)
+
+    return read(f"{name}.cu")
+
+
+@cache
+def struct_type(kernel: str, struct: str) -> np.dtype[np.void]:
+    """The numpy twin of a plain struct in a kernel's source.
+
+    CuPy checks nothing about a kernel's arguments. Each kernel therefore takes one struct, which the host fills
+    by field name, so that the two sides cannot disagree about an order or a width.
+    """
+    text = re.sub(r"//.*", "", _with_headers(kernel))
+    fields: list[Any] = []
+    for declaration in re.findall(rf"struct {struct} \{{(.*?);\s*\}};", text, re.DOTALL)[0].split(";"):
+        if "*" in declaration:
+            fields.append((declaration.split("*")[1].strip(), np.uint64))
+            continue
+        kind, names = declaration.split(maxsplit=1)
+        element = _SCALARS.get(kind) or struct_type(kernel, kind)
+        for name, length in re.findall(r"(\w+)(?:\[(\d+)\])?", names):
+            fields.append((name, element, (int(length),) if length else ()))
+    return np.dtype(fields, align=True)
+
+
+def source_digest() -> str:
+    """Changes whenever a kernel or its launcher does."""
+    sources = sorted((file for file in _FOLDER.iterdir() if file.is_file()), key=lambda file: file.name)
+    return hashlib.sha256(b"".join(file.read_bytes() for file in sources)).hexdigest()
