@@ -7,6 +7,7 @@ from pathlib import Path
 from convserve.engine.errors import ModelError
 from convserve.models.checkpoint import Checkpoint
 from convserve.models.config import Config
+from convserve.models.exported import exported_models, read_exported
 from convserve.models.repository import Folder, Repository
 from convserve.models.timm_reader import read_timm
 from convserve.models.transformers_reader import read_transformers
@@ -54,6 +55,8 @@ def _hub_id(source: str | os.PathLike[str]) -> re.Match[str] | None:
 def _read_path(path: Path, input_size: InputSize | None) -> Checkpoint:
     if not path.exists():
         raise ModelError(_NO_SUCH_PATH)
+    if exported := exported_models(path):
+        return read_exported(exported, input_size)
     if path.is_dir():
         return _read_repository(Folder(path), input_size)
     suffix = path.suffix.lower()

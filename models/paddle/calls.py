@@ -1,0 +1,39 @@
+"""Collects a Paddle program's calls, as both parsers need to."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from convserve.models.importer.program import Call, Constant
+
+SIZES = "sizes"
+"""Our own operator, which joins a list of one-number tensors into a vector."""
+
+
+class Calls:
+    def __init__(self, parameters: Mapping[str, Constant], parameter_names: Mapping[str, str]) -> None:
+        self.calls: list[Call] = []
+        self.constants = dict(parameters)
+        self._parameter_names = parameter_names
+        self._counts: Counter[str] = Counter()
+
+    def add(
+        self, kind: str, inputs: Sequence[str], outputs: Sequence[str], attributes: Mapping[str, Any]
+    ) -> None:
+        """Ops have no names. One with weights takes its layer's, as `conv2d_3` from `conv2d_3.w_0`."""
+        weights = [self._parameter_names[tensor] for tensor in inputs if tensor in self._parameter_names]
+        name = weights[0].rsplit(".", 1)[0] if weights and ".b_" not in weights[0] else None
+        self.calls.append(Call(name or f"{kind}_{self._counts[kind]}", kind, inputs, outputs, attributes))
+        self._counts[kind] += 1
+
+    def constant(self, value: object) -> str:
+        name = f"constant:{len(self.constants)}"
+        self.constants[name] = np.array(value)
+        return name
+
+    def sizes(self, tensors: Sequence[str]) -> str:
+        name = f"{SIZES}:{len(self.calls)}"
+        self.add(SIZES, tensors, [name], {})
+        return name

@@ -1,0 +1,68 @@
+"""Parses Paddle 3's inference.json, in which every tensor is assigned once and known by a number."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from convserve.engine.ops import require
+from convserve.models.importer.program import Input, Program
+from convserve.models.paddle.calls import Calls
+from convserve.models.paddle.parameters import read_parameters
+
+_VARIADIC = ("concat", "stack", "add_n")
+_BOOKKEEPING = ("struct_name", "place", "stop_gradient", "op_role", "chunk_id", "op_callstack", "origin_id")
+
+
+def parse(path: Path, weights: Path) -> Program:
+    document = json.loads(path.read_bytes())
+    require(isinstance(document, dict) and "base_code" in document, f"{path.name} is not a Paddle program")
+    ops = document["program"]["regions"][0]["blocks"][0]["ops"]
+
+    declared = {op["A"][-1]: op["O"] for op in ops if op["#"] == "p"}
+    arrays = read_parameters(
+        weights, {name: tuple(result["TT"]["D"][1]) for name, result in declared.items()}
+    )
+    names = {_tensor(result): name for name, result in declared.items()}
+    calls = Calls({tensor: arrays[name] for tensor, name in names.items()}, names)
+
+    # A list of tensors is a value of its own, which builtin ops make and take apart.
+    lists = {_tensor(op["O"][0]): list(map(_tensor, op["I"])) for op in ops if op["#"] == "0.combine"}
+    parts = {_tensor(op["I"][0]): list(map(_tensor, op["O"])) for op in ops if op["#"] == "0.split"}
+
+    inputs, outputs = [], {}
+    for op in ops:
+        if op["#"] in ("p", "0.combine", "0.split"):
+            continue
+        kind = op["#"].removeprefix("1.").removesuffix("_")  # the dialect, and the mark of working in place
+        attributes = {each["N"]: _value(each["AT"]) for each in op["A"] if each["N"] not in _BOOKKEEPING}
+        if kind == "mish" and "lambda" in attributes:  # which no Python function can take by that name
+            attributes["threshold"] = attributes.pop("lambda")
+        operands, results = list(map(_tensor, op["I"])), list(map(_tensor, op["O"]))
+        if kind == "data":
+            name, dtype = str(attributes["name"]), attributes["dtype"]
+            require(
+                dtype.startswith("float"), f"input {name} is {dtype}, and only float inputs are supported"
+            )
+            sizes = [int(size) if size > 0 else None for size in attributes["shape"]]
+            inputs.append(Input(name, results[0], sizes))
+        elif kind == "fetch":
+            outputs[attributes["col"]] = str(attributes["name"]), operands[0]
+        else:
+            if kind in _VARIADIC:
+                operands = [*operands[1:], *lists.get(operands[0], operands[:1])]
+            operands = [calls.sizes(lists[x]) if x in lists else x for x in operands]
+            calls.add(kind, operands, [part for x in results for part in parts.get(x, [x])], attributes)
+    return Program(inputs, calls.constants, calls.calls, dict(outputs[column] for column in sorted(outputs)))
+
+
+def _tensor(reference: dict[str, Any]) -> str:
+    """Number 0 is an input that is left out."""
+    return f"%{reference['%']}" if reference["%"] else ""
+
+
+def _value(attribute: dict[str, Any]) -> Any:
+    if "VD" in attribute:  # JSON has no infinity
+        return float(attribute["VD"])
+    if attribute["#"] == "0.a_array":
+        return [_value(item) for item in attribute["D"]]
+    return attribute["D"][1] if attribute["#"] == "1.a_scalar" else attribute.get("D")
