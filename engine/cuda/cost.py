@@ -3,7 +3,7 @@
 The constants are round figures for recent NVIDIA cards, and have not been fitted to measurements.
 """
 
-from math import hypot, prod
+from math import prod
 
 from convserve.engine.cuda.launch import Job, Launch
 from convserve.engine.cuda.layout import ceil_div
@@ -20,7 +20,6 @@ L2_BYTES_PER_CYCLE = 32
 
 
 def estimate_cycles(launch: Launch, job: Job) -> float:
-    """Limits combine as a Euclidean norm: the largest dominates, but none overlaps perfectly with the rest."""
     work, target = launch.work, job.target
     blocks_in_turn = ceil_div(prod(launch.grid), target.multiprocessors)
     resident = min(
@@ -28,7 +27,7 @@ def estimate_cycles(launch: Launch, job: Job) -> float:
         REGISTERS // (work.registers * launch.threads),
         target.shared_bytes // max(launch.shared_bytes, 1),
     )
-    busy = blocks_in_turn * hypot(
+    busy = blocks_in_turn * _overlapped(
         work.macs / target.macs_per_cycle,
         work.instructions / INSTRUCTIONS_PER_CYCLE,
         work.shared_traffic / SHARED_BYTES_PER_CYCLE,
@@ -36,4 +35,9 @@ def estimate_cycles(launch: Launch, job: Job) -> float:
     )
     waiting = ceil_div(blocks_in_turn, max(resident, 1)) * work.round_trips * ROUND_TRIP_CYCLES
     memory = launch.activation_bytes(job.batch_size) / target.memory_bytes_per_cycle
-    return LAUNCH_CYCLES + hypot(busy, waiting, memory)
+    return LAUNCH_CYCLES + _overlapped(busy, waiting, memory)
+
+
+def _overlapped(*cycles: float) -> float:
+    """A roofline with rounded corners: the tightest limit dominates, and one that comes close adds to it."""
+    return float(sum(limit**4 for limit in cycles) ** 0.25)

@@ -9,7 +9,8 @@
 // that the next one reads. `wide` is made, stored and consumed one slab at a time.
 #include "convolution.cuh"
 
-#include "config.cuh"  // TILE_M, WARPS, STAGES, WIDE_STAGES, MIDDLE_SLABS, SHORTCUT_SLABS, NEXT_SLABS, activations
+// TILE_M, WARPS, STAGES, WIDE_STAGES, MIDDLE_SLABS, SHORTCUT_SLABS, NEXT_SLABS, STASHED, and the activations
+#include "config.cuh"
 
 using Gemm = ImplicitGemm<TILE_M, 32 * MIDDLE_SLABS, 32, WARPS, 1, STAGES, false>;
 constexpr int ROWS = Gemm::ROWS, HELD_SLABS = MIDDLE_SLABS + SHORTCUT_SLABS;
@@ -27,13 +28,32 @@ struct Params {
   Output middle, wide, next;
 };
 
+// A thread's share of the widening product's input: `middle`, and then the shortcut's input. Where the
+// registers cannot hold it, it is STASHED in shared memory behind the bundles, which no other thread reads.
+struct Held {
+  Fragment* stash;
+  Fragment registers[ROWS / 2][2 * HELD_SLABS];
+
+  INLINE Fragment& at(int m, int k) {
+    return STASHED ? stash[(k * ROWS / 2 + m) * Gemm::THREADS] : registers[m][k];
+  }
+
+  template <class Rows>
+  INLINE void put(int slab, Rows chunk_of) {
+    Chunk x[ROWS];
+#pragma unroll
+    for (int row = 0; row < ROWS; ++row) x[row] = chunk_of(row);
+#pragma unroll
+    for (int i = 0; i < ROWS; ++i) at(i / 2, 2 * slab + i % 2) = held_fragment(x, i / 2, i % 2);
+  }
+};
+
 extern "C" __global__ void __launch_bounds__(Gemm::THREADS) bottleneck(const __grid_constant__ Params p) {
   extern __shared__ Chunk shared[];
   const int own = blockIdx.x * TILE_M + Gemm::warp_row() + own_row();
   const auto pixel = [&](int row) { return own + 8 * row < p.rows.count ? own + 8 * row : -1; };
 
-  // The input of the widening product: `middle`, then the shortcut's input.
-  Chunk held[HELD_SLABS][ROWS] = {};
+  Held held{reinterpret_cast<Fragment*>(shared + WIDE_STAGES * BUNDLE_CHUNKS) + threadIdx.x};
   {
     Gemm::Sums sums;
     Gemm::accumulate(sums, shared, p.convolution, p.rows, blockIdx.x * TILE_M, 0, 0, p.convolution.steps);
@@ -41,23 +61,20 @@ extern "C" __global__ void __launch_bounds__(Gemm::THREADS) bottleneck(const __g
     for (int slab = 0; slab < MIDDLE_SLABS; ++slab) {
       const int chunk = slab * SLAB_CHUNKS + own_chunk();
       const Vector bias = load_floats(p.middle.bias, chunk);
-#pragma unroll
-      for (int row = 0; row < ROWS; ++row) {
-        held[slab][row] =
-            narrow(MiddleActivation::apply(sums.result(row, slab) + bias, p.middle.epilogue, chunk));
-      }
+      held.put(slab, [&](int row) {
+        return MiddleActivation::finish(sums.result(row, slab) + bias, p.middle.epilogue, chunk);
+      });
     }
   }
 #pragma unroll
-  for (int row = 0; row < ROWS; ++row) {
+  for (int slab = 0; slab < SHORTCUT_SLABS; ++slab) {
     const Sweep& z = p.shortcut;
-    const auto [image, y, x] = locate(max(pixel(row), 0), p.rows);
-    const Chunk* from = z.pixels + ((image * z.height + y * z.stride_y) * z.width + x * z.stride_x) * z.pitch;
-#pragma unroll
-    for (int slab = MIDDLE_SLABS; slab < HELD_SLABS; ++slab) {
-      const int chunk = (slab - MIDDLE_SLABS) * SLAB_CHUNKS + own_chunk();
-      if (pixel(row) >= 0 && chunk < z.pitch) held[slab][row] = __ldg(from + chunk);
-    }
+    const int chunk = slab * SLAB_CHUNKS + own_chunk();
+    held.put(MIDDLE_SLABS + slab, [&](int row) {
+      const auto [image, y, x] = locate(max(pixel(row), 0), p.rows);
+      const int source = (image * z.height + y * z.stride_y) * z.width + x * z.stride_x;
+      return pixel(row) >= 0 && chunk < z.pitch ? __ldg(z.pixels + (source * z.pitch + chunk)) : Chunk{};
+    });
   }
 
   // Each slab's residual is asked for as soon as the one before has been used, a whole step ahead.
@@ -81,7 +98,9 @@ extern "C" __global__ void __launch_bounds__(Gemm::THREADS) bottleneck(const __g
   const auto compute = [&](int slab, const Chunk* bundle) {
     Accumulator<ROWS, 1> sums;
 #pragma unroll
-    for (int k = 0; k < HELD_SLABS; ++k) sums.multiply_held(held[k], bundle + k * 2 * SLAB_WEIGHTS);
+    for (int k = 0; k < 2 * HELD_SLABS; ++k) {
+      sums.multiply([&](int m) { return held.at(m, k); }, bundle + k * SLAB_WEIGHTS);
+    }
 
     const int chunk = slab * SLAB_CHUNKS + own_chunk();
     const Vector bias = load_floats(bundle + WIDE_BIAS, own_chunk());
@@ -89,7 +108,7 @@ extern "C" __global__ void __launch_bounds__(Gemm::THREADS) bottleneck(const __g
 #pragma unroll
     for (int row = 0; row < ROWS; ++row) {
       const Vector sum = sums.result(row, 0) + bias + widen(residual[row]);
-      wide[row] = narrow(WideActivation::apply(sum, p.wide.epilogue, chunk));
+      wide[row] = WideActivation::finish(sum, p.wide.epilogue, chunk);
       if (pixel(row) >= 0 && chunk < p.wide.pitch)
         p.wide.pixels[pixel(row) * p.wide.pitch + chunk] = wide[row];
     }

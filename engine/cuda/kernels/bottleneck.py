@@ -17,7 +17,7 @@ from convserve.engine.graph import Node
 from convserve.engine.ops import Conv
 from convserve.engine.window import Window
 
-TILES = ((128, 4), (128, 8), (64, 4))
+TILES = ((256, 8), (128, 4), (128, 8), (64, 4))
 """A block's pixels and warps."""
 STAGES = 3
 MAX_MIDDLE_CHANNELS = 128
@@ -60,7 +60,9 @@ def _launches(
 
     for pixels, warps in TILES:
         tile = Tile(pixels, SLAB * middle_slabs, SLAB, warps, 1, STAGES)
-        registers = 56 + pixels // warps // 8 * (4 * (middle_slabs + shortcut_slabs) + 8 * next_slabs + 12)
+        thread_rows, held_slabs = pixels // warps // 8, middle_slabs + shortcut_slabs
+        registers, held = 56 + thread_rows * (8 * next_slabs + 12), 4 * thread_rows * held_slabs
+        stash_bytes = 4 * held * tile.threads if registers + held > structs.REGISTER_BUDGET else 0
         conv = convolution(first.conv, head.inputs[0], head.output, tile)
         if conv is None or registers > structs.REGISTER_BUDGET:
             continue
@@ -73,6 +75,7 @@ def _launches(
             MIDDLE_SLABS=middle_slabs,
             SHORTCUT_SLABS=shortcut_slabs,
             NEXT_SLABS=next_slabs,
+            STASHED=stash_bytes > 0,
             MiddleActivation=structs.chain(first.epilogue),
             WideActivation=structs.chain(wide.epilogue),
             NextActivation=structs.chain(following.epilogue if following else ()),
@@ -91,13 +94,13 @@ def _launches(
         work = Work(
             macs=front.macs + pixels * SLAB * wide_slabs * SLAB * bundle_slabs,
             instructions=front.instructions + weights * (warps + 3) / layout.CHUNK_BYTES + 5 * results,
-            shared_traffic=front.shared_traffic + weights * (warps + 1),
+            shared_traffic=front.shared_traffic + weights * (warps + 1) + wide_slabs * stash_bytes,
             l2_traffic=front.l2_traffic + weights + 2 * results,
             round_trips=front.round_trips + wide_slabs,
-            registers=max(registers, front.registers),
+            registers=max(registers + (0 if stash_bytes else held), front.registers),
         )
         blocks = layout.ceil_div(job.batch_size * layout.pixels(y.shape), pixels)
-        shared_bytes = max(STAGES * tile.stage_bytes(), wide_stages * bundle_bytes)
+        shared_bytes = max(STAGES * tile.stage_bytes(), wide_stages * bundle_bytes + stash_bytes)
         yield Launch(kernel, params, (blocks,), tile.threads, shared_bytes, work)
 
 

@@ -43,7 +43,7 @@ class Tile:
             shared_traffic=steps * (copied + read),
             l2_traffic=steps * copied + 2 * self.m * self.n,
             round_trips=2 + steps / (self.stages - 1),
-            registers=min(self.sums_per_thread * 5 // 4 + 70, 255),
+            registers=min(self.sums_per_thread * 5 // 4 + 48, 255),
         )
 
 

@@ -93,10 +93,9 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS) depthwise(const __grid
 #pragma unroll
     for (int row = 0; row < ROWS; ++row) {
       if (first_y + row >= p.out_height) break;
-      const Vector y = Activation::apply(sums[row], out.epilogue, chunk);
-      out.pixels[((image * p.out_height + first_y + row) * p.out_width.value + x) * out.pitch + chunk] =
-          narrow(y);
-      total = total + y;
+      const Chunk y = Activation::finish(sums[row], out.epilogue, chunk);
+      out.pixels[((image * p.out_height + first_y + row) * p.out_width.value + x) * out.pitch + chunk] = y;
+      total = total + widen(y);
     }
   }
   if constexpr (MEANS) store_means(total, p);

@@ -68,6 +68,6 @@ def _launches(op: Depthwise, node: Node, means: Value | None, job: Job) -> Itera
             shared_traffic=threads * loads * CHUNK_BYTES,  # L1 and shared memory are one
             l2_traffic=threads * (lines * window.stride[1] + rows) * CHUNK_BYTES,
             round_trips=1 + window.size[1] / 2 + (3 if means else 0),
-            registers=min(32 + CHUNK * (rows + window.size[0]) + 4 * lines, 255),
+            registers=min(8 + CHUNK * (rows + window.size[0]) + 4 * lines, 255),
         )
         yield Launch(kernel, params, grid, threads, work=work)

@@ -68,6 +68,16 @@ struct Chain {
     return x;
   }
 
+  // The same, rounded to fp16.
+  static INLINE Chunk finish(const Vector& x, const Epilogue& epilogue, int chunk) {
+    if constexpr (sizeof...(FUNCTIONS) == 1 && ((FUNCTIONS == Function::Clip) && ...)) {
+      // Rounding keeps the order of values, so clipping afterwards gives the same, two channels at a time.
+      return minimum(maximum(narrow(x), repeated(epilogue.steps[0].alpha)), repeated(epilogue.steps[0].beta));
+    } else {
+      return narrow(apply(x, epilogue, chunk));
+    }
+  }
+
   template <Function F>
   static INLINE Vector step(const Vector& x, const Constants& constants, int chunk) {
     if constexpr (F == Function::Affine) {

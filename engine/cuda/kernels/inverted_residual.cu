@@ -11,7 +11,8 @@
 #include "stencil.cuh"
 #include "tiles.cuh"
 
-#include "config.cuh"  // WARPS, ROWS, INPUT_STEPS, OUTPUT_SLABS, FILTER_HEIGHT, FILTER_WIDTH, STRIDE, activations
+// WARPS, ROWS, INPUT_STEPS, OUTPUT_SLABS, FILTER_HEIGHT, FILTER_WIDTH, STRIDE, and the activations
+#include "config.cuh"
 
 constexpr int THREADS = 32 * WARPS, TILE_HEIGHT = WARPS * ROWS, TILE_WIDTH = 8;
 constexpr int PATCH_WIDTH = (TILE_WIDTH - 1) * STRIDE + FILTER_WIDTH;
@@ -99,7 +100,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) inverted_residual(const __
     Chunk* to = expanded + first_patch_pixel * SLAB_CHUNKS + hidden_index(own_row(), own_chunk());
 #pragma unroll
     for (int row = 0; row < PATCH_ROWS; ++row) {
-      const Chunk hidden = narrow(ExpandActivation::apply(sums.result(row, 0) + bias, p.expand, chunk));
+      const Chunk hidden = ExpandActivation::finish(sums.result(row, 0) + bias, p.expand, chunk);
       // The depthwise pads the hidden tensor with zeros, which is not what expanding a zero pixel gives.
       to[8 * row * SLAB_CHUNKS] = in_image >> row & 1 ? hidden : Chunk{};
     }
@@ -126,8 +127,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) inverted_residual(const __
 
     Chunk filtered[ROWS];
 #pragma unroll
-    for (int row = 0; row < ROWS; ++row)
-      filtered[row] = narrow(FilterActivation::apply(sums[row], p.filter, chunk));
+    for (int row = 0; row < ROWS; ++row) filtered[row] = FilterActivation::finish(sums[row], p.filter, chunk);
     projection.multiply_held(filtered, bundle + PROJECT_WEIGHTS);
   };
   pipeline<STAGES, STAGE_CHUNKS>(shared, 0, p.hidden_slabs, load, compute);

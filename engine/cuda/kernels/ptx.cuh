@@ -9,7 +9,7 @@ using Chunk = uint4;
 
 // A warp's 16×16 left operand. With g = lane / 4 and q = lane % 4, a thread's words hold columns 2q and
 // 2q + 1 of rows g and g + 8, then columns 2q + 8 and 2q + 9 of the same rows.
-struct Fragment {
+struct alignas(16) Fragment {
   unsigned words[4];
 };
 
@@ -87,5 +87,20 @@ INLINE float minimum(float a, float b) {
   return a;
 #else
   return a < b || a != a ? a : b;
+#endif
+}
+
+INLINE __half2 as_halves(unsigned word) { return reinterpret_cast<const __half2&>(word); }
+INLINE unsigned as_word(__half2 halves) { return reinterpret_cast<const unsigned&>(halves); }
+
+// The same for both fp16 halves of a word at once. Turing has only comparisons for those.
+template <bool LARGER>
+INLINE unsigned extreme_halves(unsigned a, unsigned b) {
+  const __half2 x = as_halves(a), y = as_halves(b);
+#if __CUDA_ARCH__ >= 800
+  return as_word(LARGER ? __hmax2_nan(x, y) : __hmin2_nan(x, y));
+#else
+  const unsigned keep_a = (LARGER ? __hgt2_mask(x, y) : __hlt2_mask(x, y)) | __hneu2_mask(x, x);
+  return (a & keep_a) | (b & ~keep_a);
 #endif
 }

@@ -29,11 +29,6 @@ struct Params {
   Output output;
 };
 
-INLINE Chunk maximum(Chunk a, Chunk b) {
-  const auto larger = [](unsigned m, unsigned n) { return as_word(__hmax2_nan(as_halves(m), as_halves(n))); };
-  return {larger(a.x, b.x), larger(a.y, b.y), larger(a.z, b.z), larger(a.w, b.w)};
-}
-
 extern "C" __global__ void __launch_bounds__(THREADS) stem(const __grid_constant__ Params p) {
   extern __shared__ Chunk shared[];
   const Output& out = p.output;
@@ -75,10 +70,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) stem(const __grid_constant
     for (int row = 0; row < 2 * LINES; ++row) {
       const int y = warp() * LINES + row / 2, x = row % 2 * 8 + own_row();
       const bool exists = within(top + y, p.convolved_height) & within(left + x, p.convolved_width);
-      constexpr unsigned LOWEST = 0xfc00fc00;  // two fp16 -inf: the pool's padding never wins
       shared[slab * PLANE_CHUNKS + (y * TILE_WIDTH + x) * SLAB_CHUNKS + own_chunk()] =
-          exists ? narrow(Activation::apply(sums.result(row, slab) + bias, out.epilogue, chunk))
-                 : Chunk{LOWEST, LOWEST, LOWEST, LOWEST};
+          exists ? Activation::finish(sums.result(row, slab) + bias, out.epilogue, chunk)
+                 : repeated(-infinity());  // the pool's padding never wins
     }
   }
   __syncthreads();

@@ -35,6 +35,14 @@ struct Tile {
   }
 };
 
+// Pixels 16m onwards of a slab of results, as the input of another product: its first (k = 0) or second step.
+// The channels are out of order, so that product's weights must have been shuffled to match.
+template <int ROWS>
+INLINE Fragment held_fragment(const Chunk (&x)[ROWS], int m, int k) {
+  const Chunk upper = x[2 * m], lower = x[2 * m + 1];
+  return k == 0 ? Fragment{upper.x, lower.x, upper.y, lower.y} : Fragment{upper.z, lower.z, upper.w, lower.w};
+}
+
 // A warp's fp32 sums for 8 ROWS pixels and SLABS slabs. Each thread holds ROWS of those pixels.
 template <int ROWS, int SLABS>
 struct Accumulator {
@@ -59,13 +67,12 @@ struct Accumulator {
     }
   }
 
-  // Adds a slab of input channels that the threads hold as they would their results. The weights' input
-  // channels must have been shuffled to match.
+  // Adds a slab of input channels that the threads hold as they would their results.
   INLINE void multiply_held(const Chunk (&x)[ROWS], const Chunk* weights) {
-    multiply([&](int m) { return Fragment{x[2 * m].x, x[2 * m + 1].x, x[2 * m].y, x[2 * m + 1].y}; },
-             weights);
-    multiply([&](int m) { return Fragment{x[2 * m].z, x[2 * m + 1].z, x[2 * m].w, x[2 * m + 1].w}; },
-             weights + SLABS * SLAB_WEIGHTS);
+#pragma unroll
+    for (int k = 0; k < 2; ++k) {
+      multiply([&](int m) { return held_fragment(x, m, k); }, weights + k * SLABS * SLAB_WEIGHTS);
+    }
   }
 
   // This thread's chunk of pixel 8 row + own_row().
@@ -89,9 +96,9 @@ struct Accumulator {
       const Vector bias = load_floats(out.bias, chunk);
 #pragma unroll
       for (int row = 0; row < ROWS; ++row) {
-        const Vector y =
-            Activation::apply(result(row, slab) + bias + widen(residual[row]), out.epilogue, chunk);
-        if (pixel(row) >= 0) out.pixels[pixel(row) * out.pitch + chunk] = narrow(y);
+        const Chunk y =
+            Activation::finish(result(row, slab) + bias + widen(residual[row]), out.epilogue, chunk);
+        if (pixel(row) >= 0) out.pixels[pixel(row) * out.pitch + chunk] = y;
       }
     }
   }

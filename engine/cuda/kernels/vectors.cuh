@@ -21,9 +21,6 @@ INLINE Vector operator+(const Vector& a, const Vector& b) {
   return each([&](int i) { return a[i] + b[i]; });
 }
 
-INLINE __half2 as_halves(unsigned word) { return reinterpret_cast<const __half2&>(word); }
-INLINE unsigned as_word(__half2 halves) { return reinterpret_cast<const unsigned&>(halves); }
-
 INLINE Vector widen(Chunk chunk) {
   const float2 x = __half22float2(as_halves(chunk.x)), y = __half22float2(as_halves(chunk.y));
   const float2 z = __half22float2(as_halves(chunk.z)), w = __half22float2(as_halves(chunk.w));
@@ -34,6 +31,19 @@ INLINE Chunk narrow(const Vector& v) {
   const auto pair = [&](int i) { return as_word(__floats2half2_rn(v[i], v[i + 1])); };
   return {pair(0), pair(2), pair(4), pair(6)};
 }
+
+INLINE Chunk repeated(float value) {
+  return narrow(each([&](int) { return value; }));
+}
+
+template <bool LARGER>
+INLINE Chunk extreme(Chunk a, Chunk b) {
+  return {extreme_halves<LARGER>(a.x, b.x), extreme_halves<LARGER>(a.y, b.y),
+          extreme_halves<LARGER>(a.z, b.z), extreme_halves<LARGER>(a.w, b.w)};
+}
+
+INLINE Chunk maximum(Chunk a, Chunk b) { return extreme<true>(a, b); }
+INLINE Chunk minimum(Chunk a, Chunk b) { return extreme<false>(a, b); }
 
 // The values for one chunk's channels, from a per-channel fp32 array such as a bias.
 INLINE Vector load_floats(const Chunk* floats, int chunk) {
