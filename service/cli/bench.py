@@ -7,7 +7,6 @@ from time import perf_counter
 import numpy as np
 from PIL import Image
 
-from convserve.engine.ops import Array
 from convserve.models.model import Model
 from convserve.service.cli.loading import loaded
 from convserve.service.cli.terminal import show
@@ -34,14 +33,14 @@ def bench(args: Namespace) -> int:
 
 def _measure(model: Model, batch_size: int, seconds: float, classifies: bool) -> dict[str, str]:
     random = np.random.default_rng(0)
-    tensors: dict[str, Array] = {
-        value.name: random.standard_normal((batch_size, *value.shape[1:]), np.float32)
-        for value in model.checkpoint.graph.inputs
-    }
     if classifies:
         photos = [model.prepare(Image.fromarray(random.integers(0, 256, _PHOTO, np.uint8)))] * batch_size
         times = _time(lambda: model.classify(photos), seconds)
     else:
+        tensors = {
+            value.name: random.standard_normal((batch_size, *value.shape[1:]), np.float32)
+            for value in model.checkpoint.graph.inputs
+        }
         times = _time(lambda: model.run(tensors), seconds)
     median, tail = np.percentile(times, [50, 99])
     row = {
@@ -51,7 +50,6 @@ def _measure(model: Model, batch_size: int, seconds: float, classifies: bool) ->
         "p99 ms": f"{tail:.3f}",
         "images/s": f"{batch_size * 1000 / np.mean(times):,.1f}",
     }
-    model.run(tensors)  # the replays below compute on what this leaves on the device
     if replays := model.backend.time_batch(batch_size, min(len(times), _MOST_REPLAYS)):
         alone = np.median(replays)
         row |= {"GPU alone ms": f"{alone:.3f}", "GPU alone images/s": f"{batch_size * 1000 / alone:,.1f}"}
