@@ -1,0 +1,239 @@
+"""The page, in headless Chromium, against a real server."""
+
+import json
+import os
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+from PIL import ExifTags, Image
+
+from tests.models.checkpoints import save_tiny_resnet
+from tests.service.servers import PATIENCE, ServerThread, encode, picture, png
+
+pytestmark = pytest.mark.system
+
+MARKUP = "<img src=x onerror=alert({})>"
+CHROMIUM_FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-sync"]
+
+
+@pytest.fixture(scope="module")
+def playwright():
+    return pytest.importorskip("playwright.sync_api")
+
+
+@pytest.fixture(scope="module")
+def expect(playwright):
+    playwright.expect.set_options(timeout=PATIENCE * 1000)
+    return playwright.expect
+
+
+@pytest.fixture(scope="module")
+def browser(playwright):
+    chromium = shutil.which("chromium") or shutil.which("google-chrome")
+    if not chromium:
+        pytest.skip("needs chromium on the PATH")
+    with playwright.sync_playwright() as driver:
+        yield driver.chromium.launch(executable_path=chromium, args=CHROMIUM_FLAGS)
+
+
+@pytest.fixture(scope="module")
+def server(tiny, pair, tmp_path_factory):
+    folder = save_tiny_resnet(tmp_path_factory.mktemp("models") / "marked", classes=3, size=96)
+    config = json.loads((folder / "config.json").read_text())
+    labels = [MARKUP.format(index) + "w" * 60 for index in range(3)]
+    (folder / "config.json").write_text(json.dumps({**config, "label_names": labels}))
+    with ServerThread(tiny, folder, pair) as server:
+        yield server
+
+
+@pytest.fixture
+def page(browser):
+    """Fails the test on a script error, a breach of the content policy, or a request to another host."""
+    context = browser.new_context(permissions=["clipboard-read", "clipboard-write"])
+    page, complaints, urls = context.new_page(), [], []
+    page.on("pageerror", complaints.append)
+    page.on("console", lambda line: "Content Security Policy" in line.text and complaints.append(line.text))
+    page.on("request", lambda request: urls.append(request.url))
+    yield page
+    context.close()
+    assert not complaints
+    assert all(url.startswith(("http://127.0.0.1:", "blob:http://127.0.0.1:")) for url in urls)
+
+
+def pick(page, data, name="photo.png"):
+    page.set_input_files("#file", {"name": name, "mimeType": "", "buffer": data})
+
+
+def shown(predictions):
+    return [f"{each.label}{each.score:.1%}" for each in predictions]
+
+
+def test_a_photo_gets_bars_timings_and_each_steps_share(page, expect, server, library):
+    page.goto(server.url)
+    expect(page.locator("#measure")).to_have_text("Share of MACs")
+    pick(page, png())
+    (predictions,) = library.predict(png())
+    expect(page.locator("#classes li")).to_have_text(shown(predictions))
+    lengths = page.locator("#classes .bar").evaluate_all(
+        "all => all.map(bar => +bar.style.getPropertyValue('--share'))"
+    )
+    assert lengths == pytest.approx([each.score for each in predictions], abs=1e-5)
+    expect(page.locator("#timings dt")).to_have_text(["decode", "queue", "inference"])
+
+    expect(page.locator("#measure")).to_have_text("Share of time")
+    shares = [float(text.rstrip("%")) for text in page.locator("#steps .share").all_text_contents()]
+    assert sum(shares) == pytest.approx(100, abs=0.05 * len(shares))
+    names = page.locator("#steps .layer .name").all_text_contents()
+    assert sorted(names) == sorted(layer.name for layer in library.summary().layers)
+    page.locator("#skyline .bar").first.click()
+    assert page.locator("details[open] .layer .name").all_inner_texts()[:3] == ["conv1", "bn1", "act1"]
+
+
+def test_the_heat_map_lies_on_the_crop_of_the_upright_photo(page, expect, server):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    portrait = encode(picture(size=(200, 100)), "JPEG", exif=exif)
+    heatmap = server.predict(portrait, "marked", heatmap=True).json()["results"][0]["heatmap"]
+    page.goto(server.url)
+    page.select_option("#model", "marked")
+    pick(page, portrait)
+    expect(page.locator("#heat")).to_be_visible()
+    photo, heat = (page.locator(name).bounding_box() for name in ("#photo", "#heat"))
+    assert photo["height"] == pytest.approx(2 * photo["width"], abs=1)
+    left, top = (heat["x"] - photo["x"]) / photo["width"], (heat["y"] - photo["y"]) / photo["height"]
+    box = left, top, left + heat["width"] / photo["width"], top + heat["height"] / photo["height"]
+    assert box == pytest.approx(heatmap["box"], abs=0.005)
+
+    greens = page.locator("#heat").evaluate(
+        """canvas => [37, 112, 186].flatMap(y => [37, 112, 186].map(
+            x => canvas.getContext("2d").getImageData(x, y, 1, 1).data[1]))"""
+    )
+    assert (np.argmin(greens), np.argmax(greens)) == (
+        np.argmin(heatmap["values"]),
+        np.argmax(heatmap["values"]),
+    )
+
+
+@pytest.mark.parametrize(
+    "event", ["new DragEvent('drop', {dataTransfer", "new ClipboardEvent('paste', {clipboardData"]
+)
+def test_a_photo_can_be_dropped_or_pasted(page, expect, server, library, event):
+    page.goto(server.url)
+    page.evaluate(
+        f"""bytes => {{
+            const transfer = new DataTransfer();
+            transfer.items.add(new File([new Uint8Array(bytes)], "photo.png"));
+            document.body.dispatchEvent({event}: transfer, bubbles: true, cancelable: true}}));
+        }}""",
+        list(png(1)),
+    )
+    expect(page.locator("#classes li")).to_have_text(shown(*library.predict(png(1))))
+
+
+def test_by_keyboard_alone_a_photo_is_chosen_and_the_copied_line_repeats_the_request(
+    page, expect, tiny, library, tmp_path
+):
+    def tab_to(selector):
+        for _ in range(12):
+            page.keyboard.press("Tab")
+            if page.evaluate("selector => document.activeElement.matches(selector)", selector):
+                return
+        pytest.fail(f"Tab does not reach {selector}")
+
+    file = tmp_path / "it's $(my) photo.png"
+    file.write_bytes(png())
+    with ServerThread(tiny, api_key="sesame") as server:
+        page.goto(server.url)
+        expect(page.get_by_role("alert")).to_contain_text("needs its API key")
+        expect(page.locator("#key")).to_be_focused()
+        page.keyboard.type("sesame\n")
+        expect(page.locator("#model")).to_have_value("tiny")
+        expect(page.get_by_role("alert")).to_be_hidden()
+        tab_to("#choose")
+        with page.expect_file_chooser() as chooser:
+            page.keyboard.press("Enter")
+        chooser.value.set_files(file)
+        expect(page.locator("#measure")).to_have_text("Share of time")
+        tab_to("#copy")
+        page.keyboard.press("Enter")
+        expect(page.locator("#copy")).to_have_text("Copied")
+        tab_to("summary")
+        page.keyboard.press("Enter")
+        expect(page.locator("details[open]")).to_have_count(1)
+
+        line = page.evaluate("navigator.clipboard.readText()")
+        assert "sesame" not in line
+        environment = {"PATH": os.environ["PATH"], "CONVSERVE_API_KEY": "sesame"}
+        reply = subprocess.check_output(["sh", "-c", line], cwd=tmp_path, env=environment, timeout=PATIENCE)
+    indices = [each["index"] for each in json.loads(reply)["results"][0]["predictions"]]
+    assert indices == [each.index for each in library.predict(file)[0]]
+
+
+def test_labels_stay_text_and_fit_a_phone(page, expect, server):
+    page.set_viewport_size({"width": 320, "height": 640})
+    page.goto(server.url)
+    page.select_option("#model", "marked")
+    pick(page, png(), MARKUP.format("name"))
+    expect(page.locator("#measure")).to_have_text("Share of time")
+    assert sorted(page.locator("#classes .label").all_inner_texts()) == list(
+        server.model("marked").checkpoint.labels
+    )
+    expect(page.locator("#curl")).to_contain_text(MARKUP.format("name"))
+    expect(page.locator("img[src=x]")).to_have_count(0)
+    assert page.evaluate("document.documentElement.scrollWidth") == 320
+
+
+def test_a_bad_file_replaces_the_answer_with_its_cause(page, expect, server):
+    page.goto(server.url)
+    pick(page, encode(picture(), "TIFF"))
+    expect(page.locator("#classes li")).to_have_count(5)
+    expect(page.locator("#no-preview")).to_be_visible()
+    pick(page, b"not a photo")
+    expect(page.get_by_role("alert")).to_contain_text("not an image")
+    expect(page.locator("#classes li")).to_have_count(0)
+
+
+def test_a_model_for_tensors_shows_its_layers_and_no_answer(page, expect, server):
+    page.goto(server.url)
+    pick(page, png())
+    expect(page.locator("#classes li")).to_have_count(5)
+    page.select_option("#model", "pair")
+    expect(page.locator("#verdict")).to_contain_text("does not classify photos")
+    expect(page.locator("#steps .layer")).to_have_count(2)
+    expect(page.locator("#heat")).to_be_hidden()
+
+
+def test_the_page_waits_for_a_model_and_recovers_from_a_lost_server(page, expect, server):
+    page.route("**/v1/models", lambda route: route.fulfill(json={"models": []}))
+    page.goto(server.url)
+    expect(page.locator("#status")).to_have_text("Waiting for a model to load…")
+    page.route("**/v1/models", lambda route: route.abort())
+    expect(page.get_by_role("alert")).to_have_text("the server cannot be reached")
+    page.unroute("**/v1/models")
+    page.click("#retry")
+    expect(page.locator("#status")).to_have_text("Ready on cpu")
+
+
+def test_a_slow_answer_shows_as_busy_and_never_overwrites_a_newer_one(page, expect, server, library):
+    held = []
+    page.route("**/predict*", lambda route: route.continue_() if held else held.append(route))
+    page.goto(server.url)
+    with page.expect_request("**/predict*"):
+        pick(page, png(0))
+    expect(page.locator("#stage")).to_have_class("busy")
+    with page.expect_event("requestfailed"):
+        pick(page, png(1))
+    expect(page.locator("#classes li")).to_have_text(shown(*library.predict(png(1))))
+    expect(page.get_by_role("alert")).to_be_hidden()
+
+
+@pytest.mark.usefixtures("gpu")
+def test_on_a_gpu_the_rows_are_the_traced_launches(page, expect, tiny):
+    with ServerThread(tiny, device="cuda", max_batch_size=1, no_tune=True) as server:
+        page.goto(server.url)
+        pick(page, png())
+        expect(page.locator("#measure")).to_have_text("Share of time")
+        steps = server.post("/v1/models/tiny/trace", content=png()).json()["steps"]
+    expect(page.locator("summary > :nth-child(2)")).to_have_text([step["kernel"] for step in steps])
