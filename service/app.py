@@ -5,6 +5,7 @@ from typing import NoReturn
 
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
+from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
 
 from convserve.service.errors import Refusal, describe_invalid
@@ -12,6 +13,7 @@ from convserve.service.gateway import PROBES, Gateway
 from convserve.service.registry import Registry
 from convserve.service.routes import health, models, page, predict, protocol, repository
 from convserve.service.schemas import Error
+from convserve.service.shortcut import Shortcut
 
 
 def create_app(registry: Registry) -> FastAPI:
@@ -23,15 +25,12 @@ def create_app(registry: Registry) -> FastAPI:
         responses={"4XX": {"model": Error}, "5XX": {"model": Error}},
     )
     app.state.registry = registry
-    for topic in (
-        predict,
-        health,
-        protocol,
-        models,
-        repository,
-        page,
-    ):  # matched in turn, so the busiest first
+    for topic in (predict, models, health, protocol, repository, page):
         app.include_router(topic.router)
+    (busiest,) = (
+        route for route in predict.router.routes if isinstance(route, APIRoute) and route.name == "predict"
+    )
+    app.add_middleware(Shortcut, route=busiest)
     app.add_middleware(Gateway, registry=registry)
 
     # FastAPI's own errors go on to the gateway, which gives all of them one shape.

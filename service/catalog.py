@@ -30,7 +30,7 @@ class Catalog:
         if self._folder and self._folder.is_dir():
             for path in sorted(self._folder.iterdir()):
                 name = default_name(str(path))
-                is_model = path.is_dir() or name != path.name  # a model file's name loses its suffix
+                is_model = path.is_dir() or path.suffix.lower() == ".onnx"
                 inside = path.resolve().is_relative_to(self._folder.resolve())
                 if is_model and inside and not path.name.startswith(".") and name not in _UNREACHABLE:
                     found[name] = str(path)

@@ -22,6 +22,11 @@ class Refusal(Exception):
         self.headers = {"Retry-After": "1"} if status == 503 else headers
 
 
+class Overloaded(Refusal):
+    def __init__(self, message: str) -> None:
+        super().__init__(503, message)
+
+
 _STATUSES: dict[type[Exception], int] = {  # the first match counts
     ImageTooLarge: 413,
     InputError: 400,

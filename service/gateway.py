@@ -12,7 +12,8 @@ from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from convserve.service.errors import Refusal, as_refusal
+from convserve.service.errors import Overloaded, Refusal, as_refusal
+from convserve.service.limits import Pacer
 from convserve.service.registry import Registry
 
 log = logging.getLogger(__name__)
@@ -30,6 +31,7 @@ class Gateway:
     def __init__(self, app: ASGIApp, registry: Registry) -> None:
         self._app = app
         self._registry = registry
+        self._pacer = Pacer()
         key = registry.settings.api_key
         self._key_digest = hashlib.sha256(key.encode()).digest() if key else None
 
@@ -58,6 +60,8 @@ class Gateway:
         except Exception as error:
             if status:
                 raise
+            if isinstance(error, Overloaded):
+                await self._pacer.wait()
             complaint = await _reply_with(error, request_id, scope, receive, stamp_and_send)
         self._record(scope, status, monotonic() - began, request_id, complaint)
 

@@ -1,6 +1,7 @@
 """The server process: live at once, ready after warm-up, and drained before it exits."""
 
 import asyncio
+import gc
 import ipaddress
 import logging
 import math
@@ -16,6 +17,7 @@ import uvicorn
 from convserve.engine.cores import available_cores
 from convserve.engine.errors import DeviceError, ModelError
 from convserve.service.app import create_app
+from convserve.service.connection import Connection
 from convserve.service.logs import configure_logs
 from convserve.service.registry import Registry
 from convserve.service.settings import Settings, SettingsError
@@ -30,6 +32,7 @@ _LAST_CALL_SECONDS = 0.25
 def run(settings: Settings) -> int:
     configure_logs(settings.log_format, settings.log_level)
     server = Server(settings)
+    gc.freeze()  # or each full collection would stall the event loop to look through every imported module
     server.run([server.listener])
     if server.abandoned_work:
         os._exit(server.status)  # the interpreter would wait for a download, a tuning run or a hung thread
@@ -50,7 +53,7 @@ class Server(uvicorn.Server):
         config = uvicorn.Config(
             create_app(self.registry),
             loop="asyncio",
-            http="httptools",
+            http=Connection,
             ws="none",
             lifespan="off",
             log_config=None,

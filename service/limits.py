@@ -1,9 +1,11 @@
-"""Bounds on what all requests together may hold."""
+"""Bounds on what all requests together may take."""
 
+import asyncio
 import threading
 from collections import Counter
 from collections.abc import Iterator, Sized
 from contextlib import contextmanager
+from time import monotonic
 
 
 class ByteBudget:
@@ -41,3 +43,23 @@ class PixelBudget:
             with self._freed:
                 self._free += pixels
                 self._freed.notify()
+
+
+class Pacer:
+    """Spaces out the 503s of an overload. One on its own goes at once, and none waits long.
+
+    Clients that retry as soon as they are refused would otherwise keep the event loop busy refusing them,
+    at the cost of the probes and of the requests that were admitted.
+    """
+
+    INTERVAL = 0.005
+    LONGEST_WAIT = 0.8
+
+    def __init__(self) -> None:
+        self._next = 0.0
+
+    async def wait(self) -> None:
+        now = monotonic()
+        turn = min(max(self._next, now), now + self.LONGEST_WAIT)
+        self._next = turn + self.INTERVAL
+        await asyncio.sleep(turn - now)

@@ -9,8 +9,9 @@ from starlette.requests import Request
 
 from convserve.engine.devices import Options
 from convserve.engine.errors import DeviceError, ModelError
+from convserve.models.images import open_image
 from convserve.models.model import Model
-from convserve.models.sources import read_checkpoint
+from convserve.models.sources import InputSize, read_checkpoint
 from convserve.service.catalog import Catalog
 from convserve.service.errors import Refusal
 from convserve.service.limits import ByteBudget, PixelBudget
@@ -19,6 +20,8 @@ from convserve.service.served import Served
 from convserve.service.settings import MEGABYTE, Settings
 
 log = logging.getLogger(__name__)
+
+_WARM_UP_IMAGE = b"GIF89a\1\0\1\0\0\0\0,\0\0\0\0\1\0\1\0\0\2\2D\1\0;"  # one pixel
 
 
 class Registry:
@@ -146,16 +149,15 @@ class Registry:
         self.known.add(name)
         self.loading.add(name)
         try:
-            model = await asyncio.get_running_loop().run_in_executor(
-                self._loader, lambda: Model(name, read_checkpoint(source, settings.input_size), options)
+            loop = asyncio.get_running_loop()
+            model = await loop.run_in_executor(
+                self._loader, _load, name, source, settings.input_size, options
             )
             result = "success"
-        except ModelError as error:
-            raise ModelError(f"cannot load {name}: {error}") from None
         except DeviceError as error:
             if self.started:
                 self.fail(str(error))
-            raise DeviceError(f"cannot load {name}: {error}") from None
+            raise
         finally:
             self.metrics.loads.labels(name, result).inc()
             if self.started:
@@ -169,6 +171,15 @@ class Registry:
         await served.unused.wait()
         await asyncio.get_running_loop().run_in_executor(self._loader, served.close)
         self._open.discard(served)
+
+
+def _load(name: str, source: str, input_size: InputSize | None, options: Options) -> Model:
+    checkpoint = read_checkpoint(source, input_size)
+    open_image(_WARM_UP_IMAGE)  # imports the decoders, which would otherwise delay the first request
+    try:
+        return Model(name, checkpoint, options)
+    except (ModelError, DeviceError) as error:
+        raise type(error)(f"cannot load {source}: {error}") from None
 
 
 def registry_of(request: Request) -> Registry:

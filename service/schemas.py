@@ -13,6 +13,12 @@ class Error(BaseModel):
     error: str = Field(description="One sentence that names the cause.")
 
 
+class PredictQuery(BaseModel, frozen=True):
+    top_k: int | None = Field(default=None, ge=1, description="5, or all the classes if there are fewer.")
+    embedding: bool = False
+    heatmap: bool = False
+
+
 class ImageResult(BaseModel):
     predictions: list[Prediction]
     embedding: list[float] | None = Field(None, description="With `embedding=true`: the pooled features.")
@@ -100,6 +106,13 @@ IMAGES_BODY: dict[str, Any] = {
 """For OpenAPI. The routes read their bodies themselves, to apply the limits and ignore Content-Type."""
 
 OR_TEXT: dict[int | str, dict[str, Any]] = {200: {"content": {"text/plain": {"schema": {"type": "string"}}}}}
+
+
+def parameters(query: type[BaseModel]) -> dict[str, Any]:
+    """For OpenAPI, from a route that reads its model's name and its query itself."""
+    fields = query.model_json_schema()["properties"]
+    name = {"name": "name", "in": "path", "required": True, "schema": {"type": "string"}}
+    return {"parameters": [name, *({"name": key, "in": "query", "schema": fields[key]} for key in fields)]}
 
 
 def json_body(model: type[BaseModel], *, required: bool = True) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from convserve.engine.cores import available_cores
 from convserve.models.model import Model
 from convserve.service.batcher import Batcher
 from convserve.service.body import declared_size, read_body
-from convserve.service.errors import Refusal
+from convserve.service.errors import Overloaded, Refusal
 from convserve.service.job import Job
 from convserve.service.limits import ByteBudget
 from convserve.service.metrics import Metrics, ModelMetrics
@@ -101,7 +101,7 @@ class Served:
 
     def _shed(self, reason: str, why: str) -> NoReturn:
         self._metrics.shed[reason].inc()
-        raise Refusal(503, f"{self.model.name} is overloaded: {why}")
+        raise Overloaded(f"{self.model.name} is overloaded: {why}")
 
     async def _run(self, job: Job[Any], body: bytes, request: Request, arrived: float) -> None:
         job.timeout = self._settings.timeout

@@ -55,6 +55,12 @@ def _folder(text: str) -> Path:
     return Path(text)
 
 
+def _text(text: str) -> str:
+    if not text.strip():  # an unset shell variable must not switch the key off, or listen everywhere
+        raise ValueError("some text")
+    return text.strip()
+
+
 _count, _seconds = _number(int, 1), _number(float, 0.001)
 
 
@@ -67,7 +73,7 @@ class Settings:
     models: Sequence[str] = ()
     """Each `MODEL` or `NAME=MODEL`."""
 
-    host: str = _option("127.0.0.1", str, "HOST", "the address to listen on; 0.0.0.0 for all")
+    host: str = _option("127.0.0.1", _text, "HOST", "the address to listen on; 0.0.0.0 for all")
     port: int = _option(8000, _number(int, 0, 65535), "PORT", "0 takes a free one")
 
     device: str = _option("auto", str, "DEVICE", "auto, cpu, cuda or cuda:N")
@@ -91,7 +97,7 @@ class Settings:
     grace: float = _option(2, _number(float, 0), "SECONDS", "how long to go on accepting after SIGTERM")
     hang_timeout: float = _option(120, _seconds, "SECONDS", "one batch or image that fails liveness")
 
-    api_key: str | None = _option(None, str, "KEY", "require `Authorization: Bearer KEY`")
+    api_key: str | None = _option(None, _text, "KEY", "require `Authorization: Bearer KEY`")
     allow_load: bool = _option(False, switch, None, "let clients load, reload and unload models")
     model_dir: Path | None = _option(None, _folder, "FOLDER", "where clients may load models from")  # noqa: RUF009
 

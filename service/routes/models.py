@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, Query, Request
 from fastapi.responses import PlainTextResponse
 
+from convserve.engine.cuda.report import PlanReport
 from convserve.engine.errors import InputError
 from convserve.engine.summary import Summary
 from convserve.models.model import Model
@@ -38,7 +39,7 @@ async def summary(request: Request, name: str, batch_size: BatchSize = 1, format
     return PlainTextResponse(f"{report}\n") if format == "text" else report
 
 
-@router.get("/{name}/plan", response_model=None, responses=OR_TEXT)
+@router.get("/{name}/plan", response_model=PlanReport, responses=OR_TEXT)
 async def plan(request: Request, name: str, batch_size: BatchSize = 1, format: Format = "json") -> object:
     """The fused launches that run on this GPU, or, from a server on the CPU, that would run on one."""
     with registry_of(request).get(name) as served:

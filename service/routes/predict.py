@@ -1,32 +1,33 @@
 """Images in: classes, embeddings and heat maps out, or a trace."""
 
-from typing import Annotated, Any, Literal
+from functools import lru_cache
+from typing import Any, Literal
 
 import orjson
-from fastapi import APIRouter, Query, Request, Response
+from fastapi import APIRouter, Request, Response
+from pydantic import ValidationError
+from starlette.datastructures import QueryParams
 
 from convserve.models.model import Result
 from convserve.models.trace import Trace
+from convserve.service.errors import Refusal, describe_invalid
 from convserve.service.image_jobs import Classification, Tracing
 from convserve.service.registry import registry_of
-from convserve.service.schemas import IMAGES_BODY, ChromeTrace, PredictReply
+from convserve.service.schemas import IMAGES_BODY, ChromeTrace, PredictQuery, PredictReply, parameters
 
 router = APIRouter(prefix="/v1/models/{name}", tags=["Images"])
 
 
-@router.post("/predict", response_model=PredictReply, openapi_extra=IMAGES_BODY)
-async def predict(
-    request: Request,
-    name: str,
-    top_k: Annotated[int | None, Query(ge=1, description="5, or all the classes if there are fewer.")] = None,
-    embedding: bool = False,
-    heatmap: bool = False,
-) -> Response:
+@router.post("/predict", response_model=PredictReply, openapi_extra=IMAGES_BODY | parameters(PredictQuery))
+async def predict(request: Request) -> Response:
     """The most probable classes of each image."""
-    registry = registry_of(request)
+    registry, name = registry_of(request), request.path_params["name"]
+    query = _read_query(request.scope["query_string"])
     with registry.get(name) as served:
-        top_k = top_k or min(5, served.model.classes)
-        job = Classification(served.model, registry.settings, registry.pixels, top_k, embedding, heatmap)
+        top_k = query.top_k or min(5, served.model.classes)
+        job = Classification(
+            served.model, registry.settings, registry.pixels, top_k, query.embedding, query.heatmap
+        )
         await served.complete(job, request)
     return _json(
         {
@@ -49,6 +50,14 @@ async def trace(request: Request, name: str, format: Literal["json", "chrome"] =
         job = Tracing(served.model, registry.settings, registry.pixels)
         await served.complete(job, request)
     return _json(job.results[0].chrome() if format == "chrome" else job.results[0])
+
+
+@lru_cache(64)
+def _read_query(text: bytes) -> PredictQuery:
+    try:
+        return PredictQuery.model_validate(dict(QueryParams(text)))
+    except ValidationError as error:
+        raise Refusal(400, describe_invalid(error.errors())) from None
 
 
 def _asked_for(job: Classification, result: Result) -> dict[str, Any]:

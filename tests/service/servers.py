@@ -1,0 +1,211 @@
+"""Real servers on a loopback port: in a thread, where a test can reach into them, or as a process."""
+
+import io
+import os
+import re
+import socket
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import httpx
+import numpy as np
+from PIL import Image
+from prometheus_client.parser import text_string_to_metric_families
+
+from convserve.service.lifecycle import Server
+from convserve.service.settings import Settings
+
+ROOT = Path(__file__).parents[2]
+PATIENCE = 60
+"""Seconds. Only a failing test waits this long."""
+
+
+def picture(seed=0, size=(48, 40)):
+    """Coarse blocks of colour, on which the tiny models' answers differ clearly from seed to seed."""
+    blocks = np.random.default_rng(seed).integers(0, 256, (4, 4, 3), np.uint8)
+    return Image.fromarray(blocks).resize(size, Image.Resampling.NEAREST)
+
+
+def encode(image, format="PNG", **options):
+    file = io.BytesIO()
+    image.save(file, format, **options)
+    return file.getvalue()
+
+
+def png(seed=0):
+    return encode(picture(seed))
+
+
+def scores(result):
+    """By class, from a result that lists them all."""
+    return [entry["score"] for entry in sorted(result["predictions"], key=lambda entry: entry["index"])]
+
+
+def refusal(reply, status):
+    """The sentence of an error reply."""
+    assert reply.status_code == status, reply.text
+    assert reply.json().keys() == {"error"}
+    return reply.json()["error"]
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not (outcome := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.01)
+    return outcome
+
+
+class Connected:
+    """What a client can do with a server."""
+
+    def connect(self, url):
+        self.url = url
+        self.port = int(url.rpartition(":")[2])
+        limits = httpx.Limits(max_connections=None)
+        self.http = httpx.Client(base_url=url, timeout=PATIENCE, trust_env=False, verify=False, limits=limits)
+        self.get, self.post = self.http.get, self.http.post
+        self.background = ThreadPoolExecutor(64)
+
+    def disconnect(self):
+        self.background.shutdown()
+        self.http.close()
+
+    def predict(self, body, model="tiny", headers=None, **params):
+        return self.post(f"/v1/models/{model}/predict", content=body, params=params, headers=headers)
+
+    def predict_later(self, body, model="tiny", **params):
+        return self.background.submit(self.predict, body, model, **params)
+
+    def probe(self, which):
+        return self.get(f"/v2/health/{which}").status_code
+
+    def metric(self, name, **labels):
+        """The sum of the series that have these labels."""
+        families = text_string_to_metric_families(self.get("/metrics").text)
+        samples = [sample for family in families for sample in family.samples]
+        values = [s.value for s in samples if s.name == name and labels.items() <= s.labels.items()]
+        return sum(values)
+
+    def wait_for_queue(self, depth):
+        wait_until(lambda: self.metric("convserve_queue_depth") == depth)
+
+    def begin_request(self, path, length, body=b"", headers=""):
+        """A bare socket, for a client that sends less than it promised or leaves early."""
+        connection = socket.create_connection(("127.0.0.1", self.port), PATIENCE)
+        head = f"POST {path} HTTP/1.1\r\nHost: test\r\nContent-Length: {length}\r\n{headers}\r\n"
+        connection.sendall(head.encode() + body)
+        return connection
+
+
+class ServerThread(Connected):
+    def __init__(self, *models, wait=True, **options):
+        self.server = Server(
+            Settings([str(model) for model in models], **{"port": 0, "device": "cpu", **options})
+        )
+        self.registry = self.server.registry
+        self.gates = []
+        self._thread = threading.Thread(target=self.server.run, args=([self.server.listener],), daemon=True)
+        self._thread.start()
+        self.connect(self.server.url)
+        if wait:
+            wait_until(lambda: self.registry.started or not self._thread.is_alive())
+            assert self.registry.started
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        for gate in self.gates:
+            gate.open()
+        self.disconnect()
+        self.server.should_exit = True
+        self._thread.join(PATIENCE)
+
+    def model(self, name="tiny"):
+        return self.registry.serving[name].model
+
+    def gate(self, name="tiny", method="run_pictures"):
+        self.gates.append(Gate(self.model(name).backend, method))
+        return self.gates[-1]
+
+    def occupy(self, name="tiny"):
+        """Keeps the model's lane busy with one request until the gate is opened."""
+        gate = self.gate(name)
+        gate.first = self.predict_later(png(), name)
+        wait_until(lambda: gate.calls)
+        return gate
+
+
+class Gate:
+    """Holds up the calls of a method until it is opened, and notes their first arguments."""
+
+    def __init__(self, owner, method):
+        self.calls = []
+        self._opened = threading.Event()
+        self.open = self._opened.set
+        original = getattr(owner, method)
+
+        def gated(first, *others):
+            self.calls.append(first)
+            assert self._opened.wait(PATIENCE)
+            return original(first, *others)
+
+        setattr(owner, method, gated)
+
+    @property
+    def batch_sizes(self):
+        return [len(batch) for batch in self.calls]
+
+
+class ServerProcess(Connected):
+    """`convserve serve ARGUMENTS`, started by `python LAUNCHER`. Its output goes to `folder`."""
+
+    def __init__(self, folder, *arguments, launcher=("-m", "convserve"), environment=None, wait=True):
+        self._log = folder / f"server-{time.monotonic_ns()}.log"
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith("CONVSERVE_")}
+        with self._log.open("wb") as log:
+            self.process = subprocess.Popen(
+                [sys.executable, *map(str, launcher), "serve", *map(str, arguments)],
+                cwd=ROOT,
+                env={**inherited, "CONVSERVE_PORT": "0", "CONVSERVE_DEVICE": "cpu", **(environment or {})},
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+        self._wait = wait
+
+    def __enter__(self):
+        try:
+            self.connect(self.wait_for_log(r"listening on (http://[\d.:]+)")[1])
+            if self._wait:
+                self.wait_for_log("ready on")
+        except BaseException:
+            self.process.kill()
+            raise
+        return self
+
+    def __exit__(self, *exception):
+        self.process.kill()
+        self.process.wait()
+        self.disconnect()
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def wait_for_log(self, pattern):
+        wait_until(lambda: re.search(pattern, self.log) or self.process.poll() is not None)
+        match = re.search(pattern, self.log)
+        assert match, self.log
+        return match
+
+    def exit_status(self):
+        try:
+            return self.process.wait(PATIENCE)
+        finally:
+            self.process.kill()

@@ -1,0 +1,148 @@
+"""The server on a GPU, which is emulated where there is none."""
+
+import json
+
+import numpy as np
+import pytest
+
+from convserve.models.images import open_image
+from tests.service.servers import (
+    ServerProcess,
+    ServerThread,
+    encode,
+    picture,
+    png,
+    refusal,
+    scores,
+    wait_until,
+)
+
+OPTIONS = "--no-tune", "--max-batch-size", 1
+
+
+def assert_close(found, wanted):
+    assert np.linalg.norm(np.subtract(found, wanted)) <= 5e-3 * np.linalg.norm(wanted)
+
+
+def logs(probabilities):
+    """The logits, less their mean."""
+    return np.log(probabilities) - np.log(probabilities).mean()
+
+
+def test_predictions_tensors_and_traces_pass_through_the_kernels(tiny, library, gpu):
+    files = [png(1), encode(picture(2, size=(33, 70)), "JPEG"), png(3)]
+    tensor = np.random.default_rng(0).normal(size=(3, 32, 32)).astype(np.float32)[None]
+    entry = {"name": "input", "datatype": "FP32", "shape": tensor.shape, "data": tensor.tolist()}
+    with ServerThread(tiny, device="cuda", no_tune=True, max_batch_size=1) as server:
+        assert server.get("/v1/models/tiny").json()["device"] == "cuda:0"
+        assert server.metric("convserve_gpu_memory_bytes", model="tiny") > 0
+        replies = [server.predict_later(file, top_k=10, embedding=True) for file in files]
+        steps = server.post("/v1/models/tiny/trace", content=png()).json()["steps"]
+        logits = server.post("/v2/models/tiny/infer", json={"inputs": [entry]}).json()["outputs"][0]["data"]
+        launches = server.get("/v1/models/tiny/plan").json()["launches"]
+        results = [reply.result().json()["results"][0] for reply in replies]
+
+    for file, result in zip(files, results, strict=True):
+        (wanted,) = library.classify([library.prepare(open_image(file))], top_k=10, embedding=True)
+        by_class = sorted(wanted.predictions, key=lambda prediction: prediction.index)
+        assert_close(logs(scores(result)), logs([prediction.score for prediction in by_class]))
+        assert_close(result["embedding"], wanted.embedding)
+    assert_close(logits, library.run({"input": tensor})["logits"][0])
+    assert [step["kernel"] for step in steps] == [launch["kernel"] for launch in launches]
+
+
+class Emulated(ServerProcess):
+    """A server process on emulated GPUs, whose faults a test switches from outside."""
+
+    def __init__(self, folder, *arguments, sms="90", device="cuda"):
+        self._faults = folder / "faults.json"
+        launcher = "-m", "tests.emulator", "--sm", sms, "--faults", self._faults, "-m", "convserve"
+        super().__init__(folder, *arguments, *OPTIONS, "--device", device, launcher=launcher)
+
+    def inject(self, **faults):
+        draft = self._faults.with_suffix(".draft")
+        draft.write_text(json.dumps(faults))
+        draft.replace(self._faults)
+
+
+@pytest.mark.system
+def test_a_sticky_error_fails_the_waiting_requests_and_liveness(tiny, tmp_path):
+    with Emulated(tmp_path, tiny) as server:
+        assert server.predict(png()).status_code == 200
+        server.inject(hang=True)
+        waiting = [server.predict_later(png()) for _ in range(5)]
+        server.wait_for_queue(3)  # and one in each lane
+        server.inject(illegal_address=True)
+        for reply in waiting:
+            assert "needs a restart" in refusal(reply.result(), 503)
+        server.inject()
+        assert (server.probe("live"), server.probe("ready")) == (503, 503)
+        assert server.predict(png()).status_code == 503
+        server.process.terminate()
+        assert server.exit_status() == 1
+
+
+@pytest.mark.system
+def test_a_hung_gpu_fails_the_waiting_requests_and_liveness(tiny, tmp_path):
+    with Emulated(tmp_path, tiny, "--hang-timeout", 2) as server:
+        server.inject(hang=True)
+        waiting = [server.predict_later(png()) for _ in range(4)]
+        assert server.probe("live") == 200
+        for reply in waiting:
+            assert "hung" in refusal(reply.result(), 503)
+        assert server.probe("live") == 503
+        server.process.terminate()
+        assert server.exit_status() == 1
+
+
+@pytest.mark.system
+def test_running_out_of_gpu_memory_fails_only_that_load(tiny, tmp_path):
+    with Emulated(tmp_path, tiny, "--allow-load", "--grace", 0) as server:
+        before, memory = server.predict(png()).json()["results"], server.metric("convserve_gpu_memory_bytes")
+        server.inject(out_of_memory=True)
+        assert "memory" in refusal(server.post("/v2/repository/models/tiny/load"), 400)
+        assert (server.probe("live"), server.probe("ready")) == (200, 200)
+        assert server.predict(png()).json()["results"] == before
+        server.inject()
+        reload = server.background.submit(server.post, "/v2/repository/models/tiny/load")
+        wait_until(lambda: server.predict(png()).json()["results"] != before or reload.done())
+        assert reload.result().status_code == 200
+        assert server.predict(png()).json()["results"] == before
+        assert server.metric("convserve_gpu_memory_bytes") == memory
+        server.process.terminate()
+        assert server.exit_status() == 0
+
+
+@pytest.mark.system
+def test_the_device_option_picks_the_gpu_for_every_thread(tiny, library, tmp_path):
+    with Emulated(tmp_path, tiny, "--grace", 0, sms="75,90", device="cuda:1") as server:
+        assert server.get("/v1/models/tiny").json()["device"] == "cuda:1"
+        assert server.get("/v1/models/tiny/plan").json()["arch"] == "sm_90"
+        replies = [server.predict_later(png(seed)) for seed in range(4)]
+        for seed, reply in enumerate(replies):
+            assert (
+                reply.result().json()["results"][0]["predictions"][0]["index"]
+                == library.predict([png(seed)])[0][0].index
+            )
+        server.process.terminate()
+        assert server.exit_status() == 0  # the emulator fails a process that has mixed up its devices
+
+
+@pytest.mark.system
+def test_a_missing_gpu_is_never_replaced_by_the_cpu(tiny, tmp_path):
+    server = Emulated(tmp_path, tiny, "--log-level", "warning", device="cuda:1")
+    assert server.exit_status() == 1
+    (line,) = server.log.splitlines()
+    assert "this machine has 1 GPU" in line
+
+
+def test_reloads_give_back_all_their_gpu_memory(tiny, emulator):
+    idle = emulator.memory_in_use()
+    with ServerThread(
+        tiny, device="cuda", no_tune=True, no_check=True, max_batch_size=1, allow_load=True
+    ) as server:
+        loaded = emulator.memory_in_use()
+        assert server.post("/v2/repository/models/tiny/load").status_code == 200
+        assert emulator.memory_in_use() == loaded > idle
+        assert server.post("/v2/repository/models/tiny/unload").status_code == 200
+        assert emulator.memory_in_use() == idle
