@@ -60,8 +60,8 @@ class _Writer:
         self._target.node.append(helper.make_node(op_type, inputs, [name], name, **attributes))
         return name
 
-    def floats(self, values: ArrayLike | None) -> str:
-        return "" if values is None else self._constant(values, np.float32)
+    def floats(self, values: ArrayLike) -> str:
+        return self._constant(values, np.float32)
 
     def ints(self, values: ArrayLike) -> str:
         return self._constant(values, np.int64)
@@ -91,9 +91,14 @@ def _conv(write: _Writer, op: ops.Conv, x: str) -> str:
 
 
 def _conv_transpose(write: _Writer, op: ops.ConvTranspose, x: str) -> str:
-    weights = map(write.floats, op.parameters)
-    geometry = _geometry(op.window)
-    return write("ConvTranspose", x, *weights, group=op.groups, output_padding=op.output_padding, **geometry)
+    # onnxruntime limits output padding, which restores what padding cut off and then adds only the bias.
+    cut = np.subtract(op.window.padding[2:], op.output_padding)
+    geometry = _geometry(op.window) | {"pads": (*op.window.padding[:2], *np.maximum(cut, 0).tolist())}
+    if cut.min() >= 0:
+        return write("ConvTranspose", x, *map(write.floats, op.parameters), group=op.groups, **geometry)
+    y = write("ConvTranspose", x, write.floats(op.weight), group=op.groups, **geometry)
+    y = write("Pad", y, write.ints([0] * 6 + np.maximum(-cut, 0).tolist()))
+    return y if op.bias is None else write("Add", y, write.floats(op.bias[:, None, None]))
 
 
 def _linear(write: _Writer, op: ops.Linear, x: str) -> str:
