@@ -1,7 +1,6 @@
 """Runs one candidate on the GPU, on noise: does it spill, is it right, and how long does it take?"""
 
 from collections.abc import Sequence
-from itertools import pairwise
 
 import numpy as np
 
@@ -20,10 +19,12 @@ TOLERANCE = 1e-2
 LAUNCHES_PER_GRAPH = 8
 """Timed together, so that what is measured is what a launch costs inside a graph."""
 REPLAYS = 2
+JURY = 5
+"""How many of a node's likeliest kernels vote on its right answer."""
 
 
 class Testbed:
-    """A candidate is right if it agrees with its nodes run one by one, each by a launch that another confirms."""
+    """A candidate is right if it agrees with its nodes run one by one, each by a launch that most others confirm."""
 
     def __init__(self, gpu: Gpu, problems: Sequence[Problem]) -> None:
         self._gpu = gpu
@@ -53,12 +54,14 @@ class Testbed:
         return min(stream.time(graph, REPLAYS)) / LAUNCHES_PER_GRAPH
 
     def _reference(self, problem: Problem) -> Launch:
-        """If no two candidates agree, this cannot tell which is right, and the check against the CPU decides."""
+        """Without a majority this cannot tell which is right, and the check against the CPU decides."""
         if problem not in self._references:
-            by_kernel = {launch.kernel: launch for launch in reversed(problem.estimates)}
-            candidates = [launch for launch in problem.estimates if by_kernel[launch.kernel] is launch]
-            confirmed = (a for a, b in pairwise(candidates) if self._agrees(problem, b, [a]))
-            self._references[problem] = next(confirmed, candidates[0])
+            kernels = list(dict.fromkeys(launch.kernel for launch in problem.estimates))[:JURY]
+            jury = [next(launch for launch in problem.estimates if launch.kernel == k) for k in kernels]
+            confirmed = (
+                a for a in jury if 2 * sum(a is b or self._agrees(problem, b, [a]) for b in jury) > len(jury)
+            )
+            self._references[problem] = next(confirmed, jury[0])
         return self._references[problem]
 
     def _agrees(self, problem: Problem, launch: Launch, references: Sequence[Launch]) -> bool:

@@ -47,8 +47,13 @@ def reproduces(crop: Crop, height: int, width: int) -> bool:
         crop.filter in _FILTERS
         and all(0 <= crop.corner[axis] <= crop.resized[axis] - crop.size[axis] for axis in (0, 1))
         and max(height, width) <= MAX_SIDE
-        and height <= 100 * width  # Pillow swaps its two passes for anything taller
+        and not _may_start_vertically(height, width, *crop.resized)
     )
+
+
+def _may_start_vertically(height: int, width: int, new_height: int, new_width: int) -> bool:
+    """The order of the passes changes the rounding, and Pillow 12 and 13 swap them for different tall images."""
+    return height > new_height and (height > 100 * width or height - new_height > 2 * (width - new_width))
 
 
 @dataclass(frozen=True)

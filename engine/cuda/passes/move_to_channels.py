@@ -18,6 +18,8 @@ def _move(node: Node, rewriter: Rewriter) -> Value | None:
     rank = len(x.shape)
 
     def on_channels(op: Op, axis: int) -> Value:
+        if axis == 1:
+            return rewriter.emit(op, x, layers=node.layers)
         order = (0, axis, *(other for other in range(1, rank) if other != axis))
         y = rewriter.emit(op, rewriter.emit(Transpose(order), x), layers=node.layers)
         return rewriter.emit(Transpose(tuple(map(order.index, range(rank)))), y)

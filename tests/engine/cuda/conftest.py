@@ -1,0 +1,18 @@
+import pytest
+
+from tests.conftest import GPUS
+
+
+@pytest.fixture(
+    params=[0, *(pytest.param(i, marks=pytest.mark.matrix) for i in range(1, GPUS))], ids="gpu{}".format
+)
+def device(request, gpu):
+    """The first GPU's index, and in the matrix tier every other's."""
+    return request.param
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch, gpu):
+    """An empty cache of timings. Compiled kernels stay where they are."""
+    monkeypatch.setattr("convserve.engine.cuda.cache._root", lambda: tmp_path)
+    return tmp_path / "timings"

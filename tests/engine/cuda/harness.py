@@ -1,0 +1,112 @@
+"""Runs each candidate launch for a small graph, and compares the results with the float64 reference."""
+
+from contextlib import closing
+
+import numpy as np
+
+from convserve.engine.cuda import layout
+from convserve.engine.cuda.launch import Job, Scratch
+from convserve.engine.cuda.ops import View
+from convserve.engine.cuda.passes import fuse
+from convserve.engine.cuda.problems import find_problems
+from tests.engine.cuda.reference import evaluate
+
+TOLERANCE = 5e-3
+"""For each element, of its own size plus the tensor's typical size. One fp16 rounding is 5e-4 of the former."""
+
+
+def assert_close(actual, expected, what=""):
+    assert actual.shape == expected.shape
+    allowed = TOLERANCE * (np.abs(expected) + np.sqrt(np.mean(expected**2)))
+    wrong = np.argwhere(~(np.abs(actual - expected) <= allowed))  # NaN is wrong
+    first = tuple(wrong[0]) if len(wrong) else None
+    assert first is None, f"{what}: {len(wrong)} wrong, first {first}: {actual[first]}, not {expected[first]}"
+
+
+def random_inputs(graph, batch_size, seed=1):
+    """Exact in fp16."""
+    random = np.random.default_rng(seed)
+    return {
+        value.name: random.normal(size=(batch_size, *value.shape[1:])).astype(np.float16).astype(np.float32)
+        for value in graph.inputs
+    }
+
+
+def open_gpu(index):
+    from convserve.engine.cuda.runtime import Gpu
+
+    return closing(Gpu(index))
+
+
+def check_candidates(index, graph, kernel=None, batch_size=2, normalization=None, inputs=None):
+    """Checks every candidate that uses `kernel` (by default, any), and returns them."""
+    if normalization:
+        ((name, (_, channels, *size)),) = ((value.name, value.shape) for value in graph.inputs)
+        sent = {name: np.random.default_rng(1).integers(0, 256, (batch_size, *size, channels), np.uint8)}
+        inputs = {name: ((sent[name] / 255 - normalization.mean) / normalization.std).transpose(0, 3, 1, 2)}
+    else:
+        sent = inputs = inputs or random_inputs(graph, batch_size)
+    expected = evaluate(graph, inputs)
+
+    with open_gpu(index) as gpu:
+        runner = Runner(gpu, graph, Job(gpu.target, batch_size, normalization), sent)
+        candidates = [
+            (problem, launch)
+            for problem in runner.problems
+            for launch in problem.estimates
+            if kernel in (None, launch.kernel.name)
+        ]
+        assert candidates, f"nothing uses {kernel}"
+        with gpu.compiling(launch.kernel for _, launch in candidates):
+            for problem, launch in candidates:
+                for name, actual in runner.run(problem, launch).items():
+                    assert_close(actual, expected[name], f"{launch.label}, {name}")
+    return [launch for _, launch in candidates]
+
+
+class Runner:
+    """Gives every buffer an allocation of its own and of its exact size, so that a stray access faults."""
+
+    def __init__(self, gpu, graph, job, inputs):
+        self.gpu, self.graph, self.job, self.inputs = gpu, fuse(graph), job, inputs
+        self.problems = find_problems(self.graph, job)
+
+    def run(self, chosen, launch):
+        """The results, with `launch` for its span and each other node launched alone."""
+        launches = [
+            launch if problem is chosen else next(iter(problem.estimates))
+            for problem in self.problems
+            if problem is chosen or (len(problem.span) == 1 and problem.span[0] not in chosen.span)
+        ]
+        gpu = self.gpu
+        with gpu.active():
+            addresses = {
+                v: gpu.put(self.inputs[v.name].reshape(-1).view(np.uint8)) for v in self.graph.inputs
+            }
+
+            def locate(buffer):
+                if (node := self.graph.producers.get(buffer)) and isinstance(node.op, View):
+                    return locate(node.inputs[0])
+                if buffer not in addresses:
+                    addresses[buffer] = gpu.allocate(self._size(buffer))
+                    gpu.stream.fill(addresses[buffer], 0xFF, self._size(buffer))  # NaN, on a real GPU too
+                return addresses[buffer]
+
+            for each in launches:
+                gpu.stream.run(gpu.call(each, locate))
+            stored = {
+                name: gpu.stream.read(locate(value), self._size(value))
+                for name, value in self.graph.results.items()
+            }
+            for address in addresses.values():
+                gpu.free(address)
+        return {
+            name: layout.from_storage(data, self.graph.results[name].shape) for name, data in stored.items()
+        }
+
+    def _size(self, buffer):
+        return (
+            buffer.size
+            if isinstance(buffer, Scratch)
+            else self.job.batch_size * layout.image_bytes(buffer.shape)
+        )

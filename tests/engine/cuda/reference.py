@@ -1,0 +1,152 @@
+"""Every op in plain float64 numpy, written from its definition."""
+
+import math
+from itertools import product
+
+import numpy as np
+
+from convserve.engine import ops
+
+_erf = np.vectorize(math.erf)
+
+FUNCTIONS = {
+    "ReLU": lambda x, a, b: np.maximum(x, 0),
+    "Clip": lambda x, a, b: np.clip(x, a, b),
+    "LeakyReLU": lambda x, a, b: np.where(x < 0, a * x, x),
+    "ELU": lambda x, a, b: np.where(x < 0, a * np.expm1(x), x),
+    "Sigmoid": lambda x, a, b: 1 / (1 + np.exp(-x)),
+    "Hardsigmoid": lambda x, a, b: np.clip(a * x + b, 0, 1),
+    "Hardswish": lambda x, a, b: x * np.clip(x + 3, 0, 6) / 6,
+    "SiLU": lambda x, a, b: x / (1 + np.exp(-x)),
+    "GELU": lambda x, a, b: x * (1 + _erf(x / math.sqrt(2))) / 2,
+    "GELUTanh": lambda x, a, b: x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
+    "Tanh": lambda x, a, b: np.tanh(x),
+    "Softplus": lambda x, a, b: np.logaddexp(x, 0),
+    "Mish": lambda x, a, b: x * np.tanh(np.logaddexp(x, 0)),
+    "Erf": lambda x, a, b: _erf(x),
+    "Exp": lambda x, a, b: np.exp(x),
+    "Log": lambda x, a, b: np.log(x),
+    "Sqrt": lambda x, a, b: np.sqrt(x),
+    "Abs": lambda x, a, b: np.abs(x),
+}
+
+OPERATORS = {
+    "Add": np.add,
+    "Sub": np.subtract,
+    "Mul": np.multiply,
+    "Div": np.divide,
+    "Max": np.maximum,
+    "Min": np.minimum,
+    "Pow": np.power,
+    "PReLU": lambda x, slope: np.where(x < 0, slope * x, x),
+}
+
+
+def evaluate(graph, inputs):
+    values = {value: np.asarray(inputs[value.name], np.float64) for value in graph.inputs}
+    for node in graph.nodes:
+        values[node.output] = _apply(node.op, node.output.shape, *(values[value] for value in node.inputs))
+    return {name: values[value] for name, value in graph.results.items()}
+
+
+def _apply(op, shape, x, *others):
+    def along(axis, vector):
+        return 0 if vector is None else vector.reshape(-1, *[1] * (len(shape) - axis - 1))
+
+    match op:
+        case ops.Conv():
+            taps = _taps(x, op.window, shape, 0).reshape(op.window.taps, len(x), op.groups, -1, *shape[2:])
+            weight = op.weight.reshape(op.groups, -1, op.weight.shape[1], op.window.taps).astype(np.float64)
+            y = np.einsum("tngcyx,goct->ngoyx", taps, weight, optimize=True)
+            return y.reshape(-1, *shape[1:]) + along(1, op.bias)
+        case ops.ConvTranspose():
+            return _scatter(op, x, shape) + along(1, op.bias)
+        case ops.Linear():
+            return x @ op.weight.T + along(len(shape) - 1, op.bias)
+        case ops.BatchNorm():
+            normal = (x - along(1, op.mean)) / np.sqrt(along(1, op.variance) + op.epsilon)
+            return normal * along(1, op.scale) + along(1, op.bias)
+        case ops.LayerNorm(axis=axis):
+            normal = (x - x.mean(axis, keepdims=True)) / np.sqrt(x.var(axis, keepdims=True) + op.epsilon)
+            return normal * along(axis, op.scale) + along(axis, op.bias)
+        case ops.Activation(function, alpha, beta):
+            return FUNCTIONS[function](x, alpha, beta)
+        case ops.Arithmetic(operator, constant, constant_first):
+            operands = (
+                (x, *others) if constant is None else (constant, x) if constant_first else (x, constant)
+            )
+            return OPERATORS[operator](*operands)
+        case ops.Pool("Max", window):
+            return _taps(x, window, shape, -np.inf).max(0)
+        case ops.Pool("Avg", window):
+            counted = _taps(np.ones_like(x), window, shape, op.count_padding, overhang=0)
+            return _taps(x, window, shape, 0).sum(0) / counted.sum(0)
+        case ops.Reduce(kind, axes):
+            return (np.max if kind == "Max" else np.mean)(x, axes, keepdims=True)
+        case ops.Softmax(axis, log):
+            logs = x - np.logaddexp.reduce(x, axis, keepdims=True)
+            return logs if log else np.exp(logs)
+        case ops.Resize():
+            return _resize(op, _resize(op, x, 0), 1)
+        case ops.Reshape():
+            return x.reshape(-1, *shape[1:])
+        case ops.Transpose(order):
+            return x.transpose(order)
+        case ops.Concat(axis):
+            return np.concatenate([x, *others], axis)
+        case ops.Slice(ranges):
+            return x[np.ix_(range(len(x)), *ranges[1:])]
+        case ops.Pad(widths, mode, value):
+            return np.pad(x, widths, mode, **({"constant_values": value} if mode == "constant" else {}))
+    raise NotImplementedError(op)
+
+
+def _taps(x, window, shape, fill, overhang=None):
+    """[tap, image, channel, y, x]: what each tap sees at each position."""
+    top, left, bottom, right = window.padding
+    x = np.pad(x, [(0, 0), (0, 0), (top, bottom), (left, right)], constant_values=fill)
+    extra = [(0, 0), (0, 0), (0, window.stride[0]), (0, window.stride[1])]
+    x = np.pad(x, extra, constant_values=fill if overhang is None else overhang)
+    return np.stack([x[_under(window, tap, shape[2:])] for tap in product(*map(range, window.size))])
+
+
+def _under(window, tap, counts):
+    starts = np.multiply(tap, window.dilation)
+    return ..., *(
+        slice(a, a + (n - 1) * s + 1, s) for a, n, s in zip(starts, counts, window.stride, strict=True)
+    )
+
+
+def _scatter(op, x, shape):
+    top, left, bottom, right = op.window.padding
+    y = np.zeros((len(x), shape[1], top + shape[2] + bottom, left + shape[3] + right))
+    grouped = x.reshape(len(x), op.groups, -1, *x.shape[2:])
+    for tap in product(*map(range, op.window.size)):
+        weight = op.weight[(..., *tap)].reshape(op.groups, -1, op.weight.shape[1])
+        spread = np.einsum("ngcyx,gco->ngoyx", grouped, weight)
+        y[_under(op.window, tap, x.shape[2:])] += spread.reshape(len(x), -1, *x.shape[2:])
+    return y[..., top : top + shape[2], left : left + shape[3]]
+
+
+def _resize(op, x, axis):
+    size, resized = x.shape[2 + axis], op.size[axis]
+    scale = op.scales[axis] if op.scales else resized / size
+    lines = []
+    for i in range(resized):
+        at = {
+            "half_pixel": (i + 0.5) / scale - 0.5,
+            "pytorch_half_pixel": (i + 0.5) / scale - 0.5 if resized > 1 else 0,
+            "align_corners": i * (size - 1) / max(resized - 1, 1),
+            "asymmetric": i / scale,
+        }[op.coordinates]
+        low, share = divmod(at, 1)
+        if op.mode == "nearest":
+            share = {
+                "floor": False,
+                "ceil": share > 0,
+                "round_prefer_floor": share > 0.5,
+                "round_prefer_ceil": share >= 0.5,
+            }[op.rounding]
+        a, b = (x.take(int(low) + step, 2 + axis, mode="clip") for step in (0, 1))
+        lines.append(a * (1 - share) + b * share)
+    return np.stack(lines, 2 + axis)

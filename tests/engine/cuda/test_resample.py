@@ -1,0 +1,88 @@
+"""Resizing and cropping on the GPU gives Pillow's bytes."""
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from convserve.engine.cuda.kernels.resample import reproduces
+from convserve.engine.pictures import Crop, Picture
+from tests.engine.cuda.harness import open_gpu
+from tests.engine.cuda.networks import Network
+
+BICUBIC, BILINEAR = Image.Resampling.BICUBIC, Image.Resampling.BILINEAR
+
+
+def noise(random, height, width, channels=3):
+    """Half of it black or white, which makes the cubic filter overshoot."""
+    pixels = random.integers(-128, 384, (height, width, channels)).clip(0, 255).astype(np.uint8)
+    return Image.fromarray(pixels if channels == 3 else pixels[..., 0])
+
+
+def assert_pillows_bytes(device, images, crops, pictures=None):
+    from convserve.engine.cuda.lane import Lane
+
+    expected = np.stack(
+        [Picture.of(crop.apply(image)).pixels for image, crop in zip(images, crops, strict=True)]
+    )
+    count, height, width, channels = expected.shape
+    net = Network()
+    with open_gpu(device) as gpu, gpu.active():
+        lane = Lane(gpu, net.graph(net.input(channels, height, width)), count, pictures=True)
+        (address,) = lane.stage_pictures(pictures or list(map(Picture.of, images, crops))).values()
+        np.testing.assert_array_equal(
+            lane.stream.read(address, expected.size).reshape(expected.shape), expected
+        )
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+@pytest.mark.parametrize("kind", [BICUBIC, BILINEAR])
+def test_any_size_and_crop(device, kind, channels):
+    random = np.random.default_rng(channels)
+    sizes = [
+        (1, 1),
+        (2, 150),
+        (100, 1),
+        (20, 26),
+        (20, 300),
+        *np.exp(random.uniform(1.5, 6, (120, 2))).astype(int),
+    ]
+    images, crops = [noise(random, *size, channels) for size in sizes], []
+    for index in range(len(images)):
+        margins = random.integers(0, 30, 2) * (index > 4)
+        corner = tuple(random.integers(0, margins + 1).tolist())
+        crops.append(Crop(tuple((margins + np.array([20, 26])).tolist()), corner, (20, 26), kind))
+        accepted = [
+            (i, crop) for i, crop in zip(images, crops, strict=True) if reproduces(crop, i.height, i.width)
+        ]
+    assert len(accepted) > 70
+    assert_pillows_bytes(device, *zip(*accepted, strict=True))
+
+
+def test_a_batch_too_large_for_the_staging_buffer_goes_in_rounds(device):
+    random = np.random.default_rng(0)
+    images = [noise(random, 1500, 1800 - index) for index in range(6)]
+    assert_pillows_bytes(device, images, [Crop((8, 8), (0, 0), (8, 8), BILINEAR)] * 6)
+
+
+def test_pictures_that_pillow_cropped_mix_with_the_others(device):
+    random = np.random.default_rng(0)
+    images, crop = [noise(random, 375, 500), noise(random, 300, 200)], Crop((235, 313), (6, 44), (224, 224))
+    assert_pillows_bytes(
+        device, images, [crop] * 2, [Picture.of(images[0], crop), Picture.of(crop.apply(images[1]))]
+    )
+
+
+@pytest.mark.parametrize(
+    ("crop", "size"),
+    [
+        (Crop((32, 32), (0, 0), (32, 32), Image.Resampling.LANCZOS), (50, 50)),
+        (Crop((20, 32), (-6, 0), (32, 32)), (50, 80)),
+        (Crop((32, 32), (0, 0), (32, 32)), (300, 140)),
+        (Crop((32, 32), (0, 0), (32, 32)), (3000, 4000)),
+    ],
+    ids=["another filter", "a border", "a tall photo", "a large photo"],
+)
+def test_what_is_left_to_pillow(gpu, crop, size):
+    from convserve.engine.cuda.lane import can_stage
+
+    assert not can_stage(crop, *size, channels=3)

@@ -1,0 +1,103 @@
+"""What ptxas makes of the kernels, for every architecture."""
+
+import re
+from concurrent.futures import ThreadPoolExecutor
+from importlib.resources import files
+
+import pytest
+
+from convserve.engine import ops
+from convserve.engine.cuda.kernels import resample
+from convserve.engine.cuda.passes import fuse
+from convserve.engine.cuda.source import Kernel
+from convserve.engine.cuda.targets import TARGETS, device_target, named_target
+from convserve.engine.errors import ModelError
+from tests.engine.cuda import test_fused_kernels as fused
+from tests.engine.cuda.networks import IMAGENET, Network, mobilenet_v2, planned, resnet50, small_classifier
+from tests.engine.cuda.sass import compile_for
+
+BUCKETS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
+every_target = pytest.mark.parametrize("sm", [target.sm for target in TARGETS])
+
+
+def compile_all(kernels, sm):
+    pytest.importorskip("cupy")
+    with ThreadPoolExecutor(2) as pool:
+        return dict(zip(kernels, pool.map(lambda kernel: compile_for(kernel, sm), kernels), strict=True))
+
+
+def candidates(graph, sm, batch_size=2, normalization=IMAGENET):
+    problems = planned(fuse(graph), batch_size, sm, normalization)[1]
+    return {launch.kernel for problem in problems for launch in problem.estimates}
+
+
+@pytest.mark.matrix
+@every_target
+def test_every_kernel_compiles(sm):
+    net = Network()
+    x = net.squeeze_excite(net.depthwise(net.input(8, 4, 4), multiplier=2))
+    x = net(ops.Softmax(2), net(ops.Resize((8, 8), "linear"), net.conv(x, 8)))
+    kernels = candidates(net.graph(net(ops.Activation("Mish"), x)), sm, normalization=None)
+    kernels |= candidates(small_classifier(), sm) | {resample.kernel(3), Kernel.of("compare")}
+    # One instance of each file, and of each variant that ResNet-50 and MobileNetV2 never use.
+    kernels = {
+        (k.name, dict(k.config).get("GATED"), dict(k.config).get("MEANS")): k
+        for k in sorted(kernels, key=str)
+    }
+    sources = {
+        file.name for file in files("convserve.engine.cuda.kernels").iterdir() if file.name.endswith(".cu")
+    }
+    assert {f"{kernel.name}.cu" for kernel in compile_all(kernels.values(), sm)} == sources
+
+
+@pytest.mark.matrix
+@every_target
+def test_the_default_kernels_do_not_spill_and_their_main_loops_are_clean(sm):
+    graphs = fuse(resnet50()), fuse(mobilenet_v2())
+    plans = [
+        planned(graph, size, sm, source)[0]
+        for graph in graphs
+        for size in BUCKETS
+        for source in (IMAGENET, None)
+    ]
+    binaries = compile_all({launch.kernel for plan in plans for launch in plan.launches}, sm)
+    assert [str(kernel) for kernel, binary in binaries.items() if binary.local_bytes] == []
+    for kernel, binary in binaries.items():
+        loops = binary.main_loops()
+        assert bool(loops) == (kernel.name in ("resnet_unit", "bottleneck", "inverted_residual", "stem"))
+        opcodes = {instruction.split()[0] for loop in loops for instruction in loop}
+        if kernel.name == "depthwise":  # unrolled whole, so all of it is the main loop
+            opcodes = {instruction.split()[0] for instruction in binary.instructions()[0]}
+        assert {op for op in opcodes if re.match("LDG|STG|LD\\.|ST\\.", op) and ".128" not in op} <= {
+            "LDGDEPBAR"
+        }
+        # Division is a reciprocal between conversions, or a call.
+        assert not {op for op in opcodes if re.match("MUFU.RCP|U?I2F|CALL", op)}, kernel
+
+
+@pytest.mark.parametrize("sm", [75, 86, 90])
+def test_the_kernel_suite_runs_every_fused_candidate_of_resnet50_and_mobilenet_v2(sm):
+    def fused_kernels(graphs):
+        kernels = {
+            k for graph in graphs for source in (IMAGENET, None) for k in candidates(graph, sm, 2, source)
+        }
+        return {kernel for kernel in kernels if kernel.name in ("bottleneck", "inverted_residual", "stem")}
+
+    suite = [
+        *(fused.bottleneck(*shape) for shape in fused.RESNET_BLOCKS),
+        *(fused.inverted_residual(*shape) for shape in fused.MOBILENET_BLOCKS),
+        *(fused.stem(*shape) for shape in fused.STEMS),
+    ]
+    assert fused_kernels([resnet50(), mobilenet_v2()]) <= fused_kernels(suite)
+
+
+def test_a_card_between_the_listed_ones_keeps_its_own_limits():
+    target = device_target(87, 16, 163 * 1024)
+    assert (target.arch, target.multiprocessors, target.shared_bytes) == ("sm_87", 16, 163 * 1024)
+
+
+def test_old_and_unknown_architectures_are_refused():
+    with pytest.raises(ModelError, match=r"sm_70.*need sm_75"):
+        device_target(70, 80, 96 * 1024)
+    with pytest.raises(ModelError, match="use one of sm_75, sm_80"):
+        named_target("hopper")

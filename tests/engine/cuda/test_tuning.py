@@ -1,0 +1,156 @@
+import json
+import logging
+from itertools import count
+
+import pytest
+
+from convserve.engine.cuda.cache import TimingCache
+from convserve.engine.cuda.passes import fuse
+from convserve.engine.cuda.plan import make_plan
+from convserve.engine.cuda.tuner import schedule, tune
+from convserve.engine.devices import Options, open_backend
+from tests.engine.cuda.harness import assert_close, open_gpu, random_inputs
+from tests.engine.cuda.networks import Network, planned, small_classifier
+from tests.engine.cuda.reference import evaluate
+
+GRAPH = fuse(small_classifier())
+DEFAULT, PROBLEMS = planned(GRAPH, 2)
+FUSED_KERNELS = {"stem", "bottleneck", "inverted_residual"}
+
+
+def tuned(measure, **options):
+    return make_plan(GRAPH, PROBLEMS, tune(schedule(PROBLEMS, {}), measure, **options))
+
+
+def kernels(plan):
+    return {launch.kernel.name for launch in plan.launches}
+
+
+def test_the_fastest_candidate_wins_whatever_the_cost_model_says():
+    plan = tuned(lambda problem, launch: 1 / problem.estimates[launch] + 10 * (len(problem.span) - 1))
+    assert plan.timed
+    assert all(
+        problem.estimates[launch] == max(problem.estimates.values()) for problem, launch in plan.choices
+    )
+
+
+@pytest.mark.parametrize(("share", "fused"), [(0.99, FUSED_KERNELS), (1.01, set())])
+def test_a_fusion_is_chosen_only_if_it_beats_its_parts(share, fused):
+    plan = tuned(lambda problem, _: len(problem.span) * (share if len(problem.span) > 1 else 1))
+    assert kernels(plan) & FUSED_KERNELS == fused
+
+
+@pytest.mark.parametrize("verdict", ["spills", "wrong"])
+def test_a_bad_candidate_is_discarded_and_a_wrong_one_reported(verdict, caplog):
+    plan = tuned(lambda _, launch: verdict if launch.kernel.name == "bottleneck" else 1.0)
+    assert kernels(plan) & FUSED_KERNELS == {"stem", "inverted_residual"}
+    assert ("discarded bottleneck<" in caplog.text) == (verdict == "wrong")
+
+
+def test_a_layer_whose_every_candidate_spills_still_runs():
+    assert "global_pool" in kernels(tuned(lambda *_: "spills"))
+
+
+def test_the_budget_goes_to_each_problems_likeliest_candidate_first():
+    seconds, measured = count(), []
+    plan = tuned(lambda *choice: measured.append(choice) or 1.0, budget=len(PROBLEMS), clock=seconds.__next__)
+    assert measured == [(problem, next(iter(problem.estimates))) for problem in PROBLEMS]
+    assert plan.timed
+    assert set(plan.choices) <= set(measured)
+
+
+def test_the_cost_model_decides_if_some_problem_was_never_timed():
+    plan = tuned(lambda *_: 1.0, budget=3, clock=count().__next__)
+    assert not plan.timed
+    assert plan.launches == DEFAULT.launches
+
+
+def test_layers_of_the_same_shape_are_timed_once_and_other_batches_anew():
+    net = Network()
+    graph = fuse(net.graph(net.unit(net.unit(net.input(8, 4, 4), 8, 3), 8, 3)))
+    one, two = (planned(graph, size, normalization=None)[1] for size in (1, 2))
+    timings = tune(schedule(one, {}), lambda *_: 1.0)
+    assert (len(one), len(timings)) == (3, 2)
+    assert schedule(one, timings) == []
+    assert len({problem for problem, _ in schedule(two, timings)}) == 2
+
+
+def test_timings_are_kept_for_each_gpu_and_version_of_the_kernels(cache, monkeypatch):
+    TimingCache("H100").add({"a": {"x": 1.5}})
+    TimingCache("H100").add({"b": {"y": "wrong"}})
+    assert TimingCache("H100").read() == {"a": {"x": 1.5}, "b": {"y": "wrong"}}
+    assert TimingCache("T4").read() == {}
+    monkeypatch.setattr("convserve.engine.cuda.cache.source_digest", lambda: "edited")
+    assert TimingCache("H100").read() == {}
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [b"", b'{"a": {"x": 1.', b"\xff\xfe\xfd", b"[]", b'{"a": 1}', b'{"a": {"x": NaN}}', b'{"a": {"x": []}}'],
+)
+def test_a_damaged_cache_is_empty_and_can_be_refilled(cache, damage):
+    timings = TimingCache("H100")
+    cache.mkdir()
+    timings.path.write_bytes(damage)
+    assert timings.read() == {}
+    timings.add({"b": {"y": 2.0}})
+    assert timings.read() == {"b": {"y": 2.0}}
+
+
+def test_an_unwritable_cache_is_only_a_warning(cache, caplog):
+    cache.write_text("a file, where the folder should be")
+    TimingCache("H100").add({"a": {"x": 1.5}})
+    assert "will tune again" in caplog.text
+
+
+def small_block():
+    net = Network()
+    return net.graph(net.inverted_residual(net.input(8, 6, 6), 16, 8))
+
+
+def load(graph, tune):
+    backend = open_backend(graph, None, Options("cuda", 1, tune))
+    inputs = random_inputs(graph, 1)
+    assert_close(backend.run(inputs)["output0"], evaluate(graph, inputs)["output0"])
+    return backend.plan(1)
+
+
+def test_a_load_tunes_once_and_later_loads_use_its_timings(cache, caplog):
+    caplog.set_level(logging.INFO)
+    assert load(small_block(), tune=False).chosen_by == "cost model"
+    plan = load(small_block(), tune=True)
+    (file,) = cache.iterdir()
+    assert all(time > 0 for times in json.loads(file.read_text()).values() for time in times.values())
+    assert plan.chosen_by == "timings"
+    assert load(small_block(), tune=True) == load(small_block(), tune=False) == plan
+    assert caplog.text.count("candidate launches") == 1
+
+
+def test_a_wrong_fusion_is_found_on_the_device(cache, emulator, caplog):
+    with emulator.inject(corrupt="inverted_residual"):
+        plan = load(small_block(), tune=True)
+    assert [launch.kernel for launch in plan.launches] == [
+        "ingest",
+        "resnet_unit",
+        "depthwise",
+        "resnet_unit",
+    ]
+    assert "discarded inverted_residual<" in caplog.text
+
+
+def test_a_wrong_favourite_does_not_become_the_reference(emulator):
+    from convserve.engine.cuda.testbed import Testbed
+
+    net = Network()
+    problems = planned(fuse(net.graph(net.unit(net.input(64, 6, 6), 64))), 1, normalization=None)[1]
+    problem = problems[-1]
+    favourite = next(iter(problem.estimates))
+
+    def looks(launch):
+        return launch.grid, launch.threads, launch.shared_bytes
+
+    pattern = rf"resnet_unit grid=\({favourite.grid[0]}, .*shared={favourite.shared_bytes}$"
+    with open_gpu(0) as gpu, gpu.active(), emulator.inject(corrupt=pattern):
+        testbed = Testbed(gpu, problems)
+        wrong = [launch for launch in problem.estimates if testbed.measure(problem, launch) == "wrong"]
+    assert wrong == [launch for launch in problem.estimates if looks(launch) == looks(favourite)]
