@@ -54,7 +54,7 @@ class Batcher:
         self._can_decode, self._can_run = threading.Condition(self._lock), threading.Condition(self._lock)
         self._to_decode: deque[_Piece] = deque()
         self._to_run: deque[_Piece] = deque()
-        self._waiting: set[Job[Any]] = set()
+        self._waiting: dict[Job[Any], float] = {}  # since when, oldest first
         self._closed = False
 
         self._busy_since: dict[int, float] = {}
@@ -71,6 +71,11 @@ class Batcher:
         """The jobs of which nothing has run yet."""
         return len(self._waiting)
 
+    def longest_wait_seconds(self) -> float:
+        with self._lock:
+            now = monotonic()
+            return now - next(iter(self._waiting.values()), now)
+
     def longest_step_seconds(self) -> float:
         """How long the thread that has been at one batch or image the longest has been at it."""
         now = monotonic()
@@ -78,14 +83,14 @@ class Batcher:
 
     def submit(self, job: Job[Any], body: bytes) -> None:
         with self._lock:
-            self._waiting.add(job)
-            self._to_decode.append(_Piece(job, None, body, monotonic()))
+            now = self._waiting[job] = monotonic()
+            self._to_decode.append(_Piece(job, None, body, now))
             self._can_decode.notify()
 
     def withdraw(self, job: Job[Any]) -> None:
         """Drops whatever has not started of a job that is settled."""
         with self._lock:
-            self._waiting.discard(job)
+            self._waiting.pop(job, None)
             self._to_decode = deque(piece for piece in self._to_decode if piece.job is not job)
             self._to_run = deque(piece for piece in self._to_run if piece.job is not job)
             self._wake_decoders()
@@ -177,7 +182,8 @@ class Batcher:
                 room -= piece.rows
             else:
                 self._to_run.append(piece)
-        self._waiting.difference_update(piece.job for piece in batch)
+        for piece in batch:
+            self._waiting.pop(piece.job, None)
         return batch
 
     def _run(self, batch: list[_Piece]) -> None:

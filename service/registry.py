@@ -2,7 +2,9 @@
 
 import asyncio
 import logging
+from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
 from time import monotonic
 
 from starlette.requests import Request
@@ -15,6 +17,7 @@ from convserve.models.sources import InputSize, read_checkpoint
 from convserve.service.catalog import Catalog
 from convserve.service.errors import Refusal
 from convserve.service.limits import ByteBudget, PixelBudget
+from convserve.service.memory import release_memory
 from convserve.service.metrics import Metrics
 from convserve.service.served import Served
 from convserve.service.settings import MEGABYTE, Settings
@@ -69,7 +72,7 @@ class Registry:
 
     async def start(self) -> None:
         """Loads the start-up models in turn. None serves until all have, as traffic would distort tuning."""
-        async with self._change:
+        async with self._changing():
             loaded = [await self._open_model(name, source) for name, source in self.catalog.at_start.items()]
             self.serving.update((served.model.name, served) for served in loaded)
             self.loading.clear()
@@ -78,24 +81,19 @@ class Registry:
     async def load(self, name: str) -> None:
         """A model of that name goes on serving until the new one is warm, or for good if that fails."""
         source = await self._source(name)
-        async with self._change:
-            served = await self._open_model(name, source)
-            replaced, self.serving[name] = self.serving.get(name), served
-            if replaced:
-                await self._retire(replaced)
+        async with self._changing():
+            self.serving[name] = await self._open_model(name, source)
 
     async def unload(self, name: str) -> None:
         if name not in self.known:
             await self._source(name)
-        async with self._change:
-            if name in self.serving:
-                await self._retire(self.serving.pop(name))
+        async with self._changing():
+            if self.serving.pop(name, None):
                 log.info("unloaded %s", name)
 
     async def close(self) -> None:
         self.serving.clear()
-        for served in list(self._open):
-            await self._retire(served)
+        await self._close_replaced()
         self._loader.shutdown()
 
     @property
@@ -167,10 +165,21 @@ class Registry:
         self._open.add(served)
         return served
 
-    async def _retire(self, served: Served) -> None:
-        await served.unused.wait()
-        await asyncio.get_running_loop().run_in_executor(self._loader, served.close)
-        self._open.discard(served)
+    @asynccontextmanager
+    async def _changing(self) -> AsyncIterator[None]:
+        """One change at a time, and the next begins only when this one's memory is free again."""
+        async with self._change:
+            try:
+                yield
+            finally:
+                await self._close_replaced()
+                await asyncio.get_running_loop().run_in_executor(self._loader, release_memory)
+
+    async def _close_replaced(self) -> None:
+        for served in self._open.difference(self.serving.values()):
+            await served.unused.wait()
+            await asyncio.get_running_loop().run_in_executor(self._loader, served.close)
+            self._open.discard(served)
 
 
 def _load(name: str, source: str, input_size: InputSize | None, options: Options) -> Model:

@@ -96,6 +96,9 @@ class Served:
             raise Refusal(503, self._fault)
         if self.batcher.depth >= self._settings.max_queue:
             self._shed("queue", f"its queue of {self._settings.max_queue} requests is full")
+        # A slow model's queue would otherwise stay so long that every request expired just as its turn came.
+        if self.batcher.longest_wait_seconds() > self._settings.timeout / 2:
+            self._shed("queue", "requests in its queue have waited for half the deadline")
         if not self._bodies.has_room(self.model.name, size):
             self._shed("bytes", "its share of the bytes in flight is used up")
 

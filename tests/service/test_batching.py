@@ -1,6 +1,7 @@
 """What runs together, what fails alone, and what never runs."""
 
 import asyncio
+import time
 from types import SimpleNamespace
 
 import numpy as np
@@ -150,6 +151,17 @@ def test_a_request_past_its_deadline_gets_504_and_never_runs(tiny):
         gate.open()
         assert server.predict(png()).status_code == 200
         assert gate.batch_sizes == [1, 1]
+
+
+def test_a_queue_too_slow_for_the_deadline_admits_no_more(tiny):
+    with ServerThread(tiny, timeout=2) as server:
+        gate = server.occupy()
+        waiting = server.predict_later(png())
+        server.wait_for_queue(1)
+        time.sleep(1)
+        assert "half the deadline" in refusal(server.predict(png()), 503)
+        gate.open()
+        assert waiting.result().status_code == server.predict(png()).status_code == 200
 
 
 def test_a_v2_request_may_shorten_its_deadline_in_microseconds(tiny):

@@ -4,6 +4,7 @@ import base64
 import gzip
 import json
 import re
+import socket
 import zlib
 from dataclasses import asdict
 
@@ -13,7 +14,7 @@ from PIL import Image
 
 from convserve.models.images import open_image
 from convserve.service.schemas import PredictReply
-from tests.service.servers import ROOT, ServerThread, encode, picture, png, refusal, scores
+from tests.service.servers import PATIENCE, ROOT, ServerThread, encode, picture, png, refusal, scores
 
 PREDICT = "/v1/models/tiny/predict"
 
@@ -63,6 +64,22 @@ def test_every_form_of_body_works_under_any_content_type(server, expected, conte
     headers = {"Content-Type": content_type} if content_type else {}
     for body in (png(1), multipart(png(1)), as_json(in_base64(png(1)))):
         assert results(server.predict(body, headers=headers, top_k=10)) == [expected(png(1))]
+
+
+def test_an_offer_of_http_2_is_declined_and_the_body_kept(server, expected):
+    offer = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": "AAEAAEAA"}
+    for body in (png(1), iter([png(1)]), png(1) + bytes(2**20)):
+        assert results(server.predict(body, headers=offer, top_k=10)) == [expected(png(1))]
+    lines = "".join(f"{name}: {value}\r\n" for name, value in offer.items())
+    with server.begin_request(PREDICT, len(png()), png(), lines) as in_one_packet:
+        assert in_one_packet.recv(12) == b"HTTP/1.1 200"
+
+
+@pytest.mark.parametrize("head", [b"CONNECT test:1 HTTP/1.1\r\n\r\n", b"\x16\x03\x01 TLS"])
+def test_what_is_not_a_plain_http_request_gets_400(server, head):
+    with socket.create_connection(("127.0.0.1", server.port), PATIENCE) as client:
+        client.sendall(head)
+        assert client.recv(12) == b"HTTP/1.1 400"
 
 
 def test_more_images_than_a_batch_come_back_in_order(server, expected):

@@ -2,6 +2,7 @@
 
 import shutil
 import threading
+import weakref
 
 import pytest
 
@@ -140,7 +141,9 @@ def test_a_failed_reload_leaves_the_old_model_serving(folder, expected):
 
 def test_an_unloaded_model_is_gone_until_it_is_loaded_again(tiny):
     with ServerThread(tiny, f"other={tiny}", allow_load=True) as server:
+        model = weakref.ref(server.model())
         assert [call(server, "tiny", "unload").status_code for _ in range(2)] == [200, 200]
+        assert model() is None
         assert "this server has: other" in refusal(server.predict(png()), 404)
         assert server.get("/v2/models/tiny/ready").json()["ready"] is False
         assert server.metric("convserve_model_ready", model="tiny") == 0
