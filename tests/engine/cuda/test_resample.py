@@ -51,9 +51,9 @@ def test_any_size_and_crop(device, kind, channels):
         margins = random.integers(0, 30, 2) * (index > 4)
         corner = tuple(random.integers(0, margins + 1).tolist())
         crops.append(Crop(tuple((margins + np.array([20, 26])).tolist()), corner, (20, 26), kind))
-        accepted = [
-            (i, crop) for i, crop in zip(images, crops, strict=True) if reproduces(crop, i.height, i.width)
-        ]
+    accepted = [
+        (i, crop) for i, crop in zip(images, crops, strict=True) if reproduces(crop, i.height, i.width)
+    ]
     assert len(accepted) > 70
     assert_pillows_bytes(device, *zip(*accepted, strict=True))
 

@@ -1,0 +1,61 @@
+# Every target sets up the environment that it needs.
+PYTHON ?= python3
+MODEL ?= timm/resnet50.a1_in1k
+PYTEST = -m pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile
+
+.PHONY: serve test lint test-matrix test-oracles test-system constraints
+
+serve: .venv/.installed
+	.venv/bin/convserve serve $(MODEL)
+
+# Needs no GPU and no torch. Without a GPU, the kernels run on the emulator, which needs g++.
+test: .venv/.installed-dev
+	.venv/bin/python $(PYTEST)
+
+lint: .venv/.installed-dev
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+	git ls-files -z '*.cu' '*.cuh' | xargs -0 .venv/bin/clang-format --dry-run --Werror
+
+# Every kernel on every target, and whole networks on the kernels.
+test-matrix: .venv/.installed-dev
+	.venv/bin/python $(PYTEST) -m matrix
+
+# Comparisons with torch, timm and transformers, which take several gigabytes.
+test-oracles: .venv-oracles/.installed
+	.venv-oracles/bin/python $(PYTEST) -m oracle
+
+# Real server processes under load, other people's clients, and the page in Chromium.
+test-system: .venv-clients/.installed
+	.venv-clients/bin/python -m pytest -q -m system
+
+# $(call install,ARGUMENTS) installs into the environment that holds the target.
+define install
+	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet $(1)
+	touch $@
+endef
+
+.venv/.installed: pyproject.toml constraints.txt
+	$(call install,-c constraints.txt -e .)
+
+.venv/.installed-dev: pyproject.toml constraints.txt
+	$(call install,-c constraints.txt -e '.[dev]')
+
+.venv-oracles/.installed: pyproject.toml constraints.txt
+	$(call install,-c constraints.txt -e '.[dev$(comma)oracles]')
+
+# The clients hold some shared packages back, so these versions are left to pip.
+.venv-clients/.installed: pyproject.toml
+	$(call install,-e '.[dev$(comma)clients]')
+
+comma := ,
+
+# Pins the newest versions that pyproject.toml allows.
+constraints:
+	$(PYTHON) -m venv --clear .venv-constraints
+	.venv-constraints/bin/pip install --quiet --no-compile -e '.[dev,oracles]'
+	.venv-constraints/bin/pip freeze --exclude-editable > constraints.txt
+	rm -r .venv-constraints
