@@ -86,7 +86,7 @@ class _Network:
         formula = "nchwij,ckij->nchw" if depthwise else "nchwij,ocij->nohw"
         y = np.einsum(formula, _windows(x, size, stride), weight, optimize=True)
         mean, variance = y.mean((0, 2, 3)), y.var((0, 2, 3)) + 0.02
-        scale, bias = self.random.uniform(0.6, 1.0, channels), self.random.uniform(0.1, 0.5, channels)
+        scale, bias = self.random.uniform(0.4, 0.6, channels), self.random.uniform(0.3, 0.7, channels)
         self.tensors[f"{conv}.weight"] = weight
         for part, value in {
             "weight": scale,
@@ -98,12 +98,16 @@ class _Network:
         return (y - mean[:, None, None]) * (scale / np.sqrt(variance))[:, None, None] + bias[:, None, None]
 
     def classifier(self, name, x, classes):
-        """No class is favoured, so the top class depends on the image."""
+        """No class is favoured, so the top class depends on the image.
+
+        The logits vary by about 1.5 around 6. As with trained networks, fp16 rounding then stays under 5e-3
+        of their norm, while another image's answer is some 30% away.
+        """
         features = x.mean((2, 3))
         weight = self.random.normal(size=(classes, features.shape[1]))
         weight *= 1.5 / (features @ weight.T).std(0)[:, None]
         self.tensors[f"{name}.weight"] = weight
-        self.tensors[f"{name}.bias"] = 1 - weight @ features.mean(0)
+        self.tensors[f"{name}.bias"] = 6 - weight @ features.mean(0)
 
     def save(self, folder, architecture, classes, model_args):
         folder = Path(folder)
