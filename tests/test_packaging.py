@@ -1,0 +1,75 @@
+"""What someone gets who installs the wheel, away from the checkout."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+import convserve
+from tests.models.checkpoints import save_tiny_resnet
+
+ROOT = Path(__file__).parents[1]
+FOLDERS = ("engine", "models", "service")
+
+
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    """The wheel, built from the source archive as an installer would, and unpacked."""
+    folder = tmp_path_factory.mktemp("wheel")
+    for name in ("convserve", *FOLDERS):
+        shutil.copytree(ROOT / name, folder / "source" / name, True, shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, folder / "source")
+    build = [sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, folder / "source"]
+    subprocess.run(build, check=True, capture_output=True)
+    (wheel,) = folder.glob("*.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        archive.extractall(folder / "site")
+    return folder / "site"
+
+
+def files_under(folder):
+    return {
+        path.relative_to(folder) for path in folder.rglob("*") if path.is_file() and path.suffix != ".pyc"
+    }
+
+
+def test_the_wheel_holds_every_source_file(installed):
+    for name in FOLDERS:
+        assert files_under(installed / "convserve" / name) == files_under(ROOT / name)
+    assert {path.name for path in installed.iterdir() if path.suffix != ".dist-info"} == {"convserve"}
+    assert (installed / "convserve" / "py.typed").exists()
+
+
+def test_the_installed_library_needs_no_web_stack_and_no_cupy_beside_a_users_own_models_py(
+    installed, tmp_path
+):
+    checkpoint = save_tiny_resnet(tmp_path / "tiny")
+    Image.linear_gradient("L").save(tmp_path / "photo.png")
+    (tmp_path / "models.py").write_text("raise SystemExit('the wrong module')")
+    program = """
+import json, sys
+sys.modules.update(dict.fromkeys(["fastapi", "starlette", "pydantic", "uvicorn", "cupy", "torch"]))
+import convserve
+model = convserve.load("tiny")
+print(json.dumps([convserve.__file__, model.device, model.predict(["photo.png"])[0][0].index, str(model.plan())]))
+"""
+    environment = {**os.environ, "PYTHONPATH": str(installed)}
+    result = subprocess.run(
+        [sys.executable, "-c", program], cwd=tmp_path, env=environment, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr
+    file, device, index, plan = json.loads(result.stdout)
+    assert Path(file).is_relative_to(installed)
+    assert (device, index) == (
+        "cpu",
+        convserve.load(checkpoint, "cpu").predict([tmp_path / "photo.png"])[0][0].index,
+    )
+    assert "resnet_unit" in plan
+    assert "using the CPU, because CuPy cannot be imported" in result.stderr
