@@ -32,8 +32,15 @@ class BatchDependent:
     """One for each of `Builder.batch_sizes`."""
 
 
+@dataclass(frozen=True)
+class Flattened:
+    """A whole batch as one vector. It is no part of a graph, but a later op may take it apart again."""
+
+    source: Value
+
+
 Sizes = Constant | BatchDependent
-Operand = Value | Constant | BatchDependent
+Operand = Value | Constant | BatchDependent | Flattened
 
 
 def floats(constant: Constant) -> Array:
@@ -116,11 +123,14 @@ class Builder:
 
     def sample_shape(self, x: Value, function: Callable[..., Sequence[int]], *operands: Sizes) -> Shape:
         """One sample of the shape that `function(x's shape, *operands)` gives for a batch."""
-        (shapes,) = self.fold(
-            lambda shape, *arrays: np.array(function(tuple(integers(shape)), *map(integers, arrays))),
-            self.shape(x),
-            *operands,
-        )
+
+        def for_batch(shape: Constant, *arrays: Constant) -> Constant:
+            try:
+                return np.array(function(tuple(integers(shape)), *map(integers, arrays)))
+            except ModelError as error:
+                raise ModelError(f"at batch size {shape[0]}, {error}") from None
+
+        (shapes,) = self.fold(for_batch, self.shape(x), *operands)
         arrays = shapes.arrays if isinstance(shapes, BatchDependent) else [shapes] * len(self.batch_sizes)
         sample = integers(arrays[0])[1:]
         for batch, array in zip(self.batch_sizes, arrays, strict=True):

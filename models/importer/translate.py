@@ -19,7 +19,7 @@ import numpy as np
 from convserve.engine.errors import ModelError
 from convserve.engine.graph import Graph, Value
 from convserve.engine.ops import Op, Shape, require
-from convserve.models.importer.builder import BatchDependent, Builder, Operand, bounded
+from convserve.models.importer.builder import BatchDependent, Builder, Flattened, Operand, Sizes, bounded
 from convserve.models.importer.patterns import restore_layers
 from convserve.models.importer.program import Call, Constant, Program
 
@@ -74,6 +74,7 @@ def translate(
     require(not walk.complaints, f"unsupported: {'; '.join(map(_located, walk.complaints.items()))}")
     outputs = {}
     for name, result in zip(program.outputs, results, strict=True):
+        require(not isinstance(result, Flattened), f"output {name} {_KINDS[Flattened]}")
         if not isinstance(result, Value):
             raise ModelError(f"output {name} is not computed from the values of the inputs")
         outputs[name] = result
@@ -109,9 +110,7 @@ class _Walk:
         return operand
 
     def _call(self, call: Call, operands: list[Any]) -> Sequence[Operand | _Lost]:
-        constant = not any(
-            isinstance(x, Value) or (isinstance(x, _Lost) and not x.constant) for x in operands
-        )
+        constant = all(x.constant if isinstance(x, _Lost) else isinstance(x, Sizes | None) for x in operands)
         folder = self._dialect.folder(call) if constant else None
         converter = self._dialect.converters.get(call.type)
         if folder:
@@ -149,6 +148,7 @@ class _Walk:
 _KINDS = {
     Value: "is computed at run time, and must be a constant",
     BatchDependent: "depends on the batch size",
+    Flattened: "has the batch axis mixed into it",
     type(None): "is missing",
 }
 

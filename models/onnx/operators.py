@@ -9,11 +9,14 @@ from typing import Literal
 import numpy as np
 
 from convserve.engine import ops
+from convserve.engine.errors import ModelError
 from convserve.engine.graph import Value
 from convserve.engine.ops import Activation, Shape, require
 from convserve.engine.window import Window
 from convserve.models.importer.builder import (
+    MIXES_BATCH,
     Builder,
+    Flattened,
     Operand,
     Sizes,
     floats,
@@ -155,10 +158,10 @@ def gemm(
     transA: Literal[0] = 0,
     transB: int = 0,
 ) -> Value:
-    require(len(x.shape) == weight.ndim == 2, "it takes two matrices")
+    require(weight.ndim == 2, "its weight is no single matrix")
     weight = weight.T if transB else weight
     weight = weight if alpha == 1 else weight * alpha
-    if addend is None:
+    if addend is None or beta == 0:
         return b.matmul(x, weight)
     if isinstance(addend, Value):
         return b.arithmetic("Add", b.matmul(x, weight), b.scale(addend, beta))
@@ -311,7 +314,9 @@ def size(b: Builder, x: Value) -> list[Sizes]:
     return b.fold(np.prod, b.shape(x))
 
 
-def reshape(b: Builder, x: Value, target: Sizes, *, allowzero: int = 0) -> Value:
+def reshape(b: Builder, x: Value, target: Sizes, *, allowzero: int = 0) -> Value | Flattened:
+    if isinstance(target, Constant) and integers(target) == [-1] and prod(x.shape) > 1:
+        return Flattened(x)
     return b.reshape(x, partial(reshaped, zero_copies=not allowzero), target)
 
 
@@ -369,7 +374,11 @@ def split(
     return b.split(x, axis, _either(sizes, split) or even)
 
 
-def gather(b: Builder, x: Value, indices: Constant, *, axis: int = 0) -> Value:
+def gather(b: Builder, x: Value | Flattened, indices: Sizes, *, axis: int = 0) -> Value:
+    if isinstance(x, Flattened):
+        return _unflatten(b, x.source, indices)
+    if not isinstance(indices, Constant):
+        raise ModelError("its indices depend on the batch size")
     axis = b.axis(x, axis)
     picked = [range(x.shape[axis])[index] for index in integers(indices)]
     runs: list[range] = []
@@ -381,6 +390,16 @@ def gather(b: Builder, x: Value, indices: Constant, *, axis: int = 0) -> Value:
     require(len(runs) <= 16, "its indices are scattered")
     y = b.concat([b.slice(x, {axis: slice(run.start, run.stop)}) for run in runs], axis)
     return b.view(y, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
+
+
+def _unflatten(b: Builder, x: Value, indices: Sizes) -> Value:
+    """torch's `as_strided`, which its exporter leaves after a global pool: a reshape, if nothing moves."""
+
+    def shape_of(order: Constant) -> Constant:
+        require(np.array_equal(order.ravel(), np.arange(order.size)), MIXES_BATCH)
+        return np.array(order.shape)
+
+    return b.reshape(x, reshaped, *b.fold(shape_of, indices))
 
 
 def pad(
