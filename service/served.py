@@ -61,18 +61,19 @@ class Served:
         def hold(size: int) -> None:
             """Bytes count as they arrive, so a client that only promises a large body takes no room."""
             nonlocal held
-            self._admit(size)
+            self._check_bytes(size)
             self._bodies.held[name] += size
             held += size
 
         try:
-            self._admit(declared_size(request, limit))
+            self._check_bytes(declared_size(request, limit))
+            self._check_queue()  # now, to spare the upload, and again when the request would join it
             try:
                 async with asyncio.timeout(self._settings.timeout):
                     body = await read_body(request, limit, hold)
             except TimeoutError:
                 raise Refusal(408, f"the body did not arrive within {self._settings.timeout:g} s") from None
-            self._admit(0)
+            self._check_queue()
             await self._run(job, body, request, arrived)
         except Exception:
             self.statistics.requests.fail.add(monotonic() - arrived)
@@ -91,7 +92,7 @@ class Served:
         self.batcher.close()
         self.model.close()
 
-    def _admit(self, size: int) -> None:
+    def _check_queue(self) -> None:
         if self._fault:
             raise Refusal(503, self._fault)
         if self.batcher.depth >= self._settings.max_queue:
@@ -99,6 +100,8 @@ class Served:
         # A slow model's queue would otherwise stay so long that every request expired just as its turn came.
         if self.batcher.longest_wait_seconds() > self._settings.timeout / 2:
             self._shed("queue", "requests in its queue have waited for half the deadline")
+
+    def _check_bytes(self, size: int) -> None:
         if not self._bodies.has_room(self.model.name, size):
             self._shed("bytes", "its share of the bytes in flight is used up")
 

@@ -47,6 +47,8 @@ def _check_count(count: int, limit: int) -> None:
 
 
 def _from_json(body: bytes, max_images: int) -> list[Upload]:
+    # Parsed, a body of tiny values is 25 times its size. An image brings one comma, or two as a data URI.
+    _check_count(body.count(b",") // 2, max_images)
     try:
         document = json.loads(body, strict=False)  # "$(base64 photo.jpg)" puts bare line breaks in a string
     except (ValueError, RecursionError) as error:

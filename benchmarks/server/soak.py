@@ -75,7 +75,7 @@ def _mixture(files: list[bytes], size: int) -> list[bytes]:
     tensor = {"name": "input", "datatype": "FP32", "shape": [1, 3, size, size], "data": [0.5] * values}
     return [
         *(post(predict, file) for file in files[:16]),
-        post(f"{predict}?top_k=100&embedding=true&heatmap=true", files[0]),
+        post(f"{predict}?top_k=10&embedding=true&heatmap=true", files[0]),
         post("/v2/models/model/infer", json.dumps({"inputs": [tensor]}).encode(), "application/json"),
         post(predict, files[0][: len(files[0]) // 2]),
     ]

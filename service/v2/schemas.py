@@ -12,11 +12,18 @@ from convserve.service.statistics import Duration, InferenceStats
 VERSION = "1"
 """A name has one model at a time, and a reload replaces it."""
 
+_MAX_CONTAINERS = 1_000_000
+"""Parsed, a body of empty arrays is 25 times its size."""
+
 Size = Annotated[int, Field(ge=0, strict=True)]
 Document = TypeVar("Document", bound=BaseModel)
 
 
 def parse(kind: type[Document], text: bytes) -> Document:
+    if text.count(b"[") + text.count(b"{") > _MAX_CONTAINERS:
+        raise Refusal(
+            413, f"the JSON has over {_MAX_CONTAINERS:,} arrays and objects: send flat or binary data"
+        )
     try:
         return kind.model_validate(orjson.loads(text.removeprefix(b"\xef\xbb\xbf")))
     except orjson.JSONDecodeError as error:

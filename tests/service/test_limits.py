@@ -1,3 +1,4 @@
+import base64
 import gc
 import gzip
 import socket
@@ -10,7 +11,7 @@ import pytest
 
 from convserve.service.image_jobs import Classification
 from convserve.service.limits import PixelBudget
-from tests.service.servers import PATIENCE, ServerThread, encode, picture, png, refusal, wait_until
+from tests.service.servers import PATIENCE, ServerThread, encode, picture, png, refusal, scores, wait_until
 
 PREDICT = "/v1/models/tiny/predict"
 LIMIT = 2**18
@@ -71,6 +72,8 @@ def test_too_many_images_are_refused_before_any_is_looked_at(server):
     assert server.post(PREDICT, files=[("file", png())] * 3).status_code == 200
     assert "limit of 3" in refusal(server.post(PREDICT, files=[("file", b"junk")] * 4), 413)
     assert "limit of 3" in refusal(server.post(PREDICT, json={"images": ["!"] * 4}), 413)
+    uri = "data:image/png;base64," + base64.b64encode(png()).decode()
+    assert server.post(PREDICT, json={"images": [uri] * 3}).status_code == 200
 
 
 @pytest.mark.parametrize("route", ["predict", "trace"])
@@ -80,11 +83,25 @@ def test_too_many_pixels_are_refused_from_the_header(server, route):
     assert "resizing" in refusal(server.post(path, content=blank_png(1, 60000)), 413)
 
 
+@pytest.mark.system
+def test_a_50_megapixel_photo_is_within_the_default_limits(tiny, expected):
+    photo = encode(picture(size=(8660, 5774)), "JPEG")
+    with ServerThread(tiny) as server:
+        assert scores(server.predict(photo, top_k=10).json()["results"][0]) == expected(photo)
+
+
 def test_one_image_over_the_limit_spares_the_others_their_decoding(server):
     runs = server.metric("convserve_batch_size_count")
     files = [("file", png()), ("file", ("bomb.png", blank_png(13000, 13000)))]
     assert "image 2 of 2 ('bomb.png')" in refusal(server.post(PREDICT, files=files), 413)
     assert server.metric("convserve_batch_size_count") == runs
+
+
+def test_json_that_would_swell_in_memory_is_not_parsed(tiny):
+    body = b'{"images": [' + b"[]," * 1_000_000  # unfinished, so parsing it would give 400
+    with ServerThread(tiny) as server:
+        assert "more images" in refusal(server.predict(body), 413)
+        assert "flat or binary" in refusal(server.post("/v2/models/tiny/infer", content=body), 413)
 
 
 def test_a_tensor_batch_is_refused_by_its_declared_shape(server):
