@@ -1,13 +1,14 @@
 """A checkpoint's own recipe for turning an image into its input."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, cast, get_args
 
 from PIL import Image
 
 from convserve.engine.ops import require
 from convserve.engine.pictures import Crop, Normalization
 from convserve.engine.window import Pair
+from convserve.models.opencv_resize import Filter, OpenCVCrop
 
 Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos", "box", "hamming"]
 
@@ -28,6 +29,9 @@ class Preprocessing:
     channels: Literal["RGB", "BGR", "L"] = "RGB"
     crop_offset: Literal["round", "floor"] = "round"
     """timm rounds a half-pixel margin to even and transformers floors it, which can change the top class."""
+    longer_side: Literal["floor", "round"] = "floor"
+    """When the shorter side is resized, torchvision and transformers truncate the longer, and Paddle rounds it."""
+    resizer: Literal["pillow", "opencv"] = "pillow"
 
     def __post_init__(self) -> None:
         require(min(*self.size, *self.resize) > 0, f"images cannot be resized to {list(self.resize)}")
@@ -36,6 +40,10 @@ class Preprocessing:
             f"the mean and std need one value for each channel of {self.channels}",
         )
         require(min(self.std) > 0, f"the std {list(self.std)} is not positive")
+        require(
+            self.resizer == "pillow" or self.interpolation in get_args(Filter),
+            f"OpenCV has no {self.interpolation} interpolation",
+        )
 
     @property
     def normalization(self) -> Normalization:
@@ -47,6 +55,8 @@ class Preprocessing:
         top, left = (self._offset(resized[axis] - self.size[axis]) for axis in (0, 1))
         # The border around a contained image has the mean's colour; any other padding is black.
         fill = tuple(round(255 * mean) if self.fit == "contain" else 0 for mean in self.mean)
+        if self.resizer == "opencv":
+            return OpenCVCrop(resized, (top, left), self.size, cast(Filter, self.interpolation), fill)
         return Crop(resized, (top, left), self.size, Image.Resampling[self.interpolation.upper()], fill)
 
     def _offset(self, margin: int) -> int:
@@ -57,8 +67,10 @@ class Preprocessing:
         if self.fit == "squash":
             return self.resize
         if self.fit == "cover" and self.resize[0] == self.resize[1]:
-            # Resizing "the shorter side" truncates the longer, in torchvision and transformers alike.
             side = self.resize[0]
+            if self.longer_side == "round":
+                scale = side / min(height, width)
+                return round(height * scale), round(width * scale)
             return (
                 (side, int(side * width / height)) if height <= width else (int(side * height / width), side)
             )

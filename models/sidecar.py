@@ -13,43 +13,66 @@ from convserve.models.checkpoint import Checkpoint
 from convserve.models.config import Config
 from convserve.models.importer.program import InputSize
 from convserve.models.labels import read_labels
+from convserve.models.paddle.inference_yml import read_inference_yml
 from convserve.models.preprocessing import Interpolation, Preprocessing
 
 SUFFIX = ".convserve.json"
+
+Scores = Literal["softmax", "sigmoid", "none"]
 
 _FITS: dict[str, Literal["cover", "squash", "contain"]] = {
     "center": "cover",
     "squash": "squash",
     "border": "contain",
 }
-_IMAGE_SETTINGS = ("size", "resize", "crop", "interpolation", "mean", "std", "channels")
+_IMAGE_SETTINGS = (
+    "size",
+    "resize",
+    "crop",
+    "interpolation",
+    "resizer",
+    "rounding",
+    "mean",
+    "std",
+    "channels",
+)
 
 
 class Sidecar:
     """The settings beside one model. They are read before its graph, whose input size they may settle."""
 
-    def __init__(self, model: Path) -> None:
+    def __init__(self, model: Path, format: Literal["onnx", "paddle"], input_size: InputSize | None) -> None:
+        self._format, self._resized = format, input_size is not None
         path = model.with_name(model.stem + SUFFIX)
-        self._config = config = Config.read(path) if path.exists() else Config({}, path.name)
+        self._own = own = Config.read(path) if path.exists() else Config({}, path.name)
         known = (*_IMAGE_SETTINGS, "labels", "scores")
-        if unknown := [key for key in config.values if key not in known]:
+        if unknown := [key for key in own.values if key not in known]:
             raise ModelError(f"{path.name} has no setting {unknown[0]!r}: there are {', '.join(known)}")
-        self._size = _pair(config, "size") if "size" in config else None
-        self._channels: Literal["RGB", "BGR", "L"] = config.choice("channels", "RGB", ("RGB", "BGR", "L"))
+
+        self._image = self._labels = own
+        paddles = model.with_name("inference.yml")
+        complete = _describes_images(own) and "labels" in own
+        if (format == "paddle" or model.stem == "inference") and paddles.exists() and not complete:
+            inherited = read_inference_yml(paddles)
+            self._image = own if _describes_images(own) else inherited
+            self._labels = own if "labels" in own else inherited
+        self._size = _pair(self._image, "size") if "size" in self._image else None
+        self._channels: Literal["RGB", "BGR", "L"] = self._image.choice(
+            "channels", "RGB", ("RGB", "BGR", "L")
+        )
 
     @property
     def input_size(self) -> InputSize | None:
         return (len(self._channels), *self._size) if self._size else None
 
-    def checkpoint(self, graph: Graph, format: Literal["onnx", "paddle"]) -> Checkpoint:
-        output = next(iter(graph.outputs.values()))
-        labels = read_labels(self._config, "labels", prod(output.shape))
-        return Checkpoint(graph, format, None, self._preprocessing(graph), labels, self._scores(graph))
+    def checkpoint(self, graph: Graph) -> Checkpoint:
+        classes = prod(next(iter(graph.outputs.values())).shape)
+        preprocessing = self._preprocessing(graph) if _describes_images(self._image) else None
+        labels = read_labels(self._labels, "labels", classes) if "labels" in self._labels else None
+        return Checkpoint(graph, self._format, None, preprocessing, labels, self._scores(graph, classes))
 
-    def _preprocessing(self, graph: Graph) -> Preprocessing | None:
-        config = self._config
-        if not any(key in config for key in _IMAGE_SETTINGS):
-            return None
+    def _preprocessing(self, graph: Graph) -> Preprocessing:
+        config = self._image
         shapes = [list(value.shape[1:]) for value in graph.inputs]
         require(
             len(shapes) == 1 and len(shapes[0]) == 3,
@@ -57,35 +80,47 @@ class Sidecar:
         )
         count, height, width = shapes[0]
         channels = "L" if count == 1 and "channels" not in config else self._channels
-        require(count == len(channels), f"the model takes {count} channels, not {channels}")
-        for key in ("mean", "std"):
-            require(
-                key in config,
-                f"{config.where} gives no {key}: for plain pixels in [0, 1], mean is 0 and std 1",
-            )
-        mean, std = (values * count if len(values) == 1 else values for values in _statistics(config))
-
+        require(
+            count == len(channels),
+            f"{config.where} describes {channels} images, but the model takes {shapes[0]}, channels first",
+        )
         size = self._size or (height, width)
+        if size != (height, width) and not self._resized:
+            config.refuse("size", f"the model's {[height, width]}")
+
         # As in torchvision, one number is the shorter side and two are both sides.
         both_sides = isinstance(config.values.get("resize"), list)
-        preprocessing = Preprocessing(
+        paddle = config.choice("rounding", "torchvision", ("torchvision", "paddle")) == "paddle"
+        stated = Preprocessing(
             size,
             _pair(config, "resize") if "resize" in config else size,
             _FITS[config.choice("crop", "squash" if both_sides else "center", _FITS)],
             config.choice("interpolation", "bilinear", get_args(Interpolation)),
-            mean,
-            std,
+            _per_channel(config, "mean", count),
+            _per_channel(config, "std", count),
             channels,
+            crop_offset="floor" if paddle else "round",
+            longer_side="round" if paddle else "floor",
+            resizer=config.choice("resizer", "pillow", ("pillow", "opencv")),
         )
-        return _at_size(preprocessing, (height, width))
+        if max(stated.mean) > 1:
+            config.refuse("mean", "for pixels in [0, 1]: divide the mean and std by 255")
+        # At another input size, the same share of the image is cropped away.
+        resize = stated.resize[0] * height // size[0], stated.resize[1] * width // size[1]
+        return replace(stated, size=(height, width), resize=resize)
 
-    def _scores(self, graph: Graph) -> Literal["softmax", "sigmoid", "none"]:
-        wanted: Literal["softmax", "sigmoid", "none"]
-        wanted = self._config.choice("scores", "softmax", ("softmax", "sigmoid", "none"))
+    def _scores(self, graph: Graph, classes: int) -> Scores:
         applied = _final_function(graph)
-        if applied and "scores" in self._config and wanted not in (applied, "none"):
-            self._config.refuse("scores", f"{applied}, in which the model itself ends")
+        wanted = self._own.choice(
+            "scores", applied or ("sigmoid" if classes == 1 else "softmax"), get_args(Scores)
+        )
+        if applied and wanted not in (applied, "none"):
+            self._own.refuse("scores", f"{applied}, in which the model itself ends")
         return "none" if applied else wanted
+
+
+def _describes_images(config: Config) -> bool:
+    return any(key in config for key in _IMAGE_SETTINGS)
 
 
 def _pair(config: Config, key: str) -> Pair:
@@ -93,20 +128,13 @@ def _pair(config: Config, key: str) -> Pair:
     return sizes[0], sizes[-1]
 
 
-def _statistics(config: Config) -> tuple[tuple[float, ...], tuple[float, ...]]:
-    mean = config.numbers("mean", ())
-    if max(mean) > 1:
-        config.refuse("mean", "for pixels in [0, 1]: divide the mean and std by 255")
-    return mean, config.numbers("std", ())
+def _per_channel(config: Config, key: str, channels: int) -> tuple[float, ...]:
+    require(key in config, f"{config.where} gives no {key}: for plain pixels in [0, 1], mean is 0 and std 1")
+    values = config.numbers(key, ())
+    return values * channels if len(values) == 1 else values
 
 
-def _at_size(preprocessing: Preprocessing, size: Pair) -> Preprocessing:
-    """For another input size, with the same share of the image cropped away."""
-    height, width = (preprocessing.resize[i] * size[i] // preprocessing.size[i] for i in (0, 1))
-    return replace(preprocessing, size=size, resize=(height, width))
-
-
-def _final_function(graph: Graph) -> str | None:
+def _final_function(graph: Graph) -> Scores | None:
     """What has already made probabilities of the first output, if anything has."""
     node = graph.producers.get(next(iter(graph.outputs.values())))
     while node and isinstance(node.op, Reshape):

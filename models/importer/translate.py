@@ -18,7 +18,7 @@ import numpy as np
 
 from convserve.engine.errors import ModelError
 from convserve.engine.graph import Graph, Value
-from convserve.engine.ops import Op, Shape, require
+from convserve.engine.ops import Arithmetic, Op, Shape, require
 from convserve.models.importer.builder import BatchDependent, Builder, Flattened, Operand, Sizes, bounded
 from convserve.models.importer.patterns import restore_layers
 from convserve.models.importer.program import Call, Constant, Program
@@ -78,7 +78,13 @@ def translate(
         if not isinstance(result, Value):
             raise ModelError(f"output {name} is not computed from the values of the inputs")
         outputs[name] = result
-    return restore_layers(builder.tracer.graph(outputs))
+    graph = restore_layers(builder.tracer.graph(outputs))
+    for node in graph.nodes:
+        weights = () if isinstance(node.op, Arithmetic) else (*node.op.parameters, *node.op.statistics)
+        require(
+            all(np.isfinite(x).all() for x in weights), f"a weight of layer {node.name} holds NaN or infinity"
+        )
+    return graph
 
 
 def _located(complaint: tuple[str, list[str]]) -> str:

@@ -12,6 +12,6 @@ from convserve.models.sidecar import Sidecar
 
 def read_onnx(path: Path, input_size: InputSize | None = None) -> Checkpoint:
     program, opset = parse(path)
-    sidecar = Sidecar(path)
+    sidecar = Sidecar(path, "onnx", input_size)
     graph = translate(program, dialect(opset), program.input_shapes(input_size, sidecar.input_size))
-    return sidecar.checkpoint(graph, "onnx")
+    return sidecar.checkpoint(graph)

@@ -30,10 +30,10 @@ def read_paddle(path: Path, input_size: InputSize | None = None) -> Checkpoint:
         program = parse(path, path.with_suffix(".pdiparams"))
     except (DecodeError, *MALFORMED) as error:
         raise ModelError(f"{path.name} is cut off or is not a Paddle program ({error!r:.120})") from None
-    sidecar = Sidecar(path)
+    sidecar = Sidecar(path, "paddle", input_size)
     shapes = program.input_shapes(input_size, sidecar.input_size)
     graph = translate(program, _dialect(names), shapes, trained=program.constants.values())
-    return sidecar.checkpoint(graph, "paddle")
+    return sidecar.checkpoint(graph)
 
 
 def _dialect(names: Mapping[str, str]) -> Dialect:

@@ -198,6 +198,7 @@ def test_everything_unsupported_is_refused_together_by_name(tmp_path):
         ({"body": "c = ConstantOfShape(s) y = Add(x, c)", "s": [10**6, 10**6]}, "too large"),
         ({"body": "y = Pad(x, p)", "p": [0, 0, 10**6, 10**6] * 2}, "too large"),
         ({"body": "r = RandomNormal<shape=[5]>() y = Add(x, r)"}, "operator RandomNormal"),
+        ({"body": "y = MatMul(x, w)", "w": [[np.nan]] * 5}, "a weight of layer y holds NaN or infinity"),
     ],
 )
 def test_other_refusals_name_the_cause(tmp_path, options, complaint):

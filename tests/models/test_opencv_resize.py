@@ -1,0 +1,57 @@
+import json
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import convserve
+from convserve.models.opencv_resize import OpenCVCrop
+from tests.models.onnx.files import save
+
+
+def noise(*shape):
+    return np.random.default_rng(shape).integers(0, 256, shape, np.uint8)
+
+
+@pytest.mark.oracle
+@pytest.mark.parametrize(
+    ("filter", "flag", "levels"),
+    [
+        ("nearest", "NEAREST", 0),
+        ("bilinear", "LINEAR", 0),
+        ("bicubic", "CUBIC", 1),
+        ("lanczos", "LANCZOS4", 1),
+    ],
+)
+def test_it_gives_opencvs_pixels(filter, flag, levels):
+    cv2 = pytest.importorskip("cv2")
+    drawn = np.random.default_rng(0).integers(1, 300, (40, 4)).tolist()
+    for index, (height, width, *size) in enumerate([(64, 48, 32, 24), (9, 7, 9, 7), (1, 1, 5, 4), *drawn]):
+        pixels = noise(height, width, 3) if index % 4 else noise(height, width)
+        expected = cv2.resize(pixels, size[::-1], interpolation=getattr(cv2, f"INTER_{flag}"))
+        actual = OpenCVCrop(tuple(size), (0, 0), tuple(size), filter).apply(Image.fromarray(pixels))
+        assert np.abs(np.asarray(actual, int) - expected).max() <= levels
+
+
+def test_a_crop_is_part_of_the_whole_with_its_fill_around_it():
+    image = Image.fromarray(noise(50, 70, 3))
+    whole = np.asarray(OpenCVCrop((20, 30), (0, 0), (20, 30)).apply(image))
+    expected = np.full((24, 10, 3), (1, 2, 3), np.uint8)
+    expected[2:22] = whole[:, 5:15]
+    np.testing.assert_array_equal(
+        OpenCVCrop((20, 30), (-2, 5), (24, 10), fill=(1, 2, 3)).apply(image), expected
+    )
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_every_backend_shrinks_without_antialiasing(tmp_path, request, device):
+    """To a third, OpenCV takes every third pixel, where Pillow would average them all."""
+    if device == "cuda":
+        request.getfixturevalue("gpu")
+    path = save(tmp_path, "y = ReduceMean<axes=[2,3], keepdims=0>(x)", "float[N,3,8,8] x")
+    settings = {"mean": 0, "std": 1, "resizer": "opencv", "scores": "none"}
+    path.with_suffix(".convserve.json").write_text(json.dumps(settings))
+    pixels = np.zeros((24, 24, 3), np.uint8)
+    pixels[1::3, 1::3, 2] = 255
+    ((best,),) = convserve.load(path, device, tune=False, check=False).predict([Image.fromarray(pixels)], 1)
+    assert (best.index, best.score) == (2, pytest.approx(1, abs=1e-3))
