@@ -144,6 +144,8 @@ def test_by_keyboard_alone_a_photo_is_chosen_and_the_copied_line_repeats_the_req
 
     file = tmp_path / "it's $(my) photo.png"
     file.write_bytes(png())
+    # Early, because Playwright starts to intercept a moment after it is asked, and a key press is faster.
+    page.on("filechooser", lambda chooser: chooser.set_files(file))
     with ServerThread(tiny, api_key="sesame") as server:
         page.goto(server.url)
         expect(page.get_by_role("alert")).to_contain_text("needs its API key")
@@ -152,9 +154,7 @@ def test_by_keyboard_alone_a_photo_is_chosen_and_the_copied_line_repeats_the_req
         expect(page.locator("#model")).to_have_value("tiny")
         expect(page.get_by_role("alert")).to_be_hidden()
         tab_to("#choose")
-        with page.expect_file_chooser() as chooser:
-            page.keyboard.press("Enter")
-        chooser.value.set_files(file)
+        page.keyboard.press("Enter")
         expect(page.locator("#measure")).to_have_text("Share of time")
         tab_to("#copy")
         page.keyboard.press("Enter")
