@@ -61,11 +61,16 @@ def with_logits(graph: Graph) -> Graph:
     return replace(graph, extras={**graph.extras, **extras})
 
 
-def probe(graph: Graph, normalization: Normalization | None) -> "Batch":
-    """One sample that is like a photo. On white noise, many networks answer next to nothing."""
+def probe(graph: Graph, normalization: Normalization | None, copies: int = 1) -> "Batch":
+    """Copies of a sample that is like a photo. On white noise, many networks answer next to nothing."""
     if normalization:
-        return [Picture((255 * _scene(graph.inputs[0].shape)[0]).astype(np.uint8).transpose(1, 2, 0))]
-    return {value.name: (2 * _scene(value.shape) - 1).astype(np.float32) for value in graph.inputs}
+        return [
+            Picture((255 * _scene(graph.inputs[0].shape)[0]).astype(np.uint8).transpose(1, 2, 0))
+        ] * copies
+    return {
+        value.name: (2 * _scene(value.shape) - 1).astype(np.float32).repeat(copies, 0)
+        for value in graph.inputs
+    }
 
 
 def _scene(shape: Shape) -> NDArray[np.float64]:
@@ -78,9 +83,11 @@ def _scene(shape: Shape) -> NDArray[np.float64]:
     return (scene - scene.min()) / (np.ptp(scene) or 1) if prod(shape) > 1 else random.random(shape)
 
 
-def compare(graph: Graph, normalization: Normalization | None, backend: "CudaBackend") -> CheckReport:
+def compare(
+    graph: Graph, normalization: Normalization | None, backend: "CudaBackend", batch_size: int = 1
+) -> CheckReport:
     """`graph` is what the backend was given, from `with_logits`."""
-    sample = probe(graph, normalization)
+    sample, batch = probe(graph, normalization), probe(graph, normalization, batch_size)
 
     def errors(values: Mapping[str, Value], actual: Mapping[str, Array]) -> dict[str, float]:
         with closing(CpuBackend(graph.ending_at(values), normalization, 1)) as cpu:
@@ -88,14 +95,12 @@ def compare(graph: Graph, normalization: Normalization | None, backend: "CudaBac
         return {name: _error(actual[name], expected[name]) for name in values}
 
     logits = {_LOGITS + name: graph.extras[_LOGITS + name] for name in graph.outputs}
-    by_output = errors(logits, backend.results(sample, logits))
+    by_output = errors(logits, backend.results(batch, logits))
     result = CheckReport(backend.device, dict(zip(graph.outputs, by_output.values(), strict=True)))
     if result.passed:
         return result
 
-    stored = {
-        value: array for value, array in backend.activations(sample).items() if value in graph.producers
-    }
+    stored = {value: array for value, array in backend.activations(batch).items() if value in graph.producers}
     values = {value.name: value for value in stored}
     by_layer = errors(values, {value.name: array for value, array in stored.items()}) if stored else {}
     return replace(
@@ -104,9 +109,11 @@ def compare(graph: Graph, normalization: Normalization | None, backend: "CudaBac
 
 
 def _error(actual: Array, expected: Array) -> float:
+    """The worst sample's."""
     if not (np.isfinite(actual).all() and np.isfinite(expected).all()):
         return float("inf")
     difference, size = (
-        np.sqrt(np.mean(np.square(x, dtype=np.float64))) for x in (actual - expected, expected)
+        np.sqrt(np.square(x, dtype=np.float64).reshape(len(x), -1).mean(1).max())
+        for x in (actual - expected, expected)
     )
     return float(difference / max(size, FLOOR))

@@ -14,7 +14,7 @@ from convserve.engine.cuda.plan import make_plan
 from convserve.engine.cuda.problems import find_problems
 from convserve.engine.cuda.report import PlanReport, report
 from convserve.engine.cuda.targets import named_target
-from convserve.engine.errors import DeviceError, ModelError
+from convserve.engine.errors import ModelError
 from convserve.engine.graph import Graph
 from convserve.engine.pictures import Normalization
 
@@ -48,13 +48,14 @@ def open_backend(graph: Graph, normalization: Normalization | None, options: Opt
 
 
 def check(graph: Graph, normalization: Normalization | None, options: Options) -> CheckReport:
-    """A GPU's results against the CPU's."""
+    """A GPU's results against the CPU's, with the kernels for a batch of `options.max_batch_size`."""
     gpu = _choose_gpu("cuda" if options.device == "auto" else options.device)
     if gpu is None:
         raise ModelError("the check compares a GPU with the CPU, so it needs --device cuda")
     graph = with_logits(graph)
     with closing(gpu):
-        return compare(graph, normalization, _cuda_backend(graph, normalization, gpu, options))
+        backend = _cuda_backend(graph, normalization, gpu, options)
+        return compare(graph, normalization, backend, options.max_batch_size)
 
 
 def plan(
@@ -79,7 +80,7 @@ def _choose_gpu(device: str) -> "Gpu | None":
         return None
     try:
         gpu = _open_gpu(int(device.partition(":")[2] or 0))
-    except (ModelError, DeviceError) as error:
+    except ModelError as error:
         if device != "auto":
             raise ModelError(f"cannot use {device}: {error}") from None
         log.warning("using the CPU, because %s", error)
@@ -94,11 +95,12 @@ def _choose_gpu(device: str) -> "Gpu | None":
 def _open_gpu(index: int) -> "Gpu":
     try:
         from convserve.engine.cuda.runtime import Gpu, device_count
-    except ImportError as error:
-        raise ModelError(f"CuPy cannot be imported ({' '.join(str(error).split())[:200]})") from None
-    if index >= (count := device_count()):
-        raise ModelError(f"this machine has {count} GPU{'' if count == 1 else 's'}")
-    return Gpu(index)
+
+        if index >= (count := device_count()):
+            raise ModelError(f"this machine has {count} GPU{'' if count == 1 else 's'}")
+        return Gpu(index)
+    except (ImportError, OSError, RuntimeError) as error:  # a missing library is a RuntimeError
+        raise ModelError(f"CuPy cannot be used ({' '.join(str(error).split())[:200]})") from None
 
 
 def _cuda_backend(

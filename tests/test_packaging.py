@@ -72,4 +72,4 @@ print(json.dumps([convserve.__file__, model.device, model.predict(["photo.png"])
         convserve.load(checkpoint, "cpu").predict([tmp_path / "photo.png"])[0][0].index,
     )
     assert "resnet_unit" in plan
-    assert "using the CPU, because CuPy cannot be imported" in result.stderr
+    assert "using the CPU, because CuPy cannot be used" in result.stderr

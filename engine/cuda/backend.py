@@ -113,14 +113,16 @@ class CudaBackend(Backend):
             steps.append(step)
         return steps
 
-    def activations(self, sample: Batch) -> dict[Value, Array]:
+    def activations(self, batch: Batch) -> dict[Value, Array]:
         """Every value that a run stores, in order."""
         stored = {}
-        with self._lane() as lane, self._loaded(lane, sample) as program:
+        with self._lane() as lane, self._loaded(lane, batch) as program:
             for (problem, launch), call in zip(program.plan.choices, program.calls, strict=True):
                 lane.stream.run(call)
                 for value in (node.output for node in problem.span if node.output in launch.values):
-                    data = lane.stream.read(program.address(value), layout.image_bytes(value.shape))
+                    data = lane.stream.read(
+                        program.address(value), _count(batch) * layout.image_bytes(value.shape)
+                    )
                     stored[value] = layout.from_storage(data, value.shape)
         return stored
 

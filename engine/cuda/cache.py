@@ -1,9 +1,11 @@
 """What is kept between runs: compiled kernels and timings. All of it can be deleted at any time."""
 
+import atexit
 import hashlib
 import json
 import logging
 import os
+import shutil
 import tempfile
 from contextlib import suppress
 from pathlib import Path
@@ -15,7 +17,8 @@ log = logging.getLogger(__name__)
 
 
 def _root() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "convserve"
+    # pathlib's `expanduser` raises for a user without a home, as a container's may be.
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "convserve")  # noqa: PTH111
 
 
 def writable_folder(name: str) -> Path:
@@ -23,7 +26,10 @@ def writable_folder(name: str) -> Path:
     folder = _root() / name
     with suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
-    return folder if folder.is_dir() and os.access(folder, os.W_OK) else Path(tempfile.mkdtemp("-convserve"))
+    if not (folder.is_dir() and os.access(folder, os.W_OK)):
+        folder = Path(tempfile.mkdtemp("-convserve"))
+        atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return folder
 
 
 class TimingCache:
@@ -33,7 +39,7 @@ class TimingCache:
         key = hashlib.sha256(f"{gpu} {source_digest()}".encode()).hexdigest()[:16]
         self.path = _root() / "timings" / f"{key}.json"
 
-    def read(self) -> dict[str, dict[str, Verdict]]:
+    def read(self) -> Timings:
         try:
             stored = json.loads(self.path.read_bytes())
             return {signature: _verdicts(verdicts) for signature, verdicts in stored.items()}
@@ -48,10 +54,15 @@ class TimingCache:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             # Replicas may share the folder, so the file is replaced whole.
             with tempfile.NamedTemporaryFile("w", dir=self.path.parent, delete=False) as file:
-                json.dump({**self.read(), **timings}, file)
+                json.dump(merged(self.read(), timings), file)
+            Path(file.name).chmod(0o644)
             Path(file.name).replace(self.path)
         except OSError as error:
             log.warning("cannot keep the timings, so the next start will tune again: %s", error)
+
+
+def merged(old: Timings, new: Timings) -> Timings:
+    return {signature: {**old.get(signature, {}), **new.get(signature, {})} for signature in {**old, **new}}
 
 
 def _verdicts(stored: dict[str, Verdict]) -> dict[str, Verdict]:

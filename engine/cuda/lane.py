@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convserve.engine.cuda import layout
-from convserve.engine.cuda.kernels import resample, structs
+from convserve.engine.cuda.kernels import resample
 from convserve.engine.cuda.runtime import Bytes, Gpu, Stream
 from convserve.engine.graph import Graph, Value
 from convserve.engine.ops import Array
@@ -60,14 +60,9 @@ class Lane:
         # A picture that Pillow has cropped takes the same path, with filters that copy.
         unchanged = Crop((out_height, out_width), (0, 0), (out_height, out_width))
         passes: list[tuple[Any, ...]] = []
-        divisor = tuple(structs.divisor(out_width).values())
         self._used = halfway = 0
         for index, picture in enumerate(pictures):
-            crop = picture.crop or unchanged
-            down, across = (
-                resample.filters(crop.filter, *sizes)
-                for sizes in zip(picture.pixels.shape, crop.resized, crop.corner, crop.size, strict=False)
-            )
+            down, across = resample.filters_for(picture.crop or unchanged, *picture.pixels.shape[:2])
             pixels = picture.pixels[down.start : down.stop, across.start : across.stop]
             lines, columns, _ = pixels.shape
             between = lines * out_width * channels
@@ -79,11 +74,12 @@ class Lane:
                 passes, self._used, halfway = [], 0, 0
 
             middle, end = self._halfway + halfway, self._crops + index * prod(value.shape)
-            for source, target, table, width, height in (
-                (self._append(pixels), middle, across.table, columns, lines),
-                (middle, end, down.table, out_width, out_height),
-            ):
-                passes.append((source, target, self._append(table), table.shape[1], width, height, divisor))
+            passes += [
+                across.as_pass(
+                    self._append(across.table), self._append(pixels), columns, middle, (lines, out_width)
+                ),
+                down.as_pass(self._append(down.table), middle, out_width, end, (out_height, out_width)),
+            ]
             halfway += between
         self._resize(passes, channels)
         return {value: self._crops}

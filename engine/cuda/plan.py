@@ -19,7 +19,8 @@ Timings = Mapping[str, Mapping[str, Verdict]]
 
 Choice = tuple[Problem, Launch]
 
-_LAST_RESORT = 1e12
+# Penalties that rank the last resorts. If even a wrong launch is chosen, the check refuses the model.
+_UNTIMED, _SPILLS, _WRONG = 1e8, 1e10, 1e12
 
 
 @dataclass(frozen=True)
@@ -46,8 +47,8 @@ def make_plan(graph: Graph, problems: Sequence[Problem], timings: Timings) -> Pl
 
 def _cheapest_cover(problems: Sequence[Problem], timings: Timings, timed: bool) -> list[Choice]:
     """Problems are edges between positions in the list of nodes, and this is the shortest path along it."""
-    positions = {problem.span[0]: 0 for problem in problems}
-    positions = {node: position for position, node in enumerate(positions)}
+    nodes = dict.fromkeys(problem.span[0] for problem in problems)
+    positions = {node: position for position, node in enumerate(nodes)}
     paths: dict[int, tuple[float, list[Choice]]] = {0: (0.0, [])}
     for problem in problems:
         start = positions[problem.span[0]]
@@ -56,17 +57,17 @@ def _cheapest_cover(problems: Sequence[Problem], timings: Timings, timed: bool) 
         for launch, estimate in problem.estimates.items():
             match verdict := verdicts.get(launch.label):
                 case "wrong":
-                    continue
+                    cost = _WRONG + estimate
                 case "spills":
-                    cost = _LAST_RESORT + estimate
+                    cost = _SPILLS + estimate
                 case _ if timed:
-                    cost = _LAST_RESORT + estimate if verdict is None else verdict
+                    cost = _UNTIMED + estimate if verdict is None else verdict
                 case _:
                     cost = estimate
             total = paths[start][0] + cost
             if end not in paths or total < paths[end][0]:
                 paths[end] = total, [*paths[start][1], (problem, launch)]
-    return paths[len(positions)][1]
+    return paths[len(nodes)][1]
 
 
 def arrange(graph: Graph, choices: Sequence[Choice], timed: bool = False) -> Plan:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import closing
 
-from convserve.engine.cuda.cache import TimingCache
+from convserve.engine.cuda.cache import TimingCache, merged
 from convserve.engine.cuda.launch import Job
 from convserve.engine.cuda.plan import Plan, Timings, make_plan
 from convserve.engine.cuda.problems import Problem, find_problems
@@ -17,12 +17,12 @@ class Planner:
     def __init__(self, graph: Graph, gpu: Gpu) -> None:
         self._graph, self._index = graph, gpu.index
         self._cache = TimingCache(f"{gpu.name}, {gpu.target}, {gpu.software}")
-        self._timings = {**self._cache.read()}
+        self._timings = self._cache.read()
 
     def plans(self, jobs: Sequence[Job], may_tune: bool) -> list[Plan]:
         by_job = [find_problems(self._graph, job) for job in jobs]
         if may_tune and (new := self._tune([problem for problems in by_job for problem in problems])):
-            self._timings |= {signature: dict(verdicts) for signature, verdicts in new.items()}
+            self._timings = merged(self._timings, new)
             self._cache.add(new)
         return [make_plan(self._graph, problems, self._timings) for problems in by_job]
 

@@ -112,7 +112,7 @@ class Stream:
         graph.launch(self.handle)
 
     def time(self, graph: Any, repeats: int) -> list[float]:
-        """Milliseconds for each replay. One more runs first, so that the GPU never waits for the host."""
+        """Milliseconds for each replay. One more runs first, to give the host a head start."""
         marks = []
         for _ in range(repeats + 1):
             self.replay(graph)
@@ -141,6 +141,7 @@ class Gpu:
     def __init__(self, index: int) -> None:
         self.index = index
         self._memory: dict[int, Any] = {}
+        self._pinned: list[Any] = []
         self._constants: dict[Packed, int] = {}
         with self.active():
             device = cupy.cuda.Device(index)
@@ -157,14 +158,29 @@ class Gpu:
     def active(self) -> Iterator[None]:
         """Makes this the thread's device, and turns CUDA's errors into ours."""
         try:
-            with cupy.cuda.Device(self.index):
+            # Selecting a device takes memory on it, so device 0 is put back only if the thread was using it.
+            previous = _cuda.getDevice() if cupy.cuda.driver.ctxGetCurrent() else self.index
+            _cuda.setDevice(self.index)
+            try:
                 yield
+            finally:
+                _cuda.setDevice(previous)
         except _CUDA_ERRORS as error:
             if error.status == _OUT_OF_MEMORY:
                 raise ModelError(
                     f"cuda:{self.index} is out of memory; a smaller batch size needs less"
                 ) from None
+            if self._still_works():
+                raise ModelError(f"cuda:{self.index} cannot run the model: {error}") from error
             raise DeviceError(f"cuda:{self.index} failed: {error}") from error
+
+    def _still_works(self) -> bool:
+        """After a fault, such as an illegal address, every call fails."""
+        try:
+            self.stream.handle.synchronize()
+        except (AttributeError, *_CUDA_ERRORS):  # there is no stream if the device failed from the start
+            return False
+        return True
 
     def allocate(self, size: int) -> int:
         memory = cupy.cuda.Memory(size)
@@ -172,9 +188,9 @@ class Gpu:
         return int(memory.ptr)
 
     def allocate_pinned(self, size: int) -> Bytes:
-        """Host memory that copies without the CPU's help. It lives as long as the array does."""
-        memory = cupy.cuda.PinnedMemoryPointer(cupy.cuda.PinnedMemory(size), 0)
-        return np.frombuffer(memory, np.uint8, size)
+        """Host memory that copies without the CPU's help."""
+        self._pinned.append(cupy.cuda.PinnedMemoryPointer(cupy.cuda.PinnedMemory(size), 0))
+        return np.frombuffer(self._pinned[-1], np.uint8, size)
 
     def free(self, address: int) -> None:
         with _no_capture:
@@ -183,6 +199,7 @@ class Gpu:
     def close(self) -> None:
         with _no_capture:
             self._memory.clear()
+            self._pinned.clear()
         self._constants.clear()
 
     @property

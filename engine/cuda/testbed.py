@@ -18,7 +18,8 @@ TOLERANCE = 1e-2
 """Of the largest expected value. Candidates round at the same points, and differ only in the order of sums."""
 LAUNCHES_PER_GRAPH = 8
 """Timed together, so that what is measured is what a launch costs inside a graph."""
-REPLAYS = 2
+REPLAYS = 4
+"""The fastest counts, since the host may fall behind during any one."""
 JURY = 5
 """How many of a node's likeliest kernels vote on its right answer."""
 
@@ -31,17 +32,18 @@ class Testbed:
         self._alone = {(p.span[0], p.job): p for p in problems if len(p.span) == 1}
         self._references: dict[Problem, Launch] = {}
 
-        # Every input reads the same noise. Each node of a span has a slot for its expected and actual output.
-        slot = max(_size(node.output, p) for p in problems for node in p.span)
+        # Each node of a span has a slot for its expected and actual output.
+        slot = layout.round_up(max(_size(node.output, p) for p in problems for node in p.span), ALIGNMENT)
         self._expected, self._actual = (
             [gpu.allocate(slot) for _ in range(max(len(p.span) for p in problems))] for _ in range(2)
         )
         scratch = [s.size for p in problems for launch in p.estimates for s in launch.scratch]
         self._scratch = gpu.allocate(max([*scratch, ALIGNMENT]))
         self._maxima = gpu.allocate(8)
-        # Twice a slot, since a float32 input is twice the size of its activation.
+        # Two slots of noise: for a span's first input and its others, or for one input in float32.
         noise = np.random.default_rng(0).uniform(-2, 2, 100_003).astype(np.float16)
         self._noise = gpu.put(np.resize(noise, slot).view(np.uint8))
+        self._other_noise = self._noise + slot
 
     def measure(self, problem: Problem, launch: Launch) -> Verdict:
         if self._gpu.spills(launch.kernel):
@@ -91,10 +93,11 @@ class Testbed:
         return bool(difference <= TOLERANCE * magnitude)
 
     def _bind(self, problem: Problem, launches: Sequence[Launch], slots: Sequence[int]) -> list[Call]:
-        outputs = {node.output: slot for node, slot in zip(problem.span, slots, strict=False)}
+        places = {node.output: slot for node, slot in zip(problem.span, slots, strict=False)}
+        places[problem.span[0].inputs[0]] = self._noise
 
         def locate(buffer: Value | Scratch) -> int:
-            return self._scratch if isinstance(buffer, Scratch) else outputs.get(buffer, self._noise)
+            return self._scratch if isinstance(buffer, Scratch) else places.get(buffer, self._other_noise)
 
         return [self._gpu.call(launch, locate) for launch in launches]
 

@@ -17,13 +17,19 @@ BUDGET_SECONDS = 45.0
 
 
 def schedule(problems: Iterable[Problem], known: Timings) -> list[Choice]:
-    """In rounds: every new problem's likeliest candidate, then every one's second, and so on.
+    """In rounds: every problem's likeliest candidate, then every one's second, and so on.
 
-    Wherever the budget ends, it has been spent on the candidates most likely to win.
+    Wherever the budget ends, it has been spent on the candidates most likely to win, and the next
+    start goes on from there.
     """
-    new = {problem.signature: problem for problem in problems if problem.signature not in known}
-    queues = [[(problem, launch) for launch in problem.estimates] for problem in new.values()]
-    return [choice for round_ in zip_longest(*queues) for choice in round_ if choice]
+    distinct = {problem.signature: problem for problem in problems}
+    queues = [[(problem, launch) for launch in problem.estimates] for problem in distinct.values()]
+    choices = (choice for round_ in zip_longest(*queues) for choice in round_ if choice)
+    return [
+        (problem, launch)
+        for problem, launch in choices
+        if launch.label not in known.get(problem.signature, {})
+    ]
 
 
 def tune(
@@ -39,7 +45,9 @@ def tune(
     with tqdm(choices, "Tuning", unit="launch", leave=False, disable=None) as progress:
         for done, (problem, launch) in enumerate(progress):
             if clock() > deadline:
-                log.info("tuning ran out of time after the likeliest %d candidates", done)
+                log.info(
+                    "tuning ran out of time after the likeliest %d candidates; the next start goes on", done
+                )
                 break
             verdict = timings.setdefault(problem.signature, {})[launch.label] = measure(problem, launch)
             if verdict == "wrong":

@@ -55,11 +55,13 @@ def parser() -> argparse.ArgumentParser:
     summary = model_command("summary", "reports", "list a model's layers, shapes, parameters and MACs")
     plan = model_command("plan", "reports", "list the fused launches that a GPU would run; needs no GPU")
     plan.add_argument("--arch", type=_arch, default="sm_90", help="the GPU's architecture (default: sm_90)")
-    for report in (summary, plan):
+    check = model_command(
+        "check", "reports", "compare this GPU's results with the CPU's", "device", "no_tune"
+    )
+    for report in (summary, plan, check):
         report.add_argument("--batch-size", type=_count, default=1, metavar="N", help="(default: 1)")
+    for report in (summary, plan):
         report.add_argument("--json", action="store_true", help="JSON in place of the table")
-
-    model_command("check", "reports", "compare this GPU's results with the CPU's", "device", "no_tune")
 
     bench = model_command("bench", "bench", "time each batch size on this machine", *running)
     bench.add_argument(

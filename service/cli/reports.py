@@ -25,7 +25,7 @@ def plan(args: Namespace) -> int:
 
 
 def check(args: Namespace) -> int:
-    options = devices.Options(args.device, tune=not args.no_tune, buckets="on demand")
+    options = devices.Options(args.device, args.batch_size, tune=not args.no_tune, buckets="on demand")
     report = devices.check(*_as_served(args), options)
     show(report)
     return 0 if report.passed else 1

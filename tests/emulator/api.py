@@ -28,6 +28,7 @@ _REGISTERS_PER_THREAD = 64  # made up: PTX doesn't say
 
 class _Current(threading.local):
     device = 0
+    has_context = False
 
 
 def _pageable(address: int, size: int) -> np.ndarray:
@@ -78,13 +79,13 @@ class Api:
 
     def setDevice(self, device):
         self._card(device)
-        self._current.device = device
+        self._current.device, self._current.has_context = device, True
 
     def _ensure_context(self):
-        pass
+        self._current.has_context = True
 
     def ctxGetCurrent(self):
-        return 1 + self.getDevice()
+        return 1 + self.getDevice() if self._current.has_context else 0
 
     def deviceGetAttribute(self, attribute, device):
         for name, _, value in self._card(device).figures():

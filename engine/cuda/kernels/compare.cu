@@ -1,6 +1,6 @@
 // The largest difference between two activations, and the largest magnitude in the first, so that the tuner
 // can check every candidate's whole output without copying it to the host. A NaN counts as infinitely far
-// off.
+// off; an expected value that has overflowed says nothing, and is skipped.
 #include "vectors.cuh"
 
 struct Params {
@@ -17,6 +17,7 @@ extern "C" __global__ void compare(const __grid_constant__ Params p) {
     const Vector expected = widen(__ldg(p.expected + index)), actual = widen(__ldg(p.actual + index));
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
+      if (!isfinite(expected[i])) continue;
       maxima[0] = fmaxf(maxima[0], fminf(fabsf(actual[i] - expected[i]), infinity()));  // fminf drops a NaN
       maxima[1] = fmaxf(maxima[1], fabsf(expected[i]));
     }

@@ -55,12 +55,14 @@ def _table(op: Gather, shapes: tuple[Shape, ...]) -> NDArray[np.int32]:
         require(layout.image_bytes(shape) <= 2 << SOURCE_SHIFT, f"{list(shape)} is too large to rearrange")
         channel, pixel = np.divmod(np.arange(prod(shape), dtype=np.int32), layout.pixels(shape))
         places.append(source << SOURCE_SHIFT | pixel * layout.pitch(shape) * CHUNK + channel)
-    origins = np.concatenate([*places, [_FILL]], dtype=np.int32)[op.origins]
-    channels = layout.to_storage(origins, _PADDING).reshape(-1, CHUNK)
+    stored = np.concatenate([*places, [_FILL]], dtype=np.int32)
+    channels = layout.to_storage(stored[op.origins], _PADDING).reshape(-1, CHUNK)
 
     first = channels[:, :1]
     whole = np.where(first < 0, _FILL, first // CHUNK * CHUNK + np.arange(CHUNK))
-    if not ((channels == whole) | (channels == _PADDING)).all():
+    # Padding may be copied from padding, but not from channels that were cut off: those could be NaN.
+    padding = channels == _PADDING
+    if not ((channels == whole) | padding).all() or np.isin(whole[padding], stored[:-1]).any():
         return channels
     sources, index = np.divmod(first, 1 << SOURCE_SHIFT)
     return np.where(first < 0, first, sources << SOURCE_SHIFT | index // CHUNK).astype(np.int32)

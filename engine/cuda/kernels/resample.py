@@ -13,6 +13,7 @@ from convserve.engine.cuda.kernels import structs
 from convserve.engine.cuda.launch import Launch
 from convserve.engine.cuda.source import Kernel, struct_type
 from convserve.engine.pictures import Crop
+from convserve.engine.window import Pair
 
 FRACTION_BITS = 22
 MAX_SIDE = 8192
@@ -66,9 +67,31 @@ class Filters:
     start: int
     stop: int
 
+    def as_pass(self, table: int, source: int, in_width: int, target: int, size: Pair) -> tuple[object, ...]:
+        """The fields of a `PASS`, from the addresses of this table, of its input and of its output."""
+        out_width = structs.divisor(size[1])
+        fields = {
+            "input": source,
+            "output": target,
+            "filters": table,
+            "filter_pitch": self.table.shape[1],
+            "in_width": in_width,
+            "out_height": size[0],
+            "out_width": tuple(out_width[name] for name in PASS["out_width"].names or ()),
+        }
+        return tuple(fields[name] for name in PASS.names or ())
+
+
+def filters_for(crop: Crop, height: int, width: int) -> tuple[Filters, Filters]:
+    """Those down the columns, and those along the lines."""
+    return (
+        _filters(crop.filter, height, crop.resized[0], crop.corner[0], crop.size[0]),
+        _filters(crop.filter, width, crop.resized[1], crop.corner[1], crop.size[1]),
+    )
+
 
 @lru_cache(maxsize=512)
-def filters(kind: Resampling, in_size: int, resized: int, corner: int, size: int) -> Filters:
+def _filters(kind: Resampling, in_size: int, resized: int, corner: int, size: int) -> Filters:
     radius, weight_at = _FILTERS[kind]
     scale = in_size / resized
     stretch = max(scale, 1.0)  # shrinking widens the filter, which is what antialiases

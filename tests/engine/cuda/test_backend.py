@@ -140,3 +140,14 @@ def test_cuda_never_falls_back_and_auto_says_what_it_chose(monkeypatch, caplog):
         open_backend(GRAPH, IMAGENET, OPTIONS)
     assert open_backend(GRAPH, IMAGENET, replace(OPTIONS, device="auto")).device == "cpu"
     assert "using the CPU, because this machine has 0 GPUs" in caplog.text
+
+
+def test_a_thread_that_runs_on_another_gpu_never_selects_the_first(emulator, monkeypatch):
+    from cupy.cuda import runtime
+
+    backend = open_backend(GRAPH, IMAGENET, replace(OPTIONS, device="cuda:1", buckets="on demand"))
+    selected, select = set(), runtime.setDevice
+    monkeypatch.setattr(runtime, "setDevice", lambda index: selected.add(index) or select(index))
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(backend.run, random_inputs(GRAPH, 1)).result()
+    assert selected == {1}

@@ -87,6 +87,16 @@ def test_padding_channels_stay_finite_for_the_next_convolution(device):
     check_candidates(device, net.graph(net.conv(y, 4)), "elementwise")
 
 
+def test_channels_that_are_sliced_off_do_not_become_padding(device):
+    net = Network()
+    graph = net.graph(
+        net.conv(net(ops.Slice((range(1), range(8, 11), range(2), range(2))), net.input(16, 2, 2)), 4)
+    )
+    inputs = random_inputs(graph, 2)
+    inputs["input0"][:, 11:] = np.nan
+    check_candidates(device, graph, "gather", inputs=inputs)
+
+
 def test_a_gate_a_residual_and_an_activation_are_one_launch(device):
     net = Network()
     gated = net(ops.Arithmetic("Mul"), net.input(12, 5, 5), net.input(12, 1, 1))
@@ -124,7 +134,8 @@ def test_linear_resize(device, coordinates, size, scales):
         (ops.Concat(1), [(8, 2, 2), (16, 2, 2), (3, 2, 2)], True),
         (ops.Concat(1), [(3, 2, 2)] * 19, False),
         (ops.Concat(3), [(5, 2, 2), (5, 2, 3)], True),
-        (ops.Slice((range(1), range(8, 13), range(3, -1, -2))), [(20, 4)], True),
+        (ops.Slice((range(1), range(8, 20), range(3, -1, -2))), [(20, 4)], True),
+        (ops.Slice((range(1), range(8, 13), range(4))), [(20, 4)], False),
         (ops.Slice((range(1), range(1, 20, 3), range(4))), [(20, 4)], False),
         (ops.Pad(((0, 0), (0, 0), (1, 2), (3, 0)), value=-2.5), [(11, 3, 4)], True),
         (ops.Pad(((0, 0), (2, 1), (0, 1), (0, 0))), [(11, 3, 4)], False),

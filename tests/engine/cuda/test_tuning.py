@@ -1,9 +1,12 @@
 import json
 import logging
+from dataclasses import replace
 from itertools import count
 
+import numpy as np
 import pytest
 
+from convserve.engine import ops
 from convserve.engine.cuda.cache import TimingCache
 from convserve.engine.cuda.passes import fuse
 from convserve.engine.cuda.plan import make_plan
@@ -65,6 +68,19 @@ def test_the_cost_model_decides_if_some_problem_was_never_timed():
     assert plan.launches == DEFAULT.launches
 
 
+def test_an_untimed_candidate_beats_one_that_spills():
+    measured = []
+    plan = tuned(
+        lambda _, launch: measured.append(launch) or "spills", budget=len(PROBLEMS), clock=count().__next__
+    )
+    assert all(launch not in measured for problem, launch in plan.choices if len(problem.estimates) > 1)
+
+
+def test_the_next_start_goes_on_where_the_budget_ended():
+    everything = schedule(PROBLEMS, {})
+    assert schedule(PROBLEMS, tune(everything, lambda *_: 1.0, 30, count().__next__)) == everything[30:]
+
+
 def test_layers_of_the_same_shape_are_timed_once_and_other_batches_anew():
     net = Network()
     graph = fuse(net.graph(net.unit(net.unit(net.input(8, 4, 4), 8, 3), 8, 3)))
@@ -77,8 +93,8 @@ def test_layers_of_the_same_shape_are_timed_once_and_other_batches_anew():
 
 def test_timings_are_kept_for_each_gpu_and_version_of_the_kernels(cache, monkeypatch):
     TimingCache("H100").add({"a": {"x": 1.5}})
-    TimingCache("H100").add({"b": {"y": "wrong"}})
-    assert TimingCache("H100").read() == {"a": {"x": 1.5}, "b": {"y": "wrong"}}
+    TimingCache("H100").add({"a": {"y": "wrong"}, "b": {"z": 2.0}})
+    assert TimingCache("H100").read() == {"a": {"x": 1.5, "y": "wrong"}, "b": {"z": 2.0}}
     assert TimingCache("T4").read() == {}
     monkeypatch.setattr("convserve.engine.cuda.cache.source_digest", lambda: "edited")
     assert TimingCache("H100").read() == {}
@@ -154,3 +170,18 @@ def test_a_wrong_favourite_does_not_become_the_reference(emulator):
         testbed = Testbed(gpu, problems)
         wrong = [launch for launch in problem.estimates if testbed.measure(problem, launch) == "wrong"]
     assert wrong == [launch for launch in problem.estimates if looks(launch) == looks(favourite)]
+
+
+def test_an_overflow_in_some_channels_does_not_excuse_wrong_values_in_others(gpu):
+    from convserve.engine.cuda.testbed import Testbed
+
+    net = Network()
+    y = net(
+        ops.Arithmetic("Mul", np.float32([6e4, *[1e-3] * 7]).reshape(1, 8, 1, 1)),
+        net.conv(net.input(64, 8, 8), 8),
+    )
+    problems = planned(fuse(net.graph(y)), 1, normalization=None)[1]
+    right = next(iter(problems[-1].estimates))
+    one_pixel = replace(right, params={**right.params, "rows": {**right.params["rows"], "count": 1}})
+    with open_gpu(gpu) as device, device.active():
+        assert Testbed(device, problems).measure(problems[-1], one_pixel) == "wrong"
