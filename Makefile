@@ -31,6 +31,22 @@ test-oracles: .venv-oracles/.installed
 test-system: .venv-clients/.installed
 	.venv-clients/bin/python -m pytest -q -m system
 
+.PHONY: test-deploy test-image
+
+# The Helm chart before a real API server, the alerts, and a rolling restart. Needs haproxy, promtool and openssl.
+test-deploy: .venv/.installed-dev .venv-deploy/.installed
+	.venv/bin/python $(PYTEST) -m deploy --ignore tests/deploy/test_image.py tests/deploy
+
+# Builds the Dockerfile and runs the image, as root. Needs buildah and mmdebstrap, and no Docker.
+test-image: .venv/.installed-dev
+	$(if $(filter 0,$(shell id -u)),,sudo -EH) .venv/bin/python -B -m pytest -qs -p no:cacheprovider -m deploy tests/deploy/test_image.py
+
+.venv-deploy/.installed:
+	@command -v micromamba >/dev/null || { echo "Install micromamba, which fetches Helm and Kubernetes from conda-forge."; exit 1; }
+	micromamba create --quiet --yes --prefix $(CURDIR)/$(@D) --override-channels --channel conda-forge \
+		actionlint docker-compose etcd kubernetes-client kubernetes-helm kubernetes-server
+	touch $@
+
 # $(call install,ARGUMENTS) installs into the environment that holds the target.
 define install
 	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)

@@ -1,0 +1,1 @@
+from tests.service.conftest import expected, library, tiny  # noqa: F401

@@ -1,0 +1,94 @@
+"""What the manifests tell a container to run starts the real server."""
+
+import json
+
+import pytest
+import yaml
+
+from convserve.service.settings import Settings
+from tests.deploy.charts import pod_of, render, start
+from tests.deploy.tools import run
+from tests.emulator.native import cache_folder
+from tests.service.servers import ROOT, picture, png, scores
+
+pytestmark = pytest.mark.deploy
+
+
+def assert_probes_pass(server, container):
+    paths = [probe["httpGet"]["path"] for name, probe in container.items() if name.endswith("Probe")]
+    assert {path: server.get(path).status_code for path in paths} == {
+        "/v2/health/ready": 200,
+        "/v2/health/live": 200,
+    }
+
+
+def test_the_chart_serves_behind_the_key_in_its_secret(tmp_path, tiny, expected):
+    objects = render(
+        gpu={"enabled": False},
+        models=[f"birds={tiny}"],
+        options={"max-pixels": 128_000_000, "allow-load": False, "grace": 0.1},
+        apiKey={"secret": "access"},
+        serviceMonitor={"enabled": True},
+    )
+    (container,) = pod_of(objects)["containers"]
+    secrets = {"access": {"api-key": "hush\n"}}  # as `--from-file` stores it
+    with start(tmp_path, container, secrets) as server:
+        assert_probes_pass(server, container)
+        assert server.predict(png(), "birds").status_code == 401
+
+        (scrape,) = objects["ServiceMonitor"]["spec"]["endpoints"]
+        source = scrape["authorization"]["credentials"]
+        headers = {"Authorization": f"Bearer {secrets[source['name']][source['key']].strip()}"}
+        assert server.get(scrape["path"], headers=headers).status_code == 200
+        (result,) = server.predict(png(), "birds", headers, top_k=10).json()["results"]
+        assert scores(result) == expected(picture())
+        assert server.post("/v2/repository/models/birds/load", headers=headers).status_code == 403
+
+        server.process.terminate()
+        assert server.exit_status() == 0
+        assert {json.loads(line)["level"] for line in server.log.splitlines()} == {"info"}
+
+
+def test_the_chart_serves_from_a_gpu(tmp_path, tiny, library):
+    objects = render(models=[str(tiny)], options={"no-tune": True, "max-batch-size": 1})
+    (container,) = pod_of(objects)["containers"]
+    emulated = {"launcher": ("-m", "tests.emulator", "-m", "convserve")}
+    built_emulator = {"XDG_CACHE_HOME": str(cache_folder().parent)}
+    with start(tmp_path, container, environment=built_emulator, **emulated) as server:
+        assert server.get("/v1/models/tiny").json()["device"] == "cuda:0"
+        (result,) = server.predict(png()).json()["results"]
+        assert result["predictions"][0]["index"] == library.predict([picture()])[0][0].index
+
+
+def test_a_pod_whose_gpu_is_missing_exits(tmp_path, tiny):
+    (container,) = pod_of(render(models=[str(tiny)]))["containers"]
+    with start(tmp_path, container, environment={"CUDA_VISIBLE_DEVICES": ""}, wait=False) as server:
+        assert server.exit_status() == 1
+        assert "cannot use cuda" in server.log
+
+
+def test_the_kserve_runtime_serves_under_the_name_of_the_service(tmp_path, tiny):
+    runtime, service = yaml.safe_load_all((ROOT / "deploy/kserve.yaml").read_text())
+    (container,) = runtime["spec"]["containers"]
+    name = service["metadata"]["name"]
+    arguments = [
+        text.replace("{{.Name}}", name).replace("/mnt/models", str(tiny)) for text in container["args"]
+    ]
+    with start(tmp_path, {"args": [*arguments, "--device=cpu"]}) as server:
+        assert_probes_pass(server, container)
+        assert server.get(f"/v2/models/{name}/ready").status_code == 200
+
+
+def test_the_compose_file_reserves_a_gpu_and_waits_for_the_drain():
+    config = json.loads(
+        run("docker-compose", "--file", ROOT / "deploy/compose.yaml", "config", "--format=json")
+    )
+    service = config["services"]["convserve"]
+    assert service["build"]["context"] == str(ROOT)
+    (device,) = service["deploy"]["resources"]["reservations"]["devices"]
+    assert device == {"driver": "nvidia", "count": 1, "capabilities": ["gpu"]}
+    assert service["stop_grace_period"] == f"{Settings.grace + Settings.timeout + 3}s"
+
+
+def test_the_workflow_is_valid():
+    assert run("actionlint", ROOT / ".github/workflows/ci.yml") == ""
