@@ -10,6 +10,7 @@ from convserve.engine.cuda.layout import ceil_div
 
 LAUNCH_CYCLES = 3000  # between dependent nodes of a CUDA graph
 ROUND_TRIP_CYCLES = 600
+MEMORY_EFFICIENCY = 0.75  # of a plain copy: tiles read and write in bursts, and in pieces of rows
 
 # Of one multiprocessor.
 REGISTERS = 65536
@@ -23,18 +24,22 @@ def estimate_cycles(launch: Launch, job: Job) -> float:
     work, target = launch.work, job.target
     blocks_in_turn = ceil_div(prod(launch.grid), target.multiprocessors)
     resident = min(
+        blocks_in_turn,
         THREADS // launch.threads,
         REGISTERS // (work.registers * launch.threads),
         target.shared_bytes // max(launch.shared_bytes, 1),
     )
-    busy = blocks_in_turn * _overlapped(
+    # With few warps, nothing else can run while one waits at a barrier or for an operand.
+    stalls = 1 + 32 / (max(resident, 1) * launch.threads)
+    block = _overlapped(
         work.macs / target.macs_per_cycle,
         work.instructions / INSTRUCTIONS_PER_CYCLE,
         work.shared_traffic / SHARED_BYTES_PER_CYCLE,
         work.l2_traffic / L2_BYTES_PER_CYCLE,
     )
+    busy = blocks_in_turn * block * stalls
     waiting = ceil_div(blocks_in_turn, max(resident, 1)) * work.round_trips * ROUND_TRIP_CYCLES
-    memory = launch.activation_bytes(job.batch_size) / target.memory_bytes_per_cycle
+    memory = launch.activation_bytes(job.batch_size) / (MEMORY_EFFICIENCY * target.memory_bytes_per_cycle)
     return LAUNCH_CYCLES + _overlapped(busy, waiting, memory)
 
 

@@ -91,8 +91,12 @@ class Launch:
     params: Fields
     grid: tuple[int, ...]
     threads: int
-    shared_bytes: int = 0
     work: Work = Work()
+
+    @property
+    def shared_bytes(self) -> int:
+        """A kernel that needs dynamic shared memory is told how much it gets, and asserts that it is enough."""
+        return int(dict(self.kernel.config).get("SHARED_BYTES", 0))
 
     @cached_property
     def label(self) -> str:

@@ -15,7 +15,7 @@ from convserve.engine.ops import require
 
 LONGEST_SPAN = 3
 MAX_ELEMENTS = 2**31 - 2**20  # kernels index with 32 bits, and a last block may overshoot
-MAX_BATCH_SIZE = 65535  # a grid's second and third dimensions
+MAX_GRID = 65535  # in a grid's second and third dimensions, where some kernels put the batch
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +56,9 @@ def find_problems(graph: Graph, job: Job) -> list[Problem]:
                 launch: estimate_cycles(launch, job)
                 for launcher in LAUNCHERS
                 for launch in launcher(span, job)
-                if launch.shared_bytes <= job.target.shared_bytes and needed <= launch.values.keys()
+                if launch.shared_bytes <= job.target.shared_bytes
+                and max(launch.grid[1:], default=1) <= MAX_GRID
+                and needed <= launch.values.keys()
             }
             if estimates:
                 problems.append(Problem(span, job, dict(sorted(estimates.items(), key=lambda item: item[1]))))
@@ -65,7 +67,7 @@ def find_problems(graph: Graph, job: Job) -> list[Problem]:
 
 def _require_addressable(graph: Graph, batch_size: int) -> None:
     largest = max((node.output for node in graph.nodes), key=lambda value: layout.image_bytes(value.shape))
-    limit = min(MAX_ELEMENTS // (layout.image_bytes(largest.shape) // 2), MAX_BATCH_SIZE)
+    limit = min(MAX_ELEMENTS // (layout.image_bytes(largest.shape) // 2), MAX_GRID)
     require(
         batch_size <= limit,
         f"a batch of {batch_size} is too large for the GPU kernels: layer {largest.name} allows at most {limit}",

@@ -48,7 +48,11 @@ class PlanReport:
 
 
 def configuration(launch: Launch) -> dict[str, int]:
-    return {key.lower(): int(value) for key, value in launch.kernel.config if isinstance(value, int)}
+    return {
+        key.lower(): int(value)
+        for key, value in launch.kernel.config
+        if isinstance(value, int) and key != "SHARED_BYTES"
+    }
 
 
 def report(plan: Plan) -> PlanReport:

@@ -9,7 +9,8 @@
 // that the next one reads. `wide` is made, stored and consumed one slab at a time.
 #include "convolution.cuh"
 
-// TILE_M, WARPS, STAGES, WIDE_STAGES, MIDDLE_SLABS, SHORTCUT_SLABS, NEXT_SLABS, STASHED, and the activations
+// TILE_M, WARPS, STAGES, WIDE_STAGES, MIDDLE_SLABS, SHORTCUT_SLABS, NEXT_SLABS, STASHED, SHARED_BYTES,
+// activations
 #include "config.cuh"
 
 using Gemm = ImplicitGemm<TILE_M, 32 * MIDDLE_SLABS, 32, WARPS, 1, STAGES, false>;
@@ -19,6 +20,9 @@ constexpr int ROWS = Gemm::ROWS, HELD_SLABS = MIDDLE_SLABS + SHORTCUT_SLABS;
 constexpr int WIDE_BIAS = HELD_SLABS * 2 * SLAB_WEIGHTS;
 constexpr int NEXT_WEIGHTS = WIDE_BIAS + 2 * SLAB_CHUNKS;
 constexpr int BUNDLE_CHUNKS = NEXT_WEIGHTS + NEXT_SLABS * 2 * SLAB_WEIGHTS;
+constexpr int STASH_CHUNKS = STASHED ? HELD_SLABS * ROWS * Gemm::THREADS : 0;
+static_assert(fits(Gemm::SHARED_CHUNKS, SHARED_BYTES));
+static_assert(fits(WIDE_STAGES* BUNDLE_CHUNKS + STASH_CHUNKS, SHARED_BYTES));
 
 struct Params {
   Convolution convolution;
@@ -38,8 +42,8 @@ struct Held {
     return STASHED ? stash[(k * ROWS / 2 + m) * Gemm::THREADS] : registers[m][k];
   }
 
-  template <class Rows>
-  INLINE void put(int slab, Rows chunk_of) {
+  template <class Chunks>
+  INLINE void put(int slab, Chunks chunk_of) {
     Chunk x[ROWS];
 #pragma unroll
     for (int row = 0; row < ROWS; ++row) x[row] = chunk_of(row);
@@ -91,26 +95,29 @@ extern "C" __global__ void __launch_bounds__(Gemm::THREADS) bottleneck(const __g
   load_residual(0);
 
   Accumulator<ROWS, NEXT_SLABS ? NEXT_SLABS : 1> next;
-  const auto load = [&](int slab, Chunk* stage) {
+  const auto load = [&](int slab, Chunk* stage, bool needed) {
+    if (!needed) return;
     spread<BUNDLE_CHUNKS, Gemm::THREADS>(
         [&](int i) { copy_async(stage + i, p.bundles + slab * BUNDLE_CHUNKS + i); });
   };
-  const auto compute = [&](int slab, const Chunk* bundle) {
+  const auto compute = [&](int slab, const Chunk* bundle, auto refill) {
+    refill();
     Accumulator<ROWS, 1> sums;
+    sums.start_at(load_floats(bundle + WIDE_BIAS, own_chunk()));
 #pragma unroll
     for (int k = 0; k < 2 * HELD_SLABS; ++k) {
       sums.multiply([&](int m) { return held.at(m, k); }, bundle + k * SLAB_WEIGHTS);
     }
 
     const int chunk = slab * SLAB_CHUNKS + own_chunk();
-    const Vector bias = load_floats(bundle + WIDE_BIAS, own_chunk());
     Chunk wide[ROWS];
 #pragma unroll
     for (int row = 0; row < ROWS; ++row) {
-      const Vector sum = sums.result(row, 0) + bias + widen(residual[row]);
+      const Vector sum = SHORTCUT_SLABS ? sums.result(row, 0) : sums.result(row, 0) + widen(residual[row]);
       wide[row] = WideActivation::finish(sum, p.wide.epilogue, chunk);
-      if (pixel(row) >= 0 && chunk < p.wide.pitch)
+      if (pixel(row) >= 0 && chunk < p.wide.pitch) {
         p.wide.pixels[pixel(row) * p.wide.pitch + chunk] = wide[row];
+      }
     }
     load_residual(slab + 1);
     if constexpr (NEXT_SLABS > 0) next.multiply_held(wide, bundle + NEXT_WEIGHTS);

@@ -59,8 +59,9 @@ def _launches(
     wide_stages = 3 if 3 * bundle_bytes <= 56 * 1024 else 2
 
     for pixels, warps in TILES:
-        tile = Tile(pixels, SLAB * middle_slabs, SLAB, warps, 1, STAGES)
+        tile = Tile(pixels, SLAB * middle_slabs, SLAB, warps, 1, STAGES).on(job.target)
         thread_rows, held_slabs = pixels // warps // 8, middle_slabs + shortcut_slabs
+        # For each of its rows, a thread has `next`'s sums, one slab of `wide`'s, and a chunk of the residual.
         registers, held = 56 + thread_rows * (8 * next_slabs + 12), 4 * thread_rows * held_slabs
         stash_bytes = 4 * held * tile.threads if registers + held > structs.REGISTER_BUDGET else 0
         conv = convolution(first.conv, head.inputs[0], head.output, tile)
@@ -70,12 +71,13 @@ def _launches(
             "bottleneck",
             TILE_M=pixels,
             WARPS=warps,
-            STAGES=STAGES,
+            STAGES=tile.stages,
             WIDE_STAGES=wide_stages,
             MIDDLE_SLABS=middle_slabs,
             SHORTCUT_SLABS=shortcut_slabs,
             NEXT_SLABS=next_slabs,
             STASHED=stash_bytes > 0,
+            SHARED_BYTES=max(tile.stages * tile.stage_bytes(), wide_stages * bundle_bytes + stash_bytes),
             MiddleActivation=structs.chain(first.epilogue),
             WideActivation=structs.chain(wide.epilogue),
             NextActivation=structs.chain(following.epilogue if following else ()),
@@ -100,8 +102,7 @@ def _launches(
             registers=max(registers + (0 if stash_bytes else held), front.registers),
         )
         blocks = layout.ceil_div(job.batch_size * layout.pixels(y.shape), pixels)
-        shared_bytes = max(STAGES * tile.stage_bytes(), wide_stages * bundle_bytes + stash_bytes)
-        yield Launch(kernel, params, (blocks,), tile.threads, shared_bytes, work)
+        yield Launch(kernel, params, (blocks,), tile.threads, work)
 
 
 def _pack(wide: Conv, shortcut: Conv | None, following: Conv | None) -> NDArray[np.uint8]:

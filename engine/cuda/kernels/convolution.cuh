@@ -44,6 +44,8 @@ struct ImplicitGemm {
   static constexpr int WEIGHTS = (GATED ? 2 : 1) * TILE_CHUNKS, WEIGHTS_PITCH = TILE_N / 32 * SLAB_WEIGHTS;
   static constexpr int STAGE_CHUNKS = WEIGHTS + TILE_K / 16 * WEIGHTS_PITCH;
 
+  static constexpr int SHARED_CHUNKS = STAGES * STAGE_CHUNKS;
+
   // A thread copies the same column of COPIES rows in every step.
   static constexpr int COPY_SPACING = THREADS / PITCH, COPIES = TILE_M / COPY_SPACING;
   static_assert(COPY_SPACING % 8 == 0 && COPIES * COPY_SPACING == TILE_M);
@@ -71,7 +73,7 @@ struct ImplicitGemm {
       if (row >= rows.count) top[i] = in.height;  // below the image, for every tap
     }
 
-    const auto load = [&](int step, Chunk* stage) {
+    const auto load = [&](int step, Chunk* stage, bool needed) {
       const auto [tap, part] = divide(step, conv.steps_per_tap);
       const auto [tap_y, tap_x] = divide(tap, conv.filter_width);
       const int down = tap_y * in.dilation_y, across = tap_x * in.dilation_x;
@@ -79,8 +81,8 @@ struct ImplicitGemm {
       const int offset = (down * in.width + across) * in.pitch + chunk;
 #pragma unroll
       for (int i = 0; i < COPIES; ++i) {
-        const bool valid =
-            (chunk < in.pitch) & within(top[i] + down, in.height) & within(left[i] + across, in.width);
+        const bool valid = needed & (chunk < in.pitch) & within(top[i] + down, in.height) &
+                           within(left[i] + across, in.width);
         Chunk* to = Tile<PITCH>{stage}.from_row(i * COPY_SPACING).at(copy_row, copy_chunk);
         copy_async(to, in.pixels + (origin[i] + offset), valid);
         if constexpr (GATED) copy_async(to + TILE_CHUNKS, conv.gate + (gate[i] + chunk), valid);
@@ -89,11 +91,11 @@ struct ImplicitGemm {
       spread<TILE_K / 16 * WEIGHTS_PITCH, THREADS>([&](unsigned i) {
         const int k = step * (TILE_K / 16) + i / WEIGHTS_PITCH;
         const int column = first_slab * SLAB_WEIGHTS + i % WEIGHTS_PITCH;
-        copy_async(stage + WEIGHTS + i, conv.weights + (k * pitch + column), column < pitch);
+        copy_async(stage + WEIGHTS + i, conv.weights + (k * pitch + column), needed & (column < pitch));
       });
     };
 
-    const auto compute = [&](int, Chunk* stage) {
+    const auto compute = [&](int, Chunk* stage, auto refill) {
       const auto inputs = Tile<PITCH>{stage}.from_row(warp_row());
 #pragma unroll
       for (int k = 0; k < TILE_K / 16; ++k) {
@@ -109,6 +111,8 @@ struct ImplicitGemm {
           return a;
         };
         sums.multiply(fragment, stage + WEIGHTS + k * WEIGHTS_PITCH + warp_slab() * SLAB_WEIGHTS);
+        // Here, and with no branch, its address arithmetic overlaps with the mma instead of holding them up.
+        if (k == 0) refill();
       }
     };
 

@@ -1,6 +1,6 @@
 """The host's side of convolution.cuh: a tile's sizes and costs, and a convolution's steps and weights."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -8,6 +8,7 @@ from convserve.engine.cuda import layout
 from convserve.engine.cuda.kernels import packing, structs
 from convserve.engine.cuda.kernels.packing import SLAB
 from convserve.engine.cuda.launch import Fields, Job, Packed, Region, Work
+from convserve.engine.cuda.targets import Target
 from convserve.engine.graph import Value
 from convserve.engine.ops import Conv
 
@@ -30,6 +31,10 @@ class Tile:
     @property
     def sums_per_thread(self) -> int:
         return self.m * self.n // self.threads
+
+    def on(self, target: Target) -> "Tile":
+        """Turing's copies are synchronous, so more than two stages would only take up shared memory."""
+        return self if target.sm >= 80 else replace(self, stages=2)
 
     def stage_bytes(self, gated: bool = False) -> int:
         return 2 * self.k * (self.m * (1 + gated) + self.n)

@@ -1,13 +1,13 @@
 // output = activation(depthwise(x) + bias), and with MEANS also each channel's mean over the image, which is
 // what a squeeze-excite gate starts from.
 //
-// A thread owns one chunk of a strip of ROWS vertically adjacent pixels. Threads run along the channels and
+// A thread owns one chunk of a strip of LINES vertically adjacent pixels. Threads run along the channels and
 // then across the image, so a warp's accesses are contiguous and its neighbouring columns come from L1. The
 // grid is (groups of strips, groups of `lanes` chunks, images).
 #include "epilogue.cuh"
 #include "stencil.cuh"
 
-#include "config.cuh"  // FILTER_HEIGHT, FILTER_WIDTH, STRIDE_Y, DILATION_Y, MULTIPLIER, ROWS, MEANS, Activation
+#include "config.cuh"  // FILTER_HEIGHT, FILTER_WIDTH, STRIDE_Y, DILATION_Y, MULTIPLIER, LINES, MEANS, Activation
 
 constexpr int MAX_THREADS = 128;
 
@@ -64,16 +64,16 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS) depthwise(const __grid
   const Output& out = p.output;
   const auto [strip, lane] = divide(threadIdx.x, p.lanes);
   const auto [band, x] = divide(blockIdx.x * p.strips_per_block + strip, p.out_width);
-  const int image = blockIdx.z, chunk = blockIdx.y * p.lanes.value + lane, first_y = band * ROWS;
+  const int image = blockIdx.z, chunk = blockIdx.y * p.lanes.value + lane, first_y = band * LINES;
 
   Vector total = {};
   if (first_y < p.out_height && chunk < out.pitch) {
-    Vector sums[ROWS];
+    Vector sums[LINES];
 #pragma unroll
-    for (int row = 0; row < ROWS; ++row) sums[row] = load_floats(out.bias, chunk);
+    for (int line = 0; line < LINES; ++line) sums[line] = load_floats(out.bias, chunk);
 
-    const int top = first_y * STRIDE_Y - in.pad_top, line = in.width * in.pitch;
-    const int origin = (image * in.height + top) * line + chunk / MULTIPLIER;
+    const int top = first_y * STRIDE_Y - in.pad_top, line_pitch = in.width * in.pitch;
+    const int origin = (image * in.height + top) * line_pitch + chunk / MULTIPLIER;
     // Unrolled, a wide filter's loads would all be hoisted, and crowd the registers.
     constexpr int UNROLL = FILTER_WIDTH <= 3 ? FILTER_WIDTH : 1;
 #pragma unroll UNROLL
@@ -81,8 +81,8 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS) depthwise(const __grid
       const int in_x = x * in.stride_x - in.pad_left + tap_x * in.dilation_x;
       const auto input = [&](int y) {
         const bool valid = within(in_x, in.width) & within(top + y, in.height);
-        return repeat_channels(valid ? __ldg(in.pixels + (origin + y * line + in_x * in.pitch)) : Chunk{},
-                               chunk);
+        return repeat_channels(
+            valid ? __ldg(in.pixels + (origin + y * line_pitch + in_x * in.pitch)) : Chunk{}, chunk);
       };
       const auto weight = [&](int tap_y) {
         return __ldg(p.weights + ((tap_y * FILTER_WIDTH + tap_x) * out.pitch + chunk));
@@ -91,10 +91,10 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS) depthwise(const __grid
     }
 
 #pragma unroll
-    for (int row = 0; row < ROWS; ++row) {
-      if (first_y + row >= p.out_height) break;
-      const Chunk y = Activation::finish(sums[row], out.epilogue, chunk);
-      out.pixels[((image * p.out_height + first_y + row) * p.out_width.value + x) * out.pitch + chunk] = y;
+    for (int line = 0; line < LINES; ++line) {
+      if (first_y + line >= p.out_height) break;
+      const Chunk y = Activation::finish(sums[line], out.epilogue, chunk);
+      out.pixels[((image * p.out_height + first_y + line) * p.out_width.value + x) * out.pitch + chunk] = y;
       total = total + widen(y);
     }
   }

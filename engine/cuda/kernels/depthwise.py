@@ -32,7 +32,7 @@ def _launches(op: Depthwise, node: Node, means: Value | None, job: Job) -> Itera
     window, y = op.conv.window, node.output
     (_, _, height, width), pitch = y.shape, layout.pitch(y.shape)
     lanes = _lanes(pitch)
-    for rows in STRIP_HEIGHTS:
+    for lines in STRIP_HEIGHTS:
         kernel = Kernel.of(
             "depthwise",
             FILTER_HEIGHT=window.size[0],
@@ -40,11 +40,11 @@ def _launches(op: Depthwise, node: Node, means: Value | None, job: Job) -> Itera
             STRIDE_Y=window.stride[0],
             DILATION_Y=window.dilation[0],
             MULTIPLIER=op.multiplier,
-            ROWS=rows,
+            LINES=lines,
             MEANS=means is not None,
             Activation=structs.chain(op.epilogue),
         )
-        strips = ceil_div(height, rows) * width
+        strips = ceil_div(height, lines) * width
         blocks = ceil_div(strips, THREADS // lanes)
         strips_per_block = ceil_div(strips, blocks)
         grid = blocks, ceil_div(pitch, lanes), job.batch_size
@@ -61,13 +61,13 @@ def _launches(op: Depthwise, node: Node, means: Value | None, job: Job) -> Itera
             "arrivals": means and structs.arrivals(grid[1] * grid[2]),
         }
         threads = lanes * strips_per_block
-        lines = (rows - 1) * window.stride[0] + window.span[0]
-        loads = window.size[1] * (lines + window.size[0])
+        input_lines = (lines - 1) * window.stride[0] + window.span[0]
+        loads = window.size[1] * (input_lines + window.size[0])
         work = Work(
-            instructions=threads * (14 * loads + CHUNK * rows * (window.taps + 3) + 60),
+            instructions=threads * (14 * loads + CHUNK * lines * (window.taps + 3) + 60),
             shared_traffic=threads * loads * CHUNK_BYTES,  # L1 and shared memory are one
-            l2_traffic=threads * (lines * window.stride[1] + rows) * CHUNK_BYTES,
+            l2_traffic=threads * (input_lines * window.stride[1] + lines) * CHUNK_BYTES,
             round_trips=1 + window.size[1] / 2 + (3 if means else 0),
-            registers=min(8 + CHUNK * (rows + window.size[0]) + 4 * lines, 255),
+            registers=min(8 + CHUNK * (lines + window.size[0]) + 4 * input_lines, 255),
         )
         yield Launch(kernel, params, grid, threads, work=work)

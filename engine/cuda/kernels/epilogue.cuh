@@ -1,10 +1,11 @@
 // The elementwise functions that run on a result while it is still in registers. Which functions is fixed at
-// compile time, as a Chain; their constants arrive at run time, so ReLU and ReLU6 share a kernel.
+// compile time, as a Chain; their constants arrive at run time.
 #pragma once
 #include "vectors.cuh"
 
 enum class Function {
   Affine,
+  ReLU,
   Clip,
   LeakyReLU,
   ELU,
@@ -39,6 +40,7 @@ INLINE float softplus(float x) { return maximum(x, 0.0f) + log1pf(__expf(-fabsf(
 
 template <Function F>
 INLINE float evaluate(float x, float alpha, float beta) {
+  if constexpr (F == Function::ReLU) return maximum(x, 0.0f);
   if constexpr (F == Function::Clip) return clip(x, alpha, beta);
   if constexpr (F == Function::LeakyReLU) return x < 0.0f ? alpha * x : x;
   if constexpr (F == Function::ELU) return x < 0.0f ? alpha * expm1f(x) : x;
@@ -61,6 +63,9 @@ INLINE float evaluate(float x, float alpha, float beta) {
 
 template <Function... FUNCTIONS>
 struct Chain {
+  template <Function F>
+  static constexpr bool IS_JUST = sizeof...(FUNCTIONS) == 1 && ((FUNCTIONS == F) && ...);
+
   // `chunk` says which of the pixel's channels `x` holds.
   static INLINE Vector apply(Vector x, const Epilogue& epilogue, int chunk) {
     [[maybe_unused]] int index = 0;
@@ -70,8 +75,10 @@ struct Chain {
 
   // The same, rounded to fp16.
   static INLINE Chunk finish(const Vector& x, const Epilogue& epilogue, int chunk) {
-    if constexpr (sizeof...(FUNCTIONS) == 1 && ((FUNCTIONS == Function::Clip) && ...)) {
-      // Rounding keeps the order of values, so clipping afterwards gives the same, two channels at a time.
+    // Rounding keeps the order of values, so clipping afterwards gives the same, two channels at a time.
+    if constexpr (IS_JUST<Function::ReLU>) {
+      return maximum(narrow(x), Chunk{});
+    } else if constexpr (IS_JUST<Function::Clip>) {
       return minimum(maximum(narrow(x), repeated(epilogue.steps[0].alpha)), repeated(epilogue.steps[0].beta));
     } else {
       return narrow(apply(x, epilogue, chunk));

@@ -25,8 +25,7 @@ extern "C" __global__ void gather(const __grid_constant__ Params p) {
   const size_t image = blockIdx.y;
   if (index >= p.count) return;
 
-  const Chunk fill = repeated(p.fill);
-  Element element = reinterpret_cast<const Element&>(fill);
+  Element element = bits_as<Element>(repeated(p.fill));
   if (const int origin = __ldg(p.origins + index); origin >= 0) {
     const Source& source = p.sources[origin >> SOURCE_SHIFT];
     const Element* elements = static_cast<const Element*>(source.data) + image * source.image_pitch;

@@ -9,15 +9,19 @@ struct Input {
   float scale[4], shift[4];
 };
 
+// Zero for a negative `pixel`, or a channel that does not exist. It loads something even then, because a
+// branch round each load would make a thread wait for its loads one by one.
 template <bool BYTES>
 INLINE float read_input(const Input& input, int image, int pixel, int channel) {
-  if (channel >= input.channels) return 0.0f;
+  const size_t first = size_t(image) * input.channels * input.pixels;
+  const unsigned at = max(pixel, 0), plane = min(channel, input.channels - 1);
+  float value;
   if constexpr (BYTES) {
-    const auto* bytes = static_cast<const unsigned char*>(input.data);
-    const float level = __ldg(bytes + (size_t(image) * input.pixels + pixel) * input.channels + channel);
-    return level * input.scale[channel % 4] + input.shift[channel % 4];
+    const float level =
+        __ldg(static_cast<const unsigned char*>(input.data) + first + (at * input.channels + plane));
+    value = level * input.scale[channel % 4] + input.shift[channel % 4];
   } else {
-    return __ldg(static_cast<const float*>(input.data) +
-                 (size_t(image) * input.channels + channel) * input.pixels + pixel);
+    value = __ldg(static_cast<const float*>(input.data) + first + (plane * input.pixels + at));
   }
+  return (pixel >= 0) & (channel < input.channels) ? value : 0.0f;
 }

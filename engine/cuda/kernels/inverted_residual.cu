@@ -4,17 +4,17 @@
 //   filtered = FilterActivation(depthwise(hidden))
 //   output   = ProjectActivation(pointwise(filtered) + residual)
 //
-// A block owns a tile of output pixels, 8 across and WARPS · ROWS down, and walks through the hidden channels
-// a slab at a time. All warps expand the patch of pixels under the tile's windows into shared memory. Each
-// thread then filters one chunk of ROWS vertically adjacent pixels, which is just what it must hold to add
-// that slab to the projection. The grid is (tiles across, tiles down, images).
+// A block owns a tile of output pixels, 8 across and WARPS · LINES down, and walks through the hidden
+// channels a slab at a time. All warps expand the patch of pixels under the tile's windows into shared
+// memory. Each thread then filters one chunk of LINES vertically adjacent pixels, which is just what it must
+// hold to add that slab to the projection. The grid is (tiles across, tiles down, images).
 #include "stencil.cuh"
 #include "tiles.cuh"
 
-// WARPS, ROWS, INPUT_STEPS, OUTPUT_SLABS, FILTER_HEIGHT, FILTER_WIDTH, STRIDE, and the activations
+// WARPS, LINES, INPUT_STEPS, OUTPUT_SLABS, FILTER_HEIGHT, FILTER_WIDTH, STRIDE, SHARED_BYTES, activations
 #include "config.cuh"
 
-constexpr int THREADS = 32 * WARPS, TILE_HEIGHT = WARPS * ROWS, TILE_WIDTH = 8;
+constexpr int THREADS = 32 * WARPS, TILE_HEIGHT = WARPS * LINES, TILE_WIDTH = 8;
 constexpr int PATCH_WIDTH = (TILE_WIDTH - 1) * STRIDE + FILTER_WIDTH;
 constexpr int PATCH_PIXELS = ((TILE_HEIGHT - 1) * STRIDE + FILTER_HEIGHT) * PATCH_WIDTH;
 constexpr int PATCH_ROWS = 2 * ceil_div(PATCH_PIXELS, 16 * WARPS);  // that a thread expands
@@ -32,6 +32,8 @@ constexpr int BUNDLE_CHUNKS = PROJECT_WEIGHTS + OUTPUT_SLABS * 2 * SLAB_WEIGHTS;
 // Shared memory holds two stages, then the hidden slab and the input patch. Without an expansion the hidden
 // slab is copied rather than computed, and is part of each stage.
 constexpr int STAGES = 2, STAGE_CHUNKS = BUNDLE_CHUNKS + (EXPANDS ? 0 : HIDDEN_CHUNKS);
+static_assert(fits(STAGES* STAGE_CHUNKS + (EXPANDS ? HIDDEN_CHUNKS + PADDED_PIXELS * INPUT_PITCH : 0),
+                   SHARED_BYTES));
 
 struct Params {
   Sweep input;
@@ -41,8 +43,9 @@ struct Params {
   Output output;
 };
 
-// Shared memory serves two pixels' slabs at a time, and they must differ in parity. Writes go to neighbours,
-// but reads are STRIDE apart: at stride 2, swapping every other pair of pixels suits both.
+// Shared memory serves two pixels' slabs at a time, without a bank conflict if one lies at an even place and
+// one at an odd. Writes go to neighbours, but reads are STRIDE apart: at stride 2, swapping every other pair
+// of pixels suits both.
 INLINE int hidden_index(unsigned pixel, int chunk) {
   return (STRIDE == 2 ? pixel ^ (pixel >> 1 & 1) : pixel) * SLAB_CHUNKS + chunk;
 }
@@ -78,7 +81,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) inverted_residual(const __
     }
   }
 
-  const auto load = [&](int slab, Chunk* stage) {
+  const auto load = [&](int slab, Chunk* stage, bool needed) {
+    if (!needed) return;
     spread<BUNDLE_CHUNKS, THREADS>(
         [&](int i) { copy_async(stage + i, p.bundles + slab * BUNDLE_CHUNKS + i); });
     if constexpr (!EXPANDS) {
@@ -91,32 +95,33 @@ extern "C" __global__ void __launch_bounds__(THREADS) inverted_residual(const __
 
   const auto expand = [&](int chunk, const Chunk* bundle) {
     Accumulator<PATCH_ROWS, 1> sums;
+    sums.start_at(load_floats(bundle + EXPAND_BIAS, own_chunk()));
 #pragma unroll
     for (int k = 0; k < INPUT_STEPS; ++k) {
       sums.multiply([&](int m) { return patch.from_row(first_patch_pixel).fragment(m, k); },
                     bundle + k * SLAB_WEIGHTS);
     }
-    const Vector bias = load_floats(bundle + EXPAND_BIAS, own_chunk());
     Chunk* to = expanded + first_patch_pixel * SLAB_CHUNKS + hidden_index(own_row(), own_chunk());
 #pragma unroll
     for (int row = 0; row < PATCH_ROWS; ++row) {
-      const Chunk hidden = ExpandActivation::finish(sums.result(row, 0) + bias, p.expand, chunk);
+      const Chunk hidden = ExpandActivation::finish(sums.result(row, 0), p.expand, chunk);
       // The depthwise pads the hidden tensor with zeros, which is not what expanding a zero pixel gives.
       to[8 * row * SLAB_CHUNKS] = in_image >> row & 1 ? hidden : Chunk{};
     }
     __syncthreads();
   };
 
-  Accumulator<ROWS, OUTPUT_SLABS> projection;
-  const auto compute = [&](int slab, const Chunk* bundle) {
+  Accumulator<LINES, OUTPUT_SLABS> projection;
+  const auto compute = [&](int slab, const Chunk* bundle, auto refill) {
+    refill();
     const int chunk = slab * SLAB_CHUNKS + own_chunk();
     if constexpr (EXPANDS) expand(chunk, bundle);
     const Chunk* hidden = EXPANDS ? expanded : bundle + BUNDLE_CHUNKS;
 
-    Vector sums[ROWS];
+    Vector sums[LINES];
 #pragma unroll
-    for (int row = 0; row < ROWS; ++row) sums[row] = load_floats(bundle + FILTER_BIAS, own_chunk());
-    const int corner = (warp() * ROWS * PATCH_WIDTH + own_row()) * STRIDE;
+    for (int row = 0; row < LINES; ++row) sums[row] = load_floats(bundle + FILTER_BIAS, own_chunk());
+    const int corner = (warp() * LINES * PATCH_WIDTH + own_row()) * STRIDE;
     constexpr int UNROLL = FILTER_WIDTH <= 3 ? FILTER_WIDTH : 1;
 #pragma unroll UNROLL
     for (int x = 0; x < FILTER_WIDTH; ++x) {
@@ -125,15 +130,16 @@ extern "C" __global__ void __launch_bounds__(THREADS) inverted_residual(const __
           [&](int y) { return bundle[FILTER_WEIGHTS + (y * FILTER_WIDTH + x) * SLAB_CHUNKS + own_chunk()]; });
     }
 
-    Chunk filtered[ROWS];
+    Chunk filtered[LINES];
 #pragma unroll
-    for (int row = 0; row < ROWS; ++row) filtered[row] = FilterActivation::finish(sums[row], p.filter, chunk);
+    for (int row = 0; row < LINES; ++row)
+      filtered[row] = FilterActivation::finish(sums[row], p.filter, chunk);
     projection.multiply_held(filtered, bundle + PROJECT_WEIGHTS);
   };
   pipeline<STAGES, STAGE_CHUNKS>(shared, 0, p.hidden_slabs, load, compute);
 
   projection.store<ProjectActivation>(p.output, 0, [&](int row) {
-    const int y = first_y + warp() * ROWS + row, x = first_x + own_row();
+    const int y = first_y + warp() * LINES + row, x = first_x + own_row();
     return y < p.out_height && x < p.out_width ? (image * p.out_height + y) * p.out_width + x : -1;
   });
 }

@@ -65,24 +65,26 @@ def _launches(
         threads, pixels = 32 * warps, warps * lines * TILE_WIDTH
         patch_height = (warps * lines - 1) * stride + filter_height
         patch = round_up(patch_height * ((TILE_WIDTH - 1) * stride + filter_width), 16 * warps)
+        # Beside the projection's sums, a thread holds either the expansion's or the filter's sums and operands.
         expanding = 10 * patch // warps // 8 if expand else 0
         registers = 64 + 8 * lines * output_slabs + max(expanding, 8 * (lines + filter_height + 2))
         if registers > structs.REGISTER_BUDGET:
             continue
+        hidden, inputs = 2 * SLAB * patch, 2 * 16 * input_steps * patch  # in bytes
         kernel = Kernel.of(
             "inverted_residual",
             WARPS=warps,
-            ROWS=lines,
+            LINES=lines,
             INPUT_STEPS=input_steps,
             OUTPUT_SLABS=output_slabs,
             FILTER_HEIGHT=filter_height,
             FILTER_WIDTH=filter_width,
             STRIDE=stride,
+            SHARED_BYTES=STAGES * bundle + (hidden + inputs if expand else STAGES * hidden),
             ExpandActivation=structs.chain(expand.epilogue if expand else ()),
             FilterActivation=structs.chain(depthwise.epilogue),
             ProjectActivation=structs.chain(project.epilogue),
         )
-        hidden, inputs = 2 * SLAB * patch, 2 * 16 * input_steps * patch
         loads = filter_width * ((lines - 1) * stride + 2 * filter_height)  # of a thread, for each slab
         work = Work(
             macs=hidden_slabs * SLAB * (16 * input_steps * patch + SLAB * output_slabs * pixels),
@@ -94,8 +96,7 @@ def _launches(
             registers=registers,
         )
         grid = ceil_div(y.shape[3], TILE_WIDTH), ceil_div(y.shape[2], warps * lines), job.batch_size
-        shared_bytes = STAGES * bundle + (hidden + inputs if expand else STAGES * hidden)
-        yield Launch(kernel, params, grid, threads, shared_bytes, work)
+        yield Launch(kernel, params, grid, threads, work)
 
 
 def _pack(expand: Conv | None, depthwise: Conv, project: Conv) -> NDArray[np.uint8]:

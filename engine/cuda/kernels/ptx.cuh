@@ -26,6 +26,10 @@ INLINE void copy_async(Chunk* to, const Chunk* from, bool valid = true) {
 #endif
 }
 
+INLINE void prefetch_to_l2(const Chunk* chunk) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(chunk)));
+}
+
 // Closes a group: the copies that this thread has started since the last one.
 INLINE void commit_copies() {
 #if __CUDA_ARCH__ >= 800
@@ -90,8 +94,16 @@ INLINE float minimum(float a, float b) {
 #endif
 }
 
-INLINE __half2 as_halves(unsigned word) { return reinterpret_cast<const __half2&>(word); }
-INLINE unsigned as_word(__half2 halves) { return reinterpret_cast<const unsigned&>(halves); }
+// The first bytes of `from`, as another type.
+template <class To, class From>
+INLINE To bits_as(const From& from) {
+  To to;
+  memcpy(&to, &from, sizeof(To));
+  return to;
+}
+
+INLINE __half2 as_halves(unsigned word) { return bits_as<__half2_raw>(word); }
+INLINE unsigned as_word(__half2 halves) { return bits_as<unsigned>(__half2_raw(halves)); }
 
 // The same for both fp16 halves of a word at once. Turing has only comparisons for those.
 template <bool LARGER>

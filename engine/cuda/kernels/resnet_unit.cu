@@ -5,9 +5,11 @@
 // which therefore come from L2. With SPLIT_K, gridDim.y blocks divide a tile's steps among them.
 #include "convolution.cuh"
 
-#include "config.cuh"  // TILE_M, TILE_N, TILE_K, WARPS_M, WARPS_N, STAGES, SPLIT_K, GATED, Activation
+// TILE_M, TILE_N, TILE_K, WARPS_M, WARPS_N, STAGES, SPLIT_K, GATED, SHARED_BYTES, Activation
+#include "config.cuh"
 
 using Gemm = ImplicitGemm<TILE_M, TILE_N, TILE_K, WARPS_M, WARPS_N, STAGES, GATED>;
+static_assert(fits(Gemm::SHARED_CHUNKS, SHARED_BYTES));
 
 struct Params {
   Convolution convolutions[2];
@@ -48,6 +50,14 @@ extern "C" __global__ void __launch_bounds__(Gemm::THREADS) resnet_unit(const __
   const auto [row_tile, column_tile] = divide(blockIdx.x, p.column_tiles);
   const int first_row = row_tile * TILE_M, first_slab = column_tile * (TILE_N / 32);
   const int split = SPLIT_K ? blockIdx.y : 0, splits_log2 = SPLIT_K ? 31 - __clz(gridDim.y) : 0;
+
+  // There are no registers to hold the residual until the end, but it can wait in L2.
+  if (const Output& out = p.output; out.residual) {
+    spread<TILE_M * TILE_N / 32, Gemm::THREADS>([&](unsigned i) {
+      const int row = first_row + i / (TILE_N / 32), chunk = (first_slab + i % (TILE_N / 32)) * SLAB_CHUNKS;
+      if (row < p.rows.count && chunk < out.pitch) prefetch_to_l2(out.residual + (row * out.pitch + chunk));
+    });
+  }
 
   Gemm::Sums sums;
 #pragma unroll 1

@@ -38,7 +38,7 @@ def launches(span: Span, job: Job) -> Iterator[Launch]:
         case (Node(ResNetUnit() as unit) as node,):
             for tile in TILES:
                 if tile.n == SLAB or tile.n < 2 * round_up(node.output.shape[1], SLAB):
-                    yield from _launches(unit, node, tile, job)
+                    yield from _launches(unit, node, tile.on(job.target), job)
 
 
 def _launches(unit: ResNetUnit, node: Node, tile: Tile, job: Job) -> Iterator[Launch]:
@@ -64,6 +64,7 @@ def _launches(unit: ResNetUnit, node: Node, tile: Tile, job: Job) -> Iterator[La
         STAGES=tile.stages,
         SPLIT_K=can_split,
         GATED=unit.gated,
+        SHARED_BYTES=tile.stages * tile.stage_bytes(unit.gated),
         Activation=structs.chain(unit.epilogue),
     )
     params = {
@@ -77,7 +78,6 @@ def _launches(unit: ResNetUnit, node: Node, tile: Tile, job: Job) -> Iterator[La
         "partial_sums": None,
         "arrivals": None,
     }
-    shared_bytes = tile.stages * tile.stage_bytes(unit.gated)
     for splits in SPLITS:
         work = tile.work(steps / splits, unit.gated)
         if splits > 1:
@@ -94,4 +94,4 @@ def _launches(unit: ResNetUnit, node: Node, tile: Tile, job: Job) -> Iterator[La
                 l2_traffic=work.l2_traffic + partial_bytes,
                 round_trips=work.round_trips + 2 + splits / 2,
             )
-        yield Launch(kernel, params, (tiles, splits), tile.threads, shared_bytes, work)
+        yield Launch(kernel, params, (tiles, splits), tile.threads, work)

@@ -1,14 +1,16 @@
-// output = max_pool(activation(conv(normalise(input)) + bias)), for a stride-2 convolution of up to four
-// channels. A 1×1 pool stands for none.
+// output = max_pool(activation(conv(normalise(input)) + bias)), for a convolution of up to four channels with
+// an even stride. A 1×1 pool stands for none.
 //
 // A block convolves a tile of TILE_HEIGHT × 16 pixels, a warp LINES lines of it, and pools what that covers.
-// The input patch lies in shared memory with four channels a pixel, so a chunk is two pixels: one stride. The
-// taps under a filter row are then consecutive chunks, which ldmatrix reads in place, and a 7×7 filter over
-// three channels costs a depth of 7 · 8 · 4 = 224 for its 147 weights. The grid is (across, down, images).
+// The input patch lies in shared memory with four channels a pixel, so a chunk is two pixels and every window
+// starts on one. The taps under a filter row are then consecutive chunks, which ldmatrix reads in place, and
+// a 7×7 filter over three channels costs a depth of 7 · 8 · 4 = 224 for its 147 weights. The grid is (across,
+// down, images).
 #include "inputs.cuh"
 #include "tiles.cuh"
 
-#include "config.cuh"  // BYTES, WARPS, LINES, SLABS, FILTER_HEIGHT, STEPS, POOL, POOL_STRIDE, Activation
+// BYTES, WARPS, LINES, SLABS, FILTER_HEIGHT, STEPS, STRIDE, POOL, POOL_STRIDE, SHARED_BYTES, Activation
+#include "config.cuh"
 
 constexpr int THREADS = 32 * WARPS, TILE_HEIGHT = WARPS * LINES, TILE_WIDTH = 16;
 constexpr int POOLED_HEIGHT = (TILE_HEIGHT - POOL) / POOL_STRIDE + 1;
@@ -17,8 +19,11 @@ constexpr int POOLED_WIDTH = (TILE_WIDTH - POOL) / POOL_STRIDE + 1;
 // A step covers four taps of a filter row. Shared memory first holds the weights and the patch, and then the
 // convolved tile as [slab][pixel][chunk], with the slabs out of step by half the banks.
 constexpr int WEIGHT_CHUNKS = FILTER_HEIGHT * STEPS * SLABS * SLAB_WEIGHTS;
-constexpr int PATCH_HEIGHT = 2 * (TILE_HEIGHT - 1) + FILTER_HEIGHT, PATCH_PITCH = TILE_WIDTH - 1 + 2 * STEPS;
+constexpr int PATCH_HEIGHT = STRIDE * (TILE_HEIGHT - 1) + FILTER_HEIGHT;
+constexpr int PATCH_PITCH = STRIDE / 2 * (TILE_WIDTH - 1) + 2 * STEPS;
 constexpr int PLANE_CHUNKS = (TILE_HEIGHT * TILE_WIDTH + 1) * SLAB_CHUNKS;
+static_assert(fits(WEIGHT_CHUNKS + PATCH_HEIGHT * PATCH_PITCH, SHARED_BYTES));
+static_assert(fits(SLABS* PLANE_CHUNKS, SHARED_BYTES));
 
 struct Params {
   Input input;
@@ -39,24 +44,25 @@ extern "C" __global__ void __launch_bounds__(THREADS) stem(const __grid_constant
   commit_copies();
   Chunk* const patch = shared + WEIGHT_CHUNKS;
   spread<PATCH_HEIGHT * PATCH_PITCH, THREADS>([&](unsigned i) {
-    const int y = 2 * top - p.pad_top + i / PATCH_PITCH;
+    const int y = STRIDE * top - p.pad_top + i / PATCH_PITCH;
     patch[i] = narrow(each([&](int element) {
-      const int x = 2 * (left + i % PATCH_PITCH) - p.pad_left + element / 4;
+      const int x = STRIDE * left - p.pad_left + 2 * (i % PATCH_PITCH) + element / 4;
       const bool valid = within(y, p.height) & within(x, p.width);  // padding is zero after normalising
-      return valid ? read_input<BYTES>(p.input, image, y * p.width + x, element % 4) : 0.0f;
+      return read_input<BYTES>(p.input, image, valid ? y * p.width + x : -1, element % 4);
     }));
   });
   wait_for_copies<0>();
   __syncthreads();
 
   Accumulator<2 * LINES, SLABS> sums;
-  const Chunk* corner = patch + 2 * warp() * LINES * PATCH_PITCH + lane() % 16 + lane() / 16;
+  const Chunk* corner =
+      patch + STRIDE * warp() * LINES * PATCH_PITCH + STRIDE / 2 * (lane() % 16) + lane() / 16;
 #pragma unroll 1
   for (int tap_y = 0; tap_y < FILTER_HEIGHT; ++tap_y) {
 #pragma unroll
     for (int k = 0; k < STEPS; ++k) {
       sums.multiply(
-          [&](int line) { return load_fragment(corner + (2 * line + tap_y) * PATCH_PITCH + 2 * k); },
+          [&](int line) { return load_fragment(corner + (STRIDE * line + tap_y) * PATCH_PITCH + 2 * k); },
           shared + (tap_y * STEPS + k) * SLABS * SLAB_WEIGHTS);
     }
   }

@@ -15,7 +15,7 @@ TILES = ((8, 2), (4, 2))
 """A block's warps, and each one's lines."""
 TILE_WIDTH = 16
 PIXEL_CHANNELS = 4
-MAX_OUT_CHANNELS = 96
+MAX_OUT_CHANNELS = 128
 POOLS = [((size, size), (2, 2), (1, 1)) for size in (2, 3)]
 """The sizes, strides and dilations of the max-pools that can be fused."""
 
@@ -35,7 +35,8 @@ def _is_stem(conv: Conv) -> bool:
     return (
         in_channels <= PIXEL_CHANNELS
         and out_channels <= MAX_OUT_CHANNELS
-        and (conv.window.stride, conv.window.dilation) == ((2, 2), (1, 1))
+        and conv.window.stride in ((2, 2), (4, 4))
+        and conv.window.dilation == (1, 1)
     )
 
 
@@ -58,7 +59,14 @@ def _launches(span: Span, unit: ResNetUnit, pool: Window, job: Job) -> Iterator[
         "out_width": y.shape[3],
         "output": structs.output(y, unit.epilogue, unit.conv),
     }
+    stride, depth = window.stride[0], filter_height * steps * 16
+    weights = filter_height * steps * slabs * SLAB_WEIGHTS * CHUNK_BYTES
     for warps, lines in TILES:
+        height = warps * lines
+        pooled_height, pooled_width = Window(pool.size, pool.stride).positions(height, TILE_WIDTH)
+        patch_pitch = stride // 2 * (TILE_WIDTH - 1) + 2 * steps
+        patch = (stride * (height - 1) + filter_height) * patch_pitch * CHUNK_BYTES
+        tile = 2 * SLAB * slabs * (height * TILE_WIDTH + 1)
         kernel = Kernel.of(
             "stem",
             BYTES=job.normalization is not None,
@@ -67,15 +75,12 @@ def _launches(span: Span, unit: ResNetUnit, pool: Window, job: Job) -> Iterator[
             SLABS=slabs,
             FILTER_HEIGHT=filter_height,
             STEPS=steps,
+            STRIDE=stride,
             POOL=pool.size[0],
             POOL_STRIDE=pool.stride[0],
+            SHARED_BYTES=max(weights + patch, tile),
             Activation=structs.chain(unit.epilogue),
         )
-        height, depth = warps * lines, filter_height * steps * 16
-        pooled_height, pooled_width = Window(pool.size, pool.stride).positions(height, TILE_WIDTH)
-        weights = filter_height * steps * slabs * SLAB_WEIGHTS * CHUNK_BYTES
-        patch = (2 * (height - 1) + filter_height) * (TILE_WIDTH - 1 + 2 * steps) * CHUNK_BYTES
-        tile = 2 * SLAB * slabs * (height * TILE_WIDTH + 1)
         work = Work(
             macs=height * TILE_WIDTH * depth * SLAB * slabs,
             instructions=3 * patch + 3 * tile,
@@ -84,7 +89,7 @@ def _launches(span: Span, unit: ResNetUnit, pool: Window, job: Job) -> Iterator[
             registers=48 + 16 * lines * slabs,
         )
         grid = ceil_div(y.shape[3], pooled_width), ceil_div(y.shape[2], pooled_height), job.batch_size
-        yield Launch(kernel, params, grid, 32 * warps, max(weights + patch, tile), work)
+        yield Launch(kernel, params, grid, 32 * warps, work)
 
 
 def _pack(conv: Conv) -> packing.Halves:

@@ -1,6 +1,5 @@
 """Fills the structs that the headers declare, for the launchers that share them."""
 
-import math
 from functools import cache
 
 import numpy as np
@@ -11,7 +10,7 @@ from convserve.engine.cuda.launch import Fields, Job, Launch, Packed, Region, Wo
 from convserve.engine.cuda.ops import Affine, Epilogue
 from convserve.engine.cuda.source import Kernel
 from convserve.engine.graph import Value
-from convserve.engine.ops import RELU, Activation, Array, Conv
+from convserve.engine.ops import Array, Conv
 from convserve.engine.window import Window
 
 REGISTER_BUDGET = 240
@@ -50,13 +49,9 @@ def _covered(window: Window, axis: int, size: int, positions: int) -> int:
     return int(np.isin(np.arange(size), taps).sum())
 
 
-def _as_clip(step: Activation) -> Activation:
-    return Activation("Clip", 0.0, math.inf) if step == RELU else step
-
-
 def chain(epilogue: Epilogue) -> str:
     """The C++ type that applies an epilogue."""
-    names = ("Affine" if isinstance(step, Affine) else _as_clip(step).function for step in epilogue)
+    names = ("Affine" if isinstance(step, Affine) else step.function for step in epilogue)
     return f"Chain<{', '.join(f'Function::{name}' for name in names)}>"
 
 
@@ -65,7 +60,7 @@ def constants(epilogue: Epilogue) -> Fields:
         "steps": [
             {"alpha": None, "beta": None, "affine": Packed.by(_pack_affine, step)}
             if isinstance(step, Affine)
-            else {"alpha": _as_clip(step).alpha, "beta": _as_clip(step).beta, "affine": None}
+            else {"alpha": step.alpha, "beta": step.beta, "affine": None}
             for step in epilogue
         ]
     }

@@ -10,6 +10,8 @@
 constexpr int SLAB_CHUNKS = 4;    // of one pixel
 constexpr int SLAB_WEIGHTS = 64;  // the chunks of weights for one slab and 16 input channels
 
+__device__ constexpr bool fits(int chunks, int bytes) { return chunks * sizeof(Chunk) <= bytes; }
+
 INLINE int warp() { return threadIdx.x / 32; }
 INLINE int lane() { return threadIdx.x % 32; }
 INLINE int own_row() { return lane() / 4; }
@@ -43,11 +45,18 @@ INLINE Fragment held_fragment(const Chunk (&x)[ROWS], int m, int k) {
   return k == 0 ? Fragment{upper.x, lower.x, upper.y, lower.y} : Fragment{upper.z, lower.z, upper.w, lower.w};
 }
 
-// A warp's fp32 sums for 8 ROWS pixels and SLABS slabs. Each thread holds ROWS of those pixels.
+// A warp's fp32 sums for SLABS slabs of 8 · ROWS pixels: each thread holds ROWS of the product's rows.
 template <int ROWS, int SLABS>
 struct Accumulator {
   static_assert(ROWS % 2 == 0, "an mma covers 16 pixels");
   float sums[ROWS / 2][SLABS][4][4] = {};
+
+  // Starting at the bias, where it is at hand, saves adding it.
+  INLINE void start_at(const Vector& bias) {
+    static_assert(SLABS == 1);
+#pragma unroll
+    for (int i = 0; i < 8 * ROWS; ++i) sums[i / 16][0][i / 4 % 4][i % 4] = bias[i / 4 % 4 * 2 + i % 2];
+  }
 
   // Adds 16 input channels. `fragment(m)` gives pixels 16m onwards; `weights` are SLABS slabs, in shared
   // memory.
@@ -114,26 +123,30 @@ INLINE void spread(F f) {
 }
 
 // Runs steps [begin, end) through a ring of STAGES buffers of STAGE_CHUNKS each, so that the copies for
-// STAGES - 1 steps are in flight while one computes. load(step, buffer) starts a step's copies, and
-// compute(step, buffer) runs once the whole block's have landed. The ring is free again on return.
+// STAGES - 1 steps are in flight while one computes. The ring is free again on return.
+//
+// load(step, buffer, needed) starts a step's copies; past the end, where they are not `needed`, it must read
+// nothing. compute(step, buffer, refill) runs once the whole block's copies have landed, and calls refill()
+// once, at the point where starting the next load gets least in its way.
 template <int STAGES, int STAGE_CHUNKS, class Load, class Compute>
 INLINE void pipeline(Chunk* ring, int begin, int end, Load load, Compute compute) {
   static_assert(STAGES >= 2);
-#pragma unroll 1
-  for (int stage = 0; stage < STAGES - 1; ++stage) {
-    if (begin + stage < end) load(begin + stage, ring + stage * STAGE_CHUNKS);
+  const auto start = [&](int step, int offset) {
+    load(step, ring + offset, step < end);
     commit_copies();  // even when empty: the wait below counts groups
-  }
+  };
+#pragma unroll 1
+  for (int stage = 0; stage < STAGES - 1; ++stage) start(begin + stage, stage * STAGE_CHUNKS);
+
   int ready = 0, spent = (STAGES - 1) * STAGE_CHUNKS;
 #pragma unroll 1
   for (int step = begin; step < end; ++step) {
     wait_for_copies<STAGES - 2>();
     __syncthreads();  // publishes this step's copies, and frees the buffer of the step before
-    if (step + STAGES - 1 < end) load(step + STAGES - 1, ring + spent);
-    commit_copies();
-    compute(step, ring + ready);
+    compute(step, ring + ready, [&] { start(step + STAGES - 1, spent); });
     spent = ready;
     ready = ready == (STAGES - 1) * STAGE_CHUNKS ? 0 : ready + STAGE_CHUNKS;
   }
+  wait_for_copies<0>();  // a load that was not needed may still be writing zeros
   __syncthreads();
 }

@@ -31,6 +31,8 @@ class Binary:
             if label:
                 labels[label] = len(instructions)
                 continue
+            # On sm_8x, ptxas leaves a long loop by "calling" a label in the same function.
+            instruction = re.sub(r"CALL.REL.NOINC(?= `\(\.L)", "BRA", instruction)
             instructions.append(re.sub(r"^@!?\w+\s+", "", instruction))
             if (jump := re.search(r"BRA.*\((\.L\w+)\)", instruction)) and jump[1] in labels:
                 loops.append(range(labels[jump[1]], len(instructions)))
@@ -49,7 +51,8 @@ def compile_for(kernel, sm):
     from cuda.pathfinder import find_nvidia_header_directory
     from cupy.cuda import nvrtc
 
-    options = [*COMPILER_OPTIONS, "-ftz=true", f"-arch=sm_{sm}", "--ptxas-options=-v"]  # CuPy forces -ftz
+    added_by_cupy = "-ftz=true", "--device-as-default-execution-space", f"-arch=sm_{sm}"
+    options = [*COMPILER_OPTIONS, *added_by_cupy, "--ptxas-options=-v"]
     program = nvrtc.createProgram(kernel.source, f"{kernel.name}.cu", [], [])
     try:
         nvrtc.compileProgram(program, [*options, f"-I{find_nvidia_header_directory('cudart')}"])

@@ -27,7 +27,7 @@ def inverted_residual(inputs, hidden, outputs, stride, **options):
 
 def stem(channels, outputs, size, pool, act, **geometry):
     net = Network()
-    y = net.unit(net.input(channels, 70, 45), outputs, size, act, stride=2, **geometry)
+    y = net.unit(net.input(channels, 70, 45), outputs, size, act, **{"stride": 2, **geometry})
     return net.graph(net(pool, y) if pool else y)
 
 
@@ -105,3 +105,7 @@ def test_a_stem(device, channels, outputs, size, pool, act, normalization):
 def test_an_unusual_stem_whose_results_are_negative_too(device, channels, outputs, size, pool, padding):
     graph = stem(channels, outputs, size, pool, act=None, padding=padding)
     check_candidates(device, graph, "stem", normalization=Normalization((0.4,) * channels, (0.3,) * channels))
+
+
+def test_a_stem_that_cuts_the_image_into_patches(device):
+    check_candidates(device, stem(3, 40, 4, None, None, stride=4, padding=0), "stem", normalization=IMAGENET)

@@ -84,3 +84,12 @@ def test_no_candidate_needs_more_shared_memory_than_the_card_has():
 def test_a_batch_too_large_to_index_is_refused():
     with pytest.raises(ModelError, match=r"batch of 4096 is too large.*at most 2673"):
         devices.plan(resnet50(), IMAGENET, 4096)
+
+
+def test_no_candidate_has_a_grid_that_cuda_would_refuse():
+    net = Network()
+    graph = fuse(net.graph(net.unit(net.depthwise(net.input(8, 530_000, 1), (3, 1)), 8)))
+    grids = [
+        launch.grid for problem in planned(graph, 1, normalization=None)[1] for launch in problem.estimates
+    ]
+    assert max(max(grid[1:], default=1) for grid in grids) <= 65535

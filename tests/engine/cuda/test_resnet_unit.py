@@ -18,7 +18,8 @@ def test_every_tile_and_split_is_right(device):
     net = Network()
     launches = check(device, net.graph(net.unit(net.input(384, 5, 5), 136, 3)))
     with open_gpu(device) as gpu:
-        fitting = [tile for tile in TILES if tile.stages * tile.stage_bytes() <= gpu.target.shared_bytes]
+        tiles = {tile.on(gpu.target) for tile in TILES}
+        fitting = [tile for tile in tiles if tile.stages * tile.stage_bytes() <= gpu.target.shared_bytes]
     assert len({launch.kernel for launch in launches}) == len(fitting)
     assert {launch.grid[1] for launch in launches} == set(SPLITS)
 
