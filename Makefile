@@ -37,9 +37,12 @@ test-system: .venv-clients/.installed
 test-deploy: .venv/.installed-dev .venv-deploy/.installed
 	.venv/bin/python $(PYTEST) -m deploy --ignore tests/deploy/test_image.py tests/deploy
 
-# Builds the Dockerfile and runs the image, as root. Needs buildah and mmdebstrap, and no Docker.
+# Builds the Dockerfile and runs the image, as root and with no Docker. It takes minutes.
+test-image: AS_ROOT = $(if $(filter 0,$(shell id -u)),,sudo -EH)
 test-image: .venv/.installed-dev
-	$(if $(filter 0,$(shell id -u)),,sudo -EH) .venv/bin/python -B -m pytest -qs -p no:cacheprovider -m deploy tests/deploy/test_image.py
+	command -v buildah && command -v mmdebstrap || \
+		$(AS_ROOT) sh -c 'apt-get update -qq && apt-get install -qq --no-install-recommends buildah mmdebstrap'
+	$(AS_ROOT) .venv/bin/python -B -m pytest -qs -p no:cacheprovider -m deploy tests/deploy/test_image.py
 
 .venv-deploy/.installed:
 	@command -v micromamba >/dev/null || { echo "Install micromamba, which fetches Helm and Kubernetes from conda-forge."; exit 1; }
