@@ -40,7 +40,8 @@ def export(graph: Graph) -> onnx.ModelProto:
         model.graph.input.append(helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape))  # type: ignore[arg-type]
     for index, node in enumerate(graph.nodes):
         write = _Writer(model.graph, index, node)
-        names[node.output] = _EXPORTERS[type(node.op)](write, node.op, *(names[x] for x in node.inputs))
+        exporter = next(_EXPORTERS[kind] for kind in type(node.op).__mro__ if kind in _EXPORTERS)
+        names[node.output] = exporter(write, node.op, *(names[x] for x in node.inputs))
     for name, value in graph.results.items():
         result = result_name(name)
         model.graph.node.append(helper.make_node("Identity", [names[value]], [result], result))
@@ -118,7 +119,7 @@ def _layer_norm(write: _Writer, op: ops.LayerNorm, x: str) -> str:
     def swap(x: str) -> str:
         return x if order == sorted(order) else write("Transpose", x, perm=order)
 
-    weights = map(write.floats, op.parameters)
+    weights = [write.floats(array) for array in (op.scale, op.bias) if array is not None]
     return swap(write("LayerNormalization", swap(x), *weights, epsilon=float(op.epsilon)))
 
 

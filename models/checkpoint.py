@@ -5,6 +5,10 @@ from typing import Literal
 
 from convserve.engine.graph import Graph
 from convserve.models.preprocessing import Preprocessing
+from convserve.models.scores import Scores
+
+InputSize = tuple[int, int, int]
+"""Channels, height, width."""
 
 
 @dataclass(frozen=True)
@@ -15,5 +19,7 @@ class Checkpoint:
     preprocessing: Preprocessing | None = None
     """Without it the model takes tensors, but no images."""
     labels: tuple[str, ...] | None = None
-    scores: Literal["softmax", "sigmoid", "none"] = "softmax"
+    scores: Scores = "softmax"
     """What turns the first output into probabilities: none, if the graph has done so itself."""
+    why_no_images: str = "it comes with no preprocessing"
+    """For a model without preprocessing: what is missing, and where to put it."""

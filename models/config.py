@@ -18,8 +18,9 @@ def _is_number(value: object) -> bool:
     return value == 0 or 1e-30 < abs(value) < 1e30
 
 
-def _is_count(value: object) -> bool:
-    return type(value) is int and value > 0
+def _is_count(value: Any) -> bool:
+    """256.0 too, as Python writes 224 / 0.875."""
+    return (type(value) is int or (type(value) is float and value.is_integer())) and value > 0
 
 
 class Config:
@@ -69,7 +70,7 @@ class Config:
         return self.get(key, default, listed.__contains__, f"one of {', '.join(map(repr, listed))}")
 
     def count(self, key: str, default: int) -> int:
-        return self.get(key, default, _is_count, "a positive integer")
+        return int(self.get(key, default, _is_count, "a positive integer"))
 
     def positive(self, key: str, default: float) -> float:
         return self.get(key, default, lambda value: _is_number(value) and value > 0, "a positive number")
@@ -83,7 +84,7 @@ class Config:
             )
 
         length = "" if any_length else f"{len(default)} "
-        return tuple(self.get(key, default, valid, f"a list of {length}positive integers"))
+        return tuple(map(int, self.get(key, default, valid, f"a list of {length}positive integers")))
 
     def numbers(self, key: str, default: tuple[float, ...]) -> tuple[float, ...]:
         """A list of numbers, or one alone."""

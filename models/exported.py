@@ -3,8 +3,7 @@
 from pathlib import Path
 
 from convserve.engine.ops import require
-from convserve.models.checkpoint import Checkpoint
-from convserve.models.importer.program import InputSize
+from convserve.models.checkpoint import Checkpoint, InputSize
 from convserve.models.onnx.reader import read_onnx
 from convserve.models.paddle.reader import read_paddle
 from convserve.models.sidecar import SUFFIX

@@ -63,9 +63,8 @@ class Hub(Repository):
 
     def _download(self, name: str) -> Path | None:
         if name.endswith(".safetensors"):
-            log.info(
-                "Downloading %s from %s", name, self.repo_id
-            )  # the client's bar shows only on a terminal
+            # The client's own bar shows only on a terminal.
+            log.info("Downloading %s from %s", name, self.repo_id)
         try:
             return Path(huggingface_hub.hf_hub_download(self.repo_id, name, revision=self.revision))
         except errors.RemoteEntryNotFoundError:

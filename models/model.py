@@ -139,9 +139,15 @@ class Model:
 
     # The steps of the calls above, for a server that decodes, queues and batches on its own.
 
+    def require_preprocessing(self) -> Preprocessing:
+        """How images become the model's input. Raises InputError, saying what is missing, if nothing tells."""
+        if self.checkpoint.preprocessing is None:
+            raise InputError(f"{self.name} takes tensors but no images: {self.checkpoint.why_no_images}")
+        return self.checkpoint.preprocessing
+
     def require(self, *, top_k: int = 1, embedding: bool = False, heatmap: bool = False) -> None:
         """Raises InputError unless `classify` can give all this."""
-        self._preprocessing()
+        self.require_preprocessing()
         if not self.classes:
             shape = list(self._graph.outputs[self._output].shape)
             raise InputError(f"{self.name} is not a classifier: its output {self._output} has shape {shape}")
@@ -171,7 +177,7 @@ class Model:
 
     def prepare(self, image: Image.Image, max_pixels: int = MAX_PIXELS) -> Prepared:
         """Decodes what `open_image` returned. This is the host's heavy work, and releases the GIL."""
-        preprocessing = self._preprocessing()
+        preprocessing = self.require_preprocessing()
         height, width = preprocessing.crop(image.height, image.width).resized
         if height * width > max_pixels:
             raise ImageTooLarge(
@@ -179,12 +185,8 @@ class Model:
                 f"{width}x{height}, over the limit of {max_pixels:,}"
             )
         image = decode(image)
-        if preprocessing.channels == "L":
-            image = image.convert("L")
-        elif preprocessing.channels == "BGR":
-            image = Image.merge("RGB", image.split()[::-1])
-        crop = preprocessing.crop(image.height, image.width)
-        return Prepared(self._open_backend.prepare(image, crop), _box(crop))
+        box = _box(preprocessing.crop(image.height, image.width))
+        return Prepared(self._open_backend.prepare(*preprocessing.begin(image)), box)
 
     def prepare_all(self, sources: Iterable[ImageSource]) -> Iterator[Prepared | ImageError]:
         """Each source in order, or why it is bad. Threads work at most a batch ahead of the caller."""
@@ -242,11 +244,6 @@ class Model:
         if self._closed:
             raise RuntimeError(f"{self.name} has been closed")
         return self.backend
-
-    def _preprocessing(self) -> Preprocessing:
-        if self.checkpoint.preprocessing is None:
-            raise InputError(f"{self.name} takes tensors but no images: it comes with no preprocessing")
-        return self.checkpoint.preprocessing
 
 
 def load(

@@ -4,38 +4,32 @@ Unlike Pillow, it does not widen its filter when it shrinks an image, so a photo
 A model trained on that has to be served that.
 """
 
-from dataclasses import dataclass
-from typing import Literal
-
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
+from PIL.Image import Resampling
 
-from convserve.engine.pictures import Crop
+from convserve.engine.pictures import Crop, Picture
 
-Filter = Literal["nearest", "bilinear", "bicubic", "lanczos"]
 Integers = NDArray[np.int32]
 
+TAPS = {Resampling.NEAREST: 1, Resampling.BILINEAR: 2, Resampling.BICUBIC: 4, Resampling.LANCZOS: 8}
+"""The filters that OpenCV has, under Pillow's names, and how many pixels each reads along an axis."""
 _BITS = 11  # of a weight's fraction
-_TAPS = {"bilinear": 2, "bicubic": 4, "lanczos": 8}
 
 
-@dataclass(frozen=True)
-class OpenCVCrop(Crop):
-    # None of Pillow's filters, so that no backend takes this for a resize that it can do by itself.
-    filter: Filter = "bilinear"  # type: ignore[assignment]
-
-    def apply(self, image: Image.Image) -> Image.Image:
-        rows, columns = (
-            np.arange(max(corner, 0), min(corner + size, resized))
-            for corner, size, resized in zip(self.corner, self.size, self.resized, strict=True)
-        )
-        pixels = np.asarray(image).reshape(image.height, image.width, -1)
-        visible = _resize(pixels, self.resized, rows, columns, self.filter)
-        cropped = Image.new(image.mode, self.size[::-1], self.fill[: pixels.shape[2]])
-        corner = max(-self.corner[1], 0), max(-self.corner[0], 0)
-        cropped.paste(Image.frombytes(image.mode, (len(columns), len(rows)), visible.tobytes()), corner)
-        return cropped
+def apply(crop: Crop, image: Image.Image) -> Image.Image:
+    """`crop.apply(image)`, with OpenCV's resize in the place of Pillow's."""
+    rows, columns = (
+        np.arange(max(corner, 0), min(corner + size, resized))
+        for corner, size, resized in zip(crop.corner, crop.size, crop.resized, strict=True)
+    )
+    pixels = Picture.of(image).pixels
+    visible = _resize(pixels, crop.resized, rows, columns, crop.filter)
+    cropped = Image.new(image.mode, crop.size[::-1], crop.fill[: pixels.shape[2]])
+    corner = max(-crop.corner[1], 0), max(-crop.corner[0], 0)
+    cropped.paste(Image.frombytes(image.mode, (len(columns), len(rows)), visible.tobytes()), corner)
+    return cropped
 
 
 def _resize(
@@ -43,12 +37,12 @@ def _resize(
     size: tuple[int, int],
     rows: NDArray[np.intp],
     columns: NDArray[np.intp],
-    filter: Filter,
+    filter: Resampling,
 ) -> NDArray[np.uint8]:
     """Those rows and columns of the image resized to `size`."""
     height, width = pixels.shape[:2]
     scale_y, scale_x = 1 / (size[0] / height), 1 / (size[1] / width)  # as OpenCV rounds them
-    if filter == "nearest":
+    if filter == Resampling.NEAREST:
         return np.asarray(
             pixels[np.ix_((rows * scale_y).astype(np.intp), (columns * scale_x).astype(np.intp))]
         )
@@ -58,21 +52,23 @@ def _resize(
     lines = pixels[used]
     across = sum(lines[:, x] * weight[:, None] for x, weight in zip(xs, x_weights, strict=True))
     terms = zip(np.asarray(across)[places.reshape(ys.shape)], y_weights[..., None, None], strict=True)
-    if filter == "bilinear":  # which OpenCV does in 16 bits, dropping low bits as it goes
+    if filter == Resampling.BILINEAR:  # which OpenCV does in 16 bits, dropping low bits as it goes
         total = (sum((line >> 4) * weight >> 16 for line, weight in terms) + 2) >> 2
     else:
         total = (sum(line * weight for line, weight in terms) + (1 << 2 * _BITS - 1)) >> 2 * _BITS
     return np.asarray(np.clip(total, 0, 255), np.uint8)
 
 
-def _taps(outputs: NDArray[np.intp], scale: float, length: int, filter: Filter) -> tuple[Integers, Integers]:
+def _taps(
+    outputs: NDArray[np.intp], scale: float, length: int, filter: Resampling
+) -> tuple[Integers, Integers]:
     """The input pixels of each output and their fixed-point weights, both [taps, outputs]."""
     centres = ((outputs + 0.5) * scale - 0.5).astype(np.float32)
-    offsets = np.arange(_TAPS[filter])[:, None] - (_TAPS[filter] // 2 - 1)
+    offsets = np.arange(TAPS[filter])[:, None] - (TAPS[filter] // 2 - 1)
     distance = np.abs(centres - np.floor(centres) - offsets.astype(np.float32))
-    if filter == "bilinear":
+    if filter == Resampling.BILINEAR:
         weights = 1 - distance
-    elif filter == "bicubic":
+    elif filter == Resampling.BICUBIC:
         near, far = (1.25 * distance - 2.25) * distance**2 + 1, -0.75 * (distance - 1) * (distance - 2) ** 2
         weights = np.where(distance <= 1, near, far)
     else:

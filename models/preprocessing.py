@@ -1,16 +1,21 @@
 """A checkpoint's own recipe for turning an image into its input."""
 
 from dataclasses import dataclass
-from typing import Literal, cast, get_args
+from typing import Literal
 
 from PIL import Image
 
 from convserve.engine.ops import require
 from convserve.engine.pictures import Crop, Normalization
 from convserve.engine.window import Pair
-from convserve.models.opencv_resize import Filter, OpenCVCrop
+from convserve.models import opencv_resize
 
 Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos", "box", "hamming"]
+Channels = Literal["RGB", "BGR", "L"]
+Fit = Literal["cover", "squash", "contain"]
+
+FITS: dict[str, Fit] = {"center": "cover", "squash": "squash", "border": "contain"}
+"""By timm's names for its crop modes, which the settings file uses too."""
 
 
 @dataclass(frozen=True)
@@ -20,13 +25,13 @@ class Preprocessing:
     size: Pair
     """The network's input."""
     resize: Pair
-    fit: Literal["cover", "squash", "contain"]
+    fit: Fit
     """Whether the image covers `resize`, is stretched to it, or lies inside it."""
     interpolation: Interpolation
     mean: tuple[float, ...]
     std: tuple[float, ...]
     """Both in the order of `channels`, for pixels scaled to [0, 1]."""
-    channels: Literal["RGB", "BGR", "L"] = "RGB"
+    channels: Channels = "RGB"
     crop_offset: Literal["round", "floor"] = "round"
     """timm rounds a half-pixel margin to even and transformers floors it, which can change the top class."""
     longer_side: Literal["floor", "round"] = "floor"
@@ -41,7 +46,7 @@ class Preprocessing:
         )
         require(min(self.std) > 0, f"the std {list(self.std)} is not positive")
         require(
-            self.resizer == "pillow" or self.interpolation in get_args(Filter),
+            self.resizer == "pillow" or self._filter in opencv_resize.TAPS,
             f"OpenCV has no {self.interpolation} interpolation",
         )
 
@@ -55,9 +60,27 @@ class Preprocessing:
         top, left = (self._offset(resized[axis] - self.size[axis]) for axis in (0, 1))
         # The border around a contained image has the mean's colour; any other padding is black.
         fill = tuple(round(255 * mean) if self.fit == "contain" else 0 for mean in self.mean)
+        return Crop(resized, (top, left), self.size, self._filter, fill)
+
+    def begin(self, image: Image.Image) -> tuple[Image.Image, Crop]:
+        """Does to an RGB image what no backend can, and returns it with the crop that is left to do.
+
+        Backends resize as Pillow does, so OpenCV's resize is finished here.
+        """
+        if self.channels == "L":
+            image = image.convert("L")
+        elif self.channels == "BGR":
+            image = Image.merge("RGB", image.split()[::-1])
+        crop = self.crop(image.height, image.width)
         if self.resizer == "opencv":
-            return OpenCVCrop(resized, (top, left), self.size, cast(Filter, self.interpolation), fill)
-        return Crop(resized, (top, left), self.size, Image.Resampling[self.interpolation.upper()], fill)
+            return opencv_resize.apply(crop, image), Crop(
+                self.size, (0, 0), self.size, Image.Resampling.NEAREST
+            )
+        return image, crop
+
+    @property
+    def _filter(self) -> Image.Resampling:
+        return Image.Resampling[self.interpolation.upper()]
 
     def _offset(self, margin: int) -> int:
         """A negative margin is padding, whose odd pixel always goes at the far end."""

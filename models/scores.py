@@ -1,9 +1,13 @@
 """From a batch of logits to each image's best classes and their probabilities."""
 
+from typing import Literal
+
 import numpy as np
 from numpy.typing import NDArray
 
 from convserve.engine.ops import Array
+
+Scores = Literal["softmax", "sigmoid", "none"]
 
 
 def top_classes(logits: Array, count: int) -> NDArray[np.intp]:
@@ -18,8 +22,7 @@ def top_classes(logits: Array, count: int) -> NDArray[np.intp]:
     return np.take(ranked, row_starts[:, None] + np.arange(count))
 
 
-def probabilities(logits: Array, function: str) -> Array:
-    """`function` is a checkpoint's `scores`."""
+def probabilities(logits: Array, function: Scores) -> Array:
     if function == "softmax":
         powers = np.exp(logits - logits.max(axis=1, keepdims=True))
         return np.asarray(powers / powers.sum(axis=1, keepdims=True))

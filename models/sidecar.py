@@ -7,24 +7,18 @@ from typing import Literal, get_args
 
 from convserve.engine.errors import ModelError
 from convserve.engine.graph import Graph
-from convserve.engine.ops import Activation, Reshape, Softmax, require
+from convserve.engine.ops import Activation, Reshape, Slice, Softmax, Transpose, require
 from convserve.engine.window import Pair
-from convserve.models.checkpoint import Checkpoint
+from convserve.models.checkpoint import Checkpoint, InputSize
 from convserve.models.config import Config
-from convserve.models.importer.program import InputSize
 from convserve.models.labels import read_labels
 from convserve.models.paddle.inference_yml import read_inference_yml
-from convserve.models.preprocessing import Interpolation, Preprocessing
+from convserve.models.preprocessing import FITS, Channels, Interpolation, Preprocessing
+from convserve.models.scores import Scores
 
 SUFFIX = ".convserve.json"
 
-Scores = Literal["softmax", "sigmoid", "none"]
 
-_FITS: dict[str, Literal["cover", "squash", "contain"]] = {
-    "center": "cover",
-    "squash": "squash",
-    "border": "contain",
-}
 _IMAGE_SETTINGS = (
     "size",
     "resize",
@@ -57,9 +51,7 @@ class Sidecar:
             self._image = own if _describes_images(own) else inherited
             self._labels = own if "labels" in own else inherited
         self._size = _pair(self._image, "size") if "size" in self._image else None
-        self._channels: Literal["RGB", "BGR", "L"] = self._image.choice(
-            "channels", "RGB", ("RGB", "BGR", "L")
-        )
+        self._channels: Channels = self._image.choice("channels", "RGB", get_args(Channels))
 
     @property
     def input_size(self) -> InputSize | None:
@@ -68,8 +60,18 @@ class Sidecar:
     def checkpoint(self, graph: Graph) -> Checkpoint:
         classes = prod(next(iter(graph.outputs.values())).shape)
         preprocessing = self._preprocessing(graph) if _describes_images(self._image) else None
-        labels = read_labels(self._labels, "labels", classes) if "labels" in self._labels else None
-        return Checkpoint(graph, self._format, None, preprocessing, labels, self._scores(graph, classes))
+        labels, scores = read_labels(self._labels, "labels", classes), self._scores(graph, classes)
+        return Checkpoint(graph, self._format, None, preprocessing, labels, scores, self._advice(graph))
+
+    def _advice(self, graph: Graph) -> str:
+        match [list(value.shape[1:]) for value in graph.inputs]:
+            case [[1 | 3, _, _]]:
+                return (
+                    f"its preprocessing is missing; put it in {self._own.where} beside the model, with the "
+                    'keys "mean" and "std" for pixels in [0, 1], and "resize" if images are cropped'
+                )
+            case shapes:
+                return f"it takes {' and '.join(map(str, shapes))}, not one image of 1 or 3 channels, channels first"
 
     def _preprocessing(self, graph: Graph) -> Preprocessing:
         config = self._image
@@ -94,7 +96,7 @@ class Sidecar:
         stated = Preprocessing(
             size,
             _pair(config, "resize") if "resize" in config else size,
-            _FITS[config.choice("crop", "squash" if both_sides else "center", _FITS)],
+            FITS[config.choice("crop", "squash" if both_sides else "center", FITS)],
             config.choice("interpolation", "bilinear", get_args(Interpolation)),
             _per_channel(config, "mean", count),
             _per_channel(config, "std", count),
@@ -103,8 +105,10 @@ class Sidecar:
             longer_side="round" if paddle else "floor",
             resizer=config.choice("resizer", "pillow", ("pillow", "opencv")),
         )
-        if max(stated.mean) > 1:
-            config.refuse("mean", "for pixels in [0, 1]: divide the mean and std by 255")
+        # A std a little over 1 may be meant, but not one that leaves the image almost flat.
+        for key, largest, limit in (("mean", max(stated.mean), 1), ("std", max(stated.std), 10)):
+            if largest > limit:
+                config.refuse(key, "for pixels in [0, 1]: divide the mean and std by 255")
         # At another input size, the same share of the image is cropped away.
         resize = stated.resize[0] * height // size[0], stated.resize[1] * width // size[1]
         return replace(stated, size=(height, width), resize=resize)
@@ -137,7 +141,7 @@ def _per_channel(config: Config, key: str, channels: int) -> tuple[float, ...]:
 def _final_function(graph: Graph) -> Scores | None:
     """What has already made probabilities of the first output, if anything has."""
     node = graph.producers.get(next(iter(graph.outputs.values())))
-    while node and isinstance(node.op, Reshape):
+    while node and isinstance(node.op, Reshape | Slice | Transpose):
         node = graph.producers.get(node.inputs[0])
     match node and node.op:
         case Softmax(log=False):

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from convserve.engine.errors import ModelError
-from convserve.models.checkpoint import Checkpoint
+from convserve.models.checkpoint import Checkpoint, InputSize
 from convserve.models.config import Config
 from convserve.models.exported import exported_models, read_exported
 from convserve.models.repository import Folder, Repository
@@ -13,8 +13,7 @@ from convserve.models.timm_reader import read_timm
 from convserve.models.transformers_reader import read_transformers
 from convserve.models.weights import PICKLE_REFUSAL, PICKLE_SUFFIXES
 
-InputSize = tuple[int, int, int]
-"""Channels, height, width."""
+__all__ = ["InputSize", "default_name", "read_checkpoint"]
 
 _SUFFIXES = (".safetensors", ".onnx", ".pdmodel", ".pdiparams", ".json", *PICKLE_SUFFIXES)
 _NO_SUCH_PATH = "there is no such file or folder (a hub id looks like timm/resnet50.a1_in1k)"

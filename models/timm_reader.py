@@ -2,17 +2,17 @@
 
 from math import floor
 from statistics import fmean
-from typing import Literal, get_args
+from typing import get_args
 
 from convserve.engine.errors import ModelError
 from convserve.engine.ops import require
 from convserve.engine.tracer import Tracer
-from convserve.models.checkpoint import Checkpoint
+from convserve.models.checkpoint import Checkpoint, InputSize
 from convserve.models.config import Config
 from convserve.models.families.layers import GLOBAL_POOLS, Module
 from convserve.models.families.table import ARCHITECTURES
 from convserve.models.labels import imagenet_labels, read_labels, read_scores
-from convserve.models.preprocessing import Interpolation, Preprocessing
+from convserve.models.preprocessing import FITS, Interpolation, Preprocessing
 from convserve.models.repository import Repository
 from convserve.models.weights import read_weights
 
@@ -23,14 +23,9 @@ _EXPORT_RECIPE = (
     "torch.onnx.export(m, (x,), 'model.onnx', input_names=['input'], output_names=['logits'])`"
 )
 _TRAINING_ARGS = ("drop_rate", "drop_path_rate", "drop_block_rate", "drop_connect_rate")
-_FITS: dict[str, Literal["cover", "squash", "contain"]] = {
-    "center": "cover",
-    "squash": "squash",
-    "border": "contain",
-}
 
 
-def read_timm(repository: Repository, config: Config, input_size: tuple[int, int, int] | None) -> Checkpoint:
+def read_timm(repository: Repository, config: Config, input_size: InputSize | None) -> Checkpoint:
     # Before timm 0.8, the preprocessing stood at the top of the file.
     pretrained = config.section("pretrained_cfg") if "pretrained_cfg" in config else config
     args = config.section("model_args")
@@ -74,6 +69,7 @@ def read_timm(repository: Repository, config: Config, input_size: tuple[int, int
         _preprocessing(pretrained, channels, height, width) if channels in (1, 3) else None,
         _labels(config, pretrained, classes),
         read_scores(config, classes),
+        f"its input has {channels} channels, and an image has 1 or 3",
     )
 
 
@@ -88,7 +84,7 @@ def _preprocessing(pretrained: Config, channels: int, height: int, width: int) -
     return Preprocessing(
         size=(height, width),
         resize=(floor(height / crop_pct), floor(width / crop_pct)),
-        fit=_FITS[pretrained.choice("crop_mode", "center", _FITS)],
+        fit=FITS[pretrained.choice("crop_mode", "center", FITS)],
         interpolation=interpolation,
         mean=per_channel("mean", (0.485, 0.456, 0.406)),
         std=per_channel("std", (0.229, 0.224, 0.225)),

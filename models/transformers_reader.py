@@ -7,7 +7,7 @@ from PIL import Image
 from convserve.engine.ops import require
 from convserve.engine.tracer import Tracer
 from convserve.engine.window import Pair
-from convserve.models.checkpoint import Checkpoint
+from convserve.models.checkpoint import Checkpoint, InputSize
 from convserve.models.config import Config
 from convserve.models.families.layers import ACTIVATIONS, Module
 from convserve.models.families.transformers_resnet import TransformersResNet
@@ -21,9 +21,7 @@ _SQUASHED_FROM = 384
 """From this size on, ConvNeXt's image processor stretches the image instead of cropping it."""
 
 
-def read_transformers(
-    repository: Repository, config: Config, input_size: tuple[int, int, int] | None
-) -> Checkpoint:
+def read_transformers(repository: Repository, config: Config, input_size: InputSize | None) -> Checkpoint:
     model_type = config.text("model_type")
     require(
         model_type == "resnet",
@@ -62,6 +60,9 @@ def read_transformers(
         preprocessing,
         read_labels(config, "id2label", classes),
         read_scores(config, classes),
+        "it has no preprocessor_config.json: save its image processor beside it with save_pretrained"
+        if channels in (1, 3)
+        else f"its input has {channels} channels, and an image has 1 or 3",
     )
 
 

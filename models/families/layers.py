@@ -15,6 +15,7 @@ from convserve.engine.graph import Value
 from convserve.engine.ops import Activation, Array, Op
 from convserve.engine.tracer import Tracer
 from convserve.engine.window import Window
+from convserve.models.padding import same_padding
 from convserve.models.weights import Weights
 
 SIGMOID = Activation("Sigmoid")
@@ -62,8 +63,11 @@ class Module:
     def conv(
         self, name: str, x: Value, size: int = 1, stride: int = 1, groups: int = 1, bias: bool = False
     ) -> Value:
-        (top, bottom), (left, right) = (self._pad(length, size, stride) for length in x.shape[2:])
-        window = Window((size, size), (stride, stride), (top, left, bottom, right))
+        window = Window((size, size), (stride, stride))
+        if self.padding == "same":
+            window = replace(window, padding=same_padding((x.shape[2], x.shape[3]), window))
+        elif self.padding == "symmetric":
+            window = replace(window, padding=(size // 2,) * 4)
         op = ops.Conv(self[f"{name}.weight"], self[f"{name}.bias"] if bias else None, window, groups)
         return self.apply(name, op, x)
 
@@ -87,12 +91,6 @@ class Module:
 
     def flatten(self, x: Value) -> Value:
         return self.apply("flatten", ops.Reshape((1, prod(x.shape))), x)
-
-    def _pad(self, length: int, size: int, stride: int) -> tuple[int, int]:
-        if self.padding == "same":
-            total = max((length - 1) // stride * stride + size - length, 0)
-            return total // 2, total - total // 2
-        return (size // 2, size // 2) if self.padding == "symmetric" else (0, 0)
 
 
 def squeeze_excite(

@@ -61,6 +61,8 @@ _MARGIN = _TOLERANCE * np.maximum(np.abs(_TABLE), 1)
 
 def spelled_activation(graph: Graph, last: Node) -> tuple[Activation, Value] | None:
     """The activation, and its argument, that the longest run of nodes ending at `last` computes."""
+    if not _is_scalar_function(last):
+        return None
     for argument, nodes in reversed(list(_runs(graph, last))):
         with np.errstate(all="ignore"):
             matches = (np.abs(_evaluate(argument, nodes) - _TABLE) <= _MARGIN).all(axis=1)
@@ -73,7 +75,7 @@ def _runs(graph: Graph, last: Node) -> Iterator[tuple[Value, list[Node]]]:
     """Ever longer runs of nodes, last first, that compute `last` from one value alone."""
     nodes: list[Node] = []
     needed = {last.output}
-    for node in _backwards_from(graph, last):
+    for node in graph.nodes[graph.nodes.index(last) :: -1]:
         if node.output not in needed:
             continue
         if not _is_scalar_function(node) or len(nodes) == _LONGEST_SPELLING:
@@ -82,11 +84,6 @@ def _runs(graph: Graph, last: Node) -> Iterator[tuple[Value, list[Node]]]:
         needed = needed - {node.output} | set(node.inputs)
         if len(needed) == 1:
             yield next(iter(needed)), nodes
-
-
-def _backwards_from(graph: Graph, last: Node) -> Iterator[Node]:
-    if _is_scalar_function(last):
-        yield from graph.nodes[graph.nodes.index(last) :: -1]
 
 
 def _is_scalar_function(node: Node) -> bool:

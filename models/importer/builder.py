@@ -5,7 +5,6 @@ computed for each of `Builder.batch_sizes`, and has to mean the same for a sampl
 """
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from math import prod
 from typing import Any, Literal
@@ -15,84 +14,22 @@ import numpy as np
 from convserve.engine import ops
 from convserve.engine.errors import ModelError
 from convserve.engine.graph import Value
-from convserve.engine.ops import Array, Op, Shape, require
+from convserve.engine.ops import Op, Shape, require
 from convserve.engine.tracer import Tracer
-from convserve.engine.window import Padding, Pair, Window
+from convserve.engine.window import Pair
+from convserve.models.importer.operands import (
+    MAX_ELEMENTS,
+    BatchDependent,
+    Sizes,
+    bounded,
+    floats,
+    image_size,
+    integers,
+)
 from convserve.models.importer.program import Constant
+from convserve.models.importer.untrained import Resample, Standardize
 
-MAX_ELEMENTS = 2**31 - 1
 MIXES_BATCH = "it mixes or moves the batch axis"
-
-
-@dataclass(frozen=True)
-class BatchDependent:
-    """What would be a constant if the batch size were fixed: a tensor's shape, or arithmetic on one."""
-
-    arrays: tuple[Constant, ...]
-    """One for each of `Builder.batch_sizes`."""
-
-
-@dataclass(frozen=True)
-class Flattened:
-    """A whole batch as one vector. It is no part of a graph, but a later op may take it apart again."""
-
-    source: Value
-
-
-Sizes = Constant | BatchDependent
-Operand = Value | Constant | BatchDependent | Flattened
-
-
-def floats(constant: Constant) -> Array:
-    return np.asarray(constant, np.float32)
-
-
-def integers(constant: Constant) -> list[int]:
-    return [int(item) for item in constant.ravel()]
-
-
-def pair(values: Sequence[int]) -> Pair:
-    require(len(values) == 2, f"it has {len(values)} spatial axes, and only two are supported")
-    return values[0], values[1]
-
-
-def image_size(x: Value) -> Pair:
-    return pair(x.shape[2:])
-
-
-def bounded(shape: Sequence[int]) -> Shape:
-    require(prod(shape) <= MAX_ELEMENTS, f"a tensor of shape {list(shape)} is too large")
-    return tuple(shape)
-
-
-def same_padding(size: Pair, window: Window, odd_pixel_first: bool = False) -> Padding:
-    """The padding with which the output has ceil(size / stride) positions."""
-    totals = [
-        max((-(-length // stride) - 1) * stride + span - length, 0)
-        for length, stride, span in zip(size, window.stride, window.span, strict=True)
-    ]
-    return split_padding(totals, odd_pixel_first)
-
-
-def split_padding(totals: Sequence[int], odd_pixel_first: bool) -> Padding:
-    top, left = ((total + odd_pixel_first) // 2 for total in totals)
-    return top, left, totals[0] - top, totals[1] - left
-
-
-def reshaped(shape: Shape, target: Sequence[int], zero_copies: bool = True) -> Shape:
-    """Resolves a target in which -1 stands for the rest, and 0 for the size that the axis had."""
-    sizes = [shape[axis] if size == 0 and zero_copies else size for axis, size in enumerate(target)]
-    if sizes.count(-1) == 1 and 0 not in sizes:
-        sizes[sizes.index(-1)] = prod(shape) // -prod(sizes)
-    require(
-        prod(sizes) == prod(shape) and min(sizes, default=1) >= 0,
-        f"{list(shape)} cannot be reshaped to {list(target)}",
-    )
-    return tuple(sizes)
-
-
-def unsqueezed(shape: Shape, axes: Sequence[int]) -> Shape:
-    return np.expand_dims(np.broadcast_to(0, shape), tuple(axes)).shape
 
 
 class Builder:
@@ -224,7 +161,7 @@ class Builder:
         op = ops.RELU if (low, high) == (0, np.inf) else ops.Activation("Clip", min(low, high), high)
         return self.apply(op, x)
 
-    def matmul(self, x: Value, weight: Constant, bias: Array | None = None) -> Value:
+    def matmul(self, x: Value, weight: Constant) -> Value:
         """`x @ weight`."""
         if weight.ndim == 1:
             return self.view(self.matmul(x, weight[:, None]), x.shape[:-1])
@@ -232,12 +169,12 @@ class Builder:
             raise ModelError(f"its weight has shape {list(weight.shape)}, and is no single matrix")
         self.axis(x, -1)
         x = self._with_rank(x, max(len(x.shape), weight.ndim))
-        return self.apply(ops.Linear(floats(weight).reshape(weight.shape[-2:]).T, bias), x)
+        return self.apply(ops.Linear(floats(weight).reshape(weight.shape[-2:]).T, None), x)
 
     def resample(self, x: Value, rows: Constant, columns: Constant) -> Value:
         """Each matrix, [new size, old size], mixes an image along one axis."""
         for matrix in (columns, rows):
-            x = self.transpose(self.matmul(x, matrix.T), (0, 1, 3, 2))
+            x = self.transpose(self.apply(Resample(floats(matrix), None), x), (0, 1, 3, 2))
         return x
 
     def layer_norm(
@@ -246,8 +183,8 @@ class Builder:
         """Over `axis` and all the axes after it, as one. The weights are flat."""
         axis = self.axis(x, axis)
         size = prod(x.shape[axis:])
-        weight = np.ones(size, np.float32) if scale is None else floats(scale)
-        op = ops.LayerNorm(weight, None if bias is None else floats(bias), axis, epsilon)
+        kind, weight = (Standardize, np.ones(size)) if scale is None else (ops.LayerNorm, scale)
+        op = kind(floats(weight), None if bias is None else floats(bias), axis, epsilon)
         return self.view(self.apply(op, self.view(x, (*x.shape[:axis], size))), x.shape)
 
     def pool(self, x: Value, op: ops.Pool) -> Value:

@@ -8,11 +8,9 @@ import numpy as np
 
 from convserve.engine.errors import ModelError
 from convserve.engine.ops import Shape, require
+from convserve.models.checkpoint import InputSize
 
 Constant = np.ndarray
-
-InputSize = tuple[int, int, int]
-"""Channels, height, width."""
 
 
 @dataclass(frozen=True)

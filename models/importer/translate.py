@@ -18,8 +18,15 @@ import numpy as np
 
 from convserve.engine.errors import ModelError
 from convserve.engine.graph import Graph, Value
-from convserve.engine.ops import Arithmetic, Op, Shape, require
-from convserve.models.importer.builder import BatchDependent, Builder, Flattened, Operand, Sizes, bounded
+from convserve.engine.ops import Arithmetic, Shape, require
+from convserve.models.importer.builder import Builder
+from convserve.models.importer.operands import (
+    BatchDependent,
+    Flattened,
+    Operand,
+    Sizes,
+    bounded,
+)
 from convserve.models.importer.patterns import restore_layers
 from convserve.models.importer.program import Call, Constant, Program
 
@@ -51,15 +58,6 @@ class _Omitted:
 
     complaint: str
     layer: str
-
-
-def applying(op: Op) -> Converter:
-    """The converter for an operator that has one input and no attributes."""
-
-    def convert(b: Builder, x: Value) -> Value:
-        return b.apply(op, x)
-
-    return convert
 
 
 def translate(

@@ -9,7 +9,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from convserve.engine.errors import ModelError
-from convserve.models.importer.builder import bounded, integers
+from convserve.models.importer.operands import bounded, integers
 from convserve.models.importer.program import Call, Constant
 
 # What exporters apply to shapes and weights. Each is deterministic, and takes time in step with its tensors.

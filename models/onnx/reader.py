@@ -2,8 +2,7 @@
 
 from pathlib import Path
 
-from convserve.models.checkpoint import Checkpoint
-from convserve.models.importer.program import InputSize
+from convserve.models.checkpoint import Checkpoint, InputSize
 from convserve.models.importer.translate import translate
 from convserve.models.onnx.file import parse
 from convserve.models.onnx.operators import dialect

@@ -9,7 +9,14 @@ from numpy.typing import NDArray
 from convserve.engine import ops
 from convserve.engine.graph import Value
 from convserve.engine.ops import Shape, require
-from convserve.models.importer.builder import Builder, Sizes, bounded, floats, image_size, pair
+from convserve.models.importer.builder import Builder
+from convserve.models.importer.operands import (
+    Sizes,
+    bounded,
+    floats,
+    image_size,
+    pair,
+)
 from convserve.models.importer.program import Constant
 
 Vector = NDArray[np.float64]

@@ -1,4 +1,4 @@
-"""Collects a Paddle program's calls, as both parsers need to."""
+"""Collects a Paddle program's inputs and calls, as both parsers need to."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -6,10 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from convserve.models.importer.program import Call, Constant
+from convserve.engine.ops import require
+from convserve.models.importer.program import Call, Constant, Input
 
 SIZES = "sizes"
 """Our own operator, which joins a list of one-number tensors into a vector."""
+
+
+def declared_input(name: str, tensor: str, dtype: str, shape: Sequence[int]) -> Input:
+    require(dtype.startswith("float"), f"input {name} is {dtype}, and only float inputs are supported")
+    return Input(name, tensor, [int(size) if size > 0 else None for size in shape])
 
 
 class Calls:

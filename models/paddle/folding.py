@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from convserve.engine.ops import require
-from convserve.models.importer.builder import bounded, integers, reshaped, unsqueezed
+from convserve.models.importer.operands import bounded, integers, reshaped, unsqueezed
 from convserve.models.importer.program import Constant
 from convserve.models.paddle.calls import SIZES
 

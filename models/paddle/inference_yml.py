@@ -8,6 +8,7 @@ import yaml
 
 from convserve.engine.errors import ModelError
 from convserve.models.config import Config
+from convserve.models.labels import is_name
 
 log = logging.getLogger(__name__)
 
@@ -38,13 +39,12 @@ def read_inference_yml(path: Path) -> Config:
 
 def _labels(config: Config) -> list[str] | None:
     def names(value: object) -> bool:
-        return isinstance(value, list) and all(isinstance(name, str | int | float) for name in value)
+        return isinstance(value, list) and all(map(is_name, value))
 
     steps = config.section("PostProcess")
     for name in steps.values:
-        labels: list[object] = _within(config, steps.section(name)).get(
-            "label_list", [], names, "a list of names"
-        )
+        step = _within(config, steps.section(name))
+        labels: list[object] = step.get("label_list", [], names, "a list of names, with yes and no in quotes")
         if labels:
             return list(map(str, labels))
     return None

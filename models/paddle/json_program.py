@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from convserve.engine.ops import require
-from convserve.models.importer.program import Input, Program
-from convserve.models.paddle.calls import Calls
+from convserve.models.importer.program import Program
+from convserve.models.paddle.calls import Calls, declared_input
 from convserve.models.paddle.parameters import read_parameters
 
 _VARIADIC = ("concat", "stack", "add_n")
@@ -39,12 +39,9 @@ def parse(path: Path, weights: Path) -> Program:
             attributes["threshold"] = attributes.pop("lambda")
         operands, results = list(map(_tensor, op["I"])), list(map(_tensor, op["O"]))
         if kind == "data":
-            name, dtype = str(attributes["name"]), attributes["dtype"]
-            require(
-                dtype.startswith("float"), f"input {name} is {dtype}, and only float inputs are supported"
+            inputs.append(
+                declared_input(str(attributes["name"]), results[0], attributes["dtype"], attributes["shape"])
             )
-            sizes = [int(size) if size > 0 else None for size in attributes["shape"]]
-            inputs.append(Input(name, results[0], sizes))
         elif kind == "fetch":
             outputs[attributes["col"]] = str(attributes["name"]), operands[0]
         else:

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from convserve.engine.ops import require
-from convserve.models.importer.program import Input, Program
+from convserve.models.importer.program import Program
 from convserve.models.importer.translate import attribute_types
-from convserve.models.paddle.calls import SIZES, Calls
+from convserve.models.paddle.calls import SIZES, Calls, declared_input
 from convserve.models.paddle.operators import CONVERTERS
 from convserve.models.paddle.parameters import read_parameters
 from convserve.models.paddle.schema import DENSE_TENSOR, DTYPES, ProgramMessage
@@ -108,11 +108,7 @@ def parse(path: Path, weights: Path) -> Program:
         if op.type == "feed":
             (name,) = results["Out"]
             dtype = DTYPES.get(tensors[name].dtype, "not a number")
-            require(
-                dtype.startswith("float"), f"input {name} is {dtype}, and only float inputs are supported"
-            )
-            sizes = [size if size > 0 else None for size in tensors[name].shape]
-            inputs[attributes["col"]] = Input(name, name, sizes)
+            inputs[attributes["col"]] = declared_input(name, name, dtype, tensors[name].shape)
         elif op.type == "fetch":
             outputs[attributes["col"]] = slots["X"][0]
         elif op.type in OPERATORS:

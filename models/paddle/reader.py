@@ -8,8 +8,8 @@ from typing import Any
 from google.protobuf.message import DecodeError
 
 from convserve.engine.errors import ModelError
-from convserve.models.checkpoint import Checkpoint
-from convserve.models.importer.program import Call, InputSize
+from convserve.models.checkpoint import Checkpoint, InputSize
+from convserve.models.importer.program import Call
 from convserve.models.importer.translate import MALFORMED, Dialect, translate
 from convserve.models.paddle import json_program, legacy_program
 from convserve.models.paddle.folding import FOLDERS
@@ -20,12 +20,11 @@ from convserve.models.sidecar import Sidecar
 def read_paddle(path: Path, input_size: InputSize | None = None) -> Checkpoint:
     """`path` is the program, a .json or a .pdmodel file. Its weights lie beside it, in a .pdiparams file."""
     if path.suffix.lower() == ".json":
-        parse, names = json_program.parse, {name: name for name in (*CONVERTERS, *FOLDERS)}
+        parse = json_program.parse
+        names = {name: name for name in (*CONVERTERS, *FOLDERS)}
     else:
-        parse, names = (
-            legacy_program.parse,
-            {old: row.successor for old, row in legacy_program.OPERATORS.items()},
-        )
+        parse = legacy_program.parse
+        names = {old: row.successor for old, row in legacy_program.OPERATORS.items()}
     try:
         program = parse(path, path.with_suffix(".pdiparams"))
     except (DecodeError, *MALFORMED) as error:

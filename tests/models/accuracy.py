@@ -9,7 +9,7 @@ from convserve.engine.pictures import Picture
 
 
 def preprocess(preprocessing, images):
-    crops = [preprocessing.crop(image.height, image.width).apply(image) for image in images]
+    crops = [crop.apply(image) for image, crop in map(preprocessing.begin, images)]
     return preprocessing.normalization.apply(np.stack([Picture.of(crop).pixels for crop in crops]))
 
 

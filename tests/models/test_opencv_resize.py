@@ -5,7 +5,10 @@ import pytest
 from PIL import Image
 
 import convserve
-from convserve.models.opencv_resize import OpenCVCrop
+from convserve.engine.cuda.kernels.resample import reproduces
+from convserve.engine.pictures import Crop
+from convserve.models import opencv_resize
+from convserve.models.preprocessing import Preprocessing
 from tests.models.onnx.files import save
 
 
@@ -29,18 +32,26 @@ def test_it_gives_opencvs_pixels(filter, flag, levels):
     for index, (height, width, *size) in enumerate([(64, 48, 32, 24), (9, 7, 9, 7), (1, 1, 5, 4), *drawn]):
         pixels = noise(height, width, 3) if index % 4 else noise(height, width)
         expected = cv2.resize(pixels, size[::-1], interpolation=getattr(cv2, f"INTER_{flag}"))
-        actual = OpenCVCrop(tuple(size), (0, 0), tuple(size), filter).apply(Image.fromarray(pixels))
+        crop = Crop(tuple(size), (0, 0), tuple(size), Image.Resampling[filter.upper()])
+        actual = opencv_resize.apply(crop, Image.fromarray(pixels))
         assert np.abs(np.asarray(actual, int) - expected).max() <= levels
 
 
 def test_a_crop_is_part_of_the_whole_with_its_fill_around_it():
     image = Image.fromarray(noise(50, 70, 3))
-    whole = np.asarray(OpenCVCrop((20, 30), (0, 0), (20, 30)).apply(image))
+    whole = np.asarray(opencv_resize.apply(Crop((20, 30), (0, 0), (20, 30)), image))
     expected = np.full((24, 10, 3), (1, 2, 3), np.uint8)
     expected[2:22] = whole[:, 5:15]
     np.testing.assert_array_equal(
-        OpenCVCrop((20, 30), (-2, 5), (24, 10), fill=(1, 2, 3)).apply(image), expected
+        opencv_resize.apply(Crop((20, 30), (-2, 5), (24, 10), fill=(1, 2, 3)), image), expected
     )
+
+
+def test_it_leaves_the_gpu_nothing_to_resample():
+    preprocessing = Preprocessing((8, 6), (9, 9), "cover", "bilinear", (0,) * 3, (1,) * 3, resizer="opencv")
+    image, crop = preprocessing.begin(Image.fromarray(noise(50, 70, 3)))
+    np.testing.assert_array_equal(crop.apply(image), image, strict=True)
+    assert not reproduces(crop, image.height, image.width)
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])

@@ -37,8 +37,14 @@ def softmax(logits):
 def test_without_one_tensors_work_and_images_do_not(tmp_path):
     model = convserve.load(classifier(tmp_path), "cpu")
     assert model.run({"x": np.ones((2, 3, 8, 8))})["y"].tolist() == [[1, 1, 1]] * 2
-    with pytest.raises(InputError, match="preprocessing"):
+    with pytest.raises(InputError, match=r'put it in model.convserve.json beside .* "mean" and "std"'):
         model.predict([ORANGE])
+
+
+def test_a_model_that_no_image_would_suit_is_not_asked_for_settings(tmp_path):
+    model = convserve.load(classifier(tmp_path, inputs="float[N,8,8,3] x"), "cpu")
+    with pytest.raises(InputError, match=r"it takes \[8, 8, 3\], not one image of 1 or 3 channels"):
+        model.require_preprocessing()
 
 
 def test_it_gives_the_channel_order_statistics_and_labels(tmp_path):
@@ -67,6 +73,12 @@ def test_scores_are_made_once(tmp_path, last, stated, function):
     )
 
 
+def test_a_probability_picked_from_a_softmax_is_scored_as_it_is(tmp_path):
+    path = save(tmp_path, f"{MEANS} p = Softmax(m) y = Gather<axis=1>(p, i)", "float[N,3,8,8] x", i=[1])
+    path.with_suffix(".convserve.json").write_text(json.dumps(PLAIN))
+    assert scores(path) == pytest.approx({"0": softmax([1, 0.4, 0])[1]}, abs=1e-6)
+
+
 def test_a_grey_model_with_one_logit_needs_neither_said(tmp_path):
     checkpoint = read_checkpoint(classifier(tmp_path, PLAIN, inputs="float[N,1,8,8] x"))
     assert (checkpoint.preprocessing.channels, checkpoint.scores) == ("L", "sigmoid")
@@ -77,6 +89,7 @@ def test_a_grey_model_with_one_logit_needs_neither_said(tmp_path):
     [
         ({}, (8, 12), (0, 2)),
         ({"resize": 11}, (11, 17), (2, 4)),
+        ({"resize": 11.0, "size": [8.0, 8.0]}, (11, 17), (2, 4)),
         ({"resize": 11, "rounding": "paddle"}, (11, 18), (1, 5)),
         ({"resize": [10, 12]}, (10, 12), (1, 2)),
         ({"crop": "squash"}, (8, 8), (0, 0)),
@@ -101,6 +114,10 @@ def test_its_size_settles_open_sizes_and_the_input_size_overrides_it(tmp_path):
         ({"maen": 0}, "model.convserve.json has no setting 'maen'"),
         ({"size": 8}, "gives no mean"),
         ({"mean": [123.7, 116.3, 103.5], "std": 58}, "divide the mean and std by 255"),
+        ({"mean": 0, "std": 255}, "std in .* divide the mean and std by 255"),
+        ({**PLAIN, "resize": 9.5}, "9.5, not a positive integer"),
+        ({"labels": {"0": ["n01514859", "hen"]}}, "names for the model's 3 classes"),
+        ({"labels": ["hen", None, "wren"]}, "names for the model's 3 classes"),
         ({"mean": [0, 0], "std": 1}, "one value for each channel"),
         ({"mean": 0, "std": 0}, "not positive"),
         ({**PLAIN, "size": 9}, r"size in model.convserve.json is 9, not the model's \[8, 8\]"),
@@ -201,6 +218,7 @@ def test_a_step_that_we_cannot_reproduce_leaves_the_model_to_tensors(tmp_path, c
         ("topk: 1", "topk: !!python/name:os.getcwd ''", "inference.yml is not YAML"),
         ("0.00392156862745098", "print(1)", "scale in NormalizeImage of inference.yml"),
         ("[0, '90', 猫]", "[a]", "labels in inference.yml"),
+        ("[0, '90', 猫]", "[yes, no, maybe]", "label_list in Topk .* yes and no in quotes"),
     ],
 )
 def test_a_damaged_inference_yml_is_refused(tmp_path, old, new, complaint):

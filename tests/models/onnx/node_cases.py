@@ -69,7 +69,7 @@ def run(case, folder):
 
 REASONS = {
     "not float": ("only float inputs", "with to=", "casts to no float"),
-    "not 2-D": ("spatial axes",),
+    "3-D": ("spatial axes",),
     "no batch axis, or work across it": (
         "batch axis",
         "they are no batch",

@@ -22,7 +22,7 @@ def test_every_operator_passes_a_case(outcomes):
 
 def test_the_float_2d_cases_of_the_image_operators_all_pass(outcomes):
     image_operators = {"Conv", "ConvTranspose", "MaxPool", "AveragePool", "GlobalAveragePool", "Resize"}
-    excused = ("passed", "not float", "not 2-D")
+    excused = ("passed", "not float", "3-D")
     refused = {
         case.name
         for outcome, cases in outcomes.items()

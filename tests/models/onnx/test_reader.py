@@ -2,10 +2,12 @@ import numpy as np
 import onnx
 import pytest
 
+import convserve
 from convserve import ModelError
 from convserve.engine.summary import summarize
 from convserve.models.sources import read_checkpoint
-from tests.models.onnx.files import assert_matches_original, model, normal, save
+from tests.models.accuracy import assert_close
+from tests.models.onnx.files import assert_matches_original, model, normal, original_outputs, save
 
 NUMBERS = {"zero": 0.0, "half": 0.5, "one": 1.0, "two": 2.0, "three": 3.0, "six": 6.0}
 CONV = {"w": normal(4, 4, 3, 3)}
@@ -92,6 +94,53 @@ def test_a_step_of_an_activation_that_is_also_an_output_survives(tmp_path):
 )
 def test_layers_are_restored_where_that_is_exact(tmp_path, expected, body, constants):
     assert layers(save(tmp_path, body, **CONV, **NUMBERS, **constants)) == expected
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y = Conv<pads=[2,1], strides=[2], dilations=[2], group=2>(x, w, b)",
+        'y = Conv<auto_pad="SAME_LOWER", strides=[2], group=2>(x, w)',
+        "y = ConvTranspose<pads=[1,0], strides=[3], output_padding=[2]>(x, w)",
+        "y = AveragePool<kernel_shape=[3], pads=[1,0], strides=[2]>(x)",
+    ],
+)
+def test_a_window_slides_along_a_sequence_too(tmp_path, body):
+    assert len(layers(save(tmp_path, body, "float[N,4,9] x", w=normal(4, 2, 3), b=normal(4)))) == 3
+
+
+GROUP_NORM = """g = Reshape(x, groups) n = InstanceNormalization(g, ones, zeros) s = Shape(x) r = Reshape(n, s)
+    m = Mul(r, c) y = Add(m, d)"""
+NORMS = {
+    "groups": [0, 2, -1],
+    "ones": [1.0] * 2,
+    "zeros": [0.0] * 2,
+    "c": normal(4, 1, 1),
+    "d": normal(1, 4, 1, 1),
+}
+
+
+@pytest.mark.parametrize(
+    ("body", "constants", "count"),
+    [
+        ('y = Resize<mode="cubic">(x, , s)', {"s": [1.0, 1.0, 2.0, 2.0]}, 0),
+        ("y = InstanceNormalization(x, a, b)", {"a": normal(4), "b": normal(5)[:4]}, 8),
+        (GROUP_NORM, NORMS, 8),
+    ],
+)
+def test_only_trained_arrays_count_as_parameters(tmp_path, body, constants, count):
+    graph = read_checkpoint(path := save(tmp_path, body, **constants)).graph
+    assert_matches_original(graph, path)
+    assert summarize(graph).total_params == count
+
+
+@pytest.mark.usefixtures("gpu")
+def test_the_ops_without_trained_arrays_run_on_the_kernels(tmp_path):
+    body = f'{GROUP_NORM} z = Resize<mode="cubic">(y, , scales)'
+    path = save(tmp_path, body, outputs="z", **NORMS, scales=[1.0, 1.0, 2.0, 2.0])
+    feeds = {"x": normal(3, 4, 6, 5)}
+    actual = convserve.load(path, "cuda", tune=False, check=False).run(feeds)["z"]
+    assert_close(actual.reshape(3, -1), original_outputs(path, feeds)[0].reshape(3, -1), 5e-3)
 
 
 FLATTEN = "s = Shape(x) n = Slice(s, i0, i1) t = Concat<axis=0>(n, rest) y = Reshape(x, t)"

@@ -1,0 +1,150 @@
+"""Converters for the ONNX operators that read shapes or move data."""
+
+from functools import partial
+from math import prod
+from typing import Literal
+
+import numpy as np
+
+from convserve.engine.errors import ModelError
+from convserve.engine.graph import Value
+from convserve.engine.ops import Shape, require
+from convserve.models.importer.builder import MIXES_BATCH, Builder
+from convserve.models.importer.operands import (
+    Flattened,
+    Ints,
+    Sizes,
+    image_size,
+    integers,
+    integers_or,
+    pair,
+    reshaped,
+    unsqueezed,
+)
+from convserve.models.importer.program import Constant, Program
+
+
+def shape(b: Builder, x: Value, *, start: int = 0, end: int | None = None) -> list[Sizes]:
+    return b.fold(lambda sizes: sizes[start:end], b.shape(x))
+
+
+def size(b: Builder, x: Value) -> list[Sizes]:
+    return b.fold(np.prod, b.shape(x))
+
+
+def reshape(b: Builder, x: Value, target: Sizes, *, allowzero: int = 0) -> Value | Flattened:
+    if isinstance(target, Constant) and integers(target) == [-1] and prod(x.shape) > 1:
+        return Flattened(x)
+    return b.reshape(x, partial(reshaped, zero_copies=not allowzero), target)
+
+
+def flatten(b: Builder, x: Value, *, axis: int = 1) -> Value:
+    return b.reshape(x, lambda shape: (prod(shape[:axis]), prod(shape[axis:])))
+
+
+def squeeze(b: Builder, x: Value, along: Constant | None = None, *, axes: Ints = ()) -> Value:
+    def squeezed(shape: Shape) -> Shape:
+        return np.broadcast_to(0, shape).squeeze(tuple(integers_or(along, axes)) or None).shape
+
+    return b.reshape(x, squeezed)
+
+
+def unsqueeze(b: Builder, x: Value, along: Constant | None = None, *, axes: Ints = ()) -> Value:
+    return b.reshape(x, partial(unsqueezed, axes=integers_or(along, axes)))
+
+
+def transpose(b: Builder, x: Value, *, perm: Ints = ()) -> Value:
+    return b.transpose(x, perm or range(len(x.shape))[::-1])
+
+
+def depth_to_space(b: Builder, x: Value, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Value:
+    """torch's pixel shuffle. The mode says whether a block's place or the depth varies slowest in the channels."""
+    (height, width), depth = image_size(x), x.shape[1] // blocksize**2
+    if mode == "DCR":
+        parts, order = (blocksize, blocksize, depth), (0, 3, 4, 1, 5, 2)
+    else:
+        parts, order = (depth, blocksize, blocksize), (0, 1, 4, 2, 5, 3)
+    y = b.transpose(b.view(x, (1, *parts, height, width)), order)
+    return b.view(y, (1, depth, height * blocksize, width * blocksize))
+
+
+def expand(b: Builder, x: Value, target: Sizes) -> Value:
+    return b.expand(x, target)
+
+
+def concat(b: Builder, *inputs: Value, axis: int) -> Value:
+    return b.concat(inputs, axis)
+
+
+def slice_(
+    b: Builder,
+    x: Value,
+    starts: Constant,
+    ends: Constant,
+    axes: Constant | None = None,
+    steps: Constant | None = None,
+) -> Value:
+    cuts = map(slice, integers(starts), integers(ends), integers_or(steps, [1] * starts.size))
+    return b.slice(x, dict(zip(integers_or(axes, range(starts.size)), cuts, strict=True)))
+
+
+def split(
+    b: Builder,
+    x: Value,
+    sizes: Constant | None = None,
+    *,
+    axis: int = 0,
+    num_outputs: int = 1,
+    split: Ints = (),
+) -> list[Value]:
+    length = x.shape[b.axis(x, axis)]
+    step = -(-length // num_outputs)
+    even = [min(step, length - start) for start in range(0, length, step)]
+    return b.split(x, axis, integers_or(sizes, split) or even)
+
+
+def gather(b: Builder, x: Value | Flattened, indices: Sizes, *, axis: int = 0) -> Value:
+    if isinstance(x, Flattened):
+        return _unflatten(b, x.source, indices)
+    if not isinstance(indices, Constant):
+        raise ModelError("its indices depend on the batch size")
+    axis = b.axis(x, axis)
+    picked = [range(x.shape[axis])[index] for index in integers(indices)]
+    runs: list[range] = []
+    for index in picked:
+        if runs and runs[-1].stop == index:
+            runs[-1] = range(runs[-1].start, index + 1)
+        else:
+            runs.append(range(index, index + 1))
+    require(len(runs) <= 16, "its indices are scattered")
+    y = b.concat([b.slice(x, {axis: slice(run.start, run.stop)}) for run in runs], axis)
+    return b.view(y, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
+
+
+def _unflatten(b: Builder, x: Value, indices: Sizes) -> Value:
+    """torch's `as_strided`, which its exporter leaves after a global pool: a reshape, if nothing moves."""
+
+    def shape_of(order: Constant) -> Constant:
+        require(np.array_equal(order.ravel(), np.arange(order.size)), MIXES_BATCH)
+        return np.array(order.shape)
+
+    return b.reshape(x, reshaped, *b.fold(shape_of, indices))
+
+
+def pad(
+    b: Builder,
+    x: Value,
+    pads: Constant,
+    value: Constant | None = None,
+    axes: Constant | None = None,
+    *,
+    mode: Literal["constant", "reflect", "edge", "wrap"] = "constant",
+) -> Value:
+    widths = [pair(integers(both)) for both in pads.reshape(2, -1).T]
+    by_axis = dict(zip(integers_or(axes, range(len(x.shape))), widths, strict=True))
+    return b.pad(x, by_axis, mode, float(value.item()) if value is not None and value.size else 0.0)
+
+
+def if_(b: Builder, condition: Constant, *, then_branch: Program, else_branch: Program) -> Program:
+    """torch writes `squeeze` so, as a test of a size."""
+    return then_branch if condition.item() else else_branch
