@@ -5,6 +5,7 @@ import secrets
 from contextlib import contextmanager, suppress
 
 import httpx
+import psutil
 
 from tests.deploy.tools import background, free_ports, run
 from tests.service.servers import wait_until
@@ -56,7 +57,7 @@ def api_server(folder):
     (folder / "config").write_text(json.dumps(config))
 
     with (
-        background("etcd", *etcd),
+        background("etcd", *etcd) as store_process,
         background("kube-apiserver", *apiserver) as process,
         httpx.Client(headers={"Authorization": f"Bearer {token}"}, verify=False, trust_env=False) as client,
     ):
@@ -68,3 +69,8 @@ def api_server(folder):
 
         wait_until(ready)
         yield {"KUBECONFIG": str(folder / "config"), "HOME": str(folder)}
+        for each in store_process, process:
+            sockets = psutil.Process(each.pid).net_connections()
+            assert {end.ip for socket in sockets for end in (socket.laddr, socket.raddr) if end} == {
+                "127.0.0.1"
+            }

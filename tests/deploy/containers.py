@@ -3,6 +3,7 @@
 import json
 import os
 import shlex
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -73,7 +74,7 @@ class Builder:
 
     def close(self):
         self.buildah("rm", "--all")
-        self.buildah("rmi", "--all", "--force")
+        shutil.rmtree(self._folder / "storage")  # gigabytes, which pytest would keep
 
     def _bootstrap(self):
         """Debian 12 with its Python 3.11 and nothing else, in place of python:3.11-slim."""

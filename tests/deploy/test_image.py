@@ -12,6 +12,7 @@ import convserve
 from tests.deploy.containers import Builder
 from tests.deploy.tools import attempt, background, free_ports, run
 from tests.emulator import native
+from tests.models.test_hub import hub, point_at  # noqa: F401
 from tests.service.servers import PATIENCE, ROOT, Connected, picture, png, scores, wait_until
 
 pytestmark = pytest.mark.deploy
@@ -21,12 +22,13 @@ COMPILE = """
 from convserve.engine.cuda.source import COMPILER_OPTIONS, Kernel
 from convserve.engine.cuda.targets import TARGETS
 from cuda.pathfinder import find_nvidia_header_directory
-from cupy.cuda.compiler import compile_using_nvrtc
+from cupy.cuda import nvrtc
 
-options = (*COMPILER_OPTIONS, f"-I{find_nvidia_header_directory('cudart')}")
+options = [*COMPILER_OPTIONS, f"-I{find_nvidia_header_directory('cudart')}"]
 for target in TARGETS:
-    cubin, _ = compile_using_nvrtc(Kernel.of("pool", MAX=True).source, options, arch=str(target.sm))
-    print(cubin[1:4].decode())
+    program = nvrtc.createProgram(Kernel.of("pool", MAX=True).source, "pool.cu", [], [])
+    nvrtc.compileProgram(program, [*options, f"-arch={target.arch}"])
+    print(nvrtc.getCUBIN(program)[1:4].decode())
 """
 
 
@@ -118,10 +120,12 @@ def test_it_serves_on_the_cpu_as_its_user_and_drains_on_sigterm(image, cache, ex
         assert scores(result) == expected(picture())
         assert not container.healthy()
         assert parent.wait(PATIENCE) == 0
+    assert not (cache / "Microsoft").exists()  # where onnxruntime's telemetry would queue up
 
 
 def test_only_the_cache_can_be_written_to(image, cache):
     run(*image.command(cache, "touch", "/cache/file"))
+    assert (cache.stat().st_gid, cache.stat().st_mode & 0o777) == (0, 0o775)  # for `--user`, and OpenShift
     assert "Read-only file system" in attempt(*image.command(cache, "touch", "/tmp/file")).stderr
 
 
@@ -134,10 +138,19 @@ def test_what_is_left_of_cupy_runs_a_network_on_an_emulated_gpu(image, cache, em
     # The image has no compiler to build the emulator with, so it gets the one that this run has built.
     native.runtime()
     shutil.copytree(ROOT / "tests/emulator", cache / "tests/emulator")
-    shutil.copytree(native.cache_folder(), cache / native.cache_folder().name)
+    libraries = cache / native.cache_folder().name
+    libraries.mkdir()
+    for library in native.cache_folder().glob("*.so"):
+        shutil.copy(library, libraries)
     run("chmod", "-R", "a+rwX", cache)
     run(*image.command(cache, "python", *check, "/cache/tiny", PYTHONPATH="/cache"), timeout=300)
-    assert list(cache.glob("convserve/kernels/*.cubin"))
+    assert list(cache.rglob("*.cubin"))
+
+
+def test_it_downloads_into_the_cache(image, cache, hub):  # noqa: F811
+    endpoint = f"http://127.0.0.1:{hub.server_port}"
+    run(*image.command(cache, "convserve", "summary", "acme/tiny", HF_ENDPOINT=endpoint))
+    assert list(cache.glob("huggingface/hub/*/snapshots/*/model.safetensors"))
 
 
 def test_a_baked_model_serves_with_an_empty_cache_and_no_hub(baked, tmp_path):

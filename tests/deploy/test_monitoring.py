@@ -23,7 +23,10 @@ BRIEF, LONG, ANY = (f'queue_seconds_bucket{{model="m",le="{le}"}}' for le in ("0
 # A sample a minute, in promtool's notation.
 RISING, ZERO = "0+600x20", "0x20"
 HEALTHY = {
-    READY: "1x20", LIVE: "1x20", TIMED_OUT: "0+1x20", SHED: "7x20",
+    READY: "1x20",
+    LIVE: "1x20",
+    TIMED_OUT: "0+1x20",
+    SHED: "7x20",
     **dict.fromkeys([ANSWERED, UNREADY, BRIEF, LONG, ANY], RISING),
 }
 

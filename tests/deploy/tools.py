@@ -1,4 +1,4 @@
-"""Other people's programs. `make test-deploy` and `.ci/run` install them."""
+"""Other people's programs. The Makefile installs some, and `.ci/run` the rest."""
 
 import os
 import shutil
