@@ -5,8 +5,7 @@
 ARG BASE=python:3.11-slim
 
 FROM $BASE AS build
-ENV PATH=/opt/convserve/bin:$PATH PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 \
-    ORT_DISABLE_TELEMETRY=1 HF_HUB_DISABLE_TELEMETRY=1
+ENV PATH=/opt/convserve/bin:$PATH PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 HF_HUB_DISABLE_TELEMETRY=1
 WORKDIR /source
 
 # The dependencies come first, so that a change in our code does not fetch them again.
@@ -44,11 +43,11 @@ COPY --from=build /extra /
 
 # Everything that the process writes goes to /cache, so the rest can be read-only.
 # OpenBLAS would start a thread for each of the node's cores, whatever the container's limit.
-# onnxruntime and the hub's client would report their use to their makers.
+# The hub's client would report its use to its makers.
 ENV PATH=/opt/convserve/bin:$PATH \
     HOME=/cache XDG_CACHE_HOME=/cache TMPDIR=/cache \
     OPENBLAS_NUM_THREADS=1 \
-    ORT_DISABLE_TELEMETRY=1 HF_HUB_DISABLE_TELEMETRY=1 \
+    HF_HUB_DISABLE_TELEMETRY=1 \
     CONVSERVE_HOST=0.0.0.0 \
     NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility NVIDIA_REQUIRE_CUDA="cuda>=12.0"
 

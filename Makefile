@@ -2,6 +2,8 @@
 PYTHON ?= python3
 MODEL ?= timm/resnet50.a1_in1k
 PYTEST = -m pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile
+# Some tests and benchmarks import onnxruntime before convserve can set this.
+export ORT_DISABLE_TELEMETRY ?= 1
 
 .PHONY: serve test lint test-matrix test-oracles test-system constraints
 

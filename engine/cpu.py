@@ -1,12 +1,16 @@
 """The CPU backend: onnxruntime on the unfused graph, which makes it an independent check on the GPU's."""
 
 import json
+import os
 import tempfile
 import threading
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from math import prod
 from pathlib import Path
+
+# Left alone, onnxruntime reports its use to its makers. It reads this once, as it is imported.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 import numpy as np
 import onnxruntime
