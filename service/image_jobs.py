@@ -23,12 +23,7 @@ Opened = tuple[str, Image.Image]
 class ImageJob(Job[Result], ABC):
     def __init__(self, model: Model, settings: Settings, pixels: PixelBudget) -> None:
         super().__init__(model)
-        preprocessing = model.checkpoint.preprocessing
-        if preprocessing is None:
-            raise Refusal(
-                400, f"{model.name} has no preprocessing, so it takes tensors (under /v2), not images"
-            )
-        self._preprocessing = preprocessing
+        self._preprocessing = model.require_preprocessing()
         self._settings = settings
         self._pixels = pixels
 

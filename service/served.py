@@ -8,6 +8,7 @@ from typing import Any, NoReturn, Self
 from starlette.requests import ClientDisconnect, Request
 
 from convserve.engine.cores import available_cores
+from convserve.engine.errors import ModelError
 from convserve.models.model import Model
 from convserve.service.batcher import Batcher
 from convserve.service.body import declared_size, read_body
@@ -118,7 +119,8 @@ class Served:
             await job.settled.wait()
             if job.error:
                 self.batcher.withdraw(job)
-                raise job.error
+                # A model that has loaded and then cannot run is no fault of the client's.
+                raise Refusal(500, str(job.error)) if isinstance(job.error, ModelError) else job.error
         finally:
             self._timers.pop(job).cancel()
             departure.cancel()

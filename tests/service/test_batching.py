@@ -3,11 +3,12 @@
 import asyncio
 import time
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
-from convserve.engine.errors import DeviceError
+from convserve.engine.errors import DeviceError, ModelError
 from convserve.service import limits
 from tests.service.servers import Gate, ServerThread, encode, picture, png, refusal, scores, wait_until
 
@@ -102,6 +103,13 @@ def test_an_image_that_gives_nan_fails_alone_and_in_valid_json(tiny, expected):
         gate.open()
         assert "non-finite" in refusal(bad.result(), 500)
         assert scores(good.result().json()["results"][0]) == expected(png(1))
+        assert server.probe("live") == 200
+
+
+def test_a_run_that_the_device_refuses_is_the_servers_fault_and_not_fatal(tiny):
+    with ServerThread(tiny) as server:
+        server.model().backend.run_pictures = Mock(side_effect=ModelError("cuda:0 is out of memory"))
+        assert "out of memory" in refusal(server.predict(png()), 500)
         assert server.probe("live") == 200
 
 

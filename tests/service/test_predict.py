@@ -198,9 +198,10 @@ def test_unknown_models_routes_and_methods_get_the_one_shape_of_error(server):
     assert server.get(PREDICT).headers["Allow"] == "POST"
 
 
-def test_a_model_without_preprocessing_points_to_tensors(server):
-    assert "/v2" in refusal(server.predict(png(), "pair"), 400)
-    assert "/v2" in refusal(server.post("/v1/models/pair/trace", content=png()), 400)
+def test_a_model_that_takes_no_images_says_why(server):
+    for route in ("predict", "trace"):
+        reply = server.post(f"/v1/models/pair/{route}", content=png())
+        assert "takes tensors but no images: it takes [2, 3] and [2, 3]" in refusal(reply, 400)
 
 
 def test_embeddings_and_heat_maps_are_added_on_request(server, library):
