@@ -17,7 +17,6 @@ RUN --mount=type=secret,id=environment --mount=type=secret,id=certificates \
     python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"], sep="\n")' \
         > requirements.txt; \
     pip install --only-binary :all: --constraint constraints.txt --requirement requirements.txt; \
-    pip uninstall --yes nvmath-python cuda-core; \
     cd /opt/convserve/lib/python*/site-packages; \
     rm cupy/cuda/thrust.*.so nvidia/cuda_nvrtc/lib/*.alt.so*
 
