@@ -33,9 +33,10 @@ def run(settings: Settings) -> int:
     configure_logs(settings.log_format, settings.log_level)
     server = Server(settings)
     gc.freeze()  # or each full collection would stall the event loop to look through every imported module
-    server.run([server.listener])
-    if server.abandoned_work:
-        os._exit(server.status)  # the interpreter would wait for a download, a tuning run or a hung thread
+    with asyncio.Runner(loop_factory=server.config.get_loop_factory()) as runner:
+        runner.run(server.serve([server.listener]))
+        if server.abandoned_work:
+            os._exit(server.status)  # closing the loop would wait for a download, tuning or a hung thread
     return server.status
 
 
