@@ -56,10 +56,10 @@ def _launches(
     next_slabs = slabs(span[2].output.shape[1]) if following else 0
     bundle_slabs = middle_slabs + shortcut_slabs + next_slabs
     bundle_bytes = layout.CHUNK_BYTES * (bundle_slabs * 2 * SLAB_WEIGHTS + 2 * SLAB_CHUNKS)
-    wide_stages = 3 if 3 * bundle_bytes <= 56 * 1024 else 2
 
     for pixels, warps in TILES:
         tile = Tile(pixels, SLAB * middle_slabs, SLAB, warps, 1, STAGES).on(job.target)
+        wide_stages = tile.stages if tile.stages * bundle_bytes <= 56 * 1024 else 2
         thread_rows, held_slabs = pixels // warps // 8, middle_slabs + shortcut_slabs
         # For each of its rows, a thread has `next`'s sums, one slab of `wide`'s, and a chunk of the residual.
         registers, held = 56 + thread_rows * (8 * next_slabs + 12), 4 * thread_rows * held_slabs

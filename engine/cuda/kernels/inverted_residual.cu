@@ -50,7 +50,10 @@ INLINE int hidden_index(unsigned pixel, int chunk) {
   return (STRIDE == 2 ? pixel ^ (pixel >> 1 & 1) : pixel) * SLAB_CHUNKS + chunk;
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) inverted_residual(const __grid_constant__ Params p) {
+// No launch bounds: told the block's size, ptxas spills a few registers to fit in one more block, for which
+// there may be no shared memory. A block this small can launch whatever its threads take.
+static_assert(THREADS <= 256);
+extern "C" __global__ void inverted_residual(const __grid_constant__ Params p) {
   extern __shared__ Chunk shared[];
   const Sweep& in = p.input;
   const int image = blockIdx.z, first_y = blockIdx.y * TILE_HEIGHT, first_x = blockIdx.x * TILE_WIDTH;

@@ -4,12 +4,17 @@ import pytest
 
 from convserve.engine import ops
 from convserve.engine.pictures import Normalization
-from tests.engine.cuda.harness import check_candidates
+from tests.engine.cuda.harness import check_candidates, open_gpu
 from tests.engine.cuda.networks import IMAGENET, Network, window
 
 
 def in_matrix(*cases):
     return [pytest.param(*case, marks=pytest.mark.matrix) for case in cases]
+
+
+def has_only_64_kib(device):
+    with open_gpu(device) as gpu:
+        return gpu.target.shared_bytes <= 64 * 1024
 
 
 def bottleneck(middle, shortcut, wide, stride, following):
@@ -66,7 +71,9 @@ def test_a_bottleneck_and_the_next_ones_start(device, middle, shortcut, wide, st
     launches = check_candidates(
         device, bottleneck(middle, shortcut, wide, stride, following), "bottleneck", 3
     )
-    assert any(launch.params["next"] for launch in launches)
+    # The second stage's first block has 33 KiB of weights for each of two pipeline stages, with the next 1×1's.
+    too_large = (middle, stride) == (128, 2) and has_only_64_kib(device)
+    assert any(launch.params["next"] for launch in launches) != too_large
 
 
 @pytest.mark.parametrize(
@@ -99,12 +106,20 @@ def test_a_stem(device, channels, outputs, size, pool, act, normalization):
     ("channels", "outputs", "size", "pool", "padding"),
     [
         (1, 10, (2, 5), ops.Pool("Max", window(3, 2, 0), ceil_mode=True), (0, 3, 1, 0)),
-        *in_matrix((4, 96, 9, ops.Pool("Max", window(2, 2, (1, 0, 0, 1))), 0)),
+        *in_matrix((4, 40, 9, ops.Pool("Max", window(2, 2, (1, 0, 0, 1))), 0)),
     ],
 )
 def test_an_unusual_stem_whose_results_are_negative_too(device, channels, outputs, size, pool, padding):
     graph = stem(channels, outputs, size, pool, act=None, padding=padding)
     check_candidates(device, graph, "stem", normalization=Normalization((0.4,) * channels, (0.3,) * channels))
+
+
+@pytest.mark.matrix
+def test_alexnets_stem(device):
+    if has_only_64_kib(device):
+        pytest.skip("its patch and weights do not fit, so it runs unfused")
+    graph = stem(3, 64, 11, ops.Pool("Max", window(3, 2, 0)), ops.RELU, stride=4, padding=2)
+    check_candidates(device, graph, "stem", normalization=IMAGENET)
 
 
 def test_a_stem_that_cuts_the_image_into_patches(device):
