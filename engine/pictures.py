@@ -22,9 +22,24 @@ class Crop:
 
     def apply(self, image: Image.Image) -> Image.Image:
         """With Pillow, which defines the right answer for every backend."""
+        (height, width), (top, left) = self.resized, self.corner
+        if self.is_two_passes(image.height, image.width):  # the second need not resize what is cut off
+            right, bottom = left + self.size[1], top + self.size[0]
+            lines = image.resize((width, image.height), self.filter).crop((left, 0, right, image.height))
+            return lines.resize((lines.width, height), self.filter).crop((0, top, lines.width, bottom))
         cropped = Image.new(image.mode, self.size[::-1], self.fill[: len(image.getbands())])
-        cropped.paste(image.resize(self.resized[::-1], self.filter), (-self.corner[1], -self.corner[0]))
+        cropped.paste(image.resize((width, height), self.filter), (-left, -top))
         return cropped
+
+    def is_two_passes(self, height: int, width: int) -> bool:
+        """Whether, for an image of this size, it is a pass along the lines and then one down the columns.
+
+        Each pass rounds to bytes, so their order matters. Pillow 12 and 13 swap them for different tall images.
+        """
+        shorter, narrower = height - self.resized[0], width - self.resized[1]
+        may_swap = shorter > 0 and (height > 100 * width or shorter > 2 * narrower)
+        inside = all(0 <= self.corner[axis] <= self.resized[axis] - self.size[axis] for axis in (0, 1))
+        return inside and not may_swap
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +64,7 @@ class Normalization:
     def apply(self, pixels: NDArray[np.uint8]) -> Array:
         """[batch, height, width, channels] of bytes to [batch, channels, height, width]."""
         planes = pixels.transpose(0, 3, 1, 2).astype(np.float32, order="C")
-        planes /= 255
-        planes -= np.array(self.mean, np.float32)[:, None, None]
-        planes /= np.array(self.std, np.float32)[:, None, None]
+        mean, std = np.array([self.mean, self.std])[..., None, None]
+        planes *= (1 / (255 * std)).astype(np.float32)
+        planes -= (mean / std).astype(np.float32)
         return planes

@@ -111,7 +111,9 @@ def _read_header(data: bytes, max_pixels: int) -> Image.Image:
         opener, accepts = Image.OPEN[name]
         if accepts and accepts(bytes(data[:16])) is True:
             try:
-                return opener(io.BytesIO(data), "")
+                image = opener(io.BytesIO(data), "")
+                image.decodermaxblock = len(data)  # in one piece, a JPEG decodes a tenth sooner
+                return image
             except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
                 raise ImageTooLarge(f"the image has more pixels than the limit of {max_pixels:,}") from error
             except Exception:

@@ -44,26 +44,15 @@ _FILTERS: dict[Resampling, tuple[int, Callable[[Doubles], Doubles]]] = {
 
 def reproduces(crop: Crop, height: int, width: int) -> bool:
     """Whether the kernel gives exactly what `crop.apply` does for an image of this size."""
-    return (
-        crop.filter in _FILTERS
-        and all(0 <= crop.corner[axis] <= crop.resized[axis] - crop.size[axis] for axis in (0, 1))
-        and max(height, width) <= MAX_SIDE
-        and not _may_start_vertically(height, width, *crop.resized)
-    )
-
-
-def _may_start_vertically(height: int, width: int, new_height: int, new_width: int) -> bool:
-    """The order of the passes changes the rounding, and Pillow 12 and 13 swap them for different tall images."""
-    return height > new_height and (height > 100 * width or height - new_height > 2 * (width - new_width))
+    return crop.filter in _FILTERS and crop.is_two_passes(height, width) and max(height, width) <= MAX_SIDE
 
 
 @dataclass(frozen=True)
 class Filters:
     """The filters for one axis of a crop, and the inputs that they reach."""
 
-    table: NDArray[
-        np.int32
-    ]  # for each output: its first input, counted from `start`, its taps, their weights
+    table: NDArray[np.int32]
+    """For each output: its first input, counted from `start`, its taps, and their weights."""
     start: int
     stop: int
 
