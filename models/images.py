@@ -4,13 +4,14 @@
 """
 
 import io
+import struct
 from contextlib import suppress
 from functools import cache
 from os import PathLike
 from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image, ImageCms
+from PIL import ExifTags, Image, ImageCms, TiffImagePlugin
 
 from convserve.engine.errors import InputError
 
@@ -54,28 +55,30 @@ class ImageTooLarge(ImageError):
 def open_image(source: ImageSource, max_pixels: int = MAX_PIXELS) -> Image.Image:
     """An image whose size is known and within the limit, but whose pixels are not yet decoded."""
     image = source if isinstance(source, Image.Image) else _read_header(_contents(source), max_pixels)
-    width, height = image.size
+    _check_size(*image.size, max_pixels)
+    return image
+
+
+def _check_size(width: int, height: int, max_pixels: int) -> None:
     if width * height == 0:
         raise ImageError("the image has no pixels")
     if width * height > max_pixels:
         raise ImageTooLarge(f"the image has {width}x{height} pixels, over the limit of {max_pixels:,}")
     if max(width, height) > MAX_SIDE:
         raise ImageTooLarge(f"the image has {width}x{height} pixels, over the limit of {MAX_SIDE:,} a side")
-    return image
 
 
 def decode(image: Image.Image) -> Image.Image:
     """The picture as a viewer shows it on a white page. One that is upright RGB already is not copied."""
     try:
         image.load()
-    except MemoryError:
+        rgb = _to_rgb(image) if image.mode != "RGB" or image.has_transparency_data else image
+    except (MemoryError, ImageError):
         raise
     except Exception as error:  # the decoders raise a dozen types between them
         raise _damaged(image.format) from error
     turn = _turn_upright(image)
-    if image.mode != "RGB" or image.has_transparency_data:
-        image = _to_rgb(image)
-    return image if turn is None else image.transpose(turn)
+    return rgb if turn is None else rgb.transpose(turn)
 
 
 def _contents(source: bytes | str | PathLike[str]) -> bytes:
@@ -92,6 +95,7 @@ def _contents(source: bytes | str | PathLike[str]) -> bytes:
 @cache
 def _enabled_formats() -> list[str]:
     Image.init()
+    TiffImagePlugin.READ_LIBTIFF = True  # Pillow's own reader takes separate 16-bit planes for 8-bit ones
     with suppress(ImportError):  # everything but HEIC works without its wheel
         from pillow_heif import register_heif_opener
 
@@ -106,13 +110,19 @@ def _read_header(data: bytes, max_pixels: int) -> Image.Image:
     # A few decoders consult Pillow's process-wide limit themselves. By default it is above ours, and stays.
     if Image.MAX_IMAGE_PIXELS is not None and max_pixels > Image.MAX_IMAGE_PIXELS:
         Image.MAX_IMAGE_PIXELS = max_pixels
+    if len(data) >= 24 and data[12:16] == b"IHDR":  # older Pillows fill an animated PNG's canvas on opening
+        width, height = struct.unpack_from(">II", data, 16)
+        _check_size(width, height, max_pixels)
     refusal = None
     for name in _enabled_formats():
         opener, accepts = Image.OPEN[name]
         if accepts and accepts(bytes(data[:16])) is True:
             try:
                 image = opener(io.BytesIO(data), "")
-                image.decodermaxblock = len(data)  # in one piece, a JPEG decodes a tenth sooner
+                # In one piece, a JPEG decodes a tenth sooner.
+                image.decodermaxblock = max(image.decodermaxblock, len(data))
+                if hasattr(image, "dispose"):  # an animation's canvas, which only its second frame would use
+                    image.dispose = None
                 return image
             except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
                 raise ImageTooLarge(f"the image has more pixels than the limit of {max_pixels:,}") from error
@@ -122,7 +132,7 @@ def _read_header(data: bytes, max_pixels: int) -> Image.Image:
 
 
 def _damaged(format: str | None) -> ImageError:
-    return ImageError(f"the {format or 'image'} file is cut off (truncated) or damaged")
+    return ImageError(f"the {format or 'image'} file is cut off (truncated), damaged, or of a rare kind")
 
 
 def _turn_upright(image: Image.Image) -> Image.Transpose | None:
@@ -134,8 +144,11 @@ def _turn_upright(image: Image.Image) -> Image.Transpose | None:
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode in ("I", "F"):
+    signed = 2 in getattr(image, "tag_v2", {}).get(ExifTags.Base.SampleFormat, ())
+    if signed or image.mode in ("I", "F"):
         raise ImageError("signed, 32-bit or floating-point samples have no agreed white: use 8 or 16 bits")
+    if image.mode == "La":  # premultiplied, which converts to nothing else
+        image = image.convert("LA")
     if image.mode.startswith("I;16"):
         image = _narrow(image)
     if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):

@@ -1,11 +1,13 @@
 """A checkpoint on a device: images or tensors in, answers out."""
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from math import prod
 from os import PathLike
+from threading import Lock
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -191,17 +193,20 @@ class Model:
     def prepare_all(self, sources: Iterable[ImageSource]) -> Iterator[Prepared | ImageError]:
         """Each source in order, or why it is bad. Threads work at most a batch ahead of the caller."""
 
-        def attempt(source: ImageSource) -> Prepared | ImageError:
+        def attempt(source: ImageSource, turn: AbstractContextManager[object]) -> Prepared | ImageError:
             try:
-                return self.prepare(open_image(source))
+                with turn:
+                    return self.prepare(open_image(source))
             except ImageError as error:
                 return error
 
         pool = ThreadPoolExecutor(available_cores(), "decode")
         ahead: deque[Future[Prepared | ImageError]] = deque()
+        locks: defaultdict[int, Lock] = defaultdict(Lock)  # a PIL image listed twice has only the one file
         try:
             for source in sources:
-                ahead.append(pool.submit(attempt, source))
+                turn = locks[id(source)] if isinstance(source, Image.Image) else nullcontext()
+                ahead.append(pool.submit(attempt, source, turn))
                 if len(ahead) > max(self.backend.max_batch_size, available_cores()):
                     yield ahead.popleft().result()
             while ahead:

@@ -73,10 +73,16 @@ def png(width, height, depth, colour_type, rows=b"", *chunks):
     )
 
 
-def tiff(order, shape, data, bits, photometric):
+def tiff(order, shape, data, bits, photometric, others=()):
     height, width, channels = shape
     tags = {256: width, 257: height, 258: bits, 262: photometric, 273: 8, 277: channels, 279: len(data)}
-    entries = b"".join(struct.pack(f"{order}HHIHH", tag, 3, 1, value, 0) for tag, value in tags.items())
+    tags, entries = tags | dict(others), b""
+    for tag, value in sorted(tags.items()):
+        if isinstance(value, list):  # too long for its entry, which points to it
+            entries += struct.pack(f"{order}HHII", tag, 3, len(value), 8 + len(data))
+            data += struct.pack(f"{order}{len(value)}H", *value)
+        else:
+            entries += struct.pack(f"{order}HHIHH", tag, 3, 1, value, 0)
     header = (b"II" if order == "<" else b"MM") + struct.pack(f"{order}HI", 42, 8 + len(data))
     return header + data + struct.pack(f"{order}H", len(tags)) + entries + bytes(4)
 
@@ -197,6 +203,23 @@ def test_a_sixteen_bit_tiff_is_scaled_in_either_byte_order(picture, photometric,
     assert_shows(tiff(order, samples.shape, samples.tobytes(), 16, photometric), picture)
 
 
+@pytest.mark.parametrize("order", "<>")
+def test_a_sixteen_bit_tiff_may_keep_its_colours_in_separate_planes(order):
+    planes = (CLEAN.transpose(2, 0, 1).astype(int) * 256 + 7).astype(f"{order}u2")
+    size = planes[0].nbytes
+    strips = {273: [8, 8 + size, 8 + 2 * size], 279: [size] * 3, 284: 2}
+    assert_shows(tiff(order, CLEAN.shape, planes.tobytes(), 16, 2, strips), CLEAN)
+
+
+def test_premultiplied_grey_shows_a_white_page():
+    assert_shows(tiff("<", (1, 2, 2), bytes([40, 255, 20, 51]), 8, 1, {338: 1}), np.array([[40, 224]]))
+
+
+def test_signed_bytes_are_refused():
+    with pytest.raises(ImageError, match="no agreed white"):
+        pixels(tiff("<", (1, 2, 1), bytes([1, 255]), 8, 1, {339: 2}))
+
+
 def test_a_scanners_inverted_or_twelve_bit_tiff_keeps_its_tones():
     assert_shows(tiff("<", (1, 2, 1), struct.pack("<2H", 0, 0xC000), 16, 0), np.array([[255, 63]]))
     assert_shows(tiff("<", (1, 2, 1), bytes.fromhex("fff40000"), 12, 1), np.array([[255, 64]]))
@@ -262,6 +285,29 @@ def test_a_bomb_is_refused_from_its_header(side, monkeypatch):
     monkeypatch.delattr(ImageFile.ImageFile, "load")
     with pytest.raises(ImageTooLarge, match=f"{side}x{side} pixels, over the limit of 64,000,000"):
         open_image(png(side, side, 1, 0))
+
+
+def animated_png(side):
+    """Its first frame asks to be cleared afterwards."""
+    frame = b"fcTL" + struct.pack(">5I2H2B", 0, side, side, 0, 0, 1, 1, 1, 0)
+    return png(side, side, 8, 6, b"", b"acTL" + struct.pack(">II", 2, 0), frame)
+
+
+def test_an_animated_bomb_is_refused_before_its_canvas_is_made(monkeypatch):
+    monkeypatch.delattr(Image.core, "fill")
+    with pytest.raises(ImageTooLarge, match="13000x13000"):
+        open_image(animated_png(13_000))
+
+
+@pytest.mark.parametrize("data", [animated_png(64), save(GREY, "GIF", disposal=2)], ids=["PNG", "GIF"])
+def test_an_animation_holds_no_pixels_until_it_is_decoded(data):
+    pixel_store = type(Image.new("L", (1, 1)).im)
+    assert not any(isinstance(value, pixel_store) for value in vars(open_image(data)).values())
+
+
+def test_a_tiny_file_of_many_pixels_is_not_read_in_tiny_pieces():
+    data = save(Image.new("RGB", (500, 500)), "WEBP", lossless=True)
+    assert open_image(data).decodermaxblock >= ImageFile.MAXBLOCK > len(data)
 
 
 def test_an_endless_row_is_refused():

@@ -73,6 +73,13 @@ def test_paths_bytes_and_pil_images_give_one_answer(model, tmp_path):
     assert model.predict([]) == []
 
 
+def test_one_unloaded_image_may_be_listed_many_times(model, tmp_path):
+    photos(1, (900, 900))[0].save(tmp_path / "photo.jpg")
+    expected = model.predict([tmp_path / "photo.jpg"] * 4)
+    for _ in range(10):
+        assert model.predict([Image.open(tmp_path / "photo.jpg")] * 4) == expected
+
+
 def test_a_bad_image_is_named(model):
     with pytest.raises(convserve.InputError, match="image 1: the file is empty"):
         model.predict([*photos(1), b""])
