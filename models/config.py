@@ -75,6 +75,12 @@ class Config:
     def positive(self, key: str, default: float) -> float:
         return self.get(key, default, lambda value: _is_number(value) and value > 0, "a positive number")
 
+    def fraction(self, key: str, default: float) -> float:
+        """It may be a little over 1, but not a percentage."""
+        if (value := self.positive(key, default)) > 2:
+            self.refuse(key, f"a fraction such as {default}")
+        return value
+
     def counts(self, key: str, default: tuple[int, ...], any_length: bool = False) -> tuple[int, ...]:
         def valid(value: object) -> bool:
             return (

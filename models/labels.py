@@ -13,7 +13,7 @@ def imagenet_labels() -> tuple[str, ...]:
     return tuple(line for line in lines if not line.startswith("#"))
 
 
-def is_name(value: object) -> bool:
+def _is_name(value: object) -> bool:
     """Text or a number. Not a truth value, which is what YAML makes of a bare `yes` or `no`."""
     return type(value) in (str, int, float)
 
@@ -26,7 +26,7 @@ def read_labels(config: Config, key: str, classes: int) -> tuple[str, ...] | Non
     indices = [str(index) for index in range(classes)]
     if isinstance(names, dict) and set(names) <= set(indices):
         names = [names.get(index, index) for index in indices]
-    if not (isinstance(names, list) and len(names) == classes and all(map(is_name, names))):
+    if not (isinstance(names, list) and len(names) == classes and all(map(_is_name, names))):
         config.refuse(key, f"names for the model's {classes} classes")
     return tuple(map(str, names))
 

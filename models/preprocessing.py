@@ -45,6 +45,11 @@ class Preprocessing:
             f"the mean and std need one value for each channel of {self.channels}",
         )
         require(min(self.std) > 0, f"the std {list(self.std)} is not positive")
+        # A std a little over 1 may be meant, but not one that leaves the image almost flat.
+        require(
+            max(self.mean) <= 1 and max(self.std) <= 10,
+            f"the mean {list(self.mean)} and std {list(self.std)} are not for pixels in [0, 1]: divide by 255",
+        )
         require(
             self.resizer == "pillow" or self._filter in opencv_resize.TAPS,
             f"OpenCV has no {self.interpolation} interpolation",

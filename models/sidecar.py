@@ -105,10 +105,6 @@ class Sidecar:
             longer_side="round" if paddle else "floor",
             resizer=config.choice("resizer", "pillow", ("pillow", "opencv")),
         )
-        # A std a little over 1 may be meant, but not one that leaves the image almost flat.
-        for key, largest, limit in (("mean", max(stated.mean), 1), ("std", max(stated.std), 10)):
-            if largest > limit:
-                config.refuse(key, "for pixels in [0, 1]: divide the mean and std by 255")
         # At another input size, the same share of the image is cropped away.
         resize = stated.resize[0] * height // size[0], stated.resize[1] * width // size[1]
         return replace(stated, size=(height, width), resize=resize)

@@ -52,7 +52,9 @@ def read_timm(repository: Repository, config: Config, input_size: InputSize | No
         require(
             input_size[0] == channels, f"it takes {channels} channels, not the input size's {input_size[0]}"
         )
-    _, height, width = input_size or pretrained.counts("input_size", (3, 224, 224))
+    first, height, width = input_size or pretrained.counts("input_size", (3, 224, 224))
+    if first not in (1, 3, channels):  # timm keeps the pretrained model's channels here
+        pretrained.refuse("input_size", "channels, height and width")
 
     tracer = Tracer()
     logits = family.build(Module(tracer, weights), tracer.input("input", (1, channels, height, width)), pool)
@@ -77,9 +79,11 @@ def _preprocessing(pretrained: Config, channels: int, height: int, width: int) -
     def per_channel(key: str, default: tuple[float, ...]) -> tuple[float, ...]:
         """A model trained on grey images keeps its three means, of which timm's loader takes the average."""
         values = pretrained.numbers(key, default)
+        if len(values) not in (1, 3):
+            pretrained.refuse(key, "one number or three")
         return values if len(values) == channels else (fmean(values),) * channels
 
-    crop_pct = pretrained.positive("crop_pct", 0.875)
+    crop_pct = pretrained.fraction("crop_pct", 0.875)
     interpolation: Interpolation = pretrained.choice("interpolation", "bicubic", get_args(Interpolation))
     return Preprocessing(
         size=(height, width),

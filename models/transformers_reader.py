@@ -81,7 +81,7 @@ def _preprocessing(processor: Config, channels: int, size: Pair | None) -> Prepr
             side = processor.count("size", _SQUASHED_FROM)
         size = side, side
     squash = min(size) >= _SQUASHED_FROM
-    crop_pct = 1 if squash else processor.positive("crop_pct", 0.875)
+    crop_pct = 1 if squash else processor.fraction("crop_pct", 0.875)
     resample = Image.Resampling(processor.choice("resample", 3, [int(value) for value in Image.Resampling]))
 
     # (pixel × factor - mean) / std is (pixel / 255 - mean / scale) / (std / scale).

@@ -1,6 +1,7 @@
 """Restates the inference.yml that PaddleClas exports as the settings of our own sidecar file."""
 
 import logging
+from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
 
@@ -8,12 +9,21 @@ import yaml
 
 from convserve.engine.errors import ModelError
 from convserve.models.config import Config
-from convserve.models.labels import is_name
 
 log = logging.getLogger(__name__)
 
 _ORDER = ("DecodeImage", "ResizeImage", "CropImage", "NormalizeImage", "ToCHWImage")
 _INTERPOLATIONS = {"linear": "bilinear", "cubic": "bicubic", "lanczos4": "lanczos"}  # PaddleX's names
+_NO_EFFECT = (
+    "return_numpy",
+    "to_np",
+    "channel_first",
+    "order",
+    "output_fp16",
+    "channel_num",
+    "size",
+    "backend",
+)
 _IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
@@ -21,9 +31,21 @@ class _Unsupported(Exception):
     """A step that is sound, but that we don't reproduce."""
 
 
+class _Loader(yaml.SafeLoader):
+    """Takes labels as they are written, where YAML would make 8 of 010, and False of no."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        for key, value in node.value:
+            if key.value == "label_list" and isinstance(value, yaml.SequenceNode):
+                for label in value.value:
+                    if isinstance(label, yaml.ScalarNode):
+                        label.tag = self.DEFAULT_SCALAR_TAG
+        return super().construct_mapping(node, deep)
+
+
 def read_inference_yml(path: Path) -> Config:
     try:
-        document = yaml.safe_load(path.read_bytes())
+        document = yaml.load(path.read_bytes(), _Loader)
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise ModelError(f"{path.name} is not YAML ({error})") from None
     if not isinstance(document, dict):
@@ -39,14 +61,14 @@ def read_inference_yml(path: Path) -> Config:
 
 def _labels(config: Config) -> list[str] | None:
     def names(value: object) -> bool:
-        return isinstance(value, list) and all(map(is_name, value))
+        return isinstance(value, list) and all(isinstance(name, str) for name in value)
 
     steps = config.section("PostProcess")
     for name in steps.values:
         step = _within(config, steps.section(name))
-        labels: list[object] = step.get("label_list", [], names, "a list of names, with yes and no in quotes")
+        labels: list[str] = step.get("label_list", [], names, "a list of names")
         if labels:
-            return list(map(str, labels))
+            return labels
     return None
 
 
@@ -104,8 +126,8 @@ def _preprocessing(steps: dict[str, Config]) -> dict[str, Any]:
         settings["channels"] = "BGR"
 
     for name, step in steps.items():
-        step.ignore("return_numpy", "to_np", "channel_first", "order", "output_fp16", "channel_num", "size")
-        if step.unread and name != "DecodeImage":
+        step.ignore(*_NO_EFFECT)
+        if step.unread:
             raise _Unsupported(f"{step.unread[0]} in {name}")
     return settings
 

@@ -113,8 +113,8 @@ def test_its_size_settles_open_sizes_and_the_input_size_overrides_it(tmp_path):
     [
         ({"maen": 0}, "model.convserve.json has no setting 'maen'"),
         ({"size": 8}, "gives no mean"),
-        ({"mean": [123.7, 116.3, 103.5], "std": 58}, "divide the mean and std by 255"),
-        ({"mean": 0, "std": 255}, "std in .* divide the mean and std by 255"),
+        ({"mean": [123.7, 116.3, 103.5], "std": 58}, r"mean \[123.7.* divide by 255"),
+        ({"mean": 0, "std": 255}, r"std \[255.* divide by 255"),
         ({**PLAIN, "resize": 9.5}, "9.5, not a positive integer"),
         ({"labels": {"0": ["n01514859", "hen"]}}, "names for the model's 3 classes"),
         ({"labels": ["hen", None, "wren"]}, "names for the model's 3 classes"),
@@ -188,6 +188,11 @@ def test_inference_yml_lists_the_width_first_and_may_choose_pillow_bgr_and_a_sca
     assert found.mean + found.std == pytest.approx([0.5] * 6)
 
 
+def test_labels_in_inference_yml_are_taken_as_written(tmp_path):
+    path = paddle_export(tmp_path, INFERENCE_YML.replace("[0, '90', 猫]", "[010, no, 1.10]"))
+    assert read_checkpoint(path).labels == ("010", "no", "1.10")
+
+
 def test_our_own_file_wins_over_inference_yml(tmp_path):
     path = paddle_export(tmp_path)
     path.with_suffix(".convserve.json").write_text(json.dumps({"labels": list("abc")}))
@@ -201,6 +206,7 @@ def test_our_own_file_wins_over_inference_yml(tmp_path):
         ("CropImage", "DetResizeForTest", "the step DetResizeForTest"),
         ("resize_short: 11", "{resize_short: 11, interpolation: area}", "area interpolation"),
         ("resize_short: 11", "{resize_short: 11, keep_ratio: true}", "keep_ratio in ResizeImage"),
+        ("- ResizeImage:", "- DecodeImage: {to_RGB: false}\n  - ResizeImage:", "to_RGB in DecodeImage"),
     ],
 )
 def test_a_step_that_we_cannot_reproduce_leaves_the_model_to_tensors(tmp_path, caplog, old, new, named):
@@ -218,7 +224,7 @@ def test_a_step_that_we_cannot_reproduce_leaves_the_model_to_tensors(tmp_path, c
         ("topk: 1", "topk: !!python/name:os.getcwd ''", "inference.yml is not YAML"),
         ("0.00392156862745098", "print(1)", "scale in NormalizeImage of inference.yml"),
         ("[0, '90', 猫]", "[a]", "labels in inference.yml"),
-        ("[0, '90', 猫]", "[yes, no, maybe]", "label_list in Topk .* yes and no in quotes"),
+        ("[0, '90', 猫]", "[a, [b], c]", "label_list in Topk .* a list of names"),
     ],
 )
 def test_a_damaged_inference_yml_is_refused(tmp_path, old, new, complaint):
