@@ -22,11 +22,10 @@ if TYPE_CHECKING:
     from convserve.engine.cuda.backend import CudaBackend
     from convserve.engine.cuda.runtime import Gpu
 
-__all__ = ["DEVICE_PATTERN", "Options", "check", "open_backend", "plan"]
+__all__ = ["Options", "check", "open_backend", "plan"]
 
 log = logging.getLogger(__name__)
 
-DEVICE_PATTERN = r"auto|cpu|cuda(:[0-9]+)?"
 DEFAULT_ARCH = "sm_90"
 
 
@@ -74,7 +73,7 @@ def plan(
 
 
 def _choose_gpu(device: str) -> "Gpu | None":
-    if not re.fullmatch(DEVICE_PATTERN, device):
+    if not re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", device):
         raise ModelError(f"unknown device {device!r}: use auto, cpu, cuda or cuda:N")
     if device == "cpu":
         return None

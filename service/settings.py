@@ -43,6 +43,12 @@ def switch(text: str) -> bool:
     return _one_of("1", "true", "yes", "on", "0", "false", "no", "off")(text) in ("1", "true", "yes", "on")
 
 
+def _device(text: str) -> str:
+    if not re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", text):
+        raise ValueError("auto, cpu, cuda or cuda:N")
+    return text
+
+
 def _input_size(text: str) -> tuple[int, ...]:
     if not re.fullmatch(r"[1-9][0-9]*(, *[1-9][0-9]*){2}", text):
         raise ValueError("channels, height and width, such as 3,224,224")
@@ -76,7 +82,7 @@ class Settings:
     host: str = _option("127.0.0.1", _text, "HOST", "the address to listen on; 0.0.0.0 for all")
     port: int = _option(8000, _number(int, 0, 65535), "PORT", "0 takes a free one")
 
-    device: str = _option("auto", str, "DEVICE", "auto, cpu, cuda or cuda:N")
+    device: str = _option("auto", _device, "DEVICE", "auto, cpu, cuda or cuda:N")
     input_size: tuple[int, int, int] | None = _option(
         None, _input_size, "C,H,W", "in place of the checkpoints' own"
     )

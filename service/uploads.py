@@ -33,6 +33,8 @@ def read_uploads(body: bytes, max_images: int) -> list[Upload]:
         return _from_multipart(body, match[1], max_images)
     if _JSON.match(body):
         return _from_json(body, max_images)
+    if body.startswith((b"\xff\xd8", b"\x89PNG")) and b"\0" not in body:
+        raise Refusal(400, "the image is cut off or has lost bytes, as with `curl -d`: use --data-binary")
     return [Upload(_label(0, 1), body)]
 
 
@@ -48,7 +50,9 @@ def _check_count(count: int, limit: int) -> None:
 
 def _from_json(body: bytes, max_images: int) -> list[Upload]:
     # Parsed, a body of tiny values is 25 times its size. An image brings one comma, or two as a data URI.
-    _check_count(body.count(b",") // 2, max_images)
+    if body.count(b",") // 2 > max_images:
+        message = f'{{"images": [base64, ...]}} with the limit of {max_images} images; tensors go to /v2'
+        raise Refusal(413, f"the JSON body has more values than {message}")
     try:
         document = json.loads(body, strict=False)  # "$(base64 photo.jpg)" puts bare line breaks in a string
     except (ValueError, RecursionError) as error:

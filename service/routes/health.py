@@ -10,12 +10,14 @@ from convserve.service.v2.schemas import Live, Ready
 router = APIRouter(tags=["Health"])
 
 
+@router.head("/v2/health/live", include_in_schema=False)
 @router.get("/v2/health/live", response_model=Live)
 async def live(request: Request) -> Response:
     """200 from the start, and 503 once only a restart will help."""
     return verdict("live", registry_of(request).fault)
 
 
+@router.head("/v2/health/ready", include_in_schema=False)
 @router.get("/v2/health/ready", response_model=Ready)
 async def ready(request: Request) -> Response:
     """200 from the end of warm-up until a fault or SIGTERM."""

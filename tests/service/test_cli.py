@@ -119,7 +119,7 @@ def test_control_characters_in_names_and_labels_stay_text(run, album, tmp_path):
         (["predict", "MODEL", "PHOTO", "--top-k", "0"], 2, "--top-k: must be a whole number"),
         (["predict", "MODEL", "PHOTO", "--embeddings", "a.jpg"], 2, "ends in .npy"),
         (["predict", "MODEL", "PHOTO", "--embeddings", "no/such/a.npy"], 1, "cannot write no/such/a.npy"),
-        (["predict", "MODEL", "PHOTO", "--device", "tpu"], 1, "unknown device 'tpu'"),
+        (["predict", "MODEL", "PHOTO", "--device", "tpu"], 2, "must be auto, cpu, cuda or cuda:N"),
         (["predict", "MODEL", "EMPTY"], 1, "there are no images in"),
         (["predict", "./nothing", "PHOTO"], 1, "cannot load ./nothing"),
         (["summary", "MODEL", "--input-size", "224"], 2, "such as 3,224,224"),

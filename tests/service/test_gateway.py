@@ -3,6 +3,7 @@
 import logging
 import re
 
+import httpx
 import pytest
 
 from tests.service.servers import ROOT, ServerThread, png, refusal, wait_until
@@ -45,6 +46,11 @@ def test_a_wrong_key_is_told_what_to_send(guarded, header):
 def test_the_right_key_opens_predictions_and_metrics(guarded):
     assert guarded.predict(png(), headers=KEY).status_code == 200
     assert guarded.get("/metrics", headers={"Authorization": "bearer s3cret"}).status_code == 200
+
+
+def test_the_probes_answer_head_too(guarded):
+    for probe in ("live", "ready"):
+        assert httpx.head(f"{guarded.url}/v2/health/{probe}", trust_env=False).status_code == 200
 
 
 def test_a_request_id_is_echoed_or_made_and_is_in_the_log(server, caplog):

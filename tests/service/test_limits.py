@@ -100,7 +100,7 @@ def test_one_image_over_the_limit_spares_the_others_their_decoding(server):
 def test_json_that_would_swell_in_memory_is_not_parsed(tiny):
     body = b'{"images": [' + b"[]," * 1_000_000  # unfinished, so parsing it would give 400
     with ServerThread(tiny) as server:
-        assert "more images" in refusal(server.predict(body), 413)
+        assert "tensors go to /v2" in refusal(server.predict(body), 413)
         assert "flat or binary" in refusal(server.post("/v2/models/tiny/infer", content=body), 413)
 
 

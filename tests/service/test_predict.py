@@ -198,6 +198,10 @@ def test_unknown_models_routes_and_methods_get_the_one_shape_of_error(server):
     assert server.get(PREDICT).headers["Allow"] == "POST"
 
 
+def test_a_photo_that_curl_took_for_text_gets_the_right_flag(server):
+    assert "--data-binary" in refusal(server.predict(png().translate(None, b"\0\r\n")), 400)
+
+
 def test_a_model_that_takes_no_images_says_why(server):
     for route in ("predict", "trace"):
         reply = server.post(f"/v1/models/pair/{route}", content=png())

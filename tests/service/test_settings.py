@@ -27,6 +27,7 @@ def test_the_defaults_serve_resnet_50_on_loopback_with_loading_off():
 
 def test_every_option_is_a_flag_and_a_variable(tmp_path):
     special = {
+        "device": "cuda:7",
         "input_size": "3,64,48",
         "model_dir": str(tmp_path),
         "log_format": "json",
@@ -73,6 +74,7 @@ def test_models_in_a_variable_are_separated_by_spaces_or_commas():
         ("CONVSERVE_TIMEOUT", "nan", "a number"),
         ("CONVSERVE_TIMEOUT", "inf", "a number"),
         ("CONVSERVE_ALLOW_LOAD", "maybe", "one of 1, true"),
+        ("CONVSERVE_DEVICE", "gpu", "auto, cpu, cuda or cuda:N"),
         ("CONVSERVE_INPUT_SIZE", "224", "3,224,224"),
         ("CONVSERVE_MODEL_DIR", "no/such/folder", "a folder that exists"),
         ("CONVSERVE_MODELS", '"a', "quotation mark"),
