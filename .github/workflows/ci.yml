@@ -25,18 +25,6 @@ jobs:
           python-version: "3.11"
       - uses: mamba-org/setup-micromamba@v2
       - run: .ci/run
-
-  image:
-    runs-on: ubuntu-24.04
-    timeout-minutes: 30
-    steps:
-      - uses: actions/checkout@v5
-        with:
-          persist-credentials: false
-      - uses: actions/setup-python@v6
-        with:
-          python-version: "3.11"
-      - run: make test-image
         env:
-          # The tests otherwise make a base of their own, for machines that can pull none.
+          # The image's tests otherwise make a base of their own, for machines that can pull none.
           TEST_IMAGE_BASE: python:3.11-slim
