@@ -7,9 +7,10 @@ from typing import Literal
 
 from PIL import Image
 
-from convserve.engine.cuda.report import PlanReport
 from convserve.engine.ops import Array, Shape
-from convserve.engine.pictures import Crop, Picture
+from convserve.engine.pictures import Crop, Intake, Picture
+from convserve.engine.reports.tables import table
+from convserve.engine.resizing.crop import Pixels, pixels_of
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,19 @@ class Options:
     """Refuse a GPU whose answer differs from the CPU's."""
     buckets: Literal["all", "on demand"] = "all"
     """When each batch size is tuned and captured: a server does all at start-up, a one-off run as needed."""
+    batch_sizes: tuple[int, ...] = ()
+    """The buckets below the largest batch, for a benchmark that tunes only those that it times."""
+    jpeg: Literal["auto", "device", "host"] = "auto"
+    """Where a GPU's JPEGs are decoded. `auto` is the faster, or the device if `tune` is off."""
+
+
+def bucket_sizes(max_batch_size: int) -> list[int]:
+    """The batch sizes that a GPU has plans for: 1, 2, 4, 8, 12, 16, 24, 32, 48 and so on, and the largest.
+
+    A batch runs in the first that holds it, so padding is under a third of any bucket above 8.
+    """
+    sizes = [1, 2, 4, *(size << n for n in range(max_batch_size.bit_length()) for size in (8, 12))]
+    return [*(size for size in sizes if size < max_batch_size), max_batch_size]
 
 
 @dataclass(frozen=True)
@@ -40,6 +54,46 @@ class Step:
     config: dict[str, int] | None = None
 
 
+@dataclass(frozen=True)
+class LaunchReport:
+    kernel: str
+    layers: list[str]
+    config: dict[str, int]
+    blocks: int
+    threads: int
+    shared_bytes: int
+    activation_bytes: int
+    """What the launch reads and writes for the whole batch: each byte once, with scratch, without weights."""
+
+
+@dataclass(frozen=True)
+class PlanReport:
+    arch: str
+    batch_size: int
+    chosen_by: Literal["timings", "cost model"]
+    launches: list[LaunchReport]
+    activation_bytes_per_image: int
+    arena_bytes: int
+
+    def __str__(self) -> str:
+        rows = [
+            {
+                "#": str(number),
+                "Kernel": launch.kernel,
+                "Blocks": f"{launch.blocks:,}",
+                "MB/image": f"{launch.activation_bytes / self.batch_size / 1e6:.3f}",
+                "Layers": ", ".join(launch.layers),
+            }
+            for number, launch in enumerate(self.launches, 1)
+        ]
+        return (
+            f"{table(rows, numbers=('#', 'Blocks', 'MB/image'))}\n\n"
+            f"{len(rows)} launches for {self.arch} at batch {self.batch_size}, chosen by {self.chosen_by}\n"
+            f"Activations: {self.activation_bytes_per_image / 1e6:.1f} MB an image (counted)\n"
+            f"Arena: {self.arena_bytes / 1e6:.1f} MB"
+        )
+
+
 class Backend(ABC):
     """Runs one graph. Every method may be called from any thread, and blocks until it is done.
 
@@ -52,13 +106,20 @@ class Backend(ABC):
     lanes: int
     """How many concurrent runs keep the device busy: with two, one is staged while the other computes."""
 
-    @abstractmethod
-    def prepare(self, image: Image.Image, crop: Crop) -> Picture:
+    intake = Intake()
+
+    def prepare(self, image: Image.Image | Pixels, crop: Crop) -> Picture:
         """Does the host's share of the work on one RGB or L image, for `run_pictures`."""
+        return self.intake.pixels(pixels_of(image) if isinstance(image, Image.Image) else image, crop)
 
     @abstractmethod
-    def run_pictures(self, pictures: Sequence[Picture], extras: Collection[str] = ()) -> dict[str, Array]:
-        """The graph's outputs, and those of its extras that are named."""
+    def run_pictures(
+        self,
+        pictures: Sequence[Picture],
+        extras: Collection[str] = (),
+        outputs: Collection[str] | None = None,
+    ) -> dict[str, Array]:
+        """The graph's outputs, or only the named ones, and the named extras. With any JPEG, `GAVE_UP` too."""
 
     @abstractmethod
     def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
@@ -66,7 +127,7 @@ class Backend(ABC):
 
     @abstractmethod
     def trace(self, picture: Picture) -> list[Step]:
-        """Runs one picture a step at a time, and times each."""
+        """Runs one picture a step at a time, and times each. Raises GaveUp for a JPEG that is the host's."""
 
     @abstractmethod
     def close(self) -> None:

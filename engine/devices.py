@@ -2,27 +2,32 @@
 
 import logging
 import re
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
+from functools import partial
 from typing import TYPE_CHECKING
 
-from convserve.engine.backend import Backend, Options
-from convserve.engine.check import CheckReport, compare, probe, with_logits
-from convserve.engine.cpu import CpuBackend
-from convserve.engine.cuda.launch import Job
+from convserve.engine.backend import Backend, Options, PlanReport
+from convserve.engine.cpu.backend import CpuBackend
+from convserve.engine.cuda.checking.batches import checker_for
+from convserve.engine.cuda.checking.check import CheckReport, Probes, with_logits
+from convserve.engine.cuda.checking.jpeg import device_decodes
+from convserve.engine.cuda.device.intake import take_jpeg, take_pixels
+from convserve.engine.cuda.launch import Spec
 from convserve.engine.cuda.passes import fuse
-from convserve.engine.cuda.plan import make_plan
-from convserve.engine.cuda.problems import find_problems
-from convserve.engine.cuda.report import PlanReport, report
+from convserve.engine.cuda.planning.plan import make_plan
+from convserve.engine.cuda.planning.problems import find_problems
+from convserve.engine.cuda.planning.report import report
 from convserve.engine.cuda.targets import named_target
 from convserve.engine.errors import ModelError
 from convserve.engine.graph import Graph
-from convserve.engine.pictures import Normalization
+from convserve.engine.pictures import Intake, Normalization
 
 if TYPE_CHECKING:
     from convserve.engine.cuda.backend import CudaBackend
-    from convserve.engine.cuda.runtime import Gpu
+    from convserve.engine.cuda.device.runtime import Gpu
 
-__all__ = ["Options", "check", "open_backend", "plan"]
+__all__ = ["Options", "check", "gpu_count", "open_backend", "open_backends", "plan"]
 
 log = logging.getLogger(__name__)
 
@@ -31,30 +36,48 @@ DEFAULT_ARCH = "sm_90"
 
 def open_backend(graph: Graph, normalization: Normalization | None, options: Options) -> Backend:
     """A warmed-up backend. It takes pictures as well as tensors if there is a `normalization`."""
+    return open_backends([graph], normalization, options)[0]
+
+
+def open_backends(
+    graphs: Sequence[Graph], normalization: Normalization | None, options: Options
+) -> Sequence[Backend]:
+    """A backend for one network's graph at each input size. They share weights, working memory and lanes.
+
+    Only the first is for tensors. They must be closed together.
+    """
     gpu = _choose_gpu(options.device)
     if gpu is None:
-        return CpuBackend(graph, normalization, options.max_batch_size)
-    graph = with_logits(graph)
+        return CpuBackend.at_sizes(graphs, normalization, options.max_batch_size)
+    graphs = [with_logits(graph) for graph in graphs]
     with ExitStack() as on_failure:
         on_failure.callback(gpu.close)
-        backend = _cuda_backend(graph, normalization, gpu, options)
-        if not options.check:
-            backend.results(probe(graph, normalization), graph.outputs)
-        elif not (verdict := compare(graph, normalization, backend)).passed:
-            raise ModelError(f"{verdict} Use --device cpu, or --no-check to run it anyway.")
+        backends = _cuda_backends(graphs, normalization, gpu, options)
+        for graph, backend in zip(graphs, backends, strict=True):
+            if options.check:
+                backend.check_plans(partial(checker_for(graph, normalization).require, backend))
+            else:
+                backend.results(
+                    Probes(graph, normalization, 1).batch([0], bool(normalization)), graph.outputs
+                )
+        if normalization and device_decodes(backends[0], len(normalization.mean), options):
+            for backend in backends:
+                backend.intake = Intake(take_pixels, take_jpeg)
         on_failure.pop_all()
-    return backend
+    return backends
 
 
 def check(graph: Graph, normalization: Normalization | None, options: Options) -> CheckReport:
-    """A GPU's results against the CPU's, with the kernels for a batch of `options.max_batch_size`."""
+    """A GPU's results against the CPU's, with the plans for a batch of `options.max_batch_size`."""
     gpu = _choose_gpu("cuda" if options.device == "auto" else options.device)
     if gpu is None:
         raise ModelError("the check compares a GPU with the CPU, so it needs --device cuda")
     graph = with_logits(graph)
     with closing(gpu):
-        backend = _cuda_backend(graph, normalization, gpu, options)
-        return compare(graph, normalization, backend, options.max_batch_size)
+        (backend,) = _cuda_backends([graph], normalization, gpu, options)
+        checker, size = checker_for(graph, normalization), options.max_batch_size
+        reports = (checker.check(backend, size, kind) for kind in dict.fromkeys([bool(normalization), False]))
+        return max(reports, key=lambda report: max(report.errors.values()))
 
 
 def plan(
@@ -68,8 +91,8 @@ def plan(
     if backend and not arch and (actual := backend.plan(batch_size)):
         return actual
     fused = fuse(with_logits(graph))
-    job = Job(named_target(arch or DEFAULT_ARCH), batch_size, normalization)
-    return report(make_plan(fused, find_problems(fused, job), timings={}))
+    spec = Spec(named_target(arch or DEFAULT_ARCH), batch_size, normalization)
+    return report(make_plan(fused, find_problems(fused, spec), timings={}))
 
 
 def _choose_gpu(device: str) -> "Gpu | None":
@@ -88,12 +111,22 @@ def _choose_gpu(device: str) -> "Gpu | None":
     return gpu
 
 
-# These two import CuPy, which a machine without a GPU need not have.
+# These import CuPy, which a machine without a GPU need not have.
+
+
+def gpu_count() -> int:
+    """Counting starts the driver, which a process that is forked afterwards cannot use."""
+    try:
+        from convserve.engine.cuda.device.runtime import device_count
+
+        return device_count()
+    except (ImportError, ModelError, OSError, RuntimeError):
+        return 0
 
 
 def _open_gpu(index: int) -> "Gpu":
     try:
-        from convserve.engine.cuda.runtime import Gpu, device_count
+        from convserve.engine.cuda.device.runtime import Gpu, device_count
 
         if index >= (count := device_count()):
             raise ModelError(f"this machine has {count} GPU{'' if count == 1 else 's'}")
@@ -102,9 +135,9 @@ def _open_gpu(index: int) -> "Gpu":
         raise ModelError(f"CuPy cannot be used ({' '.join(str(error).split())[:200]})") from None
 
 
-def _cuda_backend(
-    graph: Graph, normalization: Normalization | None, gpu: "Gpu", options: Options
-) -> "CudaBackend":
+def _cuda_backends(
+    graphs: Sequence[Graph], normalization: Normalization | None, gpu: "Gpu", options: Options
+) -> "list[CudaBackend]":
     from convserve.engine.cuda.backend import CudaBackend
 
-    return CudaBackend(graph, normalization, gpu, options)
+    return CudaBackend.at_sizes(graphs, normalization, gpu, options)

@@ -11,3 +11,8 @@ class InputError(ValueError):
 
 class DeviceError(RuntimeError):
     """The GPU has faulted. CUDA cannot recover from that, so only a new process can use it again."""
+
+
+def require(condition: bool, complaint: str) -> None:
+    if not condition:
+        raise ModelError(complaint)

@@ -2,18 +2,30 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from convserve.engine.ops import Op, Shape, require
+from convserve.engine.errors import require
+from convserve.engine.ops import DType, Op, Shape
 
 
 @dataclass(frozen=True, eq=False)
 class Value:
-    """A tensor, for one sample. Values are compared by identity, and survive the passes."""
+    """A tensor, for one sample: a type, a shape, and a place in a buffer. Values are compared by identity."""
 
     name: str
     shape: Shape
+    dtype: DType = "float16"
+    buffer: "Value | None" = None
+    """For a view, the value in whose memory it lies, from `first_channel` on."""
+    first_channel: int = 0
+    original: "Value | None" = None
+    """What this value was before a pass gave it another type or place."""
+
+    @property
+    def traced(self) -> "Value":
+        """This value as the CPU backend knows it."""
+        return self.original or self
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,6 +78,10 @@ class Graph:
         return {**self.extras, **self.outputs}
 
     @cached_property
+    def mixes_samples(self) -> bool:
+        return any(node.op.mixes_samples for node in self.nodes)
+
+    @cached_property
     def producers(self) -> Mapping[Value, Node]:
         return {node.output: node for node in self.nodes}
 
@@ -82,6 +98,20 @@ class Graph:
         """The one node that needs `value`, if there is just one: then the value need never be stored."""
         readers = self.readers[value]
         return readers[0] if len(readers) == 1 and value not in self.results.values() else None
+
+    def with_values(self, new: Mapping[Value, Value]) -> "Graph":
+        """This graph with some of the values that it computes exchanged for others."""
+
+        def current(value: Value) -> Value:
+            return new.get(value, value)
+
+        nodes = (
+            replace(n, inputs=tuple(map(current, n.inputs)), output=current(n.output)) for n in self.nodes
+        )
+        outputs, extras = (
+            {name: current(v) for name, v in each.items()} for each in (self.outputs, self.extras)
+        )
+        return Graph(self.inputs, tuple(nodes), outputs, extras)
 
     def ending_at(self, outputs: Mapping[str, Value], extras: Mapping[str, Value] | None = None) -> "Graph":
         """The part of this graph that computes the given results."""

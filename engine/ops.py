@@ -1,27 +1,24 @@
 """The operations that a graph is made of. Each states its own output shape, parameters and cost.
 
 Shapes are the source model's (NCHW for images) for one sample: axis 0 is the batch, is written as 1, and no
-op mixes, moves or broadcasts it. Axes are never negative. Weights are float32.
+op moves or broadcasts it, or mixes it without saying so in `mixes_samples`. Axes are never negative.
+Weights are float32.
 """
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import prod
 from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from convserve.engine.errors import ModelError
+from convserve.engine.errors import require
 from convserve.engine.window import Pair, Window
 
 Shape = tuple[int, ...]
 Array = NDArray[np.float32]
-
-
-def require(condition: bool, complaint: str) -> None:
-    if not condition:
-        raise ModelError(complaint)
+DType = Literal["float16", "float32", "int32", "uint8"]
 
 
 def _image(shape: Shape) -> tuple[int, int, int]:
@@ -43,6 +40,11 @@ def _present(*arrays: Array | None) -> tuple[Array, ...]:
 
 
 class Op(ABC):
+    dtype: DType = "float16"
+    """The type in which a GPU stores the output. The CPU keeps both kinds of float in float32."""
+    reads_float32 = False
+    """Whether its kernel takes inputs that are stored in float32, as well as fp16."""
+
     @abstractmethod
     def output_shape(self, *inputs: Shape) -> Shape:
         """Raises ModelError if the inputs do not suit the op or its weights."""
@@ -51,6 +53,11 @@ class Op(ABC):
     def type(self) -> str:
         """What a summary calls this op."""
         return type(self).__name__
+
+    @property
+    def mixes_samples(self) -> bool:
+        """Whether a sample's output depends on the rest of its batch, which then must be neither padded nor split."""
+        return False
 
     @property
     def parameters(self) -> tuple[Array, ...]:
@@ -63,12 +70,21 @@ class Op(ABC):
         return ()
 
     def macs(self, *inputs: Shape) -> int:
-        """Multiply-accumulates with weights, for one sample."""
+        """Multiply-accumulates in convolutions and matrix products, for one sample."""
         return 0
 
 
+class _Weighted(Op):
+    weight: Array
+    bias: Array | None
+
+    @property
+    def parameters(self) -> tuple[Array, ...]:
+        return _present(self.weight, self.bias)
+
+
 @dataclass(frozen=True, eq=False)
-class Conv(Op):
+class Conv(_Weighted):
     weight: Array  # [out_channels, in_channels / groups, height, width]
     bias: Array | None
     window: Window
@@ -88,17 +104,13 @@ class Conv(Op):
         _expect("bias", self.bias, out_channels)
         return 1, out_channels, *self.window.positions(height, width)
 
-    @property
-    def parameters(self) -> tuple[Array, ...]:
-        return _present(self.weight, self.bias)
-
     def macs(self, *inputs: Shape) -> int:
         return self.weight.size * prod(self.output_shape(*inputs)[2:])
 
 
 @dataclass(frozen=True, eq=False)
-class ConvTranspose(Op):
-    """The window's padding is cut off the output; `output_padding` is then added below and to the right."""
+class ConvTranspose(_Weighted):
+    """A transposed convolution. Padding is cut off its output, then `output_padding` added below and right."""
 
     weight: Array  # [in_channels, out_channels / groups, height, width]
     bias: Array | None
@@ -122,17 +134,13 @@ class ConvTranspose(Op):
         full = [(size[i] - 1) * window.stride[i] + window.span[i] + self.output_padding[i] for i in (0, 1)]
         return 1, out_channels, *(full[i] - window.padding[i] - window.padding[i + 2] for i in (0, 1))
 
-    @property
-    def parameters(self) -> tuple[Array, ...]:
-        return _present(self.weight, self.bias)
-
     def macs(self, *inputs: Shape) -> int:
         return self.weight.size * prod(inputs[0][2:])
 
 
 @dataclass(frozen=True, eq=False)
-class Linear(Op):
-    """Over the last axis."""
+class Linear(_Weighted):
+    """A fully connected layer, over the last axis."""
 
     weight: Array  # [out_features, in_features]
     bias: Array | None
@@ -145,25 +153,90 @@ class Linear(Op):
         _expect("bias", self.bias, len(self.weight))
         return *shape[:-1], len(self.weight)
 
-    @property
-    def parameters(self) -> tuple[Array, ...]:
-        return _present(self.weight, self.bias)
-
     def macs(self, *inputs: Shape) -> int:
         return self.weight.size * prod(inputs[0][:-1])
 
 
 @dataclass(frozen=True, eq=False)
+class Constant(Op):
+    """The same tensor for every sample, such as a class token. Its input only tells the batch size."""
+
+    array: Array
+
+    reads_float32 = True
+
+    def output_shape(self, *inputs: Shape) -> Shape:
+        require(self.array.shape[:1] == (1,), f"its shape {list(self.array.shape)} is not one sample's")
+        return self.array.shape
+
+    @property
+    def parameters(self) -> tuple[Array, ...]:
+        return (self.array,)
+
+
+@dataclass(frozen=True)
+class MatMul(Op):
+    """The product of two computed tensors of equal rank, as matrices in their last two axes."""
+
+    def output_shape(self, *inputs: Shape) -> Shape:
+        a, b = inputs
+        require(
+            len(a) == len(b) > 2 and a[:-2] == b[:-2] and a[-1] == b[-2],
+            f"shapes {list(a)} and {list(b)} do not multiply as matrices",
+        )
+        return *a[:-1], b[-1]
+
+    def macs(self, *inputs: Shape) -> int:
+        return prod(inputs[0]) * inputs[1][-1]
+
+
+MAX_KEY_WIDTH = 128
+
+
+@dataclass(frozen=True, eq=False)
+class Attention(Op):
+    """softmax(scale · queries · keysᵀ + bias) · values, each of which is [1, heads..., length, width]."""
+
+    scale: float
+    bias: Array | None = None  # broadcasts to [1, heads..., queries, keys]; minus infinity masks a key
+    trained: bool = False  # whether a summary counts the bias as a parameter
+
+    def output_shape(self, *inputs: Shape) -> Shape:
+        queries, keys, values = inputs
+        scores = MatMul().output_shape(queries, (*keys[:-2], keys[-1], keys[-2]))
+        require(keys[-1] <= MAX_KEY_WIDTH, f"its keys are {keys[-1]} wide, of at most {MAX_KEY_WIDTH}")
+        if self.bias is not None:
+            biased = Arithmetic("Add", self.bias).output_shape(scores)
+            require(biased == scores, f"its bias is larger than its scores {list(scores)}")
+        return MatMul().output_shape(scores, values)
+
+    @property
+    def parameters(self) -> tuple[Array, ...]:
+        return _present(self.bias) if self.trained else ()
+
+    def macs(self, *inputs: Shape) -> int:
+        queries, keys, values = inputs
+        return prod(queries[:-1]) * keys[-2] * (keys[-1] + values[-1])
+
+
+@dataclass(frozen=True, eq=False)
 class BatchNorm(Op):
-    """Over axis 1, with the moving statistics."""
+    """Normalises axis 1 with the moving statistics or, without `use_global_stats`, with the batch's `Moments`."""
 
     scale: Array
     bias: Array
     mean: Array
     variance: Array
     epsilon: float = 1e-5
+    use_global_stats: bool = True
+    stored_as: tuple[str, ...] = field(default=(), repr=False)
+    """The names by which its format's writer finds the moving statistics in the model's files."""
 
     type = "BatchNorm2D"
+
+    @property
+    def mixes_samples(self) -> bool:
+        return not self.use_global_stats
 
     def output_shape(self, *inputs: Shape) -> Shape:
         _inner_axis(1, inputs[0])
@@ -180,9 +253,21 @@ class BatchNorm(Op):
         return self.mean, self.variance
 
 
+@dataclass(frozen=True)
+class Moments(Op):
+    """[1, channels, 2]: the mean and the biased variance over every other axis. Each sample gets its batch's."""
+
+    dtype = "float32"
+    mixes_samples = True
+
+    def output_shape(self, *inputs: Shape) -> Shape:
+        _inner_axis(1, inputs[0])
+        return 1, inputs[0][1], 2
+
+
 @dataclass(frozen=True, eq=False)
 class LayerNorm(Op):
-    """Over one axis; reshape first to normalise over several."""
+    """Normalises over one axis; reshape first to normalise over several."""
 
     scale: Array
     bias: Array | None
@@ -219,6 +304,8 @@ Function = Literal[
     "Log",
     "Sqrt",
     "Abs",
+    "Sin",
+    "Cos",
 ]
 
 
@@ -246,7 +333,7 @@ Operator = Literal["Add", "Sub", "Mul", "Div", "Max", "Min", "Pow", "PReLU"]
 
 @dataclass(frozen=True, eq=False)
 class Arithmetic(Op):
-    """Two inputs, or one and a constant, of equal rank. Axes of size 1 broadcast."""
+    """An operator on two inputs, or on one and a constant, of equal rank. Axes of size 1 broadcast."""
 
     operator: Operator
     constant: Array | None = None
@@ -327,7 +414,7 @@ class Softmax(Op):
 
 @dataclass(frozen=True)
 class Resize(Op):
-    """Over height and width. `coordinates` and `rounding` mean what they do in ONNX's Resize."""
+    """Resizes height and width. `coordinates` and `rounding` mean what they do in ONNX's Resize."""
 
     size: Pair
     mode: Literal["nearest", "linear"]

@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 
-from convserve.engine.errors import ModelError
+from convserve.engine.errors import ModelError, require
 from convserve.engine.graph import Graph, Node, Value
-from convserve.engine.ops import Op, Shape, require
+from convserve.engine.ops import Op, Shape
 
 
 class Tracer:
@@ -12,6 +12,14 @@ class Tracer:
         self._inputs: list[Value] = []
         self._nodes: list[Node] = []
         self._names: set[str] = set()
+
+    @classmethod
+    def after(cls, graph: Graph) -> "Tracer":
+        """A tracer that has recorded a graph, to which more can be applied."""
+        tracer = cls()
+        tracer._inputs, tracer._nodes = list(graph.inputs), list(graph.nodes)
+        tracer._names = {value.name for value in (*graph.inputs, *graph.producers)}
+        return tracer
 
     def input(self, name: str, shape: Shape) -> Value:
         """Declares an input. `shape` starts with the batch, as 1."""
@@ -29,13 +37,13 @@ class Tracer:
             require(min(shape) > 0, f"its input {list(inputs[0].shape)} is too small")
         except ModelError as error:
             raise ModelError(f"layer {name}: {error}") from None
-        output = Value(self._unique(name), shape)
+        output = Value(self._unique(name), shape, op.dtype)
         self._nodes.append(Node(op, inputs, output, layers=(output.name,)))
         return output
 
-    def graph(self, outputs: Mapping[str, Value]) -> Graph:
-        """Everything recorded that the outputs depend on."""
-        return Graph(tuple(self._inputs), tuple(self._nodes), outputs).ending_at(outputs)
+    def graph(self, outputs: Mapping[str, Value], extras: Mapping[str, Value] | None = None) -> Graph:
+        """Everything recorded that the results depend on."""
+        return Graph(tuple(self._inputs), tuple(self._nodes), outputs).ending_at(outputs, extras)
 
     def _unique(self, name: str) -> str:
         unique, copies = name, 1

@@ -1,109 +1,176 @@
-"""Runs a graph on a GPU: one arena, and a CUDA graph for each batch bucket and kind of input."""
+"""Runs a graph on a GPU: a CUDA graph for each batch bucket and kind of input, all in one arena."""
 
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from itertools import pairwise
-from queue import LifoQueue
-from typing import Any
+from math import prod
+from typing import cast
 
-from PIL import Image
+import numpy as np
+from numpy.typing import NDArray
 
-from convserve.engine.backend import Backend, Options, Step
+from convserve.engine.backend import Backend, Options, PlanReport, Step, bucket_sizes
 from convserve.engine.cuda import layout
-from convserve.engine.cuda.kernels import resample
-from convserve.engine.cuda.lane import Lane, Staged, can_stage
-from convserve.engine.cuda.launch import Job, Scratch
+from convserve.engine.cuda.device.intake import take_pixels
+from convserve.engine.cuda.device.lane import Lane, Staged
+from convserve.engine.cuda.device.runtime import Gpu
+from convserve.engine.cuda.kernels import jpeg, resample
+from convserve.engine.cuda.launch import Spec
 from convserve.engine.cuda.passes import fuse
-from convserve.engine.cuda.plan import Plan
-from convserve.engine.cuda.planner import Planner
-from convserve.engine.cuda.report import PlanReport, configuration, report
-from convserve.engine.cuda.runtime import Call, Gpu
+from convserve.engine.cuda.planning.report import LaunchTime, configuration, report
+from convserve.engine.cuda.tuning.planner import Planner
+from convserve.engine.cuda.workspace import Program, Workspace
 from convserve.engine.graph import Graph, Value
 from convserve.engine.ops import Array
-from convserve.engine.pictures import Crop, Normalization, Picture
+from convserve.engine.pictures import GAVE_UP, GaveUp, Intake, Normalization, Picture
+from convserve.engine.sharing import share_weights
 
 Batch = Sequence[Picture] | Mapping[str, Array]
 
 
-@dataclass(frozen=True)
-class _Program:
-    plan: Plan
-    address: Callable[[Value | Scratch], int]
-    calls: Sequence[Call]
-    graph: Any
-
-
 class CudaBackend(Backend):
     lanes = 2
+    intake = Intake(take_pixels)
 
-    def __init__(self, graph: Graph, normalization: Normalization | None, gpu: Gpu, options: Options) -> None:
+    def __init__(
+        self, fused: Graph, normalization: Normalization | None, workspace: Workspace, options: Options
+    ) -> None:
+        self._workspace, self._gpu = workspace, (gpu := workspace.gpu)
         self.device, self.max_batch_size = f"cuda:{gpu.index}", options.max_batch_size
-        self._graph, self._normalization, self._gpu, self._tune = (
-            fuse(graph),
-            normalization,
-            gpu,
-            options.tune,
-        )
+        self._graph, self._normalization, self._tune = fused, normalization, options.tune
         self._planner = Planner(self._graph, gpu)
-        self._programs: dict[Job, _Program] = {}
-        self._arena = self._arena_bytes = 0
+        smaller = () if fused.mixes_samples else options.batch_sizes or bucket_sizes(self.max_batch_size)
+        self._buckets = sorted({*smaller, self.max_batch_size})
+        self._check: Callable[[int, bool], None] | None = None
+        self._passed: set[tuple[int, bool]] = set()
+        self._checking = threading.Lock()
         self._last_source = normalization
-        self._idle: LifoQueue[Lane] = LifoQueue()
-        # Lanes take turns in the arena: on the host by this lock, and on the GPU by this event.
-        self._turn = threading.Lock()
+
+    @classmethod
+    def at_sizes(
+        cls, graphs: Sequence[Graph], normalization: Normalization | None, gpu: Gpu, options: Options
+    ) -> list["CudaBackend"]:
+        """A backend for each of one network's graphs, in one workspace. Closing any closes them all."""
+        fused = share_weights([fuse(graph) for graph in graphs])
         with gpu.active():
-            self._arena_free = gpu.stream.mark()
-            if options.buckets == "all":
-                buckets = sorted({self._bucket(count) for count in range(1, self.max_batch_size + 1)})
-                sources = dict.fromkeys([normalization, None])
-                self._build([Job(gpu.target, size, source) for source in sources for size in buckets])
-            for _ in range(self.lanes):
-                self._idle.put(
-                    Lane(gpu, self._graph, self.max_batch_size, pictures=normalization is not None)
+            lanes = [
+                Lane(gpu, fused, options.max_batch_size, normalization is not None) for _ in range(cls.lanes)
+            ]
+            workspace = Workspace(gpu, lanes)
+            backends = [cls(graph, normalization, workspace, options) for graph in fused]
+            for backend in backends if options.buckets == "all" else ():
+                sources = dict.fromkeys([normalization, None] if backend is backends[0] else [normalization])
+                backend._build(
+                    [Spec(gpu.target, size, source) for source in sources for size in backend._buckets]
                 )
             if normalization:
                 gpu.function(resample.kernel(len(normalization.mean)))
-
-    def prepare(self, image: Image.Image, crop: Crop) -> Picture:
-        if can_stage(crop, image.height, image.width, len(image.getbands())):
-            return Picture.of(image, crop)
-        return Picture.of(crop.apply(image))
+        return backends
 
     def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         return self.results(inputs, self._graph.outputs)
 
-    def run_pictures(self, pictures: Sequence[Picture], extras: Collection[str] = ()) -> dict[str, Array]:
-        return self.results(pictures, [*self._graph.outputs, *extras])
+    def run_pictures(
+        self,
+        pictures: Sequence[Picture],
+        extras: Collection[str] = (),
+        outputs: Collection[str] | None = None,
+    ) -> dict[str, Array]:
+        return self.results(pictures, [*(self._graph.outputs if outputs is None else outputs), *extras])
 
     def results(self, batch: Batch, names: Collection[str]) -> dict[str, Array]:
+        self._require_check(self._bucket(_count(batch)), pictures=not isinstance(batch, Mapping))
+        return self._results(batch, names)
+
+    def check_plans(self, check: Callable[[int, bool], None]) -> None:
+        """Has `check(batch_size, pictures)` pass each plan: now the first and any built, the rest before use."""
+        self._check = check
+        self._require_check(self._buckets[0], pictures=self._normalization is not None)
+        for spec in [spec for graph, spec in self._workspace.programs if graph is self._graph]:
+            self._require_check(spec.batch_size, pictures=spec.normalization is not None)
+        self._last_source = self._normalization
+
+    def audit(self, batch: Batch, names: Collection[str]) -> dict[str, Array]:
+        """For the check: results from an arena full of NaN, so that no earlier run can stand in for this one."""
+        return self._results(batch, names, wipe=True)
+
+    def _require_check(self, size: int, pictures: bool) -> None:
+        if not self._check or (size, pictures) in self._passed:
+            return
+        with self._checking:
+            if (size, pictures) not in self._passed:
+                self._check(size, pictures)
+                self._passed.add((size, pictures))
+
+    def _results(self, batch: Batch, names: Collection[str], wipe: bool = False) -> dict[str, Array]:
         values = {name: self._graph.results[name] for name in names}
-        with self._lane() as lane:
-            with self._loaded(lane, batch) as program:
+        with self._workspace.lane(self._graph) as lane:
+            with self._loaded(lane, batch, wipe) as program:
                 lane.stream.replay(program.graph)
                 fetched = {
                     name: lane.fetch(name, program.address(v), _count(batch)) for name, v in values.items()
                 }
             lane.stream.finish()
-            return {name: layout.from_storage(data, values[name].shape) for name, data in fetched.items()}
+            results = {name: layout.from_storage(data, values[name]) for name, data in fetched.items()}
+            gave_up = None if isinstance(batch, Mapping) else lane.cropper.gave_up()
+            return results if gave_up is None else {**results, GAVE_UP: cast(Array, gave_up)}
+
+    def time_crops(self, pictures: Sequence[Picture]) -> tuple[NDArray[np.uint8] | None, float]:
+        """The pictures' crops, of any one size, unless the device gave up on one; and their milliseconds."""
+        shape = (len(pictures), *pictures[0].input_size, pictures[0].header.channels)
+        with self._workspace.lane(self._graph) as lane:
+            address, start = self._gpu.allocate(prod(shape)), lane.stream.mark(timed=True)
+            lane.cropper.crop(pictures, address)
+            ms = lane.stream.mark(timed=True).ms_since(start)
+            crops = lane.stream.read(address, prod(shape)).reshape(shape)
+            self._gpu.free(address)
+            return None if np.any(lane.cropper.gave_up()) else crops, ms
+
+    def _trace_decoding(self, picture: Picture) -> list[Step]:
+        """The steps that decode a JPEG. Their sizes are of the part of the photo that the crop reaches."""
+        header, marks = picture.header, []
+        with self._workspace.lane(self._graph) as lane:
+            lane.cropper.crop(
+                [picture], lane.crops, lambda each: marks.append((each, lane.stream.mark(timed=True)))
+            )
+            lane.stream.finish()
+            if np.any(lane.cropper.gave_up()):
+                raise GaveUp
+            return [
+                Step(
+                    layers=[each.label],
+                    input_shapes=[],
+                    output_shapes=[(1, header.channels, header.lines, header.columns)]
+                    * (each.kernel == jpeg.COLOUR),
+                    start_ms=start.ms_since(marks[0][1]),
+                    ms=end.ms_since(start),
+                    macs=0,
+                    bytes=header.scan_bytes if each.kernel == jpeg.HUFFMAN else header.decoder_scratch,
+                    kernel=each.kernel.name,
+                    config={},
+                )
+                for (each, start), (_, end) in pairwise(marks)
+                if each.kernel in jpeg.KERNELS
+            ]
 
     def trace(self, picture: Picture) -> list[Step]:
-        with self._lane() as lane, self._loaded(lane, [picture]) as program:
+        steps = self._trace_decoding(picture) if picture.is_jpeg else []
+        decoded_ms = steps[-1].start_ms + steps[-1].ms if steps else 0
+        with self._workspace.lane(self._graph) as lane, self._loaded(lane, [picture]) as program:
             lane.stream.replay(program.graph)  # keeps the GPU busy while the host queues the steps
             marks = [lane.stream.mark(timed=True)]
             for call in program.calls:
                 lane.stream.run(call)
                 marks.append(lane.stream.mark(timed=True))
             times = [(start.ms_since(marks[0]), end.ms_since(start)) for start, end in pairwise(marks)]
-        steps = []
         for (problem, launch), (start_ms, ms) in zip(program.plan.choices, times, strict=True):
             made = [node.output for node in problem.span]
             step = Step(
                 layers=problem.layers,
                 input_shapes=[value.shape for value in launch.values if value not in made],
                 output_shapes=[value.shape for value in made if value in launch.values],
-                start_ms=start_ms,
+                start_ms=decoded_ms + start_ms,
                 ms=ms,
                 macs=sum(node.macs for node in problem.span),
                 bytes=launch.activation_bytes(1) + self._gpu.constant_bytes(launch),
@@ -113,98 +180,83 @@ class CudaBackend(Backend):
             steps.append(step)
         return steps
 
-    def activations(self, batch: Batch) -> dict[Value, Array]:
-        """Every value that a run stores, in order."""
+    def activations(self, batch: Batch, row: int) -> dict[Value, Array]:
+        """Every value that an audit stores for one row, in order."""
         stored = {}
-        with self._lane() as lane, self._loaded(lane, batch) as program:
+        with self._workspace.lane(self._graph) as lane, self._loaded(lane, batch, wipe=True) as program:
             for (problem, launch), call in zip(program.plan.choices, program.calls, strict=True):
                 lane.stream.run(call)
                 for value in (node.output for node in problem.span if node.output in launch.values):
-                    data = lane.stream.read(
-                        program.address(value), _count(batch) * layout.image_bytes(value.shape)
-                    )
-                    stored[value] = layout.from_storage(data, value.shape)
+                    size = layout.image_bytes(buffer := value.buffer or value)
+                    data = lane.stream.read(program.address(buffer) + row * size, size)
+                    stored[value.traced] = layout.from_storage(data, value)
         return stored
 
     def time_batch(self, batch_size: int, repeats: int) -> list[float]:
-        with self._gpu.active(), self._turn:
+        with self._gpu.active(), self._workspace.turn:
             program = self._program(self._last_source, batch_size)
-            self._arena_free.wait()
+            self._workspace.arena_free.wait()
             return self._gpu.stream.time(program.graph, repeats)
+
+    def time_launches(self, batch: Batch, repeats: int) -> list[LaunchTime]:
+        """Each launch of the batch's plan, repeated in a graph of its own so that the host's pace is no part of it."""
+        times = []
+        with self._workspace.lane(self._graph) as lane, self._loaded(lane, batch) as program:
+            for (problem, launch), call in zip(program.plan.choices, program.calls, strict=True):
+                ms = min(lane.stream.time(lane.stream.capture([call] * repeats), 3)) / repeats
+                times.append(LaunchTime(ms, problem.estimates[launch]))
+        return times
 
     def plan(self, batch_size: int) -> PlanReport:
         size = self._bucket(batch_size) if batch_size <= self.max_batch_size else batch_size
-        job = Job(self._gpu.target, size, self._normalization)
-        program = self._programs.get(job)
-        return report(program.plan if program else self._planner.plans([job], may_tune=False)[0])
+        spec = Spec(self._gpu.target, size, self._normalization)
+        program = self._workspace.programs.get((self._graph, spec))
+        return report(program.plan if program else self._planner.preview(spec))
 
     @property
     def device_bytes(self) -> int:
         return self._gpu.allocated_bytes
 
     def close(self) -> None:
-        self._programs.clear()
-        self._idle = LifoQueue()
-        self._gpu.close()
+        self._check = None
+        self._workspace.close()
 
     def _bucket(self, count: int) -> int:
-        """Powers of two, and the largest batch. A bucket's spare samples compute on stale data, unread."""
-        return min(1 << (count - 1).bit_length(), self.max_batch_size)
+        """A bucket's spare samples compute on stale data, unread. A graph that would read them gets an exact plan."""
+        if self._graph.mixes_samples:
+            return count
+        return next(size for size in self._buckets if size >= count)
 
     @contextmanager
-    def _lane(self) -> Iterator[Lane]:
-        lane = self._idle.get()
-        try:
-            with self._gpu.active():
-                yield lane
-        finally:
-            self._idle.put(lane)
-
-    @contextmanager
-    def _loaded(self, lane: Lane, batch: Batch) -> Iterator[_Program]:
+    def _loaded(self, lane: Lane, batch: Batch, wipe: bool = False) -> Iterator[Program]:
         """Stages the batch, then holds the arena, with the batch in it, for what the block queues on the lane."""
         staged: Staged
         if isinstance(batch, Mapping):
             source, staged = None, lane.stage_tensors(batch)
         else:
             source, staged = self._normalization, lane.stage_pictures(batch)
-        with self._turn:
+        with self._workspace.turn:
             program, self._last_source = self._program(source, _count(batch)), source
-            lane.stream.wait_for(self._arena_free)
+            lane.stream.wait_for(self._workspace.arena_free)
+            if wipe:
+                lane.stream.fill(self._workspace.arena, 0xFF, program.plan.arena_bytes)
             for value, address in staged.items():
-                size = _count(batch) * program.plan.job.input_bytes(value)
+                size = _count(batch) * program.plan.spec.input_bytes(value)
                 lane.stream.copy(program.address(value), address, size)
             try:
                 yield program
             finally:
-                self._arena_free = lane.stream.mark()
+                self._workspace.arena_free = lane.stream.mark()
 
-    def _program(self, source: Normalization | None, count: int) -> _Program:
-        job = Job(self._gpu.target, self._bucket(count), source)
-        if job not in self._programs:
-            self._arena_free.wait()
-            self._build([job])
-        return self._programs[job]
+    def _program(self, source: Normalization | None, count: int) -> Program:
+        spec = Spec(self._gpu.target, self._bucket(count), source)
+        if (self._graph, spec) not in self._workspace.programs:
+            self._workspace.arena_free.wait()
+            self._build([spec])
+        return self._workspace.programs[self._graph, spec]
 
-    def _build(self, jobs: Sequence[Job]) -> None:
-        gpu = self._gpu
-        plans = self._planner.plans(jobs, self._tune)
-        size = max(plan.arena_bytes for plan in plans)
-        if size > self._arena_bytes:  # graphs hold addresses, so those captured so far must follow the arena
-            previous, self._arena, self._arena_bytes = self._arena, gpu.allocate(size), size
-            plans += [program.plan for program in self._programs.values()]
-            self._programs = {}
-            if previous:
-                gpu.free(previous)
-        with gpu.compiling(launch.kernel for plan in plans for launch in plan.launches):
-            for plan in plans:
-                self._programs[plan.job] = self._capture(plan)
-        gpu.stream.finish()
-
-    def _capture(self, plan: Plan) -> _Program:
-        address = {buffer: self._arena + offset for buffer, offset in plan.offsets.items()}.__getitem__
-        calls = [self._gpu.call(launch, address) for launch in plan.launches]
-        return _Program(plan, address, calls, self._gpu.stream.capture(calls))
+    def _build(self, specs: Sequence[Spec]) -> None:
+        self._workspace.add(self._graph, self._planner.plans(specs, self._tune))
 
 
 def _count(batch: Batch) -> int:

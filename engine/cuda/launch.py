@@ -20,16 +20,16 @@ Span = tuple[Node, ...]
 
 
 @dataclass(frozen=True)
-class Job:
-    """What a plan is for."""
+class Spec:
+    """What a plan is made for: a GPU, a batch size and a kind of input."""
 
     target: Target
     batch_size: int
     normalization: Normalization | None = None
-    """With one, the input is pictures' bytes; without, float32 tensors."""
+    """Set if the input is pictures' bytes, which the GPU normalises. None if it is float32 tensors."""
 
     def input_bytes(self, value: Value) -> int:
-        """Of one sample, as the host sends it."""
+        """The size of one sample of an input, as the host sends it."""
         return prod(value.shape) * (1 if self.normalization else 4)
 
 
@@ -42,7 +42,7 @@ class Region:
 
     @classmethod
     def whole(cls, value: Value) -> "Region":
-        return cls(value, layout.image_bytes(value.shape))
+        return cls(value, layout.image_bytes(value))
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,10 +92,12 @@ class Launch:
     grid: tuple[int, ...]
     threads: int
     work: Work = Work()
+    needs_timing: bool = False
+    """Chosen only once the tuner has verified and timed it on this card, and never by the cost model."""
 
     @property
     def shared_bytes(self) -> int:
-        """A kernel that needs dynamic shared memory is told how much it gets, and asserts that it is enough."""
+        """A block's dynamic shared memory. The kernel is compiled with this size, and asserts that it is enough."""
         return int(dict(self.kernel.config).get("SHARED_BYTES", 0))
 
     @cached_property

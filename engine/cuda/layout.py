@@ -1,6 +1,7 @@
-"""How an activation lies in GPU memory: [image][pixel][channel] in fp16, whatever its rank.
+"""How an activation lies in GPU memory: [image][pixel][channel], whatever its rank and its type.
 
 Axis 1 is the channels, padded to whole chunks of eight, and the axes after it are flattened into pixels.
+A view has some of the chunks in each of its buffer's pixels.
 """
 
 from math import prod
@@ -9,10 +10,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from convserve.engine.ops import Array, Shape
+from convserve.engine.graph import Value
+from convserve.engine.ops import Shape
 
 CHUNK = 8
 CHUNK_BYTES = 16
+"""Of fp16. A chunk of another type has eight channels too."""
+LARGEST = 65504.0
+"""The largest finite fp16 value."""
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -36,24 +41,45 @@ def pitch(shape: Shape) -> int:
     return ceil_div(channels(shape), CHUNK)
 
 
+def spacing(value: Value) -> int:
+    """The chunks from one of a value's pixels to the next."""
+    return pitch((value.buffer or value).shape)
+
+
 def as_image(shape: Shape) -> Shape:
     """The four-axis shape that is stored in the same way."""
     return 1, channels(shape), prod(shape[2:3]), prod(shape[3:])
 
 
-def image_bytes(shape: Shape) -> int:
-    return pixels(shape) * pitch(shape) * CHUNK_BYTES
+def chunk_bytes(value: Value) -> int:
+    return CHUNK * np.dtype(value.dtype).itemsize
 
 
-def to_storage(array: NDArray[Any], padding: float = 0) -> NDArray[Any]:
+def element(value: Value) -> str:
+    """The C++ type of a value's channels, for `load` and `store` in vectors.cuh."""
+    return {"float16": "__half", "float32": "float", "int32": "int", "uint8": "unsigned char"}[value.dtype]
+
+
+def image_bytes(value: Value) -> int:
+    return pixels(value.shape) * pitch(value.shape) * chunk_bytes(value)
+
+
+def offset(value: Value) -> int:
+    """Where a view starts in its buffer, in bytes."""
+    return value.first_channel // CHUNK * chunk_bytes(value)
+
+
+def to_storage(array: NDArray[Any]) -> NDArray[Any]:
     """[image, channel, ...] to [image, pixel, padded channel], of the same type."""
     shape = array.shape
-    stored = np.full((len(array), pixels(shape), pitch(shape) * CHUNK), padding, array.dtype)
+    stored = np.zeros((len(array), pixels(shape), pitch(shape) * CHUNK), array.dtype)
     stored[..., : channels(shape)] = array.reshape(len(array), channels(shape), -1).swapaxes(1, 2)
     return stored
 
 
-def from_storage(data: NDArray[np.uint8], shape: Shape) -> Array:
-    """A copy, in the source model's layout, of the images of `shape` that `data` holds."""
-    stored = data.view(np.float16).reshape(-1, pixels(shape), pitch(shape) * CHUNK)
-    return stored[..., : channels(shape)].swapaxes(1, 2).astype(np.float32, order="C").reshape(-1, *shape[1:])
+def from_storage(data: NDArray[np.uint8], value: Value) -> NDArray[Any]:
+    """A copy of the value, from images of its buffer, in the source model's layout and with fp16 as float32."""
+    shape, dtype = value.shape, "float32" if value.dtype == "float16" else value.dtype
+    buffer = data.view(value.dtype).reshape(-1, pixels(shape), spacing(value) * CHUNK)
+    stored = buffer[..., value.first_channel :]
+    return stored[..., : channels(shape)].swapaxes(1, 2).astype(dtype, order="C").reshape(-1, *shape[1:])

@@ -1,12 +1,11 @@
 """The fused ops that the passes produce, each the work of one kernel."""
 
 from dataclasses import dataclass
+from math import prod
 
-import numpy as np
-from numpy.typing import NDArray
-
-from convserve.engine.cuda.layout import as_image
-from convserve.engine.ops import Activation, Arithmetic, Array, Conv, Op, Shape
+from convserve.engine.cuda.indexing import IndexMap
+from convserve.engine.cuda.layout import CHUNK, as_image, ceil_div, channels, pixels, round_up
+from convserve.engine.ops import Activation, Arithmetic, Array, BatchNorm, Concat, Conv, Moments, Op, Shape
 from convserve.engine.window import Window
 
 POINTWISE = Window((1, 1))
@@ -20,11 +19,18 @@ class Affine:
     shift: Array
 
 
-Epilogue = tuple[Activation | Affine, ...]
+@dataclass(frozen=True)
+class Residual:
+    """Adds a ResNetUnit's residual at this point of its epilogue, rather than before it."""
+
+
+EpilogueStep = Activation | Affine | Residual
+Epilogue = tuple[EpilogueStep, ...]
 """Elementwise steps that a kernel applies to its result before storing it."""
 
 MAX_EPILOGUE_STEPS = 4
 MAX_GATHER_INPUTS = 8
+MAX_GATHER_AXES = 24
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,6 +79,38 @@ class Depthwise(Op):
         return len(self.conv.weight) // self.conv.groups
 
 
+@dataclass(frozen=True)
+class StoredMoments(Moments):
+    """The moments of restore(x)."""
+
+    restore: Affine
+
+
+@dataclass(frozen=True, eq=False)
+class StoredNorm:
+    """A batch norm of restore(x), by that value's moments."""
+
+    layer: BatchNorm
+    restore: Affine
+
+
+@dataclass(frozen=True, eq=False)
+class BatchUnit(Op):
+    """epilogue(norm(x) + r), where r is nothing, z if `residual`, or `shortcut`(z).
+
+    It is what remains of a ResNetUnit with `use_global_stats=False`, once its convolutions have been stored and
+    measured. The inputs are x and its moments, then z if r needs it, then for a shortcut z's moments.
+    """
+
+    norm: StoredNorm
+    residual: bool = False
+    shortcut: StoredNorm | None = None
+    epilogue: Epilogue = ()
+
+    def output_shape(self, *inputs: Shape) -> Shape:
+        return inputs[0]
+
+
 @dataclass(frozen=True, eq=False)
 class Elementwise(Op):
     """epilogue(arithmetic(operands) + z), or with no arithmetic epilogue(x). z is last, if `residual`.
@@ -84,6 +122,8 @@ class Elementwise(Op):
     residual: bool = False
     epilogue: Epilogue = ()
 
+    reads_float32 = True
+
     def output_shape(self, *inputs: Shape) -> Shape:
         operands = inputs[:-1] if self.residual else inputs
         return self.arithmetic.output_shape(*operands) if self.arithmetic else operands[0]
@@ -91,23 +131,88 @@ class Elementwise(Op):
 
 @dataclass(frozen=True, eq=False)
 class Gather(Op):
-    """Moves values. Each output element names its origin in the inputs, flattened and laid end to end."""
+    """Rearranges values. `maps` take an index in the output, one after another, to one in the joined inputs."""
 
-    origins: NDArray[np.int32]  # has the output's shape; -1 stands for `fill`
-    fill: float = 0.0
+    shape: Shape
+    maps: tuple[IndexMap, ...] = ()
+    axis: int = 1  # along which the inputs are joined
+    fill: float = 0.0  # where a map finds padding
 
     def output_shape(self, *inputs: Shape) -> Shape:
-        return self.origins.shape
+        return self.shape
+
+    def first_channel(self, *inputs: Shape) -> int | None:
+        """If each chunk of the output is a chunk of an input, the channel of the joined inputs that comes first."""
+        joined = self._joined(inputs)
+        if channels(self.shape) == channels(joined) == 1:
+            return 0
+        first, size = 0, pixels(self.shape)
+        for index_map in self.maps:
+            if not (found := index_map.by_channel(size)):
+                return None
+            first, size = first + found[0], found[1]
+        edges = [first, *(channels(shape) for shape in inputs[:-1] if self.axis == 1)]
+        return first if size == pixels(joined) and not any(edge % CHUNK for edge in edges) else None
+
+    def keeps_pixels(self, *inputs: Shape) -> bool:
+        """For a gather of whole chunks: whether each stays at its pixel."""
+        return pixels(self.shape) == pixels(self._joined(inputs)) and all(each.is_run for each in self.maps)
+
+    def _joined(self, inputs: tuple[Shape, ...]) -> Shape:
+        return Concat(self.axis).output_shape(*inputs) if len(inputs) > 1 else inputs[0]
 
 
 @dataclass(frozen=True)
 class View(Op):
-    """Another shape for the same memory. It needs no launch."""
+    """A value that lies in its input's memory, or whose inputs lie in its own. It needs no launch."""
 
     shape: Shape
 
     def output_shape(self, *inputs: Shape) -> Shape:
         return self.shape
+
+
+@dataclass(frozen=True)
+class Heads:
+    """Matrices in an activation. Its pixels are their rows, and head h's channels start at first + h · stride."""
+
+    first: int
+    stride: int
+    width: int
+
+    @property
+    def chunks(self) -> int:
+        return ceil_div(self.width, CHUNK)
+
+
+@dataclass(frozen=True, eq=False)
+class HeadProduct(Op):
+    """a · bᵀ for each head. The output is heads too, each padded to whole chunks."""
+
+    heads: Shape
+    operands: tuple[Heads, ...]
+
+    def output_shape(self, *inputs: Shape) -> Shape:
+        return 1, prod(self.heads) * round_up(pixels(inputs[1]), CHUNK), pixels(inputs[0])
+
+    def macs(self, *inputs: Shape) -> int:
+        return prod(self.heads) * prod(map(pixels, inputs)) * self.operands[0].width
+
+
+@dataclass(frozen=True, eq=False)
+class HeadAttention(Op):
+    """`Attention` of queries, keys and values that are heads. So is the output, each padded to whole chunks."""
+
+    heads: Shape
+    operands: tuple[Heads, ...]
+    scale: float
+    bias: Array | None
+
+    def output_shape(self, *inputs: Shape) -> Shape:
+        return 1, prod(self.heads) * self.operands[2].chunks * CHUNK, pixels(inputs[0])
+
+    def macs(self, *inputs: Shape) -> int:
+        return prod(self.heads) * prod(map(pixels, inputs[:2])) * sum(x.width for x in self.operands[1:])
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-COMPILER_OPTIONS = ("--std=c++20",)
+COMPILER_OPTIONS = ("--std=c++20", "-ftz=true", "--device-as-default-execution-space")
 
 _FOLDER = files("convserve.engine.cuda") / "kernels"
 _SCALARS = {"int": np.int32, "unsigned": np.uint32, "float": np.float32}
@@ -32,7 +32,7 @@ class Kernel:
 
     @property
     def source(self) -> str:
-        """One text, since CuPy's cache would not notice a change in an included file."""
+        """The source with its headers and config inlined, so that the cache of compiled kernels sees any change."""
         config = "\n".join(
             f"constexpr auto {key} = {value if isinstance(value, str) else str(value).lower()};"
             if key.isupper()
@@ -79,6 +79,6 @@ def struct_type(kernel: str, struct: str) -> np.dtype[np.void]:
 
 
 def source_digest() -> str:
-    """Changes whenever a kernel or its launcher does."""
+    """A hash of the files in `kernels/`, which changes whenever a kernel or its launcher does."""
     sources = sorted((file for file in _FOLDER.iterdir() if file.is_file()), key=lambda file: file.name)
     return hashlib.sha256(b"".join(file.read_bytes() for file in sources)).hexdigest()

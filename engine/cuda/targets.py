@@ -34,6 +34,11 @@ TARGETS = (
 )
 
 
+def instruction_set(sm: int) -> str:
+    """What the kernels are compiled for. 90a adds wgmma, and runs on compute capability 9.0 alone."""
+    return "90a" if sm == 90 else str(sm)
+
+
 def named_target(arch: str) -> Target:
     for target in TARGETS:
         if target.arch == arch:
@@ -42,7 +47,7 @@ def named_target(arch: str) -> Target:
 
 
 def device_target(sm: int, multiprocessors: int, shared_bytes: int) -> Target:
-    """A real card: its own limits, and the rates of the closest card above."""
+    """The target for a real card: its own limits, with the rates of the newest of `TARGETS` that is no newer."""
     if sm < TARGETS[0].sm:
         raise ModelError(f"this GPU is sm_{sm}, and the kernels need {TARGETS[0].arch} or later")
     closest = [target for target in TARGETS if target.sm <= sm][-1]

@@ -3,7 +3,7 @@
     python -m tests.emulator [--sm 90,86,75] [--faults FILE] (SCRIPT | -m MODULE | -c PROGRAM) ARGS...
 
 is `python` with one device for each compute capability named (see cards.py). `install` does the same inside
-a process, and tests/conftest.py calls it on a machine without a GPU. Child processes inherit nothing.
+a process, and tests/conftest.py calls it on a machine without a GPU. A fork gets a copy; a new program nothing.
 
 What it catches
     Each of these is an `EmulatorError` that names the kernel, thread and instruction. It is raised by the
@@ -12,11 +12,24 @@ What it catches
     - A read and a write of the same shared memory by two threads with no barrier between them. Within a
       warp, `__syncwarp` or any other collective will do.
     - A barrier or collective that only some threads reach, an endless loop, an unknown opcode.
+    - A kernel loaded while another thread captures a graph.
     - Arguments whose sizes differ from the kernel's parameters.
     Other bugs show as wrong numbers. Fresh memory, and the target of a `cp.async` until it is waited for,
     hold NaN. Blocks and warps run in random order (set EMULATOR_SEED for another). Streams run only what
     something waits for, so pinned memory that is reused early or read early holds the wrong data.
     What CUDA itself refuses (too much shared memory, a call that breaks a capture) raises CuPy's own error.
+
+wgmma
+    It knows m64nNk16.f32.f16.f16, in PTX for sm_90a. test_triton.py proves its layouts on Triton's PTX.
+    It refuses a swizzled matrix with a base offset, or one that starts past the first row of its pattern.
+    Shared memory is aligned no better than declared, so the 128-byte swizzle needs `__align__(1024)`.
+    These are errors too:
+    - Using a wgmma's registers before the wait that covers it, or between it and its `wgmma.fence`. A plain
+      `mov` between registers only renames one; whether ptxas can coalesce the two is for ptxas to say.
+    - Writing to its matrices before all four warps have waited for it and then passed a barrier.
+    - Reading a write with no barrier between them, or no `fence.proxy.async`: either the writer's, after the
+      write (or the wait for its `cp.async`) and before the barrier, or each reading warp's, after the barrier.
+    - A warpgroup whose warps differ in the wgmma instructions that they run, or in their descriptors.
 
 What it can't tell
     Anything about time or ptxas: event timings and `num_regs` are made up, and `local_size_bytes` counts
@@ -30,15 +43,16 @@ Counting
     `allocations` and `memory_in_use` report on device memory. CuPy's pool is off, so they are exact.
 
 Faults
-    with inject(hang=True): ...    # or illegal_address=True, out_of_memory=True, corrupt=REGEX; see faults.py
+    with inject(hang=True): ...    # or illegal_address=True, out_of_memory=True, corrupt=REGEX, and more in faults.py
     From outside, put the same as JSON in the `--faults` file, by renaming a finished file over it. A missing
     or empty file means no faults.
 
 How it works
     hooks.py routes CuPy's CUDA calls to api.py, which keeps memory.py, streams.py and kernel.py. When a
     kernel first runs, ptx.py parses it and translate.py turns it into instructions for the interpreter in
-    runtime/, which executes each for a whole warp at once. The interpreter is built once, and is cached with
-    the PTX under ~/.cache/convserve-emulator. To add an opcode, add a line to a table in runtime/.
+    runtime/, which executes each for a whole warp at once; watched.py adds checks around wgmma's registers.
+    The interpreter is built once, and is cached with the PTX under ~/.cache/convserve-emulator. To add an
+    opcode, add a line to a table in runtime/.
 """
 
 from collections.abc import Iterator, Sequence

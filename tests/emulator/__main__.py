@@ -1,6 +1,7 @@
 """`python -m tests.emulator [--sm 90,86] [--faults FILE] ARGS...` is `python ARGS...` with emulated GPUs."""
 
 import argparse
+import multiprocessing.process
 import runpy
 import sys
 import types
@@ -31,6 +32,17 @@ def _run(arguments: list[str]) -> None:
         runpy.run_path(arguments[0], run_name="__main__")
 
 
+def _failing_on_errors(function):
+    def run(argument) -> None:
+        try:
+            function(argument)
+        finally:
+            if errors := emulator.finish():
+                sys.exit(f"failed with {len(errors)} emulator error(s); the first: {errors[0]}")
+
+    return run
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m tests.emulator", description=__doc__)
     parser.add_argument("--sm", type=_sms, default=[90], help="each device's architecture (default: 90)")
@@ -47,11 +59,10 @@ def main() -> None:
     emulator.install(options.sm)
     if options.faults:
         faults.watch(options.faults)
-    try:
-        _run(rest)
-    finally:
-        if errors := emulator.finish():
-            sys.exit(f"failed with {len(errors)} emulator error(s); the first: {errors[0]}")
+    # A fork has emulated devices of its own, and fails for their errors as this process does.
+    process = multiprocessing.process.BaseProcess
+    process.run = _failing_on_errors(process.run)
+    _failing_on_errors(_run)(rest)
 
 
 if __name__ == "__main__":

@@ -3,15 +3,17 @@
 import ctypes
 import functools
 import itertools
+import re
 import threading
 from collections.abc import Sequence
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 from cupy_backends.cuda.api import driver, runtime
 
 from tests.emulator import errors, faults
-from tests.emulator.cards import CARDS
+from tests.emulator.cards import card_for
 from tests.emulator.errors import EmulatorError, driver_error, runtime_error
 from tests.emulator.kernel import Kernel, load_variables
 from tests.emulator.memory import LARGEST_ALLOCATION, Memory
@@ -22,6 +24,7 @@ _ATTRIBUTES = vars(runtime) | {
     "cudaDevAttrComputeCapabilityMajor": 75,
     "cudaDevAttrComputeCapabilityMinor": 76,
 }
+MACHINE_CODE = b"// in place of machine code\n"
 _COPY_MILLISECONDS = 0.001
 _REGISTERS_PER_THREAD = 64  # made up: PTX doesn't say
 
@@ -37,7 +40,7 @@ def _pageable(address: int, size: int) -> np.ndarray:
 
 class Api:
     def __init__(self, sms: Sequence[int]) -> None:
-        self.cards = [CARDS[sm] for sm in sms]
+        self.cards = [card_for(sm) for sm in sms]
         self.memory = Memory()
         self._current = _Current()
         self._default_streams = [Stream(device, blocking=True) for device in range(len(sms))]
@@ -65,7 +68,7 @@ class Api:
     # Devices
 
     def driverGetVersion(self):
-        return driver.get_build_version()
+        return faults.current().driver or driver.get_build_version()
 
     runtimeGetVersion = driverGetVersion
 
@@ -113,7 +116,7 @@ class Api:
     # Memory
 
     def memGetInfo(self):
-        total = self.cards[self.getDevice()].memory_bytes
+        total = faults.current().memory_bytes or self.cards[self.getDevice()].memory_bytes
         return total - self.memory.in_use(self.getDevice()), total
 
     def malloc(self, size):
@@ -378,7 +381,37 @@ class Api:
 
     # Kernels
 
+    def _refuse_during_anothers_capture(self) -> None:
+        captures = [stream.capture for stream in self._streams_of(self.getDevice())]
+        if any(capture and capture.thread != threading.get_ident() for capture in captures):
+            raise EmulatorError(
+                "a kernel was loaded during another thread's capture, which may invalidate it"
+            )
+
+    def _refuse_incompatible(self, image: bytes) -> None:
+        """NVIDIA's rules for which code loads on which card and, if a version is injected, which driver."""
+        machine_code, sm = image.startswith(MACHINE_CODE), self.cards[self.getDevice()].sm
+        if target := re.search(rb"\.target sm_(\d+)(a?)", image):
+            built_for = int(target[1])
+            if (
+                not built_for
+                <= sm
+                <= (built_for if target[2] else built_for // 10 * 10 + 9 if machine_code else sm)
+            ):
+                raise driver_error(errors.NO_BINARY_FOR_GPU)
+        if (version := faults.current().driver) and (release := re.search(rb"release (\d+)\.(\d+)", image)):
+            needed = 1000 * int(release[1]) + (0 if machine_code else 10 * int(release[2]))
+            if version < needed:
+                raise driver_error(
+                    errors.NO_BINARY_FOR_GPU if machine_code else errors.UNSUPPORTED_PTX_VERSION
+                )
+
+    def moduleLoad(self, filename):
+        return self.moduleLoadData(Path(filename).read_bytes())
+
     def moduleLoadData(self, image):
+        self._refuse_during_anothers_capture()
+        self._refuse_incompatible(image)
         if image.startswith(b"\x7fELF"):
             raise EmulatorError("a module was loaded as machine code; the emulator runs only PTX")
         entries, device = parse_module(image.decode()), self.getDevice()
@@ -394,6 +427,7 @@ class Api:
             del self._objects[handle]
 
     def moduleGetFunction(self, module, name):
+        self._refuse_during_anothers_capture()  # by default, CUDA puts off the loading until now
         if name not in self._get(module).kernels:
             raise driver_error(errors.NOT_FOUND, name)
         return self._get(module).kernels[name]
@@ -405,8 +439,9 @@ class Api:
 
     def funcGetAttribute(self, attribute, function):
         kernel = self._get(function)
+        starved = faults.current().starved == kernel.name
         return {
-            driver.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK: kernel.entry.max_threads,
+            driver.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK: 0 if starved else kernel.entry.max_threads,
             driver.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES: kernel.static_shared_bytes,
             driver.CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES: kernel.local_bytes,
             driver.CU_FUNC_ATTRIBUTE_NUM_REGS: _REGISTERS_PER_THREAD,
@@ -423,6 +458,8 @@ class Api:
         kernel, grid, block = self._get(function), (gx, gy, gz), (bx, by, bz)
         if not kernel.device == self.getDevice() == self._stream(stream).device:
             raise driver_error(errors.INVALID_HANDLE, "the kernel, stream and thread differ in their device")
+        if faults.current().starved == kernel.name:
+            raise driver_error(errors.OUT_OF_RESOURCES)
         kernel.check_launch(grid, block, shared_bytes)
         if (sizes := vars(self.argument_sizes).pop("sizes", None)) is not None:
             kernel.check_arguments(sizes)

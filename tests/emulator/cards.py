@@ -56,3 +56,10 @@ CARDS = {
         Card(120, "RTX 5090", 170, 99 * KIB, 100 * KIB, 1536, 24, 96 * MIB, 32 * GIB, 2407000, 14001000, 512),
     ]
 }
+
+
+def card_for(sm: int) -> Card:
+    """A compute capability that is not listed gets the figures of the last one before it."""
+    return CARDS.get(sm) or CARDS[max(known for known in CARDS if known < sm)]._replace(
+        sm=sm, model=f"sm_{sm}"
+    )

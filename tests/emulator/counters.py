@@ -22,7 +22,7 @@ class Site:
     space: str  # "global", "shared", "global->shared" (cp.async), "local", "const" or "generic"
     bytes_per_thread: int
     in_loop: bool
-    in_main_loop: bool  # some loop around it contains an mma
+    in_main_loop: bool  # some loop around it contains an mma or a wgmma
     requests: int  # one each time a warp runs it with any lane active
     wavefronts: int  # of shared memory
     ideal_wavefronts: int

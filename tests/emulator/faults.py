@@ -13,6 +13,9 @@ class Faults:
     illegal_address: bool = False  # the next kernel to run faults, and every later call fails
     hang: bool = False  # queued work doesn't finish for as long as this is set
     out_of_memory: bool = False  # device allocations fail
+    memory_bytes: int | None = None  # they fail beyond this total, as if another process held the rest
+    starved: str | None = None  # the kernel of this name has too few registers to launch
+    driver: int | None = None  # the driver is for this CUDA, such as 12000, and refuses code that is too new
     # Launches store wrong values if this regular expression is found in their description:
     # "gemm grid=(2, 2, 1) block=(128, 1, 1) shared=24576".
     corrupt: str | None = None

@@ -11,7 +11,7 @@ class Block(NamedTuple):
     statements: range
     falls_through: bool  # to the statement after its last
     in_loop: bool
-    in_main_loop: bool  # some loop around it contains an mma
+    in_main_loop: bool  # some loop around it contains an mma or a wgmma
 
 
 def arrange(body: Body) -> list[Block]:
@@ -33,7 +33,9 @@ def arrange(body: Body) -> list[Block]:
         if stop - 1 in jumps and (operands := statements[stop - 1].operands):
             labels = body.branch_tables.get(operands[-1], operands[-1:])
             successors[start].update(body.labels[label] for label in labels)
-    multiplying = {a for a, b in stops.items() if any(s.opcode.startswith("mma") for s in statements[a:b])}
+    multiplying = {
+        a for a, b in stops.items() if any(s.opcode.startswith(("mma", "wgmma.mma")) for s in statements[a:b])
+    }
 
     def lay_out(blocks: list[int], in_loop: bool, in_main_loop: bool) -> Iterator[Block]:
         for group in _components(blocks, successors):

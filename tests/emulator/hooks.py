@@ -9,7 +9,8 @@ import ctypes
 import functools
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 
@@ -17,7 +18,7 @@ import numpy as np
 from cupy_backends.cuda.api import driver, runtime
 
 from tests.emulator import errors, faults, native
-from tests.emulator.api import Api
+from tests.emulator.api import MACHINE_CODE, Api
 
 # What still works once an illegal address has ended the context. Releases fail on a GPU too, but from
 # destructors, where the error is only noise.
@@ -61,27 +62,53 @@ class _ConfigureOnImport:
         self.api = api
 
     def find_spec(self, name: str, path=None, target=None) -> ModuleSpec | None:
-        if name != "cupy":
+        configure = {
+            "cupy": _configure_cupy,
+            "convserve.engine.cuda.device.compiler": _configure_compiler,
+        }.get(name)
+        if not configure or not (spec := PathFinder.find_spec(name, path)):
             return None
-        spec = PathFinder.find_spec(name)
         execute = spec.loader.exec_module
 
-        def execute_and_configure(cupy: ModuleType) -> None:
-            execute(cupy)
-            _configure(cupy, self.api)
+        def execute_and_configure(module: ModuleType) -> None:
+            execute(module)
+            configure(module, self.api)
 
         spec.loader.exec_module = execute_and_configure
         return spec
 
 
-def _configure(cupy: ModuleType, api: Api) -> None:
+def _configure_cupy(cupy: ModuleType, api: Api) -> None:
     compiler = cupy.cuda.compiler
     # Set here and not in the environment, which child processes would inherit.
     compiler._use_ptx = True
     compiler._set_kernel_cache_backend(compiler._DiskKernelCacheBackend(str(native.cache_folder() / "ptx")))
     # The pool rounds sizes up and reuses blocks, which would hide overruns and reads of stale data.
     cupy.cuda.set_allocator(None)
-    cupy.RawKernel = _checking_arguments(cupy.RawKernel, api)
+
+    class RawKernel(cupy.RawKernel):
+        def __call__(self, grid, block, args, **options):
+            with _noting_sizes(args, api):
+                super().__call__(grid, block, args, **options)
+
+    class RawModule(cupy.RawModule):
+        def get_function(self, name):
+            return _Checked(super().get_function(name), api)
+
+    cupy.RawKernel, cupy.RawModule = RawKernel, RawModule
+
+
+def _configure_compiler(compiler: ModuleType, api: Api) -> None:
+    """PTX stands in for convserve's machine code, under a line that says what the driver would have been given."""
+    real = compiler.Nvrtc.compile
+
+    @functools.wraps(real)
+    def compile_to_ptx(nvrtc, source: str, arch: str) -> bytes:
+        ptx = real(nvrtc, source, arch.replace("sm_", "compute_"))
+        return MACHINE_CODE + ptx if arch.startswith("sm_") else ptx
+
+    compiler.Nvrtc.compile = compile_to_ptx
+    compiler.FOLDER = native.cache_folder() / "ptx"
 
 
 def _replace(library: ctypes.PyDLL, module: ModuleType, name: str, method: Callable) -> None:
@@ -125,7 +152,25 @@ def _decoder(c_type: str) -> Callable[[int], object]:
     return (lambda word: kind(word).value) if kind else int
 
 
-def _checking_arguments(raw_kernel: type, api: Api) -> type:
+class _Checked:
+    """Stands for a RawKernel that CuPy has made itself, and that therefore can't be of our subclass."""
+
+    def __init__(self, kernel: object, api: Api) -> None:
+        vars(self).update(_kernel=kernel, _api=api)
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._kernel, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self._kernel, name, value)
+
+    def __call__(self, grid, block, args, **options):
+        with _noting_sizes(args, self._api):
+            self._kernel(grid, block, args, **options)
+
+
+@contextmanager
+def _noting_sizes(arguments: tuple, api: Api) -> Iterator[None]:
     """The driver gets only pointers to the arguments, so their sizes must be taken on the way in."""
 
     def size(argument: object) -> int:
@@ -133,12 +178,8 @@ def _checking_arguments(raw_kernel: type, api: Api) -> type:
             return argument.nbytes
         return {bool: 1, complex: 16}.get(type(argument), 8)
 
-    class RawKernel(raw_kernel):
-        def __call__(self, grid, block, args, **options):
-            api.argument_sizes.sizes = [size(argument) for argument in args]
-            try:
-                super().__call__(grid, block, args, **options)
-            finally:
-                api.argument_sizes.sizes = None
-
-    return RawKernel
+    api.argument_sizes.sizes = [size(argument) for argument in arguments]
+    try:
+        yield
+    finally:
+        api.argument_sizes.sizes = None

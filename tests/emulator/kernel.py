@@ -29,8 +29,13 @@ class Kernel:
         self.symbols = dict(variables)
         self.parameter_bytes = self._lay_out(entry.parameters)
         self.local_bytes = self._lay_out([v for v in entry.variables if v.space == "local"])
-        shared = [v for v in entry.variables if v.space == "shared"]
-        self.static_shared_bytes = self._lay_out(sorted(shared, key=lambda variable: variable.size == 0))
+        shared = sorted((v for v in entry.variables if v.space == "shared"), key=lambda v: v.size == 0)
+        self.static_shared_bytes = self._lay_out(shared)
+        # Shared memory is aligned no better than it is declared to be, and its dynamic part least of all.
+        alignment = max([16, *(variable.alignment for variable in shared)])
+        dynamic_start = self.static_shared_bytes if shared and shared[-1].size == 0 else 0
+        self.shared_start = alignment if (alignment + dynamic_start) % (2 * alignment) else 2 * alignment
+        self.symbols.update({v.name: self.symbols[v.name] + self.shared_start for v in shared})
         if self.static_shared_bytes > DEFAULT_SHARED_BYTES:
             raise EmulatorError(f"{self.name}: ptxas would refuse over 48 KiB of static shared memory")
         self.dynamic_shared_limit = DEFAULT_SHARED_BYTES - self.static_shared_bytes
@@ -45,7 +50,11 @@ class Kernel:
 
     @functools.cached_property
     def program(self) -> Program:
-        return translate(self.name, parse_body(self.entry), self.symbols)
+        program = translate(self.name, parse_body(self.entry), self.symbols)
+        if program.has_wgmma and (self.entry.target, self.card.sm) != ("sm_90a", 90):
+            found = f"PTX for {self.entry.target} on sm_{self.card.sm}"
+            raise EmulatorError(f"{self.name}: wgmma needs PTX for sm_90a on sm_90, not {found}")
+        return program
 
     def allow_dynamic_shared(self, size: int) -> None:
         if self.static_shared_bytes + size > self.card.shared_bytes_per_block:
@@ -96,6 +105,7 @@ class Kernel:
             constant_count=len(constants),
             parameter_bytes=self.parameter_bytes,
             pinned_count=len(pinned),
+            shared_start=self.shared_start,
             shared_bytes=self.static_shared_bytes + dynamic_shared_bytes,
             dynamic_shared_bytes=dynamic_shared_bytes,
             local_bytes=self.local_bytes,
@@ -104,6 +114,7 @@ class Kernel:
             device=self.device,
             seed=(SEED << 16) + self._runs,
             corrupt=injected.corrupt is not None and bool(re.search(injected.corrupt, description)),
+            has_wgmma=program.has_wgmma,
         )
         with counters.recording(self.name, program, launch):
             if not native.runtime().run_launch(ctypes.byref(launch)):

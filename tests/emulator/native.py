@@ -43,9 +43,9 @@ class Launch(ctypes.Structure):
     _fields_ = (
         *_fields(c_void_p, "code constants parameters windows pinned sites read written"),
         *_fields(c_uint32, "registers first_constant constant_count parameter_bytes pinned_count"),
-        *_fields(c_uint32, "shared_bytes dynamic_shared_bytes local_bytes"),
+        *_fields(c_uint32, "shared_start shared_bytes dynamic_shared_bytes local_bytes"),
         *_fields(c_uint32 * 3, "grid block"),
-        *_fields(c_uint32, "device seed corrupt failed_at"),
+        *_fields(c_uint32, "device seed corrupt has_wgmma failed_at"),
         ("error", c_char * 400),
     )
 

@@ -56,6 +56,7 @@ class Entry(NamedTuple):
     parameters: list[Variable]
     variables: list[Variable]  # its own, and those of the module that it mentions
     max_threads: int
+    target: str  # the module's, such as sm_90a
     text: str
 
 
@@ -75,6 +76,14 @@ def bits_of(type_name: str) -> int:
     return {"pred": 1, "f16x2": 32}.get(type_name) or int(type_name[1:])
 
 
+def registers_in(operand: Operand | None) -> Iterator[Register]:
+    if isinstance(operand, Register):
+        yield operand
+    elif isinstance(operand, list | tuple):
+        for part in operand:
+            yield from registers_in(part)
+
+
 def parse_module(ptx: str) -> dict[str, Entry]:
     ptx = _NOISE.sub("", ptx)
     found, outside, position = [], "", 0
@@ -84,7 +93,7 @@ def parse_module(ptx: str) -> dict[str, Entry]:
         found.append((*match.groups(), ptx[match.end() : position]))
     module_variables = list(_variables(outside + ptx[position:]))
 
-    entries = {}
+    entries, target = {}, re.search(r"\.target\s+(\w+)", ptx)[1]
     for name, parameters, directives, text in found:
         mentioned = [v for v in module_variables if re.search(rf"(?<![\w$]){re.escape(v.name)}\b", text)]
         max_threads = 1024
@@ -92,7 +101,7 @@ def parse_module(ptx: str) -> dict[str, Entry]:
             x, y, z = map(int, bound.groups("1"))
             max_threads = x * y * z
         variables = [*_variables(text), *mentioned]
-        entries[name] = Entry(name, list(_variables(parameters)), variables, max_threads, text)
+        entries[name] = Entry(name, list(_variables(parameters)), variables, max_threads, target, text)
     return entries
 
 

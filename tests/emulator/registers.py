@@ -4,44 +4,34 @@ PTX never reuses a register, and thousands of them would overflow the host's cac
 straight run of statements, which is most of them, share slots.
 """
 
-from collections.abc import Iterator
-
 from tests.emulator import native
-from tests.emulator.ptx import Body, Operand, Register, Statement
+from tests.emulator.ptx import Body, Register, Statement, registers_in
 
 # Two slots each: for values that the translator passes along, and for results that nobody reads.
 SCRATCH = max(native.SPECIAL_REGISTERS.values()) + 1
 SINK = SCRATCH + 2
 
 
-def _registers(operand: Operand | None) -> Iterator[Register]:
-    if isinstance(operand, Register):
-        yield operand
-    elif isinstance(operand, list | tuple):
-        for part in operand:
-            yield from _registers(part)
-
-
 def _overwrites(statement: Statement) -> list[Register]:
     if statement.guard or not statement.operands or statement.opcode.startswith(("bar", "brx", "nanosleep")):
         return []
     first = statement.operands[0]
-    results = [*_registers(first)] if isinstance(first, Register | list) else []
-    return [register for register in results if register not in _registers(statement.operands[1:])]
+    results = [*registers_in(first)] if isinstance(first, Register | list) else []
+    return [register for register in results if register not in registers_in(statement.operands[1:])]
 
 
-def allocate(body: Body) -> tuple[dict[Register, int], int]:
+def allocate(body: Body, unshared: set[Register]) -> tuple[dict[Register, int], int]:
     """Each register's slot, and the first slot that is left."""
     labelled = set(body.labels.values())
     first_use: dict[Register, int] = {}
     last_use: dict[Register, int] = {}
-    lasting: set[Register] = set()
+    lasting = set(unshared)
     run_start = 0
     for index, statement in enumerate(body.statements):
         if index in labelled:
             run_start = index
         overwritten = _overwrites(statement)
-        for register in _registers([statement.guard, statement.operands]):
+        for register in registers_in([statement.guard, statement.operands]):
             if register not in first_use and register not in overwritten:
                 lasting.add(register)
             if first_use.setdefault(register, index) < run_start:

@@ -26,6 +26,18 @@ def to_device(values):
     return array
 
 
+def launch_ptx(ptx, name, threads, arguments, shared_bytes):
+    """Runs one block of a kernel that is already compiled."""
+    module, driver = cupy.cuda.Module(), cupy.cuda.driver
+    module.load(ptx.encode())
+    function = module.get_function(name)
+    driver.funcSetAttribute(
+        function.ptr, driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes
+    )
+    function((1,), (threads,), arguments, shared_mem=shared_bytes)
+    cupy.cuda.get_current_stream().synchronize()
+
+
 class Gemm:
     def __init__(self, m=100, n=128, k=256, bug="NONE"):
         random = np.random.default_rng(0)

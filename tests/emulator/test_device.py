@@ -8,6 +8,7 @@ import pytest
 
 from tests.emulator.support import Gemm, cupy, kernel, to_device
 
+MACHINE_CODE = pytest.importorskip("tests.emulator.api").MACHINE_CODE
 runtime = cupy.cuda.runtime
 RuntimeFailure, DriverFailure = runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError
 
@@ -167,6 +168,35 @@ def test_another_thread_may_allocate_during_a_thread_local_capture(emulator, str
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(lambda: cupy.cuda.Memory(8).size).result() == 8
     stream.end_capture()
+
+
+def ptx_module(target, release="12.9"):
+    return f"// Cuda compilation tools, release {release}\n.version 8.0\n.target {target}\n".encode()
+
+
+def test_loading_a_module_during_another_threads_capture_is_an_error(emulator, stream):
+    stream.begin_capture(runtime.streamCaptureModeRelaxed)
+    with ThreadPoolExecutor(1) as pool, emulator.expect_error("another thread's capture"):
+        pool.submit(cupy.cuda.Module().load, ptx_module("sm_90")).result()
+    stream.end_capture()
+
+
+@pytest.mark.parametrize(
+    ("image", "refusal"),
+    [
+        (ptx_module("sm_90"), "UNSUPPORTED_PTX_VERSION"),
+        (ptx_module("sm_100", "12.0"), "NO_BINARY"),
+        (MACHINE_CODE + ptx_module("sm_80"), "NO_BINARY"),
+        (MACHINE_CODE + ptx_module("sm_90a", "13.0"), "NO_BINARY"),
+    ],
+    ids=["newer PTX", "a later GPU's PTX", "another GPU's machine code", "machine code of a newer CUDA"],
+)
+def test_a_driver_refuses_code_that_is_not_for_it(emulator, gpu, image, refusal):
+    with emulator.inject(driver=12000):
+        cupy.cuda.Module().load(ptx_module("sm_80", "12.0"))
+        cupy.cuda.Module().load(MACHINE_CODE + ptx_module("sm_90a"))
+        with pytest.raises(DriverFailure, match=refusal):
+            cupy.cuda.Module().load(image)
 
 
 def test_threads_whose_streams_wait_for_each_other_lose_no_work(gpu):

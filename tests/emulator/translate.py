@@ -17,13 +17,14 @@ from tests.emulator.flow import Block, arrange
 from tests.emulator.native import ZERO
 from tests.emulator.ptx import Address, Body, Negated, Operand, Register, Statement, bits_of
 from tests.emulator.registers import SCRATCH, SINK, allocate
+from tests.emulator.watched import checks, watched_registers
 
 # Hints for caches, for ordering or for precision, none of which the interpreter can use.
 _IGNORED = re.compile(
     r"ftz|rn|approx|full|uni|sync|aligned|noftz|nc|ca|cg|cs|lu|cv|wb|wt|volatile|weak|relaxed|acquire|release"
     r"|acq_rel|cta|gpu|sys|L1::\w+|L2::(\d+B|evict_\w+)"
 )
-_NO_EFFECT = {"membar", "fence", "prefetch", "nanosleep"}
+_NO_EFFECT = {"membar", "prefetch", "nanosleep"}
 _SYNONYMS = {"barrier": "bar", "ldu": "ld", "red": "atom"}
 _UNSIGNED_COMPARISONS = {"lo": "lt", "ls": "le", "hi": "gt", "hs": "ge"}
 _MIRRORED_COMPARISONS = {"gt": "lt", "ge": "le", "gtu": "ltu", "geu": "leu"}
@@ -46,6 +47,7 @@ class Program:
     first_constant: int
     origins: list[Statement]  # of each instruction
     accesses: list[Access]
+    has_wgmma: bool
 
 
 def literal(text: str, type_name: str = "b64") -> int:
@@ -105,7 +107,9 @@ def translate(name: str, body: Body, symbols: dict[str, int]) -> Program:
 class _Translator:
     def __init__(self, body: Body, symbols: dict[str, int]) -> None:
         self.body, self.symbols = body, symbols
-        self.slots, self.first_constant = allocate(body)
+        self.watched = watched_registers(body)
+        self.has_wgmma = any(statement.opcode.startswith("wgmma") for statement in body.statements)
+        self.slots, self.first_constant = allocate(body, self.watched)
         self.constants: dict[int, int] = {}
         self.instructions: list[tuple[list, list]] = []
         self.origins: list[Statement] = []
@@ -136,11 +140,16 @@ class _Translator:
             code += native.INSTRUCTION.pack(
                 *fields, starts[first] if fields[0] == _find("bra")[0] else first, second
             )
-        return Program(bytes(code), [*self.constants], self.first_constant, self.origins, self.accesses)
+        return Program(
+            bytes(code), [*self.constants], self.first_constant, self.origins, self.accesses, self.has_wgmma
+        )
 
     def dispatch(self) -> None:
         root, *words = _split(self.statement.opcode)
         self.guard, self.type = self.statement.guard, words[-1] if words else ""
+        if self.watched:
+            for check in checks(self.statement, self.watched):
+                self.emit(*check)
         if root not in _NO_EFFECT:
             getattr(self, f"on_{root}", self.arithmetic)([root, *words], *self.statement.operands)
 
@@ -364,10 +373,13 @@ class _Translator:
 
     def on_ldmatrix(self, words, results, address) -> None:
         space, count = _take(words, native.SPACES, "generic"), int(_take(words, ["x1", "x2", "x4"])[1:])
-        name = "ldmatrix.m8n8.trans" if _take(words, ["trans"]) else "ldmatrix.m8n8"
+        name = f"{words[0]}.m8n8" + ".trans" * ("trans" in words)
         self.emit_access(
             f"{name}.{self.type}", address, *_flat(results), space=space, width=4, count=count, size=16
         )
+
+    def on_stmatrix(self, words, address, values) -> None:
+        self.on_ldmatrix(words, values, address)
 
     def on_mma(self, words, *matrices) -> None:
         self.emit(".".join(words), *(register for matrix in matrices for register in _flat(matrix)))
@@ -388,6 +400,34 @@ class _Translator:
             self.emit(".".join(words), operands[0], operands[2])
         else:
             self.emit(".".join(words))
+
+    # Warpgroups
+
+    def on_wgmma(self, words, *operands) -> None:
+        if words[1] != "mma_async":
+            self.emit(".".join(words), immediates=(literal(operands[0]) if operands else 0, 0))
+            return
+        form = re.fullmatch(r"m64n(\d+)k16\.f32\.f16\.f16", ".".join(words[2:]))
+        if not form:
+            raise NotImplementedError("the only wgmma known is m64nNk16.f32.f16.f16")
+        sums, a, b, scale_d, *options = operands
+        columns, in_registers = int(form[1]), isinstance(a, list)
+        if in_registers:
+            options.insert(2, "0")
+        scale_a, scale_b, transposed_a, transposed_b = (int(option, 0) for option in options)
+        if columns not in range(8, 257, 8) or len(sums) != columns // 2 or (in_registers and len(a) != 4):
+            raise ValueError("its registers don't fit its shape")
+        if not ({scale_a, scale_b} <= {1, -1} and {transposed_a, transposed_b} <= {0, 1}):
+            raise ValueError("a scale must be 1 or -1, and a transposition 0 or 1")
+        flags = (scale_a != scale_b) | transposed_a << 1 | transposed_b << 2 | in_registers << 3
+        sources = (ZERO, b, scale_d, *a) if in_registers else (a, b, scale_d)
+        self.emit("wgmma.start", *sources, immediates=(columns, flags))
+        for index in range(columns // 8):
+            self.emit("wgmma.continue", *sums[4 * index : 4 * index + 4], immediates=(columns, index))
+
+    def on_fence(self, words, *operands) -> None:
+        if self.has_wgmma and words[1:] in (["proxy", "async"], ["proxy", "async", "shared"]):
+            self.emit("fence.proxy.async")
 
     # Control
 

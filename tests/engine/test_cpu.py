@@ -10,11 +10,12 @@ import pytest
 from PIL import Image
 
 from convserve.engine import ops
-from convserve.engine.cpu import CpuBackend
+from convserve.engine.cpu.backend import CpuBackend
 from convserve.engine.errors import InputError, ModelError
 from convserve.engine.pictures import Crop, Normalization, Picture
 from convserve.engine.tracer import Tracer
 from convserve.engine.window import Window
+from tests.engine.selection_cases import assert_selected, case, every_case
 
 NORMALIZATION = Normalization((0.1, 0.2, 0.3), (0.5, 0.6, 0.7))
 
@@ -111,6 +112,8 @@ ACTIVATIONS = {
     "Tanh": np.tanh,
     "Softplus": lambda x: np.log1p(np.exp(x)),
     "Mish": lambda x: x * np.tanh(np.log1p(np.exp(x))),
+    "Sin": np.sin,
+    "Cos": np.cos,
     "Erf": np.vectorize(math.erf),
     "Exp": np.exp,
     "Log": np.log,
@@ -254,3 +257,17 @@ def test_every_trace_times_every_layer_and_leaves_no_file(network, tmp_path, mon
 def test_what_onnxruntime_refuses_is_a_model_error_of_one_line():
     with pytest.raises(ModelError, match=r"^onnxruntime cannot run the model: [^\n]*$"):
         run(ops.Resize((2, 2), "unheard of"), X)
+
+
+@every_case
+def test_selections(op, shapes):
+    graph, inputs, expected = case(op, shapes)
+    assert_selected(CpuBackend(graph, None, 3).run(inputs)["output0"], expected)
+
+
+def test_attention_and_products():
+    q, k, v, bias = normal(2, 3, 5, 4), normal(2, 3, 7, 4), normal(2, 3, 7, 6), normal(1, 1, 5, 7)
+    weights = np.exp(0.3 * np.einsum("nhqc,nhkc->nhqk", q, k, dtype=float) + bias)
+    expected = np.einsum("nhqk,nhkc->nhqc", weights / weights.sum(3, keepdims=True), v)
+    assert_equal(run(ops.Attention(0.3, bias), q, k, v), expected)
+    assert_equal(run(ops.MatMul(), k.swapaxes(2, 3), v), np.einsum("nhka,nhkb->nhab", k, v, dtype=float))

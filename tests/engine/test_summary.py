@@ -5,7 +5,7 @@ import pytest
 
 from convserve.engine import ops
 from convserve.engine.errors import InputError
-from convserve.engine.summary import summarize
+from convserve.engine.reports.summary import summarize
 from convserve.engine.tracer import Tracer
 from convserve.engine.window import Window
 
@@ -34,6 +34,8 @@ def test_totals_count_moving_statistics_as_not_trainable(graph):
         "output_shape": [1, 8, 64, 64],
         "params": 384,
         "macs": 384 * 64 * 64,
+        "trainable_params": 384,
+        "non_trainable_params": 0,
     }
     assert summary == {
         "total_params": 384 + 32 + 327_690,
@@ -42,6 +44,16 @@ def test_totals_count_moving_statistics_as_not_trainable(graph):
         "macs": 384 * 64 * 64 + 327_680,
         "size_mb": {"input": 0.75, "forward_backward": 0.5, "params": 1.25, "total": 2.5},
     }
+
+
+def test_each_row_tells_trainable_parameters_from_moving_statistics(graph):
+    rows = [(x.params, x.trainable_params, x.non_trainable_params) for x in summarize(graph).layers]
+    assert rows == [(384, 384, 0), (32, 16, 16), (327_690, 327_690, 0)]
+
+
+def test_a_model_without_statistics_prints_no_columns_for_them(graph):
+    lines = str(summarize(graph.ending_at({"y": graph.nodes[0].output}))).splitlines()
+    assert lines[1].split()[-3:] == ["Param", "#", "MACs"]
 
 
 def test_the_batch_size_scales_shapes_and_sizes_but_not_macs(graph):
@@ -67,6 +79,7 @@ def test_it_prints_as_a_table(graph):
     summary = summarize(graph)
     lines = [" ".join(line.split()) for line in str(summary).splitlines()]
     assert repr(summary) == str(summary)
-    assert lines[1] == "Layer (type) Input Shape Output Shape Param # MACs"
-    assert lines[3] == "conv (Conv2D) [[1, 3, 256, 256]] [1, 8, 64, 64] 384 1,572,864"
+    assert lines[1] == "Layer (type) Input Shape Output Shape Param # Trainable Statistics MACs"
+    assert lines[3] == "conv (Conv2D) [[1, 3, 256, 256]] [1, 8, 64, 64] 384 384 1,572,864"
+    assert lines[4] == "bn (BatchNorm2D) [[1, 8, 64, 64]] [1, 8, 64, 64] 32 16 16 0"
     assert {"Total params: 328,106", "Non-trainable params: 16", "Params size (MB): 1.25"} <= set(lines)

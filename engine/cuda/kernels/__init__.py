@@ -1,7 +1,9 @@
-"""The kernels. Each `.cu` file has a like-named launcher, which offers the ways it could compute a span."""
+"""The kernels. Each `.cu` file has a launcher, mostly like-named, which offers the ways it could compute a span."""
 
 from convserve.engine.cuda.kernels import (
+    batch_norm,
     bottleneck,
+    constant,
     depthwise,
     elementwise,
     gather,
@@ -11,7 +13,9 @@ from convserve.engine.cuda.kernels import (
     inverted_residual,
     normalize,
     pool,
+    products,
     resnet_unit,
+    selections,
     stem,
 )
 
@@ -21,11 +25,15 @@ LAUNCHERS = (
     stem.launches,
     bottleneck.launches,
     inverted_residual.launches,
+    products.launches,
+    selections.launches,
     pool.launches,
     global_pool.launches,
     elementwise.launches,
     normalize.launches,
+    batch_norm.launches,
     interpolate.launches,
     gather.launches,
+    constant.launches,
     ingest.launches,
 )

@@ -13,7 +13,7 @@
 // activations
 #include "config.cuh"
 
-using Gemm = ImplicitGemm<TILE_M, 32 * MIDDLE_SLABS, 32, WARPS, 1, STAGES, false>;
+using Gemm = ImplicitGemm<Tiling<TILE_M, 32 * MIDDLE_SLABS, 32, WARPS, 1>, STAGES>;
 constexpr int ROWS = Gemm::ROWS, HELD_SLABS = MIDDLE_SLABS + SHORTCUT_SLABS;
 
 // What one slab of `wide` needs, in one run of memory: its weights, its bias, and its weights into `next`.
@@ -70,14 +70,16 @@ extern "C" __global__ void __launch_bounds__(Gemm::THREADS) bottleneck(const __g
       });
     }
   }
-#pragma unroll
+  // Unrolled whole, a wide shortcut's loads would all be hoisted, and crowd the registers.
+  constexpr int UNROLL = STASHED ? 4 : SHORTCUT_SLABS + 1;
+#pragma unroll UNROLL
   for (int slab = 0; slab < SHORTCUT_SLABS; ++slab) {
     const Sweep& z = p.shortcut;
     const int chunk = slab * SLAB_CHUNKS + own_chunk();
     held.put(MIDDLE_SLABS + slab, [&](int row) {
       const auto [image, y, x] = locate(max(pixel(row), 0), p.rows);
       const int source = (image * z.height + y * z.stride_y) * z.width + x * z.stride_x;
-      return pixel(row) >= 0 && chunk < z.pitch ? __ldg(z.pixels + (source * z.pitch + chunk)) : Chunk{};
+      return pixel(row) >= 0 && chunk < z.pitch ? __ldg(z.pixels + (source * z.spacing + chunk)) : Chunk{};
     });
   }
 
@@ -88,7 +90,7 @@ extern "C" __global__ void __launch_bounds__(Gemm::THREADS) bottleneck(const __g
 #pragma unroll
     for (int row = 0; row < ROWS; ++row) {
       if (SHORTCUT_SLABS == 0 && p.wide.residual && pixel(row) >= 0 && chunk < p.wide.pitch) {
-        residual[row] = __ldg(p.wide.residual + (pixel(row) * p.wide.pitch + chunk));
+        residual[row] = __ldg(p.wide.residual + (pixel(row) * p.wide.residual_spacing + chunk));
       }
     }
   };
@@ -113,10 +115,11 @@ extern "C" __global__ void __launch_bounds__(Gemm::THREADS) bottleneck(const __g
     Chunk wide[ROWS];
 #pragma unroll
     for (int row = 0; row < ROWS; ++row) {
-      const Vector sum = SHORTCUT_SLABS ? sums.result(row, 0) : sums.result(row, 0) + widen(residual[row]);
-      wide[row] = WideActivation::finish(sum, p.wide.epilogue, chunk);
+      const Vector sum = sums.result(row, 0);
+      wide[row] = SHORTCUT_SLABS ? WideActivation::finish(sum, p.wide.epilogue, chunk)
+                                 : WideActivation::finish(sum, residual[row], p.wide.epilogue, chunk);
       if (pixel(row) >= 0 && chunk < p.wide.pitch) {
-        p.wide.pixels[pixel(row) * p.wide.pitch + chunk] = wide[row];
+        p.wide.pixels[pixel(row) * p.wide.spacing + chunk] = wide[row];
       }
     }
     load_residual(slab + 1);

@@ -10,7 +10,7 @@ from convserve.engine.cuda import layout
 from convserve.engine.cuda.kernels import packing, structs
 from convserve.engine.cuda.kernels.convolution import Tile, convolution, rows
 from convserve.engine.cuda.kernels.packing import SLAB, SLAB_CHUNKS, SLAB_WEIGHTS, slabs
-from convserve.engine.cuda.launch import Job, Launch, Packed, Span, Work
+from convserve.engine.cuda.launch import Launch, Packed, Span, Spec, Work
 from convserve.engine.cuda.ops import POINTWISE, ResNetUnit
 from convserve.engine.cuda.source import Kernel
 from convserve.engine.graph import Node
@@ -24,14 +24,14 @@ MAX_MIDDLE_CHANNELS = 128
 """Wider layers are bound by their arithmetic, and the registers could not hold them."""
 
 
-def launches(span: Span, job: Job) -> Iterator[Launch]:
+def launches(span: Span, spec: Spec) -> Iterator[Launch]:
     match [node.op for node in span]:
         case [ResNetUnit(plain=True) as first, ResNetUnit() as wide] if _fusable(first, wide):
-            yield from _launches(span, first, wide, None, job)
+            yield from _launches(span, first, wide, None, spec)
         case [ResNetUnit(plain=True) as first, ResNetUnit() as wide, ResNetUnit(plain=True) as following] if (
             _fusable(first, wide) and following.conv.window == POINTWISE
         ):
-            yield from _launches(span, first, wide, following, job)
+            yield from _launches(span, first, wide, following, spec)
 
 
 def _fusable(first: ResNetUnit, wide: ResNetUnit) -> bool:
@@ -47,7 +47,7 @@ def _fusable(first: ResNetUnit, wide: ResNetUnit) -> bool:
 
 
 def _launches(
-    span: Span, first: ResNetUnit, wide: ResNetUnit, following: ResNetUnit | None, job: Job
+    span: Span, first: ResNetUnit, wide: ResNetUnit, following: ResNetUnit | None, spec: Spec
 ) -> Iterator[Launch]:
     head: Node = span[0]
     z, y = span[1].inputs[-1], span[1].output
@@ -58,7 +58,7 @@ def _launches(
     bundle_bytes = layout.CHUNK_BYTES * (bundle_slabs * 2 * SLAB_WEIGHTS + 2 * SLAB_CHUNKS)
 
     for pixels, warps in TILES:
-        tile = Tile(pixels, SLAB * middle_slabs, SLAB, warps, 1, STAGES).on(job.target)
+        tile = Tile(pixels, SLAB * middle_slabs, SLAB, warps, 1, STAGES).on(spec.target)
         wide_stages = tile.stages if tile.stages * bundle_bytes <= 56 * 1024 else 2
         thread_rows, held_slabs = pixels // warps // 8, middle_slabs + shortcut_slabs
         # For each of its rows, a thread has `next`'s sums, one slab of `wide`'s, and a chunk of the residual.
@@ -77,14 +77,14 @@ def _launches(
             SHORTCUT_SLABS=shortcut_slabs,
             NEXT_SLABS=next_slabs,
             STASHED=stash_bytes > 0,
-            SHARED_BYTES=max(tile.stages * tile.stage_bytes(), wide_stages * bundle_bytes + stash_bytes),
+            SHARED_BYTES=max(tile.shared_bytes(), wide_stages * bundle_bytes + stash_bytes),
             MiddleActivation=structs.chain(first.epilogue),
             WideActivation=structs.chain(wide.epilogue),
             NextActivation=structs.chain(following.epilogue if following else ()),
         )
         params = {
             "convolution": conv,
-            "rows": rows(y, job),
+            "rows": rows(y, spec),
             "shortcut": wide.shortcut and structs.sweep(z, wide.shortcut.window, y),
             "bundles": Packed.by(_pack, wide.conv, wide.shortcut, following and following.conv),
             "middle": {**structs.output(head.output, first.epilogue, first.conv), "pixels": None},
@@ -101,7 +101,7 @@ def _launches(
             round_trips=front.round_trips + wide_slabs,
             registers=max(registers + (0 if stash_bytes else held), front.registers),
         )
-        blocks = layout.ceil_div(job.batch_size * layout.pixels(y.shape), pixels)
+        blocks = layout.ceil_div(spec.batch_size * layout.pixels(y.shape), pixels)
         yield Launch(kernel, params, (blocks,), tile.threads, work)
 
 

@@ -1,7 +1,12 @@
 // The largest difference between two activations, and the largest magnitude in the first, so that the tuner
 // can check every candidate's whole output without copying it to the host. A NaN counts as infinitely far
-// off; an expected value that has overflowed says nothing, and is skipped.
+// off; an expected value that has overflowed says nothing, and is skipped. The gaps between a view's pixels
+// must stay unwritten.
 #include "vectors.cuh"
+
+#include "config.cuh"  // Element
+
+constexpr unsigned UNWRITTEN = 0xffffffff;
 
 struct Params {
   const Chunk* expected;
@@ -10,11 +15,20 @@ struct Params {
   int count;
 };
 
+INLINE Vector read(const Chunk* chunks, int index) {
+  if constexpr (sizeof(Element) > 1) return load<Element>(chunks, index);
+  return each([&](int i) { return float(reinterpret_cast<const unsigned char*>(chunks)[8 * index + i]); });
+}
+
 extern "C" __global__ void compare(const __grid_constant__ Params p) {
   float maxima[2] = {};
 #pragma unroll 1
   for (int index = blockIdx.x * blockDim.x + threadIdx.x; index < p.count; index += gridDim.x * blockDim.x) {
-    const Vector expected = widen(__ldg(p.expected + index)), actual = widen(__ldg(p.actual + index));
+    const Vector expected = read(p.expected, index), actual = read(p.actual, index);
+    const int first = index * (sizeof(Element) / 2);
+    if (sizeof(Element) > 1 && p.expected[first].x == UNWRITTEN && p.actual[first].x != UNWRITTEN) {
+      maxima[0] = infinity();
+    }
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       if (!isfinite(expected[i])) continue;

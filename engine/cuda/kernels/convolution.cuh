@@ -32,90 +32,130 @@ struct Convolution {
   int group_pitch;
 };
 
-// A block's TILE_M × TILE_N share of the product, divided among WARPS_M × WARPS_N warps.
-template <int TILE_M, int TILE_N, int TILE_K, int WARPS_M, int WARPS_N, int STAGES, bool GATED>
-struct ImplicitGemm {
-  static constexpr int THREADS = 32 * WARPS_M * WARPS_N;
-  static constexpr int ROWS = TILE_M / WARPS_M / 8, SLABS = TILE_N / WARPS_N / 32;
+INLINE int first_input_chunk(const Convolution& conv, int slab) {
+  return divide(slab, conv.slabs_per_group).quotient * conv.group_pitch;
+}
+
+// A block's TILE_M × TILE_N share of the product, divided among WARPS_M × WARPS_N warps, and the copies that
+// bring in its operands. Each kind of GEMM adds its SHARED_CHUNKS, and an `accumulate` that adds steps
+// [begin, end) of the tile at (first_row, first_slab) to the sums.
+template <int TILE_M, int TILE_N, int TILE_K, int WARPS_M, int WARPS_N>
+struct Tiling {
+  static constexpr int M = TILE_M, N = TILE_N, K = TILE_K, THREADS = 32 * WARPS_M * WARPS_N;
+  static constexpr int ROWS = M / WARPS_M / 8, SLABS = N / WARPS_N / 32;
+  static constexpr int PITCH = K / 8, INPUT_CHUNKS = M * PITCH, WEIGHT_CHUNKS = N * PITCH;
+  static constexpr int ALIGNMENT = sizeof(Chunk);  // of the shared memory
   using Sums = Accumulator<ROWS, SLABS>;
-
-  // A stage holds a tile of inputs, one of gates if there are any, and the weights.
-  static constexpr int PITCH = TILE_K / 8, TILE_CHUNKS = TILE_M * PITCH;
-  static constexpr int WEIGHTS = (GATED ? 2 : 1) * TILE_CHUNKS, WEIGHTS_PITCH = TILE_N / 32 * SLAB_WEIGHTS;
-  static constexpr int STAGE_CHUNKS = WEIGHTS + TILE_K / 16 * WEIGHTS_PITCH;
-
-  static constexpr int SHARED_CHUNKS = STAGES * STAGE_CHUNKS;
-
-  // A thread copies the same column of COPIES rows in every step.
-  static constexpr int COPY_SPACING = THREADS / PITCH, COPIES = TILE_M / COPY_SPACING;
-  static_assert(COPY_SPACING % 8 == 0 && COPIES * COPY_SPACING == TILE_M);
 
   // Where this warp's sums lie in the block's tile.
   static INLINE int warp_row() { return warp() / WARPS_N * 8 * ROWS; }
   static INLINE int warp_slab() { return warp() % WARPS_N * SLABS; }
 
-  // Adds steps [begin, end) of the tile at (first_row, first_slab) to `sums`.
-  static INLINE void accumulate(Sums& sums, Chunk* shared, const Convolution& conv, const Rows& rows,
-                                int first_row, int first_slab, int begin, int end) {
-    const Sweep& in = conv.input;
-    const int copy_row = threadIdx.x / PITCH, copy_chunk = threadIdx.x % PITCH;
-    const int first_chunk = divide(first_slab, conv.slabs_per_group).quotient * conv.group_pitch + copy_chunk;
+  // The windows of the tile's pixels. A thread copies the same column of COPIES of them in every step.
+  struct Windows {
+    static constexpr int SPACING = THREADS / PITCH, COPIES = M / SPACING;
+    static_assert(SPACING % 8 == 0 && COPIES * SPACING == M);
+    const Convolution& conv;
+    int first_chunk, top[COPIES], left[COPIES], origin[COPIES], gate[COPIES];
 
-    int top[COPIES], left[COPIES], origin[COPIES], gate[COPIES];  // of each row's window
+    INLINE Windows(const Convolution& conv, const Rows& rows, int first_row, int first_slab)
+        : conv(conv), first_chunk(first_input_chunk(conv, first_slab) + threadIdx.x % PITCH) {
+      const Sweep& in = conv.input;
 #pragma unroll
-    for (int i = 0; i < COPIES; ++i) {
-      const int row = first_row + i * COPY_SPACING + copy_row;
-      const auto [image, y, x] = locate(min(row, rows.count - 1), rows);
-      top[i] = y * in.stride_y - in.pad_top;
-      left[i] = x * in.stride_x - in.pad_left;
-      origin[i] = ((image * in.height + top[i]) * in.width + left[i]) * in.pitch;
-      gate[i] = image * in.pitch;
-      if (row >= rows.count) top[i] = in.height;  // below the image, for every tap
+      for (int i = 0; i < COPIES; ++i) {
+        const int row = first_row + i * SPACING + threadIdx.x / PITCH;
+        const auto [image, y, x] = locate(min(row, rows.count - 1), rows);
+        top[i] = y * in.stride_y - in.pad_top;
+        left[i] = x * in.stride_x - in.pad_left;
+        origin[i] = ((image * in.height + top[i]) * in.width + left[i]) * in.spacing;
+        gate[i] = image * in.pitch;
+        if (row >= rows.count) top[i] = in.height;  // below the image, for every tap
+      }
     }
 
-    const auto load = [&](int step, Chunk* stage, bool needed) {
+    // Fills a tile with a step's inputs, and if GATED the next tile with their gates.
+    template <bool GATED, class Copy>
+    INLINE void load(int step, Tile<PITCH> tile, bool needed, Copy copy) const {
+      const Sweep& in = conv.input;
       const auto [tap, part] = divide(step, conv.steps_per_tap);
       const auto [tap_y, tap_x] = divide(tap, conv.filter_width);
       const int down = tap_y * in.dilation_y, across = tap_x * in.dilation_x;
       const int chunk = first_chunk + part * PITCH;
-      const int offset = (down * in.width + across) * in.pitch + chunk;
+      const int offset = (down * in.width + across) * in.spacing + chunk;
 #pragma unroll
       for (int i = 0; i < COPIES; ++i) {
         const bool valid = needed & (chunk < in.pitch) & within(top[i] + down, in.height) &
                            within(left[i] + across, in.width);
-        Chunk* to = Tile<PITCH>{stage}.from_row(i * COPY_SPACING).at(copy_row, copy_chunk);
-        copy_async(to, in.pixels + (origin[i] + offset), valid);
-        if constexpr (GATED) copy_async(to + TILE_CHUNKS, conv.gate + (gate[i] + chunk), valid);
+        Chunk* to = tile.from_row(i * SPACING).at(threadIdx.x / PITCH, threadIdx.x % PITCH);
+        copy(to, in.pixels + (origin[i] + offset), valid);
+        if constexpr (GATED) copy(to + INPUT_CHUNKS, conv.gate + (gate[i] + chunk), valid);
       }
-      const int pitch = conv.slabs * SLAB_WEIGHTS;
-      spread<TILE_K / 16 * WEIGHTS_PITCH, THREADS>([&](unsigned i) {
-        const int k = step * (TILE_K / 16) + i / WEIGHTS_PITCH;
-        const int column = first_slab * SLAB_WEIGHTS + i % WEIGHTS_PITCH;
-        copy_async(stage + WEIGHTS + i, conv.weights + (k * pitch + column), needed & (column < pitch));
-      });
-    };
+    }
+  };
 
+  // A step's weights, which lie in RUNS runs of all the slabs: for mma, one for each 16 input channels.
+  template <int RUNS = K / 16, class Copy>
+  static INLINE void load_weights(const Convolution& conv, int first_slab, int step, Chunk* to, bool needed,
+                                  Copy copy) {
+    constexpr int RUN = WEIGHT_CHUNKS / RUNS, SLAB = RUN / (N / 32);
+    const int pitch = conv.slabs * SLAB;
+    spread<WEIGHT_CHUNKS, THREADS>([&](unsigned i) {
+      const int run = step * RUNS + i / RUN, column = first_slab * SLAB + i % RUN;
+      copy(to + i, conv.weights + (run * pitch + column), needed & (column < pitch));
+    });
+  }
+
+  // Adds a step with mma. fragment(m, k) is this warp's pixels 16m onwards, at channels 16k onwards.
+  template <class Fragments, class Refill>
+  static INLINE void multiply(Sums& sums, Fragments fragment, const Chunk* weights, Refill refill) {
+#pragma unroll
+    for (int k = 0; k < K / 16; ++k) {
+      sums.multiply([&](int m) { return fragment(m, k); },
+                    weights + (k * N / 32 + warp_slab()) * SLAB_WEIGHTS);
+      // Here, and with no branch, its address arithmetic overlaps with the mma instead of holding them up.
+      if (k == 0) refill();
+    }
+  }
+};
+
+struct AsyncCopy {
+  INLINE void operator()(Chunk* to, const Chunk* from, bool valid) const { copy_async(to, from, valid); }
+};
+
+// Any convolution, with mma. A stage holds a tile of inputs, one of gates if GATED, and the weights.
+template <class T, int STAGES, bool GATED = false, bool STAGED = false>
+struct ImplicitGemm : T {
+  static constexpr int WEIGHTS = (GATED ? 2 : 1) * T::INPUT_CHUNKS, STAGE_CHUNKS = WEIGHTS + T::WEIGHT_CHUNKS;
+  static constexpr int SHARED_CHUNKS = STAGES * STAGE_CHUNKS;
+
+  static INLINE void accumulate(typename T::Sums& sums, Chunk* shared, const Convolution& conv,
+                                const Rows& rows, int first_row, int first_slab, int begin, int end) {
+    const typename T::Windows windows(conv, rows, first_row, first_slab);
+    const auto load = [&]<class Copy = AsyncCopy>(int step, Chunk* stage, bool needed, Copy copy = {}) {
+      windows.template load<GATED>(step, {stage}, needed, copy);
+      T::load_weights(conv, first_slab, step, stage + WEIGHTS, needed, copy);
+    };
     const auto compute = [&](int, Chunk* stage, auto refill) {
-      const auto inputs = Tile<PITCH>{stage}.from_row(warp_row());
+      const auto inputs = Tile<T::PITCH>{stage}.from_row(T::warp_row());
+      const auto fragment = [&](int m, int k) {
+        Fragment a = inputs.fragment(m, k);
+        if constexpr (GATED) {
+          const Fragment scale = inputs.from_row(T::M).fragment(m, k);
 #pragma unroll
-      for (int k = 0; k < TILE_K / 16; ++k) {
-        const auto fragment = [&](int m) {
-          Fragment a = inputs.fragment(m, k);
-          if constexpr (GATED) {
-            const Fragment scale = inputs.from_row(TILE_M).fragment(m, k);
-#pragma unroll
-            for (int i = 0; i < 4; ++i) {
-              a.words[i] = as_word(__hmul2(as_halves(a.words[i]), as_halves(scale.words[i])));
-            }
+          for (int i = 0; i < 4; ++i) {
+            a.words[i] = as_word(mark_overflow(__hmul2(as_halves(a.words[i]), as_halves(scale.words[i]))));
           }
-          return a;
-        };
-        sums.multiply(fragment, stage + WEIGHTS + k * WEIGHTS_PITCH + warp_slab() * SLAB_WEIGHTS);
-        // Here, and with no branch, its address arithmetic overlaps with the mma instead of holding them up.
-        if (k == 0) refill();
-      }
+        }
+        return a;
+      };
+      T::multiply(sums, fragment, stage + WEIGHTS, refill);
     };
 
-    pipeline<STAGES, STAGE_CHUNKS>(shared, begin, end, load, compute);
+    if constexpr (STAGED) {
+      static_assert(STAGES == 2);
+      staged_pipeline<ceil_div(STAGE_CHUNKS, T::THREADS), STAGE_CHUNKS>(shared, begin, end, load, compute);
+    } else {
+      pipeline<STAGES, STAGE_CHUNKS>(shared, begin, end, load, compute);
+    }
   }
 };

@@ -1,16 +1,22 @@
 """The host's side of convolution.cuh: a tile's sizes and costs, and a convolution's steps and weights."""
 
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import numpy as np
 
 from convserve.engine.cuda import layout
 from convserve.engine.cuda.kernels import packing, structs
 from convserve.engine.cuda.kernels.packing import SLAB
-from convserve.engine.cuda.launch import Fields, Job, Packed, Region, Work
+from convserve.engine.cuda.launch import Fields, Packed, Region, Spec, Work
 from convserve.engine.cuda.targets import Target
 from convserve.engine.graph import Value
 from convserve.engine.ops import Conv
+
+PATCH_REACH = 64
+"""The pixels that a patch holds before its tile, and after it. A 3×3 needs a line and one."""
+WGMMA_GAIN = 1.6
+"""Of its peak rate over mma.sync's on an H100 (arXiv 2501.12084)."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +29,8 @@ class Tile:
     warps_m: int
     warps_n: int
     stages: int
+    method: Literal["mma", "staged", "patch", "wgmma"] = "mma"
+    """ImplicitGemm, the same with its copies staged in registers, PatchGemm, or WarpgroupGemm."""
 
     @property
     def threads(self) -> int:
@@ -33,18 +41,23 @@ class Tile:
         return self.m * self.n // self.threads
 
     def on(self, target: Target) -> "Tile":
-        """Turing's copies are synchronous, so more than two stages would only take up shared memory."""
+        """This tile adapted to a GPU. Turing's copies are synchronous, so it gains nothing from over two stages."""
         return self if target.sm >= 80 else replace(self, stages=2)
 
-    def stage_bytes(self, gated: bool = False) -> int:
-        return 2 * self.k * (self.m * (1 + gated) + self.n)
+    def shared_bytes(self, gated: bool = False) -> int:
+        if self.method == "patch":
+            patch_rows = self.m + 2 * PATCH_REACH
+            return 2 * self.k * (self.stages * self.n + 2 * patch_rows) + 8 * layout.CHUNK_BYTES
+        return 2 * self.k * self.stages * (self.m * (1 + gated) + self.n)
 
     def work(self, steps: float, gated: bool = False) -> Work:
-        copied = self.stage_bytes(gated)
-        read = 2 * self.k * (self.m * (1 + gated) * self.warps_n + self.n * self.warps_m)
+        inputs, wgmma = self.m * (1 + gated), self.method == "wgmma"
+        copied = 2 * self.k * (((self.m + PATCH_REACH) / 9 if self.method == "patch" else inputs) + self.n)
+        read = 2 * self.k * (inputs * self.warps_n + self.n * self.warps_m / (4 if wgmma else 1))
         return Work(
-            macs=steps * self.m * self.n * self.k,
-            instructions=steps * (6 * copied + read) / layout.CHUNK_BYTES + 5 * self.m * self.n,
+            macs=steps * self.m * self.n * self.k / (WGMMA_GAIN if wgmma else 1),
+            instructions=steps * (6 * copied + (0 if wgmma else read)) / layout.CHUNK_BYTES
+            + 5 * self.m * self.n,
             shared_traffic=steps * (copied + read),
             l2_traffic=steps * copied + 2 * self.m * self.n,
             round_trips=2 + steps / (self.stages - 1),
@@ -52,17 +65,17 @@ class Tile:
         )
 
 
-def rows(output: Value, job: Job) -> Fields:
+def rows(output: Value, spec: Spec) -> Fields:
     pixels = layout.pixels(output.shape)
     return {
-        "count": job.batch_size * pixels,
+        "count": spec.batch_size * pixels,
         "per_image": structs.divisor(pixels),
         "per_line": structs.divisor(layout.as_image(output.shape)[3]),
     }
 
 
 def convolution(conv: Conv, x: Value, output: Value, tile: Tile, gate: Value | None = None) -> Fields | None:
-    """None if the tile's steps do not divide a tap's channels."""
+    """The kernel's `Convolution` struct, or None if the tile's steps do not divide a tap's channels."""
     merged = _groups_to_merge(conv, tile)
     inputs, outputs = merged * conv.weight.shape[1], merged * len(conv.weight) // conv.groups
     steps_per_tap, left_over = divmod(layout.round_up(inputs, SLAB), tile.k)
@@ -71,7 +84,7 @@ def convolution(conv: Conv, x: Value, output: Value, tile: Tile, gate: Value | N
     return {
         "input": structs.sweep(x, conv.window, output),
         "gate": gate and Region.whole(gate),
-        "weights": Packed.by(_pack, conv, merged),
+        "weights": Packed.by(_pack, conv, merged, tile.method == "wgmma"),
         "slabs": packing.slabs(len(conv.weight)),
         "steps": conv.window.taps * steps_per_tap,
         "steps_per_tap": structs.divisor(steps_per_tap),
@@ -90,11 +103,11 @@ def _groups_to_merge(conv: Conv, tile: Tile) -> int:
     return conv.groups
 
 
-def _pack(conv: Conv, merged: int) -> packing.Halves:
+def _pack(conv: Conv, merged: int, wgmma: bool) -> packing.Halves:
     out_channels, inputs = conv.weight.shape[:2]
     taps = packing.halves(conv.weight).reshape(out_channels, inputs, -1).swapaxes(1, 2)
     matrix = np.zeros((out_channels, conv.window.taps, layout.round_up(merged * inputs, SLAB)), np.float16)
     place = np.arange(out_channels) // (out_channels // conv.groups) % merged
     for group in range(merged):
         matrix[place == group, :, group * inputs : (group + 1) * inputs] = taps[place == group]
-    return packing.fragments(matrix.reshape(out_channels, -1))
+    return (packing.swizzled_rows if wgmma else packing.fragments)(matrix.reshape(out_channels, -1))

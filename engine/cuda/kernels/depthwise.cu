@@ -3,7 +3,7 @@
 //
 // A thread owns one chunk of a strip of LINES vertically adjacent pixels. Threads run along the channels and
 // then across the image, so a warp's accesses are contiguous and its neighbouring columns come from L1. The
-// grid is (groups of strips, groups of `lanes` chunks, images).
+// grid is (groups of strips, groups of `p.chunks` chunks, images).
 #include "epilogue.cuh"
 #include "stencil.cuh"
 
@@ -16,7 +16,7 @@ struct Params {
   const Chunk* weights;  // [tap][chunk]
   Output output;
   int out_height;
-  Divisor out_width, lanes;
+  Divisor out_width, chunks;
   int strips_per_block;
   __half* means;        // [image][channel]
   float* partial_sums;  // [image][block][channel]
@@ -41,13 +41,13 @@ INLINE void store_means(const Vector& total, const Params& p) {
   totals[threadIdx.x] = total;
   __syncthreads();
 
-  const int channels = 8 * p.output.pitch, first = 8 * blockIdx.y * p.lanes.value;
-  const int count = min(8 * p.lanes.value, channels - first);
+  const int channels = 8 * p.output.pitch, first = 8 * blockIdx.y * p.chunks.value;
+  const int count = min(8 * p.chunks.value, channels - first);
   float* partial_sums = p.partial_sums + blockIdx.z * gridDim.x * channels + first;
   for (int c = threadIdx.x; c < count; c += blockDim.x) {
     float sum = 0.0f;
     for (int strip = 0; strip < p.strips_per_block; ++strip)
-      sum += totals[strip * p.lanes.value + c / 8][c % 8];
+      sum += totals[strip * p.chunks.value + c / 8][c % 8];
     partial_sums[blockIdx.x * channels + c] = sum;
   }
   if (!last_to_arrive(p.arrivals + blockIdx.z * gridDim.y + blockIdx.y, gridDim.x)) return;
@@ -62,9 +62,9 @@ INLINE void store_means(const Vector& total, const Params& p) {
 extern "C" __global__ void __launch_bounds__(MAX_THREADS) depthwise(const __grid_constant__ Params p) {
   const Sweep& in = p.input;
   const Output& out = p.output;
-  const auto [strip, lane] = divide(threadIdx.x, p.lanes);
+  const auto [strip, slot] = divide(threadIdx.x, p.chunks);
   const auto [band, x] = divide(blockIdx.x * p.strips_per_block + strip, p.out_width);
-  const int image = blockIdx.z, chunk = blockIdx.y * p.lanes.value + lane, first_y = band * LINES;
+  const int image = blockIdx.z, chunk = blockIdx.y * p.chunks.value + slot, first_y = band * LINES;
 
   Vector total = {};
   if (first_y < p.out_height && chunk < out.pitch) {
@@ -72,7 +72,7 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS) depthwise(const __grid
 #pragma unroll
     for (int line = 0; line < LINES; ++line) sums[line] = load_floats(out.bias, chunk);
 
-    const int top = first_y * STRIDE_Y - in.pad_top, line_pitch = in.width * in.pitch;
+    const int top = first_y * STRIDE_Y - in.pad_top, line_pitch = in.width * in.spacing;
     const int origin = (image * in.height + top) * line_pitch + chunk / MULTIPLIER;
     // Unrolled, a wide filter's loads would all be hoisted, and crowd the registers.
     constexpr int UNROLL = FILTER_WIDTH <= 3 ? FILTER_WIDTH : 1;
@@ -82,7 +82,7 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS) depthwise(const __grid
       const auto input = [&](int y) {
         const bool valid = within(in_x, in.width) & within(top + y, in.height);
         return repeat_channels(
-            valid ? __ldg(in.pixels + (origin + y * line_pitch + in_x * in.pitch)) : Chunk{}, chunk);
+            valid ? __ldg(in.pixels + (origin + y * line_pitch + in_x * in.spacing)) : Chunk{}, chunk);
       };
       const auto weight = [&](int tap_y) {
         return __ldg(p.weights + ((tap_y * FILTER_WIDTH + tap_x) * out.pitch + chunk));
@@ -94,7 +94,7 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS) depthwise(const __grid
     for (int line = 0; line < LINES; ++line) {
       if (first_y + line >= p.out_height) break;
       const Chunk y = Activation::finish(sums[line], out.epilogue, chunk);
-      out.pixels[((image * p.out_height + first_y + line) * p.out_width.value + x) * out.pitch + chunk] = y;
+      out.pixels[((image * p.out_height + first_y + line) * p.out_width.value + x) * out.spacing + chunk] = y;
       total = total + widen(y);
     }
   }

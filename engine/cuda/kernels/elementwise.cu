@@ -4,7 +4,8 @@
 
 enum class Operator { First, Add, Sub, Mul, Div, Max, Min, Pow, PReLU };
 
-#include "config.cuh"  // OPERATOR, A_IS_CONSTANT, B_IS_CONSTANT, Activation
+// OPERATOR, A_IS_CONSTANT, B_IS_CONSTANT, Activation, and the types Left, Right, Residual and Element
+#include "config.cuh"
 
 // A pitch of zero broadcasts. Constants are fp32.
 struct Operand {
@@ -13,16 +14,17 @@ struct Operand {
 };
 
 struct Params {
-  Operand a, b;
-  Output output;
-  int count, channels;
+  Operand a, b, residual;
+  Chunk* output;
+  Epilogue epilogue;
+  int count, channels, spacing;
   Divisor pitch, pixels;
 };
 
-template <bool CONSTANT>
+template <class Element, bool CONSTANT = false>
 INLINE Vector read(const Operand& operand, int image, int pixel, int chunk) {
   const int index = image * operand.image_pitch + pixel * operand.pixel_pitch + chunk;
-  return CONSTANT ? load_floats(operand.data, index) : widen(__ldg(operand.data + index));
+  return CONSTANT ? load_floats(operand.data, index) : load<Element>(operand.data, index);
 }
 
 INLINE float operate(float a, float b) {
@@ -43,13 +45,13 @@ extern "C" __global__ void elementwise(const __grid_constant__ Params p) {
   const auto [row, chunk] = divide(index, p.pitch);
   const auto [image, pixel] = divide(row, p.pixels);
 
-  Vector x = read<A_IS_CONSTANT>(p.a, image, pixel, chunk);
+  Vector x = read<Left, A_IS_CONSTANT>(p.a, image, pixel, chunk);
   if constexpr (OPERATOR != Operator::First) {
-    const Vector b = read<B_IS_CONSTANT>(p.b, image, pixel, chunk);
+    const Vector b = read<Right, B_IS_CONSTANT>(p.b, image, pixel, chunk);
     x = each([&](int i) { return operate(x[i], b[i]); });
   }
-  if (p.output.residual) x = x + widen(__ldg(p.output.residual + index));
-  x = Activation::apply(x, p.output.epilogue, chunk);
+  if (p.residual.data) x = x + read<Residual>(p.residual, image, pixel, chunk);
   // Padding channels must stay finite, whatever a division or a logarithm made of them.
-  p.output.pixels[index] = narrow(each([&](int i) { return 8 * chunk + i < p.channels ? x[i] : 0.0f; }));
+  store<Element>(p.output, row * p.spacing + chunk, Activation::apply(x, p.epilogue, chunk),
+                 p.channels - 8 * chunk);
 }

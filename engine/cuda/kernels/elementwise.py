@@ -6,17 +6,18 @@ import numpy as np
 
 from convserve.engine.cuda import layout
 from convserve.engine.cuda.kernels import structs
-from convserve.engine.cuda.launch import Fields, Job, Launch, Packed, Region, Span
+from convserve.engine.cuda.launch import Fields, Launch, Packed, Region, Span, Spec
 from convserve.engine.cuda.ops import Elementwise
 from convserve.engine.cuda.source import Kernel
 from convserve.engine.graph import Node, Value
 from convserve.engine.ops import Arithmetic, Array, Shape
 
 
-def launches(span: Span, job: Job) -> Iterator[Launch]:
+def launches(span: Span, spec: Spec) -> Iterator[Launch]:
     match span:
         case (Node(Elementwise(arithmetic, residual, epilogue), inputs, y),):
-            operands = [_activation(value) for value in (inputs[:-1] if residual else inputs)]
+            values = inputs[:-1] if residual else inputs
+            operands = [_activation(value) for value in values]
             constant_at = None
             if arithmetic and arithmetic.constant is not None:
                 constant_at = 0 if arithmetic.constant_first else 1
@@ -27,12 +28,19 @@ def launches(span: Span, job: Job) -> Iterator[Launch]:
                 A_IS_CONSTANT=constant_at == 0,
                 B_IS_CONSTANT=constant_at == 1,
                 Activation=structs.chain(epilogue),
+                Left=layout.element(values[0]),
+                Right=layout.element(values[-1]),
+                Residual=layout.element(inputs[-1]),
+                Element=layout.element(y),
             )
-            count = structs.chunk_count(y, job)
+            count = structs.chunk_count(y, spec)
             params = {
                 "a": operands[0],
                 "b": operands[1] if arithmetic else None,
-                "output": structs.output(y, epilogue, residual=inputs[-1] if residual else None),
+                "residual": _activation(inputs[-1]) if residual else None,
+                "output": Region.whole(y),
+                "epilogue": structs.constants(epilogue),
+                "spacing": layout.spacing(y),
                 "count": count,
                 "channels": layout.channels(y.shape),
                 "pitch": structs.divisor(layout.pitch(y.shape)),
@@ -42,11 +50,11 @@ def launches(span: Span, job: Job) -> Iterator[Launch]:
 
 
 def _activation(value: Value) -> Fields:
-    pixels, pitch = layout.pixels(value.shape), layout.pitch(value.shape)
+    pixels, spacing = layout.pixels(value.shape), layout.spacing(value)
     return {
         "data": Region.whole(value),
-        "image_pitch": pixels * pitch,
-        "pixel_pitch": pitch if pixels > 1 else 0,
+        "image_pitch": pixels * spacing,
+        "pixel_pitch": spacing if pixels > 1 else 0,
     }
 
 

@@ -5,8 +5,10 @@
 
 enum class Function {
   Affine,
+  Residual,  // adds the residual here, rather than before the first step
   ReLU,
   Clip,
+  WideClip,  // with a bound beyond fp16
   LeakyReLU,
   ELU,
   Sigmoid,
@@ -23,6 +25,8 @@ enum class Function {
   Log,
   Sqrt,
   Abs,
+  Sin,
+  Cos,
 };
 
 struct Constants {
@@ -41,7 +45,7 @@ INLINE float softplus(float x) { return maximum(x, 0.0f) + log1pf(__expf(-fabsf(
 template <Function F>
 INLINE float evaluate(float x, float alpha, float beta) {
   if constexpr (F == Function::ReLU) return maximum(x, 0.0f);
-  if constexpr (F == Function::Clip) return clip(x, alpha, beta);
+  if constexpr (F == Function::Clip || F == Function::WideClip) return clip(x, alpha, beta);
   if constexpr (F == Function::LeakyReLU) return x < 0.0f ? alpha * x : x;
   if constexpr (F == Function::ELU) return x < 0.0f ? alpha * expm1f(x) : x;
   if constexpr (F == Function::Sigmoid) return sigmoid(x);
@@ -59,6 +63,9 @@ INLINE float evaluate(float x, float alpha, float beta) {
   if constexpr (F == Function::Log) return logf(x);
   if constexpr (F == Function::Sqrt) return sqrtf(x);
   if constexpr (F == Function::Abs) return fabsf(x);
+  // The hardware's own, which lose accuracy in proportion to the angle once it is past a turn.
+  if constexpr (F == Function::Sin) return __sinf(x);
+  if constexpr (F == Function::Cos) return __cosf(x);
 }
 
 template <Function... FUNCTIONS>
@@ -67,27 +74,39 @@ struct Chain {
   static constexpr bool IS_JUST = sizeof...(FUNCTIONS) == 1 && ((FUNCTIONS == F) && ...);
 
   // `chunk` says which of the pixel's channels `x` holds.
-  static INLINE Vector apply(Vector x, const Epilogue& epilogue, int chunk) {
+  static INLINE Vector apply(Vector x, const Epilogue& epilogue, int chunk, Chunk residual = {}) {
     [[maybe_unused]] int index = 0;
-    ((x = step<FUNCTIONS>(x, epilogue.steps[index++], chunk)), ...);
+    ((x = step<FUNCTIONS>(x, epilogue.steps[index++], chunk, residual)), ...);
     return x;
   }
 
-  // The same, rounded to fp16.
+  // The same, rounded to fp16. Only the result can overflow: a huge sum that is clipped does not.
   static INLINE Chunk finish(const Vector& x, const Epilogue& epilogue, int chunk) {
     // Rounding keeps the order of values, so clipping afterwards gives the same, two channels at a time.
     if constexpr (IS_JUST<Function::ReLU>) {
-      return maximum(narrow(x), Chunk{});
+      return mark_overflow(maximum(rounded(x), Chunk{}));
     } else if constexpr (IS_JUST<Function::Clip>) {
-      return minimum(maximum(narrow(x), repeated(epilogue.steps[0].alpha)), repeated(epilogue.steps[0].beta));
+      return minimum(maximum(rounded(x), repeated(epilogue.steps[0].alpha)),
+                     repeated(epilogue.steps[0].beta));
     } else {
-      return narrow(apply(x, epilogue, chunk));
+      return mark_overflow(rounded(apply(x, epilogue, chunk)));
+    }
+  }
+
+  // The same, for a sum that has a residual to be added.
+  static INLINE Chunk finish(const Vector& x, Chunk residual, const Epilogue& epilogue, int chunk) {
+    if constexpr (((FUNCTIONS == Function::Residual) || ...)) {
+      return mark_overflow(rounded(apply(x, epilogue, chunk, residual)));
+    } else {
+      return finish(x + widen(residual), epilogue, chunk);
     }
   }
 
   template <Function F>
-  static INLINE Vector step(const Vector& x, const Constants& constants, int chunk) {
-    if constexpr (F == Function::Affine) {
+  static INLINE Vector step(const Vector& x, const Constants& constants, int chunk, Chunk residual) {
+    if constexpr (F == Function::Residual) {
+      return x + widen(residual);
+    } else if constexpr (F == Function::Affine) {
       const Vector scale = load_floats(constants.affine, 2 * chunk);
       const Vector shift = load_floats(constants.affine, 2 * chunk + 1);
       return each([&](int i) { return x[i] * scale[i] + shift[i]; });
@@ -102,6 +121,6 @@ struct Output {
   Chunk* pixels;
   const Chunk* residual;  // or null
   const Chunk* bias;      // fp32
-  int pitch;
+  int pitch, spacing, residual_spacing;
   Epilogue epilogue;
 };

@@ -1,35 +1,83 @@
-// Every op that only moves values: reshape, transpose, concat, slice, pad, nearest resize. The host works
-// out, once, where each element of an image comes from. A thread owns one element of the output, which is a
-// whole chunk where the channels move in eights, and otherwise a single channel.
+// Every move that a view cannot make: reshape, transpose, concat, slice, pad, nearest resize. A thread owns
+// one element of the output, which is a WHOLE chunk where the channels move in eights, and otherwise a single
+// channel. It works out where that comes from, as indexing.py describes. The grid is (elements, images).
 #include "vectors.cuh"
 
-#include "config.cuh"  // Element
+#include "config.cuh"  // WHOLE, Element
 
-constexpr int SOURCE_SHIFT = 28;
+// The axes of each index map, innermost first. The last of a map adds its offset.
+struct Axis {
+  const int* lines;  // or null
+  Divisor size;
+  int stride, margin, inside, ends_map, offset;
+};
 
+// One of the inputs, which are joined along an axis. It has `length` of each run of indices, from `first` on.
 struct Source {
-  const void* data;
-  int image_pitch;
+  const Chunk* data;
+  Divisor pixels;
+  int spacing, is_float, first, length;
 };
 
 struct Params {
+  Axis axes[24];
   Source sources[8];
-  const int* origins;  // source << SOURCE_SHIFT | index in its image, or negative for `fill`
-  void* output;
-  int count;  // in an image
+  int axis_count, source_count;
+  Divisor run;
+  Chunk* output;
+  int pixels, channels, spacing;
+  Divisor per_pixel;  // threads
   float fill;
 };
 
-extern "C" __global__ void gather(const __grid_constant__ Params p) {
-  const int index = blockIdx.x * blockDim.x + threadIdx.x;
-  const size_t image = blockIdx.y;
-  if (index >= p.count) return;
-
-  Element element = bits_as<Element>(repeated(p.fill));
-  if (const int origin = __ldg(p.origins + index); origin >= 0) {
-    const Source& source = p.sources[origin >> SOURCE_SHIFT];
-    const Element* elements = static_cast<const Element*>(source.data) + image * source.image_pitch;
-    element = __ldg(elements + (origin & ((1 << SOURCE_SHIFT) - 1)));
+// The index in the joined inputs that an index in the output reads, or -1 for the fill.
+INLINE int origin(int index, const Params& p) {
+  int sum = 0;
+#pragma unroll 1
+  for (int i = 0; i < p.axis_count; ++i) {
+    const Axis& axis = p.axes[i];
+    const auto [rest, position] = divide(index, axis.size);
+    const int line = axis.lines ? __ldg(axis.lines + position) : position;
+    if (!within(line - axis.margin, axis.inside)) return -1;
+    sum += line * axis.stride;
+    index = rest;
+    if (axis.ends_map) index = sum + axis.offset, sum = 0;
   }
-  static_cast<Element*>(p.output)[image * p.count + index] = element;
+  return index;
+}
+
+// The chunk that starts at an index in the joined inputs, or unless WHOLE that one value in every channel.
+INLINE Vector read(int image, int index, const Params& p) {
+  const auto [runs, within_run] = divide(index, p.run);
+  int which = 0;
+  while (which + 1 < p.source_count && within_run >= p.sources[which + 1].first) ++which;
+  const Source& source = p.sources[which];
+  const auto [channel, pixel] = divide(runs * source.length + within_run - source.first, source.pixels);
+  const int chunk = (image * source.pixels.value + pixel) * source.spacing + channel / 8;
+  if constexpr (WHOLE)
+    return source.is_float ? load<float>(source.data, chunk) : load<__half>(source.data, chunk);
+  const int at = 8 * chunk + channel % 8;
+  const float value = source.is_float ? __ldg(reinterpret_cast<const float*>(source.data) + at)
+                                      : __half2float(reinterpret_cast<const __half*>(source.data)[at]);
+  return each([&](int) { return value; });
+}
+
+extern "C" __global__ void gather(const __grid_constant__ Params p) {
+  const auto [pixel, slot] = divide(blockIdx.x * blockDim.x + threadIdx.x, p.per_pixel);
+  if (pixel >= p.pixels) return;
+  const int image = blockIdx.y, channel = WHOLE ? 8 * slot : slot;
+
+  Vector x = {};
+  if (channel < p.channels) {
+    const int index = origin(channel * p.pixels + pixel, p);
+    x = index < 0 ? each([&](int) { return p.fill; }) : read(image, index, p);
+  }
+  const int first = (image * p.pixels + pixel) * p.spacing;
+  if constexpr (WHOLE) {
+    store<Element>(p.output, first + slot, x, p.channels - channel);
+  } else if constexpr (sizeof(Element) == 2) {
+    reinterpret_cast<unsigned short*>(p.output)[8 * first + channel] = narrow(x).x;
+  } else {
+    reinterpret_cast<float*>(p.output)[8 * first + channel] = x[0];
+  }
 }

@@ -4,12 +4,12 @@
 // chunks, images).
 #include "vectors.cuh"
 
-#include "config.cuh"  // MAX, LANES, SLICES
+#include "config.cuh"  // MAX, LANES, SLICES, Input
 
 struct Params {
   const Chunk* input;
-  __half* output;
-  int pixels, pitch;
+  unsigned short* output;
+  int pixels, pitch, spacing;
 };
 
 INLINE float combine(float a, float b) { return MAX ? maximum(a, b) : a + b; }
@@ -24,7 +24,7 @@ extern "C" __global__ void __launch_bounds__(LANES* SLICES) global_pool(const __
   if (chunk < p.pitch) {
 #pragma unroll 4
     for (int pixel = slice; pixel < p.pixels; pixel += SLICES) {
-      const Vector x = widen(__ldg(p.input + (image * p.pixels + pixel) * p.pitch + chunk));
+      const Vector x = load<Input>(p.input, (image * p.pixels + pixel) * p.spacing + chunk);
       own = each([&](int i) { return combine(own[i], x[i]); });
     }
   }
@@ -36,5 +36,5 @@ extern "C" __global__ void __launch_bounds__(LANES* SLICES) global_pool(const __
   float result = partial[0][c / 8][c % 8];
 #pragma unroll
   for (int other = 1; other < SLICES; ++other) result = combine(result, partial[other][c / 8][c % 8]);
-  p.output[size_t(image) * 8 * p.pitch + channel] = __float2half(MAX ? result : __fdividef(result, p.pixels));
+  p.output[size_t(image) * 8 * p.pitch + channel] = narrow({MAX ? result : __fdividef(result, p.pixels)}).x;
 }

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from convserve.engine.cuda import layout
-from convserve.engine.cuda.launch import Job, Launch, Region, Span, Work
+from convserve.engine.cuda.launch import Launch, Region, Span, Spec, Work
 from convserve.engine.cuda.source import Kernel
 from convserve.engine.graph import Node
 from convserve.engine.ops import Reduce
@@ -12,17 +12,26 @@ BLOCKS = ((16, 8), (4, 64))
 """A block's chunks and slices of pixels: for the small, deep map of a head, and for a large, shallow one."""
 
 
-def launches(span: Span, job: Job) -> Iterator[Launch]:
+def launches(span: Span, spec: Spec) -> Iterator[Launch]:
     match span:
         case (Node(Reduce(kind), (x,), y),):
             pixels, pitch = layout.pixels(x.shape), layout.pitch(x.shape)
-            params = {"input": Region.whole(x), "output": Region.whole(y), "pixels": pixels, "pitch": pitch}
-            for lanes, slices in BLOCKS:
-                kernel = Kernel.of("global_pool", MAX=kind == "Max", LANES=lanes, SLICES=slices)
+            params = {
+                "input": Region.whole(x),
+                "output": Region.whole(y),
+                "pixels": pixels,
+                "pitch": pitch,
+                "spacing": layout.spacing(x),
+            }
+            for chunks, slices in BLOCKS:
+                # LANES counts chunks. It keeps its name because plans report it, as `config.lanes`.
+                kernel = Kernel.of(
+                    "global_pool", MAX=kind == "Max", LANES=chunks, SLICES=slices, Input=layout.element(x)
+                )
                 work = Work(
-                    instructions=lanes * (20 * pixels + 50 * slices),
-                    l2_traffic=lanes * pixels * layout.CHUNK_BYTES,
+                    instructions=chunks * (20 * pixels + 50 * slices),
+                    l2_traffic=chunks * pixels * layout.CHUNK_BYTES,
                     round_trips=1 + pixels / slices / 4,
                 )
-                grid = layout.ceil_div(pitch, lanes), job.batch_size
-                yield Launch(kernel, params, grid, lanes * slices, work=work)
+                grid = layout.ceil_div(pitch, chunks), spec.batch_size
+                yield Launch(kernel, params, grid, chunks * slices, work=work)

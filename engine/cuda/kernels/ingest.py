@@ -4,21 +4,23 @@ from collections.abc import Iterator
 
 from convserve.engine.cuda import layout
 from convserve.engine.cuda.kernels import structs
-from convserve.engine.cuda.launch import Job, Launch, Region, Span
+from convserve.engine.cuda.launch import Launch, Region, Span, Spec
 from convserve.engine.cuda.ops import Ingest
 from convserve.engine.cuda.source import Kernel
 from convserve.engine.graph import Node
 
 
-def launches(span: Span, job: Job) -> Iterator[Launch]:
+def launches(span: Span, spec: Spec) -> Iterator[Launch]:
     match span:
         case (Node(Ingest(), (x,), y),):
-            count = structs.chunk_count(y, job)
+            count = structs.chunk_count(y, spec)
             params = {
-                "input": structs.network_input(x, job),
+                "input": structs.network_input(x, spec),
                 "output": Region.whole(y),
                 "count": count,
                 "pixels": structs.divisor(layout.pixels(y.shape)),
                 "pitch": structs.divisor(layout.pitch(y.shape)),
             }
-            yield structs.flat_launch(Kernel.of("ingest", BYTES=job.normalization is not None), params, count)
+            yield structs.flat_launch(
+                Kernel.of("ingest", BYTES=spec.normalization is not None), params, count
+            )

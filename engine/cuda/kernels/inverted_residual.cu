@@ -66,7 +66,8 @@ extern "C" __global__ void inverted_residual(const __grid_constant__ Params p) {
     return valid ? (image * in.height + y) * in.width + x : -1;
   };
   const auto copy_input = [&](Chunk* to, int pixel, int chunk) {
-    copy_async(to, in.pixels + (source(pixel) * in.pitch + chunk), (source(pixel) >= 0) & (chunk < in.pitch));
+    copy_async(to, in.pixels + (source(pixel) * in.spacing + chunk),
+               (source(pixel) >= 0) & (chunk < in.pitch));
   };
 
   Chunk* const expanded = shared + STAGES * STAGE_CHUNKS;

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from convserve.engine.cuda.kernels import packing, structs
 from convserve.engine.cuda.kernels.packing import SLAB, SLAB_CHUNKS, SLAB_WEIGHTS, slabs
-from convserve.engine.cuda.launch import Job, Launch, Packed, Span, Work
+from convserve.engine.cuda.launch import Launch, Packed, Span, Spec, Work
 from convserve.engine.cuda.layout import CHUNK_BYTES, ceil_div, round_up
 from convserve.engine.cuda.ops import POINTWISE, Depthwise, ResNetUnit
 from convserve.engine.cuda.source import Kernel
@@ -20,14 +20,14 @@ TILE_WIDTH = 8
 STAGES = 2
 
 
-def launches(span: Span, job: Job) -> Iterator[Launch]:
+def launches(span: Span, spec: Spec) -> Iterator[Launch]:
     match [node.op for node in span]:
         case [Depthwise() as depthwise, ResNetUnit() as project] if _fusable(depthwise, project):
-            yield from _launches(span, None, depthwise, project, job)
+            yield from _launches(span, None, depthwise, project, spec)
         case [ResNetUnit(plain=True) as expand, Depthwise() as depthwise, ResNetUnit() as project] if (
             _fusable(depthwise, project) and expand.conv.window == POINTWISE
         ):
-            yield from _launches(span, expand, depthwise, project, job)
+            yield from _launches(span, expand, depthwise, project, spec)
 
 
 def _fusable(depthwise: Depthwise, project: ResNetUnit) -> bool:
@@ -41,7 +41,7 @@ def _fusable(depthwise: Depthwise, project: ResNetUnit) -> bool:
 
 
 def _launches(
-    span: Span, expand: ResNetUnit | None, depthwise: Depthwise, project: ResNetUnit, job: Job
+    span: Span, expand: ResNetUnit | None, depthwise: Depthwise, project: ResNetUnit, spec: Spec
 ) -> Iterator[Launch]:
     x, z, y = span[0].inputs[0], span[-1].inputs[-1], span[-1].output
     window = depthwise.conv.window
@@ -95,7 +95,7 @@ def _launches(
             round_trips=2 + hidden_slabs,
             registers=registers,
         )
-        grid = ceil_div(y.shape[3], TILE_WIDTH), ceil_div(y.shape[2], warps * lines), job.batch_size
+        grid = ceil_div(y.shape[3], TILE_WIDTH), ceil_div(y.shape[2], warps * lines), spec.batch_size
         yield Launch(kernel, params, grid, threads, work)
 
 

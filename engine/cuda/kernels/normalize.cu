@@ -4,22 +4,22 @@
 
 enum class Kind { LayerNorm, Softmax, LogSoftmax };
 
-#include "config.cuh"  // KIND, LANES
+#include "config.cuh"  // KIND, LANES, Input, Element
 
 struct Params {
   const Chunk* input;
   Chunk* output;
   const Chunk* affine;  // fp32: for each chunk, eight scales and then eight shifts
-  int rows, channels, pitch;
+  int rows, channels, pitch, spacing, out_spacing;
   float epsilon;
 };
 
 // Folds term(x) of all of a pixel's channels with `combine`, and gives every lane the result.
 template <class Term, class Combine>
-INLINE float fold(const Chunk* pixel, const Params& p, float result, Term term, Combine combine) {
+INLINE float fold(int pixel, const Params& p, float result, Term term, Combine combine) {
 #pragma unroll 1
   for (int chunk = threadIdx.x % LANES; chunk < p.pitch; chunk += LANES) {
-    const Vector x = widen(__ldg(pixel + chunk));
+    const Vector x = load<Input>(p.input, pixel + chunk);
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       if (8 * chunk + i < p.channels) result = combine(result, term(x[i]));
@@ -34,7 +34,7 @@ INLINE float fold(const Chunk* pixel, const Params& p, float result, Term term, 
 
 extern "C" __global__ void normalize(const __grid_constant__ Params p) {
   const int row = blockIdx.x * (blockDim.x / LANES) + threadIdx.x / LANES;
-  const Chunk* pixel = p.input + min(row, p.rows - 1) * p.pitch;  // spare lanes still take part in shuffles
+  const int pixel = min(row, p.rows - 1) * p.spacing;  // spare lanes still take part in shuffles
   const auto same = [](float x) { return x; };
   const auto add = [](float a, float b) { return a + b; };
 
@@ -50,7 +50,7 @@ extern "C" __global__ void normalize(const __grid_constant__ Params p) {
 
 #pragma unroll 1
   for (int chunk = threadIdx.x % LANES; chunk < p.pitch; chunk += LANES) {
-    const Vector x = widen(__ldg(pixel + chunk));
+    const Vector x = load<Input>(p.input, pixel + chunk);
     Vector y;
     if constexpr (KIND == Kind::LayerNorm) {
       const float gain = rsqrtf(__fdividef(spread, p.channels) + p.epsilon);
@@ -61,7 +61,6 @@ extern "C" __global__ void normalize(const __grid_constant__ Params p) {
     } else {
       y = each([&](int i) { return x[i] - centre - logf(spread); });
     }
-    p.output[row * p.pitch + chunk] =
-        narrow(each([&](int i) { return 8 * chunk + i < p.channels ? y[i] : 0.0f; }));
+    store<Element>(p.output, row * p.out_spacing + chunk, y, p.channels - 8 * chunk);
   }
 }

@@ -6,16 +6,16 @@ import numpy as np
 
 from convserve.engine.cuda import layout
 from convserve.engine.cuda.kernels import packing, structs
-from convserve.engine.cuda.launch import Job, Launch, Packed, Region, Span
+from convserve.engine.cuda.launch import Launch, Packed, Region, Span, Spec
 from convserve.engine.cuda.source import Kernel
 from convserve.engine.graph import Node
 from convserve.engine.ops import Array, LayerNorm, Softmax
 
 
-def launches(span: Span, job: Job) -> Iterator[Launch]:
+def launches(span: Span, spec: Spec) -> Iterator[Launch]:
     match span:
         case (Node((LayerNorm() | Softmax()) as op, (x,), y),):
-            rows, pitch = job.batch_size * layout.pixels(x.shape), layout.pitch(x.shape)
+            rows, pitch = spec.batch_size * layout.pixels(x.shape), layout.pitch(x.shape)
             lanes = 4 if pitch <= 24 else 32
             params = {
                 "input": Region.whole(x),
@@ -24,9 +24,17 @@ def launches(span: Span, job: Job) -> Iterator[Launch]:
                 "rows": rows,
                 "channels": layout.channels(x.shape),
                 "pitch": pitch,
+                "spacing": layout.spacing(x),
+                "out_spacing": layout.spacing(y),
                 "epsilon": op.epsilon if isinstance(op, LayerNorm) else None,
             }
-            kernel = Kernel.of("normalize", KIND=f"Kind::{op.type}", LANES=lanes)
+            kernel = Kernel.of(
+                "normalize",
+                KIND=f"Kind::{op.type}",
+                LANES=lanes,
+                Input=layout.element(x),
+                Element=layout.element(y),
+            )
             yield structs.flat_launch(kernel, params, rows * lanes, reads=3 * layout.ceil_div(pitch, lanes))
 
 

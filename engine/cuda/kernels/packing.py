@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from convserve.engine.cuda.layout import CHUNK, ceil_div, round_up
+from convserve.engine.cuda.layout import CHUNK, LARGEST, ceil_div, round_up
 from convserve.engine.ops import Array, Conv
 
 SLAB = 32
@@ -23,13 +23,13 @@ def slabs(channels: int) -> int:
 
 
 def padded(array: NDArray[Any], *multiples: int) -> NDArray[Any]:
-    """With zeros appended along each axis, up to a multiple."""
+    """The array with zeros appended along each axis, up to a multiple of the size given for that axis."""
     return np.pad(array, [(0, round_up(n, m) - n) for n, m in zip(array.shape, multiples, strict=True)])
 
 
 def halves(array: NDArray[Any]) -> Halves:
-    with np.errstate(over="ignore"):  # a weight past fp16's range becomes infinite, which the check reports
-        return array.astype(np.float16)
+    """Converts to fp16. A weight that overflows becomes NaN, as an activation does."""
+    return np.where(np.abs(array) <= LARGEST, array, np.nan).astype(np.float16)
 
 
 def fragments(matrix: NDArray[Any], held: bool = False) -> Halves:
@@ -45,9 +45,17 @@ def fragments(matrix: NDArray[Any], held: bool = False) -> Halves:
     # so in mma j of the four that make a slab, those columns are given channels 8p + 2j and 8p + 2j + 1.
     slab, p, load, mma, odd, step, high, q, pair = range(9)  # j = 2 load + mma
     digits = matrix.reshape(outputs // SLAB, 4, 2, 2, 2, inputs // 16, 2, 4, 2)
-    return digits.transpose(step, slab, load, p, odd, q, mma, high, pair).reshape(
-        inputs // 16, outputs // SLAB, -1
-    )
+    ordered = digits.transpose(step, slab, load, p, odd, q, mma, high, pair)
+    return ordered.reshape(inputs // 16, outputs // SLAB, -1)
+
+
+def swizzled_rows(matrix: NDArray[Any]) -> Halves:
+    """[output, input channels] as [64 input channels][output][8 chunks], which is a `Tile` for wgmma."""
+    matrix = padded(halves(matrix), SLAB, 8 * CHUNK)
+    # As in `fragments`, column 8j + 2p + odd of a slab is given channel 8p + 2j + odd.
+    rows = matrix.reshape(-1, 4, 4, 2, matrix.shape[1]).swapaxes(1, 2).reshape(len(matrix), -1, 8, CHUNK)
+    row, chunk = np.ogrid[: len(rows), :8]
+    return rows.swapaxes(0, 1)[:, row, chunk ^ row % 8]
 
 
 def pointwise_matrix(conv: Conv) -> Array:
@@ -68,13 +76,11 @@ def bias(*convs: Conv | None) -> Array:
 
 def scales_and_shifts(scale: Array, shift: Array) -> Array:
     """For each chunk, its eight scales and then its eight shifts."""
-    return np.stack(
-        [padded(array, SLAB).reshape(-1, CHUNK) for array in (scale, shift)], axis=1, dtype=np.float32
-    )
+    chunks = [padded(array, SLAB).reshape(-1, CHUNK) for array in (scale, shift)]
+    return np.stack(chunks, axis=1, dtype=np.float32)
 
 
 def bundles(count: int, parts: Iterable[NDArray[Any]]) -> NDArray[np.uint8]:
     """Cuts each part into `count` pieces, and puts together the pieces that one pipeline step needs."""
-    return np.concatenate(
-        [np.ascontiguousarray(part).reshape(count, -1).view(np.uint8) for part in parts], axis=1
-    )
+    pieces = [np.ascontiguousarray(part).reshape(count, -1).view(np.uint8) for part in parts]
+    return np.concatenate(pieces, axis=1)

@@ -1,7 +1,7 @@
 // The maximum or the average over a sliding window. A thread owns one chunk of the output.
 #include "vectors.cuh"
 
-#include "config.cuh"  // MAX
+#include "config.cuh"  // MAX, Input
 
 struct Params {
   Sweep input;
@@ -9,7 +9,7 @@ struct Params {
   // An average divides by the number of its taps that fall in this rectangle: the image, padded or not.
   int counted_top, counted_left, counted_height, counted_width;
   Chunk* output;
-  int count;
+  int count, spacing;
   Divisor pitch, out_height, out_width;
 };
 
@@ -30,10 +30,11 @@ extern "C" __global__ void pool(const __grid_constant__ Params p) {
       const int x = out_x * in.stride_x - in.pad_left + tap_x * in.dilation_x;
       taps += within(y - p.counted_top, p.counted_height) & within(x - p.counted_left, p.counted_width);
       if (!within(y, in.height) || !within(x, in.width)) continue;
-      const Vector v = widen(__ldg(in.pixels + ((image * in.height + y) * in.width + x) * in.pitch + chunk));
+      const Vector v = load<Input>(in.pixels, ((image * in.height + y) * in.width + x) * in.spacing + chunk);
       result = each([&](int i) { return MAX ? maximum(result[i], v[i]) : result[i] + v[i]; });
     }
   }
   const float share = MAX ? 1.0f : __fdividef(1.0f, taps);
-  p.output[index] = narrow(each([&](int i) { return result[i] * share; }));
+  result = each([&](int i) { return result[i] * share; });
+  p.output[pixel * p.spacing + chunk] = sizeof(Input) == 2 ? rounded(result) : narrow(result);
 }

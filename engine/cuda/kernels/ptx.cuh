@@ -55,6 +55,16 @@ INLINE Fragment load_fragment(const Chunk* chunk) {
   return a;
 }
 
+// The same with each 8×8 quarter transposed: a thread's words hold rows 2q and 2q + 1 of column g.
+INLINE Fragment load_transposed_fragment(const Chunk* chunk) {
+  Fragment a;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(a.words[0]), "=r"(a.words[1]), "=r"(a.words[2]), "=r"(a.words[3])
+               : "r"(shared_address(chunk))
+               : "memory");
+  return a;
+}
+
 // sums (16×8) += a (16×16) · b (16×8). A thread gives rows 2q, 2q + 1 (`b_low`) and 2q + 8, 2q + 9 (`b_high`)
 // of b's column g, and holds the sums of columns 2q and 2q + 1 in row g, then in row g + 8.
 INLINE void mma(float (&sums)[4], const Fragment& a, unsigned b_low, unsigned b_high) {
@@ -74,6 +84,65 @@ INLINE void mma(float (&sums)[4], const Fragment& a, unsigned b_low, unsigned b_
   }
 #endif
 }
+
+// Hopper's wgmma, which needs sm_90a. The four warps of a warpgroup start a product together, and the tensor
+// cores then read its operands from shared memory and update the sums in the background.
+
+// Lets wgmma see the shared memory that this thread has written, once a barrier has followed.
+INLINE void publish_to_wgmma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// Describes 16 columns of a matrix whose rows are 128 bytes, swizzled in groups of eight that start at
+// multiples of 1024 bytes. `corner` is where the first row's columns would be without the swizzle.
+INLINE unsigned long long describe_matrix(const Chunk* corner) {
+  constexpr unsigned long long GROUP_STRIDE = 1024, SWIZZLE_128_BYTES = 1, UNUSED_STRIDE = 16;
+  return shared_address(corner) % (1 << 18) / 16 | UNUSED_STRIDE / 16 << 16 | GROUP_STRIDE / 16 << 32 |
+         SWIZZLE_128_BYTES << 62;
+}
+
+// Opens a group of products, after whatever else wrote their sums.
+INLINE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+INLINE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+// Waits for all but the newest PENDING groups. Until then, neither their sums nor their operands may be
+// touched.
+template <int PENDING>
+INLINE void wait_for_products() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
+
+// Keeps the compiler, which doesn't know that wgmma is asynchronous, from moving uses of the sums past here.
+template <int COUNT>
+INLINE void pin(float (&sums)[COUNT]) {
+#pragma unroll
+  for (int i = 0; i < COUNT; ++i) asm volatile("" : "+f"(sums[i])::"memory");
+}
+
+// clang-format off
+#define TEN(t) "%" #t "0, %" #t "1, %" #t "2, %" #t "3, %" #t "4, %" #t "5, %" #t "6, %" #t "7, %" #t "8, %" #t "9, "
+#define SUMS_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
+#define SUMS_16(i) SUMS_4(i), SUMS_4(i + 4), SUMS_4(i + 8), SUMS_4(i + 12)
+#define SUMS_32(i) SUMS_16(i), SUMS_16(i + 16)
+#define WGMMA_OF(n, operands, ...)                                                                   \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.f16.f16 " operands ", 1, 1, 1, 0, 0;" \
+               : __VA_ARGS__ : "l"(a), "l"(b) : "memory")
+
+// Starts sums (64×N) += a (64×16) · bᵀ (16×N), of two described matrices. Warp w of the warpgroup holds rows 16w
+// onwards, as N / 8 of mma's results side by side.
+template <int N>
+INLINE void wgmma(float (&sums)[N / 2], unsigned long long a, unsigned long long b) {
+  if constexpr (N == 64) {
+    WGMMA_OF(64, "{" TEN() TEN(1) TEN(2) "%30, %31}, %32, %33", SUMS_32(0));
+  } else if constexpr (N == 128) {
+    WGMMA_OF(128, "{" TEN() TEN(1) TEN(2) TEN(3) TEN(4) TEN(5) "%60, %61, %62, %63}, %64, %65",
+             SUMS_32(0), SUMS_32(32));
+  } else {
+    static_assert(N == 256);
+    WGMMA_OF(256, "{" TEN() TEN(1) TEN(2) TEN(3) TEN(4) TEN(5) TEN(6) TEN(7) TEN(8) TEN(9) TEN(10) TEN(11)
+             "%120, %121, %122, %123, %124, %125, %126, %127}, %128, %129",
+             SUMS_32(0), SUMS_32(32), SUMS_32(64), SUMS_32(96));
+  }
+}
+// clang-format on
 
 // Unlike fmaxf and fminf, these keep a NaN, so that a ReLU cannot turn an overflow into a plausible zero.
 INLINE float maximum(float a, float b) {

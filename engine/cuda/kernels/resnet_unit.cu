@@ -3,12 +3,21 @@
 //
 // Block x owns a tile of TILE_M output pixels and TILE_N channels; consecutive blocks share their pixels,
 // which therefore come from L2. With SPLIT_K, gridDim.y blocks divide a tile's steps among them.
-#include "convolution.cuh"
+#include "patch_gemm.cuh"
+#include "warpgroup_gemm.cuh"
 
-// TILE_M, TILE_N, TILE_K, WARPS_M, WARPS_N, STAGES, SPLIT_K, GATED, SHARED_BYTES, Activation
+// TILE_M, TILE_N, TILE_K, WARPS_M, WARPS_N, STAGES, SPLIT_K, GATED, WGMMA, PATCH, STAGED, SHARED_BYTES,
+// Activation
 #include "config.cuh"
 
-using Gemm = ImplicitGemm<TILE_M, TILE_N, TILE_K, WARPS_M, WARPS_N, STAGES, GATED>;
+template <class T>
+__device__ auto choose_gemm() {
+  if constexpr (WGMMA) return WarpgroupGemm<T, STAGES>();
+  if constexpr (PATCH) return PatchGemm<T, STAGES>();
+  if constexpr (!WGMMA && !PATCH) return ImplicitGemm<T, STAGES, GATED, STAGED>();
+}
+
+using Gemm = decltype(choose_gemm<Tiling<TILE_M, TILE_N, TILE_K, WARPS_M, WARPS_N>>());
 static_assert(fits(Gemm::SHARED_CHUNKS, SHARED_BYTES));
 
 struct Params {
@@ -46,7 +55,7 @@ INLINE bool combine_splits(Gemm::Sums& accumulator, const Params& p) {
 }
 
 extern "C" __global__ void __launch_bounds__(Gemm::THREADS) resnet_unit(const __grid_constant__ Params p) {
-  extern __shared__ Chunk shared[];
+  extern __shared__ __align__(Gemm::ALIGNMENT) Chunk shared[];
   const auto [row_tile, column_tile] = divide(blockIdx.x, p.column_tiles);
   const int first_row = row_tile * TILE_M, first_slab = column_tile * (TILE_N / 32);
   const int split = SPLIT_K ? blockIdx.y : 0, splits_log2 = SPLIT_K ? 31 - __clz(gridDim.y) : 0;
@@ -55,7 +64,8 @@ extern "C" __global__ void __launch_bounds__(Gemm::THREADS) resnet_unit(const __
   if (const Output& out = p.output; out.residual) {
     spread<TILE_M * TILE_N / 32, Gemm::THREADS>([&](unsigned i) {
       const int row = first_row + i / (TILE_N / 32), chunk = (first_slab + i % (TILE_N / 32)) * SLAB_CHUNKS;
-      if (row < p.rows.count && chunk < out.pitch) prefetch_to_l2(out.residual + (row * out.pitch + chunk));
+      if (row < p.rows.count && chunk < out.pitch)
+        prefetch_to_l2(out.residual + (row * out.residual_spacing + chunk));
     });
   }
 

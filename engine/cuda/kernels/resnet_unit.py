@@ -4,13 +4,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from convserve.engine.cuda.kernels import structs
-from convserve.engine.cuda.kernels.convolution import Tile, convolution, rows
+from convserve.engine.cuda.kernels.convolution import PATCH_REACH, Tile, convolution, rows
 from convserve.engine.cuda.kernels.packing import SLAB
-from convserve.engine.cuda.launch import Job, Launch, Scratch, Span
+from convserve.engine.cuda.launch import Launch, Scratch, Span, Spec
 from convserve.engine.cuda.layout import ceil_div, round_up
 from convserve.engine.cuda.ops import ResNetUnit
 from convserve.engine.cuda.source import Kernel
 from convserve.engine.graph import Node
+from convserve.engine.window import Window
 
 TILES = (
     # For deep layers: each warp has 64×64 sums, and reads the least shared memory for each mma.
@@ -29,19 +30,54 @@ TILES = (
     Tile(32, 64, 64, 2, 2, stages=4),
 )
 
+TRIAL_TILES = (
+    # These fill a last wave that the others leave a quarter empty, as for ResNet-50 at batch 64 on an H100.
+    Tile(192, 128, 32, 4, 2, stages=4),
+    Tile(96, 128, 32, 2, 2, stages=4),
+    Tile(128, 256, 64, 8, 1, stages=4, method="wgmma"),
+    Tile(256, 128, 64, 16, 1, stages=4, method="wgmma"),
+    Tile(192, 128, 64, 12, 1, stages=5, method="wgmma"),
+    Tile(128, 128, 64, 8, 1, stages=3, method="wgmma"),
+    Tile(128, 64, 64, 8, 1, stages=4, method="wgmma"),
+    Tile(64, 128, 64, 4, 1, stages=4, method="wgmma"),
+    Tile(192, 128, 32, 4, 2, stages=4, method="patch"),
+    Tile(128, 128, 32, 2, 2, stages=4, method="patch"),
+    Tile(256, 64, 32, 4, 1, stages=4, method="patch"),
+    Tile(256, 128, 32, 4, 2, stages=2, method="staged"),
+    Tile(128, 128, 32, 2, 4, stages=2, method="staged"),
+    Tile(128, 64, 32, 2, 2, stages=2, method="staged"),
+    Tile(128, 32, 32, 4, 1, stages=2, method="staged"),
+    Tile(64, 64, 32, 2, 2, stages=2, method="staged"),
+)
+"""Only a timing on the card selects one of these. Each costs a cold start a compilation for every activation."""
+
 SPLITS = (1, 2, 4, 8, 16)
 """Powers of two, so that the kernel divides its steps with a shift."""
 
 
-def launches(span: Span, job: Job) -> Iterator[Launch]:
+def launches(span: Span, spec: Spec) -> Iterator[Launch]:
     match span:
         case (Node(ResNetUnit() as unit) as node,):
-            for tile in TILES:
-                if tile.n == SLAB or tile.n < 2 * round_up(node.output.shape[1], SLAB):
-                    yield from _launches(unit, node, tile.on(job.target), job)
+            for tile in TILES + TRIAL_TILES:
+                if _suits(tile, unit, node, spec):
+                    yield from _launches(unit, node, tile.on(spec.target), spec, tile in TRIAL_TILES)
 
 
-def _launches(unit: ResNetUnit, node: Node, tile: Tile, job: Job) -> Iterator[Launch]:
+def _suits(tile: Tile, unit: ResNetUnit, node: Node, spec: Spec) -> bool:
+    if tile.n > SLAB and tile.n >= 2 * round_up(node.output.shape[1], SLAB):
+        return False
+    match tile.method:
+        case "wgmma":
+            return spec.target.sm == 90 and not unit.gated
+        case "staged":
+            return spec.target.sm < 80 and not unit.gated
+        case "patch":
+            same_size = unit.conv.window == Window((3, 3), padding=(1, 1, 1, 1))
+            return same_size and node.output.shape[3] < PATCH_REACH and not (unit.gated or unit.shortcut)
+    return True
+
+
+def _launches(unit: ResNetUnit, node: Node, tile: Tile, spec: Spec, needs_timing: bool) -> Iterator[Launch]:
     x, z, y = node.inputs[0], node.inputs[-1], node.output
     convolutions = [convolution(unit.conv, x, y, tile, gate=node.inputs[1] if unit.gated else None)]
     if unit.shortcut:
@@ -49,11 +85,12 @@ def _launches(unit: ResNetUnit, node: Node, tile: Tile, job: Job) -> Iterator[La
     if None in convolutions:
         return
     steps = sum(conv["steps"] for conv in convolutions if conv)
-    pixels = rows(y, job)
+    pixels = rows(y, spec)
     column_tiles = ceil_div(y.shape[1], tile.n)
     tiles = ceil_div(pixels["count"], tile.m) * column_tiles
 
-    can_split = tile.sums_per_thread <= 32  # the last block alone reads every split's sums
+    # The last block alone reads every split's sums.
+    can_split = tile.sums_per_thread <= 32 and tile.method != "patch"
     kernel = Kernel.of(
         "resnet_unit",
         TILE_M=tile.m,
@@ -64,7 +101,10 @@ def _launches(unit: ResNetUnit, node: Node, tile: Tile, job: Job) -> Iterator[La
         STAGES=tile.stages,
         SPLIT_K=can_split,
         GATED=unit.gated,
-        SHARED_BYTES=tile.stages * tile.stage_bytes(unit.gated),
+        WGMMA=tile.method == "wgmma",
+        PATCH=tile.method == "patch",
+        STAGED=tile.method == "staged",
+        SHARED_BYTES=tile.shared_bytes(unit.gated),
         Activation=structs.chain(unit.epilogue),
     )
     params = {
@@ -82,7 +122,7 @@ def _launches(unit: ResNetUnit, node: Node, tile: Tile, job: Job) -> Iterator[La
         work = tile.work(steps / splits, unit.gated)
         if splits > 1:
             # Splitting is for filling the card, and pays only while each split has a few steps to pipeline.
-            if not can_split or tiles * splits > 2 * job.target.multiprocessors or steps < 3 * splits:
+            if not can_split or tiles * splits > 2 * spec.target.multiprocessors or steps < 3 * splits:
                 return
             partial_bytes = 4 * tile.m * tile.n * splits
             params = params | {
@@ -94,4 +134,4 @@ def _launches(unit: ResNetUnit, node: Node, tile: Tile, job: Job) -> Iterator[La
                 l2_traffic=work.l2_traffic + partial_bytes,
                 round_trips=work.round_trips + 2 + splits / 2,
             )
-        yield Launch(kernel, params, (tiles, splits), tile.threads, work)
+        yield Launch(kernel, params, (tiles, splits), tile.threads, work, needs_timing)

@@ -45,11 +45,11 @@ extern "C" __global__ void __launch_bounds__(THREADS) stem(const __grid_constant
   Chunk* const patch = shared + WEIGHT_CHUNKS;
   spread<PATCH_HEIGHT * PATCH_PITCH, THREADS>([&](unsigned i) {
     const int y = STRIDE * top - p.pad_top + i / PATCH_PITCH;
-    patch[i] = narrow(each([&](int element) {
+    patch[i] = mark_overflow(rounded(each([&](int element) {
       const int x = STRIDE * left - p.pad_left + 2 * (i % PATCH_PITCH) + element / 4;
       const bool valid = within(y, p.height) & within(x, p.width);  // padding is zero after normalising
       return read_input<BYTES>(p.input, image, valid ? y * p.width + x : -1, element % 4);
-    }));
+    })));
   });
   wait_for_copies<0>();
   __syncthreads();
@@ -94,7 +94,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) stem(const __grid_constant
     for (int tap = 1; tap < POOL * POOL; ++tap) {
       largest = maximum(largest, window[(tap / POOL * TILE_WIDTH + tap % POOL) * SLAB_CHUNKS]);
     }
-    out.pixels[((image * p.out_height + first_y + y) * p.out_width + first_x + x) * out.pitch + chunk] =
+    out.pixels[((image * p.out_height + first_y + y) * p.out_width + first_x + x) * out.spacing + chunk] =
         largest;
   });
 }

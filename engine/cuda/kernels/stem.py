@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from convserve.engine.cuda.kernels import packing, structs
 from convserve.engine.cuda.kernels.packing import SLAB, SLAB_WEIGHTS
-from convserve.engine.cuda.launch import Job, Launch, Packed, Span, Work
+from convserve.engine.cuda.launch import Launch, Packed, Span, Spec, Work
 from convserve.engine.cuda.layout import CHUNK_BYTES, ceil_div
 from convserve.engine.cuda.ops import POINTWISE, Ingest, ResNetUnit
 from convserve.engine.cuda.source import Kernel
@@ -20,14 +20,14 @@ POOLS = [((size, size), (2, 2), (1, 1)) for size in (2, 3)]
 """The sizes, strides and dilations of the max-pools that can be fused."""
 
 
-def launches(span: Span, job: Job) -> Iterator[Launch]:
+def launches(span: Span, spec: Spec) -> Iterator[Launch]:
     match [node.op for node in span]:
         case [Ingest(), ResNetUnit(plain=True) as unit] if _is_stem(unit.conv):
-            yield from _launches(span, unit, POINTWISE, job)
+            yield from _launches(span, unit, POINTWISE, spec)
         case [Ingest(), ResNetUnit(plain=True) as unit, Pool("Max", pool)] if (
             _is_stem(unit.conv) and (pool.size, pool.stride, pool.dilation) in POOLS
         ):
-            yield from _launches(span, unit, pool, job)
+            yield from _launches(span, unit, pool, spec)
 
 
 def _is_stem(conv: Conv) -> bool:
@@ -40,12 +40,12 @@ def _is_stem(conv: Conv) -> bool:
     )
 
 
-def _launches(span: Span, unit: ResNetUnit, pool: Window, job: Job) -> Iterator[Launch]:
+def _launches(span: Span, unit: ResNetUnit, pool: Window, spec: Spec) -> Iterator[Launch]:
     x, convolved, y = span[0].inputs[0], span[1].output, span[-1].output
     window, slabs = unit.conv.window, packing.slabs(y.shape[1])
     filter_height, steps = window.size[0], ceil_div(window.size[1] * PIXEL_CHANNELS, 16)
     params = {
-        "input": structs.network_input(x, job),
+        "input": structs.network_input(x, spec),
         "height": x.shape[2],
         "width": x.shape[3],
         "pad_top": window.padding[0],
@@ -69,7 +69,7 @@ def _launches(span: Span, unit: ResNetUnit, pool: Window, job: Job) -> Iterator[
         tile = 2 * SLAB * slabs * (height * TILE_WIDTH + 1)
         kernel = Kernel.of(
             "stem",
-            BYTES=job.normalization is not None,
+            BYTES=spec.normalization is not None,
             WARPS=warps,
             LINES=lines,
             SLABS=slabs,
@@ -88,7 +88,7 @@ def _launches(span: Span, unit: ResNetUnit, pool: Window, job: Job) -> Iterator[
             l2_traffic=weights + patch + 2 * SLAB * slabs * pooled_height * pooled_width,
             registers=48 + 16 * lines * slabs,
         )
-        grid = ceil_div(y.shape[3], pooled_width), ceil_div(y.shape[2], pooled_height), job.batch_size
+        grid = ceil_div(y.shape[3], pooled_width), ceil_div(y.shape[2], pooled_height), spec.batch_size
         yield Launch(kernel, params, grid, 32 * warps, work)
 
 

@@ -6,11 +6,11 @@ import numpy as np
 
 from convserve.engine.cuda import layout
 from convserve.engine.cuda.kernels import packing
-from convserve.engine.cuda.launch import Fields, Job, Launch, Packed, Region, Work
-from convserve.engine.cuda.ops import Affine, Epilogue
+from convserve.engine.cuda.launch import Fields, Launch, Packed, Region, Spec, Work
+from convserve.engine.cuda.ops import Affine, Epilogue, EpilogueStep
 from convserve.engine.cuda.source import Kernel
 from convserve.engine.graph import Value
-from convserve.engine.ops import Array, Conv
+from convserve.engine.ops import Activation, Array, Conv
 from convserve.engine.window import Window
 
 REGISTER_BUDGET = 240
@@ -18,7 +18,7 @@ REGISTER_BUDGET = 240
 
 
 def divisor(value: int) -> Fields:
-    """Granlund and Montgomery's round-up method, exact for dividends below 2³¹."""
+    """A `Divisor`, which divides by multiplying (Granlund and Montgomery). Exact for dividends below 2³¹."""
     shift = (value - 1).bit_length()
     return {"value": value, "multiplier": (((1 << shift) - value) << 32) // value + 1, "shift": shift}
 
@@ -28,10 +28,11 @@ def sweep(value: Value, window: Window, output: Value) -> Fields:
     _, _, out_height, out_width = layout.as_image(output.shape)
     covered = _covered(window, 0, height, out_height) * _covered(window, 1, width, out_width)
     return {
-        "pixels": Region(value, covered * layout.pitch(value.shape) * layout.CHUNK_BYTES),
+        "pixels": Region(value, covered * layout.pitch(value.shape) * layout.chunk_bytes(value)),
         "height": height,
         "width": width,
         "pitch": layout.pitch(value.shape),
+        "spacing": layout.spacing(value),
         "stride_y": window.stride[0],
         "stride_x": window.stride[1],
         "pad_top": window.padding[0],
@@ -51,19 +52,27 @@ def _covered(window: Window, axis: int, size: int, positions: int) -> int:
 
 def chain(epilogue: Epilogue) -> str:
     """The C++ type that applies an epilogue."""
-    names = ("Affine" if isinstance(step, Affine) else step.function for step in epilogue)
-    return f"Chain<{', '.join(f'Function::{name}' for name in names)}>"
+    return f"Chain<{', '.join(f'Function::{_function(step)}' for step in epilogue)}>"
+
+
+def _function(step: EpilogueStep) -> str:
+    if not isinstance(step, Activation):
+        return type(step).__name__
+    wide = step.function == "Clip" and max(abs(step.alpha), abs(step.beta)) > layout.LARGEST
+    return "WideClip" if wide else step.function
 
 
 def constants(epilogue: Epilogue) -> Fields:
-    return {
-        "steps": [
-            {"alpha": None, "beta": None, "affine": Packed.by(_pack_affine, step)}
-            if isinstance(step, Affine)
-            else {"alpha": step.alpha, "beta": step.beta, "affine": None}
-            for step in epilogue
-        ]
-    }
+    return {"steps": [_constants(step) for step in epilogue]}
+
+
+def _constants(step: EpilogueStep) -> Fields | None:
+    match step:
+        case Activation(_, alpha, beta):
+            return {"alpha": alpha, "beta": beta, "affine": None}
+        case Affine():
+            return {"alpha": None, "beta": None, "affine": Packed.by(_pack_affine, step)}
+    return None
 
 
 def _pack_affine(step: Affine) -> Array:
@@ -76,6 +85,8 @@ def output(value: Value, epilogue: Epilogue, *convs: Conv | None, residual: Valu
         "residual": residual and Region.whole(residual),
         "bias": Packed.by(packing.bias, *convs) if convs else None,
         "pitch": layout.pitch(value.shape),
+        "spacing": layout.spacing(value),
+        "residual_spacing": residual and layout.spacing(residual),
         "epilogue": constants(epilogue),
     }
 
@@ -85,13 +96,13 @@ def arrivals(count: int) -> Packed:
     return Packed.by(np.zeros, count, np.uint32)
 
 
-def network_input(value: Value, job: Job) -> Fields:
+def network_input(value: Value, spec: Spec) -> Fields:
     scale, shift = [], []
-    if job.normalization:
-        mean, std = np.array(job.normalization.mean), np.array(job.normalization.std)
+    if spec.normalization:
+        mean, std = np.array(spec.normalization.mean), np.array(spec.normalization.std)
         scale, shift = list(1 / (255 * std)), list(-mean / std)
     return {
-        "data": Region(value, job.input_bytes(value)),
+        "data": Region(value, spec.input_bytes(value)),
         "channels": layout.channels(value.shape),
         "pixels": layout.pixels(value.shape),
         "scale": scale,
@@ -99,14 +110,13 @@ def network_input(value: Value, job: Job) -> Fields:
     }
 
 
-def chunk_count(value: Value, job: Job) -> int:
-    return job.batch_size * layout.pixels(value.shape) * layout.pitch(value.shape)
+def chunk_count(value: Value, spec: Spec) -> int:
+    return spec.batch_size * layout.pixels(value.shape) * layout.pitch(value.shape)
 
 
 def flat_launch(kernel: Kernel, params: Fields, count: int, *grid: int, reads: int = 1) -> Launch:
-    """A thread for each of `count` items, which `reads` that many chunks."""
+    """A launch with one thread for each of `count` items. Each thread reads `reads` chunks."""
     threads = 256
-    work = Work(
-        instructions=threads * 30 * (reads + 1), l2_traffic=threads * layout.CHUNK_BYTES * (reads + 1)
-    )
+    chunks = threads * (reads + 1)
+    work = Work(instructions=30 * chunks, l2_traffic=layout.CHUNK_BYTES * chunks)
     return Launch(kernel, params, (layout.ceil_div(count, threads), *grid), threads, work=work)

@@ -100,14 +100,13 @@ struct Accumulator {
 #pragma unroll
       for (int row = 0; row < ROWS; ++row) {
         if (out.residual && pixel(row) >= 0)
-          residual[row] = __ldg(out.residual + (pixel(row) * out.pitch + chunk));
+          residual[row] = __ldg(out.residual + (pixel(row) * out.residual_spacing + chunk));
       }
       const Vector bias = load_floats(out.bias, chunk);
 #pragma unroll
       for (int row = 0; row < ROWS; ++row) {
-        const Chunk y =
-            Activation::finish(result(row, slab) + bias + widen(residual[row]), out.epilogue, chunk);
-        if (pixel(row) >= 0) out.pixels[pixel(row) * out.pitch + chunk] = y;
+        const Chunk y = Activation::finish(result(row, slab) + bias, residual[row], out.epilogue, chunk);
+        if (pixel(row) >= 0) out.pixels[pixel(row) * out.spacing + chunk] = y;
       }
     }
   }
@@ -122,31 +121,65 @@ INLINE void spread(F f) {
   }
 }
 
-// Runs steps [begin, end) through a ring of STAGES buffers of STAGE_CHUNKS each, so that the copies for
-// STAGES - 1 steps are in flight while one computes. The ring is free again on return.
+// Runs steps [begin, end) through a ring of STAGES buffers of STAGE_CHUNKS each, so that the copies for AHEAD
+// steps are in flight while one computes. The ring is free again on return.
 //
 // load(step, buffer, needed) starts a step's copies; past the end, where they are not `needed`, it must read
 // nothing. compute(step, buffer, refill) runs once the whole block's copies have landed, and calls refill()
 // once, at the point where starting the next load gets least in its way.
-template <int STAGES, int STAGE_CHUNKS, class Load, class Compute>
+//
+// With WGMMA, compute only starts a group of products. They may run on through the next step if the ring has
+// a buffer to spare for them, beside those that are being filled.
+template <int STAGES, int STAGE_CHUNKS, bool WGMMA = false, int AHEAD = STAGES - 1, class Load, class Compute>
 INLINE void pipeline(Chunk* ring, int begin, int end, Load load, Compute compute) {
-  static_assert(STAGES >= 2);
+  static_assert(1 <= AHEAD && AHEAD < STAGES);
   const auto start = [&](int step, int offset) {
     load(step, ring + offset, step < end);
     commit_copies();  // even when empty: the wait below counts groups
   };
+  const auto next = [](int offset) {
+    return offset == (STAGES - 1) * STAGE_CHUNKS ? 0 : offset + STAGE_CHUNKS;
+  };
 #pragma unroll 1
-  for (int stage = 0; stage < STAGES - 1; ++stage) start(begin + stage, stage * STAGE_CHUNKS);
+  for (int stage = 0; stage < AHEAD; ++stage) start(begin + stage, stage * STAGE_CHUNKS);
 
-  int ready = 0, spent = (STAGES - 1) * STAGE_CHUNKS;
+  int ready = 0, spent = AHEAD * STAGE_CHUNKS;
 #pragma unroll 1
   for (int step = begin; step < end; ++step) {
-    wait_for_copies<STAGES - 2>();
-    __syncthreads();  // publishes this step's copies, and frees the buffer of the step before
-    compute(step, ring + ready, [&] { start(step + STAGES - 1, spent); });
-    spent = ready;
-    ready = ready == (STAGES - 1) * STAGE_CHUNKS ? 0 : ready + STAGE_CHUNKS;
+    wait_for_copies<AHEAD - 1>();
+    if constexpr (WGMMA) publish_to_wgmma();
+    __syncthreads();  // publishes this step's copies, and frees the spent buffer
+    compute(step, ring + ready, [&] { start(step + AHEAD, spent); });
+    if constexpr (WGMMA) wait_for_products<STAGES - 1 - AHEAD>();
+    spent = AHEAD == STAGES - 1 ? ready : next(spent);
+    ready = next(ready);
   }
+  if constexpr (WGMMA) wait_for_products<0>();
   wait_for_copies<0>();  // a load that was not needed may still be writing zeros
+  __syncthreads();
+}
+
+// The same over two buffers, for Turing, which has no asynchronous copy: the next step's COPIES chunks wait
+// in each thread's registers while this one computes. `load` makes its copies with a fourth argument, and is
+// run twice for a step: once for where they come from, and once for where they go.
+template <int COPIES, int STAGE_CHUNKS, class Load, class Compute>
+INLINE void staged_pipeline(Chunk* ring, int begin, int end, Load load, Compute compute) {
+  Chunk held[COPIES];
+  const auto fetch = [&](int step) {
+    int i = 0;
+    load(step, ring, step < end,
+         [&](Chunk*, const Chunk* from, bool valid) { held[i++] = valid ? *from : Chunk{}; });
+  };
+  fetch(begin);
+#pragma unroll 1
+  for (int step = begin; step < end; ++step) {
+    Chunk* const buffer = ring + (step & 1) * STAGE_CHUNKS;
+    int i = 0;
+    load(step, buffer, true, [&](Chunk* to, const Chunk*, bool) { *to = held[i++]; });
+    // Plain loads cannot cross the barrier. After it, or as __ldg, ptxas puts them off behind the arithmetic.
+    fetch(step + 1);
+    __syncthreads();
+    compute(step, buffer, [] {});
+  }
   __syncthreads();
 }

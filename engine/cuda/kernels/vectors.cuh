@@ -1,5 +1,10 @@
 // What every kernel needs. Activations are [image][pixel][chunk]: NHWC fp16, with the channels padded to
-// whole chunks. A `pitch` is the number of chunks in a pixel. Padding channels may hold any finite value.
+// whole chunks. A `pitch` is the number of chunks in a pixel, and a `spacing` the number from one pixel to
+// the next, which is larger in a view of some of a buffer's channels. Padding channels may hold any finite
+// value.
+//
+// A value that overflows fp16 becomes NaN, which every function, pool and product passes on to the image's
+// output. As infinity, it would leave a later clip, sigmoid or division looking like an answer.
 #pragma once
 #include "ptx.cuh"
 
@@ -27,13 +32,28 @@ INLINE Vector widen(Chunk chunk) {
   return {x.x, x.y, y.x, y.y, z.x, z.y, w.x, w.y};
 }
 
-INLINE Chunk narrow(const Vector& v) {
+// Only for values that cannot overflow, such as an average, or that go on to `mark_overflow`.
+INLINE Chunk rounded(const Vector& v) {
   const auto pair = [&](int i) { return as_word(__floats2half2_rn(v[i], v[i + 1])); };
   return {pair(0), pair(2), pair(4), pair(6)};
 }
 
+// Infinity becomes NaN and all else stays, at one instruction for two channels.
+INLINE __half2 mark_overflow(__half2 x) { return __hfma2(x, as_halves(0), x); }
+
+INLINE Chunk mark_overflow(Chunk x) {
+  const auto pair = [](unsigned word) { return as_word(mark_overflow(as_halves(word))); };
+  return {pair(x.x), pair(x.y), pair(x.z), pair(x.w)};
+}
+
+// Dearer than mark_overflow(rounded(v)), but keeps what is infinite in fp32 too, such as a logarithm of zero.
+INLINE Chunk narrow(const Vector& v) {
+  const auto overflows = [](float x) { return fabsf(x) >= 65520.0f && isfinite(x); };
+  return rounded(each([&](int i) { return overflows(v[i]) ? __int_as_float(0x7fffffff) : v[i]; }));
+}
+
 INLINE Chunk repeated(float value) {
-  return narrow(each([&](int) { return value; }));
+  return rounded(each([&](int) { return value; }));
 }
 
 template <bool LARGER>
@@ -50,6 +70,31 @@ INLINE Vector load_floats(const Chunk* floats, int chunk) {
   const float4* values = reinterpret_cast<const float4*>(floats) + 2 * chunk;
   const float4 low = values[0], high = values[1];
   return {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+}
+
+// A chunk of an activation whose channels are of type Element: __half, float or int.
+template <class Element>
+INLINE Vector load(const Chunk* chunks, int index) {
+  if constexpr (sizeof(Element) == 2) {
+    return widen(__ldg(chunks + index));
+  } else {
+    const Chunk low = __ldg(chunks + 2 * index), high = __ldg(chunks + 2 * index + 1);
+    const unsigned words[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+    return each([&](int i) { return float(bits_as<Element>(words[i])); });
+  }
+}
+
+// Stores the first `channels` of a chunk as Elements, and zeros for its padding.
+template <class Element>
+INLINE void store(Chunk* chunks, int index, const Vector& v, int channels = 8) {
+  const Vector x = each([&](int i) { return i < channels ? v[i] : 0.0f; });
+  if constexpr (sizeof(Element) == 2) {
+    chunks[index] = narrow(x);
+  } else {
+    const auto word = [&](int i) { return bits_as<unsigned>(Element(x[i])); };
+    chunks[2 * index] = {word(0), word(1), word(2), word(3)};
+    chunks[2 * index + 1] = {word(4), word(5), word(6), word(7)};
+  }
 }
 
 INLINE float infinity() { return __int_as_float(0x7f800000); }
@@ -77,7 +122,7 @@ INLINE Division divide(int n, const Divisor& by) {  // for n >= 0
 // The image that a window slides over, and how it slides.
 struct Sweep {
   const Chunk* pixels;
-  int height, width, pitch;
+  int height, width, pitch, spacing;
   int stride_y, stride_x, pad_top, pad_left, dilation_y, dilation_x;
 };
 

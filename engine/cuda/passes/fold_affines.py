@@ -3,15 +3,12 @@
 from dataclasses import replace
 
 from convserve.engine.cuda.ops import Affine, Depthwise, Elementwise, ResNetUnit
-from convserve.engine.cuda.passes.rewriter import Rewriter
-from convserve.engine.graph import Graph, Node, Value
+from convserve.engine.graph import Node, Value
+from convserve.engine.rewriter import Rewriter, graph_pass
 
 
-def fold_affines(graph: Graph) -> Graph:
-    return Rewriter(graph).apply(_fold)
-
-
-def _fold(node: Node, rewriter: Rewriter) -> Value | None:
+@graph_pass
+def fold_affines(node: Node, rewriter: Rewriter) -> Value | None:
     match node.op, rewriter.absorbable(node.inputs[0]):
         case Elementwise(epilogue=(Affine(scale, shift),)), Node((ResNetUnit() | Depthwise()) as op) as first:
             weight = op.conv.weight * scale[:, None, None, None]

@@ -4,16 +4,13 @@ from dataclasses import replace
 
 from convserve.engine.cuda.layout import pixels
 from convserve.engine.cuda.ops import Elementwise, ResNetUnit
-from convserve.engine.cuda.passes.rewriter import Rewriter
-from convserve.engine.graph import Graph, Node, Value
+from convserve.engine.graph import Node, Value
 from convserve.engine.ops import Arithmetic
+from convserve.engine.rewriter import Rewriter, graph_pass
 
 
-def fuse_gates(graph: Graph) -> Graph:
-    return Rewriter(graph).apply(_fuse)
-
-
-def _fuse(node: Node, rewriter: Rewriter) -> Value | None:
+@graph_pass
+def fuse_gates(node: Node, rewriter: Rewriter) -> Value | None:
     match node.op, rewriter.absorbable(node.inputs[0]):
         case (
             ResNetUnit(shortcut=None) as unit,

@@ -1,18 +1,16 @@
-"""Moves an addition into the kernel that makes one of its terms, or both if both are convolutions."""
+"""Moves an addition into the kernel that makes one of its terms, or both if both are convolutions or batch norms."""
 
 from dataclasses import replace
 
-from convserve.engine.cuda.ops import Elementwise, ResNetUnit
-from convserve.engine.cuda.passes.rewriter import Rewriter
-from convserve.engine.graph import Graph, Node, Value
+from convserve.engine.cuda.ops import BatchUnit, Elementwise, ResNetUnit
+from convserve.engine.cuda.passes.widen_values import continues_decoding
+from convserve.engine.graph import Node, Value
 from convserve.engine.ops import Arithmetic
+from convserve.engine.rewriter import Rewriter, graph_pass
 
 
-def fuse_residuals(graph: Graph) -> Graph:
-    return Rewriter(graph).apply(_fuse)
-
-
-def _fuse(node: Node, rewriter: Rewriter) -> Value | None:
+@graph_pass
+def fuse_residuals(node: Node, rewriter: Rewriter) -> Value | None:
     match node:
         case Node(Elementwise(Arithmetic("Add")), (a, b)) if a.shape == b.shape:
             pass
@@ -29,13 +27,24 @@ def _fuse(node: Node, rewriter: Rewriter) -> Value | None:
                 unit, x, main, other, z, side = other, z, side, unit, x, main
             fused = replace(unit, shortcut=other.conv)
             return rewriter.emit(fused, x, z, layers=main.layers + side.layers + node.layers)
+        case (
+            Node(BatchUnit(residual=False, shortcut=None) as ending) as main,
+            Node(BatchUnit(norm, residual=False, shortcut=None)) as side,
+        ):
+            layers = main.layers + side.layers + node.layers
+            return rewriter.emit(replace(ending, shortcut=norm), *main.inputs, *side.inputs, layers=layers)
 
     for term, z in (a, b), (b, a):
         match rewriter.absorbable(term):
+            case Node(ResNetUnit()) if continues_decoding(node, z, rewriter):
+                continue
             case Node(
-                (ResNetUnit(residual=False, shortcut=None) | Elementwise(Arithmetic(), residual=False)) as op
+                (
+                    ResNetUnit(residual=False, shortcut=None)
+                    | BatchUnit(residual=False, shortcut=None)
+                    | Elementwise(Arithmetic(), residual=False)
+                ) as op
             ) as first:
-                return rewriter.emit(
-                    replace(op, residual=True), *first.inputs, z, layers=first.layers + node.layers
-                )
+                summing = replace(op, residual=True)
+                return rewriter.emit(summing, *first.inputs, z, layers=first.layers + node.layers)
     return None

@@ -1,8 +1,8 @@
 """Makes the conversion of each input a node, which a stem can then absorb."""
 
 from convserve.engine.cuda.ops import Ingest
-from convserve.engine.cuda.passes.rewriter import Rewriter
 from convserve.engine.graph import Graph
+from convserve.engine.rewriter import Rewriter
 
 
 def ingest_inputs(graph: Graph) -> Graph:

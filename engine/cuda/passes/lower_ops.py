@@ -1,7 +1,6 @@
-"""Rewrites each layer as the op of the kernel that will compute it, with nothing fused yet."""
+"""Rewrites each layer, moves aside, as the op of the kernel that will compute it, with nothing fused yet."""
 
-from collections.abc import Sequence
-from math import prod
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,24 +8,29 @@ from numpy.typing import NDArray
 
 from convserve.engine import ops
 from convserve.engine.cuda import layout
-from convserve.engine.cuda.coordinates import nearest_indices
-from convserve.engine.cuda.ops import MAX_GATHER_INPUTS, Affine, Depthwise, Elementwise, Gather, ResNetUnit
-from convserve.engine.cuda.passes.rewriter import Rewriter
-from convserve.engine.graph import Graph, Node, Value
+from convserve.engine.cuda.masks import beyond_fp16, maskable
+from convserve.engine.cuda.ops import Affine, Depthwise, Elementwise, Gather, ResNetUnit
+from convserve.engine.cuda.passes.lower_moves import broadcast, by_lines
+from convserve.engine.graph import Node, Value
 from convserve.engine.ops import Op, Shape
+from convserve.engine.rewriter import Rewriter, graph_pass
 from convserve.engine.window import Window
 
 
-def lower_ops(graph: Graph) -> Graph:
-    return Rewriter(graph).apply(_lower)
-
-
-def _lower(node: Node, rewriter: Rewriter) -> Value | None:
+@graph_pass
+def lower_ops(node: Node, rewriter: Rewriter) -> Value | None:
     def emit(op: Op, *inputs: Value) -> Value:
         return rewriter.emit(op, *inputs, layers=node.layers)
 
+    def is_mask(addend: ops.Array | None) -> bool:
+        """A convolution that added a mask would take the sum for an overflow."""
+        return beyond_fp16(addend) and node.output in maskable(rewriter.original)
+
     x, shape = node.inputs[0], node.output.shape
     match op := node.op:
+        case (ops.Conv() as conv) | ResNetUnit(conv) if conv.bias is not None and is_mask(conv.bias):
+            mask = ops.Arithmetic("Add", conv.bias.reshape(1, -1, *[1] * len(shape[2:])))
+            return rewriter.emit(Elementwise(mask), emit(_convolution(replace(conv, bias=None)), x))
         case ops.Conv():
             return emit(_convolution(op), x)
         case ops.ConvTranspose():
@@ -37,28 +41,9 @@ def _lower(node: Node, rewriter: Rewriter) -> Value | None:
         case ops.Activation():
             return emit(Elementwise(epilogue=(op,)), x)
         case ops.Arithmetic():
-            if affine := _as_affine(op, x.shape):
+            if not is_mask(op.constant) and (affine := _as_affine(op, x.shape)):
                 return emit(Elementwise(epilogue=(affine,)), x)
             return emit(Elementwise(op), *(_broadcast(value, shape, rewriter) for value in node.inputs))
-        case ops.Concat(axis):
-            parts = list(node.inputs)
-            while len(parts) > MAX_GATHER_INPUTS:
-                first = parts[:MAX_GATHER_INPUTS]
-                parts[:MAX_GATHER_INPUTS] = [emit(_concatenation(first, axis), *first)]
-            return emit(_concatenation(parts, axis), *parts)
-        case ops.Reshape():
-            return emit(Gather(_indices(x.shape).reshape(shape)), x)
-        case ops.Transpose(order):
-            return emit(Gather(_indices(x.shape).transpose(order)), x)
-        case ops.Slice(ranges):
-            return emit(Gather(_indices(x.shape)[np.ix_(*ranges)]), x)
-        case ops.Pad(widths, "constant", value):
-            return emit(Gather(np.pad(_indices(x.shape), widths, constant_values=-1), value), x)
-        case ops.Pad(widths, mode):
-            return emit(Gather(np.pad(_indices(x.shape), widths, mode)), x)
-        case ops.Resize(mode="nearest"):
-            rows, columns = (nearest_indices(op, axis, x.shape[2 + axis]) for axis in (0, 1))
-            return emit(Gather(_indices(x.shape)[:, :, rows[:, None], columns]), x)
     return None
 
 
@@ -66,24 +51,17 @@ def _convolution(conv: ops.Conv) -> Op:
     return Depthwise(conv) if conv.groups > 1 and conv.weight.shape[1] == 1 else ResNetUnit(conv)
 
 
-def _indices(shape: Shape) -> NDArray[np.int32]:
-    return np.arange(prod(shape), dtype=np.int32).reshape(shape)
-
-
-def _concatenation(parts: Sequence[Value], axis: int) -> Gather:
-    starts = np.cumsum([0, *(prod(part.shape) for part in parts[:-1])], dtype=np.int32)
-    return Gather(np.concatenate([_indices(p.shape) + s for p, s in zip(parts, starts, strict=True)], axis))
-
-
 def _broadcast(value: Value, shape: Shape, rewriter: Rewriter) -> Value:
     """The elementwise kernel can repeat one pixel over an image. Any other broadcast is written out."""
     if value.shape == shape or (value.shape[:2] == shape[:2] and layout.pixels(value.shape) == 1):
         return value
-    return rewriter.emit(Gather(np.broadcast_to(_indices(value.shape), shape)), value)
+    return rewriter.emit(broadcast(value.shape, shape), value)
 
 
 def _as_affine(op: ops.Arithmetic, shape: Shape) -> Affine | None:
     if op.constant is None or layout.pixels(op.constant.shape) > 1 or op.output_shape(shape) != shape:
+        return None
+    if np.isinf(op.constant).any():  # a mask, which a convolution's epilogue would take for an overflow
         return None
     ones = np.ones(layout.channels(shape), np.float32)
     constant: NDArray[Any] = op.constant.reshape(-1) * ones
@@ -116,5 +94,4 @@ def _spread_out(op: ops.ConvTranspose, in_shape: Shape, out_shape: Shape) -> Gat
         index, between = np.divmod(positions, op.window.stride[axis])
         return np.where((between == 0) & (index >= 0) & (index < in_shape[2 + axis]), index, -1)
 
-    bordered = np.pad(_indices(in_shape), ((0, 0), (0, 0), (0, 1), (0, 1)), constant_values=-1)
-    return Gather(bordered[:, :, sources(0)[:, None], sources(1)])
+    return by_lines(in_shape, [None, None, sources(0), sources(1)])

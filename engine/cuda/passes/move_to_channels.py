@@ -4,16 +4,13 @@ from dataclasses import replace
 from math import prod
 
 from convserve.engine.cuda.ops import POINTWISE, ResNetUnit
-from convserve.engine.cuda.passes.rewriter import Rewriter
-from convserve.engine.graph import Graph, Node, Value
+from convserve.engine.graph import Node, Value
 from convserve.engine.ops import Conv, LayerNorm, Linear, Op, Reduce, Reshape, Softmax, Transpose
+from convserve.engine.rewriter import Rewriter, graph_pass
 
 
-def move_to_channels(graph: Graph) -> Graph:
-    return Rewriter(graph).apply(_move)
-
-
-def _move(node: Node, rewriter: Rewriter) -> Value | None:
+@graph_pass
+def move_to_channels(node: Node, rewriter: Rewriter) -> Value | None:
     x = node.inputs[0]
     rank = len(x.shape)
 

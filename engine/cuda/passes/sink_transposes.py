@@ -4,32 +4,37 @@ from dataclasses import replace
 
 import numpy as np
 
-from convserve.engine.cuda.passes.rewriter import Rewriter
-from convserve.engine.graph import Graph, Node, Value
+from convserve.engine.graph import Node, Value
 from convserve.engine.ops import Activation, Arithmetic, Op, Transpose
+from convserve.engine.rewriter import Rewriter, graph_pass
 
 
-def sink_transposes(graph: Graph) -> Graph:
-    return Rewriter(graph).apply(_sink)
-
-
-def _sink(node: Node, rewriter: Rewriter) -> Value | None:
+@graph_pass
+def sink_transposes(node: Node, rewriter: Rewriter) -> Value | None:
     def before_transposing(value: Value) -> tuple[Value, tuple[int, ...]]:
         match rewriter.producer(value):
             case Node(Transpose(order), (source,)):
                 return source, order
         return value, tuple(range(len(value.shape)))
 
+    def already_undone(value: Value, order: tuple[int, ...]) -> Value | None:
+        """What `order` makes `value` of, if an earlier reader needed that, as a transformer's first norm does."""
+        undoing = Transpose(tuple(np.argsort(order).tolist()))
+        readers = rewriter.original.readers[value]
+        return next((x.output for x in readers if x.op == undoing and rewriter.producer(x.output)), None)
+
     sources, orders = zip(*map(before_transposing, node.inputs), strict=True)
     unchanged = tuple(sorted(orders[0]))
+    if isinstance(node.op, Arithmetic) and len(set(orders)) == 2 and unchanged in orders:
+        plain = orders.index(unchanged)
+        if undone := already_undone(sources[plain], orders[1 - plain]):
+            sources = (sources[0], undone) if plain else (undone, sources[1])
+            orders = (orders[1 - plain],)
     op: Op = node.op
     if isinstance(op, Transpose):
         order = tuple(orders[0][axis] for axis in op.order)
-        return (
-            sources[0]
-            if order == unchanged
-            else rewriter.emit(Transpose(order), *sources, layers=node.layers)
-        )
+        source: Value = sources[0]
+        return source if order == unchanged else rewriter.emit(Transpose(order), source, layers=node.layers)
     if isinstance(op, Activation | Arithmetic) and len(set(orders)) == 1 and orders[0] != unchanged:
         if isinstance(op, Arithmetic) and op.constant is not None:
             op = replace(op, constant=op.constant.transpose(np.argsort(orders[0])))

@@ -8,7 +8,6 @@
 #include "machine.h"
 #include "memory.h"
 
-using Row = f32 __attribute__((vector_size(32)));
 using RowOrder = s32 __attribute__((vector_size(32)));
 
 inline void unpack_matrix(const Register& packed, Row* rows) {
@@ -37,16 +36,11 @@ inline void transpose(Row* rows) {
   }
 }
 
-// Operands: D (4), A (2 for every 8 of k), B (1 for every 8 of k), C (4). Registers 0 and 1 of C and D are
-// the even and odd columns of the top 8 rows; 2 and 3 are those of the bottom 8.
-template <int K>
-void multiply(Warp& warp, const Instruction& in, u32) {
-  constexpr int STEPS = K / 8, A = 4, B = A + 2 * STEPS, C = B + STEPS;
-  Row a[2 * STEPS][8], b[STEPS][8];
-  for (int index = 0; index < 2 * STEPS; ++index) unpack_matrix(warp.operand(in, A + index), a[index]);
-  for (int step = 0; step < STEPS; ++step)
-    unpack_matrix(warp.operand(in, B + step), b[step]), transpose(b[step]);
-
+// D = A x B + C for 16 rows and 8 columns. D is operands 0 to 3, and C the four from operand `C`: of each, 0
+// and 1 are the even and odd columns of the top 8 rows, and 2 and 3 those of the bottom 8. B has k down its
+// rows.
+template <int STEPS>
+inline void accumulate(Warp& warp, const Instruction& in, const Matrix* a, const Matrix* b, int C) {
   Row result[4][4];
   for (int half = 0; half < 2; ++half) {
     const Row* even = reinterpret_cast<const Row*>(warp.operand(in, C + 2 * half).lane);
@@ -56,7 +50,7 @@ void multiply(Warp& warp, const Instruction& in, u32) {
       for (int k = 0; k < 8; ++k) {
 #pragma GCC unroll 8
         for (int row = 0; row < 8; ++row)
-          sum[row] += reinterpret_cast<const f32*>(&a[2 * step + half][row])[k] * b[step][k];
+          sum[row] += reinterpret_cast<const f32*>(&a[2 * step + half].rows[row])[k] * b[step].rows[k];
       }
     }
 #pragma GCC unroll 4
@@ -69,22 +63,37 @@ void multiply(Warp& warp, const Instruction& in, u32) {
     }
   }
   for (int index = 0; index < 4; ++index) memcpy(&warp.operand(in, index), result[index], sizeof(Register));
-  if (SiteCounts* site = warp.site(in)) site->macs += 16 * 8 * K;
+  if (SiteCounts* site = warp.site(in)) site->macs += 16 * 8 * 8 * STEPS;
+}
+
+// Operands: D (4), A (2 for every 8 of k), B (1 for every 8 of k), C (4).
+template <int K>
+void multiply(Warp& warp, const Instruction& in, u32) {
+  constexpr int STEPS = K / 8, A = 4, B = A + 2 * STEPS, C = B + STEPS;
+  Matrix a[2 * STEPS], b[STEPS];
+  for (int index = 0; index < 2 * STEPS; ++index) unpack_matrix(warp.operand(in, A + index), a[index].rows);
+  for (int step = 0; step < STEPS; ++step)
+    unpack_matrix(warp.operand(in, B + step), b[step].rows), transpose(b[step].rows);
+  accumulate<STEPS>(warp, in, a, b, C);
 }
 
 // Each group of eight lanes points at the rows of one matrix.
-template <bool TRANSPOSED>
-void load_matrices(Warp& warp, const Instruction& in, u32) {
+template <Direction DIRECTION, bool TRANSPOSED>
+void move_matrices(Warp& warp, const Instruction& in, u32) {
   const u32 lanes = ALL_LANES >> (WARP_SIZE - 8 * in.count);
   Request request;
-  access(warp, in, request, lanes, 16, READ);
-  if (request.shared_lanes != lanes) fail("ldmatrix reads outside shared memory");
+  access(warp, in, request, lanes, 16, DIRECTION);
+  if (request.shared_lanes != lanes) fail("a matrix lies outside shared memory");
+  auto move = [](u16* held, u16* stored, int bytes) {
+    DIRECTION == READ ? memcpy(held, stored, bytes) : memcpy(stored, held, bytes);
+  };
   for (int matrix = 0; matrix < in.count; ++matrix) {
-    u16* to = reinterpret_cast<u16*>(warp.operand(in, 1 + matrix).lane);
+    u16* held = reinterpret_cast<u16*>(warp.operand(in, 1 + matrix).lane);
     for (int row = 0; row < 8; ++row) {
-      const u16* from = reinterpret_cast<const u16*>(request.host[8 * matrix + row]);
-      if (!TRANSPOSED) memcpy(to + 8 * row, from, 16);
-      for (int column = 0; TRANSPOSED && column < 8; ++column) to[8 * column + row] = from[column];
+      u16* stored = reinterpret_cast<u16*>(request.host[8 * matrix + row]);
+      if (!TRANSPOSED) move(held + 8 * row, stored, 16);
+      for (int column = 0; TRANSPOSED && column < 8; ++column)
+        move(held + 8 * column + row, stored + column, 2);
     }
   }
 }
@@ -122,8 +131,10 @@ void shuffle(Warp& warp, const Instruction& in, u32 lanes) {
 constexpr Operation COLLECTIVE_OPERATIONS[] = {
   {"mma.m16n8k16.row.col.f32.f16.f16.f32", Kind::COLLECTIVE, multiply<16>},
   {"mma.m16n8k8.row.col.f32.f16.f16.f32", Kind::COLLECTIVE, multiply<8>},
-  {"ldmatrix.m8n8.b16", Kind::COLLECTIVE, load_matrices<false>},
-  {"ldmatrix.m8n8.trans.b16", Kind::COLLECTIVE, load_matrices<true>},
+  {"ldmatrix.m8n8.b16", Kind::COLLECTIVE, move_matrices<READ, false>},
+  {"ldmatrix.m8n8.trans.b16", Kind::COLLECTIVE, move_matrices<READ, true>},
+  {"stmatrix.m8n8.b16", Kind::COLLECTIVE, move_matrices<WRITE, false>},
+  {"stmatrix.m8n8.trans.b16", Kind::COLLECTIVE, move_matrices<WRITE, true>},
   {"shfl.up.b32", Kind::COLLECTIVE, shuffle<UP>},
   {"shfl.down.b32", Kind::COLLECTIVE, shuffle<DOWN>},
   {"shfl.bfly.b32", Kind::COLLECTIVE, shuffle<BUTTERFLY>},

@@ -21,7 +21,7 @@ using s64 = int64_t;
 using f32 = float;
 using f64 = double;
 
-constexpr int WARP_SIZE = 32;
+constexpr int WARP_SIZE = 32, WARPGROUP_SIZE = 128;
 constexpr u32 ALL_LANES = ~0u;
 constexpr int POISON = 0xff;  // repeated, it is a NaN in every float format
 
@@ -81,9 +81,9 @@ struct Launch {
   SiteCounts* sites;  // one per instruction; null unless counting
   Footprint *read, *written;
   u32 registers, first_constant, constant_count, parameter_bytes, pinned_count;
-  u32 shared_bytes, dynamic_shared_bytes, local_bytes;
+  u32 shared_start, shared_bytes, dynamic_shared_bytes, local_bytes;
   u32 grid[3], block[3];
-  u32 device, seed, corrupt;
+  u32 device, seed, corrupt, has_wgmma;
   u32 failed_at;
   char error[400];
 };
@@ -108,11 +108,56 @@ struct PendingCopy {
   const u8* source[WARP_SIZE];
 };
 
+using Row = f32 __attribute__((vector_size(32)));
+
+struct Matrix {
+  Row rows[8];
+};
+
+// A word of shared memory, with its entry in `Block::last_write`.
+struct Write {
+  u32 stamp, address;
+};
+
+// One wgmma instruction of a warpgroup, as the first of its warps ran it.
+struct Step {
+  struct Issue {
+    u32 pc;
+    u64 a, b;  // descriptors
+    bool adds;
+  } issue;
+  std::vector<Matrix> a, b;
+  Write unfenced;  // the latest among the matrices that its writer has not fenced
+};
+
+// A warp numbers its groups of wgmmas from 1, so that 0 is none.
+struct Warpgroup {
+  std::vector<Step> steps;  // since the last barrier; those past `step_count` are kept for their storage
+  u32 step_count;
+  std::vector<u32> read_until;  // per 16 bytes of shared memory, the last group to read them
+  u32 released;                 // the last group that all four warps waited for before a barrier
+};
+
+// What last happened to a register that a wgmma may hold. Times count the warp's wgmma.fences.
+struct RegisterUse {
+  u32 written_at, read_at, lent_at, group, columns;
+};
+
+struct WgmmaState {
+  u32 steps, fences, committed, completed;
+  u32 proxy_fenced_until;  // the barrier before the warp's last fence.proxy.async
+  std::vector<RegisterUse> registers;
+  Matrix a[4];  // of the wgmma being issued
+};
+
 struct Block {
   const Launch& launch;
   std::vector<u8> shared, local;
   std::vector<u32> last_read, last_write;  // per word of shared memory; see races.h
   u32 clock, synchronized_at;
+  std::vector<Warpgroup> warpgroups;  // empty in a kernel without wgmma
+  std::vector<u32> fenced_at,
+      published_at;  // each thread's last fence.proxy.async: now, and at the last barrier
 };
 
 struct Warp {
@@ -126,6 +171,7 @@ struct Warp {
   bool touched_shared;
   u32 committed_groups[WARP_SIZE];
   std::vector<PendingCopy> copies;
+  WgmmaState wgmma;
 
   Register& operand(const Instruction& in, int index) { return registers[in.operand[index]]; }
   SiteCounts* site(const Instruction& in) {

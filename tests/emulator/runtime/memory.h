@@ -59,9 +59,12 @@ inline void locate_in(Space space, Warp& warp, Request& request, u32 lanes, u32 
                    : space == LOCAL ? launch.local_bytes
                                     : launch.parameter_bytes;
   const u64 stride = space == LOCAL ? size : 0;
-  u8* base = space == SHARED ? block.shared.data() : space == LOCAL ? block.local.data() : launch.parameters;
+  const u32 start = space == SHARED ? launch.shared_start : 0;
+  u8* base = space == SHARED  ? block.shared.data() + start
+             : space == LOCAL ? block.local.data()
+                              : launch.parameters;
   LANES_OF(lanes, lane) {
-    const u64 offset = u32(request.address[lane]);
+    const u64 offset = u32(request.address[lane] - start);
     if (offset + bytes > size)
       fail("out of bounds: thread %u accesses %u bytes at offset %d of %lu bytes of %s memory",
            warp.first_thread + lane, bytes, s32(offset), size, name);

@@ -8,6 +8,8 @@
 
 constexpr u32 THREAD_SHIFT = 4, TIME_SHIFT = 14, END_OF_TIME = 1 << (32 - TIME_SHIFT);
 
+inline u32 thread_of(u32 stamp) { return stamp % (1 << TIME_SHIFT) >> THREAD_SHIFT; }
+
 inline void forget_accesses(Block& block) {
   const size_t words = block.shared.size() / 4 + 1;
   block.last_read.assign(words, 0);
@@ -43,7 +45,7 @@ inline void note_words(Warp& warp, const u64* address, u32 lanes, u32 byte_mask,
     for (u32 word = first; latest >= since_barrier && word < first + WORDS; ++word) {
       const u32 earlier = opposed[word];
       if (earlier >= since_barrier && (earlier & bytes)) {
-        const u32 other = earlier % (1 << TIME_SHIFT) >> THREAD_SHIFT;
+        const u32 other = thread_of(earlier);
         const bool same_warp = other / WARP_SIZE == thread / WARP_SIZE;
         if (other != thread && (!same_warp || earlier >= since_warp_sync))
           fail("race: thread %u %s shared byte %u, which thread %u %s with no %s between them", thread,
@@ -55,8 +57,48 @@ inline void note_words(Warp& warp, const u64* address, u32 lanes, u32 byte_mask,
   }
 }
 
+// A wgmma reads through the async proxy, which sees a write only if a fence.proxy.async lies on the way from
+// the one to the other: the writer's before the barrier between them, or the reading warp's after it.
+
+inline void fence_proxy(Warp& warp, const Instruction&, u32 lanes) {
+  Block& block = *warp.block;
+  const u32 now = tick(block);
+  LANES_OF(lanes, lane) block.fenced_at[warp.first_thread + lane] = now;
+  if (lanes == ALL_LANES) warp.wgmma.proxy_fenced_until = block.synchronized_at;
+}
+
+// Notes a wgmma's read of 16 bytes, and keeps in `unfenced` the latest write that the reader must fence.
+inline void note_async_read(const Block& block, u32 address, Write& unfenced) {
+  const u32* stamps = &block.last_write[address / 4];
+  for (u32 word = 0, previous = 0; word < 4; previous = stamps[word++]) {
+    const u32 stamp = stamps[word];
+    if (stamp != previous && stamp >> TIME_SHIFT >= block.published_at[thread_of(stamp)] &&
+        stamp > unfenced.stamp)
+      unfenced = {stamp, address + 4 * word};
+  }
+}
+
+inline void check_proxy_fence(const Warp& warp, Write unfenced) {
+  const u32 time = unfenced.stamp >> TIME_SHIFT;
+  if (unfenced.stamp && time >= warp.wgmma.proxy_fenced_until)
+    fail("race: wgmma reads shared byte %u, which thread %u wrote with no %s between them", unfenced.address,
+         thread_of(unfenced.stamp), time >= warp.block->synchronized_at ? "barrier" : "fence.proxy.async");
+}
+
+inline void check_no_wgmma_reads(const Warp& warp, const u64* address, u32 lanes) {
+  for (const Warpgroup& group : warp.block->warpgroups) {
+    LANES_OF(lanes, lane) {
+      if (group.read_until[u32(address[lane]) / 16] > group.released)
+        fail(
+            "race: thread %u writes shared byte %u, which a wgmma may read until its wait and then a barrier",
+            warp.first_thread + lane, u32(address[lane]));
+    }
+  }
+}
+
 inline void note_shared_access(Warp& warp, const u64* address, u32 lanes, u32 bytes, bool writing) {
   warp.touched_shared = true;
+  if (writing) check_no_wgmma_reads(warp, address, lanes);
   if (bytes == 16)
     note_words<4>(warp, address, lanes, 0xf, writing);
   else if (bytes == 8)

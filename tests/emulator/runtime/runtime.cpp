@@ -8,6 +8,7 @@
 #include "machine.h"
 #include "memory.h"
 #include "races.h"
+#include "warpgroups.h"
 
 namespace {
 
@@ -38,7 +39,7 @@ const std::vector<Operation> OPERATIONS = [] {
   std::vector<Operation> all;
   auto append = [&](const auto& table) { all.insert(all.end(), std::begin(table), std::end(table)); };
   append(ARITHMETIC_OPERATIONS), append(MEMORY_OPERATIONS), append(COLLECTIVE_OPERATIONS),
-      append(CONTROL_OPERATIONS);
+      append(WARPGROUP_OPERATIONS), append(CONTROL_OPERATIONS);
   return all;
 }();
 
@@ -186,6 +187,7 @@ bool pass_barrier(Block& block, std::vector<Warp>& warps, Warp*& current) {
     if (pc != NOWHERE && pc != warp.running) fail("divergent barrier: another warp waits at a different one");
     pc = warp.running;
   }
+  synchronize_warpgroups(block, warps, current);
   if (pc == NOWHERE) return false;
   const Instruction& in = block.launch.code[pc];
   if (const Compute reduce = OPERATIONS[in.operation].compute) {
@@ -231,9 +233,10 @@ void set_launch_registers(const Launch& launch, Warp& warp) {
 }
 
 void start_block(Block& block, std::vector<Warp>& warps, const u32* position, u32 threads) {
-  block.shared.assign(block.launch.shared_bytes, POISON);
+  block.shared.assign(block.launch.shared_start + block.launch.shared_bytes, POISON);
   block.local.assign(size_t(block.launch.local_bytes) * threads, POISON);
   forget_accesses(block);
+  if (block.launch.has_wgmma) start_warpgroups(block, warps);
   for (Warp& warp : warps) {
     warp.live = ALL_LANES >> (WARP_SIZE - least<u32>(WARP_SIZE, threads - warp.first_thread));
     warp.synchronized_at = 0;

@@ -14,5 +14,5 @@ def device(request, gpu):
 @pytest.fixture
 def cache(tmp_path, monkeypatch, gpu):
     """An empty cache of timings. Compiled kernels stay where they are."""
-    monkeypatch.setattr("convserve.engine.cuda.cache._root", lambda: tmp_path)
+    monkeypatch.setattr("convserve.engine.cuda.tuning.cache.root", lambda: tmp_path)
     return tmp_path / "timings"

@@ -9,11 +9,11 @@ from math import prod
 import numpy as np
 
 from convserve.engine.cuda.passes import fuse
-from convserve.engine.cuda.plan import Plan, arrange
-from convserve.engine.cuda.report import report
+from convserve.engine.cuda.planning.plan import Plan, arrange
+from convserve.engine.cuda.planning.report import report
 from tests import emulator
 from tests.engine.cuda.harness import open_gpu
-from tests.engine.cuda.networks import mobilenet_v2, planned, resnet50
+from tests.engine.cuda.networks import IMAGENET, least_traffic, mobilenet_v2, planned, resnet50
 
 
 @dataclass
@@ -29,10 +29,10 @@ class Counts:
     """mma work issued, over that which the network needs."""
 
 
-def count(network, batch_size, run_at=None):
+def count(network, batch_size, run_at=None, normalization=IMAGENET):
     """For the plan of `batch_size`, whose kernels may be run on a smaller batch to save time."""
     graph = fuse(network)
-    plan, _ = planned(graph, batch_size)
+    plan, _ = planned(graph, batch_size, normalization=normalization)
     if run_at:
         smaller = {problem.span: problem for problem in planned(graph, run_at)[1]}
         choices = []
@@ -60,7 +60,7 @@ def count(network, batch_size, run_at=None):
         sites = [site for site in record.sites if site.sectors and site.bytes_per_thread > 1]
         return sum(site.bytes_used for site in sites) / sum(site.bytes_fetched for site in sites)
 
-    useful = plan.job.batch_size * sum(node.macs for node in network.nodes)
+    useful = plan.spec.batch_size * sum(node.macs for node in network.nodes)
     return Counts(
         plan,
         [touched(record) for record in records],
@@ -71,8 +71,10 @@ def count(network, batch_size, run_at=None):
 
 
 def main():
-    print("| Network | Batch | Launches | Activation MB an image | Arena MB an image ", end="")
-    print("| Bank conflicts | Worst sector use | Issued ÷ useful mma |\n" + "|---" * 8 + "|")
+    print(
+        "| Network | Batch | Launches | Activation MB an image | Least possible | Arena MB an image ", end=""
+    )
+    print("| Bank conflicts | Worst sector use | Issued ÷ useful mma |\n" + "|---" * 9 + "|")
     for name, network in {"ResNet-50": resnet50(), "MobileNetV2": mobilenet_v2()}.items():
         for batch_size in (1, 8, 64):
             counts = count(network, batch_size)
@@ -80,6 +82,7 @@ def main():
             assert counts.touched_bytes == [launch.activation_bytes for launch in plan.launches]
             print(
                 f"| {name} | {batch_size} | {len(plan.launches)} | {plan.activation_bytes_per_image / 1e6:.1f} "
+                f"| {report(least_traffic(fuse(network), batch_size)).activation_bytes_per_image / 1e6:.1f} "
                 f"| {plan.arena_bytes / batch_size / 1e6:.1f} | {counts.bank_conflicts} "
                 f"| {min(counts.sector_use.values()):.1%} | {counts.issued_share:.2f} |",
                 flush=True,

@@ -5,10 +5,9 @@ from contextlib import closing
 import numpy as np
 
 from convserve.engine.cuda import layout
-from convserve.engine.cuda.launch import Job, Scratch
-from convserve.engine.cuda.ops import View
+from convserve.engine.cuda.launch import Scratch, Spec
 from convserve.engine.cuda.passes import fuse
-from convserve.engine.cuda.problems import find_problems
+from convserve.engine.cuda.planning.problems import find_problems
 from tests.engine.cuda.reference import evaluate
 
 TOLERANCE = 5e-3
@@ -33,7 +32,7 @@ def random_inputs(graph, batch_size, seed=1):
 
 
 def open_gpu(index):
-    from convserve.engine.cuda.runtime import Gpu
+    from convserve.engine.cuda.device.runtime import Gpu
 
     return closing(Gpu(index))
 
@@ -49,7 +48,7 @@ def check_candidates(index, graph, kernel=None, batch_size=2, normalization=None
     expected = evaluate(graph, inputs)
 
     with open_gpu(index) as gpu:
-        runner = Runner(gpu, graph, Job(gpu.target, batch_size, normalization), sent)
+        runner = Runner(gpu, graph, Spec(gpu.target, batch_size, normalization), sent)
         candidates = [
             (problem, launch)
             for problem in runner.problems
@@ -67,9 +66,9 @@ def check_candidates(index, graph, kernel=None, batch_size=2, normalization=None
 class Runner:
     """Gives every buffer an allocation of its own and of its exact size, so that a stray access faults."""
 
-    def __init__(self, gpu, graph, job, inputs):
-        self.gpu, self.graph, self.job, self.inputs = gpu, fuse(graph), job, inputs
-        self.problems = find_problems(self.graph, job)
+    def __init__(self, gpu, graph, spec, inputs):
+        self.gpu, self.graph, self.spec, self.inputs = gpu, fuse(graph), spec, inputs
+        self.problems = find_problems(self.graph, spec)
 
     def run(self, chosen, launch):
         """The results, with `launch` for its span and each other node launched alone."""
@@ -85,8 +84,8 @@ class Runner:
             }
 
             def locate(buffer):
-                if (node := self.graph.producers.get(buffer)) and isinstance(node.op, View):
-                    return locate(node.inputs[0])
+                if getattr(buffer, "buffer", None):
+                    return locate(buffer.buffer) + layout.offset(buffer)
                 if buffer not in addresses:
                     addresses[buffer] = gpu.allocate(self._size(buffer))
                     gpu.stream.fill(addresses[buffer], 0xFF, self._size(buffer))  # NaN, on a real GPU too
@@ -100,13 +99,9 @@ class Runner:
             }
             for address in addresses.values():
                 gpu.free(address)
-        return {
-            name: layout.from_storage(data, self.graph.results[name].shape) for name, data in stored.items()
-        }
+        return {name: layout.from_storage(data, self.graph.results[name]) for name, data in stored.items()}
 
     def _size(self, buffer):
         return (
-            buffer.size
-            if isinstance(buffer, Scratch)
-            else self.job.batch_size * layout.image_bytes(buffer.shape)
+            buffer.size if isinstance(buffer, Scratch) else self.spec.batch_size * layout.image_bytes(buffer)
         )

@@ -5,7 +5,7 @@ from itertools import product
 
 import numpy as np
 
-from convserve.engine import ops
+from convserve.engine import ops, selections
 
 _erf = np.vectorize(math.erf)
 
@@ -23,6 +23,8 @@ FUNCTIONS = {
     "Tanh": lambda x, a, b: np.tanh(x),
     "Softplus": lambda x, a, b: np.logaddexp(x, 0),
     "Mish": lambda x, a, b: x * np.tanh(np.logaddexp(x, 0)),
+    "Sin": lambda x, a, b: np.sin(x),
+    "Cos": lambda x, a, b: np.cos(x),
     "Erf": lambda x, a, b: _erf(x),
     "Exp": lambda x, a, b: np.exp(x),
     "Log": lambda x, a, b: np.log(x),
@@ -63,6 +65,33 @@ def _apply(op, shape, x, *others):
             return _scatter(op, x, shape) + along(1, op.bias)
         case ops.Linear():
             return x @ op.weight.T + along(len(shape) - 1, op.bias)
+        case ops.Constant(array):
+            return np.repeat(array.astype(np.float64), len(x), 0)
+        case ops.MatMul():
+            return x @ others[0]
+        case ops.Attention(scale, bias):
+            scores = scale * x @ others[0].swapaxes(-1, -2) + (0 if bias is None else bias)
+            weights = np.exp(scores - scores.max(-1, keepdims=True))
+            return weights / weights.sum(-1, keepdims=True) @ others[1]
+        case selections.TopK() | selections.Candidates():
+            rank = _top_k if isinstance(op, selections.TopK) else _candidates
+            sound = [np.isfinite(x).reshape(len(x), -1).all(1) for x in others or [x]]
+            samples = zip(np.all(sound, 0), zip(x, *others, strict=True), strict=True)
+            return np.array(
+                [rank(op, *inputs) if ok else np.full(shape[1:], np.nan) for ok, inputs in samples]
+            )
+        case selections.ArgMax():
+            return np.where(np.isfinite(x).all(1), x.argmax(1), selections.SPOILT).reshape(len(x), -1)
+        case selections.Levels(scores):
+            p = FUNCTIONS["Sigmoid"](x, 0, 0) if scores == "sigmoid" else x
+            exceeded = (p[..., None] > np.arange(selections.LEVELS) / selections.LEVELS).sum(-1)
+            return np.where(np.isfinite(x), exceeded, selections.SPOILT).reshape(len(x), -1)
+        case ops.Moments():
+            others = 0, *range(2, x.ndim)
+            return np.stack([np.stack([x.mean(others), x.var(others)], 1)] * len(x))
+        case ops.BatchNorm(use_global_stats=False):
+            mean, variance = _apply(ops.Moments(), shape, x)[0].T
+            return _apply(ops.BatchNorm(op.scale, op.bias, mean, variance, op.epsilon), shape, x)
         case ops.BatchNorm():
             normal = (x - along(1, op.mean)) / np.sqrt(along(1, op.variance) + op.epsilon)
             return normal * along(1, op.scale) + along(1, op.bias)
@@ -99,6 +128,24 @@ def _apply(op, shape, x, *others):
         case ops.Pad(widths, mode, value):
             return np.pad(x, widths, mode, **({"constant_values": value} if mode == "constant" else {}))
     raise NotImplementedError(op)
+
+
+def _top_k(op, logits):
+    scores = {
+        "softmax": np.exp(logits - np.logaddexp.reduce(logits)),
+        "sigmoid": FUNCTIONS["Sigmoid"](logits, 0, 0),
+        "none": logits,
+    }[op.scores]
+    return [(scores[i], i) for i in sorted(range(len(logits)), key=lambda i: -logits[i])[: op.count]]
+
+
+def _candidates(op, boxes, scores, objectness=None):
+    rows = [
+        (*boxes[:, anchor], column[c] * (1 if objectness is None else objectness[0, anchor]), c, anchor)
+        for anchor, column in enumerate(scores.T)
+        for c in (range(len(column)) if op.every_class else [column.argmax()])
+    ]
+    return sorted(rows, key=lambda row: -row[4])[: op.count]
 
 
 def _taps(x, window, shape, fill, overhang=None):

@@ -9,6 +9,7 @@ from importlib.metadata import files
 from pathlib import Path
 
 from convserve.engine.cuda.source import COMPILER_OPTIONS
+from convserve.engine.cuda.targets import instruction_set
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,7 @@ class Binary:
     local_bytes: int
     """Spills and stack together."""
     cubin: bytes
+    log: str
 
     def instructions(self):
         """All of them, and the range of each loop among them."""
@@ -41,7 +43,7 @@ class Binary:
     def main_loops(self):
         """The instructions of each innermost loop that has a tensor-core instruction."""
         instructions, loops = self.instructions()
-        loops = [loop for loop in loops if any("HMMA" in instructions[i] for i in loop)]
+        loops = [loop for loop in loops if any(re.match("HG?MMA", instructions[i]) for i in loop)]
         innermost = [a for a in loops if not any(b != a and b[0] in a and b[-1] in a for b in loops)]
         return [instructions[loop.start : loop.stop] for loop in innermost]
 
@@ -51,8 +53,7 @@ def compile_for(kernel, sm):
     from cuda.pathfinder import find_nvidia_header_directory
     from cupy.cuda import nvrtc
 
-    added_by_cupy = "-ftz=true", "--device-as-default-execution-space", f"-arch=sm_{sm}"
-    options = [*COMPILER_OPTIONS, *added_by_cupy, "--ptxas-options=-v"]
+    options = [*COMPILER_OPTIONS, f"-arch=sm_{instruction_set(sm)}", "--ptxas-options=-v"]
     program = nvrtc.createProgram(kernel.source, f"{kernel.name}.cu", [], [])
     try:
         nvrtc.compileProgram(program, [*options, f"-I{find_nvidia_header_directory('cudart')}"])
@@ -63,4 +64,4 @@ def compile_for(kernel, sm):
     finally:
         nvrtc.destroyProgram(program)
     local_bytes = sum(map(int, re.findall(r"(\d+) bytes (?:stack frame|spill)", log)))
-    return Binary(int(re.search(r"Used (\d+) registers", log)[1]), local_bytes, cubin)
+    return Binary(int(re.search(r"Used (\d+) registers", log)[1]), local_bytes, cubin, log)

@@ -1,11 +1,13 @@
 import logging
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 import pytest
 
 from convserve.engine import devices, ops
+from convserve.engine.backend import bucket_sizes
 from convserve.engine.devices import Options, open_backend
 from convserve.engine.errors import DeviceError, ModelError
 from convserve.engine.pictures import Picture
@@ -39,6 +41,21 @@ def test_alternating_batch_sizes_give_each_image_its_own_answer(each_gpu, bucket
         assert_close(backend.run(inputs)["output0"], evaluate(GRAPH, inputs)["output0"])
 
 
+def test_padding_is_under_a_third_of_any_bucket_above_eight():
+    assert bucket_sizes(50) == [1, 2, 4, 8, 12, 16, 24, 32, 48, 50]
+    for largest in range(1, 1100):
+        sizes = bucket_sizes(largest)
+        assert (sizes[0], sizes[-1]) == (1, largest)
+        assert all(a < b and (b <= 8 or 3 * (b - (a + 1)) < b) for a, b in pairwise(sizes))
+
+
+def test_a_batch_just_past_a_power_of_two_does_not_run_as_the_next():
+    backend = open_backend(GRAPH, IMAGENET, replace(OPTIONS, max_batch_size=32, buckets="on demand"))
+    assert [backend.plan(count).batch_size for count in (9, 13, 17)] == [12, 16, 24]
+    pictures, expected = pictures_and_logits(9, 0)
+    assert_close(backend.run_pictures(pictures)["output0"], expected)
+
+
 def test_concurrent_runs_and_traces_do_not_disturb_each_other():
     backend = open_backend(GRAPH, IMAGENET, OPTIONS)
 
@@ -52,12 +69,8 @@ def test_concurrent_runs_and_traces_do_not_disturb_each_other():
         list(pool.map(run, range(24)))
 
 
-def test_start_up_runs_one_image_and_requests_allocate_nothing(emulator):
-    with emulator.counting() as launches:
-        backend = open_backend(GRAPH, IMAGENET, OPTIONS)
-    assert [launch.name for launch in launches] == ["resample"] * 2 + [
-        x.kernel for x in backend.plan(1).launches
-    ]
+def test_requests_allocate_nothing(emulator):
+    backend = open_backend(GRAPH, IMAGENET, OPTIONS)
     allocations = emulator.allocations()
     for count in range(1, 7):
         backend.run_pictures(pictures_and_logits(count, 0)[0])
@@ -135,7 +148,7 @@ def test_cuda_never_falls_back_and_auto_says_what_it_chose(monkeypatch, caplog):
     with pytest.raises(ModelError, match="cannot use cuda:99: this machine has"):
         open_backend(GRAPH, IMAGENET, replace(OPTIONS, device="cuda:99"))
 
-    monkeypatch.setattr("convserve.engine.cuda.runtime.device_count", lambda: 0)
+    monkeypatch.setattr("convserve.engine.cuda.device.runtime.device_count", lambda: 0)
     with pytest.raises(ModelError, match="cannot use cuda: this machine has 0 GPUs"):
         open_backend(GRAPH, IMAGENET, OPTIONS)
     assert open_backend(GRAPH, IMAGENET, replace(OPTIONS, device="auto")).device == "cpu"

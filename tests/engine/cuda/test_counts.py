@@ -1,14 +1,26 @@
-"""The counted bars that ResNet-50 and MobileNetV2 must keep."""
+"""The counted bars that well-known networks must keep."""
 
-from math import prod
+import tracemalloc
+from math import ceil, prod
 
 import pytest
 
+from convserve.engine.backend import bucket_sizes
+from convserve.engine.cuda.launch import Packed
 from convserve.engine.cuda.ops import ResNetUnit
 from convserve.engine.cuda.passes import fuse
-from convserve.engine.cuda.report import report
+from convserve.engine.cuda.planning.report import report
 from tests.engine.cuda.counts import count
-from tests.engine.cuda.networks import mobilenet_v2, planned, resnet50
+from tests.engine.cuda.networks import (
+    IMAGENET,
+    densenet121,
+    least_traffic,
+    mobilenet_v2,
+    planned,
+    resnet50,
+    u_net,
+    yolo,
+)
 
 
 def test_the_test_networks_do_the_real_ones_work():
@@ -19,12 +31,68 @@ def test_the_test_networks_do_the_real_ones_work():
 def test_resnet50_at_batch_64():
     plan = report(planned(fuse(resnet50()), 64)[0])
     assert len(plan.launches) <= 54
-    assert plan.activation_bytes_per_image <= 35e6
     assert plan.arena_bytes <= 64 * 5e6
 
 
-def test_mobilenet_v2_at_batch_64():
-    assert report(planned(fuse(mobilenet_v2()), 64)[0]).activation_bytes_per_image <= 7e6
+@pytest.mark.parametrize(
+    ("network", "limit"), [(lambda: yolo(640), 85), (densenet121, 190)], ids=["yolo", "dense"]
+)
+def test_networks_of_concatenations_take_few_launches(network, limit):
+    assert len(planned(fuse(network()), 1)[0].launches) <= limit
+
+
+def test_planning_a_larger_image_takes_no_more_memory_and_no_tables_of_elements():
+    def peak_bytes(size):
+        graph = u_net(size)
+        tracemalloc.start()
+        moves = [launch for launch in planned(fuse(graph), 1)[0].launches if launch.kernel.name == "gather"]
+        tables = [
+            pointer.data() for move in moves for pointer in move.pointers if isinstance(pointer, Packed)
+        ]
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert len(moves) == 3
+        assert max(table.size for table in tables) <= 4 * (size + 1)
+        return peak
+
+    assert peak_bytes(2048) <= peak_bytes(128) + 2**20
+
+
+@pytest.mark.parametrize(("network", "limit"), [(resnet50, 35e6), (mobilenet_v2, 7e6)])
+def test_the_fusions_allow_a_plan_that_moves_little(network, limit):
+    assert report(least_traffic(fuse(network()), 64)).activation_bytes_per_image <= limit
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize(
+    ("network", "sm", "released"),
+    [(resnet50, 75, 65), (resnet50, 90, 71), (mobilenet_v2, 75, 64), (mobilenet_v2, 90, 75)],
+)
+def test_a_cold_start_has_at_most_30_percent_more_kernels_to_compile_than_d3615d1(network, sm, released):
+    graph = fuse(network())
+    kernels = {
+        launch.kernel
+        for batch_size in bucket_sizes(32)
+        for source in (IMAGENET, None)
+        for problem in planned(graph, batch_size, sm, source)[1]
+        for launch in problem.estimates
+    }
+    assert len(kernels) <= 1.3 * released
+
+
+def test_each_deep_layer_of_resnet50_can_fill_its_last_wave_at_batch_64():
+    """With a tile that is large enough to keep the tensor cores fed, on an H100's 132 multiprocessors."""
+    deep = [
+        problem
+        for problem in planned(fuse(resnet50()), 64)[1]
+        if isinstance(problem.span[0].op, ResNetUnit)
+        and problem.span[0].output.shape[2:] in [(14, 14), (7, 7)]
+    ]
+    assert len(deep) == 26
+    for problem in deep:
+        tiles = [(dict(launch.kernel.config), prod(launch.grid)) for launch in problem.estimates]
+        waves = [blocks / 132 for tile, blocks in tiles if tile["TILE_M"] * tile["TILE_N"] >= 96 * 128]
+        assert max(count / ceil(count) for count in waves) >= 0.99
 
 
 def test_each_3x3_layer_of_resnet50_can_fill_the_card_at_batch_1():

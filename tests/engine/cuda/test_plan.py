@@ -6,10 +6,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from convserve.engine import devices
-from convserve.engine.cuda.arena import ALIGNMENT, Lifetime, place
 from convserve.engine.cuda.kernels.structs import divisor
 from convserve.engine.cuda.launch import fill_struct
 from convserve.engine.cuda.passes import fuse
+from convserve.engine.cuda.planning.arena import ALIGNMENT, Lifetime, place
+from convserve.engine.cuda.planning.plan import make_plan
 from convserve.engine.cuda.source import struct_type
 from convserve.engine.errors import ModelError
 from tests.engine.cuda.networks import IMAGENET, Network, planned, resnet50
@@ -47,15 +48,16 @@ def test_a_divisor_divides_exactly_in_32_bits(n, value):
 
 
 def test_parameters_are_laid_out_as_the_source_declares_them():
-    fields = struct_type("gather", "Params").fields
+    fields = struct_type("gather", "Source").fields
     assert {name: offset for name, (_, offset) in fields.items()} == {
-        "sources": 0,
-        "origins": 128,
-        "output": 136,
-        "count": 144,
-        "fill": 148,
+        "data": 0,
+        "pixels": 8,
+        "spacing": 20,
+        "is_float": 24,
+        "first": 28,
+        "length": 32,
     }
-    assert fields["fill"][0] == np.float32
+    assert struct_type("gather", "Params").fields["fill"][0] == np.float32
 
 
 def test_a_missing_parameter_is_an_error():
@@ -79,6 +81,24 @@ def test_a_block_is_not_fused_over_a_value_that_is_needed_elsewhere():
 def test_no_candidate_needs_more_shared_memory_than_the_card_has():
     problems = planned(fuse(resnet50()), 8, sm=75)[1]
     assert max(launch.shared_bytes for problem in problems for launch in problem.estimates) <= 64 * 1024
+
+
+@pytest.mark.parametrize("verdict", [None, "wrong", "spills", 2.0, 0.5])
+def test_only_a_winning_time_selects_a_candidate_on_trial(verdict):
+    graph = fuse(resnet50())
+    untimed, problems = planned(graph, 64)
+    assert any(next(iter(problem.estimates)).needs_timing for problem in problems)
+    assert not any(launch.needs_timing for launch in untimed.launches)
+
+    timings = {
+        problem.key(launch): verdict if launch.needs_timing else 1.0
+        for problem in problems
+        for launch in problem.estimates
+        if verdict or not launch.needs_timing
+    }
+    assert any(launch.needs_timing for launch in make_plan(graph, problems, timings).launches) == (
+        verdict == 0.5
+    )
 
 
 def test_a_batch_too_large_to_index_is_refused():

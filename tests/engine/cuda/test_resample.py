@@ -1,11 +1,11 @@
-"""Resizing and cropping on the GPU gives Pillow's bytes."""
+"""Resizing and cropping on the GPU gives the bytes of `Crop.apply`: Pillow's, or OpenCV's."""
 
 import numpy as np
 import pytest
 from PIL import Image
 
-from convserve.engine.cuda.kernels.resample import reproduces
 from convserve.engine.pictures import Crop, Picture
+from convserve.engine.resizing.filters import reproduces
 from tests.engine.cuda.harness import open_gpu
 from tests.engine.cuda.networks import Network
 
@@ -19,7 +19,7 @@ def noise(random, height, width, channels=3):
 
 
 def assert_pillows_bytes(device, images, crops, pictures=None):
-    from convserve.engine.cuda.lane import Lane
+    from convserve.engine.cuda.device.lane import Lane
 
     expected = np.stack(
         [Picture.of(crop.apply(image)).pixels for image, crop in zip(images, crops, strict=True)]
@@ -27,7 +27,7 @@ def assert_pillows_bytes(device, images, crops, pictures=None):
     count, height, width, channels = expected.shape
     net = Network()
     with open_gpu(device) as gpu, gpu.active():
-        lane = Lane(gpu, net.graph(net.input(channels, height, width)), count, pictures=True)
+        lane = Lane(gpu, [net.graph(net.input(channels, height, width))], count, pictures=True)
         (address,) = lane.stage_pictures(pictures or list(map(Picture.of, images, crops))).values()
         np.testing.assert_array_equal(
             lane.stream.read(address, expected.size).reshape(expected.shape), expected
@@ -58,6 +58,25 @@ def test_any_size_and_crop(device, kind, channels):
     assert_pillows_bytes(device, *zip(*accepted, strict=True))
 
 
+@pytest.mark.parametrize("channels", [1, 3])
+def test_padding_and_opencvs_bilinear_mix_in_a_batch(device, channels):
+    random, images, crops = np.random.default_rng(channels), [], []
+    for index in range(90):
+        resized = random.integers(4, 36, 2)
+        corner = random.integers(-12, 4, 2)
+        size = [2 * resized, resized, (1, 1), *np.exp(random.uniform(0, 5, (6, 2))).astype(int)][
+            index // 3 % 9
+        ]
+        kind, resizer = [(BILINEAR, "opencv"), (BICUBIC, "pillow"), (BILINEAR, "opencv")][index % 3]
+        fill = tuple(random.choice([0, 1, 114, 255], channels).tolist())
+        crop = Crop(tuple(resized.tolist()), tuple(corner.tolist()), (21, 25), kind, fill, resizer)
+        if resizer == "opencv" or reproduces(crop, *size):
+            images.append(noise(random, *size, channels))
+            crops.append(crop)
+    assert len(crops) > 70
+    assert_pillows_bytes(device, images, crops)
+
+
 def test_a_batch_too_large_for_the_staging_buffer_goes_in_rounds(device):
     random = np.random.default_rng(0)
     images = [noise(random, 1500, 1800 - index) for index in range(6)]
@@ -76,13 +95,13 @@ def test_pictures_that_pillow_cropped_mix_with_the_others(device):
     ("crop", "size"),
     [
         (Crop((32, 32), (0, 0), (32, 32), Image.Resampling.LANCZOS), (50, 50)),
-        (Crop((20, 32), (-6, 0), (32, 32)), (50, 80)),
+        (Crop((32, 32), (0, 0), (32, 32), BICUBIC, resizer="opencv"), (50, 80)),
         (Crop((32, 32), (0, 0), (32, 32)), (300, 140)),
         (Crop((32, 32), (0, 0), (32, 32)), (3000, 4000)),
     ],
-    ids=["another filter", "a border", "a tall photo", "a large photo"],
+    ids=["another filter", "OpenCV's bicubic", "a tall photo", "a large photo"],
 )
 def test_what_is_left_to_pillow(gpu, crop, size):
-    from convserve.engine.cuda.lane import can_stage
+    from convserve.engine.cuda.device.intake import can_stage
 
     assert not can_stage(crop, *size, channels=3)

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from convserve.engine import ops
-from convserve.engine.cuda.kernels.resnet_unit import SPLITS, TILES
-from convserve.engine.cuda.launch import Job
+from convserve.engine.cuda.kernels.resnet_unit import SPLITS, TILES, TRIAL_TILES
+from convserve.engine.cuda.launch import Spec
 from tests.engine.cuda.harness import Runner, check_candidates, open_gpu, random_inputs
 from tests.engine.cuda.networks import Network, window
 
@@ -18,8 +18,9 @@ def test_every_tile_and_split_is_right(device):
     net = Network()
     launches = check(device, net.graph(net.unit(net.input(384, 5, 5), 136, 3)))
     with open_gpu(device) as gpu:
-        tiles = {tile.on(gpu.target) for tile in TILES}
-        fitting = [tile for tile in tiles if tile.stages * tile.stage_bytes() <= gpu.target.shared_bytes]
+        methods = {"mma", "patch", {75: "staged", 90: "wgmma"}.get(gpu.target.sm)}
+        tiles = {tile.on(gpu.target) for tile in TILES + TRIAL_TILES if tile.method in methods}
+        fitting = [tile for tile in tiles if tile.shared_bytes() <= gpu.target.shared_bytes]
     assert len({launch.kernel for launch in launches}) == len(fitting)
     assert {launch.grid[1] for launch in launches} == set(SPLITS)
 
@@ -44,9 +45,19 @@ def test_any_size_stride_padding_and_dilation(device, seed):
     check(device, net.graph(net.unit(x, *draw(5, 70, 1), draw(1, 5), **geometry)))
 
 
-def test_a_residual_is_added_before_the_activation(device):
+@pytest.mark.parametrize(
+    ("height", "width", "patched"), [(1, 1, True), (9, 1, True), (1, 9, True), (2, 63, True), (2, 64, False)]
+)
+def test_a_patch_keeps_lines_and_images_apart_at_any_width_that_it_can_hold(device, height, width, patched):
     net = Network()
-    y = net.add(net.unit(net.input(64, 7, 11), 136, act=None), net.input(136, 7, 11))
+    launches = check(device, net.graph(net.unit(net.input(72, height, width), 72, 3)), batch_size=5)
+    assert any(dict(launch.kernel.config)["PATCH"] for launch in launches) == patched
+
+
+@pytest.mark.parametrize("size", [1, 3])
+def test_a_residual_is_added_before_the_activation(device, size):
+    net = Network()
+    y = net.add(net.unit(net.input(64, 7, 11), 136, size, act=None), net.input(136, 7, 11))
     check(device, net.graph(net(ops.RELU, y)))
 
 
@@ -109,7 +120,7 @@ def test_split_sums_do_not_depend_on_which_block_finishes_last(device):
     net = Network()
     graph = net.graph(net.unit(net.input(256, 7, 7), 64, 3))
     with open_gpu(device) as gpu:
-        runner = Runner(gpu, graph, Job(gpu.target, 1), random_inputs(graph, 1))
+        runner = Runner(gpu, graph, Spec(gpu.target, 1), random_inputs(graph, 1))
         problem = runner.problems[-1]
         launch = max(problem.estimates, key=lambda launch: prod(launch.grid))
         first, *others = (runner.run(problem, launch)["output0"] for _ in range(4))
@@ -123,8 +134,9 @@ def test_a_nan_survives_the_relu_and_stays_in_its_own_image(device):
     inputs = random_inputs(graph, 3)
     inputs["input0"][1, 0, 1, 1] = np.nan
     with open_gpu(device) as gpu:
-        runner = Runner(gpu, graph, Job(gpu.target, 3), inputs)
+        runner = Runner(gpu, graph, Spec(gpu.target, 3), inputs)
         problem = runner.problems[-1]
-        result = runner.run(problem, next(iter(problem.estimates)))["output0"]
-    assert np.isnan(result[1]).all()
-    assert np.isfinite(result[::2]).all()
+        for launch in problem.estimates:
+            result = runner.run(problem, launch)["output0"]
+            assert np.isnan(result[1]).all()
+            assert np.isfinite(result[::2]).all()

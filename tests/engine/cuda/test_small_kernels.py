@@ -135,7 +135,7 @@ def test_linear_resize(device, coordinates, size, scales):
         (ops.Concat(1), [(3, 2, 2)] * 19, False),
         (ops.Concat(3), [(5, 2, 2), (5, 2, 3)], True),
         (ops.Slice((range(1), range(8, 20), range(3, -1, -2))), [(20, 4)], True),
-        (ops.Slice((range(1), range(8, 13), range(4))), [(20, 4)], False),
+        (ops.Slice((range(1), range(8, 13), range(4))), [(20, 4)], True),
         (ops.Slice((range(1), range(1, 20, 3), range(4))), [(20, 4)], False),
         (ops.Pad(((0, 0), (0, 0), (1, 2), (3, 0)), value=-2.5), [(11, 3, 4)], True),
         (ops.Pad(((0, 0), (2, 1), (0, 1), (0, 0))), [(11, 3, 4)], False),
@@ -152,4 +152,4 @@ def test_linear_resize(device, coordinates, size, scales):
 )
 def test_moving_values(device, op, shapes, whole_chunks):
     launch = check(device, "gather", op, *shapes)[-1]
-    assert (dict(launch.kernel.config)["Element"] == "Chunk") == whole_chunks
+    assert dict(launch.kernel.config)["WHOLE"] == whole_chunks

@@ -7,7 +7,9 @@ from importlib.resources import files
 import pytest
 
 from convserve.engine import ops
-from convserve.engine.cuda.kernels import resample
+from convserve.engine.backend import bucket_sizes
+from convserve.engine.batch_statistics import measuring
+from convserve.engine.cuda.kernels import jpeg, resample
 from convserve.engine.cuda.passes import fuse
 from convserve.engine.cuda.source import Kernel
 from convserve.engine.cuda.targets import TARGETS, device_target, named_target
@@ -15,8 +17,11 @@ from convserve.engine.errors import ModelError
 from tests.engine.cuda import test_fused_kernels as fused
 from tests.engine.cuda.networks import IMAGENET, Network, mobilenet_v2, planned, resnet50, small_classifier
 from tests.engine.cuda.sass import compile_for
+from tests.engine.cuda.test_products import attention, product
+from tests.engine.cuda.test_selections import near_ties
 
-BUCKETS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
+BUCKETS = bucket_sizes(256)
+TENSOR_CORE_KERNELS = ("resnet_unit", "bottleneck", "inverted_residual", "stem", "matmul", "attention")
 every_target = pytest.mark.parametrize("sm", [target.sm for target in TARGETS])
 
 
@@ -31,6 +36,19 @@ def candidates(graph, sm, batch_size=2, normalization=IMAGENET):
     return {launch.kernel for problem in problems for launch in problem.estimates}
 
 
+def selection_kernels(sm):
+    kernels = {k.name: k for k in sorted(candidates(near_ties(), sm, normalization=None), key=str)}
+    return {kernels[name] for name in ("top_k", "candidates", "mask")}
+
+
+def product_kernels(sm):
+    """Each tile with YOLO11's heads under a bias, and the widest heads that there can be."""
+    bias = Network().normal(1, 9, 9)
+    graphs = product((), 9, 9, 9), attention((), 9, 9, 32, 64, bias), attention((), 9, 9, 128, 128, bias)
+    kernels = {kernel for graph in graphs for kernel in candidates(graph, sm, normalization=None)}
+    return {kernel for kernel in kernels if kernel.name in ("matmul", "attention")}
+
+
 @pytest.mark.matrix
 @every_target
 def test_every_kernel_compiles(sm):
@@ -38,7 +56,13 @@ def test_every_kernel_compiles(sm):
     x = net.squeeze_excite(net.depthwise(net.input(8, 4, 4), multiplier=2))
     x = net(ops.Softmax(2), net(ops.Resize((8, 8), "linear"), net.conv(x, 8)))
     kernels = candidates(net.graph(net(ops.Activation("Mish"), x)), sm, normalization=None)
-    kernels |= candidates(small_classifier(), sm) | {resample.kernel(3), Kernel.of("compare")}
+    kernels |= candidates(small_classifier(), sm) | {
+        resample.kernel(3),
+        *jpeg.KERNELS,
+        Kernel.of("compare", Element="__half"),
+    }
+    kernels |= selection_kernels(sm) | product_kernels(sm) | {Kernel.of("constant")}
+    kernels |= candidates(measuring(small_classifier()), sm)
     # One instance of each file, and of each variant that ResNet-50 and MobileNetV2 never use.
     kernels = {
         (k.name, dict(k.config).get("GATED"), dict(k.config).get("MEANS")): k
@@ -60,11 +84,21 @@ def test_the_default_kernels_do_not_spill_and_their_main_loops_are_clean(sm):
         for size in BUCKETS
         for source in (IMAGENET, None)
     ]
-    binaries = compile_all({launch.kernel for plan in plans for launch in plan.launches}, sm)
+    assert_clean(compile_all({launch.kernel for plan in plans for launch in plan.launches}, sm))
+
+
+@pytest.mark.matrix
+@every_target
+def test_attention_products_and_selections_do_not_spill(sm):
+    assert_clean(compile_all(product_kernels(sm), sm))
+    assert not any(binary.local_bytes for binary in compile_all(selection_kernels(sm), sm).values())
+
+
+def assert_clean(binaries):
     assert [str(kernel) for kernel, binary in binaries.items() if binary.local_bytes] == []
     for kernel, binary in binaries.items():
         loops = binary.main_loops()
-        assert bool(loops) == (kernel.name in ("resnet_unit", "bottleneck", "inverted_residual", "stem"))
+        assert bool(loops) == (kernel.name in TENSOR_CORE_KERNELS)
         opcodes = {instruction.split()[0] for loop in loops for instruction in loop}
         if kernel.name == "depthwise":  # unrolled whole, so all of it is the main loop
             opcodes = {instruction.split()[0] for instruction in binary.instructions()[0]}
@@ -73,6 +107,29 @@ def test_the_default_kernels_do_not_spill_and_their_main_loops_are_clean(sm):
         }
         # Division is a reciprocal between conversions, or a call.
         assert not {op for op in opcodes if re.match("MUFU.RCP|U?I2F|CALL", op)}, kernel
+
+
+def trials(sm):
+    """The kernels that only a timing may select. A deep 3×3 is offered every one."""
+    net = Network()
+    problem = planned(fuse(net.graph(net.unit(net.input(256, 14, 14), 256, 3))), 8, sm, None)[1][-1]
+    return {launch.kernel for launch in problem.estimates if launch.needs_timing}
+
+
+@pytest.mark.matrix
+@every_target
+def test_the_kernels_on_trial_are_as_clean_and_overlap_their_work(sm):
+    binaries = compile_all(trials(sm), sm)
+    assert_clean(binaries)
+    for kernel, binary in binaries.items():
+        config, loop = dict(kernel.config), "\n".join(*binary.main_loops())
+        if config["WGMMA"]:  # serialised, each of the four products would be waited for
+            assert "serialized" not in binary.log
+            assert re.findall("HGMMA|WARPGROUP.DEPBAR", loop) == ["HGMMA"] * 4 + ["WARPGROUP.DEPBAR"]
+        if config["STAGED"]:  # a step's arithmetic lies between asking for inputs and storing them
+            order = re.findall("LDG|STS|HMMA", loop + loop)
+            asked = order.index("LDG")
+            assert order[asked : order.index("STS", asked)].count("HMMA") == loop.count("HMMA"), kernel
 
 
 @pytest.mark.parametrize("sm", [75, 86, 90])

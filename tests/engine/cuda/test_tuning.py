@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from convserve.engine import ops
-from convserve.engine.cuda.cache import TimingCache
 from convserve.engine.cuda.passes import fuse
-from convserve.engine.cuda.plan import make_plan
-from convserve.engine.cuda.tuner import schedule, tune
+from convserve.engine.cuda.planning.plan import make_plan
+from convserve.engine.cuda.tuning.cache import TimingCache
+from convserve.engine.cuda.tuning.tuner import schedule, tune
 from convserve.engine.devices import Options, open_backend
 from tests.engine.cuda.harness import assert_close, open_gpu, random_inputs
 from tests.engine.cuda.networks import Network, planned, small_classifier
@@ -81,41 +81,56 @@ def test_the_next_start_goes_on_where_the_budget_ended():
     assert schedule(PROBLEMS, tune(everything, lambda *_: 1.0, 30, count().__next__)) == everything[30:]
 
 
+def test_every_bucket_gets_a_safe_choice_first_and_then_promise_decides():
+    def with_newcomer(problem):
+        favourite, cycles = next(iter(problem.estimates.items()))
+        newcomer = replace(favourite, grid=(*favourite.grid, 1), needs_timing=True)
+        return replace(problem, estimates={newcomer: cycles / 2, **problem.estimates})
+
+    problems = [with_newcomer(problem) for problem in PROBLEMS + planned(GRAPH, 12)[1]]
+    choices, size = schedule(problems, {}), len(problems)
+    largest_first = problems[len(PROBLEMS) :] + problems[: len(PROBLEMS)]
+    assert choices[:size] == [(problem, list(problem.estimates)[1]) for problem in largest_first]
+    assert all(launch.needs_timing for _, launch in choices[size : 2 * size])
+    promise = [p.estimates[launch] / list(p.estimates.values())[1] for p, launch in choices[size:]]
+    assert promise == sorted(promise)
+
+
 def test_layers_of_the_same_shape_are_timed_once_and_other_batches_anew():
     net = Network()
     graph = fuse(net.graph(net.unit(net.unit(net.input(8, 4, 4), 8, 3), 8, 3)))
     one, two = (planned(graph, size, normalization=None)[1] for size in (1, 2))
     timings = tune(schedule(one, {}), lambda *_: 1.0)
-    assert (len(one), len(timings)) == (3, 2)
+    assert (len(one), len(timings)) == (3, len(one[0].estimates) + len(one[1].estimates))
     assert schedule(one, timings) == []
     assert len({problem for problem, _ in schedule(two, timings)}) == 2
 
 
 def test_timings_are_kept_for_each_gpu_and_version_of_the_kernels(cache, monkeypatch):
-    TimingCache("H100").add({"a": {"x": 1.5}})
-    TimingCache("H100").add({"a": {"y": "wrong"}, "b": {"z": 2.0}})
-    assert TimingCache("H100").read() == {"a": {"x": 1.5, "y": "wrong"}, "b": {"z": 2.0}}
+    TimingCache("H100").add({"x": 1.5})
+    TimingCache("H100").add({"y": "wrong", "z": 2.0})
+    assert TimingCache("H100").read() == {"x": 1.5, "y": "wrong", "z": 2.0}
     assert TimingCache("T4").read() == {}
-    monkeypatch.setattr("convserve.engine.cuda.cache.source_digest", lambda: "edited")
+    monkeypatch.setattr("convserve.engine.cuda.tuning.cache.source_digest", lambda: "edited")
     assert TimingCache("H100").read() == {}
 
 
 @pytest.mark.parametrize(
     "damage",
-    [b"", b'{"a": {"x": 1.', b"\xff\xfe\xfd", b"[]", b'{"a": 1}', b'{"a": {"x": NaN}}', b'{"a": {"x": []}}'],
+    [b"", b'{"a": {"x": 1.', b"\xff\xfe\xfd", b"[]", b'{"a": 1}', b'{"a": NaN}', b'{"a": {"x": 1.5}}'],
 )
 def test_a_damaged_cache_is_empty_and_can_be_refilled(cache, damage):
     timings = TimingCache("H100")
     cache.mkdir()
     timings.path.write_bytes(damage)
     assert timings.read() == {}
-    timings.add({"b": {"y": 2.0}})
-    assert timings.read() == {"b": {"y": 2.0}}
+    timings.add({"y": 2.0})
+    assert timings.read() == {"y": 2.0}
 
 
 def test_an_unwritable_cache_is_only_a_warning(cache, caplog):
     cache.write_text("a file, where the folder should be")
-    TimingCache("H100").add({"a": {"x": 1.5}})
+    TimingCache("H100").add({"x": 1.5})
     assert "will tune again" in caplog.text
 
 
@@ -136,7 +151,7 @@ def test_a_load_tunes_once_and_later_loads_use_its_timings(cache, caplog):
     assert load(small_block(), tune=False).chosen_by == "cost model"
     plan = load(small_block(), tune=True)
     (file,) = cache.iterdir()
-    assert all(time > 0 for times in json.loads(file.read_text()).values() for time in times.values())
+    assert all(time > 0 for time in json.loads(file.read_text()).values())
     assert plan.chosen_by == "timings"
     assert load(small_block(), tune=True) == load(small_block(), tune=False) == plan
     assert caplog.text.count("candidate launches") == 1
@@ -155,7 +170,7 @@ def test_a_wrong_fusion_is_found_on_the_device(cache, emulator, caplog):
 
 
 def test_a_wrong_favourite_does_not_become_the_reference(emulator):
-    from convserve.engine.cuda.testbed import Testbed
+    from convserve.engine.cuda.tuning.testbed import Testbed
 
     net = Network()
     problems = planned(fuse(net.graph(net.unit(net.input(64, 6, 6), 64))), 1, normalization=None)[1]
@@ -173,7 +188,7 @@ def test_a_wrong_favourite_does_not_become_the_reference(emulator):
 
 
 def test_an_overflow_in_some_channels_does_not_excuse_wrong_values_in_others(gpu):
-    from convserve.engine.cuda.testbed import Testbed
+    from convserve.engine.cuda.tuning.testbed import Testbed
 
     net = Network()
     y = net(

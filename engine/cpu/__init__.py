@@ -1,0 +1,1 @@
+"""The CPU backend, which runs a graph on onnxruntime."""

@@ -1,0 +1,159 @@
+"""The CPU backend: onnxruntime on the unfused graph, which makes it an independent check on the GPU's."""
+
+import json
+import os
+import tempfile
+import threading
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from math import prod
+from pathlib import Path
+
+# Left alone, onnxruntime reports its use to its makers. It reads this once, as it is imported.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+import numpy as np
+import onnx
+import onnxruntime
+
+from convserve.engine.backend import Backend, Step
+from convserve.engine.cores import available_cores
+from convserve.engine.cpu.any_size import Constants, merge
+from convserve.engine.cpu.onnx_export import export, input_name, result_name, source_node
+from convserve.engine.errors import InputError, ModelError
+from convserve.engine.graph import Graph, Node
+from convserve.engine.ops import Array
+from convserve.engine.pictures import Normalization, Picture
+
+
+class CpuBackend(Backend):
+    device = "cpu"
+    lanes = 1  # one run already uses every core
+
+    def __init__(
+        self,
+        graph: Graph,
+        normalization: Normalization | None,
+        max_batch_size: int,
+        shared: tuple[onnxruntime.InferenceSession, Constants] | None = None,
+    ) -> None:
+        self.max_batch_size = max_batch_size
+        self._graph = graph
+        self._normalization = normalization
+        self._session, self._constants = shared or (_warm_session(graph), {})
+        self._tracing = threading.Lock()
+
+    @classmethod
+    def at_sizes(
+        cls, graphs: Sequence[Graph], normalization: Normalization | None, max_batch_size: int
+    ) -> list["CpuBackend"]:
+        """A backend for each of one network's graphs, with one session if they differ only in constants."""
+        if len(graphs) == 1 or not (merged := merge(map(export, graphs))):
+            return [cls(graph, normalization, max_batch_size) for graph in graphs]
+        model, constants = merged
+        session = _session(model, [_zeros(graph) | fed for graph, fed in zip(graphs, constants, strict=True)])
+        return [
+            cls(graph, normalization, max_batch_size, (session, fed))
+            for graph, fed in zip(graphs, constants, strict=True)
+        ]
+
+    def run_pictures(
+        self,
+        pictures: Sequence[Picture],
+        extras: Collection[str] = (),
+        outputs: Collection[str] | None = None,
+    ) -> dict[str, Array]:
+        return self._run(
+            [self._normalize(pictures)], [*(self._graph.outputs if outputs is None else outputs), *extras]
+        )
+
+    def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        return self._run([inputs[value.name] for value in self._graph.inputs], list(self._graph.outputs))
+
+    def trace(self, picture: Picture) -> list[Step]:
+        """Times each layer in a session without optimisations, so that every layer appears.
+
+        A session yields one profile in its life, so each trace makes its own and then frees it.
+        """
+        feeds = _feeds([self._normalize([picture])])
+        with self._tracing, tempfile.TemporaryDirectory() as folder:
+            session = _warm_session(self._graph, profile=Path(folder, "profile"))
+            session.run(None, feeds)
+            events = json.loads(Path(session.end_profiling()).read_bytes())
+
+        latest = {event["name"]: event["dur"] for event in events}  # not the warm-up's
+        durations: defaultdict[int, float] = defaultdict(float)
+        for name, microseconds in latest.items():
+            if name.endswith("_kernel_time") and (index := source_node(name)) is not None:
+                durations[index] += microseconds / 1000
+        # Steps are laid end to end in the graph's order: the gaps between them are the profiler's own work.
+        steps, clock = [], 0.0
+        for index, node in enumerate(self._graph.nodes):
+            steps.append(_step(node, clock, durations[index]))
+            clock += durations[index]
+        return steps
+
+    def close(self) -> None:
+        self._session = None
+
+    def _normalize(self, pictures: Sequence[Picture]) -> Array:
+        if self._normalization is None:
+            raise InputError("this model has no preprocessing, so it takes tensors but no images")
+        return self._normalization.apply(np.stack([picture.pixels for picture in pictures]))
+
+    def _run(self, inputs: Sequence[Array], results: Sequence[str]) -> dict[str, Array]:
+        arrays = self._session.run([result_name(name) for name in results], _feeds(inputs) | self._constants)
+        return dict(zip(results, arrays, strict=True))
+
+
+def _feeds(inputs: Sequence[Array]) -> dict[str, Array]:
+    return {input_name(index): np.ascontiguousarray(array, np.float32) for index, array in enumerate(inputs)}
+
+
+def _zeros(graph: Graph) -> dict[str, Array]:
+    return _feeds([np.zeros(value.shape, np.float32) for value in graph.inputs])
+
+
+def _warm_session(graph: Graph, profile: Path | None = None) -> onnxruntime.InferenceSession:
+    return _session(export(graph), [_zeros(graph)], profile)
+
+
+def _session(
+    model: onnx.ModelProto, warm_ups: Sequence[Constants], profile: Path | None = None
+) -> onnxruntime.InferenceSession:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = available_cores()
+    # Threads that spin between runs would take the cores from image decoding.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    options.log_severity_level = 4  # errors reach us as exceptions
+    if profile:
+        options.enable_profiling = True
+        options.profile_file_prefix = str(profile)
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    try:
+        session = onnxruntime.InferenceSession(
+            model.SerializeToString(),
+            options,
+            providers=["CPUExecutionProvider"],
+            # It merges zero padding into a max pool, whose own padding is minus infinity.
+            disabled_optimizers=["Pad_Fusion"],
+        )
+        for feeds in warm_ups:
+            session.run(None, feeds)
+    except Exception as error:  # onnxruntime's errors share no narrower base
+        raise ModelError(f"onnxruntime cannot run the model: {' '.join(str(error).split())}") from error
+    return session
+
+
+def _step(node: Node, start_ms: float, ms: float) -> Step:
+    activations = sum(prod(value.shape) for value in {*node.inputs, node.output})
+    weights = sum(array.size for array in (*node.op.parameters, *node.op.statistics))
+    return Step(
+        layers=list(node.layers),
+        input_shapes=list(node.input_shapes),
+        output_shapes=[node.output.shape],
+        start_ms=start_ms,
+        ms=ms,
+        macs=node.macs,
+        bytes=4 * (activations + weights),
+    )

@@ -1,0 +1,1 @@
+"""Checks a GPU's answers against the CPU backend's."""

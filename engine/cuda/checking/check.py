@@ -1,0 +1,199 @@
+"""Compares a GPU's results with the CPU backend's, which shares no pass and no kernel with it."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from math import prod
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from convserve.engine.cpu.backend import CpuBackend
+from convserve.engine.cuda.checking.overflow import OVERFLOW
+from convserve.engine.cuda.checking.yardstick import TOLERANCE, Yardstick
+from convserve.engine.cuda.layout import LARGEST
+from convserve.engine.errors import ModelError
+from convserve.engine.graph import Graph, Node, Value
+from convserve.engine.ops import Activation, Array, Reshape, Shape, Slice, Softmax
+from convserve.engine.pictures import Normalization, Picture
+from convserve.engine.selections import LEVELS, Levels, Selection
+
+if TYPE_CHECKING:
+    from convserve.engine.cuda.backend import Batch, CudaBackend
+
+SAMPLES = 8
+"""The number of test samples. The CPU computes them once, whatever the number of plans and their batch sizes."""
+
+_LOGITS = "logits of "
+
+
+@dataclass(frozen=True)
+class CheckReport:
+    device: str
+    errors: Mapping[str, float]
+    """Each output's error on its worst sample, as `Yardstick` measures it. Infinite if a value is NaN."""
+    first_layer_off: str | None = None
+    plan: str = ""
+    """The plan that failed, in words."""
+
+    @property
+    def passed(self) -> bool:
+        return max(self.errors.values()) <= TOLERANCE
+
+    def __str__(self) -> str:
+        errors = ", ".join(
+            f"{name!r} {'is not finite' if np.isinf(error) else f'differs by {error:.1e}'}"
+            for name, error in self.errors.items()
+        )
+        where = f"; the first layer that is off is {self.first_layer_off!r}" if self.first_layer_off else ""
+        verdict = "agrees" if self.passed else "disagrees"
+        cause = f" The likeliest cause is {OVERFLOW}." if np.inf in self.errors.values() else ""
+        return (
+            f"{self.device} {verdict} with the CPU: output {errors} (the limit is {TOLERANCE:.0e})"
+            f"{self.plan}{where}.{cause}"
+        )
+
+
+def with_logits(graph: Graph) -> Graph:
+    """Keeps what each answer was before its tail, which the check judges apart from the network."""
+    inner = [x for value in _answers(graph).values() for x in _stages(graph, value)]
+    extras = {_LOGITS + value.name: value for value in inner if value not in graph.results.values()}
+    return replace(graph, extras={**graph.extras, **extras})
+
+
+def _answers(graph: Graph) -> dict[str, Value]:
+    """The results that the check judges: the outputs, and the selections that a task has added."""
+    selected = {node.output for node in graph.nodes if isinstance(node.op, Selection)}
+    return {**graph.outputs, **{name: value for name, value in graph.extras.items() if value in selected}}
+
+
+def _tail(graph: Graph, value: Value) -> tuple[Node, ...]:
+    """The nodes from a final softmax, sigmoid or selection to `value`. They would hide an error or magnify it."""
+    match node := graph.producers.get(value):
+        case Node(Softmax() | Activation("Sigmoid") | Selection()):
+            return (node,)
+        case Node(Reshape() | Slice() as op, (before,)) if tail := _tail(graph, before):
+            return (*tail, node) if isinstance(op, Reshape) or isinstance(tail[0].op, Selection) else ()
+    return ()
+
+
+def _stages(graph: Graph, value: Value) -> list[Value]:
+    """`value`, the inputs of its tail, and theirs."""
+    inputs = tail[0].inputs if (tail := _tail(graph, value)) else ()
+    return [value, *(stage for x in inputs for stage in _stages(graph, x))]
+
+
+class Probes:
+    """Test inputs that resemble photos. On white noise, many networks answer next to nothing."""
+
+    def __init__(self, graph: Graph, normalization: Normalization | None, count: int = SAMPLES) -> None:
+        scenes = {x.name: np.concatenate([_scene(x.shape, n) for n in range(count)]) for x in graph.inputs}
+        self._tensors = {name: 2 * scene - 1 for name, scene in scenes.items()}
+        if normalization:  # both kinds of input then have the same answers
+            ((name, scene),) = scenes.items()
+            self._pixels = (255 * scene).astype(np.uint8).transpose(0, 2, 3, 1)
+            self._tensors = {name: normalization.apply(self._pixels)}
+
+    def tensors(self, samples: Sequence[int]) -> dict[str, Array]:
+        return {name: tensor[samples] for name, tensor in self._tensors.items()}
+
+    def batch(self, samples: Sequence[int], pictures: bool) -> "Batch":
+        return [Picture(self._pixels[sample]) for sample in samples] if pictures else self.tensors(samples)
+
+
+def _scene(shape: Shape, seed: int) -> Array:
+    """Values in [0, 1]: flat patches with sharp edges, at every scale, the large ones strongest.
+
+    Each seed has its own contrast and tint as well, since patches alone average out in a global pool.
+    """
+    random = np.random.default_rng(seed)
+    scene = np.zeros(shape)
+    for size in (1, 3, 8, 21, 55):
+        patches = np.ix_(*(np.arange(n) // (size if axis > 1 else 1) for axis, n in enumerate(shape)))
+        scene += size**0.5 * random.random(shape)[patches]
+    scene = (scene - scene.min()) / (np.ptp(scene) or 1) if prod(shape) > 1 else random.random(shape)
+    tint = random.random([n if axis < 2 else 1 for axis, n in enumerate(shape)])
+    return np.asarray(scene + 0.8 * seed / SAMPLES * (tint - scene), np.float32)
+
+
+def arrangements(batch_size: int) -> Iterator[NDArray[np.intp]]:
+    """Which sample each row gets, in each of a few runs: a digit of its index, so any two rows differ in some run."""
+    place = 1
+    while place == 1 or place < batch_size:
+        yield np.arange(batch_size) // place % SAMPLES
+        place *= SAMPLES
+
+
+class Checker:
+    """Holds the CPU's answers to the samples, for any number of plans. `graph` is from `with_logits`."""
+
+    def __init__(self, graph: Graph, normalization: Normalization | None) -> None:
+        self._graph, self._probes = graph, Probes(graph, normalization)
+        self._stages = {name: _stages(graph, value) for name, value in _answers(graph).items()}
+        names = {value: name for name, value in graph.results.items()}
+        self._names = {value: names[value] for stages in self._stages.values() for value in stages}
+        logits = {name: value for value, name in self._names.items() if not _tail(graph, value)}
+        self._expected = self._on_cpu(logits, range(SAMPLES))
+        self._use(np.arange(SAMPLES))
+
+    def _use(self, seeds: NDArray[np.intp]) -> None:
+        self._seeds = seeds
+        self._yardsticks = {name: Yardstick(answers[seeds]) for name, answers in self._expected.items()}
+
+    def require(self, backend: "CudaBackend", batch_size: int, pictures: bool) -> None:
+        if not (report := self.check(backend, batch_size, pictures)).passed:
+            raise ModelError(f"{report} Use --device cpu, or --no-check to run it anyway.")
+
+    def check(self, backend: "CudaBackend", batch_size: int, pictures: bool) -> CheckReport:
+        """Judges every row of the plan for one bucket and one kind of input."""
+        errors = dict.fromkeys(self._graph.outputs, 0.0)
+        for samples in arrangements(batch_size):
+            seeds = self._seeds[samples].tolist()
+            batch = self._probes.batch(seeds, pictures)
+            by_row = self._errors(backend.audit(batch, self._names.values()), samples)
+            for name, found in by_row.items():
+                if name in errors or found.max() > TOLERANCE:  # a task's own results are named only if off
+                    errors[name] = max(errors.get(name, 0.0), float(found.max()))
+            if max(errors.values()) <= TOLERANCE:
+                continue
+            row = int(np.max(list(by_row.values()), 0).argmax())
+            layers = self._on_cpu({node.name: node.output for node in self._graph.nodes}, [seeds[row]])
+            # A sample may overflow where photos do not. The first, which has no tint, must not, and stands in.
+            overflows = not all((np.abs(layer) <= LARGEST).all() for layer in layers.values())
+            if seeds[row] and overflows and np.inf in errors.values():
+                self._use(np.where(self._seeds == seeds[row], 0, self._seeds))
+                return self.check(backend, batch_size, pictures)
+            off = (
+                value.name
+                for value, actual in backend.activations(batch, row).items()
+                if value in self._graph.producers
+                and Yardstick(layers[value.name], by_channel=False).error(actual[0], 0) > TOLERANCE
+            )
+            plan = f" for {'pictures' if pictures else 'tensors'} at batch {batch_size}"
+            return CheckReport(backend.device, errors, next(off, None), plan)
+        return CheckReport(backend.device, errors)
+
+    def _errors(
+        self, actual: Mapping[str, Array], samples: NDArray[np.intp]
+    ) -> dict[str, NDArray[np.float64]]:
+        """Each answer's error in each row. A tail is judged on the GPU's own inputs, so that near ties agree."""
+        errors = {}
+        for value, name in self._names.items():
+            if tail := _tail(self._graph, value):
+                inputs = {x.name: actual[self._names[x]] for x in tail[0].inputs}
+                with closing(
+                    CpuBackend(Graph(tail[0].inputs, tail, {name: value}), None, len(samples))
+                ) as cpu:
+                    exact = np.asarray(cpu.run(inputs)[name], np.float32)
+                off = np.abs(actual[name] - exact) / (LEVELS if isinstance(tail[0].op, Levels) else 1)
+                off = np.where(np.isnan(exact) & np.isnan(actual[name]), 0, off)
+                errors[value] = np.nan_to_num(off, nan=np.inf, posinf=np.inf).reshape(len(off), -1).max(1)
+            else:
+                errors[value] = self._yardsticks[name].errors(actual[name], samples)
+        return {name: np.max([errors[x] for x in stages], 0) for name, stages in self._stages.items()}
+
+    def _on_cpu(self, values: Mapping[str, Value], seeds: Sequence[int]) -> dict[str, Array]:
+        with closing(CpuBackend(self._graph.ending_at(values), None, 1)) as cpu:
+            runs = [cpu.run(self._probes.tensors([seed])) for seed in seeds]
+        return {name: np.concatenate([run[name] for run in runs]) for name in values}

@@ -1,0 +1,28 @@
+"""Explains a NaN in a GPU's output, which is what the kernels make of a value that overflows fp16."""
+
+from collections.abc import Mapping
+from contextlib import closing
+
+import numpy as np
+
+from convserve.engine.cpu.backend import CpuBackend
+from convserve.engine.graph import Graph
+from convserve.engine.ops import Array
+
+OVERFLOW = "an overflow of fp16, which ends at 65,504 (the CPU computes in fp32)"
+
+
+def likely_cause(device: str, output: Array) -> str:
+    """The end of a sentence that reports a non-finite output."""
+    return f", most likely because of {OVERFLOW}" if device != "cpu" and np.isnan(output).any() else ""
+
+
+def overflowed(graph: Graph, inputs: Mapping[str, Array], outputs: Mapping[str, Array]) -> list[int]:
+    """The samples whose inputs are finite, and whose outputs are NaN where the CPU's are finite."""
+    nans = {name: np.isnan(array).reshape(len(array), -1) for name, array in outputs.items()}
+    suspects = np.flatnonzero(np.any([nan.any(1) for nan in nans.values()], 0)).tolist()
+    if not (suspects := [row for row in suspects if all(np.isfinite(x[row]).all() for x in inputs.values())]):
+        return []
+    with closing(CpuBackend(graph, None, 1)) as cpu:
+        exact = ((row, cpu.run({name: x[[row]] for name, x in inputs.items()})) for row in suspects)
+        return [row for row, y in exact if any(np.isfinite(y[n].ravel()[nans[n][row]]).any() for n in y)]

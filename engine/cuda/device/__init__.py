@@ -1,0 +1,1 @@
+"""The GPU itself: its compiler, memory and streams."""

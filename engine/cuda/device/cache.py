@@ -1,0 +1,33 @@
+"""The folder that keeps compiled kernels and timings between runs. All of it can be deleted at any time."""
+
+import atexit
+import os
+import shutil
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+
+def root() -> Path:
+    # pathlib's `expanduser` raises for a user without a home, as a container's may be.
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "convserve")  # noqa: PTH111
+
+
+def writable_folder(name: str) -> Path:
+    """The named folder of the cache, or a temporary folder if that cannot be written to."""
+    folder = root() / name
+    with suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    if not (folder.is_dir() and os.access(folder, os.W_OK)):
+        folder = Path(tempfile.mkdtemp("-convserve"))
+        atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return folder
+
+
+def replace_file(path: Path, data: bytes) -> None:
+    """Writes a file atomically, since replicas may share the cache."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
+        file.write(data)
+    Path(file.name).chmod(0o644)
+    Path(file.name).replace(path)

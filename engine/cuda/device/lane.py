@@ -1,0 +1,71 @@
+"""Carries one batch to the GPU and its results back, through buffers that are allocated once."""
+
+from collections.abc import Mapping, Sequence
+from math import prod
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from convserve.engine.cuda import layout
+from convserve.engine.cuda.device.cropper import Cropper
+from convserve.engine.cuda.device.intake import STAGING_BYTES
+from convserve.engine.cuda.device.runtime import Bytes, Gpu, Stream
+from convserve.engine.graph import Graph, Value
+from convserve.engine.ops import Array
+from convserve.engine.pictures import Picture
+
+Staged = Mapping[Value, int]
+"""The address of each input's samples."""
+
+
+class Lane:
+    """A GPU stream with its staging buffers. Its copies, decoding and resizing overlap with another lane's network."""
+
+    def __init__(self, gpu: Gpu, graphs: Sequence[Graph], max_batch_size: int, pictures: bool) -> None:
+        """`graphs` are one network at each of its input sizes. Only the first takes tensors."""
+        self._gpu = gpu
+        self.graph = graph = graphs[0]
+        """The graph of the batch in hand."""
+        self.stream = Stream()
+        # What is uploaded lies at the same offset on the host and on the device.
+        size = sum(layout.round_up(4 * max_batch_size * prod(value.shape), 16) for value in graph.inputs)
+        size = max(size, STAGING_BYTES) if pictures else size
+        self._host, self._device, self._used = gpu.allocate_pinned(size), gpu.allocate(size), 0
+        if pictures:
+            self.cropper = Cropper(gpu, self.stream, self._host, self._device, max_batch_size)
+            self.crops = gpu.allocate(max_batch_size * max(prod(each.inputs[0].shape) for each in graphs))
+        self._results = {
+            name: gpu.allocate_pinned(
+                max_batch_size * max(layout.image_bytes(each.results[name]) for each in graphs)
+            )
+            for name in graph.results
+        }
+
+    def stage_tensors(self, inputs: Mapping[str, Array]) -> Staged:
+        self._used = 0
+        staged = {
+            value: self._append(np.asarray(inputs[value.name], np.float32)) for value in self.graph.inputs
+        }
+        self.stream.upload(self._device, self._host[: self._used])
+        return staged
+
+    def stage_pictures(self, pictures: Sequence[Picture]) -> Staged:
+        (value,) = self.graph.inputs
+        assert all(picture.input_size == value.shape[2:] for picture in pictures)
+        self.cropper.crop(pictures, self.crops)
+        if any(picture.is_large for picture in pictures):
+            self.stream.finish()  # or the other lane's network would queue behind this, for its turn in the arena
+        return {value: self.crops}
+
+    def fetch(self, name: str, address: int, count: int) -> Bytes:
+        """Where a result's first `count` samples will be, once the stream has got this far."""
+        data = self._results[name][: count * layout.image_bytes(self.graph.results[name])]
+        self.stream.download(data, address)
+        return data
+
+    def _append(self, array: NDArray[Any]) -> int:
+        start = self._used
+        self._host[start : start + array.nbytes].view(array.dtype).reshape(array.shape)[...] = array
+        self._used = layout.round_up(start + array.nbytes, 16)
+        return self._device + start

@@ -1,0 +1,288 @@
+"""The GPU itself: memory, streams, kernels and graphs. Nothing else imports CuPy."""
+
+import logging
+import os
+import tempfile
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from convserve.engine.cores import available_cores
+from convserve.engine.cuda.device.compiler import FOLDER, Compiler
+from convserve.engine.cuda.launch import Launch, Packed, Pointer, Region, Scratch, fill_struct
+from convserve.engine.cuda.source import Kernel, struct_type
+from convserve.engine.cuda.targets import device_target
+from convserve.engine.errors import DeviceError, ModelError
+from convserve.engine.graph import Value
+
+# CuPy cannot be imported unless it can create its cache, which a read-only home would prevent.
+os.environ["CUPY_CACHE_DIR"] = str(FOLDER)
+
+import cupy
+
+log = logging.getLogger(__name__)
+
+_cuda, _driver = cupy.cuda.runtime, cupy.cuda.driver
+_CUDA_ERRORS = (_cuda.CUDARuntimeError, _driver.CUDADriverError)
+_OUT_OF_MEMORY = 2  # in both APIs
+
+# Freeing memory or loading a kernel may synchronise the device, which could invalidate another thread's capture.
+_no_capture = threading.Lock()
+# By device. Models share their kernels, so reloading one compiles and loads nothing.
+_functions: dict[tuple[int, Kernel], Any] = {}
+_compiler = cache(Compiler)
+
+Bytes = NDArray[np.uint8]
+Locate = Callable[[Value | Scratch], int]
+
+
+class OutOfMemoryError(ModelError):
+    """The GPU is short of memory, and may not be later."""
+
+
+def device_count() -> int:
+    try:
+        return int(_cuda.getDeviceCount())
+    except _CUDA_ERRORS as error:
+        raise ModelError(f"CUDA found no driver or no GPU ({error})") from None
+
+
+@dataclass(frozen=True)
+class Call:
+    """A launch with its kernel loaded and its addresses filled in."""
+
+    launch: Launch
+    function: Any
+    params: NDArray[np.void]
+
+
+class Event:
+    """A point in a stream's work."""
+
+    def __init__(self, stream: "Stream", timed: bool) -> None:
+        # A blocking event puts the waiting thread to sleep, where the default would spin on a core.
+        self.handle = cupy.cuda.Event(block=True, disable_timing=not timed)
+        self.handle.record(stream.handle)
+
+    def wait(self) -> None:
+        self.handle.synchronize()
+
+    def ms_since(self, earlier: "Event") -> float:
+        self.wait()
+        return float(cupy.cuda.get_elapsed_time(earlier.handle, self.handle))
+
+
+class Stream:
+    """A CUDA stream, whose methods queue work and return at once. Host memory must not change until it is copied."""
+
+    def __init__(self) -> None:
+        self.handle = cupy.cuda.Stream(non_blocking=True)
+
+    def upload(self, to: int, data: Bytes) -> None:
+        _cuda.memcpyAsync(to, data.ctypes.data, data.size, _cuda.memcpyHostToDevice, self.handle.ptr)
+
+    def download(self, to: Bytes, source: int) -> None:
+        _cuda.memcpyAsync(to.ctypes.data, source, to.size, _cuda.memcpyDeviceToHost, self.handle.ptr)
+
+    def copy(self, to: int, source: int, size: int) -> None:
+        _cuda.memcpyAsync(to, source, size, _cuda.memcpyDeviceToDevice, self.handle.ptr)
+
+    def fill(self, to: int, byte: int, size: int) -> None:
+        _cuda.memsetAsync(to, byte, size, self.handle.ptr)
+
+    def run(self, call: Call) -> None:
+        launch = call.launch
+        with self.handle:
+            call.function(launch.grid, (launch.threads,), (call.params,), shared_mem=launch.shared_bytes)
+
+    def capture(self, calls: Iterable[Call]) -> Any:
+        """A CUDA graph of the calls, which are not run. It holds addresses, and keeps nothing alive."""
+        with _no_capture:
+            # Relaxed, because the garbage collector may free some other memory on this thread meanwhile.
+            self.handle.begin_capture(_cuda.streamCaptureModeRelaxed)
+            try:
+                for call in calls:
+                    self.run(call)
+            finally:
+                graph = self.handle.end_capture()
+        graph.upload(self.handle)
+        return graph
+
+    def replay(self, graph: Any) -> None:
+        graph.launch(self.handle)
+
+    def time(self, graph: Any, repeats: int) -> list[float]:
+        """The milliseconds of each replay of a CUDA graph. An extra one runs first, to give the host a head start."""
+        marks = []
+        for _ in range(repeats + 1):
+            self.replay(graph)
+            marks.append(self.mark(timed=True))
+        return [end.ms_since(start) for start, end in pairwise(marks)]
+
+    def mark(self, timed: bool = False) -> Event:
+        return Event(self, timed)
+
+    def wait_for(self, event: Event) -> None:
+        self.handle.wait_event(event.handle)
+
+    def finish(self) -> None:
+        self.mark().wait()
+
+    def read(self, source: int, size: int) -> Bytes:
+        data = np.empty(size, np.uint8)
+        self.download(data, source)
+        self.finish()
+        return data
+
+
+class Gpu:
+    """One owner's use of a device. It holds what it allocates until `close`. Use it inside `active`."""
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+        self._memory: dict[int, Any] = {}
+        self._pinned: list[Any] = []
+        self._constants: dict[Packed, int] = {}
+        self.warn_once: Callable[[str], None] = cache(log.warning)
+        with self.active():
+            device = cupy.cuda.Device(index)
+            self.name: str = _cuda.getDeviceProperties(index)["name"].decode()
+            self.target = device_target(
+                int(device.compute_capability),
+                device.attributes["MultiProcessorCount"],
+                device.attributes["MaxSharedMemoryPerBlockOptin"],
+            )
+            driver = _cuda.driverGetVersion()
+            self.compiler = _compiler(self.target.sm, (driver // 1000, driver % 1000 // 10))
+            self.software = f"driver {driver}, {self.compiler}"
+            self.stream = Stream()
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """Makes this the thread's device, and turns CUDA's errors into ours."""
+        try:
+            # Selecting a device takes memory on it, so device 0 is put back only if the thread was using it.
+            previous = _cuda.getDevice() if _driver.ctxGetCurrent() else self.index
+            _cuda.setDevice(self.index)
+            try:
+                yield
+            finally:
+                _cuda.setDevice(previous)
+        except _CUDA_ERRORS as error:
+            if error.status == _OUT_OF_MEMORY:
+                raise OutOfMemoryError(
+                    f"cuda:{self.index} is out of memory; a smaller batch size needs less"
+                ) from None
+            if self._still_works():
+                raise ModelError(f"cuda:{self.index} cannot run the model: {error}") from error
+            raise DeviceError(f"cuda:{self.index} failed: {error}") from error
+
+    def _still_works(self) -> bool:
+        """Whether the device still answers. After a fault, such as an illegal address, every call fails."""
+        try:
+            self.stream.handle.synchronize()
+        except (AttributeError, *_CUDA_ERRORS):  # there is no stream if the device failed from the start
+            return False
+        return True
+
+    def allocate(self, size: int) -> int:
+        memory = cupy.cuda.Memory(size)
+        self._memory[memory.ptr] = memory
+        return int(memory.ptr)
+
+    def allocate_pinned(self, size: int) -> Bytes:
+        """Host memory that copies without the CPU's help."""
+        self._pinned.append(cupy.cuda.PinnedMemoryPointer(cupy.cuda.PinnedMemory(size), 0))
+        return np.frombuffer(self._pinned[-1], np.uint8, size)
+
+    def free(self, address: int) -> None:
+        with _no_capture:
+            del self._memory[address]
+
+    def close(self) -> None:
+        with _no_capture:
+            self._memory.clear()
+            self._pinned.clear()
+        self._constants.clear()
+
+    @property
+    def allocated_bytes(self) -> int:
+        return sum(memory.size for memory in list(self._memory.values()))
+
+    def put(self, data: Bytes) -> int:
+        address = self.allocate(data.size)
+        self.stream.upload(address, data)
+        self.stream.finish()
+        return address
+
+    def function(self, kernel: Kernel) -> Any:
+        """The kernel, compiled and loaded, as a CuPy RawKernel."""
+        if (key := (self.index, kernel)) not in _functions:
+            code = self.compiler.code(kernel)
+            with self.active(), _no_capture:
+                if key not in _functions:
+                    _functions[key] = self._load(code, kernel.name)
+        return _functions[key]
+
+    def _load(self, code: bytes, name: str) -> Any:
+        with tempfile.TemporaryDirectory(dir=FOLDER) as folder:  # CuPy takes compiled code only from a file
+            (path := Path(folder, name)).write_bytes(code)
+            function = cupy.RawModule(path=str(path)).get_function(name)
+        function.max_dynamic_shared_size_bytes = self.target.shared_bytes - function.shared_size_bytes
+        return function
+
+    @contextmanager
+    def compiling(self, kernels: Iterable[Kernel]) -> Iterator[None]:
+        """Compiles ahead of need, in order and on every core. The block's end waits for none of it."""
+        pool = ThreadPoolExecutor(available_cores(), "compile")
+        try:
+            for kernel in dict.fromkeys(kernels):
+                pool.submit(self.compiler.code, kernel)  # a failure is raised where the kernel is needed
+            yield
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def spills(self, kernel: Kernel) -> bool:
+        return bool(self.function(kernel).local_size_bytes)
+
+    def can_run(self, launch: Launch) -> bool:
+        """Whether the kernel compiles and loads, and a block has the resources for it. If not, the log says why."""
+        try:
+            function = self.function(launch.kernel)
+            threads, shared = function.max_threads_per_block, function.max_dynamic_shared_size_bytes
+            if launch.threads > threads or launch.shared_bytes > shared:
+                raise ModelError(f"{launch.kernel} needs more registers or shared memory than a block has")
+        except OutOfMemoryError:
+            raise
+        except ModelError as error:
+            self.warn_once(f"dropped a candidate: {error}")
+            return False
+        return True
+
+    def call(self, launch: Launch, locate: Locate | None = None) -> Call:
+        """Uploads the launch's weights, unless they are here already. `locate` places its activations."""
+
+        def address(pointer: Pointer) -> int:
+            if not isinstance(pointer, Packed):
+                assert locate
+                return locate(pointer.value if isinstance(pointer, Region) else pointer)
+            if pointer not in self._constants:
+                self._constants[pointer] = self.put(pointer.data())
+            return self._constants[pointer]
+
+        params = fill_struct(struct_type(launch.kernel.name, "Params"), launch.params, address)
+        return Call(launch, self.function(launch.kernel), params)
+
+    def constant_bytes(self, launch: Launch) -> int:
+        """The size of the weights of a launch that has been made a call."""
+        packed = {pointer for pointer in launch.pointers if isinstance(pointer, Packed)}
+        return sum(self._memory[self._constants[pointer]].size for pointer in packed)

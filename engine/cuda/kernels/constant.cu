@@ -1,0 +1,13 @@
+// Writes the same stored activation for every image.
+#include "vectors.cuh"
+
+struct Params {
+  const Chunk* image;
+  Chunk* output;
+  int chunks;  // of one image
+};
+
+extern "C" __global__ void constant(const __grid_constant__ Params p) {
+  const int index = blockIdx.x * blockDim.x + threadIdx.x;
+  if (index < p.chunks) p.output[blockIdx.y * p.chunks + index] = narrow(load_floats(p.image, index));
+}

@@ -1,0 +1,129 @@
+"""Launches matmul.cu and attention.cu."""
+
+from collections.abc import Iterator
+from math import e, log2, prod
+
+import numpy as np
+
+from convserve.engine.cuda import layout
+from convserve.engine.cuda.kernels import structs
+from convserve.engine.cuda.launch import Fields, Launch, Packed, Region, Span, Spec, Work
+from convserve.engine.cuda.layout import CHUNK, CHUNK_BYTES, ceil_div, round_up
+from convserve.engine.cuda.ops import HeadAttention, HeadProduct, Heads
+from convserve.engine.cuda.source import Kernel
+from convserve.engine.graph import Node, Value
+from convserve.engine.ops import Array
+
+THREADS = 128
+MOST_KEYS = 64
+"""In one step of the attention kernel."""
+
+
+def launches(span: Span, spec: Spec) -> Iterator[Launch]:
+    match span:
+        case (Node(HeadProduct() as op) as node,):
+            yield from (_matmul(op, node, rows, spec) for rows in (2, 4))
+        case (Node(HeadAttention(_, (_, keys, values)) as op) as node,):
+            # With wide heads, registers and Turing's shared memory allow only the smallest tile.
+            narrow = round_up(keys.chunks, 2) + round_up(values.chunks, 2) <= 16
+            for rows, step in [(2, MOST_KEYS), (4, 32)] if narrow else [(2, 32)]:
+                yield _attention(op, node, rows, step, spec)
+
+
+def _heads(value: Value, heads: Heads, count: int) -> Fields:
+    length = layout.pixels(value.shape)
+    return {
+        "chunks": Region(value, length * count * heads.chunks * CHUNK_BYTES),
+        "length": length,
+        "spacing": layout.spacing(value),
+        "first": heads.first // CHUNK,
+        "stride": heads.stride // CHUNK,
+        "width": heads.chunks,
+    }
+
+
+def _matmul(op: HeadProduct, node: Node, rows: int, spec: Spec) -> Launch:
+    count, y, stages = prod(op.heads), node.output, 3
+    a, b = (_heads(*operand, count) for operand in zip(node.inputs, op.operands, strict=True))
+    pixels, column_tiles, steps = 32 * rows, ceil_div(b["length"], 64), ceil_div(a["width"], 4)
+    stage_bytes = (pixels + 64) * 4 * CHUNK_BYTES
+    params = {
+        "a": a,
+        "b": b,
+        "output": Region.whole(y),
+        "out_spacing": layout.spacing(y),
+        "out_width": ceil_div(b["length"], CHUNK),
+        "column_tiles": structs.divisor(column_tiles),
+    }
+    work = Work(
+        macs=steps * pixels * 64 * 32,
+        instructions=THREADS * (60 * steps + 40 * rows),
+        shared_traffic=steps * (stage_bytes + (pixels + 4 * 64) * 4 * CHUNK_BYTES),
+        l2_traffic=steps * stage_bytes + pixels * 8 * CHUNK_BYTES,
+        round_trips=2 + steps / stages,
+        registers=48 + 16 * rows,
+    )
+    kernel = Kernel.of("matmul", ROWS=rows, STAGES=stages, SHARED_BYTES=stages * stage_bytes)
+    grid = ceil_div(a["length"], pixels) * column_tiles, count, spec.batch_size
+    return Launch(kernel, params, grid, THREADS, work=work)
+
+
+def _attention(op: HeadAttention, node: Node, rows: int, step: int, spec: Spec) -> Launch:
+    count, y = prod(op.heads), node.output
+    queries, keys, values = (
+        _heads(*operand, count) for operand in zip(node.inputs, op.operands, strict=True)
+    )
+    value_tiles = ceil_div(values["width"], 16)
+    key_chunks, value_chunks = round_up(keys["width"], 2), round_up(ceil_div(values["width"], value_tiles), 2)
+    tile, stage_chunks = 32 * rows, step * (key_chunks + value_chunks)
+    kernel = Kernel.of(
+        "attention",
+        ROWS=rows,
+        KEYS=step,
+        KEY_CHUNKS=key_chunks,
+        VALUE_CHUNKS=value_chunks,
+        BIASED=op.bias is not None,
+        SHARED_BYTES=CHUNK_BYTES * max(tile * key_chunks + 2 * stage_chunks, tile * value_chunks),
+    )
+    bias_heads, bias_queries, bias_pitch = _bias_shape(op, keys["length"])
+    params = {
+        "queries": queries,
+        "keys": keys,
+        "values": values,
+        "output": Region.whole(y),
+        "bias": None if op.bias is None else Packed.by(_pack_bias, op, keys["length"]),
+        "out_spacing": layout.spacing(y),
+        "bias_head_stride": bias_queries * bias_pitch // CHUNK * (bias_heads > 1),
+        "bias_query_stride": bias_pitch // CHUNK * (bias_queries > 1),
+        "scale": op.scale * log2(e),
+        "value_tiles": structs.divisor(value_tiles),
+    }
+    steps = ceil_div(keys["length"], step)
+    work = Work(
+        macs=steps * tile * stage_chunks * CHUNK,
+        instructions=steps * (tile * (8 * step + CHUNK * value_chunks) + 12 * stage_chunks),
+        shared_traffic=steps * (5 * stage_chunks + tile * key_chunks) * CHUNK_BYTES,
+        l2_traffic=(steps * stage_chunks + tile * (key_chunks + value_chunks)) * CHUNK_BYTES,
+        round_trips=2 + steps / 2,
+        registers=56 + rows * (step // 4 + 2 * value_chunks + 4),
+    )
+    grid = ceil_div(queries["length"], tile), count * value_tiles, spec.batch_size
+    return Launch(kernel, params, grid, THREADS, work=work)
+
+
+def _bias_shape(op: HeadAttention, keys: int) -> tuple[int, int, int]:
+    """The packed bias's heads, queries and padded keys. An axis that the bias does not vary along has size 1."""
+    *heads, queries, _ = (1, 1) if op.bias is None else op.bias.shape
+    return prod(op.heads) if prod(heads) > 1 else 1, queries, round_up(keys, MOST_KEYS)
+
+
+def _pack_bias(op: HeadAttention, keys: int) -> Array:
+    assert op.bias is not None
+    heads, queries, pitch = _bias_shape(op, keys)
+    # Exporters mask with the lowest float, which has to stay finite: a row that is all masked is then a mean.
+    limit = np.finfo(np.float32).max
+    bias = np.where(np.isinf(op.bias), op.bias, np.clip(op.bias.astype(np.float64) * log2(e), -limit, limit))
+    bias = np.broadcast_to(bias, (1, *op.heads, queries, keys)) if heads > 1 else bias
+    packed = np.zeros((heads, queries, pitch), np.float32)
+    packed[..., :keys] = bias.reshape(heads, queries, -1)
+    return packed

@@ -1,0 +1,96 @@
+"""Chooses the launches for one batch size, and where their activations lie. It needs no device."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from convserve.engine.cuda import layout
+from convserve.engine.cuda.launch import Launch, Scratch, Spec
+from convserve.engine.cuda.planning.arena import Lifetime, place
+from convserve.engine.cuda.planning.problems import Problem
+from convserve.engine.graph import Graph, Value
+
+Verdict = float | Literal["spills", "wrong", "fails"]
+"""A candidate's time in milliseconds, or why it has none. One that "fails" does not compile or launch."""
+
+Timings = dict[str, Verdict]
+"""The tuner's verdicts, by `Problem.key`."""
+
+Choice = tuple[Problem, Launch]
+
+# Penalties that rank the last resorts. If even a wrong launch is chosen, the check refuses the model.
+_UNTIMED, _PENALTIES = 1e8, {"spills": 1e10, "wrong": 1e12, "fails": 1e14}
+
+
+@dataclass(frozen=True)
+class Plan:
+    spec: Spec
+    choices: Sequence[Choice]
+    offsets: Mapping[Value | Scratch, int]
+    arena_bytes: int
+    timed: bool
+    """Whether timings chose the launches, rather than the cost model."""
+
+    @property
+    def launches(self) -> list[Launch]:
+        return [launch for _, launch in self.choices]
+
+
+def make_plan(graph: Graph, problems: Sequence[Problem], timings: Timings) -> Plan:
+    """The plan for a fused graph, from its problems for one spec."""
+    # Cycles and milliseconds do not compare, so one or the other decides the whole plan.
+    timed = all(any(p.key(launch) in timings for launch in p.established) for p in problems if p.established)
+    return arrange(graph, _cheapest_cover(problems, timings, timed), timed)
+
+
+def _cheapest_cover(problems: Sequence[Problem], timings: Timings, timed: bool) -> list[Choice]:
+    """Problems are edges between positions in the list of nodes, and this is the shortest path along it."""
+    nodes = dict.fromkeys(problem.span[0] for problem in problems)
+    positions = {node: position for position, node in enumerate(nodes)}
+    paths: dict[int, tuple[float, list[Choice]]] = {0: (0.0, [])}
+    for problem in problems:
+        start = positions[problem.span[0]]
+        end = start + len(problem.span)
+        for launch, estimate in problem.estimates.items():
+            verdict = timings.get(problem.key(launch))
+            if launch.needs_timing and not (timed and isinstance(verdict, float)):
+                continue
+            match verdict:
+                case str():
+                    cost = _PENALTIES[verdict] + estimate
+                case _ if timed:
+                    cost = _UNTIMED + estimate if verdict is None else verdict
+                case _:
+                    cost = estimate
+            total = paths[start][0] + cost
+            if end not in paths or total < paths[end][0]:
+                paths[end] = total, [*paths[start][1], (problem, launch)]
+    return paths[len(nodes)][1]
+
+
+def arrange(graph: Graph, choices: Sequence[Choice], timed: bool = False) -> Plan:
+    """Gives the chosen launches their memory."""
+    spec = choices[0][0].spec
+    end = len(choices)
+    # Inputs stay intact, so that a graph can be replayed for timing.
+    lifetimes: dict[Value | Scratch, Lifetime] = {
+        value: Lifetime(spec.batch_size * spec.input_bytes(value), 0, end) for value in graph.inputs
+    }
+
+    def keep(value: Value, until: int) -> None:
+        value = value.buffer or value
+        size = spec.batch_size * layout.image_bytes(value)
+        life = lifetimes.get(value, Lifetime(size, until, until))
+        lifetimes[value] = Lifetime(life.size, life.first, max(life.last, until))
+
+    for index, (_, launch) in enumerate(choices):
+        for value in launch.values:
+            keep(value, index)
+        lifetimes |= {scratch: Lifetime(scratch.size, index, index) for scratch in launch.scratch}
+    for value in graph.results.values():
+        keep(value, end)
+
+    offsets = place(lifetimes)
+    size = max(offset + lifetimes[buffer].size for buffer, offset in offsets.items())
+    offsets.update((v, offsets[v.buffer] + layout.offset(v)) for v in graph.producers if v.buffer)
+    return Plan(spec, choices, offsets, size, timed)

@@ -1,0 +1,64 @@
+"""Makes the plans for one graph on one GPU, timing the candidates first if it may."""
+
+from collections.abc import Sequence
+from contextlib import closing
+
+from convserve.engine.cuda.device.runtime import Gpu
+from convserve.engine.cuda.launch import Launch, Spec
+from convserve.engine.cuda.planning.plan import Plan, Timings, Verdict, make_plan
+from convserve.engine.cuda.planning.problems import Problem, find_problems
+from convserve.engine.cuda.tuning.cache import TimingCache
+from convserve.engine.cuda.tuning.testbed import Testbed
+from convserve.engine.cuda.tuning.tuner import schedule, tune
+from convserve.engine.errors import DeviceError
+from convserve.engine.graph import Graph
+
+
+class Planner:
+    def __init__(self, graph: Graph, gpu: Gpu) -> None:
+        self._graph, self._gpu = graph, gpu
+        self._cache = TimingCache(f"{gpu.name}, {gpu.target}, {gpu.software}")
+        self._timings = self._cache.read()
+
+    def preview(self, spec: Spec) -> Plan:
+        """The plan that the timings known so far would give. Nothing is compiled or timed."""
+        return make_plan(self._graph, find_problems(self._graph, spec), self._timings)
+
+    def plans(self, specs: Sequence[Spec], may_tune: bool) -> list[Plan]:
+        """A plan for each spec, with its kernels loaded. A launch that cannot run is replaced, if another can."""
+        by_spec = [find_problems(self._graph, spec) for spec in specs]
+        if may_tune and (new := self._tune([problem for problems in by_spec for problem in problems])):
+            self._timings |= new
+            self._cache.add(new)
+        while True:
+            plans = [make_plan(self._graph, problems, self._timings) for problems in by_spec]
+            choices = [choice for plan in plans for choice in plan.choices]
+            with self._gpu.active(), self._gpu.compiling(launch.kernel for _, launch in choices):
+                failed = [problem.key(launch) for problem, launch in choices if not self._gpu.can_run(launch)]
+            if all(self._timings.get(key) == "fails" for key in failed):
+                return plans
+            self._timings |= dict.fromkeys(failed, "fails")
+
+    def _tune(self, problems: Sequence[Problem]) -> Timings:
+        if not (choices := schedule(problems, self._timings)):
+            return {}
+
+        def measure(problem: Problem, launch: Launch) -> Verdict | None:
+            try:
+                return testbed.measure(problem, launch)
+            except DeviceError as error:
+                if not launch.needs_timing:
+                    raise
+                # The fault has cost this process its GPU. Ban the unproven kernels, so that the next start survives.
+                self._cache.add(
+                    {p.key(unproven): "wrong" for p, unproven in choices if unproven.needs_timing}
+                )
+                raise DeviceError(
+                    f"{error}, while trying {launch.label}; start again, and such kernels will be left out"
+                ) from error
+
+        # The losers' weights and the test buffers go with this Gpu, before the model allocates its arena.
+        with closing(Gpu(self._gpu.index)) as gpu, gpu.active():
+            testbed = Testbed(gpu, problems)
+            with gpu.compiling(kernel for choice in choices for kernel in testbed.kernels(*choice)):
+                return tune(choices, measure)

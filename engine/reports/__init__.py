@@ -1,0 +1,1 @@
+"""A model's summary, and the tables that reports print."""

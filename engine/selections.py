@@ -1,0 +1,104 @@
+"""The ops that a task appends to a network, so that only its answer has to leave the device.
+
+They are deterministic: of equal scores, the lower index ranks first. A score that is not finite, which is what
+an overflow leaves, is never ranked away. It spoils its own sample's result, and no other's.
+"""
+
+from dataclasses import dataclass
+from math import prod
+from typing import Literal
+
+from convserve.engine.errors import require
+from convserve.engine.ops import DType, Op, Shape
+
+MAX_COUNT = 2048
+"""The most rows that a ranking can have: a block of the GPU sorts them in its shared memory."""
+LEVELS = 200
+SPOILT = 255
+"""Stands in a mask for a pixel with a score that is not finite."""
+
+
+class Selection(Op):
+    """An op whose result jumps at a near tie, so that two backends agree on it only given the same inputs."""
+
+    dtype: DType = "float32"
+    reads_float32 = True
+
+
+def _require_count(count: int, available: int) -> None:
+    limit = min(available, MAX_COUNT)
+    require(1 <= count <= limit, f"it can rank from 1 to {limit} rows, not {count}")
+
+
+@dataclass(frozen=True)
+class TopK(Selection):
+    """The best classes of logits [1, classes], as rows of score and index. A spoilt sample's are all NaN."""
+
+    count: int
+    scores: Literal["softmax", "sigmoid", "none"] = "softmax"
+
+    def output_shape(self, *inputs: Shape) -> Shape:
+        require(len(inputs[0]) == 2, f"it takes logits [batch, classes], not {list(inputs[0])}")
+        _require_count(self.count, inputs[0][1])
+        return 1, self.count, 2
+
+
+@dataclass(frozen=True)
+class Candidates(Selection):
+    """A detector's best boxes, as rows of the box's four numbers, its score, its class and its anchor.
+
+    It takes boxes [1, 4, anchors], scores [1, classes, anchors] and optionally an objectness [1, 1, anchors],
+    which multiplies each anchor's scores. A spoilt sample's rows are all NaN.
+    """
+
+    count: int
+    every_class: bool = False
+    """Whether an anchor competes with each of its classes, and not only with its best."""
+
+    def output_shape(self, *inputs: Shape) -> Shape:
+        boxes, scores, *objectness = inputs
+        anchors = boxes[-1]
+        require(
+            (boxes, scores[::2], len(scores)) == ((1, 4, anchors), (1, anchors), 3)
+            and objectness in ([], [(1, 1, anchors)]),
+            f"{[list(shape) for shape in inputs]} are not the boxes and scores of the same anchors",
+        )
+        require(not (objectness and self.every_class), "with an objectness, only the best class competes")
+        require(anchors <= 2**24 and prod(scores) < 2**31, f"{anchors} anchors are too many to number")
+        _require_count(self.count, anchors)
+        return 1, self.count, 7
+
+
+class Mask(Selection):
+    """A selection that gives a byte for each pixel. They are flat, so that a GPU stores them without padding."""
+
+    dtype = "uint8"
+
+    def output_shape(self, *inputs: Shape) -> Shape:
+        require(len(inputs[0]) > 2, f"it takes [batch, channels, pixels...], not {list(inputs[0])}")
+        return 1, prod(inputs[0][2:])
+
+
+@dataclass(frozen=True)
+class ArgMax(Mask):
+    """Each pixel's best channel."""
+
+    def output_shape(self, *inputs: Shape) -> Shape:
+        shape = super().output_shape(*inputs)
+        require(inputs[0][1] <= SPOILT, f"a mask holds at most {SPOILT} classes, not {inputs[0][1]}")
+        return shape
+
+
+@dataclass(frozen=True)
+class Levels(Mask):
+    """How many of the thresholds 0, 1 / LEVELS, 2 / LEVELS ... below 1 each pixel's one probability exceeds.
+
+    One result thus serves whichever of them a request asks for.
+    """
+
+    scores: Literal["sigmoid", "none"] = "none"
+
+    def output_shape(self, *inputs: Shape) -> Shape:
+        shape = super().output_shape(*inputs)
+        require(inputs[0][1] == 1, f"it takes one channel, not {inputs[0][1]}")
+        return shape

@@ -1,0 +1,43 @@
+"""Lets the graphs of one network at several input sizes hold each weight once."""
+
+from collections.abc import Sequence
+from dataclasses import fields, is_dataclass, replace
+from operator import is_
+from typing import Any
+
+import numpy as np
+
+from convserve.engine.graph import Graph
+
+
+def share_weights(graphs: Sequence[Graph]) -> list[Graph]:
+    """The graphs, with the first's own ops and arrays wherever a layer of the same name has equal ones.
+
+    Ops with weights are compared by identity, so this is also what lets a GPU see that it holds them already.
+    """
+    first, *others = graphs
+    ops = {node.name: node.op for node in first.nodes}
+
+    def sharing(graph: Graph) -> Graph:
+        nodes = (replace(node, op=_shared(node.op, ops.get(node.name))) for node in graph.nodes)
+        return replace(graph, nodes=tuple(nodes))
+
+    return [first, *map(sharing, others)]
+
+
+def _shared(ours: Any, theirs: Any) -> Any:
+    """`theirs` if the two are equal. Otherwise `ours`, rebuilt around those of its parts that are."""
+    if ours is theirs or type(ours) is not type(theirs):
+        return ours
+    if isinstance(ours, np.ndarray):
+        return theirs if ours.dtype == theirs.dtype and np.array_equal(ours, theirs) else ours
+    if type(ours) is tuple and len(ours) == len(theirs):
+        items = tuple(map(_shared, ours, theirs))
+        return theirs if all(map(is_, items, theirs)) else items
+    if is_dataclass(ours) and not isinstance(ours, type):
+        names = [field.name for field in fields(ours)]
+        parts = {name: _shared(getattr(ours, name), getattr(theirs, name)) for name in names}
+        return (
+            theirs if all(parts[name] is getattr(theirs, name) for name in names) else replace(ours, **parts)
+        )
+    return theirs if type(ours) is not tuple and ours == theirs else ours

@@ -1,0 +1,142 @@
+"""JPEGs of every kind, and what the device and Pillow make of them.
+
+python -m tests.emulator -m tests.engine.cuda.jpegs COUNT    # runs that many mutated files, and counts
+"""
+
+import io
+import sys
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+import simplejpeg
+from PIL import Image
+
+from convserve.engine.cuda.device.intake import take_jpeg, take_pixels
+from convserve.engine.cuda.kernels import jpeg, resample
+from convserve.engine.cuda.launch import Launch
+from convserve.engine.pictures import Intake
+from convserve.engine.resizing.crop import image_of, pixels_of
+from convserve.models.images.decoding import decode, open_image
+from convserve.models.images.photos import for_device
+from convserve.models.images.preprocessing import Preprocessing
+from tests.engine.cuda.harness import open_gpu
+
+INTAKE = Intake(take_pixels, take_jpeg)
+SAMPLINGS = "444", "422", "420", "440", "411", "Gray"
+
+
+def scene(random, height, width, grain=20):
+    """Saturated blotches, with grain."""
+    blotches = random.integers(-64, 320, (height // 5 + 1, width // 5 + 1, 3)).clip(0, 255).astype(np.uint8)
+    pixels = np.asarray(Image.fromarray(blotches).resize((width, height)))
+    return (pixels + random.integers(-grain, grain + 1, pixels.shape)).clip(0, 255).astype(np.uint8)
+
+
+def save(pixels, **settings):
+    Image.fromarray(pixels).save(file := io.BytesIO(), "JPEG", **settings)
+    return file.getvalue()
+
+
+def turned(file, orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    return with_segment(file, 0xE1, exif.tobytes())
+
+
+def with_segment(file, marker, data):
+    return file[:2] + bytes([0xFF, marker]) + (len(data) + 2).to_bytes(2) + data + file[2:]
+
+
+def any_file(random, longest):
+    height, width = np.exp(random.uniform(0, np.log(longest), 2)).astype(int).tolist()
+    pixels, quality = scene(random, height, width, random.integers(40)), int(random.integers(1, 101))
+    sampling = SAMPLINGS[random.integers(len(SAMPLINGS))]
+    if sampling in ("440", "411"):  # which Pillow cannot write
+        file = simplejpeg.encode_jpeg(pixels, quality, colorsubsampling=sampling)
+    else:
+        settings = {"quality": quality, "optimize": random.random() < 0.5}
+        settings["restart_marker_blocks"] = int(random.choice([0, 0, 1, 2, 7]))
+        if sampling == "Gray":
+            file = save(pixels[..., 0], **settings, subsampling=int(random.integers(3)))
+        else:
+            keep_rgb = sampling == "444" and random.random() < 0.3
+            file = save(pixels, **settings, subsampling=":".join(sampling), keep_rgb=keep_rgb)
+    return turned(file, int(random.integers(1, 9))) if random.random() < 0.7 else file
+
+
+def mutated(random):
+    """A small file with a few bytes changed, added or cut, as often in its markers as in its coded data."""
+    file = bytearray(any_file(random, 48))
+    start = file.index(b"\xff\xda") if random.random() < 0.5 else 2
+    for _ in range(random.integers(1, 4)):
+        at, kind = int(random.integers(min(start, len(file) - 1), len(file))), random.integers(10)
+        if kind < 4:
+            file[at] ^= 1 << random.integers(8)
+        elif kind < 7:
+            file[at] = random.choice([0, 0xFF, random.integers(256)])
+        elif kind == 7:
+            file[at:at] = [0xFF, random.choice([0, 0xD0, 0xD1, 0xD9, 0xFF, random.integers(256)])]
+        else:
+            del file[at : at + random.choice([1, 2, 9, len(file)])]
+    return bytes(file)
+
+
+def recipe(size, resize=None, channels="RGB", fit="cover", **settings):
+    ones = (1.0,) * len(channels)
+    return Preprocessing(size, resize or size, fit, "bicubic", ones, ones, channels, **settings)
+
+
+class Whole:
+    """In place of a recipe: every pixel of the photo, unchanged."""
+
+    channels = "RGB"
+
+    def geometry_of(self, height, width):
+        return replace(recipe((height, width), fit="squash"), interpolation="bilinear").geometry_of(
+            height, width
+        )
+
+    def arrange(self, pixels):
+        return pixels
+
+
+def by_pillow(file, preprocessing):
+    pixels = preprocessing.arrange(pixels_of(decode(open_image(file))))
+    return pixels_of(preprocessing.geometry_of(*pixels.shape[:2]).crop.apply(image_of(pixels)))
+
+
+def by_device(gpu, picture):
+    """The crop, or None if the kernels give up. Each buffer is allocated alone, so a stray access is caught."""
+    header, flat = picture.header, b"".join(picture.parts())
+    shape = (*picture.input_size, header.channels)
+    contents = flat + b"\xd9" * (-len(flat) % 4), bytes(header.scratch), bytes(int(np.prod(shape))), bytes(4)
+    job = [gpu.put(np.frombuffer(data, np.uint8)) for data in contents]
+    jobs = gpu.put(np.array(job, np.uint64).view(np.uint8))
+    for each in jpeg.passes([header]) + resample.passes([header]):
+        params = {"jobs": jobs, "step": each.step}
+        gpu.stream.run(gpu.call(Launch(each.kernel, params, (each.blocks, 1), each.threads)))
+    crop, status = gpu.stream.read(job[2], len(contents[2])), gpu.stream.read(job[3], 4).view(np.int32)
+    for address in (*job, jobs):
+        gpu.free(address)
+    return crop.reshape(shape) if status == jpeg.ENDED else None
+
+
+def fate(gpu, file, preprocessing=None):
+    """Where the file is decoded. Fails if that is the device, and Pillow refuses it or differs in any byte."""
+    preprocessing = preprocessing or Whole()
+    if (prepared := for_device(file, preprocessing, INTAKE)) is None:
+        return "not taken"
+    if (crop := by_device(gpu, prepared.picture)) is None:
+        return "given up"
+    np.testing.assert_array_equal(crop, by_pillow(file, preprocessing), strict=True)
+    return "exact"
+
+
+def fates_of_mutants(gpu, seeds):
+    return Counter(fate(gpu, mutated(np.random.default_rng(seed))) for seed in seeds)
+
+
+if __name__ == "__main__":
+    with open_gpu(0) as gpu, gpu.active():
+        print(dict(fates_of_mutants(gpu, range(int(sys.argv[1])))))
