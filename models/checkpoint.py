@@ -1,14 +1,63 @@
-"""What every reader returns."""
+"""A network as read from its files, in the same terms for every format."""
 
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from math import prod
+from pathlib import Path
+from typing import Literal, Protocol
 
+import numpy as np
+
+from convserve.engine.errors import require
 from convserve.engine.graph import Graph
-from convserve.models.preprocessing import Preprocessing
-from convserve.models.scores import Scores
+from convserve.engine.ops import Array, Shape
+from convserve.engine.window import Pair
+from convserve.models.images.preprocessing import Preprocessing
+from convserve.models.sources.repository import Repository
 
 InputSize = tuple[int, int, int]
 """Channels, height, width."""
+Scores = Literal["softmax", "sigmoid", "none"]
+TaskName = Literal["classification", "regression", "detection", "segmentation", "embedding"]
+Layout = Literal["yolov5", "yolov8", "yolov10", "yolox", "detr"]
+"""The forms of a detector's output, each named for the network that made it known. docs/models.md has them."""
+
+
+@dataclass(frozen=True)
+class Detector:
+    """How to read a detector's output, and the defaults of a request."""
+
+    layout: Layout
+    classes: int
+    """0 if nothing tells, as an output of finished rows does not."""
+    corners: bool = False
+    """Whether a box is left, top, right and bottom, and not a centre and a size."""
+    oriented: bool = False
+    """Whether an angle follows the classes."""
+    every_class: bool = False
+    """Whether an anchor may give a box for each class, and not only for its best."""
+    across_classes: bool = False
+    """Whether a box suppresses those of other classes too."""
+    strides: tuple[int, ...] = ()
+    """For YOLOX, whose boxes are relative to the cells of these grids."""
+    boxes: str = ""
+    """For DETR, the output that has the boxes."""
+    threshold: float = 0.25
+    iou: float | None = 0.7
+    """None for a network that was trained to need no suppression."""
+    max_detections: int = 300
+
+
+class Tail(Protocol):
+    """The end of a file that chooses among boxes or classes. It is not in the graph, and only tensors need it."""
+
+    chooses_boxes: bool
+    threshold: float | None
+    iou: float | None
+
+    def __call__(self, inputs: Mapping[str, Array], outputs: Mapping[str, Array]) -> dict[str, Array]:
+        """The file's own outputs for a batch, from the graph's."""
 
 
 @dataclass(frozen=True)
@@ -20,6 +69,74 @@ class Checkpoint:
     """Without it the model takes tensors, but no images."""
     labels: tuple[str, ...] | None = None
     scores: Scores = "softmax"
-    """What turns the first output into probabilities: none, if the graph has done so itself."""
+    """What turns the scored output into probabilities: none, if the graph has done so itself."""
     why_no_images: str = "it comes with no preprocessing"
     """For a model without preprocessing: what is missing, and where to put it."""
+    other_sizes: tuple[Graph, ...] = ()
+    """The graph at each of `preprocessing.sizes` after the first. They share their weights with `graph`."""
+    own_size: Pair | None = None
+    """The height and width that the model's files give it, which a caller's input size may have replaced."""
+    task: TaskName = "classification"
+    output: str | None = None
+    """The output from which answers are made, if it is not simply the first."""
+    detector: Detector | None = None
+    tail: Tail | None = None
+    channels_last: bool = False
+    """Whether the model's own input is [batch, height, width, channels]. The graph's is channels first, for photos."""
+    mask_threshold: float = 0.5
+    warnings: tuple[str, ...] = ()
+    """What the reader assumed, and what answers will leave out."""
+    origin: Repository | Path | None = field(default=None, compare=False)
+    """The files of a timm or transformers model, or the program of an exported one."""
+
+    @property
+    def scored(self) -> str:
+        return self.output or next(iter(self.graph.outputs))
+
+    @property
+    def box_tail(self) -> Tail | None:
+        return self.tail if self.tail and self.tail.chooses_boxes else None
+
+    @property
+    def input_shapes(self) -> Mapping[str, Shape]:
+        """The shapes of the model's own inputs."""
+        order = (0, 2, 3, 1)
+        return {
+            x.name: tuple(x.shape[i] for i in order) if self.channels_last else x.shape
+            for x in self.graph.inputs
+        }
+
+    def graph_inputs(self, inputs: Mapping[str, Array]) -> Mapping[str, Array]:
+        """The graph's inputs, from the model's own."""
+        if not self.channels_last:
+            return inputs
+        return {name: np.ascontiguousarray(x.transpose(0, 3, 1, 2)) for name, x in inputs.items()}
+
+    @cached_property
+    def output_shapes(self) -> Mapping[str, Shape]:
+        """The shapes of the model's own outputs: the graph's, unless a tail follows it."""
+        shapes = {name: value.shape for name, value in self.graph.outputs.items()}
+        if self.tail is None:
+            return shapes
+        inputs = {name: np.zeros(shape, np.float32) for name, shape in self.input_shapes.items()}
+        outputs = self.tail(inputs, {name: np.zeros(shape, np.float32) for name, shape in shapes.items()})
+        return {name: array.shape for name, array in outputs.items()}
+
+    def at_each_size(self) -> list["Checkpoint"]:
+        """A checkpoint of one input size for each that this one has."""
+        if not (recipe := self.preprocessing) or not recipe.sizes:
+            return [self]
+        return [
+            replace(self, graph=graph, preprocessing=recipe.at(size), other_sizes=())
+            for graph, size in zip((self.graph, *self.other_sizes), recipe.sizes, strict=True)
+        ]
+
+
+def vector_length(shape: Shape) -> int:
+    """How many numbers a sample has, if they all lie along one axis. Otherwise 0."""
+    return prod(shape) if prod(shape) == max(shape) else 0
+
+
+def require_channels(size: InputSize | None, channels: int) -> None:
+    if size:
+        require(size[0] == channels, f"it takes {channels} channels, not the input size's {size[0]}")

@@ -1,135 +1,133 @@
 """A checkpoint on a device: images or tensors in, answers out."""
 
-from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+import logging
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import islice
 from math import prod
 from os import PathLike
-from threading import Lock
-from typing import TYPE_CHECKING
+from typing import Any, Literal, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
 from PIL import Image
 
 from convserve.engine import devices
-from convserve.engine.backend import Backend
-from convserve.engine.cores import available_cores
-from convserve.engine.errors import InputError
-from convserve.engine.ops import Array, require
-from convserve.engine.pictures import Crop, Picture
-from convserve.engine.summary import Summary, summarize
+from convserve.engine.backend import Backend, PlanReport
+from convserve.engine.cuda.checking.overflow import OVERFLOW, overflowed
+from convserve.engine.errors import InputError, require
+from convserve.engine.ops import Array
+from convserve.engine.pictures import GAVE_UP, GaveUp, Picture
+from convserve.engine.reports.summary import Summary, summarize
 from convserve.models.checkpoint import Checkpoint
-from convserve.models.head import FEATURES, POOLED, activation_maps, find_head, with_head_extras
-from convserve.models.images import MAX_PIXELS, ImageError, ImageSource, ImageTooLarge, decode, open_image
-from convserve.models.preprocessing import Preprocessing
-from convserve.models.scores import probabilities, top_classes
-from convserve.models.sources import default_name, read_checkpoint
+from convserve.models.formats.readers import default_name, read_checkpoint
+from convserve.models.images.decoding import MAX_PIXELS, ImageError, ImageSource, contents, open_image
+from convserve.models.images.photos import Photo, Prepared, for_device, prepare_ahead
+from convserve.models.images.preprocessing import Preprocessing
+from convserve.models.tasks import choose_task
+from convserve.models.tasks.classification import (
+    POOLED,
+    Classification,
+    ClassOptions,
+    Heatmap,
+    Prediction,
+    Result,
+)
+from convserve.models.tasks.task import OutputError, Outputs
+from convserve.models.tensors import as_floats, batch_size_of
 from convserve.models.trace import Trace
 
-if TYPE_CHECKING:
-    from convserve.engine.cuda.report import PlanReport
+__all__ = ["Heatmap", "Model", "OutputError", "Prediction", "Prepared", "Result", "load"]
 
-Box = tuple[float, float, float, float]
-"""Left, top, right and bottom, as fractions of the upright photo. Padding lies outside [0, 1]."""
-
-
-class OutputError(RuntimeError):
-    """The model's answer holds NaN or infinity."""
-
-
-@dataclass(frozen=True)
-class Prediction:
-    index: int
-    label: str
-    score: float
-    """A probability."""
-
-
-@dataclass(frozen=True)
-class Heatmap:
-    values: list[list[float]]
-    """The top class's activation map over `box`, row by row, from 0 to 1."""
-    box: Box
-
-
-@dataclass(frozen=True)
-class Result:
-    predictions: list[Prediction]
-    embedding: Array | None = None
-    heatmap: Heatmap | None = None
-
-
-@dataclass(frozen=True)
-class Prepared:
-    """An image on which the host has done its share."""
-
-    picture: Picture
-    box: Box
+log = logging.getLogger(__name__)
 
 
 class Model:
-    """What `load` returns. Any thread may call it."""
+    """A loaded network on one device: a graph, its task and a backend. Any thread may call it."""
 
     def __init__(self, name: str, checkpoint: Checkpoint, options: devices.Options) -> None:
         self.name = name
         self.checkpoint = checkpoint
-        self._graph = with_head_extras(checkpoint.graph)
-        self._head = find_head(checkpoint.graph)
-        self._output, output = next(iter(self._graph.outputs.items()))
-        sizes = output.shape[1:]
-        self.classes: int = prod(sizes) if prod(sizes) == max(sizes, default=1) else 0
-        """0 if the first output is not one score for each class."""
-        self._labels = checkpoint.labels or tuple(map(str, range(self.classes)))
-        require(
-            self.classes in (0, len(self._labels)),
-            f"there are {len(self._labels)} labels for {self.classes} classes",
-        )
+        self.task, self._graph = choose_task(name, checkpoint)
+        self.classes = self.task.classes
         self._normalization = checkpoint.preprocessing.normalization if checkpoint.preprocessing else None
-        self.backend = devices.open_backend(self._graph, self._normalization, options)
+        graphs = [self._graph, *(choose_task(name, other)[1] for other in checkpoint.at_each_size()[1:])]
+        self.graphs = {graph.inputs[0].shape[2:]: graph for graph in graphs}
+        """What runs at each input size. Photos go to any of them, and tensors to the first."""
+        backends = devices.open_backends(graphs, self._normalization, options)
+        self._backends, self.backend = dict(zip(self.graphs, backends, strict=True)), backends[0]
         self.device = self.backend.device
         self._closed = False
+        for warning in self.task.warnings:
+            log.warning("%s: %s", name, warning)
 
     def __repr__(self) -> str:
         return f"<convserve.Model {self.name!r} on {self.device}>"
 
-    def predict(self, images: Iterable[ImageSource], top_k: int = 5) -> list[list[Prediction]]:
-        """For each path, file's bytes or PIL image, its `top_k` classes (or all there are), best first."""
-        if isinstance(images, str | bytes | PathLike | Image.Image):
-            images = [images]
-        sources = list(images)
-        self.require(top_k=min(top_k, self.classes))
-        predictions: list[list[Prediction]] = []
-        batch: list[Prepared] = []
-        for index, prepared in enumerate(self.prepare_all(sources)):
-            if isinstance(prepared, ImageError):
-                which = sources[index] if isinstance(sources[index], str | PathLike) else f"image {index}"
-                raise type(prepared)(f"{which!s}: {prepared}") from prepared.__cause__
-            batch.append(prepared)
-            if len(batch) == self.backend.max_batch_size or index == len(sources) - 1:
-                predictions += (result.predictions for result in self.classify(batch, top_k))
-                batch = []
-        return predictions
+    def predict(
+        self,
+        images: Iterable[ImageSource],
+        top_k: int = 5,
+        *,
+        threshold: float | None = None,
+        iou: float | None = None,
+        max_detections: int | None = None,
+    ) -> list[Any]:
+        """The answer for each path, file's bytes or PIL image.
+
+        A classifier gives its `top_k` Predictions (or all there are), best first, and a regression one for each
+        value. A detector's have a `box` too. A segmenter gives `pixels` and `segments`, and an embedder its vector.
+        """
+        options = self.task.options(top_k, threshold=threshold, iou=iou, max_detections=max_detections)
+        return [self.task.gist(result) for result in self._answer_or_raise(images, options)]
+
+    def embed(self, images: Iterable[ImageSource]) -> Array:
+        """[images, features]: an embedder's own output, or the pooled features that a classifier reads."""
+        rows = [
+            result.embedding for result in self._answer_or_raise(images, self.task.options(embedding=True))
+        ]
+        width = prod(self._graph.results.get(POOLED, self._graph.outputs[self.task.output]).shape)
+        return np.array(rows, np.float32).reshape(-1, width)
+
+    def _answer_or_raise(self, images: Iterable[ImageSource], options: object) -> Iterator[Any]:
+        sources = _listed(images)
+        for index, result in enumerate(self.answer_all(sources, options)):
+            which = sources[index] if isinstance(sources[index], str | PathLike) else f"image {index}"
+            if isinstance(result, Exception):
+                raise type(result)(f"{which!s}: {result}") from result.__cause__
+            for warning in self.task.own_warnings(result):
+                log.warning("%s: %s", which, warning)
+            yield result
 
     def run(self, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
-        """The outputs by name, for a batch of any size. Arrays are in the source model's layout."""
-        arrays = {name: _as_floats(name, array) for name, array in inputs.items()}
-        step = self.backend.max_batch_size
+        """The outputs by name, for a batch of any size. Arrays are in the source model's layout.
+
+        A NaN or infinity that is the model's own is returned. An overflow on a GPU raises OutputError.
+        """
+        arrays = {name: as_floats(name, array) for name, array in inputs.items()}
+        count, step = self.check_inputs(arrays), self.backend.max_batch_size
+        fed = self.checkpoint.graph_inputs(arrays)
         parts = [
-            self._open_backend.run({name: array[start : start + step] for name, array in arrays.items()})
-            for start in range(0, self.check_inputs(arrays), step)
+            self._open_backend.run({name: array[start : start + step] for name, array in fed.items()})
+            for start in range(0, count, step)
         ]
-        if len(parts) == 1:
-            return parts[0]
-        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+        outputs = parts[0]
+        if len(parts) > 1:
+            outputs = {name: np.concatenate([part[name] for part in parts]) for name in outputs}
+        rows = overflowed(self.checkpoint.graph, fed, outputs) if self.device != "cpu" else []
+        outputs = self.own_outputs(arrays, outputs)
+        if rows:
+            error = OutputError(f"{self.name} gave NaN for the samples {rows} because of {OVERFLOW}")
+            error.outputs = outputs
+            raise error
+        return outputs
 
     def summary(self, batch_size: int = 1) -> Summary:
         """The layers as their author wrote them. It prints as a table."""
         return summarize(self.checkpoint.graph, batch_size)
 
-    def plan(self, batch_size: int = 1) -> "PlanReport":
+    def plan(self, batch_size: int = 1) -> PlanReport:
         """The fused launches that run on a GPU. It prints as a table."""
         return devices.plan(self._graph, self._normalization, batch_size, backend=self._open_backend)
 
@@ -137,112 +135,117 @@ class Model:
         """Frees the device's memory. No call may be in flight."""
         if not self._closed:
             self._closed = True
-            self.backend.close()
+            for backend in self._backends.values():
+                backend.close()
 
     # The steps of the calls above, for a server that decodes, queues and batches on its own.
 
     def require_preprocessing(self) -> Preprocessing:
         """How images become the model's input. Raises InputError, saying what is missing, if nothing tells."""
-        if self.checkpoint.preprocessing is None:
-            raise InputError(f"{self.name} takes tensors but no images: {self.checkpoint.why_no_images}")
-        return self.checkpoint.preprocessing
+        return self.task.require_preprocessing()
 
     def require(self, *, top_k: int = 1, embedding: bool = False, heatmap: bool = False) -> None:
         """Raises InputError unless `classify` can give all this."""
-        self.require_preprocessing()
-        if not self.classes:
-            shape = list(self._graph.outputs[self._output].shape)
-            raise InputError(f"{self.name} is not a classifier: its output {self._output} has shape {shape}")
-        if not 1 <= top_k <= self.classes:
-            raise InputError(f"top_k must be from 1 to {self.classes}, the number of classes, not {top_k}")
-        if embedding and POOLED not in self._graph.extras:
-            raise InputError(f"{self.name} has no embedding: no global pool leads to its output")
-        if heatmap and FEATURES not in self._graph.extras:
-            raise InputError(
-                f"{self.name} has no heat map: that takes a head that pools and then applies one linear layer"
-            )
+        self.task.check(replace(self._class_options(1, embedding, heatmap), top_k=top_k))
 
     def check_inputs(self, inputs: Mapping[str, ArrayLike]) -> int:
         """The batch size of inputs that suit `run`. Raises InputError for any others."""
-        expected = {value.name: value.shape for value in self._graph.inputs}
-        if inputs.keys() != expected.keys():
-            raise InputError(f"{self.name} takes the inputs {list(expected)}, not {list(inputs)}")
-        shapes = {name: np.shape(array) for name, array in inputs.items()}
-        for name, shape in shapes.items():
-            if (1, *shape[1:]) != expected[name] or not shape or shape[0] == 0:
-                wanted = ", ".join(["batch", *map(str, expected[name][1:])])
-                raise InputError(f"input {name} must have shape [{wanted}], not {list(shape)}")
-        sizes = {shape[0] for shape in shapes.values()}
-        if len(sizes) > 1:
-            raise InputError(f"the inputs must have one batch size, not {sorted(sizes)}")
-        return int(sizes.pop())
+        return batch_size_of(self.name, self.checkpoint.input_shapes, inputs)
+
+    def own_outputs(self, inputs: Mapping[str, Array], outputs: dict[str, Array]) -> dict[str, Array]:
+        """The outputs as the model's file defines them, from the backend's."""
+        return self.checkpoint.tail(inputs, outputs) if self.checkpoint.tail else outputs
 
     def prepare(self, image: Image.Image, max_pixels: int = MAX_PIXELS) -> Prepared:
         """Decodes what `open_image` returned. This is the host's heavy work, and releases the GIL."""
-        preprocessing = self.require_preprocessing()
-        height, width = preprocessing.crop(image.height, image.width).resized
-        if height * width > max_pixels:
-            raise ImageTooLarge(
-                f"the image has {image.width}x{image.height} pixels, which resizing for this model makes "
-                f"{width}x{height}, over the limit of {max_pixels:,}"
-            )
-        image = decode(image)
-        box = _box(preprocessing.crop(image.height, image.width))
-        return Prepared(self._open_backend.prepare(*preprocessing.begin(image)), box)
+        return Photo(image, self.require_preprocessing(), max_pixels).prepare(self._open_backend.prepare)
 
     def prepare_all(self, sources: Iterable[ImageSource]) -> Iterator[Prepared | ImageError]:
         """Each source in order, or why it is bad. Threads work at most a batch ahead of the caller."""
+        return prepare_ahead(
+            sources, lambda each: self.prepare(open_image(each)), self.backend.max_batch_size
+        )
 
-        def attempt(source: ImageSource, turn: AbstractContextManager[object]) -> Prepared | ImageError:
-            try:
-                with turn:
-                    return self.prepare(open_image(source))
-            except ImageError as error:
-                return error
+    def prepare_source(self, source: ImageSource) -> Prepared:
+        """Like `prepare`, but leaves a JPEG to a device that takes it. Its damage then shows only when it runs."""
+        if isinstance(source, Image.Image | np.ndarray):
+            return self.prepare(open_image(source))
+        file, intake = contents(source), self._open_backend.intake
+        return for_device(file, self.require_preprocessing(), intake) or self.prepare(open_image(file))
 
-        pool = ThreadPoolExecutor(available_cores(), "decode")
-        ahead: deque[Future[Prepared | ImageError]] = deque()
-        locks: defaultdict[int, Lock] = defaultdict(Lock)  # a PIL image listed twice has only the one file
-        try:
-            for source in sources:
-                turn = locks[id(source)] if isinstance(source, Image.Image) else nullcontext()
-                ahead.append(pool.submit(attempt, source, turn))
-                if len(ahead) > max(self.backend.max_batch_size, available_cores()):
-                    yield ahead.popleft().result()
-            while ahead:
-                yield ahead.popleft().result()
-        finally:
-            pool.shutdown(cancel_futures=True)
+    def compute(self, pictures: Sequence[Picture], needs: Collection[str]) -> Outputs:
+        """One run of the backend on at most its `max_batch_size` pictures of one size: the arrays for `task.finish`."""
+        graph = self.graphs[pictures[0].input_size]
+        extras, outputs = (
+            [name for name in names if name in needs] for names in (graph.extras, graph.outputs)
+        )
+        return self.task.reduce(graph, self._backend_for(pictures[0]).run_pictures(pictures, extras, outputs))
+
+    def answer(self, batch: Sequence[Prepared], options: Sequence[Any]) -> list[Any]:
+        """The task's result, OutputError or ImageError for each photo of one batch and its own checked options."""
+        rows_by_size = defaultdict(list)
+        for row, prepared in enumerate(batch):
+            rows_by_size[prepared.geometry.crop.size].append(row)
+        results: dict[int, Any] = {}
+        for rows in rows_by_size.values():
+            answers = self._answer_at_one_size([batch[row] for row in rows], [options[row] for row in rows])
+            results.update(zip(rows, answers, strict=True))
+        return [results[row] for row in range(len(batch))]
+
+    def _answer_at_one_size(self, batch: Sequence[Prepared], options: Sequence[Any]) -> list[Any]:
+        needs = {name for asked in set(options) for name in self.task.needs(asked)}
+        outputs = self.compute([prepared.picture for prepared in batch], needs)
+        results: list[Any] = self.task.finish(
+            outputs, [each.geometry for each in batch], options, self.device
+        )
+        if rows := np.flatnonzero(outputs.get(GAVE_UP, ())).tolist():
+            again = list(self.prepare_all(bytes(batch[row].file or b"") for row in rows))
+            for row, result in zip(
+                rows, self._answer_good(again, [options[row] for row in rows]), strict=True
+            ):
+                results[row] = result
+        return results
+
+    def _answer_good(self, batch: Sequence[Prepared | ImageError], options: Sequence[Any]) -> list[Any]:
+        """`answer`, with each ImageError left in its place."""
+        good = {row: photo for row, photo in enumerate(batch) if isinstance(photo, Prepared)}
+        results = iter(self.answer(list(good.values()), [options[row] for row in good]) if good else ())
+        return [next(results) if row in good else photo for row, photo in enumerate(batch)]
+
+    def answer_all(self, sources: Iterable[ImageSource], options: object) -> Iterator[Any]:
+        """For any number of sources, each one's result in order, or its ImageError or OutputError."""
+        options = self.task.check(options)
+        photos = prepare_ahead(sources, self.prepare_source, self.backend.max_batch_size)
+        while batch := list(islice(photos, self.backend.max_batch_size)):
+            yield from self._answer_good(batch, [options] * len(batch))
 
     def classify(
         self, batch: Sequence[Prepared], top_k: int = 5, *, embedding: bool = False, heatmap: bool = False
     ) -> list[Result]:
-        """One run of the backend, on at most its `max_batch_size` images."""
-        top_k = min(top_k, self.classes)
-        self.require(top_k=top_k, embedding=embedding, heatmap=heatmap)
-        extras = [POOLED] * embedding + [FEATURES] * heatmap
-        outputs = self._open_backend.run_pictures([prepared.picture for prepared in batch], extras)
-        if not all(np.isfinite(outputs[name]).all() for name in (self._output, *extras)):
-            raise OutputError(f"{self.name} gave a non-finite output (NaN or infinity)")
-
-        logits = outputs[self._output].reshape(len(batch), -1)
-        best = top_classes(logits, top_k)
-        scores = np.take_along_axis(probabilities(logits, self.checkpoint.scores), best, axis=1)
-        maps = None
-        if heatmap and self._head and self._head.weight is not None:
-            maps = activation_maps(outputs[FEATURES], self._head.weight[best[:, 0]]).tolist()
-        return [
-            Result(
-                [Prediction(index, self._labels[index], score) for index, score in zip(*top, strict=True)],
-                outputs[POOLED][row].ravel() if embedding else None,
-                Heatmap(maps[row], batch[row].box) if maps else None,
-            )
-            for row, top in enumerate(zip(best.tolist(), scores.tolist(), strict=True))
-        ]
+        """One run of the backend, on at most its `max_batch_size` images. Raises any image's OutputError."""
+        options = self._class_options(top_k, embedding, heatmap)
+        results = self.answer(batch, [options] * len(batch))
+        for result in results:
+            if isinstance(result, Exception):
+                raise result
+        return results
 
     def trace(self, prepared: Prepared) -> Trace:
         """Runs one image a step at a time, and times each."""
-        return Trace(self._open_backend.trace(prepared.picture))
+        try:
+            return Trace(self._backend_for(prepared.picture).trace(prepared.picture))
+        except GaveUp:
+            if prepared.file is None:  # another process has it
+                raise
+            return self.trace(self.prepare(open_image(bytes(prepared.file))))
+
+    def _class_options(self, top_k: int, embedding: bool, heatmap: bool) -> ClassOptions:
+        if not isinstance(self.task, Classification):
+            raise InputError(f"{self.name} is not a classifier: its task is {self.task.name}")
+        return self.task.options(top_k, embedding=embedding, heatmap=heatmap)
+
+    def _backend_for(self, picture: Picture) -> Backend:
+        return self._backends.get(picture.input_size, self._open_backend)
 
     @property
     def _open_backend(self) -> Backend:
@@ -259,6 +262,8 @@ def load(
     max_batch_size: int = 32,
     tune: bool = True,
     check: bool = True,
+    jpeg: Literal["auto", "device", "host"] = "auto",
+    convert: bool = True,
 ) -> Model:
     """Loads a Hugging Face id (`ID@REVISION` pins it), a folder or a file, or raises ModelError.
 
@@ -267,20 +272,18 @@ def load(
         input_size: channels, height and width, in place of the checkpoint's own.
         max_batch_size: the most images in one run; longer lists are split.
         tune: time the candidate kernels on this GPU, unless their timings are cached.
-        check: refuse a GPU whose answer on a built-in input differs from the CPU's.
+        check: compare each of a GPU's plans with the CPU before it first answers, and refuse it if they differ.
+        jpeg: where a GPU's JPEGs are decoded. `auto` times both, unless `tune` is off: then it is the device.
+        convert: with the `convert` extra, convert a hub id or folder that isn't built in, once, into the cache.
     """
     require(max_batch_size > 0, f"max_batch_size must be at least 1, not {max_batch_size}")
-    options = devices.Options(device, max_batch_size, tune, check, buckets="on demand")
-    return Model(default_name(source), read_checkpoint(source, input_size), options)
+    require(jpeg in ("auto", "device", "host"), f"jpeg must be auto, device or host, not {jpeg!r}")
+    options = devices.Options(device, max_batch_size, tune, check, buckets="on demand", jpeg=jpeg)
+    return Model(default_name(source), read_checkpoint(source, input_size, convert), options)
 
 
-def _as_floats(name: str, array: ArrayLike) -> Array:
-    try:
-        return np.asarray(array, np.float32)
-    except (TypeError, ValueError) as error:
-        raise InputError(f"input {name} is not a rectangular array of numbers") from error
-
-
-def _box(crop: Crop) -> Box:
-    (height, width), (top, left) = crop.resized, crop.corner
-    return left / width, top / height, (left + crop.size[1]) / width, (top + crop.size[0]) / height
+def _listed(images: Iterable[ImageSource]) -> list[ImageSource]:
+    """The images in a list, even if only one was given. An array of four axes is a stack of them."""
+    if isinstance(images, str | bytes | PathLike | Image.Image) or getattr(images, "ndim", 4) < 4:
+        return [cast(ImageSource, images)]
+    return list(images)

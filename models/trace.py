@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from convserve.engine.backend import Step
+from convserve.engine.reports.tables import table
 
 
 @dataclass(frozen=True)
@@ -11,7 +12,7 @@ class Trace:
     steps: list[Step]
 
     def chrome(self) -> dict[str, Any]:
-        """In the Trace Event Format, which Perfetto and chrome://tracing open. Its times are microseconds."""
+        """The steps in the Trace Event Format, which Perfetto opens. Its times are microseconds."""
         events = [
             {
                 "name": " + ".join(step.layers) or step.kernel,
@@ -29,24 +30,18 @@ class Trace:
 
     def __str__(self) -> str:
         total = sum(step.ms for step in self.steps)
-        rows = [("ms", "Share", "MACs", "Bytes", "Output", "Kernel", "Layers")] + [
-            (
-                f"{step.ms:.3f}",
-                f"{step.ms / (total or 1):.1%}",
-                f"{step.macs:,}",
-                f"{step.bytes:,}",
-                " ".join(str(list(shape)) for shape in step.output_shapes),
-                " ".join(
-                    [step.kernel or "", *(f"{key}={size}" for key, size in (step.config or {}).items())]
+        rows = [
+            {
+                "ms": f"{step.ms:.3f}",
+                "Share": f"{step.ms / (total or 1):.1%}",
+                "MACs": f"{step.macs:,}",
+                "Bytes": f"{step.bytes:,}",
+                "Output": " ".join(str(list(shape)) for shape in step.output_shapes),
+                "Kernel": " ".join(
+                    [step.kernel or "", *(f"{k}={v}" for k, v in (step.config or {}).items())]
                 ),
-                " + ".join(step.layers),
-            )
+                "Layers": " + ".join(step.layers),
+            }
             for step in self.steps
         ]
-        columns = [
-            [f"{cell:{align}{max(map(len, column))}}" for cell in column]
-            for column, align in zip(zip(*rows, strict=True), ">>>><<<", strict=True)
-            if any(column[1:])  # the CPU has no kernels
-        ]
-        lines = ["  ".join(cells).rstrip() for cells in zip(*columns, strict=True)]
-        return "\n".join([*lines, f"{total:.3f} ms in {len(self.steps)} steps"])
+        return f"{table(rows, numbers=('ms', 'Share', 'MACs', 'Bytes'))}\n{total:.3f} ms in {len(rows)} steps"

@@ -3,16 +3,17 @@
 from dataclasses import dataclass, replace
 from typing import Self
 
+from convserve.engine.errors import require
 from convserve.engine.graph import Value
-from convserve.engine.ops import Arithmetic, Conv, require
+from convserve.engine.ops import Arithmetic, Conv
 from convserve.engine.window import Window
-from convserve.models.config import Config
-from convserve.models.families.layers import ACTIVATIONS, Module, global_pool
+from convserve.models.families.layers import ACTIVATIONS, Module
+from convserve.models.sources.config import Config
 
 
 @dataclass(frozen=True)
 class ConvNeXt:
-    """The fields are named as timm's arguments are."""
+    """One variant of ConvNeXt. The fields are named as timm's arguments are."""
 
     depths: tuple[int, ...]
     stem_type: str = "patch"
@@ -44,10 +45,10 @@ class ConvNeXt:
                 x = self._block(stage / "blocks" / index, x)
         head = net / "head"
         if self.head_norm_first:
-            x = global_pool(head, net.layer_norm("norm_pre", x), pool)
+            x = head.global_pool(net.layer_norm("norm_pre", x), pool)
         else:
-            x = head.layer_norm("norm", global_pool(head, x, pool))
-        return head.linear("fc", head.flatten(x))
+            x = head.layer_norm("norm", head.global_pool(x, pool))
+        return head.classifier("fc", head.flatten(x))
 
     def _stem(self, stem: Module, x: Value) -> Value:
         if self.stem_type == "patch":
@@ -74,7 +75,7 @@ def _patches(module: Module, name: str, x: Value, size: int) -> Value:
 
 
 def _pointwise(module: Module, name: str, x: Value) -> Value:
-    """Saved as a convolution by the smaller networks, and as a linear layer by the larger."""
+    """A 1×1 convolution, which the smaller networks save as such and the larger as a linear layer."""
     weight = module[f"{name}.weight"]
     if weight.ndim == 2:
         weight = weight[:, :, None, None]

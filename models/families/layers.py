@@ -15,8 +15,8 @@ from convserve.engine.graph import Value
 from convserve.engine.ops import Activation, Array, Op
 from convserve.engine.tracer import Tracer
 from convserve.engine.window import Window
-from convserve.models.padding import same_padding
-from convserve.models.weights import Weights
+from convserve.models.families.padding import same_padding
+from convserve.models.sources.weights import Weights
 
 SIGMOID = Activation("Sigmoid")
 HARD_SIGMOID = Activation("Hardsigmoid", 1 / 6, 1 / 2)
@@ -32,7 +32,9 @@ ACTIVATIONS = {
     "gelu": Activation("GELU"),
     "gelu_tanh": Activation("GELUTanh"),
 }
-"""By timm's names."""
+"""The activation functions, by timm's names."""
+
+GLOBAL_POOLS = ("avg", "max", "avgmax", "catavgmax")
 
 Padding = Literal["symmetric", "same", "none"]
 """`same` is TensorFlow's: just enough for ceil(size / stride) outputs, with any odd pixel at the far end."""
@@ -47,6 +49,8 @@ class Module:
     epsilon: float = 1e-5
     padding: Padding = "symmetric"
     prefix: str = ""
+    headless: bool = False
+    """Whether the checkpoint was saved without a classifier, and so ends in the features that one would read."""
 
     def __truediv__(self, name: str | int) -> "Module":
         return replace(self, prefix=f"{self.prefix}{name}.")
@@ -78,42 +82,41 @@ class Module:
         scale, bias, mean, variance = (
             self[f"{norm}.{part}"] for part in ("weight", "bias", "running_mean", "running_var")
         )
-        return self.apply(norm, ops.BatchNorm(scale, bias, mean, variance, self.epsilon), x)
+        stored = f"{self.prefix}{norm}.running_mean", f"{self.prefix}{norm}.running_var"
+        return self.apply(norm, ops.BatchNorm(scale, bias, mean, variance, self.epsilon, stored_as=stored), x)
 
     def layer_norm(self, name: str, x: Value) -> Value:
-        """Over the channels."""
+        """Normalises each pixel over its channels."""
         return self.apply(
             name, ops.LayerNorm(self[f"{name}.weight"], self[f"{name}.bias"], 1, self.epsilon), x
         )
 
-    def linear(self, name: str, x: Value) -> Value:
+    def classifier(self, name: str, x: Value) -> Value:
+        if self.headless:
+            return x
         return self.apply(name, ops.Linear(self[f"{name}.weight"], self[f"{name}.bias"]), x)
 
     def flatten(self, x: Value) -> Value:
         return self.apply("flatten", ops.Reshape((1, prod(x.shape))), x)
 
+    def squeeze_excite(
+        self, x: Value, squeeze: str, activation: Activation, excite: str, gate: Activation
+    ) -> Value:
+        """Scales each channel by a gate computed from the means of all."""
+        se = self / "se"
+        y = se.apply("pool", ops.GLOBAL_AVERAGE, x)
+        y = se.apply("act", activation, se.conv(squeeze, y, bias=True))
+        y = se.apply("gate", gate, se.conv(excite, y, bias=True))
+        return se.apply("scale", ops.Arithmetic("Mul"), x, y)
 
-def squeeze_excite(
-    module: Module, x: Value, squeeze: str, activation: Activation, excite: str, gate: Activation
-) -> Value:
-    """Scales each channel by a gate computed from the means of all."""
-    y = module.apply("pool", ops.GLOBAL_AVERAGE, x)
-    y = module.apply("act", activation, module.conv(squeeze, y, bias=True))
-    y = module.apply("gate", gate, module.conv(excite, y, bias=True))
-    return module.apply("scale", ops.Arithmetic("Mul"), x, y)
-
-
-GLOBAL_POOLS = ("avg", "max", "avgmax", "catavgmax")
-
-
-def global_pool(module: Module, x: Value, kind: str) -> Value:
-    """One of `GLOBAL_POOLS`, which are timm's."""
-    if kind in ("avg", "max"):
-        return module.apply("global_pool", ops.Reduce("Avg" if kind == "avg" else "Max", (2, 3)), x)
-    module /= "global_pool"
-    average = module.apply("avg", ops.GLOBAL_AVERAGE, x)
-    maximum = module.apply("max", ops.Reduce("Max", (2, 3)), x)
-    if kind == "catavgmax":
-        return module.apply("concat", ops.Concat(1), average, maximum)
-    half = np.full((1, 1, 1, 1), 0.5, np.float32)
-    return module.apply("halve", ops.Arithmetic("Mul", half), module.add(average, maximum))
+    def global_pool(self, x: Value, kind: str) -> Value:
+        """Pools each channel over the whole image. `kind` is one of timm's, as in `GLOBAL_POOLS`."""
+        if kind in ("avg", "max"):
+            return self.apply("global_pool", ops.Reduce("Avg" if kind == "avg" else "Max", (2, 3)), x)
+        pool = self / "global_pool"
+        average = pool.apply("avg", ops.GLOBAL_AVERAGE, x)
+        maximum = pool.apply("max", ops.Reduce("Max", (2, 3)), x)
+        if kind == "catavgmax":
+            return pool.apply("concat", ops.Concat(1), average, maximum)
+        half = np.full((1, 1, 1, 1), 0.5, np.float32)
+        return pool.apply("halve", ops.Arithmetic("Mul", half), pool.add(average, maximum))

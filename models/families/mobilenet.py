@@ -1,21 +1,13 @@
 """Stacks of depthwise blocks: MobileNetV2 and V3, EfficientNet and its Lite, and PP-LCNet."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from math import ceil
 from typing import Literal, Self
 
 from convserve.engine.graph import Value
-from convserve.engine.ops import RELU, Activation
-from convserve.models.config import Config
-from convserve.models.families.layers import (
-    ACTIVATIONS,
-    HARD_SIGMOID,
-    SIGMOID,
-    Module,
-    global_pool,
-    squeeze_excite,
-)
+from convserve.engine.ops import RELU
+from convserve.models.families.layers import ACTIVATIONS, HARD_SIGMOID, SIGMOID, Module
+from convserve.models.sources.config import Config
 
 
 @dataclass(frozen=True)
@@ -39,7 +31,7 @@ class Stage:
 
 @dataclass(frozen=True)
 class MobileNet:
-    """The fields that timm has as arguments are named as they are there."""
+    """One stack of depthwise blocks. Fields that timm has as arguments are named as they are there."""
 
     stages: tuple[Stage, ...]
     act_layer: str
@@ -67,22 +59,20 @@ class MobileNet:
         net = replace(net, epsilon=self.bn_eps, padding="same" if self.pad_type else "symmetric")
         activation = ACTIVATIONS[self.act_layer]
         x = net.apply("bn1.act", activation, net.conv_bn("conv_stem", "bn1", x, 3, stride=2))
-        for block, stage in self._blocks(net / "blocks"):
-            x = self._block(block, x, stage, RELU if stage.relu else activation)
-        if self.v3:
-            x = net.apply("act2", activation, net.conv("conv_head", global_pool(net, x, pool), bias=True))
-        else:
-            x = global_pool(net, net.apply("bn2.act", activation, net.conv_bn("conv_head", "bn2", x)), pool)
-        return net.linear("classifier", net.flatten(x))
-
-    def _blocks(self, blocks: Module) -> Iterator[tuple[Module, Stage]]:
         for number, stage in enumerate(self.stages):
             fixed = self.fix_first_last and number in (0, len(self.stages) - 1)
             later = replace(stage, stride=1, kernel=stage.later_kernel or stage.kernel)
             for index in range(stage.depth if fixed else ceil(stage.depth * self.depth_multiplier)):
-                yield blocks / number / index, later if index else stage
+                x = self._block(net / "blocks" / number / index, x, later if index else stage)
+        if self.v3:
+            x = net.apply("act2", activation, net.conv("conv_head", net.global_pool(x, pool), bias=True))
+        else:
+            x = net.global_pool(net.apply("bn2.act", activation, net.conv_bn("conv_head", "bn2", x)), pool)
+        return net.classifier("classifier", net.flatten(x))
 
-    def _block(self, block: Module, x: Value, stage: Stage, activation: Activation) -> Value:
+    def _block(self, block: Module, x: Value, stage: Stage) -> Value:
+        activation = RELU if stage.relu else ACTIVATIONS[self.act_layer]
+
         def activated(
             conv: str, norm: str, x: Value, size: int = 1, stride: int = 1, groups: int = 1
         ) -> Value:
@@ -93,7 +83,7 @@ class MobileNet:
             if not stage.se:
                 return x
             inner, gate = (RELU, HARD_SIGMOID) if self.v3 else (activation, SIGMOID)
-            return squeeze_excite(block / "se", x, "conv_reduce", inner, "conv_expand", gate)
+            return block.squeeze_excite(x, "conv_reduce", inner, "conv_expand", gate)
 
         match stage.block:
             case "pointwise":

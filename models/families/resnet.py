@@ -6,8 +6,8 @@ from typing import Self
 from convserve.engine.graph import Value
 from convserve.engine.ops import RELU, Pool
 from convserve.engine.window import Window
-from convserve.models.config import Config
-from convserve.models.families.layers import ACTIVATIONS, SIGMOID, Module, global_pool, squeeze_excite
+from convserve.models.families.layers import ACTIVATIONS, SIGMOID, Module
+from convserve.models.sources.config import Config
 
 STEM_POOL = Pool("Max", Window((3, 3), (2, 2), (1, 1, 1, 1)))
 SHORTCUT_POOL = Pool("Avg", Window((2, 2), (2, 2)), ceil_mode=True)
@@ -15,7 +15,7 @@ SHORTCUT_POOL = Pool("Avg", Window((2, 2), (2, 2)), ceil_mode=True)
 
 @dataclass(frozen=True)
 class ResNet:
-    """The fields are named as timm's arguments are."""
+    """One variant of ResNet. The fields are named as timm's arguments are."""
 
     layers: tuple[int, ...]
     bottleneck: bool = True
@@ -45,7 +45,7 @@ class ResNet:
         for stage, depth in enumerate(self.layers, 1):
             for index in range(depth):
                 x = self._block(net / f"layer{stage}" / index, x, stride=2 if stage > 1 and index == 0 else 1)
-        return net.linear("fc", net.flatten(global_pool(net, x, pool)))
+        return net.classifier("fc", net.flatten(net.global_pool(x, pool)))
 
     def _activate(self, module: Module, name: str, x: Value) -> Value:
         return module.apply(name, ACTIVATIONS[self.act_layer], x)
@@ -66,7 +66,7 @@ class ResNet:
             y = self._activate(block, "act1", block.conv_bn("conv1", "bn1", x, 3, stride))
             y = block.conv_bn("conv2", "bn2", y, 3)
         if self.se:
-            y = squeeze_excite(block / "se", y, "fc1", RELU, "fc2", SIGMOID)
+            y = block.squeeze_excite(y, "fc1", RELU, "fc2", SIGMOID)
         if stride > 1 or x.shape[1] != y.shape[1]:
             x = self._project(block / "downsample", x, stride)
         return self._activate(block, "act3" if self.bottleneck else "act2", block.add(y, x))

@@ -1,11 +1,16 @@
 """The timm architectures that load. A variant is a row; names that differ only in width share one."""
 
 from dataclasses import replace
+from functools import partial
 
 from convserve.models.families.convnext import ConvNeXt
-from convserve.models.families.family import Family
 from convserve.models.families.mobilenet import MobileNet, Stage
 from convserve.models.families.resnet import ResNet
+
+Family = ResNet | MobileNet | ConvNeXt
+"""What the timm reader gets for a name. `customized` applies a checkpoint's `model_args`, and the reader refuses
+any left unread. `first_conv` is the layer whose weight tells the number of input channels. `build` records the
+network, with the given global pool, and returns its logits."""
 
 # fmt: off
 RESNET_10 = ResNet((1, 1, 1, 1), bottleneck=False)
@@ -64,29 +69,15 @@ LCNET = MobileNet(act_layer="hard_swish", v3=True, stages=(
 ))
 # fmt: on
 
-
-def deep_stem(row: ResNet) -> ResNet:
-    return replace(row, stem_type="deep")
-
-
-def resnet_d(row: ResNet) -> ResNet:
-    return replace(deep_stem(row), avg_down=True)
-
-
-def resnext(row: ResNet, cardinality: int = 32) -> ResNet:
-    return replace(row, cardinality=cardinality)
-
-
-def se(row: ResNet) -> ResNet:
-    return replace(row, se=True)
+deep_stem = partial(replace, stem_type="deep")
+resnet_d = partial(deep_stem, avg_down=True)
+resnext = partial(replace, cardinality=32)
+se = partial(replace, se=True)
+tensorflow = partial(replace, pad_type="same", bn_eps=1e-3)
 
 
 def deeper(row: MobileNet, multiplier: float) -> MobileNet:
     return replace(row, depth_multiplier=multiplier)
-
-
-def tensorflow(row: MobileNet) -> MobileNet:
-    return replace(row, pad_type="same", bn_eps=1e-3)
 
 
 def lite(row: MobileNet) -> MobileNet:
@@ -129,7 +120,7 @@ _ROWS: dict[str, Family] = {
     "resnext50_32x4d": resnext(RESNET_50),
     "resnext50d_32x4d": resnext(resnet_d(RESNET_50)),
     "resnext101_32x4d resnext101_32x8d resnext101_32x16d resnext101_32x32d": resnext(RESNET_101),
-    "resnext101_64x4d": resnext(RESNET_101, 64),
+    "resnext101_64x4d": resnext(RESNET_101, cardinality=64),
     "seresnet18": se(RESNET_18),
     "seresnet34": se(RESNET_34),
     "seresnet50": se(RESNET_50),
@@ -142,7 +133,7 @@ _ROWS: dict[str, Family] = {
     "seresnext26d_32x4d seresnext26t_32x4d": se(resnext(resnet_d(RESNET_26))),
     "seresnext50_32x4d": se(resnext(RESNET_50)),
     "seresnext101_32x4d seresnext101_32x8d": se(resnext(RESNET_101)),
-    "seresnext101_64x4d": se(resnext(RESNET_101, 64)),
+    "seresnext101_64x4d": se(resnext(RESNET_101, cardinality=64)),
     "seresnext101d_32x8d": se(resnext(resnet_d(RESNET_101))),
     "mobilenetv2_035 mobilenetv2_050 mobilenetv2_075 mobilenetv2_100 mobilenetv2_140": MOBILENET_V2,
     "mobilenetv2_110d": replace(deeper(MOBILENET_V2, 1.2), fix_first_last=True),

@@ -26,7 +26,7 @@ class TransformersResNet:
             for index in range(depth):
                 stride = 2 if index == 0 and (stage > 0 or self.downsample_in_first_stage) else 1
                 x = self._block(resnet / "encoder.stages" / stage / "layers" / index, x, stride)
-        return net.linear("classifier.1", net.flatten(resnet.apply("pooler", GLOBAL_AVERAGE, x)))
+        return net.classifier("classifier.1", net.flatten(resnet.apply("pooler", GLOBAL_AVERAGE, x)))
 
     def _block(self, block: Module, x: Value, stride: int) -> Value:
         if self.bottleneck:

@@ -5,7 +5,7 @@ import os
 import random
 
 from convserve import ModelError
-from convserve.models.sources import read_checkpoint
+from convserve.models.formats.readers import read_checkpoint
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "40"))
 ODD_INTEGERS = [-(2**31), -5, -1, 0, 1, 2, 3, 7, 2**31 - 1]

@@ -6,13 +6,10 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 import pytest
-from PIL import Image
 
-import convserve
-from convserve.engine.errors import ModelError
-from convserve.engine.summary import summarize
+from convserve.engine.reports.summary import summarize
 from convserve.models.families.table import ARCHITECTURES
-from convserve.models.sources import read_checkpoint
+from convserve.models.formats.readers import read_checkpoint
 from tests.models.accuracy import assert_close, logits
 from tests.models.checkpoints import save_tiny_resnet
 
@@ -131,31 +128,6 @@ def test_transformers_resnet_matches_in_each_of_its_forms(settings, folder):
     checkpoint = assert_matches(model, folder, channels=config.num_channels)
     assert checkpoint.labels == ("cat", "dog", "hen")
     assert checkpoint.scores == ("sigmoid" if config.problem_type else "softmax")
-
-
-def test_the_recipe_in_a_refusal_makes_a_file_that_loads(folder, monkeypatch):
-    model = random_timm_model("resnetblur18")
-    with pytest.raises(ModelError, match="export it to ONNX") as refusal:
-        read_checkpoint(save(model, folder))
-    monkeypatch.chdir(folder)
-    exec(re.search("`(.*)`", str(refusal.value))[1], {})
-    assert_matches(model, "model.onnx", size=(224, 224))
-
-
-def test_the_recipe_in_the_manual_makes_a_model_that_classifies_images_as_timm_does(folder, monkeypatch):
-    model, labels = random_timm_model("regnetx_002", num_classes=3), ["cat", "dog", "hen"]
-    save(model, folder, label_names=labels)
-    manual = (Path(__file__).parents[2] / "docs" / "models.md").read_text("utf-8")
-    recipe = re.search("### Other architectures.*?```python(.*?)```", manual, re.DOTALL)[1]
-    monkeypatch.chdir(folder)
-    exec(re.sub('hf-hub:[^"]+', "local-dir:.", recipe), {})
-
-    image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (301, 410, 3), np.uint8))
-    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
-    expected = model(transform(image)[None]).softmax(1)[0].tolist()
-    (predictions,) = convserve.load("model.onnx", "cpu").predict([image])
-    scores = {prediction.label: prediction.score for prediction in predictions}
-    assert scores == pytest.approx(dict(zip(labels, expected, strict=True)), abs=1e-5)
 
 
 @pytest.mark.parametrize(

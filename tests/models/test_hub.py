@@ -11,8 +11,8 @@ import pytest
 from huggingface_hub import constants
 
 from convserve.engine.errors import ModelError
-from convserve.models import hub as hub_module
-from convserve.models.sources import read_checkpoint
+from convserve.models.formats.readers import read_checkpoint
+from convserve.models.sources import hub as hub_module
 from tests.models.checkpoints import save_tiny_resnet
 
 FIRST, SECOND = "a" * 40, "b" * 40
@@ -164,7 +164,9 @@ def test_the_hubs_refusal_is_explained(hub, refusal, complaint):
 
 def test_an_unknown_architecture_is_refused_before_its_weights_are_downloaded(hub):
     (hub.commits[FIRST] / "config.json").write_text('{"architecture": "densenet121"}')
-    with pytest.raises(ModelError, match=r"'densenet121' is not built in.*'hf-hub:acme/tiny'"):
+    with pytest.raises(
+        ModelError, match=r"'densenet121' is not built in.*convserve convert acme/tiny --output"
+    ):
         read_checkpoint("acme/tiny")
     assert not any("safetensors" in request for request in hub.requests)
 

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import ExifTags, Image, ImageCms, ImageFile
 
-from convserve.models.images import ImageError, ImageTooLarge, decode, open_image
+from convserve.models.images.decoding import ImageError, ImageTooLarge, decode, open_image
 
 pillow_heif.register_heif_opener()
 pytestmark = pytest.mark.filterwarnings("error::PIL.Image.DecompressionBombWarning")
@@ -252,7 +252,7 @@ def test_decoders_that_are_not_listed_are_off(format):
 
 @pytest.mark.parametrize(
     ("source", "cause"),
-    [(b"", "empty"), (b"<html>", "not an image"), ("no/such.jpg", "No such file"), (CLEAN, "not ndarray")],
+    [(b"", "empty"), (b"<html>", "not an image"), ("no/such.jpg", "No such file"), (7, "not int")],
 )
 def test_what_is_no_image_is_refused_by_cause(source, cause):
     with pytest.raises(ImageError, match=cause):

@@ -17,10 +17,10 @@ from convserve.engine.devices import Options
 from convserve.engine.ops import GLOBAL_AVERAGE, RELU, Arithmetic, Reshape
 from convserve.engine.tracer import Tracer
 from convserve.models.checkpoint import Checkpoint
-from convserve.models.images import ImageTooLarge, open_image
+from convserve.models.images.decoding import ImageTooLarge, open_image
+from convserve.models.images.preprocessing import Preprocessing
 from convserve.models.model import Model, OutputError
-from convserve.models.preprocessing import Preprocessing
-from convserve.models.scores import probabilities, top_classes
+from convserve.models.tasks.scores import probabilities, top_classes
 from tests.models.accuracy import preprocess
 from tests.models.checkpoints import save_tiny_resnet
 
@@ -111,7 +111,7 @@ def test_a_single_pixel_is_classified_as_its_colour(model):
 
 
 def test_decoding_runs_only_a_batch_ahead(model, monkeypatch):
-    monkeypatch.setattr("convserve.models.model.available_cores", lambda: 2)
+    monkeypatch.setattr("convserve.models.images.photos.available_cores", lambda: 2)
     sources = iter(photos(20))
     next(model.prepare_all(sources))
     assert len(list(sources)) == 16

@@ -5,10 +5,9 @@ import pytest
 from PIL import Image
 
 import convserve
-from convserve.engine.cuda.kernels.resample import reproduces
 from convserve.engine.pictures import Crop
-from convserve.models import opencv_resize
-from convserve.models.preprocessing import Preprocessing
+from convserve.engine.resizing.host import resize
+from convserve.models.images.preprocessing import Preprocessing
 from tests.models.onnx.files import save
 
 
@@ -32,26 +31,57 @@ def test_it_gives_opencvs_pixels(filter, flag, levels):
     for index, (height, width, *size) in enumerate([(64, 48, 32, 24), (9, 7, 9, 7), (1, 1, 5, 4), *drawn]):
         pixels = noise(height, width, 3) if index % 4 else noise(height, width)
         expected = cv2.resize(pixels, size[::-1], interpolation=getattr(cv2, f"INTER_{flag}"))
-        crop = Crop(tuple(size), (0, 0), tuple(size), Image.Resampling[filter.upper()])
-        actual = opencv_resize.apply(crop, Image.fromarray(pixels))
+        crop = Crop(tuple(size), (0, 0), tuple(size), Image.Resampling[filter.upper()], resizer="opencv")
+        actual = crop.apply(Image.fromarray(pixels))
         assert np.abs(np.asarray(actual, int) - expected).max() <= levels
+
+
+@pytest.mark.oracle
+@pytest.mark.parametrize("fit", ["letterbox", "top-left"])
+def test_a_letterbox_is_opencvs_resize_on_grey(fit):
+    """Halving, for which OpenCV has a shortcut, enlarging, where its edges differ, and sides that round at a half."""
+    cv2 = pytest.importorskip("cv2")
+    preprocessing = Preprocessing((96, 128), (96, 128), fit, "bilinear", (0,) * 3, (1,) * 3, resizer="opencv")
+    chosen = [
+        (192, 256),
+        (100, 256),
+        (192, 50),
+        (101, 256),
+        (96, 128),
+        (48, 64),
+        (1, 1),
+        (2, 3),
+        (3000, 4000),
+    ]
+    for height, width in (
+        chosen + np.exp(np.random.default_rng(0).uniform(2, 6.5, (300, 2))).astype(int).tolist()
+    ):
+        pixels, gain = noise(height, width, 3), min(96 / height, 128 / width)
+        rows, columns = ((round if fit == "letterbox" else int)(side * gain) for side in (height, width))
+        top, left = ((96 - rows) // 2, (128 - columns) // 2) if fit == "letterbox" else (0, 0)
+        border = top, 96 - rows - top, left, 128 - columns - left
+        expected = cv2.copyMakeBorder(
+            cv2.resize(pixels, (columns, rows)), *border, cv2.BORDER_CONSTANT, value=(114,) * 3
+        )
+        crop = preprocessing.crop(height, width)
+        np.testing.assert_array_equal(crop.apply(Image.fromarray(pixels)), expected)
+        np.testing.assert_array_equal(resize(pixels, crop), expected)
 
 
 def test_a_crop_is_part_of_the_whole_with_its_fill_around_it():
     image = Image.fromarray(noise(50, 70, 3))
-    whole = np.asarray(opencv_resize.apply(Crop((20, 30), (0, 0), (20, 30)), image))
+    whole = np.asarray(Crop((20, 30), (0, 0), (20, 30), resizer="opencv").apply(image))
     expected = np.full((24, 10, 3), (1, 2, 3), np.uint8)
     expected[2:22] = whole[:, 5:15]
     np.testing.assert_array_equal(
-        opencv_resize.apply(Crop((20, 30), (-2, 5), (24, 10), fill=(1, 2, 3)), image), expected
+        Crop((20, 30), (-2, 5), (24, 10), fill=(1, 2, 3), resizer="opencv").apply(image), expected
     )
 
 
-def test_it_leaves_the_gpu_nothing_to_resample():
+def test_begin_leaves_a_backend_nothing_to_resize():
     preprocessing = Preprocessing((8, 6), (9, 9), "cover", "bilinear", (0,) * 3, (1,) * 3, resizer="opencv")
     image, crop = preprocessing.begin(Image.fromarray(noise(50, 70, 3)))
     np.testing.assert_array_equal(crop.apply(image), image, strict=True)
-    assert not reproduces(crop, image.height, image.width)
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from convserve.models.preprocessing import Preprocessing
-from convserve.models.sources import read_checkpoint
+from convserve.models.formats.readers import read_checkpoint
+from convserve.models.images.preprocessing import Preprocessing
 from tests.models.accuracy import preprocess
 
 
@@ -29,6 +29,9 @@ from tests.models.accuracy import preprocess
         ((32, 32), (40, 40), "squash", "round", (10, 900), (40, 40), (4, 4)),
         ((32, 32), (32, 32), "contain", "round", (29, 32), (29, 32), (-1, 0)),  # one row above, two below
         ((32, 32), (32, 32), "contain", "round", (1, 900), (1, 32), (-15, 0)),
+        ((64, 64), (64, 64), "letterbox", "round", (70, 100), (45, 64), (-9, 0)),  # 44.8 is rounded
+        ((64, 64), (64, 64), "top-left", "round", (70, 100), (44, 64), (0, 0)),
+        ((64, 64), (64, 64), "letterbox", "round", (900, 1), (64, 1), (0, -31)),
     ],
 )
 def test_the_crop_is_placed_to_the_pixel(size, resize, fit, offset, image, resized, corner):
@@ -36,6 +39,19 @@ def test_the_crop_is_placed_to_the_pixel(size, resize, fit, offset, image, resiz
         *image
     )
     assert (crop.resized, crop.corner, crop.size) == (resized, corner, size)
+
+
+@pytest.mark.parametrize("fit", ["cover", "squash", "contain", "letterbox", "top-left"])
+@pytest.mark.parametrize("size", [(150, 200), (260, 130)])
+def test_a_box_on_the_input_maps_back_to_where_it_is_in_the_photo(fit, size):
+    photo = Image.new("RGB", size[::-1])
+    photo.paste("white", (50, 75, 90, 115))
+    preprocessing = Preprocessing((400, 300), (400, 300), fit, "bilinear", (0,) * 3, (1,) * 3)
+    geometry = preprocessing.geometry(photo)
+    seen = geometry.crop.apply(photo).point(lambda level: level > 127).getbbox()
+    np.testing.assert_allclose(geometry.to_photo([seen]), [(50, 75, 90, 115)], atol=0.6)
+    assert geometry.clip([-3, 7, 999, 999]).tolist() == [0, 7, *photo.size]
+    assert geometry.to_photo(np.empty((0, 4))).shape == (0, 4)
 
 
 def images(mode):

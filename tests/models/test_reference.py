@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import convserve
-from convserve.engine.summary import summarize
-from convserve.models.images import decode, open_image
-from convserve.models.labels import imagenet_labels
-from convserve.models.sources import default_name, read_checkpoint
+from convserve.engine.reports.summary import summarize
+from convserve.models.formats.labels import imagenet_labels
+from convserve.models.formats.readers import default_name, read_checkpoint
+from convserve.models.images.decoding import decode, open_image
 from tests.models.accuracy import assert_close
 
 REFERENCE = Path(__file__).resolve().parents[3] / "shared" / "reference"

@@ -8,7 +8,7 @@ from PIL import Image
 
 import convserve
 from convserve import InputError, ModelError
-from convserve.models.sources import read_checkpoint
+from convserve.models.formats.readers import read_checkpoint
 from tests.models.fuzzing import damage_bytes, damage_tree, refusals
 from tests.models.onnx.files import save
 
@@ -42,8 +42,8 @@ def test_without_one_tensors_work_and_images_do_not(tmp_path):
 
 
 def test_a_model_that_no_image_would_suit_is_not_asked_for_settings(tmp_path):
-    model = convserve.load(classifier(tmp_path, inputs="float[N,8,8,3] x"), "cpu")
-    with pytest.raises(InputError, match=r"it takes \[8, 8, 3\], not one image of 1 or 3 channels"):
+    model = convserve.load(classifier(tmp_path, inputs="float[N,8,8,5] x"), "cpu")
+    with pytest.raises(InputError, match=r"it takes \[8, 8, 5\], not one image of 1 or 3 channels"):
         model.require_preprocessing()
 
 
@@ -112,11 +112,11 @@ def test_its_size_settles_open_sizes_and_the_input_size_overrides_it(tmp_path):
     ("settings", "complaint"),
     [
         ({"maen": 0}, "model.convserve.json has no setting 'maen'"),
-        ({"size": 8}, "gives no mean"),
+        ({"resize": 8}, "gives no mean"),
         ({"mean": [123.7, 116.3, 103.5], "std": 58}, r"mean \[123.7.* divide by 255"),
         ({"mean": 0, "std": 255}, r"std \[255.* divide by 255"),
         ({**PLAIN, "resize": 9.5}, "9.5, not a positive integer"),
-        ({"labels": {"0": ["n01514859", "hen"]}}, "names for the model's 3 classes"),
+        ({"labels": {"0": {"id": "n01514859"}}}, "names for the model's 3 classes"),
         ({"labels": ["hen", None, "wren"]}, "names for the model's 3 classes"),
         ({"mean": [0, 0], "std": 1}, "one value for each channel"),
         ({"mean": 0, "std": 0}, "not positive"),

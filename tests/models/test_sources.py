@@ -12,9 +12,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from safetensors.numpy import load_file, save_file
 
-from convserve.engine.cpu import CpuBackend
+from convserve.engine.cpu.backend import CpuBackend
 from convserve.engine.errors import ModelError
-from convserve.models.sources import default_name, read_checkpoint
+from convserve.models.formats import converted
+from convserve.models.formats.readers import default_name, read_checkpoint
 from tests.models.checkpoints import save_tiny_mobilenet, save_tiny_resnet
 
 
@@ -134,11 +135,34 @@ def test_a_shard_outside_the_folder_is_not_read(folder):
     assert "no file '../other.safetensors'" in refusal(folder)
 
 
-@pytest.mark.parametrize("prefix", ["module.", "_orig_mod.", "module._orig_mod."])
-def test_the_prefix_of_a_parallel_or_compiled_model_is_dropped(folder, original, prefix):
+@pytest.mark.parametrize("prefix", ["module.", "_orig_mod.", "module._orig_mod.", "model.", "net.backbone."])
+def test_the_prefix_of_whatever_wrapped_the_model_is_dropped(folder, original, prefix):
     weights = load_file(folder / "model.safetensors")
     save_file({prefix + name: value for name, value in weights.items()}, folder / "model.safetensors")
     np.testing.assert_array_equal(tensors(folder), tensors(original))
+
+
+@pytest.mark.parametrize("place", ["fc.1.", "fc.0.1."])
+def test_a_classifier_behind_dropout_is_the_classifier(folder, original, place):
+    weights = load_file(folder / "model.safetensors")
+    save_file({name.replace("fc.", place): x for name, x in weights.items()}, folder / "model.safetensors")
+    np.testing.assert_array_equal(tensors(folder), tensors(original))
+
+
+def test_a_head_of_two_layers_is_refused_as_its_activation_is_unknown(folder):
+    weights = {name.replace("fc.", "fc.0."): x for name, x in load_file(folder / "model.safetensors").items()}
+    save_file(weights | {"fc.2.weight": np.eye(10, dtype=np.float32)}, folder / "model.safetensors")
+    assert "the weight fc.weight is missing" in refusal(folder)
+
+
+def test_without_the_extra_a_refusal_is_the_command_to_run(folder, monkeypatch):
+    monkeypatch.setattr(converted, "EXTRA", ["a_package_that_is_not_installed"])
+    (folder / "config.json").write_text('{"architecture": "densenet121"}')
+    spaced = folder.rename(folder.with_name("my birds"))
+    with pytest.raises(ModelError) as refused:
+        read_checkpoint(spaced, convert=True)
+    command = f"pip install 'convserve[convert]' && convserve convert '{spaced}' --output converted"
+    assert f"`{command}`" in str(refused.value)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -219,22 +243,22 @@ def test_a_pickle_is_refused_with_the_way_out(folder, name):
         archive.writestr("archive/data.pkl", pickle.dumps({}))
     for source in (folder, folder / name):
         assert "is a pickle" in refusal(source)
-        assert "safe_serialization=True" in refusal(source)
+        assert (".bin" if name == "model.safetensors" else f"convert {source} --output") in refusal(source)
 
 
 @pytest.mark.parametrize(
     ("section", "settings", "complaint"),
     [
-        (None, {"architecture": "resnetblur50"}, "'resnetblur50' is not built in; export it to ONNX"),
+        (None, {"architecture": "resnetblur50"}, "'resnetblur50' is not built in: run `"),
         (None, {"architecture": None}, "neither timm's `architecture` nor transformers' `model_type`"),
         (None, {"architecture": None, "model_type": "vit"}, "only 'resnet' is built in, not 'vit'"),
-        (None, {"num_classes": 0}, "it has no classifier"),
+        (None, {"num_classes": 0}, "does not use the weight 'fc.bias'"),
         (None, {"label_names": ["cat", "dog"]}, "is ['cat', 'dog'], not names for the model's 10 classes"),
         (None, {"label_names": {"cat": 0}}, "not names for the model's 10 classes"),
         (
             "model_args",
             {"aa_layer": "blur"},
-            "model_args sets 'aa_layer', which is not built in; export it to ONNX",
+            "model_args sets 'aa_layer', which is not built in: run `",
         ),
         ("model_args", {"output_stride": 8}, "output_stride in model_args is 8"),
         ("model_args", {"act_layer": "prelu"}, "act_layer in model_args is 'prelu'"),

@@ -6,16 +6,16 @@ import onnx.parser
 import onnxruntime
 from onnx import numpy_helper
 
-from convserve.engine.cpu import CpuBackend
+from convserve.engine.cpu.backend import CpuBackend
 
 
 def normal(*shape):
     return np.random.default_rng(shape).standard_normal(shape, np.float32)
 
 
-def model(body, inputs="float[N,4,6,5] x", outputs="y", opset=17, **constants):
-    """Numbers and lists become float32 or int64, as they are written."""
-    results = ", ".join(f"float {name}" for name in outputs.split())
+def model(body, inputs="float[N,4,6,5] x", outputs="y", opset=17, integers=(), **constants):
+    """Numbers and lists become float32 or int64, as they are written. Outputs are floats, but for the `integers`."""
+    results = ", ".join(f"{'int64' if name in integers else 'float'} {name}" for name in outputs.split())
     text = f'<ir_version: 8, opset_import: ["": {opset}]> test ({inputs}) => ({results}) {{ {body} }}'
     parsed = onnx.parser.parse_model(text)
     for output in parsed.graph.output:

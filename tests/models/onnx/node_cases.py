@@ -12,13 +12,13 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from convserve.engine.cpu import CpuBackend
+from convserve.engine.cpu.backend import CpuBackend
 from convserve.engine.errors import ModelError
-from convserve.models.onnx.operators import CONVERTERS
-from convserve.models.onnx.reader import read_onnx
+from convserve.models.formats.exported import read_exported
+from convserve.models.formats.onnx.operators import CONVERTERS
 
 # Any operand of these may be computed. Of all other operators, the inputs after the first are weights.
-SYMMETRIC = {"Add", "Concat", "Div", "Max", "Mean", "Min", "Mul", "Pow", "Sub", "Sum"}
+SYMMETRIC = {"Add", "Concat", "Div", "Einsum", "Max", "Mean", "Min", "Mul", "Pow", "Sub", "Sum"}
 
 
 def cases():
@@ -53,11 +53,13 @@ def run(case, folder):
         del model.graph.output[1:], expected[1:]
     onnx.save(model, folder / "case.onnx")
     try:
-        graph = read_onnx(folder / "case.onnx").graph
+        graph = read_exported([folder / "case.onnx"], None).graph
     except ModelError as error:
         return str(error)
     outputs = CpuBackend(graph, None, 1024).run(feeds)
     for actual, wanted in zip(outputs.values(), expected, strict=True):
+        if len(inputs[0]) == 1 and wanted.shape[:1] != (1,):  # at batch 1, a lost batch axis is put back
+            wanted = wanted[None]
         assert actual.shape == wanted.shape, case.name
         assert wanted.dtype.kind == "f", case.name
         # We compute in float32 whatever the file's type, so half precision's own rounding is the limit there.
@@ -80,6 +82,7 @@ REASONS = {
     "training mode, or outputs for training": ("training", "output 2 of"),
     "empty tensors": ("size 0", "slice is empty", "cannot be split"),
     "no output computed from an input": ("not computed from the values",),
+    "no product of two matrices": ("no product of two",),
     "runtimes disagree": ("runtimes disagree",),
 }
 

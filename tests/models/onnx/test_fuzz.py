@@ -2,7 +2,7 @@ from functools import partial
 
 import pytest
 
-from convserve.models.sources import read_checkpoint
+from convserve.models.formats.readers import read_checkpoint
 from tests.models.fuzzing import damage_bytes, damage_message, refusals
 from tests.models.onnx.files import model, normal
 

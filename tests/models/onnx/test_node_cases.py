@@ -1,6 +1,6 @@
 import pytest
 
-from convserve.models.onnx.operators import CONVERTERS
+from convserve.models.formats.onnx.operators import CONVERTERS
 from tests.models.onnx import node_cases
 
 
@@ -15,9 +15,9 @@ def test_every_case_passes_or_is_refused_for_a_documented_reason(outcomes):
 
 
 def test_every_operator_passes_a_case(outcomes):
-    # These three have no case that computes a float from a float: test_reader.py covers them.
+    # These have no case that computes floats from floats, sample by sample. Other tests cover them.
     passed = set(map(node_cases.operator, outcomes["passed"]))
-    assert set(CONVERTERS) - passed == {"If", "Shape", "Size"}
+    assert set(CONVERTERS) - passed == {"If", "Shape", "Size", "Tile"}
 
 
 def test_the_float_2d_cases_of_the_image_operators_all_pass(outcomes):

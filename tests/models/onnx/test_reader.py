@@ -4,8 +4,8 @@ import pytest
 
 import convserve
 from convserve import ModelError
-from convserve.engine.summary import summarize
-from convserve.models.sources import read_checkpoint
+from convserve.engine.reports.summary import summarize
+from convserve.models.formats.readers import read_checkpoint
 from tests.models.accuracy import assert_close
 from tests.models.onnx.files import assert_matches_original, model, normal, original_outputs, save
 
@@ -227,22 +227,40 @@ def test_everything_unsupported_is_refused_together_by_name(tmp_path):
         [norm] c = BatchNormalization<training_mode=1>(b, v, v, v, v)
         [custom] d = com.example.Relu(c)
         [act] e = Relu<sharpness=2>(d)
-        [product] f = MatMul(x, x)
+        [product] f = Gemm(x, x)
         [pool] g, i = MaxPool<kernel_shape=[2,2]>(x)
         y = Add(g, i)"""
     assert refusal(save(tmp_path, body, v=normal(4))).endswith(
         "unsupported: operator LRN (at first and 1 more); BatchNormalization with training_mode=1 (at norm); "
         "operator com.example.Relu (at custom); Relu with sharpness=2 (at act); "
-        "MatMul, because its input weight is computed at run time, and must be a constant (at product); "
+        "Gemm, because its input weight is computed at run time, and must be a constant (at product); "
         "output 2 of MaxPool (at pool)"
     )
+
+
+def test_obstacles_behind_other_obstacles_are_listed_too(tmp_path):
+    body = """f = Cast<to=1>(x)
+        [first] a = LRN<size=3>(f)
+        [across] b = Softmax<axis=0>(a)
+        [window] y = Conv(b, w)"""
+    complaints = refusal(save(tmp_path, body, "int32[N,4,6,5] x", w=normal(2, 3, 1, 1))).split("; ")
+    assert [complaint.rpartition("(at ")[2] for complaint in complaints] == [
+        "x)",
+        "first)",
+        "across)",
+        "window)",
+    ]
 
 
 @pytest.mark.parametrize(
     ("options", "complaint"),
     [
-        ({"body": "y = Relu(x)", "opset": 10}, "uses opset 10: export it with opset 11 or later"),
-        ({"body": "y = Relu(x)", "inputs": "uint8[N,3] x"}, "input x is uint8"),
+        ({"body": "y = Mine(x)", "opset": 9}, "ONNX cannot bring its opset 9 up to 11"),
+        ({"body": "y = Relu(x)", "inputs": "int64[N,3] x"}, "input x is int64"),
+        (
+            {"body": "h = Add(x, x) y = Cast<to=1>(h)", "inputs": "uint8[N,3] x"},
+            "uint8 with no Cast to float",
+        ),
         ({"body": "y = Relu(z)"}, "tensor z is used before anything computes it"),
         ({"body": "c = ConstantOfShape(s) y = Add(x, c)", "s": [10**6, 10**6]}, "too large"),
         ({"body": "y = Pad(x, p)", "p": [0, 0, 10**6, 10**6] * 2}, "too large"),

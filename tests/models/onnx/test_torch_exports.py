@@ -3,8 +3,8 @@
 import pytest
 
 from convserve.engine import devices
-from convserve.engine.cpu import CpuBackend
-from convserve.models.sources import read_checkpoint
+from convserve.engine.cpu.backend import CpuBackend
+from convserve.models.formats.readers import read_checkpoint
 from tests.models.accuracy import assert_close
 
 pytestmark = [pytest.mark.oracle, pytest.mark.filterwarnings("ignore")]

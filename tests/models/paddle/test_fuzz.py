@@ -3,7 +3,7 @@ from functools import partial
 
 import pytest
 
-from convserve.models.paddle.schema import ProgramMessage
+from convserve.models.formats.paddle.binary import ProgramMessage
 from tests.models.fuzzing import damage_bytes, damage_message, damage_tree, refusals
 
 each_network = pytest.mark.parametrize("name", ["activations", "windows", "shapes"])

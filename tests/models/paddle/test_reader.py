@@ -8,8 +8,8 @@ import pytest
 
 import convserve
 from convserve import ModelError
-from convserve.models.paddle.schema import ProgramMessage
-from convserve.models.sources import read_checkpoint
+from convserve.models.formats.paddle.binary import ProgramMessage
+from convserve.models.formats.readers import read_checkpoint
 from tests.models.accuracy import assert_close
 
 REFERENCE = Path(__file__).parents[4] / "shared" / "reference" / "paddle"

@@ -1,0 +1,88 @@
+"""A hub id or folder that isn't built in is converted once, by a subprocess, into the cache."""
+
+import hashlib
+import logging
+import os
+import shlex
+import subprocess
+import sys
+import tempfile
+from importlib.util import find_spec
+from pathlib import Path
+
+from filelock import FileLock
+
+from convserve.engine.cuda.device.cache import root, writable_folder
+from convserve.engine.errors import ModelError, require
+from convserve.models.checkpoint import InputSize
+from convserve.models.formats import image_processor
+from convserve.models.sources.repository import NotBuiltIn, Repository
+from convserve.models.sources.weights import weight_files
+
+log = logging.getLogger(__name__)
+
+EXTRA = ("torch", "torchvision", "timm", "transformers", "onnxscript")
+INSTALL = "pip install 'convserve[convert]'"
+_CACHE = "converted"
+_VERSION = 1
+"""Part of every key in the cache. Raise it when a conversion would write something else."""
+
+
+def can_convert() -> bool:
+    return all(map(find_spec, EXTRA))
+
+
+def conversion_command(source: str, *flags: str) -> str:
+    """What to type, to get a folder that loads."""
+    command = shlex.join(["convserve", "convert", source, "--output", "converted", *flags])
+    return f"run `{command if can_convert() else f'{INSTALL} && {command}'}` and load that folder"
+
+
+def converted(repository: Repository, size: InputSize | None, reason: NotBuiltIn, convert: bool) -> Path:
+    """The folder of the repository's conversion. One that is not in the cache is made only if `convert` allows."""
+    flags = ["--input-size", ",".join(map(str, size))] if size else []
+    refusal = ModelError(f"{reason}: {conversion_command(repository.source, *flags)}")
+    convert = convert and can_convert()
+    try:
+        files = _files(repository if convert else repository.as_cached())  # a refusal costs no download
+    except ModelError as error:
+        if convert and not isinstance(error, NotBuiltIn):
+            raise
+        raise refusal from None
+    stamps = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+    key = hashlib.sha256(repr((_VERSION, size, stamps)).encode()).hexdigest()[:24]
+    if (folder := root() / _CACHE / key).is_dir():
+        return folder
+    if not convert:
+        raise refusal
+    folder = writable_folder(_CACHE) / key
+    with FileLock(folder.with_suffix(".lock")):  # replicas may share the cache
+        if not folder.is_dir():
+            log.info("%s, so %s is being converted, once, into %s", reason, repository.source, folder)
+            weights = files[0].with_name(repository.weights)
+            _convert(weights if weights.exists() else weights.parent, folder, size)
+    return folder
+
+
+def _files(repository: Repository) -> list[Path]:
+    """All that a conversion reads, config.json first. The weights are safetensors."""
+    files = [repository.fetch("config.json"), *weight_files(repository)]
+    return [*files, processor] if (processor := repository.find(image_processor.FILE)) else files
+
+
+def _convert(source: Path, folder: Path, size: InputSize | None) -> None:
+    """torch stays out of this process. The subprocess finds modules where this one does, and needs no network."""
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "HF_HUB_OFFLINE": "1"}
+    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+        draft = Path(scratch, "draft")
+        arguments = map(str, (source.absolute(), draft, *(size or ())))
+        command = [sys.executable, "-P", "-m", "convserve.models.convert", *arguments]
+        reading, writing = os.pipe()  # it closes with this process, however that ends
+        with os.fdopen(reading, "rb") as lifeline, os.fdopen(writing, "wb"):
+            done = subprocess.run(command, stdin=lifeline, capture_output=True, env=environment)
+        said = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        require(
+            done.returncode >= 0, f"converting it was ended by signal {-done.returncode}: is memory short?"
+        )
+        require(done.returncode == 0, f"converting it failed: {said}")
+        draft.rename(folder)

@@ -1,0 +1,76 @@
+"""Finds and reads the ONNX or Paddle model that a path names."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from math import isclose
+from pathlib import Path
+
+from convserve.engine.errors import ModelError, require
+from convserve.models.checkpoint import Checkpoint, InputSize
+from convserve.models.formats import image_processor
+from convserve.models.formats.importer.program import Program
+from convserve.models.formats.importer.translate import Dialect, translate
+from convserve.models.formats.onnx.file import channels_first, parse_onnx
+from convserve.models.formats.paddle.reader import parse_paddle
+from convserve.models.formats.settings.optimum import saved_settings
+from convserve.models.formats.settings.sidecar import SUFFIX, Sidecar
+from convserve.models.formats.settings.sizes import at_sizes
+
+
+def exported_models(path: Path) -> list[Path]:
+    """The model files that a path names: itself, the program beside a .pdiparams, or an export folder's."""
+    if not path.is_dir():
+        require(not path.name.endswith(SUFFIX), "it holds a model's settings: name the model beside it")
+        if path.suffix.lower() == ".pdiparams":
+            programs = [
+                file for suffix in (".json", ".pdmodel") if (file := path.with_suffix(suffix)).is_file()
+            ]
+            require(bool(programs), f"neither {path.stem}.json nor {path.stem}.pdmodel is beside it")
+            return programs[:1]
+        named = path.suffix.lower() in (".onnx", ".pdmodel", ".json") and path.name != "config.json"
+        return [path] if named else []
+    files = sorted(file for file in path.iterdir() if not file.name.startswith("."))
+    if path / "config.json" in files and any(file.suffix == ".safetensors" for file in files):
+        return []
+    # Where a Paddle model was saved in both formats, the newer stands for it.
+    newer = [file for file in files if file.suffix == ".json" and file.with_suffix(".pdiparams") in files]
+    older = [file for file in files if file.suffix == ".pdmodel" and file.with_suffix(".json") not in newer]
+    return newer + older + [file for file in files if file.suffix.lower() == ".onnx"]
+
+
+def read_exported(files: list[Path], input_size: InputSize | None) -> Checkpoint:
+    require(len(files) == 1, f"it holds several models: name one of {', '.join(file.name for file in files)}")
+    onnx = files[0].suffix.lower() == ".onnx"
+    program, dialect = (parse_onnx if onnx else parse_paddle)(files[0])
+    try:
+        if onnx and files[0].with_name(image_processor.FILE).exists():
+            return _read(files[0], program, dialect, input_size, saved_settings(files[0].parent))
+    except ModelError as error:  # those files are not ours, and must not cost the model its tensors
+        return replace(_read(files[0], program, dialect, input_size, {}), why_no_images=str(error))
+    return _read(files[0], program, dialect, input_size, {})
+
+
+def _read(
+    file: Path, program: Program, dialect: Dialect, input_size: InputSize | None, saved: Mapping[str, object]
+) -> Checkpoint:
+    onnx = file.suffix.lower() == ".onnx"
+    sidecar = Sidecar(file, "onnx" if onnx else "paddle", input_size, program.metadata, saved)
+    turned = channels_first(program) if onnx and sidecar.describes_images else None
+    program = turned or program
+
+    def read(size: InputSize | None) -> Checkpoint:
+        graph = translate(program, dialect, program.input_shapes(size, sidecar.input_size))
+        checkpoint = replace(
+            sidecar.checkpoint(graph, program.tail), channels_last=turned is not None, origin=file
+        )
+        if (recipe := checkpoint.preprocessing) and program.inputs[0].type == "uint8":
+            require(
+                not any(recipe.mean) and all(isclose(std, 1 / 255, rel_tol=1e-3) for std in recipe.std),
+                "its input is uint8, which takes pixels as they are: set mean to 0 and std to 0.00392157",
+            )
+        return checkpoint
+
+    if sidecar.sizes and not input_size:
+        return at_sizes(program, sidecar.sizes, read)
+    own_size = sidecar.sizes[0] if sidecar.sizes else sidecar.input_size and sidecar.input_size[1:]
+    return replace(read(input_size), own_size=own_size)

@@ -1,0 +1,71 @@
+"""What a converter is given: computed values, constants, and shapes that depend on the batch size."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import prod
+
+import numpy as np
+
+from convserve.engine.errors import require
+from convserve.engine.graph import Value
+from convserve.engine.ops import Array, Shape
+from convserve.engine.window import Pair
+from convserve.models.formats.importer.program import Constant
+
+MAX_ELEMENTS = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class BatchDependent:
+    """What would be a constant if the batch size were fixed: a tensor's shape, or arithmetic on one."""
+
+    arrays: tuple[Constant, ...]
+    """One for each of `Builder.batch_sizes`."""
+
+
+Ints = Sequence[int]
+Sizes = Constant | BatchDependent
+Operand = Value | Constant | BatchDependent
+
+
+def floats(constant: Constant) -> Array:
+    return np.asarray(constant, np.float32)
+
+
+def integers(constant: Constant) -> list[int]:
+    return [int(item) for item in constant.ravel()]
+
+
+def integers_or(constant: Constant | None, attribute: Ints) -> Ints:
+    """Integers from an input, where newer files put them, or else from the older attribute."""
+    return attribute if constant is None else integers(constant)
+
+
+def pair(values: Sequence[int]) -> Pair:
+    require(len(values) == 2, f"it has {len(values)} spatial axes, and only two are supported")
+    return values[0], values[1]
+
+
+def image_size(x: Value) -> Pair:
+    return pair(x.shape[2:])
+
+
+def bounded(shape: Sequence[int]) -> Shape:
+    require(prod(shape) <= MAX_ELEMENTS, f"a tensor of shape {list(shape)} is too large")
+    return tuple(shape)
+
+
+def reshaped(shape: Shape, target: Sequence[int], zero_copies: bool = True) -> Shape:
+    """Resolves a target in which -1 stands for the rest, and 0 for the size that the axis had."""
+    sizes = [shape[axis] if size == 0 and zero_copies else size for axis, size in enumerate(target)]
+    if sizes.count(-1) == 1 and 0 not in sizes:
+        sizes[sizes.index(-1)] = prod(shape) // -prod(sizes)
+    require(
+        prod(sizes) == prod(shape) and min(sizes, default=1) >= 0,
+        f"{list(shape)} cannot be reshaped to {list(target)}",
+    )
+    return tuple(sizes)
+
+
+def unsqueezed(shape: Shape, axes: Sequence[int]) -> Shape:
+    return np.expand_dims(np.broadcast_to(0, shape), tuple(axes)).shape

@@ -1,0 +1,80 @@
+"""An exported file's contents, in terms that every format shares."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from convserve.engine.errors import ModelError, require
+from convserve.engine.ops import Shape
+from convserve.models.checkpoint import InputSize, Tail
+
+Constant = np.ndarray
+
+
+@dataclass(frozen=True)
+class Call:
+    """One operator, under the format's own name. Tensors are named; "" is one that is left out."""
+
+    name: str
+    type: str
+    inputs: Sequence[str]
+    outputs: Sequence[str]
+    attributes: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Input:
+    name: str
+    tensor: str
+    sizes: Sequence[int | None]
+    """The batch first. None is a size that the file leaves open."""
+    type: str = "float"
+    """Or "uint8" for bytes that are only moved before they become floats. Any other is refused."""
+
+
+@dataclass(frozen=True)
+class Program:
+    inputs: Sequence[Input]
+    constants: Mapping[str, Constant]
+    calls: Sequence[Call]
+    outputs: Mapping[str, str]
+    """The tensor behind each output's name."""
+    metadata: Mapping[str, str] = field(default_factory=dict)
+    tail: Tail | None = None
+    stored_names: Mapping[str, str] = field(default_factory=dict)
+    """For constants that lie in a file of their own, each one's name there."""
+
+    def batch_sizes(self) -> tuple[int, ...]:
+        """The batch sizes at which the program must treat its samples alike: its own, or else two probes."""
+        require(bool(self.inputs), "the model has no input")
+        for declared in self.inputs:
+            require(bool(declared.sizes), f"input {declared.name} is a scalar, and has no batch axis")
+        fixed = {size for declared in self.inputs if (size := declared.sizes[0]) is not None}
+        require(len(fixed) < 2, f"the inputs' first axes have sizes {sorted(fixed)}, so they are no batch")
+        return tuple(fixed) or (1, 13)
+
+    def input_shapes(self, size: InputSize | None, default: InputSize | None) -> list[Shape]:
+        """One sample of each input. `size`, or else `default`, settles what an image input leaves open."""
+        shapes = [_input_shape(declared, size or default) for declared in self.inputs]
+        if size and (1, *size) not in shapes:
+            fixed = " and ".join(",".join(map(str, shape[1:])) for shape in shapes)
+            raise ModelError(
+                f"the input size is {','.join(map(str, size))}, but the file fixes it at {fixed}"
+            )
+        return shapes
+
+
+def _input_shape(declared: Input, size: InputSize | None) -> Shape:
+    sizes = declared.sizes[1:]
+    if size and len(sizes) == 3:
+        sizes = [known or given for known, given in zip(sizes, size, strict=True)]
+    if None in sizes:
+        shown = ", ".join(str(known or "?") for known in sizes)
+        example = ",".join(str(known or usual) for known, usual in zip(sizes, (3, 224, 224), strict=False))
+        advice = (
+            f"give them, as in --input-size {example}" if len(sizes) == 3 else "export it with fixed sizes"
+        )
+        raise ModelError(f"input {declared.name} has shape [batch, {shown}], with sizes left open: {advice}")
+    return 1, *filter(None, sizes)

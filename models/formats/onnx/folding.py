@@ -1,0 +1,100 @@
+"""Asks ONNX itself about one node: what it computes from constants, or what shapes its outputs have."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from math import ceil, prod
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from convserve.engine.errors import ModelError, require
+from convserve.engine.graph import Value
+from convserve.engine.ops import Shape
+from convserve.models.formats.importer.operands import MAX_ELEMENTS, bounded, integers
+from convserve.models.formats.importer.program import Call, Constant
+
+# What exporters apply to shapes, weights, masks and position tables. Each is deterministic, and none loops.
+_FOLDED = """
+    Abs Add And BatchNormalization Cast CastLike Ceil Clip Concat Constant ConstantOfShape Conv Cos CumSum
+    DequantizeLinear Div Equal Erf Exp Expand Flatten Floor Gather GatherElements GatherND Gelu Gemm Greater
+    GreaterOrEqual Identity IsNaN LayerNormalization Less LessOrEqual Log MatMul Max Min Mod Mul Neg Not Or
+    Pad Pow Range Reciprocal ReduceL2 ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum Relu Reshape
+    Resize Round ScatterND Shape Sigmoid Sin Size Slice Softmax Split Sqrt Squeeze Sub Sum Tanh Tile
+    Transpose Trilu Unsqueeze Where Xor
+""".split()  # noqa: SIM905
+
+
+def folder(call: Call, opset: int) -> Callable[..., Any] | None:
+    if call.type == "Constant" and isinstance(value := call.attributes.get("value"), np.ndarray):
+        return lambda: value  # paddle2onnx stores every weight so
+    return partial(_evaluate, call, opset) if call.type in _FOLDED else None
+
+
+def _evaluate(call: Call, opset: int, *inputs: Constant | None) -> list[Constant]:
+    from onnx.reference import ReferenceEvaluator  # slow to import, and many files fold nothing
+
+    feeds = {f"x{index}": array for index, array in enumerate(inputs) if array is not None}
+    _check_size(call.type, list(feeds.values()))
+    if call.type == "Conv":
+        require(any(result_shapes(call, inputs, opset)), "its result is too large, or has no shape")
+    node = _node(call, inputs)
+    given, wanted = ([onnx.ValueInfoProto(name=name) for name in names] for names in (feeds, node.output))
+    graph = helper.make_graph([node], "fold", given, wanted)
+    try:
+        return list(map(np.asarray, ReferenceEvaluator(graph, opsets={"": opset}).run(None, feeds)))
+    except Exception as error:  # it raises many kinds, at great length
+        raise ModelError(f"its constants do not suit it ({str(error)[:120]})") from None
+
+
+def result_shapes(call: Call, inputs: Sequence[Value | Constant | None], opset: int) -> list[Shape | None]:
+    """By ONNX's shape inference. It takes computed inputs for floats, and gives None wherever it cannot tell."""
+    types, data = {}, {}
+    try:
+        for index, x in enumerate(inputs):
+            if isinstance(x, Value):
+                types[f"x{index}"] = helper.make_tensor_type_proto(onnx.TensorProto.FLOAT, x.shape)
+            elif x is not None:
+                data[f"x{index}"] = tensor = numpy_helper.from_array(x)
+                types[f"x{index}"] = helper.make_tensor_type_proto(tensor.data_type, x.shape)
+        node = _node(call, inputs)
+        found = onnx.shape_inference.infer_node_outputs(
+            onnx.defs.get_schema(call.type, opset), node, types, data
+        )
+    except Exception:  # of many kinds, for an operator that it doesn't know or a node that is malformed
+        return []
+    shapes = (found.get(name, onnx.TypeProto()).tensor_type.shape.dim for name in node.output)
+    sizes = [tuple(size.dim_value for size in shape) for shape in shapes]
+    return [shape if shape and min(shape) > 0 and prod(shape) <= MAX_ELEMENTS else None for shape in sizes]
+
+
+def _node(call: Call, inputs: Sequence[object]) -> onnx.NodeProto:
+    """The call as a node from x0, x1, ... to y0, y1, ..."""
+    names = ["" if x is None else f"x{index}" for index, x in enumerate(inputs)]
+    attributes: dict[str, Any] = {
+        name: numpy_helper.from_array(value) if isinstance(value, np.ndarray) else value
+        for name, value in call.attributes.items()
+    }
+    return helper.make_node(
+        call.type, names, [f"y{index}" for index in range(len(call.outputs))], **attributes
+    )
+
+
+def _check_size(operator: str, inputs: list[Constant]) -> None:
+    """Refuses a constant too large to compute: a node of a few bytes can ask for any amount of memory."""
+    if operator in ("ConstantOfShape", "Expand"):
+        bounded(integers(inputs[-1]))
+    elif operator == "Tile":
+        bounded([inputs[0].size, *integers(inputs[1])])
+    elif operator == "Resize":  # the last input is the sizes, or else the scales
+        scaled = inputs[-1].dtype.kind == "f"
+        bounded([inputs[0].size, *map(ceil, inputs[-1].tolist())] if scaled else integers(inputs[-1]))
+    elif operator in ("MatMul", "Gemm"):
+        a, b = (
+            array.shape for array in inputs[:2]
+        )  # whichever way they are transposed, this bounds the result
+        bounded([*np.broadcast_shapes(a[:-2], b[:-2]), max(a[-2:]), max(b[-2:])])
+    elif operator == "Range":
+        start, stop, step = (array.item() for array in inputs)
+        bounded([int((stop - start) / step)])

@@ -1,0 +1,29 @@
+"""Drops the guard that torch's exporters put after the softmax of scaled dot-product attention.
+
+It turns NaN into zero, for a query whose keys are all masked. Here a NaN must reach the output, as it is how an
+overflow is reported, so such a query fails its image instead.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from convserve.models.formats.importer.program import Call
+
+
+def without_nan_guards(calls: Sequence[Call]) -> list[Call]:
+    """The calls with each Where(IsNaN(x), anything, x) of a softmax x made an identity."""
+    softmaxes = {name for call in calls if call.type == "Softmax" for name in call.outputs}
+    tested = {
+        name: call.inputs[0]
+        for call in calls
+        if call.type == "IsNaN" and softmaxes.intersection(call.inputs[:1])
+        for name in call.outputs
+    }
+    calls = [
+        replace(call, type="Identity", inputs=call.inputs[2:])
+        if call.type == "Where" and len(call.inputs) == 3 and tested.get(call.inputs[0]) == call.inputs[2]
+        else call
+        for call in calls
+    ]
+    unread = tested.keys() - {name for call in calls for name in call.inputs}
+    return [call for call in calls if not unread.intersection(call.outputs)]

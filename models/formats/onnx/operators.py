@@ -1,0 +1,105 @@
+"""The ONNX operators that load. A converter's signature is as much of its schema as we support."""
+
+from functools import partial
+
+from convserve.engine import ops
+from convserve.engine.ops import Activation
+from convserve.models.formats.importer.converters import applying, elu, identity, softmax
+from convserve.models.formats.importer.translate import Converter, Dialect
+from convserve.models.formats.onnx import arithmetic, shapes, weights, windows
+from convserve.models.formats.onnx.einsum import einsum
+from convserve.models.formats.onnx.folding import folder, result_shapes
+from convserve.models.formats.onnx.resize import resize
+
+CONVERTERS: dict[str, Converter] = {
+    "Abs": applying(Activation("Abs")),
+    "Add": partial(arithmetic.combine, "Add"),
+    "AveragePool": windows.also_1d(partial(windows.pool, "Avg")),
+    "BatchNormalization": weights.batch_norm,
+    "Cast": arithmetic.cast,
+    "CastLike": arithmetic.cast_like,
+    "Celu": arithmetic.celu,
+    "Clip": arithmetic.clip,
+    "Concat": shapes.concat,
+    "Conv": windows.also_1d(windows.conv),
+    "ConvTranspose": windows.also_1d(windows.conv_transpose),
+    "DepthToSpace": shapes.depth_to_space,
+    "Div": partial(arithmetic.combine, "Div"),
+    "Dropout": arithmetic.dropout,
+    "Einsum": einsum,
+    "Elu": elu,
+    "Erf": applying(Activation("Erf")),
+    "Exp": applying(Activation("Exp")),
+    "Expand": shapes.expand,
+    "Flatten": shapes.flatten,
+    "Gather": shapes.gather,
+    "Gelu": arithmetic.gelu,
+    "Gemm": weights.gemm,
+    "GlobalAveragePool": partial(windows.global_pool, "Avg"),
+    "GlobalMaxPool": partial(windows.global_pool, "Max"),
+    "GroupNormalization": weights.group_norm,
+    "HardSigmoid": arithmetic.hard_sigmoid,
+    "HardSwish": applying(Activation("Hardswish")),
+    "Identity": identity,
+    "If": shapes.if_,
+    "InstanceNormalization": weights.instance_norm,
+    "LayerNormalization": weights.layer_norm,
+    "LeakyRelu": arithmetic.leaky_relu,
+    "Log": applying(Activation("Log")),
+    "LogSoftmax": partial(softmax, True),
+    "MatMul": weights.matmul,
+    "Max": partial(arithmetic.combine, "Max"),
+    "MaxPool": windows.also_1d(partial(windows.pool, "Max")),
+    "Mean": arithmetic.mean,
+    "Min": partial(arithmetic.combine, "Min"),
+    "Mish": applying(Activation("Mish")),
+    "Mul": partial(arithmetic.combine, "Mul"),
+    "Neg": arithmetic.negate,
+    "Pad": shapes.pad,
+    "Pow": partial(arithmetic.combine, "Pow"),
+    "PRelu": partial(arithmetic.combine, "PReLU"),
+    "Reciprocal": arithmetic.reciprocal,
+    "ReduceL2": partial(arithmetic.reduction, "L2"),
+    "ReduceMax": partial(arithmetic.reduction, "Max"),
+    "ReduceMean": partial(arithmetic.reduction, "Avg"),
+    "ReduceMin": partial(arithmetic.reduction, "Min"),
+    "ReduceSum": partial(arithmetic.reduction, "Sum"),
+    "Relu": applying(ops.RELU),
+    "Reshape": shapes.reshape,
+    "Resize": resize,
+    "Selu": arithmetic.selu,
+    "Shape": shapes.shape,
+    "Sigmoid": applying(Activation("Sigmoid")),
+    "Size": shapes.size,
+    "Slice": shapes.slice_,
+    "Softmax": partial(softmax, False),
+    "Sin": applying(Activation("Sin")),
+    "Cos": applying(Activation("Cos")),
+    "Softplus": applying(Activation("Softplus")),
+    "Softsign": arithmetic.softsign,
+    "Split": shapes.split,
+    "Sqrt": applying(Activation("Sqrt")),
+    "Squeeze": shapes.squeeze,
+    "Sub": partial(arithmetic.combine, "Sub"),
+    "Sum": partial(arithmetic.combine, "Add"),
+    "Swish": arithmetic.swish,
+    "Tanh": applying(Activation("Tanh")),
+    "Tile": shapes.tile,
+    "Transpose": shapes.transpose,
+    "Unsqueeze": shapes.unsqueeze,
+}
+
+_BEFORE_OPSET_13: dict[str, Converter] = {
+    "LogSoftmax": partial(arithmetic.softmax_before_opset_13, True),
+    "Softmax": partial(arithmetic.softmax_before_opset_13, False),
+}
+
+
+def dialect(opset: int) -> Dialect:
+    converters = CONVERTERS | (_BEFORE_OPSET_13 if opset < 13 else {})
+    return Dialect(
+        converters,
+        partial(folder, opset=opset),
+        shape_operators=("Shape", "Size"),
+        result_shapes=partial(result_shapes, opset=opset),
+    )

@@ -1,0 +1,101 @@
+"""Finds out what a MODEL argument names, and hands it to the right reader."""
+
+import os
+import re
+from dataclasses import replace
+from pathlib import Path
+
+from convserve.engine.errors import ModelError
+from convserve.models.checkpoint import Checkpoint, InputSize
+from convserve.models.formats.converted import conversion_command, converted
+from convserve.models.formats.exported import exported_models, read_exported
+from convserve.models.formats.timm import read_timm
+from convserve.models.formats.transformers import read_transformers
+from convserve.models.sources.config import Config
+from convserve.models.sources.repository import Folder, NotBuiltIn, Repository
+from convserve.models.sources.weights import PICKLE_REFUSAL, PICKLE_SUFFIXES
+
+__all__ = ["InputSize", "default_name", "open_repository", "read_checkpoint"]
+
+_SUFFIXES = (".safetensors", ".onnx", ".pdmodel", ".pdiparams", ".json", *PICKLE_SUFFIXES)
+_NO_SUCH_PATH = "there is no such file or folder (a hub id looks like timm/resnet50.a1_in1k)"
+_HUB_ID = re.compile(r"(?P<id>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>\S+))?", re.ASCII)
+
+
+def read_checkpoint(
+    source: str | os.PathLike[str], input_size: InputSize | None = None, convert: bool = False
+) -> Checkpoint:
+    """Reads a hub id (`ID` or `ID@REVISION`), a folder or a file. Raises ModelError, in one line.
+
+    With `convert`, a model that isn't built in is converted if the extra is installed. That takes a subprocess and up
+    to minutes, so a server allows it only at start-up. An earlier conversion is read either way.
+    """
+    try:
+        if input_size is not None and (len(input_size) != 3 or min(input_size) < 1):
+            raise ModelError(f"the input size is {input_size}, not positive channels, height and width")
+        if not _hub_id(source) and (exported := exported_models(_existing(source))):
+            return read_exported(exported, input_size)
+        repository = open_repository(source)
+        try:
+            return replace(_read_repository(repository, input_size), origin=repository)
+        except NotBuiltIn as reason:
+            folder = converted(repository, input_size, reason, convert)
+        return read_exported(exported_models(folder), None)
+    except (ModelError, OSError) as error:
+        raise ModelError(f"cannot load {source}: {' '.join(str(error).split())}") from None
+
+
+def default_name(source: str | os.PathLike[str]) -> str:
+    """The last part of the id or path, without a revision or a model file's suffix."""
+    if hub_id := _hub_id(source):
+        return hub_id["id"].partition("/")[2]
+    path = Path(os.path.abspath(source))  # noqa: PTH100 (resolve() would take the name of a link's target)
+    return path.stem if path.suffix.lower() in _SUFFIXES else path.name
+
+
+def _hub_id(source: str | os.PathLike[str]) -> re.Match[str] | None:
+    """`owner/name` is a hub id, unless it exists here or is named like a model file."""
+    if not isinstance(source, str) or os.path.lexists(source) or source.lower().endswith(_SUFFIXES):
+        return None
+    return _HUB_ID.fullmatch(source)
+
+
+def _existing(source: str | os.PathLike[str]) -> Path:
+    path = Path(os.path.expanduser(source))  # noqa: PTH111 (never raises)
+    if source == "" or not path.exists():
+        raise ModelError(_NO_SUCH_PATH)
+    return path
+
+
+def open_repository(source: str | os.PathLike[str]) -> Repository:
+    """The files of a timm or transformers model: those of a hub id, of a folder, or beside a file."""
+    if hub_id := _hub_id(source):
+        from convserve.models.sources.hub import Hub  # slow to import, and local files do not need it
+
+        return Hub(hub_id["id"], hub_id["revision"])
+    path = _existing(source)
+    if path.is_dir():
+        return Folder(path)
+    if path.name == "config.json":
+        return Folder(path.parent)
+    suffix = path.suffix.lower()
+    if suffix == ".safetensors" and path.with_name("config.json").exists():
+        return Folder(path.parent, weights=path.name)
+    advice = f"{conversion_command(str(source), '--arch', 'timm/NAME')} (or with --arch torchvision/NAME)"
+    if suffix == ".safetensors":
+        raise ModelError(f"there is no config.json beside it to name the architecture: {advice}")
+    if suffix in PICKLE_SUFFIXES:
+        raise ModelError(f"it {PICKLE_REFUSAL}: {advice}")
+    raise ModelError("it is not a .safetensors, .onnx, .pdmodel or Paddle .json file")
+
+
+def _read_repository(repository: Repository, input_size: InputSize | None) -> Checkpoint:
+    path = repository.find("config.json")
+    if path is None:
+        raise ModelError("there is no config.json, in which timm and transformers name the architecture")
+    config = Config.read(path)
+    if "architecture" in config:
+        return read_timm(repository, config, input_size)
+    if "model_type" in config:
+        return read_transformers(repository, config, input_size)
+    raise ModelError("config.json has neither timm's `architecture` nor transformers' `model_type`")

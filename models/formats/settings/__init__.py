@@ -1,0 +1,1 @@
+"""What an exported graph does not say of itself: its preprocessing, task, sizes and labels."""

@@ -1,0 +1,150 @@
+"""The layouts of detectors' outputs: how each is recognised, and what its makers do before and after the network."""
+
+from dataclasses import replace
+from math import ceil
+from typing import Any
+
+import numpy as np
+
+from convserve.engine.errors import ModelError, require
+from convserve.engine.graph import Graph
+from convserve.engine.ops import Activation
+from convserve.models.checkpoint import Checkpoint, Detector, Layout, Tail
+from convserve.models.formats.settings.ultralytics import Export
+from convserve.models.sources.config import Config
+
+SETTINGS = ("layout", "threshold", "iou", "max_detections")
+LAYOUTS: dict[str, Layout] = {
+    "yolov5": "yolov5",
+    "yolov8": "yolov8",
+    "yolo11": "yolov8",
+    "yolov10": "yolov10",
+    "yolo26": "yolov10",
+    "yolox": "yolox",
+    "detr": "detr",
+}
+_SHAPES = {
+    "yolov5": "[batch, anchors, 5 + classes]",
+    "yolov8": "[batch, 4 + classes, anchors]",
+    "yolov10": "[batch, boxes, 6]",
+    "yolox": "[batch, cells of the grids at strides 8, 16 and 32, 5 + classes]",
+    "detr": "[batch, queries, classes + 1], beside another of [batch, queries, 4]",
+}
+_LETTERBOX = {"crop": "letterbox", "resizer": "opencv", "mean": 0, "std": 1}
+IMAGE_SETTINGS: dict[Layout, dict[str, Any]] = {
+    "yolov5": _LETTERBOX,
+    "yolov8": _LETTERBOX,
+    "yolov10": _LETTERBOX,
+    "yolox": {"crop": "top-left", "resizer": "opencv", "mean": 0, "std": 1 / 255, "channels": "BGR"},
+    "detr": {"crop": "squash", "mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]},
+}
+_PYRAMIDS = (8, 16, 32), (8, 16, 32, 64), (4, 8, 16, 32)
+
+
+def exported(checkpoint: Checkpoint, export: Export) -> Layout | None:
+    """The layout of a file that has Ultralytics' metadata."""
+    shape = checkpoint.graph.outputs[checkpoint.scored].shape
+    if not export.classes or len(shape) != 3:
+        return None
+    if checkpoint.box_tail or shape[1] == 4 + export.classes:
+        return "yolov8"
+    if "task" not in export.settings or 6 != shape[2] == 5 + export.classes:
+        return "yolov5"
+    return "yolov10" if shape[2] == 6 else "yolov8"
+
+
+def recognize(checkpoint: Checkpoint, surely_detects: bool) -> Layout | None:
+    """The layout that the output's shape suggests. Unless it `surely_detects`, only by a shape that little else has."""
+    graph, shape = checkpoint.graph, checkpoint.graph.outputs[checkpoint.scored].shape
+    if len(shape) != 3:
+        return None
+    if _boxes_beside(checkpoint) and (surely_detects or "logits" in checkpoint.scored):
+        return "detr"
+    if checkpoint.box_tail or (_strides(graph, shape[2]) and shape[1] > 4):
+        return "yolov8"
+    if shape[2] > 5 and _strides(graph, shape[1] / 3):  # three anchors a cell
+        return "yolov5"
+    if shape[2] > 5 and _strides(graph, shape[1]):
+        return "yolox"
+    if not surely_detects:
+        return None
+    return "yolov10" if shape[2] == 6 else "yolov8" if shape[1] < shape[2] else "yolov5"
+
+
+def read_detector(checkpoint: Checkpoint, layout: Layout, settings: Config, export: Export) -> Detector:
+    graph, shape = checkpoint.graph, checkpoint.graph.outputs[checkpoint.scored].shape
+    if layout == "yolov10" and checkpoint.box_tail:  # what remains is the head before it
+        layout = "yolov8"
+    misfit = f"its output {checkpoint.scored} has shape {list(shape)}, but the layout {layout} is {_SHAPES[layout]}"
+    require(len(shape) == 3, misfit)
+    if layout == "yolox" and any(node.op == Activation("Exp") for node in graph.nodes):
+        detector = Detector("yolov5", shape[2] - 5, iou=0.45)  # exported with its boxes decoded
+    elif layout == "yolox":
+        detector = Detector(layout, shape[2] - 5, strides=_strides(graph, shape[1]), iou=0.45)
+        require(bool(detector.strides), misfit)
+    elif layout == "detr":
+        independent = (
+            checkpoint.scores == "sigmoid"
+        )  # as in DETR's successors, which have no class for nothing
+        classes, boxes = shape[2] - (not independent), _boxes_beside(checkpoint)
+        detector = Detector(layout, classes, boxes=boxes, every_class=independent, threshold=0.5, iou=None)
+        require(bool(boxes), misfit)
+    elif layout == "yolov10":
+        require(shape[2] >= 6, misfit)
+        detector = Detector(layout, export.classes, corners=True, iou=None)
+    else:
+        room = shape[1] - 4 - export.oriented if layout == "yolov8" else shape[2] - 5
+        require(export.classes <= room, f"{misfit}, and its metadata names {export.classes} classes")
+        detector = Detector(layout, export.classes or room, oriented=export.oriented)
+    require(detector.classes > 0 or layout == "yolov10", misfit)
+    if checkpoint.box_tail:
+        detector = _as_tail_does(detector, graph, checkpoint.scored, checkpoint.box_tail)
+    return replace(
+        detector,
+        threshold=settings.share("threshold", detector.threshold),
+        iou=settings.share("iou", detector.iou),
+        max_detections=settings.count("max_detections", detector.max_detections),
+    )
+
+
+def _as_tail_does(detector: Detector, graph: Graph, output: str, tail: Tail) -> Detector:
+    """Finds out how a file chooses its boxes, by showing its tail two anchors that have the same box."""
+    head, box = np.zeros(graph.outputs[output].shape, np.float32), [10, 20, 30, 60]
+    require(head.shape[2] > 1, "it has only one anchor to choose from")
+    last = 3 + detector.classes
+    head[0, :4, :2] = np.reshape(box, (4, 1))
+    head[0, last, :2] = 0.97, 0.98
+    head[0, 4, 0] = 0.99
+    inputs = {value.name: np.zeros(value.shape, np.float32) for value in graph.inputs}
+    outputs = {name: np.zeros(value.shape, np.float32) for name, value in graph.outputs.items()}
+    rows = tail(inputs, outputs | {output: head})[output]
+    if rows.ndim != 3 or rows.shape[2] < 6 or abs(rows[0, 0, 4] - 0.99) > 1e-3:
+        raise ModelError("it chooses its boxes in the graph, but not as rows of box, score and class")
+    found = int((rows[0, :, 4] > 0.9).sum())
+    return replace(
+        detector,
+        corners=not detector.oriented and rows[0, 0, :4].tolist() == box,
+        every_class=found == 3,
+        across_classes=found == 1 and detector.classes > 1,
+        threshold=max(detector.threshold, tail.threshold or 0),
+        iou=tail.iou if tail.threshold is None else tail.iou or detector.iou,
+        max_detections=rows.shape[1],
+    )
+
+
+def _strides(graph: Graph, cells: float) -> tuple[int, ...]:
+    """The strides of the usual pyramid whose grids have this many cells on the graph's input, if there is one."""
+    size = graph.inputs[0].shape[2:]
+    for strides in _PYRAMIDS if len(size) == 2 else ():
+        if sum(ceil(size[0] / stride) * ceil(size[1] / stride) for stride in strides) == cells:
+            return strides
+    return ()
+
+
+def _boxes_beside(checkpoint: Checkpoint) -> str:
+    """The name of another output that has a box for each row of the scored one, or ""."""
+    outputs = checkpoint.graph.outputs
+    shape = (*outputs[checkpoint.scored].shape[:2], 4)
+    return next(
+        (name for name, value in outputs.items() if name != checkpoint.scored and value.shape == shape), ""
+    )

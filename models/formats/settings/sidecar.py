@@ -1,0 +1,159 @@
+"""What an exported file doesn't say of itself, from a file beside it: preprocessing, task and labels."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal, get_args
+
+from convserve.engine.errors import ModelError, require
+from convserve.engine.graph import Graph
+from convserve.engine.window import Pair
+from convserve.models.checkpoint import Checkpoint, InputSize, Tail
+from convserve.models.formats.settings import purpose
+from convserve.models.formats.settings.inference_yml import read_inference_yml
+from convserve.models.formats.settings.sizes import read_sizes
+from convserve.models.formats.settings.ultralytics import read_export
+from convserve.models.images.preprocessing import FITS, LETTERBOXES, Channels, Interpolation, Preprocessing
+from convserve.models.sources.config import Config
+
+SUFFIX = ".convserve.json"
+
+
+_IMAGE_SETTINGS = (
+    "size",
+    "resize",
+    "crop",
+    "interpolation",
+    "resizer",
+    "rounding",
+    "mean",
+    "std",
+    "channels",
+    "bit_depth",
+)
+
+
+_FITS = FITS | {fit: fit for fit in LETTERBOXES}
+
+
+class Sidecar:
+    """The settings beside one model. They are read before its graph, whose input size they may settle.
+
+    `saved` are those of the library that trained it, for a model whose own say nothing of images.
+    """
+
+    def __init__(
+        self,
+        model: Path,
+        format: Literal["onnx", "paddle"],
+        input_size: InputSize | None,
+        metadata: Mapping[str, str],
+        saved: Mapping[str, object],
+    ) -> None:
+        self._format, self._folder, self._resized = format, model.parent, input_size is not None
+        path = model.with_name(model.stem + SUFFIX)
+        self._own = own = Config.read(path) if path.exists() else Config({}, path.name)
+        known = (*_IMAGE_SETTINGS, "sizes", *purpose.SETTINGS)
+        if unknown := [key for key in own.values if key not in known]:
+            raise ModelError(f"{path.name} has no setting {unknown[0]!r}: there are {', '.join(known)}")
+        if saved and not _describes_images(
+            own
+        ):  # a size there is the training's, which the export may have replaced
+            self._own = own = own.over({k: v for k, v in saved.items() if k != "sizes" or "size" not in own})
+            self._resized = True
+        self.sizes = read_sizes(own)
+
+        self._export = read_export(metadata)
+        self._image, self._labels = own, own if "labels" in own else self._export.settings
+        paddles = model.with_name("inference.yml")
+        complete = _describes_images(own) and "labels" in own
+        if (format == "paddle" or model.stem == "inference") and paddles.exists() and not complete:
+            inherited = read_inference_yml(paddles)
+            self._image = own if _describes_images(own) else inherited
+            self._labels = own if "labels" in own else inherited
+        if (
+            self._image is not own and "size" in own
+        ):  # like --input-size, it replaces the size and keeps the rest
+            self._resized = True
+        sized = [config for config in (own, self._image, self._export.settings) if "size" in config]
+        self._size = _pair(sized[0], "size") if sized else None
+
+    @property
+    def input_size(self) -> InputSize | None:
+        channels = self._image.choice("channels", "RGB", get_args(Channels))
+        return (len(channels), *self._size) if self._size else None
+
+    @property
+    def describes_images(self) -> bool:
+        return _describes_images(self._image)
+
+    def checkpoint(self, graph: Graph, tail: Tail | None) -> Checkpoint:
+        plain = Checkpoint(graph, self._format, why_no_images=self._advice(graph), tail=tail)
+        files = purpose.Files(self._own, self._labels, self._folder, self._export)
+        checkpoint, implied = purpose.with_purpose(plain, files)
+        if not (_describes_images(self._image) or "mean" in implied):
+            return checkpoint
+        return replace(checkpoint, preprocessing=self._preprocessing(self._image.over(implied), graph))
+
+    def _advice(self, graph: Graph) -> str:
+        match [list(value.shape[1:]) for value in graph.inputs]:
+            case [[1 | 3, _, _] | [_, _, 1 | 3]]:
+                return (
+                    f"its preprocessing is missing; put it in {self._own.where} beside the model, with the "
+                    'keys "mean" and "std" for pixels in [0, 1], and "resize" if images are cropped, '
+                    'or for a detector its "layout"'
+                )
+            case shapes:
+                return f"it takes {' and '.join(map(str, shapes))}, not one image of 1 or 3 channels"
+
+    def _preprocessing(self, config: Config, graph: Graph) -> Preprocessing:
+        shapes = [list(value.shape[1:]) for value in graph.inputs]
+        require(
+            len(shapes) == 1 and len(shapes[0]) == 3,
+            f"{config.where} describes an image, but the model takes {' and '.join(map(str, shapes))}",
+        )
+        count, height, width = shapes[0]
+        channels: Channels = config.choice("channels", "L" if count == 1 else "RGB", get_args(Channels))
+        require(
+            count == len(channels),
+            f"{config.where} describes {channels} images, but the model takes {shapes[0]}, channels first",
+        )
+        size = _pair(config, "size") if "size" in config else (height, width)
+        if size != (height, width) and not (self._resized or self.sizes):
+            config.refuse("size", f"the model's {[height, width]}")
+
+        # As in torchvision, one number is the shorter side and two are both sides.
+        both_sides = isinstance(config.values.get("resize"), list)
+        rounding = config.choice("rounding", "torchvision", ("torchvision", "transformers", "paddle"))
+        stated = Preprocessing(
+            size,
+            _pair(config, "resize") if "resize" in config else size,
+            _FITS[config.choice("crop", "squash" if both_sides else "center", _FITS)],
+            config.choice("interpolation", "bilinear", get_args(Interpolation)),
+            _per_channel(config, "mean", count),
+            _per_channel(config, "std", count),
+            channels,
+            crop_offset="round" if rounding == "torchvision" else "floor",
+            longer_side="round" if rounding == "paddle" else "floor",
+            resizer=config.choice("resizer", "pillow", ("pillow", "opencv")),
+            bit_depth=config.choice("bit_depth", None, range(8, 17)),
+        )
+        # At another input size, the same share of the image is cropped away.
+        resize = stated.resize[0] * height // size[0], stated.resize[1] * width // size[1]
+        return replace(stated, size=(height, width), resize=resize)
+
+
+def _describes_images(config: Config) -> bool:
+    """Whether a file says how to prepare images. A size alone only settles the input's."""
+    return any(key in config for key in _IMAGE_SETTINGS if key != "size")
+
+
+def _pair(config: Config, key: str) -> Pair:
+    sizes = config.counts(key, (1, 1)) if isinstance(config.values[key], list) else (config.count(key, 1),)
+    return sizes[0], sizes[-1]
+
+
+def _per_channel(config: Config, key: str, channels: int) -> tuple[float, ...]:
+    require(key in config, f"{config.where} gives no {key}: for plain pixels in [0, 1], mean is 0 and std 1")
+    values = config.numbers(key, ())
+    return values * channels if len(values) == 1 else values

@@ -1,0 +1,93 @@
+"""Input sizes other than a model's own: the few that its `sizes` setting lists, or one that a caller forces."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from math import prod
+
+from convserve.engine.errors import ModelError, require
+from convserve.engine.graph import Graph
+from convserve.engine.sharing import share_weights
+from convserve.engine.window import Pair
+from convserve.models.checkpoint import Checkpoint, InputSize
+from convserve.models.formats.importer.program import Program
+from convserve.models.sources.config import Config
+
+log = logging.getLogger(__name__)
+
+MAX_SIZES = 8
+"""Each size is tuned and checked at every batch bucket, and takes photos away from the others' batches."""
+
+
+def read_sizes(settings: Config) -> list[Pair]:
+    """Each height and width once, in order. A number alone is a square's side."""
+    expected = f"a list of at most {MAX_SIZES} sizes, such as [[384, 640], [640, 384], 640]"
+    listed: list[object] = settings.get(
+        "sizes", [], lambda value: isinstance(value, list) and 0 < len(value) <= MAX_SIZES, expected
+    )
+    if len(listed) == 2 and not any(isinstance(size, list) for size in listed):
+        settings.refuse("sizes", f"clear: write [{listed}] for one size, or [height, width] for each of two")
+    sizes = []
+    for size in listed:
+        one = Config(
+            {"a size": size if isinstance(size, list) else [size, size]}, f"{settings.where}'s sizes"
+        )
+        height, width = one.counts("a size", (1, 1))
+        sizes.append((height, width))
+    return list(dict.fromkeys(sizes))
+
+
+def at_sizes(program: Program, sizes: Sequence[Pair], read: Callable[[InputSize], Checkpoint]) -> Checkpoint:
+    """The checkpoint that `read` gives at the first size, with its graphs at the others."""
+    shapes = [declared.sizes[1:] for declared in program.inputs]
+    require(
+        [len(shape) for shape in shapes] == [3], "its settings give sizes, but it does not take one image"
+    )
+    channels, *fixed = shapes[0]
+    for size in sizes:
+        require(
+            all(side in (None, wanted) for side, wanted in zip(fixed, size, strict=True)),
+            f"it cannot be resized to {list(size)}, as sizes in its settings asks: the file fixes its input at "
+            f"[{', '.join(str(side or '?') for side in fixed)}]. Export it with a dynamic height and width "
+            "(dynamic=True for Ultralytics, dynamic_shapes for torch.onnx.export), or remove sizes",
+        )
+
+    def read_at(size: Pair, like: Checkpoint | None = None) -> Checkpoint:
+        try:
+            checkpoint = read((channels or 3, *size))
+            if like and (wanted := _values(like)):
+                require(
+                    _values(checkpoint) == wanted, f"it then gives {_values(checkpoint)} values, not {wanted}"
+                )
+            return checkpoint
+        except ModelError as error:
+            raise ModelError(
+                f"it cannot be resized to {list(size)}, as sizes in its settings asks: {error}"
+            ) from None
+
+    first = read_at(sizes[0])
+    if first.preprocessing is None:
+        raise ModelError(f"sizes in its settings are for photos, and {first.why_no_images}")
+    others: list[Graph] = [share_weights([first.graph, read_at(size, first).graph])[1] for size in sizes[1:]]
+    preprocessing = replace(first.preprocessing, sizes=tuple(sizes))
+    return replace(first, preprocessing=preprocessing, other_sizes=tuple(others), own_size=sizes[0])
+
+
+def _values(checkpoint: Checkpoint) -> int:
+    """The length of an answer that is a vector, which must not depend on the size. Otherwise 0."""
+    spatial = checkpoint.task in ("detection", "segmentation")
+    return 0 if spatial else prod(checkpoint.graph.outputs[checkpoint.scored].shape)
+
+
+def warn_if_resized(name: str, checkpoint: Checkpoint) -> None:
+    """Says so if --input-size, which applies to every model of a server, has replaced this one's own size."""
+    size = checkpoint.graph.inputs[0].shape[2:]
+    if checkpoint.own_size and checkpoint.own_size != size:
+        log.warning(
+            "--input-size applies to every model, so %s runs at %dx%d in place of its own %dx%d, which can ruin "
+            'its answers. If the flag was meant for another model, drop it, and put "size" or "sizes" in that '
+            "model's NAME.convserve.json",
+            name,
+            *size,
+            *checkpoint.own_size,
+        )

@@ -1,0 +1,51 @@
+"""Reads the metadata that Ultralytics' exporters, and that of the original YOLOv5, write into an ONNX file."""
+
+import ast
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from convserve.models.sources.config import Config
+
+_LEFT_OUT = {
+    "pose": "it is a pose model: these are its boxes, without their keypoints",
+    "segment": "it is an instance segmentation model: these are its boxes, without their masks",
+    "obb": "it finds oriented boxes: these are the upright boxes around them, without their angles",
+}
+
+
+@dataclass(frozen=True)
+class Export:
+    """What a file says of itself. For a file from any other exporter, it is empty."""
+
+    settings: Config = field(default_factory=lambda: Config({}, "its metadata"))
+    """In the terms of our own settings file, which takes precedence key by key."""
+    classes: int = 0
+    oriented: bool = False
+    warnings: tuple[str, ...] = ()
+
+
+def read_export(metadata: Mapping[str, str]) -> Export:
+    names, task = _literal(metadata.get("names")), metadata.get("task")
+    if isinstance(names, dict):
+        names = {str(index): name for index, name in names.items()}
+    if not isinstance(names, dict | list):
+        return Export()
+    settings: dict[str, Any] = {"labels": names}
+    if task == "classify":
+        settings["task"] = "classification"
+    elif task == "detect" or task in _LEFT_OUT:
+        settings["task"] = "detection"
+    elif task or "stride" not in metadata:  # the original YOLOv5 writes only the names and the stride
+        return Export()
+    if size := _literal(metadata.get("imgsz")):
+        settings["size"] = list(size) if isinstance(size, tuple) else size
+    warnings = (_LEFT_OUT[task],) if task in _LEFT_OUT else ()
+    return Export(Config(settings, "its metadata"), len(names), task == "obb", warnings)
+
+
+def _literal(text: str | None) -> object:
+    try:
+        return ast.literal_eval(text or "None")
+    except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+        return None

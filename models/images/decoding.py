@@ -1,0 +1,223 @@
+"""Image files as people send them, to upright 8-bit RGB.
+
+`open_image` reads only the header, so that limits are enforced before `decode` does the work.
+"""
+
+import io
+import struct
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from os import PathLike
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import ExifTags, Image, ImageCms, TiffImagePlugin
+from PIL.JpegImagePlugin import JpegImageFile
+
+from convserve.engine.errors import InputError
+from convserve.engine.resizing.crop import Pixels, pixels_of
+from convserve.models.images import depth, png
+
+try:
+    import simplejpeg
+except ImportError:  # Pillow gives the same pixels, later
+    simplejpeg = None
+
+# glibc hands freed memory back to the system beyond twice the largest block that it has unmapped (mallopt(3)). Until
+# that is larger than a photo's arrays, each photo faults its pages in anew, which costs up to a fifth of its time.
+np.empty(4 << 20, np.uint8)
+
+ImageSource = bytes | str | PathLike[str] | Image.Image | NDArray[np.uint8]
+Warn = Callable[[str], object]
+
+MAX_PIXELS = 64_000_000
+MAX_SIDE = 65_535
+"""JPEG's limit on a side. A resize's filter table grows with it, to 2 GB for one row of 64 million pixels."""
+
+FORMATS = {
+    "JPEG": (".jpg", ".jpeg", ".jpe", ".jfif", ".mpo"),
+    "PNG": (".png",),
+    "WEBP": (".webp",),
+    "AVIF": (".avif",),
+    "HEIF": (".heic", ".heif", ".hif"),
+    "TIFF": (".tif", ".tiff"),
+    "BMP": (".bmp",),
+    "GIF": (".gif",),
+}
+"""The only decoders that ever see a file, and the suffixes by which images are found in a folder."""
+
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+class _File(io.BytesIO):
+    """A file that `open_image` opened, and so one whose image no caller has drafted or changed."""
+
+
+class ImageError(InputError):
+    """The file is empty, cut off, or not an image in one of `FORMATS`."""
+
+
+class ImageTooLarge(ImageError):
+    """The image has more pixels than the limit, as it is or once resized."""
+
+
+def open_image(source: ImageSource, max_pixels: int = MAX_PIXELS) -> Image.Image:
+    """An image whose size is known and within the limit, but whose pixels are not yet decoded."""
+    if isinstance(source, np.ndarray):
+        if source.dtype != np.uint8 or source.ndim < 2 or source.shape[2:] not in ((), (3,), (4,)):
+            raise ImageError(
+                f"an array must be uint8 [height, width, 3], not {source.dtype} {list(source.shape)}"
+            )
+        source = Image.fromarray(source)
+    image = source if isinstance(source, Image.Image) else _read_header(contents(source), max_pixels)
+    _check_size(*image.size, max_pixels)
+    return image
+
+
+def _check_size(width: int, height: int, max_pixels: int) -> None:
+    if width * height == 0:
+        raise ImageError("the image has no pixels")
+    if width * height > max_pixels:
+        raise ImageTooLarge(f"the image has {width}x{height} pixels, over the limit of {max_pixels:,}")
+    if max(width, height) > MAX_SIDE:
+        raise ImageTooLarge(f"the image has {width}x{height} pixels, over the limit of {MAX_SIDE:,} a side")
+
+
+def decode(image: Image.Image, bit_depth: int | None = None, warn: Warn = lambda _: None) -> Image.Image:
+    """The picture as a viewer shows it on a white page. One that is upright RGB already is not copied."""
+    try:
+        file = opened.getvalue() if isinstance(opened := getattr(image, "fp", None), _File) else None
+        samples = depth.wide_samples(image, file)
+        image.load()
+        if 2 in getattr(image, "tag_v2", {}).get(ExifTags.Base.SampleFormat, ()) or image.mode in ("I", "F"):
+            raise ImageError(
+                "signed, 32-bit or floating-point samples have no agreed white: use 8 or 16 bits"
+            )
+        rgb = _to_rgb(image if samples is None else depth.narrow(image, samples, file, bit_depth, warn))
+    except (MemoryError, ImageError):
+        raise
+    except Exception as error:  # the decoders raise a dozen types between them
+        raise _damaged(image.format) from error
+    turn = _UPRIGHT.get(orientation(image))
+    return rgb if turn is None else rgb.transpose(turn)
+
+
+def _decode_jpeg(image: Image.Image) -> Pixels | None:
+    """The stored pixels of a sound RGB or grey JPEG, straight into an array. Pillow is to judge any other file."""
+    file = getattr(image, "fp", None)
+    if simplejpeg is None or not isinstance(image, JpegImageFile) or not isinstance(file, _File):
+        return None
+    if image.mode not in ("RGB", "L") or not image.tile:  # simplejpeg converts CMYK differently
+        return None
+    pixels = np.empty(
+        (image.height, image.width, 3), np.uint8
+    )  # so the size that was checked bounds the memory
+    try:
+        decoded = simplejpeg.decode_jpeg(file.getvalue(), "RGB", buffer=pixels, strict=True)
+    except Exception:
+        return None
+    return pixels if decoded.shape == pixels.shape else None
+
+
+def decode_pixels(image: Image.Image, bit_depth: int | None = None, warn: Warn = lambda _: None) -> Pixels:
+    """The pixels of `decode`. A JPEG's are never copied: it is turned upright as a view."""
+    if (pixels := _decode_jpeg(image)) is None:
+        return pixels_of(decode(image, bit_depth, warn))
+    stored = orientation(image)
+    if stored >= 5:
+        pixels = pixels.swapaxes(0, 1)
+    return pixels[:: -1 if stored in (3, 4, 7, 8) else 1, :: -1 if stored in (2, 3, 6, 7) else 1]
+
+
+def contents(source: bytes | str | PathLike[str]) -> bytes:
+    """The file's bytes."""
+    if isinstance(source, bytes | bytearray | memoryview):
+        return source
+    if not isinstance(source, str | PathLike):
+        raise ImageError(f"an image is a path, bytes, an array or a PIL image, not {type(source).__name__}")
+    try:
+        return Path(source).read_bytes()
+    except OSError as error:
+        raise ImageError(f"the file cannot be read: {error.strerror}") from error
+
+
+@cache
+def _enabled_formats() -> list[str]:
+    Image.init()
+    TiffImagePlugin.READ_LIBTIFF = True  # Pillow's own reader takes separate 16-bit planes for 8-bit ones
+    with suppress(ImportError):  # everything but HEIC works without its wheel
+        from pillow_heif import register_heif_opener
+
+        register_heif_opener()
+    return [name for name in FORMATS if name in Image.OPEN]
+
+
+def _read_header(data: bytes, max_pixels: int) -> Image.Image:
+    """Opens a file undecoded. `Image.open` would apply Pillow's pixel limit, and can't tell damaged from unknown."""
+    if not data:
+        raise ImageError("the file is empty")
+    # A few decoders consult Pillow's process-wide limit themselves. By default it is above ours, and stays.
+    if Image.MAX_IMAGE_PIXELS is not None and max_pixels > Image.MAX_IMAGE_PIXELS:
+        Image.MAX_IMAGE_PIXELS = max_pixels
+    if len(data) >= 24 and data[12:16] == b"IHDR":  # older Pillows fill an animated PNG's canvas on opening
+        width, height = struct.unpack_from(">II", data, 16)
+        _check_size(width, height, max_pixels)
+    if data[:8] == png.SIGNATURE:
+        data = png.without_bulky_metadata(data)
+    refusal = None
+    for name in _enabled_formats():
+        opener, accepts = Image.OPEN[name]
+        if accepts and accepts(bytes(data[:16])) is True:
+            try:
+                image = opener(_File(data), "")
+                # In one piece, a JPEG decodes a tenth sooner.
+                image.decodermaxblock = max(image.decodermaxblock, len(data))
+                if hasattr(image, "dispose"):  # an animation's canvas, which only its second frame would use
+                    image.dispose = None
+                return image
+            except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
+                raise ImageTooLarge(f"the image has more pixels than the limit of {max_pixels:,}") from error
+            except Exception:
+                refusal = _damaged(name)  # AVIF and HEIF can share a signature, so the next may succeed
+    raise refusal or ImageError(f"the file is not an image in any of {', '.join(_enabled_formats())}")
+
+
+def _damaged(format: str | None) -> ImageError:
+    return ImageError(f"the {format or 'image'} file is cut off (truncated), damaged, or of a rare kind")
+
+
+def orientation(image: Image.Image) -> int:
+    """How the image is stored, from 1 (upright) to 8 as EXIF counts."""
+    # `ImageOps.exif_transpose` would copy every image, and fails to rewrite damaged metadata.
+    try:
+        tag = image.getexif().get(ExifTags.Base.Orientation, 1)
+        return int(tag) if tag in _UPRIGHT else 1
+    except Exception:
+        return 1  # viewers, too, show the pixels of a photo whose EXIF they cannot read
+
+
+def _to_rgb(image: Image.Image) -> Image.Image:
+    if image.mode == "RGB" and not image.has_transparency_data:
+        return image
+    if image.mode == "La":  # premultiplied, which converts to nothing else
+        image = image.convert("LA")
+    if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
+        with suppress(ImageCms.PyCMSError):  # ink amounts mean a colour only through the press's profile
+            srgb = ImageCms.createProfile("sRGB")
+            image = ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB") or image
+    if not image.has_transparency_data:
+        return image.convert("RGB")
+    rgba = image if image.mode == "RGBA" else image.convert("RGBA")
+    page = Image.new("RGB", image.size, "white")
+    page.paste(rgba, mask=rgba)
+    return page

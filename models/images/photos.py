@@ -1,0 +1,106 @@
+"""The host's share of the work on a photo, from an opened file to a picture that a backend can run."""
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field, replace
+from math import prod
+from threading import Lock
+
+from PIL import Image
+
+from convserve.engine.cores import available_cores
+from convserve.engine.jpeg import read_jpeg
+from convserve.engine.pictures import Crop, Intake, Picture
+from convserve.engine.resizing.crop import Pixels
+from convserve.models.images.decoding import MAX_PIXELS, ImageError, ImageSource, ImageTooLarge, decode_pixels
+from convserve.models.images.jpeg import orientation_of
+from convserve.models.images.preprocessing import Box, Geometry, Preprocessing
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A photo on which the host has done its share."""
+
+    picture: Picture
+    geometry: Geometry
+    file: bytes | memoryview | None = field(default=None, repr=False)
+    """Of a JPEG that is left to the device, in case the device gives up on it."""
+
+    @property
+    def box(self) -> Box:
+        return self.geometry.box
+
+
+class Photo:
+    """An image from `open_image`, not yet decoded. Raises ImageTooLarge if resizing would pass `max_pixels`."""
+
+    def __init__(self, image: Image.Image, preprocessing: Preprocessing, max_pixels: int) -> None:
+        self.image, self._preprocessing = image, preprocessing
+        height, width = preprocessing.geometry(image).crop.resized
+        if height * width > max_pixels:
+            raise ImageTooLarge(
+                f"the image has {image.width}x{image.height} pixels, which resizing for this model makes "
+                f"{width}x{height}, over the limit of {max_pixels:,}"
+            )
+        self.pixels = max(image.height * image.width, height * width)
+        """The size of the largest image that `prepare` will hold."""
+
+    def prepare(self, stage: Callable[[Pixels, Crop], Picture]) -> Prepared:
+        """Decodes the photo, with the GIL released. `stage` is the `pixels` of a backend's intake."""
+        recipe, warnings = self._preprocessing, list[str]()
+        pixels = recipe.arrange(decode_pixels(self.image, recipe.bit_depth, warnings.append))
+        geometry = recipe.geometry_of(*pixels.shape[:2])
+        if warnings:
+            geometry = replace(geometry, warnings=tuple(warnings))
+        return Prepared(stage(pixels, geometry.crop), geometry)
+
+
+def for_device(
+    file: bytes | memoryview, preprocessing: Preprocessing, intake: Intake, max_pixels: int = MAX_PIXELS
+) -> Prepared | None:
+    """The file, uncopied, as a JPEG that the device decodes, or None. It is quick enough for an event loop.
+
+    It refuses nothing: any other file, and one that the device later gives up on, is for a `Photo` to judge.
+    """
+    if intake.jpeg is None or (jpeg := read_jpeg(file)) is None or jpeg.height * jpeg.width > max_pixels:
+        return None
+    if (orientation := orientation_of(jpeg, file, max_pixels)) is None:
+        return None
+    stored = jpeg.height, jpeg.width
+    geometry = preprocessing.geometry_of(*(stored if orientation < 5 else stored[::-1]))
+    as_stored = (
+        geometry if orientation < 5 else preprocessing.geometry_of(*stored)
+    )  # by which a Photo is limited
+    if prod(as_stored.crop.resized) > max_pixels:
+        return None
+    picture = intake.jpeg(jpeg, orientation, preprocessing.channels, geometry.crop)
+    return Prepared(picture, geometry, file) if picture else None
+
+
+def prepare_ahead(
+    sources: Iterable[ImageSource], prepare: Callable[[ImageSource], Prepared], batch_size: int
+) -> Iterator[Prepared | ImageError]:
+    """Each source in order, or why it is bad. Threads work at most a batch ahead of the caller."""
+
+    def attempt(source: ImageSource, turn: AbstractContextManager[object]) -> Prepared | ImageError:
+        try:
+            with turn:
+                return prepare(source)
+        except ImageError as error:
+            return error
+
+    pool = ThreadPoolExecutor(available_cores(), "decode")
+    ahead: deque[Future[Prepared | ImageError]] = deque()
+    locks: defaultdict[int, Lock] = defaultdict(Lock)  # a PIL image listed twice has only the one file
+    try:
+        for source in sources:
+            turn = locks[id(source)] if isinstance(source, Image.Image) else nullcontext()
+            ahead.append(pool.submit(attempt, source, turn))
+            if len(ahead) > max(batch_size, available_cores()):
+                yield ahead.popleft().result()
+        while ahead:
+            yield ahead.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)

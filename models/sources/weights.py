@@ -1,0 +1,110 @@
+"""Named tensors from safetensors files. Each must be used, or the network is not the one that was saved."""
+
+import logging
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from itertools import chain
+from pathlib import Path
+from typing import TypeVar
+
+import ml_dtypes  # noqa: F401 (teaches numpy bfloat16)
+import numpy as np
+import safetensors
+
+from convserve.engine.errors import ModelError, require
+from convserve.engine.ops import Array
+from convserve.models.sources.config import Config
+from convserve.models.sources.repository import NotBuiltIn, Repository
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl", ".tar")
+PICKLE_REFUSAL = "is a pickle, which only `convserve convert` reads, as reading one can run code"
+ARCH_EXAMPLES = "--arch timm/NAME or --arch torchvision/NAME"
+_PICKLE_SIGNATURES = (b"PK\x03\x04", b"\x80\x02\x8a\x0a")  # torch.save's zip, and its older stream
+_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.|timm_model\.)+")
+"""What DistributedDataParallel, torch.compile and transformers' wrapper for timm put before every name."""
+_FLOATS = ("F32", "F16", "BF16", "F64")
+
+
+class Weights:
+    def __init__(self, tensors: Mapping[str, Array]) -> None:
+        self._tensors = tensors
+        self._unused = set(tensors)
+
+    def __getitem__(self, name: str) -> Array:
+        require(name in self._tensors, f"the weight {name} is missing")
+        self._unused.discard(name)
+        return self._tensors[name]
+
+    def require_all_used(self, architecture: str) -> None:
+        if self._unused:
+            others = f" or {len(self._unused) - 1} more" if len(self._unused) > 1 else ""
+            raise ModelError(f"{architecture} does not use the weight {min(self._unused)!r}{others}")
+
+
+def read_weights(repository: Repository, first: str, heads: Sequence[str]) -> Weights:
+    """The tensors, under the network's own names. `first` is one of those, and `heads` its classifier's."""
+    tensors = dict(chain.from_iterable(map(_read_safetensors, weight_files(repository))))
+    # Whatever held the network in training, such as Lightning's `self.model`, is before every name.
+    prefix = min((name.removesuffix(first) for name in tensors if name.endswith(first)), key=len, default="")
+    if all(name.startswith(prefix) for name in tensors):
+        tensors = {name.removeprefix(prefix): tensor for name, tensor in tensors.items()}
+    for head in heads:
+        tensors = with_plain_head(tensors, head)
+    return Weights(tensors)
+
+
+def with_plain_head(tensors: dict[str, T], head: str, known: Collection[str] = ()) -> dict[str, T]:
+    """Renames the one layer that has taken a classifier's place, as in `fc = Sequential(Dropout(), Linear(...))`.
+
+    The `known` names are the network's own.
+    """
+    places = {head, re.sub(r"(\.\d+)+$", "", head), head.partition(".")[0]}
+    layers = {name.rpartition(".")[0] for name in tensors if name not in known}
+    found = [layer for layer in layers if re.sub(r"(\.\d+)+$", "", layer) in places]
+    if f"{head}.weight" in tensors or len(found) != 1:
+        return tensors
+    log.info("took %s for the classifier, and any layers beside it without weights for dropout", found[0])
+    names = {f"{found[0]}.{part}": f"{head}.{part}" for part in ("weight", "bias")}
+    return {names.get(name, name): tensor for name, tensor in tensors.items()}
+
+
+def weight_files(repository: Repository) -> list[Path]:
+    if path := repository.find(repository.weights):
+        return [path]
+    if index := repository.find(f"{repository.weights}.index.json"):
+        shards = Config.read(index).section("weight_map")
+        return [repository.fetch(name) for name in sorted({shards.text(key) for key in shards.values})]
+    pickles = [name for name in repository.names() if name.endswith(PICKLE_SUFFIXES)]
+    if pickles:
+        raise NotBuiltIn(f"there is no {repository.weights}, and {min(pickles)} {PICKLE_REFUSAL}")
+    raise ModelError(f"there is no {repository.weights}")
+
+
+def _read_safetensors(path: Path) -> Iterator[tuple[str, Array]]:
+    with path.open("rb") as file:
+        start = file.read(32)
+    require(
+        not start.startswith(_PICKLE_SIGNATURES),
+        f"{path.name} {PICKLE_REFUSAL}; its name should be pytorch_model.bin",
+    )
+    require(
+        not start.startswith(b"version https://git-lfs"),
+        f"{path.name} is a Git LFS pointer: fetch the weights with `git lfs pull`",
+    )
+    try:
+        with safetensors.safe_open(path, "numpy") as stored:
+            for name in stored.keys():  # noqa: SIM118 (not iterable)
+                if name.endswith(".num_batches_tracked"):  # a counter that only training reads
+                    continue
+                dtype = stored.get_slice(name).get_dtype()
+                require(dtype in _FLOATS, f"the weight {name!r} is {dtype}, not one of {', '.join(_FLOATS)}")
+                array = stored.get_tensor(name).astype(np.float32, copy=False)
+                require(array.size > 0, f"the weight {name!r} is empty")
+                require(bool(np.isfinite(array).all()), f"the weight {name!r} holds NaN or infinity")
+                yield _WRAPPERS.sub("", name), array
+    except safetensors.SafetensorError as error:
+        raise ModelError(f"{path.name} is cut off or is not a safetensors file ({error})") from None

@@ -1,0 +1,21 @@
+"""One kind of answer a file: from a network's outputs to a result."""
+
+from typing import Any
+
+from convserve.engine.graph import Graph
+from convserve.models.checkpoint import Checkpoint
+from convserve.models.tasks.classification import Classification
+from convserve.models.tasks.detection import ObjectDetection
+from convserve.models.tasks.embedding import Embedding
+from convserve.models.tasks.regression import Regression
+from convserve.models.tasks.segmentation import Segmentation
+from convserve.models.tasks.task import Task
+
+TASKS: list[type[Task[Any, Any]]] = [Classification, Regression, ObjectDetection, Segmentation, Embedding]
+
+
+def choose_task(model_name: str, checkpoint: Checkpoint) -> tuple[Task[Any, Any], Graph]:
+    """A checkpoint's task, and the graph that a backend runs for it."""
+    (task,) = (task for task in TASKS if task.name == checkpoint.task)
+    graph = task.graph_for(checkpoint) if checkpoint.preprocessing else checkpoint.graph
+    return task(model_name, checkpoint), graph

@@ -1,0 +1,174 @@
+"""A photo's most probable classes and, on request, its embedding and a heat map."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from math import prod
+from typing import ClassVar
+
+import numpy as np
+
+from convserve.engine.errors import InputError, require
+from convserve.engine.graph import Graph
+from convserve.engine.ops import Array, Reshape
+from convserve.engine.selections import TopK
+from convserve.engine.tracer import Tracer
+from convserve.models.checkpoint import Checkpoint, TaskName, vector_length
+from convserve.models.images.preprocessing import Box, Geometry
+from convserve.models.tasks.head import activation_maps, find_head
+from convserve.models.tasks.scores import probabilities
+from convserve.models.tasks.task import NUMBER_BYTES, Answer, Outputs, Task
+
+# The values on either side of the head's pool, under names that no exporter would give to an output.
+POOLED = "head:pooled"
+FEATURES = "head:features"
+TOP = "classification:top"
+_RANKED = 10
+"""How many classes the device ranks. A request for more fetches the whole output."""
+
+Ranking = Sequence[tuple[int, float]]
+"""The index and score of each class that a photo's result lists."""
+
+
+@dataclass(frozen=True)
+class ClassOptions:
+    top_k: int | None = field(
+        default=None, metadata={"ge": 1, "description": "5, or all the classes if there are fewer."}
+    )
+    embedding: bool = False
+    heatmap: bool = False
+
+
+@dataclass(frozen=True)
+class Prediction:
+    index: int
+    label: str
+    score: float
+    """A probability or, from a regression, the raw value."""
+
+
+@dataclass(frozen=True)
+class Heatmap:
+    values: list[list[float]]
+    """The top class's activation map over `box`, row by row, from 0 to 1."""
+    box: Box
+
+
+@dataclass(frozen=True)
+class Result(Answer):
+    predictions: list[Prediction]
+    embedding: Array | None = None
+    heatmap: Heatmap | None = None
+
+
+def with_head(checkpoint: Checkpoint) -> Graph:
+    """The checkpoint's graph with the values around its head's pool, if it has one, as extras."""
+    if (head := find_head(checkpoint.graph, checkpoint.scored)) is None:
+        return checkpoint.graph
+    features = {} if head.weight is None else {FEATURES: head.pool.inputs[0]}
+    return replace(checkpoint.graph, extras={POOLED: head.pool.output, **features})
+
+
+class Classification(Task[ClassOptions, Result]):
+    """Scores one output. If that is not one number for each class, `classes` is 0."""
+
+    name: ClassVar[TaskName] = "classification"
+    options_type = ClassOptions
+    result_type = Result
+
+    def __init__(self, model_name: str, checkpoint: Checkpoint) -> None:
+        super().__init__(model_name, checkpoint)
+        self._shape = checkpoint.graph.outputs[self.output].shape
+        if classes := vector_length(self._shape):
+            self.labels = checkpoint.labels or tuple(map(str, range(classes)))
+            require(self.classes == classes, f"there are {self.classes} labels for {classes} classes")
+        self._scores = checkpoint.scores
+        extras = with_head(checkpoint).extras if classes and checkpoint.preprocessing else {}
+        self._extras = {name: value.shape for name, value in extras.items()}
+
+    @staticmethod
+    def graph_for(checkpoint: Checkpoint) -> Graph:
+        graph = with_head(checkpoint)
+        tracer, logits = Tracer.after(graph), graph.outputs[checkpoint.scored]
+        if not (classes := vector_length(logits.shape)):
+            return checkpoint.graph
+        if logits.shape != (1, classes):
+            logits = tracer.apply("classification:flatten", Reshape((1, classes)), logits)
+        top = tracer.apply(TOP, TopK(min(classes, _RANKED), checkpoint.scores), logits)
+        return tracer.graph(graph.outputs, {**graph.extras, TOP: top})
+
+    def check(self, options: ClassOptions) -> ClassOptions:
+        self.require_preprocessing()
+        model, top_k = self.model_name, min(5, self.classes) if options.top_k is None else options.top_k
+        if not self.classes:
+            raise InputError(
+                f"{model} is not a classifier: its output {self.output} has shape {list(self._shape)}; "
+                'name its "task" in its settings file'
+            )
+        if not 1 <= top_k <= self.classes:
+            raise InputError(f"top_k must be from 1 to {self.classes}, the number of classes, not {top_k}")
+        if options.embedding and POOLED not in self._extras:
+            raise InputError(f"{model} has no embedding: no global pool leads to its output")
+        if options.heatmap and FEATURES not in self._extras:
+            raise InputError(
+                f"{model} has no heat map: that takes a head that pools and then applies one linear layer"
+            )
+        return replace(options, top_k=top_k)
+
+    def needs(self, options: ClassOptions) -> tuple[str, ...]:
+        for_heatmap = (self.output, FEATURES) * options.heatmap
+        return (self._source(options),) + (POOLED,) * options.embedding + for_heatmap
+
+    def result_bytes(self, options: ClassOptions) -> int:
+        numbers = prod(self._extras[POOLED]) if options.embedding else 0
+        if options.heatmap:
+            numbers += 2 * prod(self._extras[FEATURES][2:])  # as Python's floats, which have twice the digits
+        fetched = 4 * self.classes if self.output in self.needs(options) else 0
+        listed = self._listed(options) * self._entry_bytes
+        return super().result_bytes(options) + fetched + listed + numbers * NUMBER_BYTES
+
+    def describe(self) -> dict[str, object]:
+        return super().describe() | {"embedding": POOLED in self._extras, "heatmap": FEATURES in self._extras}
+
+    def reduce(self, graph: Graph, outputs: Outputs) -> Outputs:
+        """Replaces each photo's features with the activation map of its top class."""
+        if FEATURES in outputs and (head := find_head(graph, self.output)) and head.weight is not None:
+            best = outputs[self.output].reshape(-1, self.classes).argmax(1)
+            return {**outputs, FEATURES: activation_maps(outputs[FEATURES], head.weight[best])}
+        return outputs
+
+    def gist(self, result: Result) -> list[Prediction]:
+        return result.predictions
+
+    def _results(
+        self, outputs: Outputs, geometries: Sequence[Geometry], options: Sequence[ClassOptions]
+    ) -> list[Result]:
+        photos = zip(self._rankings(outputs, options), geometries, options, strict=True)
+        return [
+            Result(
+                [Prediction(index, self.labels[index], score) for index, score in ranking],
+                outputs[POOLED][row].ravel() if asked.embedding else None,
+                Heatmap(outputs[FEATURES][row].tolist(), geometry.box) if asked.heatmap else None,
+                **self._about(geometry),
+            )
+            for row, (ranking, geometry, asked) in enumerate(photos)
+        ]
+
+    def _listed(self, options: ClassOptions) -> int:
+        """How many classes a result has."""
+        return options.top_k or 1
+
+    def _source(self, options: ClassOptions) -> str:
+        """The graph's result from which the classes are listed."""
+        return TOP if (options.top_k or 1) <= _RANKED else self.output
+
+    def _rankings(self, outputs: Outputs, options: Sequence[ClassOptions]) -> list[Ranking]:
+        def ranking(row: int, asked: ClassOptions) -> Ranking:
+            if self._source(asked) == TOP:
+                return [(int(index), score) for score, index in outputs[TOP][row, : asked.top_k].tolist()]
+            logits = outputs[self.output][row].reshape(1, -1)
+            best = np.argsort(-logits[0], kind="stable")[: asked.top_k]  # ties go as they do on the device
+            return list(
+                zip(best.tolist(), probabilities(logits, self._scores)[0, best].tolist(), strict=True)
+            )
+
+        return [ranking(row, asked) for row, asked in enumerate(options)]

@@ -1,0 +1,216 @@
+"""The objects in a photo, as boxes. The device ranks the anchors, and the host finishes the best."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from convserve.engine.errors import InputError
+from convserve.engine.graph import Graph, Value
+from convserve.engine.ops import Activation, Array, Concat, Reshape, Slice, Softmax, Transpose
+from convserve.engine.selections import MAX_COUNT, Candidates
+from convserve.engine.tracer import Tracer
+from convserve.engine.window import Pair
+from convserve.models.checkpoint import Checkpoint, Detector
+from convserve.models.images.preprocessing import Geometry
+from convserve.models.tasks.classification import Prediction
+from convserve.models.tasks.suppression import suppress, suppress_oriented
+from convserve.models.tasks.task import NUMBER_BYTES, Answer, Outputs, Task, fraction
+
+CANDIDATES = "detection:candidates"
+ANGLES = "detection:angles"
+_SCORE, _CLASS, _ANCHOR = 4, 5, 6
+"""A candidate's columns after its box."""
+_SWAP = Transpose((0, 2, 1))
+
+
+@dataclass(frozen=True)
+class DetectionOptions:
+    threshold: float | None = field(
+        default=None,
+        metadata={
+            "ge": 0,
+            "le": 1,
+            "description": "The score that a box, or a pixel of a mask, must exceed.",
+        },
+    )
+    iou: float | None = field(
+        default=None,
+        metadata={
+            "ge": 0,
+            "le": 1,
+            "description": "Of two boxes that overlap by more, the worse is dropped.",
+        },
+    )
+    max_detections: int | None = field(default=None, metadata={"ge": 1})
+
+
+@dataclass(frozen=True)
+class Detection(Prediction):
+    box: tuple[float, float, float, float]
+    """Left, top, right and bottom, in the upright photo's pixels."""
+
+
+@dataclass(frozen=True)
+class Detected(Answer):
+    detections: list[Detection]
+    """Best first."""
+
+
+class ObjectDetection(Task[DetectionOptions, Detected]):
+    name = "detection"
+    options_type = DetectionOptions
+    result_type = Detected
+
+    def __init__(self, model_name: str, checkpoint: Checkpoint) -> None:
+        super().__init__(model_name, checkpoint)
+        self._detector = detector = _detector_of(checkpoint)
+        self.labels = checkpoint.labels or tuple(map(str, range(detector.classes)))
+        self._source = self.output if detector.layout == "yolov10" else CANDIDATES
+        self._cut_at = _most_candidates(detector)
+        own_rows = checkpoint.graph.outputs[self.output].shape[1]
+        self._most_boxes = self._cut_at if self._source == CANDIDATES else own_rows
+
+    @staticmethod
+    def graph_for(checkpoint: Checkpoint) -> Graph:
+        graph, detector = checkpoint.graph, _detector_of(checkpoint)
+        if detector.layout == "yolov10":  # it gives its best candidates itself
+            return graph
+        tracer, head, classes = Tracer.after(graph), graph.outputs[checkpoint.scored], detector.classes
+
+        def rows(value: Value, start: int, stop: int) -> Value:
+            """Part of axis 1. Where a concatenation has just that part as an input, nothing has to move."""
+            if (start, stop) == (0, value.shape[1]):
+                return value
+            if (node := graph.producers.get(value)) and node.op == Concat(1):
+                offset = 0
+                for part in node.inputs:
+                    if offset <= start and stop <= offset + part.shape[1]:
+                        return rows(part, start - offset, stop - offset)
+                    offset += part.shape[1]
+            return tracer.apply(
+                "detection:slice", Slice((range(1), range(start, stop), range(value.shape[2]))), value
+            )
+
+        def by_anchor(value: Value) -> Value:
+            """Axes 1 and 2 swapped, or the value from which the network itself has made it by swapping them."""
+            node = graph.producers.get(value)
+            return (
+                node.inputs[0] if node and node.op == _SWAP else tracer.apply("detection:swap", _SWAP, value)
+            )
+
+        if detector.layout == "yolov8":
+            parts = [rows(head, 0, 4), rows(head, 4, 4 + classes)]
+        elif detector.layout == "detr":
+            if checkpoint.scores != "none":
+                function = Softmax(2) if checkpoint.scores == "softmax" else Activation("Sigmoid")
+                head = tracer.apply("detection:scores", function, head)
+            parts = [by_anchor(graph.outputs[detector.boxes]), rows(by_anchor(head), 0, classes)]
+        else:
+            head = by_anchor(head)
+            parts = [rows(head, 0, 4), rows(head, 5, 5 + classes), rows(head, 4, 5)]
+        anchors = parts[0].shape[2]
+        count = min(anchors, _most_candidates(detector))
+        extras = {CANDIDATES: tracer.apply(CANDIDATES, Candidates(count, detector.every_class), *parts)}
+        if detector.oriented:
+            extras[ANGLES] = tracer.apply(ANGLES, Reshape((1, anchors)), rows(head, 4 + classes, 5 + classes))
+        return tracer.graph(graph.outputs, extras)
+
+    def check(self, options: DetectionOptions) -> DetectionOptions:
+        self.require_preprocessing()
+        detector = self._detector
+        limit = detector.max_detections if options.max_detections is None else options.max_detections
+        if limit < 1:
+            raise InputError(f"max_detections must be at least 1, not {limit}")
+        iou = fraction("iou", options.iou, detector.iou or 0)
+        threshold = fraction("threshold", options.threshold, detector.threshold)
+        return DetectionOptions(threshold, None if detector.iou is None else iou, limit)
+
+    def needs(self, options: DetectionOptions) -> tuple[str, ...]:
+        return (self._source,) + (ANGLES,) * self._detector.oriented
+
+    def result_bytes(self, options: DetectionOptions) -> int:
+        boxes = min(options.max_detections or 0, self._most_boxes)
+        return super().result_bytes(options) + boxes * (self._entry_bytes + 4 * 2 * NUMBER_BYTES)
+
+    def describe(self) -> dict[str, object]:
+        defaults = {key: getattr(self._detector, key) for key in ("threshold", "iou", "max_detections")}
+        return super().describe() | defaults
+
+    def gist(self, result: Detected) -> list[Detection]:
+        return result.detections
+
+    def _results(
+        self, outputs: Outputs, geometries: Sequence[Geometry], options: Sequence[DetectionOptions]
+    ) -> list[Detected]:
+        angles = outputs[ANGLES] if self._detector.oriented else [None] * len(options)
+        return list(map(self._detect, outputs[self._source], angles, geometries, options))
+
+    def _detect(
+        self, candidates: Array, angles: Array | None, geometry: Geometry, options: DetectionOptions
+    ) -> Detected:
+        found, limit = (
+            candidates[candidates[:, _SCORE] > (options.threshold or 0)],
+            options.max_detections or 0,
+        )
+        if self._source != CANDIDATES:
+            found = found[np.argsort(-found[:, _SCORE], kind="stable")]
+        if angles is not None:
+            angles = angles[found[:, _ANCHOR].astype(np.intp)]
+        corners = self._corners(found, angles, geometry.crop.size)
+        groups = found[:, _CLASS] * (not self._detector.across_classes)
+        if options.iou is None:
+            kept = np.arange(min(len(found), limit))
+        elif angles is None:
+            kept = suppress(corners, groups, options.iou, limit)
+        else:
+            kept = suppress_oriented(found[:, :4], angles, groups, options.iou, limit)
+
+        boxes = geometry.clip(geometry.to_photo(corners[kept])).round(2).tolist()
+        scores, indices = found[kept, _SCORE].tolist(), found[kept, _CLASS].astype(int).tolist()
+        detections = [
+            Detection(
+                index, self.labels[index] if 0 <= index < self.classes else str(index), score, tuple(box)
+            )
+            for index, score, box in zip(indices, scores, boxes, strict=True)
+        ]
+        if len(found) == len(candidates) == self._cut_at and len(kept) < limit:
+            crowded = f"only the best {len(found)} candidates were read, so boxes that score under "
+            return Detected(
+                detections, **self._about(geometry, f"{crowded}{found[-1, _SCORE]:.3f} may be missing")
+            )
+        return Detected(detections, **self._about(geometry))
+
+    def _corners(self, found: Array, angles: Array | None, size: Pair) -> Array:
+        """Each candidate's left, top, right and bottom, in the input's pixels."""
+        detector, centres, sides = self._detector, found[:, :2], found[:, 2:4]
+        if detector.corners:
+            return found[:, :4]
+        if detector.layout == "yolox":
+            cells, strides = _cells(found[:, _ANCHOR].astype(np.intp), detector.strides, size)
+            centres, sides = (centres + cells) * strides, np.exp(np.minimum(sides, 20)) * strides
+        elif detector.layout == "detr":
+            centres, sides = centres * size[::-1], sides * size[::-1]
+        elif angles is not None:  # the upright box around the turned one
+            sides = sides * np.abs(np.cos(angles))[:, None] + sides[:, ::-1] * np.abs(np.sin(angles))[:, None]
+        return np.concatenate([centres - sides / 2, centres + sides / 2], axis=1, dtype=np.float32)
+
+
+def _detector_of(checkpoint: Checkpoint) -> Detector:
+    assert checkpoint.detector, "a reader that names the task detection also says how to read the output"
+    return checkpoint.detector
+
+
+def _most_candidates(detector: Detector) -> int:
+    """How many rows leave the device. Without suppression, none past the last detection is read."""
+    return MAX_COUNT if detector.iou is not None else min(detector.max_detections, MAX_COUNT)
+
+
+def _cells(anchors: np.ndarray, strides: Sequence[int], size: Pair) -> tuple[Array, Array]:
+    """Each anchor's column and row in its grid, and that grid's stride. Anchors run through one grid after another."""
+    steps = np.array(strides)
+    heights, widths = -(-size[0] // steps), -(-size[1] // steps)
+    ends = np.cumsum(heights * widths)
+    grid = np.searchsorted(ends, anchors, side="right")
+    rows, columns = np.divmod(anchors - (ends - heights * widths)[grid], widths[grid])
+    return np.stack([columns, rows], 1).astype(np.float32), steps[grid, None].astype(np.float32)

@@ -1,0 +1,53 @@
+"""A model's own output for a photo, as one vector."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import prod
+
+from convserve.engine.ops import Array
+from convserve.models.checkpoint import Checkpoint
+from convserve.models.images.preprocessing import Geometry
+from convserve.models.tasks.task import NUMBER_BYTES, Answer, Outputs, Task
+
+
+@dataclass(frozen=True)
+class EmbeddingOptions:
+    embedding: bool = False
+    """Changes nothing. With it, one request gets an embedding from a classifier and an embedder alike."""
+
+
+@dataclass(frozen=True)
+class Embedded(Answer):
+    embedding: Array
+
+
+class Embedding(Task[EmbeddingOptions, Embedded]):
+    name = "embedding"
+    options_type = EmbeddingOptions
+    result_type = Embedded
+
+    def __init__(self, model_name: str, checkpoint: Checkpoint) -> None:
+        super().__init__(model_name, checkpoint)
+        self._length = prod(checkpoint.graph.outputs[self.output].shape)
+
+    def check(self, options: EmbeddingOptions) -> EmbeddingOptions:
+        self.require_preprocessing()
+        return options
+
+    def needs(self, options: EmbeddingOptions) -> tuple[str, ...]:
+        return (self.output,)
+
+    def result_bytes(self, options: EmbeddingOptions) -> int:
+        return super().result_bytes(options) + self._length * NUMBER_BYTES
+
+    def describe(self) -> dict[str, object]:
+        return super().describe() | {"embedding": self._preprocessing is not None}
+
+    def gist(self, result: Embedded) -> Array:
+        return result.embedding
+
+    def _results(
+        self, outputs: Outputs, geometries: Sequence[Geometry], options: Sequence[EmbeddingOptions]
+    ) -> list[Embedded]:
+        rows = zip(outputs[self.output], geometries, strict=True)
+        return [Embedded(row.ravel(), **self._about(geometry)) for row, geometry in rows]

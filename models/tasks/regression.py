@@ -1,0 +1,32 @@
+"""A model's raw values for a photo, each under its label."""
+
+from collections.abc import Sequence
+
+from convserve.engine.graph import Graph
+from convserve.models.checkpoint import Checkpoint
+from convserve.models.tasks.classification import (
+    Classification,
+    ClassOptions,
+    Ranking,
+    with_head,
+)
+from convserve.models.tasks.task import Outputs
+
+
+class Regression(Classification):
+    """Gives every value, in the model's order. Its head has an embedding and a heat map, as a classifier's has."""
+
+    name = "regression"
+
+    @staticmethod
+    def graph_for(checkpoint: Checkpoint) -> Graph:
+        return with_head(checkpoint)
+
+    def _listed(self, options: ClassOptions) -> int:
+        return self.classes
+
+    def _source(self, options: ClassOptions) -> str:
+        return self.output
+
+    def _rankings(self, outputs: Outputs, options: Sequence[ClassOptions]) -> list[Ranking]:
+        return [list(enumerate(row)) for row in outputs[self.output].reshape(len(options), -1).tolist()]

@@ -1,0 +1,31 @@
+"""Checks the tensors that a caller gives a model in place of photos."""
+
+from collections.abc import Mapping
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from convserve.engine.errors import InputError
+from convserve.engine.ops import Array, Shape
+
+
+def batch_size_of(model_name: str, expected: Mapping[str, Shape], inputs: Mapping[str, ArrayLike]) -> int:
+    """Raises InputError unless the inputs are one batch of samples with the expected names and shapes."""
+    if inputs.keys() != expected.keys():
+        raise InputError(f"{model_name} takes the inputs {list(expected)}, not {list(inputs)}")
+    shapes = {name: np.shape(array) for name, array in inputs.items()}
+    for name, shape in shapes.items():
+        if (1, *shape[1:]) != expected[name] or not shape or shape[0] == 0:
+            wanted = ", ".join(["batch", *map(str, expected[name][1:])])
+            raise InputError(f"input {name} must have shape [{wanted}], not {list(shape)}")
+    sizes = {shape[0] for shape in shapes.values()}
+    if len(sizes) > 1:
+        raise InputError(f"the inputs must have one batch size, not {sorted(sizes)}")
+    return int(sizes.pop())
+
+
+def as_floats(name: str, array: ArrayLike) -> Array:
+    try:
+        return np.asarray(array, np.float32)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"input {name} is not a rectangular array of numbers") from error

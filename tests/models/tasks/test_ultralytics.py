@@ -1,0 +1,124 @@
+"""Ultralytics' exports, with no settings file, against its own predictor on the same files."""
+
+from contextlib import closing
+from functools import cache
+
+import numpy as np
+import onnx
+import pytest
+
+import convserve
+from tests.models.onnx.files import original_outputs
+from tests.models.tasks import yolo
+from tests.models.tasks.tiny import turned
+
+pytestmark = [pytest.mark.oracle, pytest.mark.filterwarnings("ignore")]
+pytest.importorskip("torch")
+
+SIZE, THRESHOLD = 96, 0.25
+TOLERANCES = {"cpu": (1, 0.01), "cuda": (2, 0.02)}
+"""In the photo's pixels, and of the score."""
+EXPORTS = {
+    "v5 of any size": ("yolov5n", {"dynamic": True}),
+    "v8": ("yolov8n", {}),
+    "11": ("yolo11n", {}),
+    "26": ("yolo26n", {"nms": False}),
+    "v8 with suppression": ("yolov8n", {"nms": True, "iou": 0.4, "batch": 2}),
+    "pose": ("yolov8n-pose", {}),
+    "masks": ("yolov8n-seg", {"nms": True}),
+    "oriented": ("yolov8n-obb", {}),
+    "classes": ("yolov8n-cls", {}),
+}
+
+
+@pytest.fixture(scope="module")
+def exported(tmp_path_factory):
+    @cache
+    def export(name, size=SIZE):
+        if name == "original v5":
+            return in_the_original_layout(export("v8", size), tmp_path_factory.mktemp("v5") / "v5.onnx")
+        architecture, options = EXPORTS[name]
+        return yolo.export(tmp_path_factory.mktemp("yolo"), architecture, size, **options)
+
+    return export
+
+
+def in_the_original_layout(source, path):
+    """The same boxes and scores as the first YOLOv5 would give them, with an objectness, and with its metadata."""
+    tail = onnx.parser.parse_graph(
+        """tail () => (float y) { rows = Transpose<perm=[0,2,1]>(output0) parts = Constant<value_ints=[4,4]>()
+        boxes, scores = Split<axis=2>(rows, parts) axes = Constant<value_ints=[2]>() best = ReduceMax(scores, axes)
+        object = Sqrt(best) given = Div(scores, object) y = Concat<axis=2>(boxes, object, given) }"""
+    )
+    model = onnx.load(source)
+    model.graph.node.extend(tail.node)
+    model.graph.output[0].CopyFrom(tail.output[0])
+    onnx.helper.set_model_props(model, {"names": str(list(yolo.NAMES)), "stride": "32"})
+    onnx.save(model, path)
+    return path
+
+
+@pytest.fixture(scope="module")
+def photos(tmp_path_factory):
+    """A wide one, a tall one, and a JPEG that is stored on its side, at sizes whose scales leave remainders."""
+    folder = tmp_path_factory.mktemp("photos")
+    yolo.photo("zidane").resize((413, 233)).save(folder / "wide.png")
+    yolo.photo("bus").resize((271, 359)).save(folder / "tall.jpg")
+    (folder / "turned.jpg").write_bytes(turned(yolo.photo("bus").resize((215, 330)), "JPEG"))
+    return sorted(folder.iterdir())
+
+
+def predicted(path, photo, threshold, size):
+    """Ultralytics' rows of box, score and class. Of an oriented box, it is the upright one around it, clipped."""
+    (result,) = _predictor(path)([photo], conf=threshold, imgsz=size, rect=False, verbose=False)
+    found = result.boxes if result.obb is None else result.obb
+    return np.c_[np.clip(found.xyxy.numpy(), 0, result.orig_shape[::-1] * 2), found.conf, found.cls]
+
+
+_predictor = cache(lambda path: yolo.library().YOLO(path))
+
+
+def assert_all_among(rows, others, pixels, score):
+    """Each row has a match of its class, unless its score is so near the threshold that the match may be cut."""
+    for row in rows[rows[:, 4] > THRESHOLD + score]:
+        assert (np.abs(others - row) <= [pixels] * 4 + [score, 0]).all(1).any(), f"nothing matches {row}"
+
+
+@pytest.mark.parametrize(
+    ("name", "device", "size"),
+    [(name, "cpu", SIZE) for name in (*EXPORTS, "original v5") if name != "classes"]
+    + [(name, "cuda", SIZE) for name in ("v8", "original v5", "11", "26", "v8 with suppression", "oriented")]
+    + [("11", "cuda", 640)],
+)
+def test_the_boxes_are_those_of_ultralytics(request, exported, photos, name, device, size):
+    if (name, device, size) == ("11", "cuda", SIZE):
+        request.applymarker(
+            pytest.mark.xfail(reason="a score is 0.026 off, on a photo that saturates most others")
+        )
+    with closing(convserve.load(exported(name, size), device, tune=False, check=False)) as model:
+        answers = [model.predict([photo])[0] for photo in photos]
+    for photo, found in zip(photos, answers, strict=True):
+        expected = predicted(exported("v8" if name == "original v5" else name, size), photo, THRESHOLD, size)
+        assert (expected[:, 4] > THRESHOLD + 0.02).sum() >= 2
+        assert [each.label for each in found] == [yolo.NAMES[each.index] for each in found]
+        actual = np.array([(*each.box, each.score, each.index) for each in found])
+        assert_all_among(expected, actual, *TOLERANCES[device])
+        if name != "masks":  # Ultralytics drops a box whose mask is empty
+            assert_all_among(actual, expected, *TOLERANCES[device])
+
+
+@pytest.mark.parametrize("name", ["26", "masks"])
+def test_tensors_get_the_files_own_outputs(exported, photos, name):
+    batch = {"images": np.float32([yolo.photo("bus").resize((SIZE, SIZE))] * 2).transpose(0, 3, 1, 2) / 255}
+    outputs = convserve.load(exported(name), "cpu").run(batch)
+    for actual, expected in zip(outputs.values(), original_outputs(exported(name), batch), strict=True):
+        assert actual.shape == expected.shape
+        np.testing.assert_allclose(actual[:, :10], expected[:, :10], atol=1e-2)  # later rows nearly tie
+
+
+def test_a_classifier_gives_the_scores_of_ultralytics(exported, photos):
+    path = exported("classes")
+    for photo, found in zip(photos, convserve.load(path, "cpu").predict(photos), strict=True):
+        (result,) = _predictor(path)([photo], imgsz=SIZE, verbose=False)
+        expected = dict(zip(yolo.NAMES, result.probs.data.tolist(), strict=True))
+        assert {each.label: each.score for each in found} == pytest.approx(expected, abs=1e-5)

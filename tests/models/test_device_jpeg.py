@@ -1,0 +1,67 @@
+"""A model answers alike wherever its JPEGs are decoded, and uses a GPU for that only where it should."""
+
+import pickle
+from contextlib import closing
+
+import pytest
+
+from convserve.engine.backend import Options
+from convserve.engine.cuda.checking import jpeg as check
+from convserve.engine.ops import GLOBAL_AVERAGE
+from convserve.engine.tracer import Tracer
+from convserve.models.checkpoint import Checkpoint
+from convserve.models.images.decoding import ImageError
+from convserve.models.model import Model
+from convserve.models.tasks.classification import ClassOptions
+from tests.engine.cuda.jpegs import recipe, turned
+from tests.engine.cuda.test_jpeg import GIVEN_UP, NOT_TAKEN, PLAIN, RESTARTING
+
+
+def loaded(jpeg="auto", tune=False):
+    tracer = Tracer()
+    graph = tracer.graph(
+        {"output": tracer.apply("pool", GLOBAL_AVERAGE, tracer.input("input", (1, 3, 8, 8)))}
+    )
+    checkpoint = Checkpoint(graph, "onnx", preprocessing=recipe((8, 8), (10, 10), "BGR"))
+    options = Options("cuda", 4, tune, check=False, buckets="on demand", jpeg=jpeg)
+    return closing(Model("pool", checkpoint, options))
+
+
+def test_every_file_gets_the_hosts_answer_or_error(gpu):
+    files = [PLAIN, *GIVEN_UP.values(), turned(RESTARTING, 7), NOT_TAKEN["progressive"], b"junk"]
+    answers = {}
+    for jpeg in ("auto", "host"):
+        with loaded(jpeg) as model:
+            assert model.prepare_source(PLAIN).picture.is_jpeg == (jpeg == "auto")
+            answers[jpeg] = list(map(repr, model.answer_all(files, ClassOptions())))
+            assert pickle.loads(pickle.dumps(model.backend.intake)) == model.backend.intake
+    assert answers["auto"] == answers["host"]
+    assert ["truncated" in answer for answer in answers["auto"][:2]] == [False, True]
+
+
+def test_a_trace_shows_the_decoding_unless_it_fell_to_the_host(gpu):
+    with loaded() as model:
+        steps = model.trace(model.prepare_source(PLAIN)).steps
+        assert [step.kernel.startswith("jpeg") for step in steps[:6]] == [True] * 5 + [False]
+        assert [step.start_ms for step in steps] == sorted(step.start_ms for step in steps)
+        on_host = model.trace(model.prepare_source(GIVEN_UP["too many blocks"])).steps
+        assert [step.kernel for step in on_host] == [step.kernel for step in steps[5:]]
+        with pytest.raises(ImageError, match="truncated"):
+            model.trace(model.prepare_source(GIVEN_UP["cut off"]))
+
+
+def test_a_device_that_decodes_wrongly_is_not_used_even_if_asked_for(emulator, caplog):
+    with emulator.inject(corrupt="jpeg_colour"), loaded("device") as model:
+        assert not model.prepare_source(PLAIN).picture.is_jpeg
+    assert "different pixels" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("jpeg", "host_seconds", "on_device"), [("auto", 1e6, True), ("auto", 0, False), ("device", 0, True)]
+)
+def test_the_faster_decodes_unless_the_option_says_which(gpu, monkeypatch, jpeg, host_seconds, on_device):
+    monkeypatch.setattr(check, "repeat", lambda *_, **__: [host_seconds])
+    monkeypatch.setattr(check, "_TYPICAL", check._SMALL)
+    monkeypatch.setattr(check, "_CENTRE", check._WHOLE)
+    with loaded(jpeg, tune=True) as model:
+        assert model.prepare_source(PLAIN).picture.is_jpeg == on_device
