@@ -3,74 +3,79 @@
 import math
 import re
 import shlex
+from argparse import ArgumentTypeError
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 DEFAULT_MODEL = "timm/resnet50.a1_in1k"
 MEGABYTE = 2**20
+Parse = Callable[[str], object]
 
 
-class SettingsError(ValueError):
+class SettingsError(ArgumentTypeError):
     """An option has a value that the server cannot start with."""
 
 
-def _number(kind: type[int | float], least: float, most: float = math.inf) -> Callable[[str], float]:
-    def parse(text: str) -> float:
-        try:
-            value = kind(text)
-        except ValueError:
-            value = math.nan
-        if not least <= value <= most or value == math.inf:
-            bounds = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
-            raise ValueError(f"a {'whole ' if kind is int else ''}number {bounds}")
-        return value
+def _form(expected: str, valid: Callable[[str], object], convert: Parse) -> Parse:
+    """Makes the parser of one kind of value, for flags and variables alike."""
+
+    def parse(text: str) -> object:
+        with suppress(ValueError):
+            if valid(text):
+                return convert(text)
+        raise SettingsError(f"must be {expected}, not {text!r}")
 
     return parse
 
 
-def _one_of(*choices: str) -> Callable[[str], str]:
-    def parse(text: str) -> str:
-        if text.lower() not in choices:
-            raise ValueError(f"one of {', '.join(choices)}")
-        return text.lower()
-
-    return parse
+def matching(pattern: str, expected: str, convert: Parse = str) -> Parse:
+    return _form(expected, re.compile(pattern, re.DOTALL).fullmatch, convert)
 
 
-def switch(text: str) -> bool:
-    return _one_of("1", "true", "yes", "on", "0", "false", "no", "off")(text) in ("1", "true", "yes", "on")
+def _number(kind: type[int | float], least: float, most: float = math.inf) -> Parse:
+    bounds = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
+    expected = f"a {'whole ' if kind is int else ''}number {bounds}"
+    return _form(expected, lambda text: least <= kind(text) <= most and kind(text) < math.inf, kind)
 
 
-def _device(text: str) -> str:
-    if not re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", text):
-        raise ValueError("auto, cpu, cuda or cuda:N")
-    return text
+def _one_of(*choices: str, convert: Parse = str.lower) -> Parse:
+    return _form(f"one of {', '.join(choices)}", lambda text: text.lower() in choices, convert)
 
 
-def _input_size(text: str) -> tuple[int, ...]:
-    if not re.fullmatch(r"[1-9][0-9]*(, *[1-9][0-9]*){2}", text):
-        raise ValueError("channels, height and width, such as 3,224,224")
-    return tuple(map(int, text.split(",")))
+def counts(text: str) -> tuple[object, ...]:
+    return tuple(map(count, text.split(",")))
 
 
-def _folder(text: str) -> Path:
-    if not Path(text).is_dir():
-        raise ValueError("a folder that exists")
-    return Path(text)
+_ON, _OFF = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
+switch = _one_of(*_ON, *_OFF, convert=lambda text: text.lower() in _ON)
+count, fraction, _seconds = _number(int, 1), _number(float, 0, 1), _number(float, 0.001)
+_DEVICES = "auto, cpu, cuda or cuda:N; for a server also cuda:N,cuda:M or cuda:all"
+_device = matching(
+    r"auto|cpu|cuda|cuda:all|cuda:[0-9]+(, *cuda:[0-9]+)*",
+    _DEVICES,
+    lambda text: ",".join(dict.fromkeys(text.replace(" ", "").split(","))),
+)
+_shape = matching(r"[1-9][0-9]*(, *[1-9][0-9]*){2}", "channels, height and width, such as 3,224,224", counts)
+_folder = _form("a folder that exists", lambda text: Path(text).is_dir(), Path)
+# Never blank: an unset shell variable must not switch the key off, or listen everywhere.
+_text = _form("some text", str.strip, str.strip)
+_prefix = matching(r"(/[\w~-][\w.~-]*)*/?", "a path such as /vision", lambda text: text.rstrip("/"))
+_origin = matching(
+    r"(?i)\*|[a-z][a-z0-9+.-]*://([\w.-]+|\[[0-9a-f:]+\])(:[0-9]+)?/?",
+    "* or an origin with no path, such as https://shop.example",
+    # As a browser writes it, since they are compared as text.
+    lambda text: re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", text.lower().rstrip("/")),
+)
 
 
-def _text(text: str) -> str:
-    if not text.strip():  # an unset shell variable must not switch the key off, or listen everywhere
-        raise ValueError("some text")
-    return text.strip()
+def origins(text: str) -> list[object]:
+    return [_origin(part.strip()) for part in text.split(",")]
 
 
-_count, _seconds = _number(int, 1), _number(float, 0.001)
-
-
-def _option(default: Any, parse: Callable[[str], object], metavar: str | None, help: str) -> Any:
+def _option(default: Any, parse: Parse, metavar: str | None, help: str) -> Any:
     return field(default=default, metadata={"parse": parse, "metavar": metavar, "help": help})
 
 
@@ -81,29 +86,44 @@ class Settings:
 
     host: str = _option("127.0.0.1", _text, "HOST", "the address to listen on; 0.0.0.0 for all")
     port: int = _option(8000, _number(int, 0, 65535), "PORT", "0 takes a free one")
-
-    device: str = _option("auto", _device, "DEVICE", "auto, cpu, cuda or cuda:N")
-    input_size: tuple[int, int, int] | None = _option(
-        None, _input_size, "C,H,W", "in place of the checkpoints' own"
+    root_path: str = _option("", _prefix, "/PREFIX", "the path under which an ingress offers this server")
+    workers: int | None = _option(
+        None, _number(int, 1, 256), "N", "HTTP processes (default: by device and cores)"
     )
-    max_batch_size: int = _option(32, _count, "N", "the most images in one run")
+
+    device: str = _option("auto", _device, "DEVICE", _DEVICES)
+    jpeg: Literal["auto", "device", "host"] = _option(
+        "auto",
+        _one_of("auto", "device", "host"),
+        "WHERE",
+        "auto, device or host: what decodes JPEGs for a GPU",
+    )
+    input_size: tuple[int, int, int] | None = _option(
+        None, _shape, "C,H,W", "in place of the checkpoints' own"
+    )
+    max_batch_size: int = _option(32, count, "N", "the most images in one run")
     no_tune: bool = _option(False, switch, None, "choose kernels without timing them on this GPU")
     no_check: bool = _option(False, switch, None, "do not compare the GPU's answer with the CPU's")
-    decode_threads: int | None = _option(None, _count, "N", "for each model (default: one for each core)")
+    decode_threads: int | None = _option(
+        None, count, "N", "for each model in each worker (default: by cores)"
+    )
 
-    max_queue: int = _option(128, _count, "N", "requests waiting for each model; more get 503")
-    timeout: float = _option(30, _seconds, "SECONDS", "a request's deadline; later it gets 504")
+    max_queue: int = _option(128, count, "N", "requests waiting for each model; more get 503")
+    timeout: float = _option(30, _seconds, "SECONDS", "from a body's end to its result; later 504")
+    max_connections: int = _option(1024, count, "N", "for each worker; stalled and idle ones make room")
     max_body_mb: float = _option(32, _number(float, 0.001), "MB", "a body, as sent and decompressed")
-    max_images: int = _option(128, _count, "N", "images in one request")
-    max_rows: int = _option(1024, _count, "N", "the batch size of one request's tensors")
-    max_pixels: int = _option(64_000_000, _count, "N", "an image's pixels, before and after resizing")
-    max_inflight_mb: float = _option(512, _number(float, 0.001), "MB", "all bodies held; more get 503")
-    max_inflight_pixels: int = _option(128_000_000, _count, "N", "pixels being decoded; more wait")
+    max_reply_mb: float = _option(256, _number(float, 0.1), "MB", "the memory that one reply takes to make")
+    max_images: int = _option(128, count, "N", "images in one request")
+    max_rows: int = _option(1024, count, "N", "the batch size of one request's tensors")
+    max_pixels: int = _option(64_000_000, count, "N", "an image's pixels, before and after resizing")
+    max_inflight_mb: float = _option(512, _number(float, 0.001), "MB", "all bodies and replies; more get 503")
+    max_inflight_pixels: int = _option(128_000_000, count, "N", "pixels being decoded; more wait")
 
     grace: float = _option(2, _number(float, 0), "SECONDS", "how long to go on accepting after SIGTERM")
     hang_timeout: float = _option(120, _seconds, "SECONDS", "one batch or image that fails liveness")
 
     api_key: str | None = _option(None, _text, "KEY", "require `Authorization: Bearer KEY`")
+    cors_origin: Sequence[str] = _option((), origins, "ORIGIN", "whose pages may call the server; repeatable")
     allow_load: bool = _option(False, switch, None, "let clients load, reload and unload models")
     model_dir: Path | None = _option(None, _folder, "FOLDER", "where clients may load models from")  # noqa: RUF009
 
@@ -122,20 +142,16 @@ class Settings:
 
     @classmethod
     def read(cls, flags: Mapping[str, Any], environment: Mapping[str, str]) -> "Settings":
-        """Flags win over variables, and an empty variable counts as unset."""
-        values: dict[str, Any] = {}
+        """The flags come parsed, and win over variables. An empty variable counts as unset."""
+        values = {option.name: flags[option.name] for option in OPTIONS if option.name in flags}
         for option in OPTIONS:
-            origin, text = flag(option.name), flags.get(option.name)
-            if text is None:
-                origin = variable(option.name)
-                text = environment.get(origin, "").strip()
-                # Kubernetes sets CONVSERVE_PORT=tcp://10.0.0.1:80 in every pod near a Service of our name.
-                if not text or (option.name == "port" and "://" in text):
-                    continue
-            try:
-                values[option.name] = option.metadata["parse"](text)
-            except ValueError as expected:
-                raise SettingsError(f"{origin} must be {expected}, not {text!r}") from None
+            text = environment.get(variable(option.name), "").strip()
+            # Kubernetes sets CONVSERVE_PORT=tcp://10.0.0.1:80 in every pod near a Service of our name.
+            if text and option.name not in values and not (option.name == "port" and "://" in text):
+                try:
+                    values[option.name] = option.metadata["parse"](text)
+                except SettingsError as error:
+                    raise SettingsError(f"{variable(option.name)} {error}") from None
         models = flags.get("models") or _words(environment.get(variable("models"), ""))
         return cls(models or ([] if "model_dir" in values else [DEFAULT_MODEL]), **values)
 
@@ -152,7 +168,7 @@ def variable(name: str) -> str:
 
 
 def _words(text: str) -> list[str]:
-    """Separated by spaces or commas, unless quoted."""
+    """Splits a list of models at spaces and commas, except within quotes."""
     words = shlex.shlex(text, posix=True)
     words.whitespace += ","
     words.whitespace_split, words.commenters, words.escape = True, "", ""

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from convserve.engine.errors import InputError, ModelError
 from convserve.service.cli import terminal
-from convserve.service.cli.arguments import parser
+from convserve.service.cli.arguments import parse
 
 # As a shell reports a process that the signal has killed.
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
@@ -15,7 +15,7 @@ _INTERRUPTED, _PIPE_CLOSED = 130, 141
 
 def main(argv: Sequence[str] | None = None) -> int:
     try:
-        args = parser().parse_args(argv)
+        args = parse(argv)
         with terminal.attached():
             status: int = pkgutil.resolve_name(args.run)(args)
             sys.stdout.flush()  # here, where a closed pipe or a full disk is handled

@@ -1,16 +1,28 @@
 """Every command and its flags."""
 
 import argparse
-import re
-from collections.abc import Callable
+from collections.abc import Sequence
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 from typing import NoReturn
 
-from convserve.service import command as serve_command
 from convserve.service.cli import terminal
-from convserve.service.settings import OPTIONS, flag, switch
+from convserve.service.settings import (
+    DEFAULT_MODEL,
+    OPTIONS,
+    count,
+    counts,
+    flag,
+    fraction,
+    matching,
+    origins,
+    switch,
+)
+
+_arch = matching(r"sm_[0-9]{2,3}", "an architecture such as sm_90")
+# Insisting on the suffix keeps `--embeddings *.jpg` from overwriting a photo.
+_npy_file = matching(r".+\.npy", "a file name that ends in .npy", Path)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -19,8 +31,19 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2)
 
 
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    """Also takes flags between a command's images or models, where argparse would end the list."""
+    args, others = (top := parser()).parse_known_args(argv)
+    name = next((name for name in ("images", "models") if name in args), None)
+    if name and not any(other.startswith("-") for other in others):
+        setattr(args, name, [*getattr(args, name), *others])
+    elif others:
+        top.error(f"unrecognized arguments: {' '.join(others)}")
+    return args
+
+
 def parser() -> argparse.ArgumentParser:
-    """Its result's `run` names the command's function."""
+    """The parser of every command. What it parses has `run`, the name of the command's function."""
     top = _Parser(prog="convserve", description="Serve a convolutional network from fused CUDA kernels.")
     with suppress(metadata.PackageNotFoundError):  # a bare checkout runs too
         top.add_argument("--version", action="version", version=f"convserve {metadata.version('convserve')}")
@@ -28,29 +51,84 @@ def parser() -> argparse.ArgumentParser:
 
     def command(name: str, run: str, help: str) -> argparse.ArgumentParser:
         added = commands.add_parser(name, help=help, description=f"{help[0].upper()}{help[1:]}.")
-        added.set_defaults(run=f"convserve.service.{run}:{name}")
+        added.set_defaults(run=f"convserve.service.cli.{run}:{name}")
         return added
 
     def model_command(name: str, module: str, help: str, *options: str) -> argparse.ArgumentParser:
-        added = command(name, f"cli.{module}", help)
+        added = command(name, module, help)
         added.add_argument("model", metavar="MODEL", help="a Hugging Face id (ID[@REVISION]), folder or file")
-        _add_server_options(added, "input_size", *options)
+        _add_options(added, "input_size", *options)
         return added
 
-    running = "device", "no_tune", "no_check"
+    running = "device", "jpeg", "no_tune", "no_check"
 
-    serve_command.add_arguments(command("serve", "command", "serve models over HTTP"))
+    serve = command("serve", "serve", "serve models over HTTP")
+    serve.epilog = "Every option is also a variable: CONVSERVE_MODELS, CONVSERVE_MAX_QUEUE, and so on."
+    sources = f"a Hugging Face id, a folder or a file (default: {DEFAULT_MODEL})"
+    serve.add_argument("models", nargs="*", metavar="[NAME=]MODEL", help=sources)
+    _add_options(serve, *(option.name for option in OPTIONS), defaults=False)  # a variable may still set them
 
-    predict = model_command("predict", "predict", "classify images", *running, "max_batch_size")
+    predict = model_command(
+        "predict", "predict", "find classes, boxes, masks or embeddings in images", *running, "max_batch_size"
+    )
     predict.add_argument("images", nargs="+", metavar="IMAGE_OR_FOLDER", help="subfolders are searched too")
-    predict.add_argument("--top-k", type=_count, default=5, metavar="K", help="classes shown (default: 5)")
-    predict.add_argument("--json", action="store_true", help="a line of JSON for each image")
+    predict.add_argument("--top-k", type=count, default=5, metavar="K", help="classes shown (default: 5)")
+    predict.add_argument(
+        "--threshold", type=float, metavar="SCORE", help="that a box, or a pixel of a mask, must exceed"
+    )
+    predict.add_argument("--iou", type=float, help="of two boxes that overlap by more, the worse is dropped")
+    predict.add_argument("--max-detections", type=count, metavar="N", help="boxes for each image, at most")
+    forms = predict.add_mutually_exclusive_group()
+    forms.add_argument("--json", action="store_true", help="a line of JSON for each image")
+    forms.add_argument("--csv", action="store_true", help="a row of CSV for each class, box or segment")
+    predict.add_argument(
+        "--draw", type=Path, metavar="DIR", help="also save each photo with its boxes or mask"
+    )
     predict.add_argument(
         "--embeddings",
         type=_npy_file,
         metavar="NAME.npy",
-        help="also save the pooled features, a row for each image, and the rows' files in NAME.files.json",
+        help="also save the embeddings, a row for each image, and the rows' files in NAME.files.json",
     )
+
+    evaluate = model_command(
+        "eval", "evaluate", "measure a classifier's accuracy", *running, "max_batch_size"
+    )
+    evaluate.set_defaults(run="convserve.service.cli.evaluate:evaluate")
+    evaluate.add_argument("folder", metavar="FOLDER", help="with a subfolder of images for each class")
+    evaluate.add_argument("--json", action="store_true", help="JSON in place of the tables")
+
+    adapt = model_command(
+        "adapt", "adapt", "fit a model's batch norms to unlabelled photos", "device", "no_tune", "no_check"
+    )
+    adapt.add_argument("images", nargs="+", metavar="IMAGE_OR_FOLDER", help="subfolders are searched too")
+    adapt.add_argument(
+        "--output", type=Path, metavar="DIR", help="a new or empty folder, for the adapted model"
+    )
+    adapt.add_argument("--dry-run", action="store_true", help="only report the drift")
+    adapt.add_argument("--batch-size", type=count, default=32, metavar="N", help="(default: 32)")
+    adapt.add_argument(
+        "--momentum",
+        type=fraction,
+        default=0.9,
+        help="the old statistics' share at each batch (default: 0.9)",
+    )
+    adapt.add_argument("--shuffle", action="store_true", help="mix the photos, for a folder sorted by class")
+    adapt.add_argument("--json", action="store_true", help="JSON in place of the table")
+
+    convert = command("convert", "convert", "convert a PyTorch model to a folder that serves without PyTorch")
+    convert.add_argument(
+        "source",
+        metavar="SOURCE",
+        help="a timm or transformers hub id or folder, or a checkpoint with --arch",
+    )
+    convert.add_argument("--output", type=Path, required=True, metavar="DIR", help="the folder to write")
+    convert.add_argument("--arch", metavar="LIBRARY/NAME", help="timm/NAME or torchvision/NAME")
+    convert.add_argument("--labels", type=Path, metavar="FILE", help="the classes' names, as text or JSON")
+    convert.add_argument(
+        "--weights", metavar="KEY", help="which to take, if a checkpoint has several (default: the averaged)"
+    )
+    _add_options(convert, "input_size")
 
     summary = model_command("summary", "reports", "list a model's layers, shapes, parameters and MACs")
     plan = model_command("plan", "reports", "list the fused launches that a GPU would run; needs no GPU")
@@ -59,15 +137,15 @@ def parser() -> argparse.ArgumentParser:
         "check", "reports", "compare this GPU's results with the CPU's", "device", "no_tune"
     )
     for report in (summary, plan, check):
-        report.add_argument("--batch-size", type=_count, default=1, metavar="N", help="(default: 1)")
+        report.add_argument("--batch-size", type=count, default=1, metavar="N", help="(default: 1)")
     for report in (summary, plan):
         report.add_argument("--json", action="store_true", help="JSON in place of the table")
 
     bench = model_command("bench", "bench", "time each batch size on this machine", *running)
     bench.add_argument(
-        "--batch-size", type=_counts, default=[1, 8, 32], metavar="N,N,...", help="(default: 1,8,32)"
+        "--batch-size", type=counts, default=[1, 8, 32], metavar="N,N,...", help="(default: 1,8,32)"
     )
-    bench.add_argument("--seconds", type=_count, default=2, metavar="N", help="for each size (default: 2)")
+    bench.add_argument("--seconds", type=count, default=2, metavar="N", help="for each size (default: 2)")
 
     trace = model_command("trace", "reports", "time each step of one image's run", *running)
     trace.add_argument("image", metavar="IMAGE")
@@ -77,49 +155,16 @@ def parser() -> argparse.ArgumentParser:
     return top
 
 
-def _add_server_options(command: argparse.ArgumentParser, *names: str) -> None:
-    """A flag that `serve` has too means the same in every command."""
-    for option in OPTIONS:
-        if option.name not in names:
-            continue
+def _add_options(command: argparse.ArgumentParser, *names: str, defaults: bool = True) -> None:
+    """Adds flags from `Settings`, so that each means the same in every command."""
+    for option in (option for option in OPTIONS if option.name in names):
         parse, metavar, help = (option.metadata[key] for key in ("parse", "metavar", "help"))
+        default = option.default if defaults else argparse.SUPPRESS
         if parse is switch:
-            command.add_argument(flag(option.name), action="store_true", help=help)
+            command.add_argument(flag(option.name), action="store_true", default=default, help=help)
         else:
-            help += "" if option.default is None else f" (default: {option.default})"
+            help += f" (default: {option.default})" if option.default else ""
+            action = "extend" if parse is origins else "store"
             command.add_argument(
-                flag(option.name), type=_explained(parse), default=option.default, metavar=metavar, help=help
+                flag(option.name), action=action, type=parse, default=default, metavar=metavar, help=help
             )
-
-
-def _explained(parse: Callable[[str], object]) -> Callable[[str], object]:
-    def explained(text: str) -> object:
-        try:
-            return parse(text)
-        except ValueError as expected:
-            raise argparse.ArgumentTypeError(f"must be {expected}, not {text!r}") from None
-
-    return explained
-
-
-def _matching(pattern: str, text: str, expected: str) -> str:
-    if not re.fullmatch(pattern, text, re.DOTALL):
-        raise argparse.ArgumentTypeError(f"must be {expected}, not {text!r}")
-    return text
-
-
-def _count(text: str) -> int:
-    return int(_matching(r"[1-9][0-9]*", text.strip(), "a whole number of at least 1"))
-
-
-def _counts(text: str) -> list[int]:
-    return [_count(part) for part in text.split(",")]
-
-
-def _arch(text: str) -> str:
-    return _matching(r"sm_[0-9]{2,3}", text, "an architecture such as sm_90")
-
-
-def _npy_file(text: str) -> Path:
-    # Insisting on the suffix keeps `--embeddings *.jpg` from overwriting a photo.
-    return Path(_matching(r".+\.npy", text, "a file name that ends in .npy"))

@@ -12,34 +12,48 @@ from convserve.service.cli.loading import loaded
 from convserve.service.cli.terminal import show
 
 _PHOTO = 375, 500, 3
+_ANSWERS = {
+    "classification": "labels",
+    "regression": "values",
+    "detection": "boxes",
+    "segmentation": "masks",
+    "embedding": "embeddings",
+}
 _LEAST_CALLS = 3
 _MOST_REPLAYS = 200
 
 
 def bench(args: Namespace) -> int:
     with loaded(args, max(args.batch_size)) as model:
-        classifies = bool(model.classes and model.checkpoint.preprocessing)
-        call = f"decoded {_PHOTO[1]}x{_PHOTO[0]} photos to labels" if classifies else "arrays to arrays"
+        on_photos = bool(
+            model.checkpoint.preprocessing and (model.classes or model.task.name != "classification")
+        )
+        call = (
+            f"decoded {_PHOTO[1]}x{_PHOTO[0]} photos to {_ANSWERS[model.task.name]}"
+            if on_photos
+            else "arrays to arrays"
+        )
         show(f"{model.name} on {model.device}: one call at a time, from {call}")
-        if classifies and model.device == "cpu":
+        if on_photos and model.device == "cpu":
             show("(the photos are resized beforehand, as the server's decoding threads do)")
         for index, batch_size in enumerate(args.batch_size):
-            row = _measure(model, batch_size, args.seconds, classifies)
+            row = _measure(model, batch_size, args.seconds, on_photos)
             if index == 0:
                 print(*(title.rjust(8) for title in row), sep="  ")
             print(*(cell.rjust(max(8, len(title))) for title, cell in row.items()), sep="  ", flush=True)
     return 0
 
 
-def _measure(model: Model, batch_size: int, seconds: float, classifies: bool) -> dict[str, str]:
+def _measure(model: Model, batch_size: int, seconds: float, on_photos: bool) -> dict[str, str]:
     random = np.random.default_rng(0)
-    if classifies:
+    if on_photos:
         photos = [model.prepare(Image.fromarray(random.integers(0, 256, _PHOTO, np.uint8)))] * batch_size
-        times = _time(lambda: model.classify(photos), seconds)
+        options = [model.task.options()] * batch_size
+        times = _time(lambda: model.answer(photos, options), seconds)
     else:
         tensors = {
-            value.name: random.standard_normal((batch_size, *value.shape[1:]), np.float32)
-            for value in model.checkpoint.graph.inputs
+            name: random.standard_normal((batch_size, *shape[1:]), np.float32)
+            for name, shape in model.checkpoint.input_shapes.items()
         }
         times = _time(lambda: model.run(tensors), seconds)
     median, tail = np.percentile(times, [50, 99])

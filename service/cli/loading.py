@@ -15,5 +15,6 @@ def loaded(args: Namespace, max_batch_size: int) -> closing[Model]:
             max_batch_size=max_batch_size,
             tune=not args.no_tune,
             check=not args.no_check,
+            jpeg=args.jpeg,
         )
     )

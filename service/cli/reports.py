@@ -8,34 +8,40 @@ from typing import Any
 from convserve.engine import devices
 from convserve.engine.graph import Graph
 from convserve.engine.pictures import Normalization
-from convserve.engine.summary import summarize
-from convserve.models.head import with_head_extras
-from convserve.models.images import ImageError, open_image
-from convserve.models.sources import read_checkpoint
+from convserve.engine.reports.summary import summarize
+from convserve.models.formats.readers import read_checkpoint
+from convserve.models.images.decoding import ImageError, open_image
+from convserve.models.tasks import choose_task
 from convserve.service.cli.loading import loaded
 from convserve.service.cli.terminal import show
 
 
 def summary(args: Namespace) -> int:
-    return _report(summarize(read_checkpoint(args.model, args.input_size).graph, args.batch_size), args.json)
+    return _report(
+        summarize(read_checkpoint(args.model, args.input_size, convert=True).graph, args.batch_size),
+        args.json,
+    )
 
 
 def plan(args: Namespace) -> int:
-    return _report(devices.plan(*_as_served(args), args.batch_size, args.arch), args.json)
+    return _report(devices.plan(*_as_served(args)[0], args.batch_size, args.arch), args.json)
 
 
 def check(args: Namespace) -> int:
     options = devices.Options(args.device, args.batch_size, tune=not args.no_tune, buckets="on demand")
-    report = devices.check(*_as_served(args), options)
-    show(report)
-    return 0 if report.passed else 1
+    sizes, passed = _as_served(args), True
+    for graph, normalization in sizes:
+        report = devices.check(graph, normalization, options)
+        show(f"At {list(graph.inputs[0].shape[2:])}, {report}" if len(sizes) > 1 else report)
+        passed &= report.passed
+    return 0 if passed else 1
 
 
 def trace(args: Namespace) -> int:
     try:
-        image = open_image(args.image)
+        open_image(args.image)  # a bad file is refused before a slow load
         with loaded(args, max_batch_size=1) as model:
-            steps = model.trace(model.prepare(image))
+            steps = model.trace(model.prepare_source(args.image))
     except ImageError as error:
         raise ImageError(f"{args.image}: {error}") from None
     if args.chrome:
@@ -44,10 +50,11 @@ def trace(args: Namespace) -> int:
     return _report(steps, args.json)
 
 
-def _as_served(args: Namespace) -> tuple[Graph, Normalization | None]:
-    checkpoint = read_checkpoint(args.model, args.input_size)
-    preprocessing = checkpoint.preprocessing
-    return with_head_extras(checkpoint.graph), preprocessing.normalization if preprocessing else None
+def _as_served(args: Namespace) -> list[tuple[Graph, Normalization | None]]:
+    """What a backend is given for each of the model's input sizes."""
+    checkpoint = read_checkpoint(args.model, args.input_size, convert=True)
+    normalization = checkpoint.preprocessing.normalization if checkpoint.preprocessing else None
+    return [(choose_task(args.model, sized)[1], normalization) for sized in checkpoint.at_each_size()]
 
 
 def _report(report: Any, as_json: bool) -> int:

@@ -1,5 +1,6 @@
 """Real servers on a loopback port: in a thread, where a test can reach into them, or as a process."""
 
+import asyncio
 import io
 import os
 import re
@@ -16,7 +17,7 @@ import numpy as np
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
-from convserve.service.lifecycle import Server
+from convserve.service.server import Server
 from convserve.service.settings import Settings
 
 ROOT = Path(__file__).parents[2]
@@ -103,18 +104,24 @@ class Connected:
 
 
 class ServerThread(Connected):
+    """The supervisor, front ends and engines as threads of this process, on the same sockets and shared memory."""
+
     def __init__(self, *models, wait=True, **options):
-        self.server = Server(
-            Settings([str(model) for model in models], **{"port": 0, "device": "cpu", **options})
-        )
-        self.registry = self.server.registry
+        settings = Settings([str(model) for model in models], **{"port": 0, "device": "cpu", **options})
+        self.server = Server(settings, fork=False)
         self.gates = []
-        self._thread = threading.Thread(target=self.server.run, args=([self.server.listener],), daemon=True)
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(
+            target=self._loop.run_until_complete, args=[self.server.serve()], daemon=True
+        )
         self._thread.start()
         self.connect(self.server.url)
         if wait:
-            wait_until(lambda: self.registry.started or not self._thread.is_alive())
-            assert self.registry.started
+            wait_until(lambda: self._has_started() or not self._thread.is_alive())
+            assert self._has_started()
+
+    def _has_started(self):
+        return self.server.state.started and not self.server._repository.changing.locked()
 
     def __enter__(self):
         return self
@@ -123,18 +130,30 @@ class ServerThread(Connected):
         for gate in self.gates:
             gate.open()
         self.disconnect()
-        self.server.should_exit = True
+        self._loop.call_soon_threadsafe(self.server.stopping.set)
         self._thread.join(PATIENCE)
+        self._loop.close()
 
-    def model(self, name="tiny"):
-        return self.registry.serving[name].model
+    def served(self, name="tiny"):
+        """The model in the first front end."""
+        return self.server.front_ends[0].part.registry.serving[name]
+
+    def model(self, name="tiny", engine=0):
+        """The model in an engine."""
+        return self.server.engines[engine].part.batchers[self.served(name).loaded.number].model
+
+    def stage(self, method, name="tiny"):
+        """A method's owner and name: `prepare` is a front end's last step on a photo, the rest a backend's."""
+        if method == "prepare":
+            return self.served(name).loaded.cards[0].intake, "pixels"
+        return self.model(name).backend, method
 
     def gate(self, name="tiny", method="run_pictures"):
-        self.gates.append(Gate(self.model(name).backend, method))
+        self.gates.append(Gate(*self.stage(method, name)))
         return self.gates[-1]
 
     def occupy(self, name="tiny"):
-        """Keeps the model's lane busy with one request until the gate is opened."""
+        """Keeps the model's runner busy with one request until the gate is opened."""
         gate = self.gate(name)
         gate.first = self.predict_later(png(), name)
         wait_until(lambda: gate.calls)
@@ -155,7 +174,7 @@ class Gate:
             assert self._opened.wait(PATIENCE)
             return original(first, *others)
 
-        setattr(owner, method, gated)
+        object.__setattr__(owner, method, gated)
 
     @property
     def batch_sizes(self):

@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 
 from convserve.engine.errors import DeviceError, ModelError
-from convserve.service import limits
-from tests.service.servers import Gate, ServerThread, encode, picture, png, refusal, scores, wait_until
+from convserve.service.scheduling import limits
+from tests.service.servers import ServerThread, encode, picture, png, refusal, scores, wait_until
 
 
 def wait_for_decoded(server, count):
     """No route shows this, and without it the first batch would depend on a race."""
-    wait_until(lambda: len(server.registry.serving["tiny"].batcher._to_run) == count)
+    wait_until(lambda: server.served().decoders.unanswered == 1 + count)  # and the one at the gate
 
 
 def test_whatever_waits_goes_next_and_each_request_gets_its_own_answer(tiny, expected):
@@ -29,7 +29,7 @@ def test_whatever_waits_goes_next_and_each_request_gets_its_own_answer(tiny, exp
         gate.open()
         for seed, reply in enumerate(plain):
             (result,) = reply.result().json()["results"]
-            assert result.keys() == {"predictions"}
+            assert result.keys() == {"predictions", "size"}
             assert scores(result) == expected(png(seed))
         (result,) = short.result().json()["results"]
         assert (len(result["predictions"]), len(result["embedding"])) == (1, 64)
@@ -44,15 +44,15 @@ def test_a_long_queue_is_not_decoded_ahead_and_runs_in_full_batches(tiny):
         decoded.open()
         replies = [server.predict_later(png()) for _ in range(9)]
         server.wait_for_queue(9)
-        wait_for_decoded(server, 2)
-        assert len(decoded.calls) == 2
+        wait_for_decoded(server, 3)  # with the one at the gate, a batch to run and a batch to wait
+        assert len(decoded.calls) == 3
         gate.open()
         assert {reply.result().status_code for reply in replies} == {200}
         assert (gate.batch_sizes[1], max(gate.batch_sizes), sum(gate.batch_sizes)) == (2, 2, 10)
 
 
 def test_a_second_lane_takes_the_next_batch_while_the_first_is_running(tiny, monkeypatch):
-    monkeypatch.setattr("convserve.engine.cpu.CpuBackend.lanes", 2)
+    monkeypatch.setattr("convserve.engine.cpu.backend.CpuBackend.lanes", 2)
     with ServerThread(tiny) as server:
         gate = server.occupy()
         second = server.predict_later(png())
@@ -92,9 +92,9 @@ def test_an_image_that_gives_nan_fails_alone_and_in_valid_json(tiny, expected):
         backend = server.model().backend
         run = backend.run_pictures
 
-        def nan_for_black(pictures, extras):
+        def nan_for_black(pictures, *names):
             lit = np.array([[1 if picture.pixels.any() else np.nan] for picture in pictures], np.float32)
-            return {"logits": run(pictures, extras)["logits"] * lit}
+            return {name: (array.T * lit.T).T for name, array in run(pictures, *names).items()}
 
         backend.run_pictures = nan_for_black
         gate = server.occupy()
@@ -199,14 +199,16 @@ def test_work_whose_client_has_left_is_dropped_before_it_runs(tiny):
         assert gate.batch_sizes == [1, 1]
 
 
-def test_an_unforeseen_error_fails_one_request_and_keeps_its_text_in_the_log(tiny, caplog):
+@pytest.mark.parametrize("method", ["prepare", "run_pictures"])
+def test_an_unforeseen_error_fails_one_request_and_keeps_its_text_in_the_log(tiny, method, caplog):
     with ServerThread(tiny) as server:
-        backend = server.model().backend
-        backend.prepare = lambda *arguments: 1 / 0
+        owner, name = server.stage(method)
+        original = getattr(owner, name)
+        object.__setattr__(owner, name, lambda *arguments: 1 / 0)
         reply = server.predict(png())
         assert refusal(reply, 500).endswith(reply.headers["X-Request-ID"])
         assert "ZeroDivisionError" in caplog.text
-        del backend.prepare
+        object.__setattr__(owner, name, original)
         assert server.predict(png()).status_code == 200
 
 
@@ -221,8 +223,8 @@ def test_a_fault_fails_the_waiting_requests_and_liveness(tiny, method, error, co
 
     with ServerThread(tiny, f"other={tiny}", hang_timeout=60 if error else 0.5, decode_threads=1) as server:
         bystander = server.occupy("other").first if error else None
-        setattr(server.model().backend, method, fail)
-        server.gates.append(gate := Gate(server.model().backend, method))
+        object.__setattr__(*server.stage(method), fail)
+        gate = server.gate(method=method)
         waiting = [server.predict_later(png()) for _ in range(3)]
         if error:
             wait_until(lambda: server.metric("convserve_inflight_bytes", model="tiny") == 3 * len(png()))

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from convserve.engine import devices
-from convserve.engine.cpu import CpuBackend
+from convserve.engine.cpu.backend import CpuBackend
 from convserve.service.cli import main
 from tests.models.checkpoints import save_tiny_resnet
 from tests.models.test_model import photos

@@ -5,8 +5,9 @@ import json
 import numpy as np
 import pytest
 
-from convserve.models.images import open_image
+from convserve.models.images.decoding import open_image
 from tests.service.servers import (
+    Gate,
     ServerProcess,
     ServerThread,
     encode,
@@ -24,6 +25,10 @@ def assert_close(found, wanted):
     assert np.linalg.norm(np.subtract(found, wanted)) <= 5e-3 * np.linalg.norm(wanted)
 
 
+def top_class(reply):
+    return reply.json()["results"][0]["predictions"][0]["index"]
+
+
 def logs(probabilities):
     """The logits, less their mean."""
     return np.log(probabilities) - np.log(probabilities).mean()
@@ -38,6 +43,8 @@ def test_predictions_tensors_and_traces_pass_through_the_kernels(tiny, library, 
         assert server.metric("convserve_gpu_memory_bytes", model="tiny") > 0
         replies = [server.predict_later(file, top_k=10, embedding=True) for file in files]
         steps = server.post("/v1/models/tiny/trace", content=png()).json()["steps"]
+        decoding = server.post("/v1/models/tiny/trace", content=files[1]).json()["steps"][0]
+        cut_off = server.predict(files[1][:-40]), server.post("/v1/models/tiny/trace", content=files[1][:-40])
         logits = server.post("/v2/models/tiny/infer", json={"inputs": [entry]}).json()["outputs"][0]["data"]
         launches = server.get("/v1/models/tiny/plan").json()["launches"]
         results = [reply.result().json()["results"][0] for reply in replies]
@@ -49,6 +56,8 @@ def test_predictions_tensors_and_traces_pass_through_the_kernels(tiny, library, 
         assert_close(result["embedding"], wanted.embedding)
     assert_close(logits, library.run({"input": tensor})["logits"][0])
     assert [step["kernel"] for step in steps] == [launch["kernel"] for launch in launches]
+    assert decoding["kernel"].startswith("jpeg")
+    assert [(reply.status_code, "truncated" in reply.text) for reply in cut_off] == [(400, True)] * 2
 
 
 class Emulated(ServerProcess):
@@ -134,6 +143,50 @@ def test_a_missing_gpu_is_never_replaced_by_the_cpu(tiny, tmp_path):
     assert server.exit_status() == 1
     (line,) = server.log.splitlines()
     assert "this machine has 1 GPU" in line
+
+
+def test_a_jpeg_reaches_the_device_without_a_thread_and_the_host_judges_what_it_gives_up_on(tiny, gpu):
+    good = encode(picture(2), "JPEG")
+    repairable, cut_off = good[:-2] + b"\x55" * 9 + good[-2:], good[:-60]
+    with ServerThread(
+        tiny, device="cuda", jpeg="device", no_tune=True, no_check=True, max_batch_size=1
+    ) as server:
+        host, threads = server.gate(method="prepare"), Gate(server.served().decoders, "_do")
+        host.open(), threads.open()
+        (on_device,) = server.predict(good).json()["results"]
+        assert not threads.calls
+        assert server.post("/v1/models/tiny/predict", files={"file": good}).json()["results"] == [on_device]
+        assert not host.calls
+        assert server.predict(repairable).json()["results"] == [on_device]
+        assert len(host.calls) == 1
+        assert "image 1 of 1: the JPEG file is cut off" in refusal(server.predict(cut_off), 400)
+        assert server.metric("convserve_queue_depth") == server.metric("convserve_inflight_bytes") == 0
+
+
+def test_two_cards_both_get_work_and_the_idle_one_gets_the_next(tiny, library, emulator):
+    options = {"no_tune": True, "no_check": True, "max_batch_size": 1}
+    with ServerThread(tiny, device="cuda:0,cuda:1", **options) as server:
+        assert server.get("/v1/models/tiny").json()["device"] == "cuda:0,cuda:1"
+        server.gates = gates = [Gate(server.model(engine=index).backend, "run_pictures") for index in (0, 1)]
+        stuck = server.predict_later(png())
+        wait_until(lambda: gates[0].calls or gates[1].calls)
+        idle, busy = sorted(gates, key=lambda gate: len(gate.calls))
+        idle.open()
+        for seed in (1, 2, 3):
+            assert top_class(server.predict(png(seed))) == library.predict([png(seed)])[0][0].index
+        assert (len(idle.calls), len(busy.calls)) == (3, 1)
+        busy.open()
+        assert top_class(stuck.result()) == library.predict([png()])[0][0].index
+
+
+@pytest.mark.system
+def test_every_card_gets_an_engine_process(tiny, library, tmp_path):
+    with Emulated(tmp_path, tiny, "--grace", 0, "--workers", 2, sms="90,90", device="cuda:all") as server:
+        assert server.get("/v1/models/tiny").json()["device"] == "cuda:0,cuda:1"
+        for seed, reply in enumerate([server.predict_later(png(seed)) for seed in range(6)]):
+            assert top_class(reply.result()) == library.predict([png(seed)])[0][0].index
+        server.process.terminate()
+        assert server.exit_status() == 0
 
 
 def test_reloads_give_back_all_their_gpu_memory(tiny, emulator):

@@ -63,6 +63,41 @@ def test_a_request_id_is_echoed_or_made_and_is_in_the_log(server, caplog):
     wait_until(lambda: all(f"id={request_id}" in caplog.text for request_id in {"job-7", *made}))
 
 
+def test_every_inference_reply_says_where_its_time_went(server):
+    def timing(reply):
+        entries = [entry.split(";dur=") for entry in reply.headers["Server-Timing"].split(", ")]
+        return {stage: float(ms) for stage, ms in entries}
+
+    predicted = server.predict(png())
+    assert timing(predicted) == pytest.approx(predicted.json()["timing_ms"], abs=0.0011)
+    tensor = {"name": "input", "datatype": "FP32", "shape": [1, 3, 32, 32], "data": [0] * 3072}
+    inferred = server.post("/v2/models/tiny/infer", json={"inputs": [tensor]})
+    for reply in (inferred, server.post("/v1/models/tiny/trace", content=png())):
+        assert list(timing(reply)) == ["decode", "queue", "inference"]
+        assert 0 < timing(reply)["inference"] < reply.elapsed.total_seconds() * 1000
+    assert "Server-Timing" not in server.predict(b"junk").headers
+
+
+def test_a_reply_has_the_size_of_the_batch_that_it_shared(tiny):
+    with ServerThread(tiny) as server:
+        gate = server.occupy()
+        waiting = [server.predict_later(png(seed)) for seed in range(3)]
+        wait_until(lambda: server.served().decoders.unanswered == 4)
+        gate.open()
+        assert gate.first.result().json()["batch_size"] == 1
+        assert [reply.result().json()["batch_size"] for reply in waiting] == [3, 3, 3]
+
+
+def test_an_unknown_query_option_is_named_in_a_warning(server):
+    (result,) = server.predict(png(), topk=1, threshold=0.5, top_k=2).json()["results"]
+    assert len(result["predictions"]) == 2
+    assert result["warnings"] == [
+        "ignored 'topk', 'threshold' in the query: classification takes top_k, embedding, heatmap"
+    ]
+    assert "warnings" not in server.predict(png(), top_k=2).json()["results"][0]
+    assert len(server.predict(png(), **{f"{n:0>99}": 1 for n in range(99)}).text) < 1000
+
+
 def test_a_clients_text_cannot_forge_a_log_line(server, caplog):
     caplog.set_level(logging.INFO, "convserve")
     server.get("/x%0AERROR forged%1B[0m")

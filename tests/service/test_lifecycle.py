@@ -16,7 +16,7 @@ def slowed(method, seconds):
     """A launcher for a server in which a method of the CPU backend first sleeps."""
     program = f"""
 import runpy, time
-from convserve.engine.cpu import CpuBackend
+from convserve.engine.cpu.backend import CpuBackend
 original = CpuBackend.{method}
 CpuBackend.{method} = lambda *args, **kwargs: time.sleep({seconds}) or original(*args, **kwargs)
 runpy.run_module("convserve", run_name="__main__")
@@ -62,7 +62,7 @@ def test_a_port_in_use_is_one_clear_line(tiny, tmp_path):
 
 @pytest.mark.system
 def test_sigterm_turns_unready_serves_through_the_grace_and_drains(tiny, tmp_path):
-    options = "--grace", 1.5, "--max-batch-size", 1
+    options = "--workers", 2, "--grace", 1.5, "--max-batch-size", 1
     with ServerProcess(tmp_path, tiny, *options, launcher=slowed("run_pictures", 0.5)) as server:
         queued = [server.predict_later(png()) for _ in range(6)]
         wait_until(lambda: server.metric("convserve_queue_depth"))
@@ -82,7 +82,7 @@ def test_sigterm_turns_unready_serves_through_the_grace_and_drains(tiny, tmp_pat
 
 @pytest.mark.system
 def test_no_request_is_lost_to_sigterm_under_load(tiny, tmp_path):
-    with ServerProcess(tmp_path, tiny, "--grace", 1) as server:
+    with ServerProcess(tmp_path, tiny, "--workers", 3, "--grace", 1) as server:
 
         def client():
             """Sends for as long as a load balancer would: until it sees that the server is unready."""

@@ -9,8 +9,9 @@ import zlib
 
 import pytest
 
-from convserve.service.image_jobs import Classification
-from convserve.service.limits import PixelBudget
+from convserve.service.ipc.board import Board
+from convserve.service.scheduling.limits import PixelBudget
+from convserve.service.scheduling.photos import PhotoJob
 from tests.service.servers import PATIENCE, ServerThread, encode, picture, png, refusal, scores, wait_until
 
 PREDICT = "/v1/models/tiny/predict"
@@ -58,7 +59,7 @@ def test_headers_without_end_are_cut_off(server):
 
 
 def test_a_connection_that_sends_no_whole_request_is_closed(tiny, monkeypatch):
-    monkeypatch.setattr("convserve.service.lifecycle._KEEP_ALIVE_SECONDS", 0.2)
+    monkeypatch.setattr("convserve.service.web.patience.KEEP_ALIVE_SECONDS", 0.2)
     with ServerThread(tiny) as server:
         gate = server.occupy()
         silent = socket.create_connection(("127.0.0.1", server.port), PATIENCE)
@@ -148,7 +149,7 @@ def test_images_wait_for_room_before_they_are_decoded(tiny):
 
 
 def test_a_large_image_is_not_overtaken_by_small_ones():
-    budget, order = PixelBudget(10), []
+    budget, order = PixelBudget(10, Board(1, 1), 0), []
 
     def decode(pixels):
         with budget.hold(pixels):
@@ -168,9 +169,9 @@ def test_a_large_image_is_not_overtaken_by_small_ones():
 @pytest.mark.parametrize("body", [png(), png()[:-40], b"junk", b"{"], ids=["good", "cut off", "junk", "JSON"])
 def test_a_request_is_freed_without_the_cycle_collector(server, monkeypatch, body):
     """The collector goes by counts of objects, so it would let large bodies pile up."""
-    jobs, split = [], Classification.split
+    jobs, split = [], PhotoJob.split
     monkeypatch.setattr(
-        Classification, "split", lambda job, body: jobs.append(weakref.ref(job)) or split(job, body)
+        PhotoJob, "split", lambda job, body: jobs.append(weakref.ref(job)) or split(job, body)
     )
     gc.disable()
     try:

@@ -1,5 +1,6 @@
 """The page, in headless Chromium, against a real server."""
 
+import io
 import json
 import os
 import shutil
@@ -7,9 +8,10 @@ import subprocess
 
 import numpy as np
 import pytest
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageOps
 
 from tests.models.checkpoints import save_tiny_resnet
+from tests.service import scenes
 from tests.service.servers import PATIENCE, ServerThread, encode, picture, png
 
 pytestmark = pytest.mark.system
@@ -237,3 +239,97 @@ def test_on_a_gpu_the_rows_are_the_traced_launches(page, expect, tiny):
         expect(page.locator("#measure")).to_have_text("Share of time")
         steps = server.post("/v1/models/tiny/trace", content=png()).json()["steps"]
     expect(page.locator("summary > :nth-child(2)")).to_have_text([step["kernel"] for step in steps])
+
+
+@pytest.fixture(scope="module")
+def tasks(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tasks")
+    vectors = (scenes.save_vector(folder, task) for task in ("regression", "embedding"))
+    with ServerThread(scenes.save_detector(folder), scenes.save_segmenter(folder), *vectors) as server:
+        yield server
+
+
+def place_in_photo(page, element):
+    """Its left, top, right and bottom, in the pixels of the upright photo of 64×128."""
+    photo, box = page.locator("#photo").bounding_box(), element.bounding_box()
+    left, top = box["x"] - photo["x"], box["y"] - photo["y"]
+    return np.array([left, top, left + box["width"], top + box["height"]]) * 64 / photo["width"]
+
+
+def test_boxes_lie_on_the_upright_photo_and_follow_the_threshold(page, expect, tasks):
+    page.goto(tasks.url)
+    pick(page, scenes.turned_photo())
+    expect(page.locator("#verdict")).to_have_text("2 objects")
+    expect(page.locator("#frame")).to_be_visible()
+    assert page.locator("#frame").bounding_box()["height"] == pytest.approx(440, abs=1)
+    for box, expected in zip(page.locator(".box").all(), (scenes.BLUE, scenes.RED), strict=True):
+        assert place_in_photo(page, box) == pytest.approx(expected, abs=0.5)
+    expect(page.locator(".tag").last).to_contain_text(scenes.LABELS[0])
+    expect(page.locator("img[src=x]")).to_have_count(0)
+
+    expect(page.locator("#threshold")).to_have_value("0.25")
+    page.fill("#threshold", "0.6")
+    expect(page.locator(".box")).to_have_count(1)
+    expect(page.locator("#curl")).to_contain_text("predict?threshold=0.6")
+    page.fill("#threshold", "0.99")
+    expect(page.locator("#verdict")).to_have_text("Nothing above the threshold")
+
+
+def test_a_webp_is_shown_upright_as_the_server_sees_it(page, tasks):
+    page.goto(tasks.url)
+    for orientation in range(1, 9):
+        exif = Image.Exif()
+        exif[ExifTags.Base.Orientation] = orientation
+        file = encode(picture(size=(4, 3)), "WEBP", exif=exif, lossless=True)
+        pixels = page.evaluate(
+            """async bytes => {
+                const { upright } = await import("./static/upright.js");
+                const image = await createImageBitmap(await upright(new Blob([new Uint8Array(bytes)])));
+                const canvas = new OffscreenCanvas(image.width, image.height).getContext("2d");
+                canvas.drawImage(image, 0, 0);
+                return [...canvas.getImageData(0, 0, image.width, image.height).data];
+            }""",
+            list(file),
+        )
+        assert (
+            bytes(pixels) == ImageOps.exif_transpose(Image.open(io.BytesIO(file))).convert("RGBA").tobytes()
+        )
+
+
+def test_a_mask_covers_the_photo_in_the_colours_of_its_legend(page, expect, tasks):
+    page.goto(tasks.url)
+    page.select_option("#model", "mask")
+    pick(page, scenes.turned_photo("PNG"))
+    expect(page.locator("#classes .number")).to_have_text(["75.0%", "12.5%", "12.5%"])
+    expect(page.locator("#threshold")).to_be_hidden()
+    assert place_in_photo(page, page.locator("#mask")) == pytest.approx([0, 0, 64, 128], abs=0.5)
+    drawn = page.locator("#mask").evaluate(
+        """async mask => {
+            await mask.decode();
+            const canvas = new OffscreenCanvas(64, 128).getContext("2d");
+            canvas.drawImage(mask, 0, 0);
+            return [[48, 8], [16, 48], [48, 112]].map(
+                at => `rgb(${canvas.getImageData(...at, 1, 1).data.slice(0, 3).join(" ")})`);
+        }"""
+    )
+    keys = page.locator("#classes li").evaluate_all(
+        "all => all.map(li => li.style.getPropertyValue('--colour'))"
+    )
+    assert keys == drawn
+    assert len(set(keys)) == 3
+
+
+def test_a_regression_shows_its_raw_values_and_an_embedding_its_features(page, expect, tasks):
+    photo = scenes.turned_photo("PNG")
+    values = tasks.predict(photo, "embedding").json()["results"][0]["embedding"]
+    page.goto(tasks.url)
+    pick(page, photo)
+    expect(page.locator(".box")).to_have_count(2)
+    page.select_option("#model", "regression")
+    expect(page.locator("#verdict")).to_have_text("2 values")
+    found = page.locator("#classes .number").all_inner_texts()
+    assert list(map(float, found)) == pytest.approx(values, rel=1e-4)
+    expect(page.locator(".box, #classes .bar")).to_have_count(0)
+    page.select_option("#model", "embedding")
+    expect(page.locator("#verdict")).to_have_text("2 features")
+    expect(page.locator("#vector .negative")).to_have_count(2)

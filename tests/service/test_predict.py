@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from convserve.models.images import open_image
-from convserve.service.schemas import PredictReply
+from convserve.models.images.decoding import open_image
+from convserve.service.web.schemas import PredictReply
 from tests.service.servers import PATIENCE, ROOT, ServerThread, encode, picture, png, refusal, scores
 
 PREDICT = "/v1/models/tiny/predict"
@@ -51,7 +51,8 @@ def test_a_reply_has_five_predictions_best_first_and_its_timings(server, library
     reply = server.predict(png()).json()
     PredictReply.model_validate(reply)
     assert reply["model"] == "tiny"
-    assert reply["results"] == [{"predictions": [asdict(entry) for entry in library.predict([png()])[0]]}]
+    predictions = [asdict(entry) for entry in library.predict([png()])[0]]
+    assert reply["results"] == [{"size": [48, 40], "predictions": predictions}]
     assert reply["timing_ms"].keys() == {"decode", "queue", "inference"}
     assert min(reply["timing_ms"].values()) > 0
 
@@ -221,7 +222,8 @@ def test_embeddings_and_heat_maps_are_added_on_request(server, library):
 
 def test_a_trace_lists_every_layer_and_opens_in_perfetto(server, library):
     steps = server.post("/v1/models/tiny/trace", content=png()).json()["steps"]
-    assert [step["layers"] for step in steps] == [[node.name] for node in library.checkpoint.graph.nodes]
+    layers = [node.name for node in library.checkpoint.graph.nodes]
+    assert [step["layers"] for step in steps] == [[name] for name in (*layers, "classification:top")]
     assert sum(step["ms"] for step in steps) > 0
     events = server.post("/v1/models/tiny/trace?format=chrome", content=png()).json()["traceEvents"]
     assert [event["args"]["layers"] for event in events if event["ph"] == "X"] == [s["layers"] for s in steps]
@@ -263,7 +265,7 @@ def test_every_json_reply_is_typed_and_every_route_is_in_the_manual(server):
 def test_the_page_may_load_nothing_from_elsewhere(server):
     for path in ("/", "/static/index.html"):
         reply = server.get(path)
-        assert reply.text == (ROOT / "service/page/index.html").read_text()
+        assert reply.text == (ROOT / "service/web/page/index.html").read_text()
         assert "default-src 'none'; script-src 'self';" in reply.headers["Content-Security-Policy"]
         assert "img-src 'self' blob: data:" in reply.headers["Content-Security-Policy"]
 

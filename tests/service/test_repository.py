@@ -7,8 +7,10 @@ import weakref
 import pytest
 
 import convserve
-from convserve.service import registry
+from convserve.models.formats import converted
+from convserve.service.hosting import loader
 from tests.models.checkpoints import save_tiny_resnet
+from tests.models.onnx.files import save
 from tests.service.servers import PATIENCE, ServerThread, png, refusal, scores, wait_until
 
 
@@ -27,7 +29,7 @@ def folder(tiny, tmp_path):
 def loads(monkeypatch):
     """Each load waits for `loads.allow.release()`, and leaves its options in `loads.options`."""
 
-    class Held(registry.Model):
+    class Held(loader.Model):
         allow, options = threading.Semaphore(0), []
 
         def __init__(self, name, checkpoint, options):
@@ -35,7 +37,7 @@ def loads(monkeypatch):
             assert self.allow.acquire(timeout=PATIENCE)
             super().__init__(name, checkpoint, options)
 
-    monkeypatch.setattr(registry, "Model", Held)
+    monkeypatch.setattr(loader, "Model", Held)
     return Held
 
 
@@ -109,7 +111,7 @@ def test_requests_admitted_before_a_swap_finish_on_the_old_model(folder, retrain
 def test_reloads_under_load_lose_no_request_and_leave_no_thread(folder, tiny, retrained, expected):
     either = [expected(png()), expected(png(), convserve.load(retrained, "cpu"))]
     with ServerThread(folder, allow_load=True) as server:
-        workers = sum(thread.name in ("decode", "lane") for thread in threading.enumerate())
+        workers = sum(thread.name in ("decode", "run") for thread in threading.enumerate())
         done = threading.Event()
 
         def client():
@@ -126,7 +128,7 @@ def test_reloads_under_load_lose_no_request_and_leave_no_thread(folder, tiny, re
         finally:
             done.set()
         assert set.union(*(client.result() for client in clients)) == {0, 1}
-        assert sum(thread.name in ("decode", "lane") for thread in threading.enumerate()) == workers
+        assert sum(thread.name in ("decode", "run") for thread in threading.enumerate()) == workers
 
 
 def test_a_failed_reload_leaves_the_old_model_serving(folder, expected):
@@ -178,3 +180,22 @@ def test_a_client_reaches_only_the_model_folder(folder, pair, tiny, tmp_path):
         assert server.metric("convserve_loads_total") == 0
         assert call(server, "tiny").status_code == call(server, "pair").status_code == 200
         assert server.predict(png()).status_code == 200
+
+
+def test_a_model_is_converted_at_start_up_and_never_for_a_client(folder, tmp_path, monkeypatch):
+    sources = []
+
+    def convert(source, destination, size):
+        sources.append(source.parent.name)
+        destination.mkdir()
+        save(destination, "y = Relu(x)")
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr(converted, "EXTRA", ())
+    monkeypatch.setattr(converted, "_convert", convert)
+    (folder / "config.json").write_text('{"architecture": "densenet121"}')
+    shutil.copytree(folder, folder.with_name("other"))
+    with ServerThread(folder, allow_load=True, model_dir=folder.parent) as server:
+        assert call(server, "tiny").status_code == 200  # from the cache
+        assert "convserve convert" in call(server, "other").json()["error"]
+    assert sources == ["tiny"]

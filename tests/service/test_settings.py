@@ -1,20 +1,17 @@
-import argparse
 import re
 import subprocess
 import sys
 
 import pytest
 
-from convserve.service.catalog import Catalog
-from convserve.service.command import add_arguments
+from convserve.service.cli.arguments import parser
+from convserve.service.hosting.catalog import Catalog
 from convserve.service.settings import OPTIONS, Settings, SettingsError, flag
 from tests.service.servers import ROOT
 
 
 def read(*arguments, **environment):
-    parser = argparse.ArgumentParser()
-    add_arguments(parser)
-    return Settings.read(vars(parser.parse_args(arguments)), environment)
+    return Settings.read(vars(parser().parse_args(["serve", *arguments])), environment)
 
 
 def test_the_defaults_serve_resnet_50_on_loopback_with_loading_off():
@@ -28,6 +25,9 @@ def test_the_defaults_serve_resnet_50_on_loopback_with_loading_off():
 def test_every_option_is_a_flag_and_a_variable(tmp_path):
     special = {
         "device": "cuda:7",
+        "jpeg": "host",
+        "root_path": "/vision",
+        "cors_origin": "https://shop.example",
         "input_size": "3,64,48",
         "model_dir": str(tmp_path),
         "log_format": "json",
@@ -49,6 +49,16 @@ def test_every_option_is_a_flag_and_a_variable(tmp_path):
 def test_a_flag_wins_over_its_variable():
     settings = read("a", "--port", "1", CONVSERVE_PORT="2", CONVSERVE_MODELS="b")
     assert (settings.models, settings.port) == (["a"], 1)
+
+
+def test_origins_add_up_and_are_written_as_a_browser_sends_them():
+    settings = read("--cors-origin=HTTPS://Shop.example:443/, http://[::1]:443", "--cors-origin=*")
+    assert settings.cors_origin == ["https://shop.example", "http://[::1]:443", "*"]
+
+
+@pytest.mark.parametrize(("given", "kept"), [("/", ""), ("/ml/vision/", "/ml/vision")])
+def test_a_prefix_loses_its_last_slash(given, kept):
+    assert read("--root-path", given).root_path == kept
 
 
 def test_the_port_variable_that_kubernetes_injects_is_ignored():
@@ -77,6 +87,10 @@ def test_models_in_a_variable_are_separated_by_spaces_or_commas():
         ("CONVSERVE_DEVICE", "gpu", "auto, cpu, cuda or cuda:N"),
         ("CONVSERVE_INPUT_SIZE", "224", "3,224,224"),
         ("CONVSERVE_MODEL_DIR", "no/such/folder", "a folder that exists"),
+        ("CONVSERVE_ROOT_PATH", "vision", "a path such as /vision"),
+        ("CONVSERVE_ROOT_PATH", "//other.example", "a path such as /vision"),
+        ("CONVSERVE_CORS_ORIGIN", "shop.example", "https://shop.example"),
+        ("CONVSERVE_CORS_ORIGIN", "https://shop.example/cart", "no path"),
         ("CONVSERVE_MODELS", '"a', "quotation mark"),
     ],
 )
@@ -85,9 +99,10 @@ def test_a_bad_value_is_refused_by_name(variable, text, complaint):
         read(**{variable: text})
 
 
-def test_an_empty_key_on_the_command_line_does_not_leave_the_server_open():
-    with pytest.raises(SettingsError, match="--api-key"):
+def test_an_empty_key_on_the_command_line_does_not_leave_the_server_open(capsys):
+    with pytest.raises(SystemExit, match="2"):
         read("--api-key", "")
+    assert "--api-key: must be some text" in capsys.readouterr().err
 
 
 def test_a_model_folder_needs_loading_to_be_on_and_starts_empty(tmp_path):
@@ -124,6 +139,6 @@ def test_the_manual_lists_every_option_with_its_default():
 
 def test_the_command_is_defined_without_the_web_stack():
     program = (
-        "import sys, convserve.service.command; print({'fastapi', 'pydantic', 'uvicorn'} & {*sys.modules})"
+        "import sys, convserve.service.cli.serve; print({'fastapi', 'pydantic', 'uvicorn'} & {*sys.modules})"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "set()"

@@ -1,0 +1,117 @@
+"""A process that speaks HTTP: it admits requests, decodes what the device will not, and writes the replies."""
+
+import asyncio
+import math
+import socket
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+
+import uvicorn
+
+from convserve.engine.cores import available_cores
+from convserve.service.hosting.catalog import Catalog
+from convserve.service.hosting.registry import Registry
+from convserve.service.hosting.state import State
+from convserve.service.ipc.board import Board
+from convserve.service.ipc.peer import Peer
+from convserve.service.scheduling.outbox import Outbox
+from convserve.service.settings import Settings
+from convserve.service.web.app import create_app
+from convserve.service.web.connection import Connection
+from convserve.service.web.descriptors import ACCEPTED_AT_ONCE, BACKLOG, most_connections
+from convserve.service.web.patience import Patience
+
+_LAST_CALL_SECONDS = 0.25
+
+
+class FrontEnd:
+    """`ends` are its links to the engines. The supervisor calls the methods after `run`."""
+
+    def __init__(
+        self,
+        index: int,
+        settings: Settings,
+        catalog: Catalog,
+        board: Board,
+        listener: socket.socket,
+        ends: Sequence[socket.socket],
+    ) -> None:
+        self._index, self._settings, self._catalog, self._board = index, settings, catalog, board
+        self._listener, self._outbox = listener, Outbox(index, board, ends)
+        self.sockets = [listener, *ends]
+        self._serving: asyncio.Task[None] | None = None
+
+    async def run(self, control: socket.socket, orphaned: Callable[[], object]) -> None:
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(available_cores() + 1))
+        supervisor = Peer(control, self)
+        self.registry = Registry(
+            self._index, self._settings, self._catalog, self._board, self._outbox, supervisor
+        )
+        self._server = _Server(self.registry)
+        await self._outbox.listen()
+        await supervisor.listen(orphaned)
+        while not supervisor.gone.is_set():
+            self.registry.tick()
+            self._server.patience.tick()
+            await asyncio.sleep(0.1)
+        self._outbox.close()
+
+    def update(self, state: State) -> None:
+        """The first call starts the HTTP server, which thus never answers from an empty registry."""
+        self.registry.update(state)
+        self._serving = self._serving or asyncio.create_task(self._server.serve([self._listener]))
+
+    def open_slots(self) -> None:
+        self._outbox.open_slots()
+
+    async def close_replaced(self) -> None:
+        await self.registry.close_replaced()
+
+    def ping(self) -> None:
+        pass
+
+    async def stop_accepting(self) -> None:
+        while not self._server.started:
+            await asyncio.sleep(0.01)
+        for server in self._server.servers:
+            server.close()
+
+    async def drain(self) -> None:
+        """Returns once the admitted requests are answered."""
+        if self.registry.state.draining:
+            # uvicorn closes idle connections, which includes one just accepted whose request is on its way.
+            await asyncio.sleep(_LAST_CALL_SECONDS)
+        self._server.should_exit = True
+        if self._serving:
+            await self._serving
+        await self.registry.close()
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, registry: Registry) -> None:
+        settings = registry.settings
+        self.patience = Patience(settings.timeout, most_connections(settings.max_connections))
+        config = uvicorn.Config(
+            create_app(registry),
+            http=partial(Connection, self.patience, settings.max_body_bytes),  # type: ignore[arg-type]
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            backlog=ACCEPTED_AT_ONCE,
+            timeout_graceful_shutdown=math.ceil(registry.settings.timeout) + 1,
+        )
+        super().__init__(config)
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        # asyncio has one number for the backlog and for how many it accepts at once.
+        for listener in sockets or ():
+            listener.listen(BACKLOG)
+
+    def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
+        return nullcontext()  # they are the supervisor's

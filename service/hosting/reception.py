@@ -1,0 +1,64 @@
+"""What every protocol does around a request: its id, the API key, the count and the log line."""
+
+import hashlib
+import hmac
+import logging
+import re
+from random import getrandbits
+from time import monotonic
+
+from convserve.service.hosting.registry import Registry
+from convserve.service.telemetry.logs import RequestRecord
+
+log = logging.getLogger(__name__)
+
+WRONG_KEY = "the API key is missing or wrong: send the header `Authorization: Bearer KEY`"
+_REQUEST_ID = re.compile(r"[\w.:=+/-]{1,128}", re.ASCII)
+
+
+def request_id(offered: str) -> str:
+    """The client's own id if it is safe in a header and a log, and otherwise a new one."""
+    return offered if _REQUEST_ID.fullmatch(offered) else f"{getrandbits(64):016x}"
+
+
+class Reception:
+    """Not thread-safe: call it only from the event loop."""
+
+    def __init__(self, registry: Registry) -> None:
+        self._registry = registry
+        key = registry.settings.api_key
+        self._key_digest = hashlib.sha256(key.encode()).digest() if key else None
+
+    def accepts(self, authorization: str) -> bool:
+        """Whether a request with this `Authorization` may go on. Without an API key, any may."""
+        if self._key_digest is None:
+            return True
+        scheme, _, key = authorization.partition(" ")
+        digest = hashlib.sha256(key.strip().encode("latin-1", "replace")).digest()  # hides the length too
+        return hmac.compare_digest(digest, self._key_digest) and scheme.lower() == "bearer"
+
+    def record(
+        self,
+        method: str,
+        path: str,
+        route: str,
+        model: str | None,
+        status: int,
+        began: float,
+        request_id: str,
+        complaint: str | None,
+        level: int = logging.INFO,
+    ) -> None:
+        """Counts and logs a request that has ended. `path` must be printable, and `route` one of our own names."""
+        model = model if model in self._registry.state.known else ""
+        self._registry.page.cells(("requests", route, model, status))[0] += 1
+
+        level = logging.ERROR if status == 500 else level
+        if log.isEnabledFor(level):
+            ms = round((monotonic() - began) * 1000, 1)
+            fields = {"request_id": request_id, "method": method, "path": path, "status": status, "ms": ms}
+            line = f"{method} {path} {status} {ms} ms id={request_id}"
+            if complaint:
+                fields["error"] = complaint
+                line += f" {complaint!r}"
+            log.handle(RequestRecord(log.name, level, line, fields))

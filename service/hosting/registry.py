@@ -1,0 +1,126 @@
+"""In a front end: the models that are serving, as the supervisor last said."""
+
+import asyncio
+from typing import Any
+
+from convserve.engine.cores import available_cores
+from convserve.service.hosting.catalog import Catalog
+from convserve.service.hosting.loader import release_memory
+from convserve.service.hosting.state import State, hung, needs_restart
+from convserve.service.ipc.board import Board
+from convserve.service.ipc.peer import Peer
+from convserve.service.scheduling.errors import Unavailable, UnknownModel
+from convserve.service.scheduling.limits import PixelBudget
+from convserve.service.scheduling.outbox import Outbox
+from convserve.service.scheduling.served import Front, Served
+from convserve.service.settings import Settings
+from convserve.service.telemetry.metrics import ModelGauges, Scrape
+
+
+class Registry:
+    """Not thread-safe: call it only from the event loop."""
+
+    def __init__(
+        self, index: int, settings: Settings, catalog: Catalog, board: Board, outbox: Outbox, supervisor: Peer
+    ) -> None:
+        self.settings, self.catalog, self.page = settings, catalog, board.pages[index]
+        self.state = State()
+        self.serving: dict[str, Served] = {}
+        self._open: dict[int, Served] = {}
+        """Those serving, and replaced ones that are finishing their requests."""
+        self._board, self._supervisor = board, supervisor
+        pixels = PixelBudget(settings.max_inflight_pixels, board, index)
+        # Connections are not spread evenly, so each front end may need more than its share of the cores.
+        threads = settings.decode_threads or min(
+            available_cores(), 2 * available_cores() // board.front_ends + 1
+        )
+        self._front = Front(index, settings, board, outbox, pixels, self.serving, threads, self._fail)
+
+    def get(self, name: str) -> Served:
+        if self.state.fault:
+            raise Unavailable(self.state.fault)
+        if served := self.serving.get(name):
+            return served
+        if name in self.state.loading:
+            raise Unavailable(f"{name} is still loading")
+        names = ", ".join(self.serving or sorted(self.state.loading)) or "none"
+        raise UnknownModel(f"no model named {name!r} is loaded; this server has: {names}")
+
+    async def load(self, name: str) -> None:
+        """Returns once every front end serves the new model, and any old one's memory is free."""
+        await self._supervisor.call("load", name, await self._source(name))
+
+    async def unload(self, name: str) -> None:
+        if name not in self.state.known:
+            await self._source(name)
+        await self._supervisor.call("unload", name)
+
+    async def report(self, name: str, kind: str, batch_size: int) -> Any:
+        """A model's `summary` or `plan`, from the first engine."""
+        with self.get(name) as served:
+            return await self._supervisor.call("report", served.loaded.number, kind, batch_size)
+
+    def scrape(self) -> Scrape:
+        state, models = self.state, {}
+        for name, column in state.known.items():
+            levels = self._board.model(column)
+            queued, held_bytes, device_bytes = map(
+                sum, (levels.queued, levels.held_bytes, levels.device_bytes)
+            )
+            models[name] = ModelGauges(
+                name in self.serving and not state.fault, max(queued, 0), held_bytes, device_bytes
+            )
+        return Scrape(self._board.counts(), not state.fault, models, state.pids)
+
+    def update(self, state: State) -> None:
+        state.fault = self.state.fault or state.fault
+        self.state = state
+        for name in self.serving.keys() - state.serving.keys():
+            del self.serving[name]
+        for name, loaded in state.serving.items():
+            if loaded.number not in self._open:
+                self._open[loaded.number] = Served(loaded, self._front)
+            self.serving[name] = self._open[loaded.number]
+        if state.fault:
+            for served in self._open.values():
+                served.fail_all(state.fault)
+
+    async def close_replaced(self) -> None:
+        """Returns once the models that are no longer serving have answered their last requests."""
+        for served in set(self._open.values()).difference(self.serving.values()):
+            while served.users:
+                await asyncio.sleep(0.01)
+            await asyncio.to_thread(_free, served)
+            self._open.pop(served.loaded.number, None)
+
+    async def close(self) -> None:
+        """Ends the threads, but for any that are still decoding what nobody will use."""
+        for served in list(self._open.values()):
+            if not served.decoders.longest_step_seconds():
+                await asyncio.to_thread(served.close)
+
+    def tick(self) -> None:
+        """Looks for deadlines, hung decoders and long waits. Call it several times a second."""
+        for served in self._open.values():
+            served.watch_deadlines()
+            if served.decoders.longest_step_seconds() > self.settings.hang_timeout:
+                self._fail(hung(served.model.name, self.settings.hang_timeout))
+        for served in self.serving.values():
+            served.note_waits()
+
+    def _fail(self, reason: str) -> None:
+        if not self.state.fault:
+            self.state.fault = needs_restart(reason)
+            self.update(self.state)
+            self._supervisor.tell("fail", reason)
+
+    async def _source(self, name: str) -> str:
+        sources = await asyncio.to_thread(self.catalog.sources)
+        if name not in sources:
+            raise UnknownModel(f"{name!r} was not named at start-up, and is not in the model folder")
+        return sources[name]
+
+
+def _free(served: Served) -> None:
+    served.close()
+    release_memory()

@@ -1,0 +1,1 @@
+"""Queues, batches and deadlines. Nothing here knows a protocol."""

@@ -1,0 +1,47 @@
+"""What a front end knows of a loaded model."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+from convserve.engine.ops import Shape
+from convserve.engine.pictures import Intake
+from convserve.models.images.preprocessing import Preprocessing
+from convserve.models.model import Model
+from convserve.models.tasks.task import Task
+
+
+@dataclass(frozen=True)
+class Card:
+    """A model on one device, without its graph or weights, so that it pickles small."""
+
+    name: str
+    format: str
+    architecture: str | None
+    preprocessing: Preprocessing | None
+    labels: tuple[str, ...] | None
+    inputs: Mapping[str, Shape]
+    outputs: Mapping[str, Shape]
+    task: Task[Any, Any]
+    device: str
+    max_batch_size: int
+    lanes: int
+    intake: Intake
+
+    @classmethod
+    def of(cls, model: Model) -> Self:
+        checkpoint, backend = model.checkpoint, model.backend
+        return cls(
+            model.name,
+            checkpoint.format,
+            checkpoint.architecture,
+            checkpoint.preprocessing,
+            checkpoint.labels,
+            dict(checkpoint.input_shapes),
+            dict(checkpoint.output_shapes),
+            model.task,
+            model.device,
+            backend.max_batch_size,
+            backend.lanes,
+            backend.intake,
+        )

@@ -1,0 +1,135 @@
+"""The job of a request that brings image files, for any task."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from PIL import Image
+
+from convserve.engine.errors import InputError
+from convserve.engine.pictures import GAVE_UP
+from convserve.models.images.decoding import ImageError, open_image
+from convserve.models.images.photos import Photo, Prepared, for_device
+from convserve.models.tasks.task import Task
+from convserve.service.scheduling.card import Card
+from convserve.service.scheduling.job import Again, Job
+from convserve.service.scheduling.served import Served
+from convserve.service.scheduling.work import Payload, Tensors
+
+_AT_ONCE_BYTES = 2**20
+"""The largest file that the event loop hands to a device by itself. Copying more would keep other clients waiting."""
+_SMALL_ROW_BYTES = 2**14
+"""The largest output for a photo from which the event loop makes the result."""
+
+
+class Upload(NamedTuple):
+    label: str
+    """How an error refers to the file: `image 2 of 3 ('cat.jpg')`."""
+    data: bytes
+
+
+Piece = tuple[Upload, Image.Image | None]
+"""A file with its header read, or without once a device has given up on it."""
+
+
+class PhotoJob(Job[Any]):
+    """`find_files` gives the files in a protocol's body, up to a given count. `options` are the task's, checked."""
+
+    def __init__(
+        self, served: Served, find_files: Callable[[Any, int], Sequence[Upload]], options: object
+    ) -> None:
+        super().__init__()
+        self._settings, self._pixels = served.settings, served.pixels
+        self._find_files, self._options = find_files, options
+        self._result_bytes = _result_bytes(served.model.task, options) if options else 0
+        self._preprocessing = served.model.task.require_preprocessing()
+
+    def prepare_at_once(self, body: object, model: Card) -> Payload | None:
+        if (
+            model.intake.jpeg
+            and isinstance(body, bytes)
+            and len(body) <= _AT_ONCE_BYTES
+            and body[:2] == b"\xff\xd8"
+        ):
+            (upload,) = self._find_files(body, 1)
+            if payload := self._for_device(upload, model):
+                self.expect_reply(self._result_bytes)
+                return payload
+        return None
+
+    def split(self, body: object) -> list[Piece]:
+        uploads = self._find_files(body, self._settings.max_images)
+        self.expect_reply(len(uploads) * self._result_bytes)
+        return [(upload, self._open(upload)) for upload in uploads]
+
+    def prepare(self, piece: Piece, model: Card) -> Payload:
+        upload, image = piece
+        if image is not None and (payload := self._for_device(upload, model)):
+            return payload
+        image = self._open(upload) if image is None else image
+        with _blaming(upload.label):
+            photo = Photo(image, self._preprocessing, self._settings.max_pixels)
+            with self._pixels.hold(photo.pixels), closing(image):  # freed before its room is given back
+                return self._payload(upload, photo.prepare(model.intake.pixels), model)
+
+    @staticmethod
+    def finish(model: Card, content: Any, pieces: Sequence[tuple[int, Any]]) -> Sequence[Any]:
+        outputs = dict(content)
+        gave_up = outputs.pop(GAVE_UP, None)
+        uploads, geometries, options = zip(*[context for _, context in pieces], strict=True)
+        results = model.task.finish(outputs, geometries, options, model.device)
+        if gave_up is not None:
+            for row in gave_up.nonzero()[0]:
+                results[row] = Again((uploads[row], None))
+        return results
+
+    @staticmethod
+    def finishes_slowly(model: Card, outputs: Tensors) -> bool:
+        return model.task.draws or any(
+            rows.nbytes > len(rows) * _SMALL_ROW_BYTES for rows in outputs.values()
+        )
+
+    def _open(self, upload: Upload) -> Image.Image:
+        with _blaming(upload.label):
+            return open_image(upload.data, self._settings.max_pixels)
+
+    def _for_device(self, upload: Upload, model: Card) -> Payload | None:
+        prepared = for_device(upload.data, self._preprocessing, model.intake, self._settings.max_pixels)
+        return self._payload(upload, prepared, model) if prepared else None
+
+    def _payload(self, upload: Upload, prepared: Prepared, model: Card) -> Payload:
+        picture, context = prepared.picture, (upload, prepared.geometry, self._options)
+        key = "photos", picture.input_size, picture.is_large
+        return Payload(key, 1, model.task.needs(self._options), picture.parts(), context)
+
+
+class TraceJob(PhotoJob):
+    """Runs one photo a step at a time."""
+
+    def split(self, body: object) -> list[Piece]:
+        pieces = super().split(body)
+        if len(pieces) > 1:
+            raise InputError(f"a trace takes one image, not {len(pieces)}")
+        return pieces
+
+    @staticmethod
+    def finish(model: Card, content: Any, pieces: Sequence[tuple[int, Any]]) -> Sequence[Any]:
+        ((_, upload),) = pieces
+        return [content if content.steps else Again((upload, None))]  # no steps: the device gave up on a JPEG
+
+    def _payload(self, upload: Upload, prepared: Prepared, model: Card) -> Payload:
+        return Payload(("trace",), 1, prepared.geometry, prepared.picture.parts(), upload)
+
+
+@lru_cache(64)
+def _result_bytes(task: Task[Any, Any], options: Hashable) -> int:
+    return task.result_bytes(options)
+
+
+@contextmanager
+def _blaming(label: str) -> Iterator[None]:
+    try:
+        yield
+    except ImageError as error:
+        raise type(error)(f"{label}: {error}") from None

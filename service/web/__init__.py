@@ -1,0 +1,1 @@
+"""The HTTP adapter: routes, wire formats and the page."""

@@ -1,0 +1,80 @@
+"""Images in, and out the answer of the model's task, or a trace."""
+
+import asyncio
+import reprlib
+from collections.abc import Callable
+from dataclasses import fields
+from functools import cache, lru_cache, partial
+from typing import Any, Literal
+
+import orjson
+from fastapi import APIRouter, Request, Response
+from pydantic import TypeAdapter, ValidationError
+from starlette.datastructures import QueryParams
+
+from convserve.models.tasks.task import Answer, Task
+from convserve.models.trace import Trace
+from convserve.service.scheduling.photos import PhotoJob, TraceJob
+from convserve.service.web.errors import Refusal, describe_invalid
+from convserve.service.web.jobs import complete, registry_of
+from convserve.service.web.schemas import IMAGES_BODY, PREDICT_PARAMETERS, ChromeTrace, PredictReply
+from convserve.service.web.uploads import read_uploads
+
+router = APIRouter(prefix="/v1/models/{name}", tags=["Images"])
+_adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
+_dumps = partial(orjson.dumps, option=orjson.OPT_SERIALIZE_NUMPY)
+_LARGE_REPLY_BYTES = 2**21
+
+
+@router.post("/predict", response_model=PredictReply, openapi_extra=IMAGES_BODY | PREDICT_PARAMETERS)
+async def predict(request: Request) -> Response:
+    """The model's answer for each image: classes, values, boxes, a mask or an embedding, as its task is."""
+    name = request.path_params["name"]
+    with registry_of(request).get(name) as served:
+        options, warning = _read_query(served.model.task, request.scope["query_string"])
+        job = PhotoJob(served, read_uploads, options)
+        results = await complete(served, job, request)
+    written = (orjson.Fragment(_dumps(_parts(result, warning))) for result in results)
+    # orjson holds the GIL, so a large reply is written one result at a time, and the event loop runs in between.
+    parts = await asyncio.to_thread(list, written) if job.reply_bytes > _LARGE_REPLY_BYTES else list(written)
+    return _json(
+        {
+            "model": name,
+            "results": parts,
+            "batch_size": max([rows for _, _, rows in job.runs]),
+            "timing_ms": {stage: round(seconds * 1000, 3) for stage, seconds in job.seconds.items()},
+        }
+    )
+
+
+@router.post("/trace", response_model=Trace | ChromeTrace, openapi_extra=IMAGES_BODY)
+async def trace(request: Request, name: str, format: Literal["json", "chrome"] = "json") -> Response:
+    """One image's run, step by step. `format=chrome` opens in Perfetto."""
+    with registry_of(request).get(name) as served:
+        (steps,) = await complete(served, TraceJob(served, read_uploads, None), request)
+    return _json(steps.chrome() if format == "chrome" else steps)
+
+
+@lru_cache(64)
+def _read_query(task: Task[Any, Any], text: bytes) -> tuple[object, str | None]:
+    """The task's options, and a warning if the query has others."""
+    query, known = dict(QueryParams(text)), [field.name for field in fields(task.options_type)]
+    warning = None
+    if unknown := [name for name in query if name not in known]:
+        names = reprlib.repr(unknown)[1:-1]  # shortened, as every result repeats them
+        warning = f"ignored {names} in the query: {task.name} takes {', '.join(known)}"
+    try:
+        return task.check(_adapter(task.options_type).validate_python(query)), warning
+    except ValidationError as error:
+        raise Refusal(400, describe_invalid(error.errors())) from None
+
+
+def _parts(result: Answer, warning: str | None) -> dict[str, Any]:
+    parts = result.parts()
+    if warning:
+        parts["warnings"] = [*parts.get("warnings", ()), warning]
+    return parts
+
+
+def _json(content: object) -> Response:
+    return Response(_dumps(content), media_type="application/json")

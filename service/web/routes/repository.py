@@ -1,0 +1,63 @@
+"""The protocol's repository calls: list, load, reload, unload."""
+
+import asyncio
+
+from fastapi import APIRouter, Request
+
+from convserve.service.hosting.registry import Registry
+from convserve.service.web.body import read_body
+from convserve.service.web.errors import Refusal
+from convserve.service.web.jobs import registry_of
+from convserve.service.web.schemas import json_body
+from convserve.service.web.v2.schemas import VERSION, Document, IndexEntry, IndexRequest, LoadRequest, parse
+
+router = APIRouter(prefix="/v2/repository", tags=["Repository"])
+
+_MAX_BODY_BYTES = 2**16
+
+
+@router.post("/index", openapi_extra=json_body(IndexRequest, required=False))
+async def repository_index(request: Request) -> list[IndexEntry]:
+    """The models that are serving, and those that could be loaded."""
+    registry, options = registry_of(request), await _read(request, IndexRequest)
+    names = await asyncio.to_thread(registry.catalog.sources)
+    entries = [_entry(registry, name) for name in sorted({*names, *registry.serving})]
+    return [entry for entry in entries if entry.state == "READY" or not options.ready]
+
+
+@router.post("/models/{name}/load", openapi_extra=json_body(LoadRequest, required=False))
+async def load(request: Request, name: str) -> dict[str, str | bool]:
+    """Reads the model from its source again, and swaps it in once it is warm. Needs `--allow-load`."""
+    registry = _if_allowed(request)
+    if (await _read(request, LoadRequest)).parameters:
+        raise Refusal(400, "a load takes no config or files: the model comes from the server's own source")
+    await registry.load(name)
+    return {"name": name, "load": True}
+
+
+@router.post("/models/{name}/unload")
+async def unload(request: Request, name: str) -> dict[str, str | bool]:
+    """Returns when the model's last request is answered and its memory is free. Needs `--allow-load`."""
+    await _if_allowed(request).unload(name)
+    return {"name": name, "unload": True}
+
+
+def _if_allowed(request: Request) -> Registry:
+    registry = registry_of(request)
+    if not registry.settings.allow_load:
+        raise Refusal(403, "loading and unloading are off: start the server with --allow-load")
+    return registry
+
+
+async def _read(request: Request, kind: type[Document]) -> Document:
+    return parse(kind, await read_body(request, _MAX_BODY_BYTES) or b"{}")
+
+
+def _entry(registry: Registry, name: str) -> IndexEntry:
+    if name in registry.serving and not registry.state.fault:
+        return IndexEntry(name=name, version=VERSION, state="READY", reason="")
+    if name in registry.state.loading:
+        return IndexEntry(name=name, version=VERSION, state="LOADING", reason="")
+    return IndexEntry(
+        name=name, version=VERSION, state="UNAVAILABLE", reason=registry.state.fault or "unloaded"
+    )

@@ -1,0 +1,80 @@
+"""What the caller of a GPU sees when an image or a tensor overflows fp16."""
+
+import json
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import convserve
+from convserve.service.cli import main
+from tests.models.onnx import files
+from tests.service.servers import ServerThread, encode, refusal, scores
+
+pytestmark = pytest.mark.usefixtures("gpu")
+
+GREY, WHITE = (Image.new("RGB", (4, 4), (level,) * 3) for level in (51, 255))
+TENSORS = np.float32([0.2, 1, 0.2]).reshape(3, 1, 1, 1) * np.ones((3, 4, 4), np.float32)
+LOGITS = [0.16, -0.16]
+"""For grey."""
+
+
+@pytest.fixture(scope="module")
+def bright(tmp_path_factory):
+    """Makes 80,000 of a white pixel, and scales that back to 0.8 before a ReLU6."""
+    path = tmp_path_factory.mktemp("models") / "bright.onnx"
+    body = """
+        huge = Conv(x, up)
+        positive = Relu(huge)
+        small = Conv(positive, down)
+        clipped = Clip(small, low, high)
+        pooled = GlobalAveragePool(clipped)
+        flat = Flatten(pooled)
+        y = MatMul(flat, head)
+    """
+    up, down = np.full((8, 3, 1, 1), 8e4 / 3), np.full((1, 8, 1, 1), 1e-4)
+    down[0, 1:] = 0
+    model = files.model(body, "float[N,3,4,4] x", up=up, down=down, low=0.0, high=6.0, head=[[0.1, -0.1]])
+    path.write_bytes(model.SerializeToString())
+    path.with_suffix(".convserve.json").write_text(json.dumps({"mean": [0] * 3, "std": [1] * 3}))
+    return path
+
+
+def test_over_http_it_fails_alone(bright):
+    def infer(rows):
+        entry = {"name": "x", "datatype": "FP32", "shape": rows.shape, "data": rows.tolist()}
+        return server.background.submit(server.post, "/v2/models/bright/infer", json={"inputs": [entry]})
+
+    with ServerThread(bright, device="cuda", no_tune=True, max_batch_size=4) as server:
+        good, bad = (server.predict_later(encode(image), "bright", top_k=2) for image in (GREY, WHITE))
+        assert "overflow" in refusal(bad.result(), 500)
+        assert scores(good.result().json()["results"][0])[0] == pytest.approx(1 / (1 + np.exp(-0.32)), 1e-3)
+        good, bad = infer(TENSORS[:1]), infer(TENSORS[1:2])
+        assert "overflow" in refusal(bad.result(), 422)
+        assert good.result().json()["outputs"][0]["data"] == pytest.approx(LOGITS, 5e-3)
+
+
+def test_the_command_names_the_file_and_goes_on(bright, tmp_path, capsys):
+    for name, image in zip("abc", (GREY, WHITE, GREY), strict=True):
+        image.save(tmp_path / f"{name}.png")
+    assert main(["predict", str(bright), str(tmp_path), "--json", "--device", "cuda", "--no-tune"]) == 1
+    out, err = capsys.readouterr()
+    assert [json.loads(line)["file"][-5:] for line in out.splitlines()] == ["a.png", "c.png"]
+    assert "overflow" in next(line for line in err.splitlines() if "b.png" in line)
+
+
+def test_python_names_the_image_or_the_sample(bright):
+    model = convserve.load(bright, "cuda", max_batch_size=4, tune=False)
+    with pytest.raises(RuntimeError, match=r"^image 1: .*overflow"):
+        model.predict([GREY, WHITE, GREY])
+    with pytest.raises(RuntimeError, match=r"samples \[1\] .*overflow") as caught:
+        model.run({"x": TENSORS})
+    np.testing.assert_allclose(caught.value.outputs["y"], [LOGITS, [np.nan] * 2, LOGITS], 5e-3)
+
+
+def test_run_returns_a_nan_or_infinity_that_is_the_models_own(tmp_path):
+    model = convserve.load(
+        files.save(tmp_path, "y = Log(x)", "float[N,4] x"), "cuda", tune=False, check=False
+    )
+    outputs = model.run({"x": [[1, 0, -1, np.inf], [1, 0, -1, 1]]})
+    np.testing.assert_array_equal(outputs["y"], [[0, -np.inf, np.nan, np.inf], [0, -np.inf, np.nan, 0]])
