@@ -8,6 +8,11 @@ FROM $BASE AS build
 ENV PATH=/opt/convserve/bin:$PATH PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 HF_HUB_DISABLE_TELEMETRY=1
 WORKDIR /source
 
+# A compiler for the host's resize, in this stage only. The Python headers are for a base with Debian's own Python.
+RUN --mount=type=secret,id=environment --mount=type=secret,id=certificates \
+    set -ae; [ ! -s /run/secrets/environment ] || . /run/secrets/environment; \
+    command -v gcc || { apt-get update -qq; apt-get install -qq --no-install-recommends gcc libc6-dev libpython3-dev; }
+
 # The dependencies come first, so that a change in our code does not fetch them again.
 # CuPy's sorting and FFTs, and NVRTC's second build, are a quarter of a gigabyte that we never load.
 COPY pyproject.toml constraints.txt ./
@@ -20,10 +25,12 @@ RUN --mount=type=secret,id=environment --mount=type=secret,id=certificates \
     cd /opt/convserve/lib/python*/site-packages; \
     rm cupy/cuda/thrust.*.so nvidia/cuda_nvrtc/lib/*.alt.so*
 
+# The import fails the build if the resize did not compile, which pip would pass over.
 COPY . .
 RUN --mount=type=secret,id=environment --mount=type=secret,id=certificates \
     set -ae; [ ! -s /run/secrets/environment ] || . /run/secrets/environment; \
     pip install --no-deps .; \
+    python -I -c 'import convserve.engine.resizing._native'; \
     pip uninstall --yes pip setuptools; \
     mkdir -p /extra/opt/hub; \
     install -d -o 65532 -g 0 -m 775 /extra/cache

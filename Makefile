@@ -19,7 +19,7 @@ lint: .venv/.installed-dev
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 	.venv/bin/lint-imports
-	git ls-files -z '*.cu' '*.cuh' | xargs -0 .venv/bin/clang-format --dry-run --Werror
+	git ls-files -z '*.c' '*.cu' '*.cuh' | xargs -0 .venv/bin/clang-format --dry-run --Werror
 
 # Every kernel on every target, and whole networks on the kernels.
 test-matrix: .venv/.installed-dev
@@ -71,6 +71,9 @@ endef
 # The clients hold some shared packages back, so these versions are left to pip.
 .venv-clients/.installed: pyproject.toml
 	$(call install,-e '.[dev$(comma)clients]')
+
+# Installing is what compiles it.
+.venv/.installed .venv/.installed-dev .venv-oracles/.installed .venv-clients/.installed: engine/resizing/_native.c
 
 comma := ,
 

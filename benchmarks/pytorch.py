@@ -1,10 +1,12 @@
 """PyTorch as the GPU benchmark's reference, and at its best as its rival."""
 
 import copy
+from collections.abc import Callable
 from itertools import pairwise
 
 import numpy as np
 import torch
+import torch._inductor.config
 from torch import nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
@@ -12,7 +14,7 @@ WARM_UP = 5
 
 
 @torch.no_grad()
-def reference(model: nn.Module, images: np.ndarray, device: torch.device) -> np.ndarray:
+def reference(model: nn.Module, images: np.ndarray, device: str) -> np.ndarray:
     """The unmodified model's logits in true fp32: cuDNN would otherwise round to TF32."""
     model = copy.deepcopy(model).to(device)
     with torch.backends.cudnn.flags(enabled=True, benchmark=False, allow_tf32=False):
@@ -21,10 +23,10 @@ def reference(model: nn.Module, images: np.ndarray, device: torch.device) -> np.
 
 
 @torch.no_grad()
-def fold_batch_norms(model: nn.Module) -> nn.Module:
+def fold_batch_norms(model: nn.Module, size: int = 64) -> nn.Module:
     """A copy with every batch norm folded into the convolution that feeds it.
 
-    The pairs are found by watching a run. torch.fx's pass would miss timm's norms that hold an activation.
+    The pairs are found by watching a run at `size`. torch.fx's pass would miss timm's norms that hold an activation.
     """
     model = copy.deepcopy(model)
     results: list[tuple[torch.Tensor, nn.Conv2d]] = []
@@ -41,7 +43,7 @@ def fold_batch_norms(model: nn.Module) -> nn.Module:
         conv.register_forward_hook(after_conv) for conv in model.modules() if isinstance(conv, nn.Conv2d)
     ]
     hooks += [norm.register_forward_pre_hook(before_norm) for norm in norms.values()]
-    model(torch.zeros(1, 3, 64, 64))
+    model(torch.zeros(1, 3, size, size))
     for hook in hooks:
         hook.remove()
 
@@ -54,20 +56,39 @@ def fold_batch_norms(model: nn.Module) -> nn.Module:
     return model
 
 
-def at_its_best(model: nn.Module, device: torch.device) -> nn.Module:
-    return fold_batch_norms(model).to(device, torch.float16, memory_format=torch.channels_last)
+def at_its_best(model: nn.Module, device: str, size: int = 64) -> nn.Module:
+    return fold_batch_norms(model, size).to(device, torch.float16, memory_format=torch.channels_last)
+
+
+def _bound(
+    model: nn.Module, images: np.ndarray, device: str, compile_mode: str | None
+) -> Callable[[], torch.Tensor]:
+    """A call of `at_its_best`'s model on the images, which are on the device already."""
+    batch = torch.from_numpy(images).to(device, torch.float16, memory_format=torch.channels_last)
+    if not compile_mode:
+        return lambda: model(batch)
+    torch.compiler.reset()  # after eight shapes it would fall back to eager, with only a warning
+    # Block sizes that were chosen while other processes shared the GPU must not be kept for a timed run.
+    torch._inductor.config.autotune_local_cache = False
+    compiled = torch.compile(model, mode=compile_mode, dynamic=False, fullgraph=True)
+    return lambda: compiled(batch)
+
+
+@torch.no_grad()
+def run_once(
+    model: nn.Module, images: np.ndarray, device: str, compile_mode: str | None = None
+) -> np.ndarray:
+    """The logits of `at_its_best`'s model."""
+    with torch.backends.cudnn.flags(enabled=True, benchmark=False):
+        return _bound(model, images, device, compile_mode)().float().cpu().numpy()
 
 
 @torch.no_grad()
 def time_replays(
-    model: nn.Module, images: np.ndarray, device: torch.device, repeats: int, compile_mode: str | None = None
+    model: nn.Module, images: np.ndarray, device: str, repeats: int, compile_mode: str | None = None
 ) -> tuple[np.ndarray, list[float]]:
     """The logits of `at_its_best`'s model in a CUDA graph, and each replay's milliseconds between events."""
-    batch = torch.from_numpy(images).to(device, torch.float16, memory_format=torch.channels_last)
-    forward = model
-    if compile_mode:
-        torch.compiler.reset()  # after eight shapes it would fall back to eager, with only a warning
-        forward = torch.compile(model, mode=compile_mode, dynamic=False, fullgraph=True)
+    forward = _bound(model, images, device, compile_mode)
 
     # cuDNN's search and compilation cannot be captured, so they come first, on a side stream as torch asks.
     with torch.backends.cudnn.flags(enabled=True, benchmark=True, benchmark_limit=10):
@@ -75,11 +96,11 @@ def time_replays(
         side.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(side):
             for _ in range(WARM_UP):
-                forward(batch)
+                forward()
         torch.cuda.current_stream().wait_stream(side)
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
-            logits = forward(batch)
+            logits = forward()
 
     events = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
     events[0].record()

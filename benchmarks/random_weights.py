@@ -18,7 +18,7 @@ def random_timm_model(name: str, seed: int = 0, **kwargs: Any) -> torch.nn.Modul
 
 
 @torch.no_grad()
-def randomize(model: torch.nn.Module, channels: int = 3) -> torch.nn.Module:
+def randomize(model: torch.nn.Module, channels: int = 3, size: tuple[int, int] = (64, 64)) -> torch.nn.Module:
     """Draws every 1-D parameter from U(0.1, 0.5), and takes the moving statistics from random images."""
     for parameter in model.parameters():
         if parameter.ndim == 1:
@@ -27,7 +27,7 @@ def randomize(model: torch.nn.Module, channels: int = 3) -> torch.nn.Module:
     for norm in norms:
         norm.momentum = None
     if norms:
-        model.train()(torch.randn(4, channels, 64, 64))
+        model.train()(torch.randn(4, channels, *size))
     return model.eval()
 
 

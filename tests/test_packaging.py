@@ -18,25 +18,32 @@ ROOT = Path(__file__).parents[1]
 FOLDERS = ("engine", "models", "service")
 
 
-@pytest.fixture(scope="module")
-def installed(tmp_path_factory):
-    """The wheel, built from the source archive as an installer would, and unpacked."""
-    folder = tmp_path_factory.mktemp("wheel")
+def install(folder, *options, **environment):
+    """Builds the wheel, by default from the source archive as an installer would, and unpacks it."""
     for name in ("convserve", *FOLDERS):
-        shutil.copytree(ROOT / name, folder / "source" / name, True, shutil.ignore_patterns("__pycache__"))
+        shutil.copytree(
+            ROOT / name, folder / "source" / name, True, shutil.ignore_patterns("__pycache__", "*.so")
+        )
     for name in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, folder / "source")
-    build = [sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, folder / "source"]
-    subprocess.run(build, check=True, capture_output=True)
+    build = [sys.executable, "-m", "build", "--no-isolation", *options, "--outdir", folder, folder / "source"]
+    subprocess.run(build, check=True, capture_output=True, env=os.environ | environment)
     (wheel,) = folder.glob("*.whl")
     with zipfile.ZipFile(wheel) as archive:
         archive.extractall(folder / "site")
     return folder / "site"
 
 
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    return install(tmp_path_factory.mktemp("wheel"))
+
+
 def files_under(folder):
     return {
-        path.relative_to(folder) for path in folder.rglob("*") if path.is_file() and path.suffix != ".pyc"
+        path.relative_to(folder)
+        for path in folder.rglob("*")
+        if path.is_file() and path.suffix not in (".pyc", ".so")
     }
 
 
@@ -45,6 +52,29 @@ def test_the_wheel_holds_every_source_file(installed):
         assert files_under(installed / "convserve" / name) == files_under(ROOT / name)
     assert {path.name for path in installed.iterdir() if path.suffix != ".dist-info"} == {"convserve"}
     assert (installed / "convserve" / "py.typed").exists()
+
+
+def test_the_same_pixels_come_without_a_compiler_or_simplejpeg(installed, tmp_path):
+    Image.effect_mandelbrot((90, 70), (-2, -1, 1, 1), 50).save(tmp_path / "photo.jpg")
+    program = """
+import sys
+sys.modules.update(dict.fromkeys(sys.argv[1:]))
+from convserve.engine.resizing import crop, host
+from convserve.models.images.decoding import decode_pixels, open_image
+pixels = host.resize(decode_pixels(open_image("photo.jpg")), crop.Crop((35, 45), (2, 3), (32, 32)))
+print(host.native is not None, pixels.tobytes().hex())
+"""
+
+    def run(site, *missing):
+        command, environment = (
+            [sys.executable, "-c", program, *missing],
+            os.environ | {"PYTHONPATH": str(site)},
+        )
+        return subprocess.check_output(command, cwd=tmp_path, env=environment, text=True).split()
+
+    native, pixels = run(installed)
+    assert native == "True"
+    assert run(install(tmp_path, "--wheel", CC="no-such-compiler"), "simplejpeg") == ["False", pixels]
 
 
 def test_the_installed_library_needs_no_web_stack_and_no_cupy_beside_a_users_own_models_py(

@@ -40,12 +40,13 @@ class Server:
             connection.close()
 
     def cpu_seconds(self) -> float:
-        return sum(sum(process.cpu_times()[:2]) for process in self._tree())
+        return sum(sum(process.cpu_times()[:2]) for process in self.processes())
 
     def memory_mb(self) -> float:
-        return sum(process.memory_info().rss for process in self._tree()) / 2**20
+        """Pages that the processes share count once."""
+        return sum(process.memory_full_info().pss for process in self.processes()) / 2**20
 
-    def _tree(self) -> list[psutil.Process]:
+    def processes(self) -> list[psutil.Process]:
         return [self.process, *self.process.children(recursive=True)]
 
 

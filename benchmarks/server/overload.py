@@ -14,14 +14,6 @@ import psutil
 from benchmarks.server import photos
 from benchmarks.server.load import Server, drive, for_seconds, percentile_ms, post, report, serving
 
-# The server has no option for its event loop or HTTP parser. This swaps them, to keep the choice measurable.
-WITH_UVICORN_OPTIONS = """
-import runpy, uvicorn
-Config = uvicorn.Config
-uvicorn.Config = lambda app, **options: Config(app, **options | {!r})
-runpy.run_module("convserve", run_name="__main__")
-"""
-
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
@@ -29,15 +21,13 @@ def main() -> int:
     parser.add_argument("--device", default="auto")
     parser.add_argument("--clients", type=int, default=512)
     parser.add_argument("--seconds", type=float, default=40)
-    parser.add_argument("--loop", choices=["uvloop"], help="in place of asyncio's")
-    parser.add_argument("--http", choices=["h11"], help="in place of httptools")
+    parser.add_argument("--workers", type=int, default=2)
     photos.add_argument(parser)
     args = parser.parse_args()
 
     requests = [post("/v1/models/model/predict", photo) for photo in photos.read_photos(args.photos)]
-    swapped = {name: value for name in ("loop", "http") if (value := getattr(args, name))}
-    launcher = ["-c", WITH_UVICORN_OPTIONS.format(swapped)]
-    with serving([*launcher, "serve", f"model={args.model}", "--device", args.device]) as server:
+    options = ["--device", args.device, "--workers", args.workers]
+    with serving(["-m", "convserve", "serve", f"model={args.model}", *options]) as server:
         idle_mb, began = server.memory_mb(), monotonic()
         with ProcessPoolExecutor(1) as prober:
             watching = prober.submit(watch, server.process.pid, server.port, args.seconds)

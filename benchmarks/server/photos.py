@@ -2,6 +2,7 @@
 
 import argparse
 import io
+from itertools import cycle, product
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,21 @@ from PIL import Image
 
 def add_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--photos", type=Path, help="a folder of JPEGs (default: synthetic, like ImageNet's)")
+
+
+def enlarged(photos: list[bytes], size: tuple[int, int] = (4032, 3024)) -> list[bytes]:
+    """Two files like a phone's, of 12 MP at 4:2:0. They are mosaics, since scaling a photo up adds no detail."""
+    tiles, files = (
+        cycle([Image.open(io.BytesIO(photo)).convert("RGB").resize((504, 378)) for photo in photos[:99]]),
+        [],
+    )
+    for _ in range(2):
+        image, file = Image.new("RGB", size), io.BytesIO()
+        for corner in product(range(0, size[0], 504), range(0, size[1], 378)):
+            image.paste(next(tiles), corner)
+        image.save(file, "JPEG", quality=88, subsampling="4:2:0")
+        files.append(file.getvalue())
+    return files
 
 
 def read_photos(folder: Path | None) -> list[bytes]:

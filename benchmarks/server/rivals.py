@@ -23,8 +23,8 @@ from benchmarks.server.load import HOST
 def export_for_rivals(source: str | Path, folder: Path) -> Path:
     """Writes the model.onnx and recipe.json that `Classifier` reads."""
     from convserve.engine.cores import available_cores  # here, to keep convserve out of the rivals' processes
-    from convserve.engine.onnx_export import export
-    from convserve.models.sources import read_checkpoint
+    from convserve.engine.cpu.onnx_export import export
+    from convserve.models.formats.readers import read_checkpoint
 
     checkpoint = read_checkpoint(source)
     steps = checkpoint.preprocessing
@@ -74,9 +74,12 @@ class Classifier:
         }
 
 
-def serve_fastapi(folder: Path, port: int, spin: bool) -> None:
+def serve_fastapi(folder: Path, port: int, spin: bool, replay: bool = False) -> None:
     """The image is the body, which spares it form parsing, and the work is done off the event loop."""
     app, model = FastAPI(), Classifier(folder, spin)
+    if replay:
+        logits = model.run(np.ones((1, 3, model.size, model.size), np.float32))
+        model.run = lambda batch: logits
 
     @app.get("/health")
     async def health() -> str:
@@ -123,5 +126,11 @@ if __name__ == "__main__":
     parser.add_argument(
         "--spin", action="store_true", help="let idle threads spin, as onnxruntime does by default"
     )
+    parser.add_argument(
+        "--replay", action="store_true", help="for FastAPI: leave the network out, as a GPU would"
+    )
     args = parser.parse_args()
-    {"fastapi": serve_fastapi, "litserve": serve_litserve}[args.framework](args.folder, args.port, args.spin)
+    if args.framework == "fastapi":
+        serve_fastapi(args.folder, args.port, args.spin, args.replay)
+    else:
+        serve_litserve(args.folder, args.port, args.spin)

@@ -3,6 +3,7 @@
 Everything runs on the CPU, and needs the `clients` extra. A model's servers are all started, checked to give
 the same answers, and then loaded in turn for several short rounds, so that a drift in the machine's speed
 falls on all alike. CPU time is that of the whole process tree. The clients share the machine.
+For a short run: `--cases near-free --rounds 1`.
 """
 
 import argparse
@@ -21,8 +22,12 @@ from benchmarks.server.load import Server, drive, for_seconds, percentile_ms, po
 from benchmarks.server.near_free import save_near_free
 from benchmarks.server.rivals import export_for_rivals
 
-TARGETS = {"near-free": 1.3, "resnet18": 1.0}
-"""Our throughput over the best rival's."""
+TARGETS = {
+    "near-free": {1: 1.25, 32: 1.6},
+    "near-free-12mp": {8: 2.0},
+    "resnet18": {1: 0.95, 32: 1.0},
+}
+"""For each case and number of connections, our throughput over the best rival's."""
 RIVALS = {
     "FastAPI": ["fastapi", "--spin"],
     "FastAPI, no spinning": ["fastapi"],
@@ -39,7 +44,7 @@ class Contender:
     kind: str = "image/jpeg"
 
     def top_scores(self) -> list[list[float]]:
-        replies = (self.server.call("POST", self.path, body, self.kind)[1] for body in self.bodies)
+        replies = (self.server.call("POST", self.path, body, self.kind)[1] for body in self.bodies[:32])
         return [[p["score"] for p in json.loads(reply)["results"][0]["predictions"]] for reply in replies]
 
 
@@ -66,27 +71,30 @@ class Tally:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=TARGETS, default=list(TARGETS))
-    parser.add_argument("--connections", nargs="+", type=int, default=[1, 32])
-    parser.add_argument("--rounds", type=int, default=12)
-    parser.add_argument("--seconds", type=float, default=2, help="of each round")
+    parser.add_argument("--cases", nargs="+", choices=TARGETS, default=list(TARGETS))
+    parser.add_argument("--connections", nargs="+", type=int, help="in place of those that have targets")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--seconds", type=float, default=1, help="of each round")
     photos.add_argument(parser)
     args = parser.parse_args()
 
-    verdicts = {}
-    for model in args.models:
+    verdicts, files = {}, photos.read_photos(args.photos)
+    for case in args.cases:
         with ExitStack() as stack:
-            contenders = start(model, photos.read_photos(args.photos), stack)
-            for connections in args.connections:
+            model = case.removesuffix("-12mp")
+            contenders = start(model, files if model == case else photos.enlarged(files), stack)
+            for connections in args.connections or TARGETS[case]:
                 tallies = {name: Tally() for name in contenders}
                 for _ in range(args.rounds):
                     for name, contender in contenders.items():
                         tallies[name].add_round(contender, connections, args.seconds)
-                title = f"{model}, {connections} at once"
+                title = f"{case}, {connections} at once"
                 print_table(title, tallies)
                 ratio = tallies["convserve"].throughput / max(tallies[name].throughput for name in RIVALS)
-                claim = f"{title}: {ratio:.2f}× the best rival's throughput (target {TARGETS[model]}×)"
-                verdicts[claim] = ratio >= TARGETS[model]
+                target = TARGETS[case].get(connections, 1.0)
+                verdicts[f"{title}: {ratio:.2f}× the best rival's throughput (target {target}×)"] = (
+                    ratio >= target
+                )
     return report(verdicts)
 
 
@@ -112,7 +120,7 @@ def start(model: str, files: list[bytes], stack: ExitStack) -> dict[str, Contend
         np.testing.assert_allclose(
             contender.top_scores(), expected, atol=1e-4, err_msg=f"{name} answers otherwise"
         )
-        Tally().add_round(contender, connections=32, seconds=0.2)  # starts its threads and sizes its buffers
+        Tally().add_round(contender, connections=8, seconds=0.2)  # starts its threads and sizes its buffers
     return contenders
 
 

@@ -21,6 +21,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="timm/resnet18.a1_in1k")
     parser.add_argument("--device", default="auto")
+    parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--size", type=int, default=32, help="the input's height and width")
     parser.add_argument("--requests", type=int, default=20_000)
     parser.add_argument("--reloads", type=int, default=50)
@@ -29,6 +30,7 @@ def main() -> int:
 
     requests = _mixture(photos.read_photos(args.photos), args.size)
     options = ["--device", args.device, "--input-size", f"3,{args.size},{args.size}", "--allow-load"]
+    options += ["--workers", args.workers]
     statuses: Counter[int] = Counter()
     reloads, memory, threads, files = [], [], [], []
     with (
@@ -43,8 +45,8 @@ def main() -> int:
             reloads.append(reload.result()[0])
             server.call("GET", "/v2/health/live")  # by its reply, the server has seen the clients leave
             memory.append(server.memory_mb())
-            threads.append(server.process.num_threads())
-            files.append(server.process.num_fds())
+            threads.append(sum(process.num_threads() for process in server.processes()))
+            files.append(sum(process.num_fds() for process in server.processes()))
             if done % 5 == 0:
                 print(
                     f"{statuses.total():9}{done:9}{memory[-1]:11.0f}{threads[-1]:9}{files[-1]:7}", flush=True

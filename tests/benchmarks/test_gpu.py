@@ -1,12 +1,11 @@
 """All of the GPU benchmark that can run without a GPU, so that a real run isn't spent on typos."""
 
-import sys
-import time
 from contextlib import nullcontext
 from unittest.mock import create_autospec
 
-import numpy as np
 import pytest
+
+from benchmarks import comparison, tables
 
 pytestmark = pytest.mark.oracle
 
@@ -36,67 +35,106 @@ def torch_without_a_gpu(torch, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["resnet50", "mobilenetv2_100", "efficientnet_b0", "mobilenetv3_large_100"])
-def test_the_rival_has_no_batch_norm_left_and_the_same_logits(torch, benchmark, name):
+def test_the_rival_has_no_batch_norm_left_and_the_same_logits(torch, name):
     from benchmarks import pytorch
     from benchmarks.random_weights import random_timm_model
 
-    model, images, cpu = random_timm_model(name), benchmark.random_images(2, 64), torch.device("cpu")
+    model, images, cpu = random_timm_model(name), comparison.random_images(2, 64), "cpu"
     expected = pytorch.reference(model, images, cpu)
     folded = pytorch.fold_batch_norms(model)
     assert not any(isinstance(module, torch.nn.BatchNorm2d) for module in folded.modules())
-    assert benchmark.worst_error(pytorch.reference(folded, images, cpu), expected) < 1e-4
-    assert benchmark.worst_error(expected[::-1], expected) > 4 * benchmark.TOLERANCE, "a mix-up would pass"
+    assert comparison.worst_error(pytorch.reference(folded, images, cpu), expected) < 1e-4
+    assert comparison.worst_error(expected[::-1], expected) > comparison.RIVAL_TOLERANCE, (
+        "a mix-up would pass"
+    )
     for weight in pytorch.at_its_best(model, cpu).parameters():
         assert weight.dtype == torch.float16
         assert weight.ndim != 4 or weight.is_contiguous(memory_format=torch.channels_last)
 
 
-def test_our_side_is_checked_and_timed_on_the_gpu(torch_without_a_gpu, benchmark, gpu, monkeypatch):
-    monkeypatch.setattr(benchmark, "WARM_UP", 1)
-    monkeypatch.setattr(benchmark, "REPEATS", 1)
-    args = benchmark.parse(["--size", "32", "--batch-sizes", "1", "2", "--no-tune"])
-    rows = list(benchmark.compare("mobilenetv2_035", args, torch_without_a_gpu.device("cpu")))
-    assert [(row.batch_size, row.correct, row.theirs.ms) for row in rows] == [(1, True, 2), (2, True, 2)]
-    assert all(row.ours.ms > 0 for row in rows)
-    assert torch_without_a_gpu.cuda.CUDAGraph.return_value.replay.call_count == 4
-    assert str(rows[0]).count("|") == benchmark.HEADER.splitlines()[0].count("|")
+def test_each_row_is_timed_beside_eager_and_then_beside_torch_compile(torch_without_a_gpu, gpu, monkeypatch):
+    torch = torch_without_a_gpu
+    monkeypatch.setattr(comparison, "WARM_UP", 1)
+    monkeypatch.setattr(comparison, "REPEATS", 1)
+
+    def compile_to_1_ms(model, **_):
+        torch.cuda.Event.return_value.elapsed_time.return_value = 1.0
+        return model
+
+    monkeypatch.setattr(torch, "compile", create_autospec(torch.compile, side_effect=compile_to_1_ms))
+    records = list(comparison.compare("mobilenetv2_035", [1, 2], 32, False, "default", "cpu"))
+    assert [(r["batch"], r["ok"], r["timing"]["eager_ms"], r["timing"]["compiled_ms"]) for r in records] == [
+        (1, True, 2, None),
+        (2, True, 2, None),
+        (1, True, 2, 1),
+        (2, True, 2, 1),
+    ]
+    assert [
+        row["timing"]["speed_up"] * row["timing"]["our_ms"] for row in tables.latest(records)
+    ] == pytest.approx([1, 1])
+    assert torch.cuda.CUDAGraph.return_value.replay.call_count == 8
 
 
-@pytest.mark.parametrize("fault", [np.nan, np.inf, 1.01])
-def test_one_wrong_logit_costs_the_row_its_speed_up(benchmark, fault):
-    expected = np.ones((3, 1000), np.float32)
-    actual = expected.copy()
-    actual[1, 500] = fault
-    theirs = benchmark.Side(1e-3, 3.0)
-    wrong, right = (
-        benchmark.Side(benchmark.worst_error(logits, expected), 2.0) for logits in (actual, expected)
-    )
-    assert str(benchmark.Row("net", 8, wrong, theirs)).endswith("| WRONG |")
-    assert str(benchmark.Row("net", 8, right, theirs)).endswith("| 2.000 | 3.000 | 4,000 | 2,667 | 1.50x |")
+def test_a_timed_run_finds_what_was_compiled_ahead(torch_without_a_gpu, tmp_path, monkeypatch):
+    from benchmarks import pytorch
 
-
-def test_a_model_that_hangs_or_crashes_is_reported(benchmark):
-    assert benchmark.run_for(60, sys.exit, 0) is None
-    assert benchmark.run_for(60, sys.exit, 1) == "failed"
-    assert benchmark.run_for(1, time.sleep, 60) == "stopped after its 1 s of the budget"
+    torch = torch_without_a_gpu
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(torch._inductor.config, "compile_threads", 1)
+    counters, images = torch._dynamo.utils.counters, comparison.random_images(2, 8)
+    ahead, timed = (pytorch.at_its_best(torch.nn.Conv2d(3, 8, 3), "cpu") for _ in range(2))
+    pytorch.run_once(ahead, images, "cpu", "default")
+    counters.clear()
+    pytorch.time_replays(timed, images, "cpu", 1, "default")
+    assert (counters["inductor"]["fxgraph_cache_hit"], counters["inductor"]["fxgraph_cache_miss"]) == (1, 0)
 
 
 def test_the_budget_holds_and_every_model_gets_a_turn(torch, benchmark, monkeypatch, capsys):
     turns = []
 
-    def overrun(seconds, *_):
+    def overrun(tasks, seconds):
         turns.append(seconds)
-        return "stopped"
+        tasks[0].status = "stopped"
 
-    monkeypatch.setattr(benchmark, "run_for", overrun)
+    monkeypatch.setattr(benchmark.processes, "run", overrun)
     monkeypatch.setattr(benchmark, "monotonic", lambda: sum(turns))
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "Some GPU")
     monkeypatch.setattr(torch.backends.cudnn, "version", lambda: 9)
-    assert benchmark.main([]) == 1
-    assert len(turns) == 4
+    assert benchmark.main(["--budget", "550"]) == 1
+    assert len(turns) == 5
     assert min(turns) > 60
-    assert sum(turns) < 8 * 60 - 20  # and the imports before
+    assert sum(turns) == pytest.approx(550)
     output = capsys.readouterr().out
     assert output.startswith("Some GPU")
     assert "Incomplete: resnet50 stopped" in output
+
+
+@pytest.mark.parametrize(
+    ("flags", "mode"),
+    [
+        ("", "default"),
+        ("--compile", "default"),
+        ("--compile max-autotune-no-cudagraphs", "max-autotune-no-cudagraphs"),
+        ("--no-compile", None),
+    ],
+)
+def test_torch_compile_is_a_rival_unless_it_is_turned_off(benchmark, flags, mode):
+    assert benchmark.parse(flags.split()).compile == mode
+
+
+def test_the_detectors_rival_is_the_same_network_and_a_mix_up_would_show(torch):
+    from benchmarks import detector, pytorch
+
+    model, images = detector.random_detector(64), comparison.random_images(2, 64)
+    expected = pytorch.reference(model, images, "cpu")
+    assert expected.shape == (2, 84, 8 * 8 + 4 * 4 + 2 * 2)
+    folded = pytorch.reference(pytorch.fold_batch_norms(model), images, "cpu")
+    assert comparison.Side.of(folded, expected, None).errors.max() < 1e-4
+    assert comparison.Side.of(expected[::-1], expected, None).errors.min() > comparison.RIVAL_TOLERANCE
+
+
+def test_the_detector_is_as_right_on_the_kernels_as_in_pytorchs_fp16(torch, gpu):
+    (record,) = comparison.compare(comparison.DETECTOR, [1], 64, False, None, "cpu", timed=False)
+    assert record["ok"], record
+    assert record["our_box_error"] > 0

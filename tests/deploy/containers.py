@@ -77,10 +77,10 @@ class Builder:
         shutil.rmtree(self._folder / "storage")  # gigabytes, which pytest would keep
 
     def _bootstrap(self):
-        """Debian 12 with its Python 3.11 and nothing else, in place of python:3.11-slim."""
+        """Debian 12 with apt, its Python 3.11 and nothing else, in place of python:3.11-slim."""
         archive = self._folder / "base.tar"
         run(
-            *("mmdebstrap", "--variant=essential", "--include=python3-venv,ca-certificates,libstdc++6"),
+            *("mmdebstrap", "--variant=essential", "--include=apt,python3-venv,ca-certificates,libstdc++6"),
             *(f"--dpkgopt=path-exclude=/usr/share/{name}/*" for name in ("doc", "man", "locale")),
             *("--dpkgopt=force-unsafe-io", "bookworm", archive),
             timeout=1200,

@@ -19,16 +19,12 @@ pytestmark = pytest.mark.deploy
 
 BAKED = "timm/resnet18.a1_in1k"
 COMPILE = """
-from convserve.engine.cuda.source import COMPILER_OPTIONS, Kernel
+from convserve.engine.cuda.device.compiler import Compiler
+from convserve.engine.cuda.kernels import resample
 from convserve.engine.cuda.targets import TARGETS
-from cuda.pathfinder import find_nvidia_header_directory
-from cupy.cuda import nvrtc
 
-options = [*COMPILER_OPTIONS, f"-I{find_nvidia_header_directory('cudart')}"]
 for target in TARGETS:
-    program = nvrtc.createProgram(Kernel.of("pool", MAX=True).source, "pool.cu", [], [])
-    nvrtc.compileProgram(program, [*options, f"-arch={target.arch}"])
-    print(nvrtc.getCUBIN(program)[1:4].decode())
+    print(Compiler(target.sm, driver=(12, 0)).code(resample.kernel(3))[1:4].decode())
 """
 
 
@@ -98,6 +94,10 @@ def test_it_is_under_a_gigabyte_and_has_no_compiler(builder, image, baked):
     assert not programs & {"cc", "gcc", "g++", "nvcc"}
 
 
+def test_it_decodes_and_resizes_natively(image, cache):
+    run(*image.command(cache, "python", "-c", "import simplejpeg, convserve.engine.resizing._native"))
+
+
 def test_the_nvidia_runtime_is_asked_for_cuda(image):
     assert image.environment["NVIDIA_VISIBLE_DEVICES"] == "all"
     assert "compute" in image.environment["NVIDIA_DRIVER_CAPABILITIES"].split(",")
@@ -144,7 +144,7 @@ def test_what_is_left_of_cupy_runs_a_network_on_an_emulated_gpu(image, cache, em
         shutil.copy(library, libraries)
     run("chmod", "-R", "a+rwX", cache)
     run(*image.command(cache, "python", *check, "/cache/tiny", PYTHONPATH="/cache"), timeout=300)
-    assert list(cache.rglob("*.cubin"))
+    assert list(libraries.glob("ptx/*"))  # the kernels were compiled in the image
 
 
 def test_it_downloads_into_the_cache(image, cache, hub):  # noqa: F811

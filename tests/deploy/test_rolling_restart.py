@@ -71,7 +71,7 @@ class Fleet:
 
 @pytest.fixture
 def fleet(tmp_path, tiny):
-    objects = render(gpu={"enabled": False}, models=[str(tiny)], options={"grace": 2})
+    objects = render(gpu={"enabled": False}, models=[str(tiny)], options={"grace": 2, "workers": 2})
     with ExitStack() as stack:
         yield Fleet(stack, tmp_path, pod_of(objects)["containers"][0])
 
