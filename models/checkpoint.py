@@ -53,6 +53,8 @@ class Tail(Protocol):
     """The end of a file that chooses among boxes or classes. It is not in the graph, and only tensors need it."""
 
     chooses_boxes: bool
+    reads_values: bool
+    """Whether it reads more of the inputs than their shapes."""
     threshold: float | None
     iou: float | None
 

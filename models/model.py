@@ -156,6 +156,18 @@ class Model:
         """The outputs as the model's file defines them, from the backend's."""
         return self.checkpoint.tail(inputs, outputs) if self.checkpoint.tail else outputs
 
+    def own_outputs_for(self, pictures: Sequence[Picture]) -> dict[str, Array]:
+        """The same, for at most a batch of pictures of the first input size. With any JPEG, `GAVE_UP` too."""
+        outputs, tail = self._open_backend.run_pictures(pictures), self.checkpoint.tail
+        if tail and tail.reads_values:
+            raise InputError(f"the choices that end {self.name} read its input, so it takes that as a tensor")
+        blanks = {
+            name: np.broadcast_to(np.float32(0), (len(pictures), *shape[1:]))
+            for name, shape in self.checkpoint.input_shapes.items()
+        }
+        flags = {GAVE_UP: outputs.pop(GAVE_UP)} if GAVE_UP in outputs else {}
+        return self.own_outputs(blanks, outputs) | flags
+
     def prepare(self, image: Image.Image, max_pixels: int = MAX_PIXELS) -> Prepared:
         """Decodes what `open_image` returned. This is the host's heavy work, and releases the GIL."""
         return Photo(image, self.require_preprocessing(), max_pixels).prepare(self._open_backend.prepare)

@@ -27,3 +27,11 @@ class RunFailed(Exception):
 
 class ReplyTooLarge(Exception):
     """The request asks for a reply that is over the limit."""
+
+
+class RequestTooLarge(Exception):
+    """The request has more rows or images than the limit."""
+
+
+class NotFinite(Exception):
+    """An output that the request asks for has NaN or infinity, for these inputs."""

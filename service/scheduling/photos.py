@@ -11,6 +11,7 @@ from convserve.engine.errors import InputError
 from convserve.engine.pictures import GAVE_UP
 from convserve.models.images.decoding import ImageError, open_image
 from convserve.models.images.photos import Photo, Prepared, for_device
+from convserve.models.images.preprocessing import Preprocessing
 from convserve.models.tasks.task import Task
 from convserve.service.scheduling.card import Card
 from convserve.service.scheduling.job import Again, Job
@@ -43,7 +44,7 @@ class PhotoJob(Job[Any]):
         self._settings, self._pixels = served.settings, served.pixels
         self._find_files, self._options = find_files, options
         self._result_bytes = _result_bytes(served.model.task, options) if options else 0
-        self._preprocessing = served.model.task.require_preprocessing()
+        self._task = served.model.task
 
     def prepare_at_once(self, body: object, model: Card) -> Payload | None:
         if (
@@ -69,7 +70,7 @@ class PhotoJob(Job[Any]):
             return payload
         image = self._open(upload) if image is None else image
         with _blaming(upload.label):
-            photo = Photo(image, self._preprocessing, self._settings.max_pixels)
+            photo = Photo(image, self._recipe(), self._settings.max_pixels)
             with self._pixels.hold(photo.pixels), closing(image):  # freed before its room is given back
                 return self._payload(upload, photo.prepare(model.intake.pixels), model)
 
@@ -90,12 +91,15 @@ class PhotoJob(Job[Any]):
             rows.nbytes > len(rows) * _SMALL_ROW_BYTES for rows in outputs.values()
         )
 
+    def _recipe(self) -> Preprocessing:
+        return self._task.require_preprocessing()
+
     def _open(self, upload: Upload) -> Image.Image:
         with _blaming(upload.label):
             return open_image(upload.data, self._settings.max_pixels)
 
     def _for_device(self, upload: Upload, model: Card) -> Payload | None:
-        prepared = for_device(upload.data, self._preprocessing, model.intake, self._settings.max_pixels)
+        prepared = for_device(upload.data, self._recipe(), model.intake, self._settings.max_pixels)
         return self._payload(upload, prepared, model) if prepared else None
 
     def _payload(self, upload: Upload, prepared: Prepared, model: Card) -> Payload:

@@ -15,7 +15,7 @@ from convserve.engine.pictures import GaveUp, Picture
 from convserve.models.model import Model, Prepared
 from convserve.models.trace import Trace
 
-Kind = Literal["photos", "tensors", "trace"]
+Kind = Literal["photos", "outputs", "tensors", "trace"]
 Tensors = dict[str, Array]
 Packed = list[tuple[str, str, tuple[int, ...], bytes]]
 """Arrays by name, type, shape and bytes."""
@@ -69,6 +69,8 @@ def run_batch(model: Model, items: Sequence[Item]) -> Any:
         case "photos":
             needs = set().union(*{item.detail for item in items})
             return model.compute([Picture.from_buffer(item.data) for item in items], needs)
+        case "outputs":
+            return model.own_outputs_for([Picture.from_buffer(item.data) for item in items])
         case "tensors":
             inputs = join_rows([_tensors(item) for item in items])
             return model.own_outputs(inputs, model.backend.run(model.checkpoint.graph_inputs(inputs)))

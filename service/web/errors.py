@@ -12,7 +12,9 @@ from convserve.service.ipc.peer import PeerGone
 from convserve.service.scheduling.errors import (
     Abandoned,
     DeadlinePassed,
+    NotFinite,
     ReplyTooLarge,
+    RequestTooLarge,
     RunFailed,
     Unavailable,
     UnknownModel,
@@ -29,7 +31,8 @@ class Refusal(Exception):
 
 
 _STATUSES: dict[Any, int] = {  # the first match counts
-    ReplyTooLarge | ImageTooLarge: 413,
+    RequestTooLarge | ReplyTooLarge | ImageTooLarge: 413,
+    NotFinite: 422,
     InputError | ModelError: 400,
     UnknownModel: 404,
     OutputError | RunFailed: 500,

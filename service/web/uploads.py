@@ -57,10 +57,10 @@ def _from_json(body: bytes, max_images: int) -> list[Upload]:
     if others := sorted(document.keys() - {"images"}):
         raise InputError(f"the JSON key {others[0]!r} is unknown: options go in the query, as in ?top_k=3")
     _check_count(len(texts), max_images)
-    return [_from_base64(_label(index, len(texts)), text) for index, text in enumerate(texts)]
+    return [from_base64(_label(index, len(texts)), text) for index, text in enumerate(texts)]
 
 
-def _from_base64(label: str, text: object) -> Upload:
+def from_base64(label: str, text: object) -> Upload:
     if not isinstance(text, str):
         raise InputError(f"{label}: it must be a base64 string")
     if "://" in text[:16]:

@@ -173,7 +173,7 @@ BAD_INPUTS = {
     "negative size": ([A | {"shape": [-1, 2, 3]}, B], "inputs.0.shape.0"),
     "huge size": ([A | {"shape": [1, 2**62, 2**62]}, B], "impossible shape"),
     "two batch sizes": ([entry("a", np.ones((2, 2, 3), np.float32)), B], "one batch size"),
-    "datatype": ([A | {"datatype": "INT8"}, B], "'FP32' or 'FP16'"),
+    "datatype": ([A | {"datatype": "INT8"}, B], "'FP32', 'FP16', 'UINT8' or 'BYTES'"),
     "too few values": ([A | {"data": [1]}, B], "takes 6 values"),
     "transposed values": ([A | {"data": [[[1, 2], [3, 4], [5, 6]]]}, B], r"has shape \[1, 3, 2\]"),
     "ragged values": ([A | {"data": [[1], 2]}, B], "regular array"),

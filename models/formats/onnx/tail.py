@@ -105,6 +105,7 @@ class OnnxTail:
         self._heads, self._names, self._batch = heads, list(program.outputs), program.batch_sizes()[0]
         self._outputs = [name for name in program.outputs if name in made]
         self._inputs = [declared.name for declared in program.inputs if declared.name in read]
+        self.reads_values = any(_reads(call) & {*self._inputs} for call in calls if call.type != "Shape")
         declared = {each.name: each.type.tensor_type.elem_type for each in model.graph.input}
         # A file converted to float16 may have kept its inputs and outputs in float32.
         halved = any(array.dtype == np.float16 for array in program.constants.values())

@@ -51,6 +51,7 @@ async def predict(request: Request) -> Response:
 async def trace(request: Request, name: str, format: Literal["json", "chrome"] = "json") -> Response:
     """One image's run, step by step. `format=chrome` opens in Perfetto."""
     with registry_of(request).get(name) as served:
+        served.model.task.require_preprocessing()  # before the upload
         (steps,) = await complete(served, TraceJob(served, read_uploads, None), request)
     return _json(steps.chrome() if format == "chrome" else steps)
 

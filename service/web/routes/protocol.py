@@ -1,17 +1,18 @@
 """The Open Inference Protocol: metadata, configuration, statistics and tensors."""
 
+from functools import partial
 from importlib.metadata import version as package_version
 
 from fastapi import APIRouter, Depends, Request, Response
 
+from convserve.service.oip import VERSION
+from convserve.service.oip.inference import Inference
 from convserve.service.scheduling.served import Served
 from convserve.service.web.errors import Refusal
 from convserve.service.web.jobs import complete, registry_of
 from convserve.service.web.routes.health import verdict
 from convserve.service.web.schemas import Tensor, json_body
 from convserve.service.web.v2 import schemas, wire
-from convserve.service.web.v2.inference import Inference
-from convserve.service.web.v2.schemas import VERSION
 
 router = APIRouter(prefix="/v2", tags=["Open Inference Protocol"])
 _model = APIRouter()
@@ -46,11 +47,14 @@ async def all_statistics(request: Request) -> schemas.StatsReply:
     openapi_extra=json_body(schemas.InferRequest),
 )
 async def infer(request: Request, name: str) -> Response:
-    """Tensors in and out. Binary ones follow the JSON; `Inference-Header-Content-Length` says where."""
+    """Tensors or photos in, tensors out. Binary ones follow the JSON; `Inference-Header-Content-Length` says where."""
     with registry_of(request).get(name) as served:
-        job = Inference(served.model, served.settings.max_rows, request.headers.get(wire.JSON_LENGTH))
+        job = Inference(
+            served, partial(wire.read_request, served.model, request.headers.get(wire.JSON_LENGTH))
+        )
         results = await complete(served, job, request)
-    return await job.reply(results, request.headers.get("accept-encoding", ""))
+    accepted = request.headers.get("accept-encoding", "")
+    return await job.reply(results, partial(wire.write_reply, served.model, job.request, accepted))
 
 
 @_model.get("")

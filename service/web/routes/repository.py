@@ -5,11 +5,12 @@ import asyncio
 from fastapi import APIRouter, Request
 
 from convserve.service.hosting.registry import Registry
+from convserve.service.oip import VERSION
 from convserve.service.web.body import read_body
 from convserve.service.web.errors import Refusal
 from convserve.service.web.jobs import registry_of
 from convserve.service.web.schemas import json_body
-from convserve.service.web.v2.schemas import VERSION, Document, IndexEntry, IndexRequest, LoadRequest, parse
+from convserve.service.web.v2.schemas import Document, IndexEntry, IndexRequest, LoadRequest, parse
 
 router = APIRouter(prefix="/v2/repository", tags=["Repository"])
 

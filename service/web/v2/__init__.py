@@ -1,1 +1,1 @@
-"""The Open Inference Protocol, version 2, with the extensions that Triton's clients use."""
+"""The Open Inference Protocol over HTTP, with the extensions that Triton's clients use."""

@@ -9,21 +9,17 @@ from convserve.service.telemetry.statistics import Duration, InferenceStats
 from convserve.service.web.errors import Refusal, describe_invalid
 from convserve.service.web.schemas import Tensor
 
-VERSION = "1"
-"""Every model's only version: a name has one model at a time, and a reload replaces it."""
-
-_MAX_CONTAINERS = 1_000_000
-"""The most arrays and objects in a request. Parsed, a body of empty arrays is 25 times its size."""
+_MAX_VALUES = 1_000_000
+"""The most values in a request, apart from its tensors' numbers. Parsed, tiny ones take 25 times their size."""
 
 Size = Annotated[int, Field(ge=0, strict=True)]
 Document = TypeVar("Document", bound=BaseModel)
 
 
 def parse(kind: type[Document], text: bytes) -> Document:
-    if text.count(b"[") + text.count(b"{") > _MAX_CONTAINERS:
-        raise Refusal(
-            413, f"the JSON has over {_MAX_CONTAINERS:,} arrays and objects: send flat or binary data"
-        )
+    if sum(map(text.count, b"[{,")) > _MAX_VALUES:
+        advice = "send flat or binary data, of numbers only"
+        raise Refusal(413, f"the JSON has over {_MAX_VALUES:,} values that are no tensor's numbers: {advice}")
     try:
         return kind.model_validate(orjson.loads(text.removeprefix(b"\xef\xbb\xbf")))
     except orjson.JSONDecodeError as error:
@@ -85,9 +81,11 @@ class InputParameters(BaseModel):
 class Input(BaseModel):
     name: str
     shape: list[Size] = Field(max_length=16)
-    datatype: Literal["FP32", "FP16"]
+    datatype: Literal["FP32", "FP16", "UINT8", "BYTES"]
     parameters: InputParameters | None = None
-    data: list[Any] | None = Field(default=None, description="Numbers in row-major order, flat or nested.")
+    data: list[Any] | None = Field(
+        default=None, description="Numbers in row-major order, flat or nested; or files in base64."
+    )
 
 
 class OutputParameters(BaseModel):

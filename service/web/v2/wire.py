@@ -1,98 +1,108 @@
-"""Tensors as the protocol carries them: as JSON numbers, or as raw bytes that follow the JSON."""
+"""Infer requests and replies over HTTP: JSON, which raw tensors may follow, or one raw input and no JSON."""
 
 import re
-import struct
 import zlib
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from functools import partial
 from math import prod
 from typing import Any
 
-import numpy as np
 import orjson
 from starlette.responses import Response
 
 from convserve.engine.errors import InputError
-from convserve.engine.ops import Array
-from convserve.models.tasks.scores import top_classes
-from convserve.service.web.v2.schemas import InferRequest, Input, parse
+from convserve.service.oip import VERSION
+from convserve.service.oip.inference import PHOTOS, Request, Wanted
+from convserve.service.oip.tensors import Input, Output
+from convserve.service.scheduling.card import Card
+from convserve.service.web.uploads import from_base64
+from convserve.service.web.v2 import arrays, schemas
 
 JSON_LENGTH = "Inference-Header-Content-Length"
-_DTYPES: dict[str, np.dtype[Any]] = {"FP32": np.dtype("<f4"), "FP16": np.dtype("<f2")}
 _WINDOW_BITS = {"gzip": zlib.MAX_WBITS | 16, "deflate": zlib.MAX_WBITS}
 
 
-@dataclass(frozen=True)
-class Wanted:
-    """How the client wants one output."""
-
-    name: str
-    binary: bool
-    classes: int = 0
-    """If not 0, that many of the best classes are sent as strings, in place of the tensor."""
-    labels: Sequence[str] = ()
-
-
-def read_request(body: bytes, json_length: str | None) -> tuple[InferRequest, memoryview]:
-    """An infer request's JSON, and the bytes after it."""
+def read_request(model: Card, json_length: str | None, body: bytes) -> Request:
     if json_length is None:
         json_length = str(len(body))
-    if not re.fullmatch("[0-9]{1,18}", json_length) or int(json_length) > len(body):
+    elif not re.fullmatch("[0-9]{1,18}", json_length) or int(json_length) > len(body):
         raise InputError(f"{JSON_LENGTH} must be the JSON's length, within the body's {len(body)} bytes")
-    return parse(InferRequest, body[: int(json_length)]), memoryview(body)[int(json_length) :]
+    elif not int(json_length):
+        return Request([_bare_input(model, body)], [Wanted(name) for name in model.outputs])
+    text, long_arrays = arrays.cut_out(body[: int(json_length)])
+    document = schemas.parse(schemas.InferRequest, text)
+    parameters = document.parameters or schemas.RequestParameters()
+    asked = document.outputs or [schemas.RequestedOutput(name=name) for name in model.outputs]
+    return Request(
+        _inputs(document.inputs, long_arrays, memoryview(body)[int(json_length) :]),
+        [_wanted(output, parameters.binary_data_output) for output in asked],
+        document.id,
+        parameters.timeout / 1e6,
+    )
 
 
-def read_tensors(inputs: Sequence[Input], binary: memoryview) -> dict[str, Array]:
-    """Builds the input tensors. Their declared shapes must have been checked."""
-    tensors = {}
-    for entry in inputs:
+def _bare_input(model: Card, body: bytes) -> Input:
+    """Triton's raw binary request: one sample of the model's only input, or else a photo."""
+    if len(model.inputs) != 1:
+        raise InputError(f"a request without JSON needs a model with one input, not {list(model.inputs)}")
+    ((name, shape),) = model.inputs.items()
+    is_tensor = len(body) == 4 * prod(shape) and not body.startswith((b"\xff\xd8\xff", b"\x89PNG"))
+    if is_tensor or not model.preprocessing:
+        return Input(name, "FP32", shape, memoryview(body))
+    return Input(PHOTOS, "BYTES", [1], lambda: [body])
+
+
+def _inputs(
+    entries: Sequence[schemas.Input], long_arrays: dict[str, bytes], binary: memoryview
+) -> list[Input]:
+    inputs = []
+    for entry in entries:
         size = entry.parameters.binary_data_size if entry.parameters else None
         if (size is None) == (entry.data is None):
             raise InputError(f"input {entry.name} must have either data or parameters.binary_data_size")
         if size is None:
-            values = _from_json(entry)
+            content: Any = partial(_elements, entry, long_arrays)
+        elif size > len(binary):
+            raise InputError(f"input {entry.name} takes {size} bytes, but only {len(binary)} follow the JSON")
         else:
-            values, binary = _from_bytes(entry, size, binary), binary[size:]
-        if not np.isfinite(values).all():
-            raise InputError(f"input {entry.name} holds a value that is not a finite {entry.datatype} number")
-        tensors[entry.name] = values.astype(np.float32, copy=not values.flags.aligned).reshape(entry.shape)
+            content, binary = binary[:size], binary[size:]
+        inputs.append(Input(entry.name, entry.datatype, entry.shape, content))
     if binary:
         raise InputError(f"the body has {len(binary)} bytes after the last binary input")
-    return tensors
+    return inputs
 
 
-def _from_json(entry: Input) -> np.ndarray[Any, Any]:
-    try:
-        with np.errstate(over="ignore"):
-            values = np.array(entry.data, _DTYPES[entry.datatype])
-    except (TypeError, ValueError):
-        raise InputError(f"the data of input {entry.name} is not a regular array of numbers") from None
-    if values.size != prod(entry.shape) or (values.ndim > 1 and list(values.shape) != entry.shape):
-        raise InputError(
-            f"input {entry.name} has shape {entry.shape}, which takes {prod(entry.shape)} values, "
-            f"but its data has shape {list(values.shape)}",
-        )
-    return values
+def _elements(entry: schemas.Input, long_arrays: dict[str, bytes]) -> Any:
+    data = entry.data or []
+    if len(data) == 1 and isinstance(data[0], str) and data[0] in long_arrays:
+        if entry.datatype == "BYTES":
+            raise InputError(f"the data of input {entry.name} must be base64 strings")
+        return arrays.read_numbers(entry.name, long_arrays[data[0]], entry.shape)
+    if entry.datatype == "BYTES":
+        texts = [text[0] if isinstance(text, list) and len(text) == 1 else text for text in data]
+        return [
+            from_base64(f"image {index + 1} of {len(data)}", text).data for index, text in enumerate(texts)
+        ]
+    return data
 
 
-def _from_bytes(entry: Input, size: int, binary: memoryview) -> np.ndarray[Any, Any]:
-    needed = prod(entry.shape) * _DTYPES[entry.datatype].itemsize
-    if size != needed:
-        raise InputError(f"input {entry.name} takes {needed} bytes, but its binary_data_size is {size}")
-    if size > len(binary):
-        raise InputError(f"input {entry.name} takes {size} bytes, but only {len(binary)} follow the JSON")
-    return np.frombuffer(binary[:size], _DTYPES[entry.datatype])
+def _wanted(output: schemas.RequestedOutput, raw: bool) -> Wanted:
+    parameters = output.parameters or schemas.OutputParameters()
+    raw = raw if parameters.binary_data is None else parameters.binary_data
+    return Wanted(output.name, parameters.classification, raw)
 
 
-def write_reply(
-    head: Mapping[str, str], wanted: Sequence[Wanted], tensors: Mapping[str, Array], accept_encoding: str
-) -> Response:
+def write_reply(model: Card, request: Request, accept_encoding: str, outputs: Sequence[Output]) -> Response:
     entries, blobs = [], []
-    for output in wanted:
-        entry, blob = _write_output(output, tensors[output.name])
-        entries.append(entry)
-        blobs += [blob] if output.binary else []
-    body = orjson.dumps({**head, "outputs": entries}, option=orjson.OPT_SERIALIZE_NUMPY)
+    for wanted, output in zip(request.outputs, outputs, strict=True):
+        entry: dict[str, Any] = {"name": output.name, "datatype": output.datatype, "shape": output.shape}
+        if wanted.raw:
+            blobs.append(output.raw())
+            entries.append(entry | {"parameters": {"binary_data_size": len(blobs[-1])}})
+        else:
+            entries.append(entry | {"data": arrays.write(output.values)})
+    echo = {} if request.id is None else {"id": request.id}
+    body = orjson.dumps({"model_name": model.name, "model_version": VERSION, **echo, "outputs": entries})
     headers = {"Content-Type": "application/json", "Vary": "Accept-Encoding"}
     if blobs:
         headers |= {"Content-Type": "application/octet-stream", JSON_LENGTH: str(len(body))}
@@ -101,30 +111,6 @@ def write_reply(
         headers["Content-Encoding"] = encoding
         body = zlib.compress(body, level=1, wbits=_WINDOW_BITS[encoding])
     return Response(body, headers=headers)
-
-
-def _write_output(output: Wanted, tensor: Array) -> tuple[dict[str, Any], bytes]:
-    data: Any
-    if output.classes:
-        data = _classify(tensor.reshape(len(tensor), -1), output)
-        entry = {"name": output.name, "datatype": "BYTES", "shape": [len(tensor), len(data) // len(tensor)]}
-        blob = b"".join(struct.pack("<I", len(text)) + text for text in map(str.encode, data))
-    else:
-        data = tensor.ravel()
-        entry = {"name": output.name, "datatype": "FP32", "shape": list(tensor.shape)}
-        blob = data.tobytes() if output.binary else b""
-    carried = {"parameters": {"binary_data_size": len(blob)}} if output.binary else {"data": data}
-    return entry | carried, blob
-
-
-def _classify(rows: Array, output: Wanted) -> list[str]:
-    """`value:index:label`, or `value:index` without labels. The values are raw, as Triton's are."""
-    best = top_classes(rows, min(output.classes, rows.shape[1]))
-    values = np.take_along_axis(rows, best, axis=1)
-    return [
-        f"{value:f}:{index}:{output.labels[index]}" if output.labels else f"{value:f}:{index}"
-        for value, index in zip(values.ravel().tolist(), best.ravel().tolist(), strict=True)
-    ]
 
 
 def _preferred_encoding(accept_encoding: str) -> str | None:
