@@ -35,3 +35,7 @@ class RequestTooLarge(Exception):
 
 class NotFinite(Exception):
     """An output that the request asks for has NaN or infinity, for these inputs."""
+
+
+class Forbidden(Exception):
+    """The server's options do not allow the call."""

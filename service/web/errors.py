@@ -12,6 +12,7 @@ from convserve.service.ipc.peer import PeerGone
 from convserve.service.scheduling.errors import (
     Abandoned,
     DeadlinePassed,
+    Forbidden,
     NotFinite,
     ReplyTooLarge,
     RequestTooLarge,
@@ -34,6 +35,7 @@ _STATUSES: dict[Any, int] = {  # the first match counts
     RequestTooLarge | ReplyTooLarge | ImageTooLarge: 413,
     NotFinite: 422,
     InputError | ModelError: 400,
+    Forbidden: 403,
     UnknownModel: 404,
     OutputError | RunFailed: 500,
     DeviceError | Unavailable | PeerGone: 503,

@@ -1,11 +1,9 @@
 """The protocol's repository calls: list, load, reload, unload."""
 
-import asyncio
-
 from fastapi import APIRouter, Request
 
 from convserve.service.hosting.registry import Registry
-from convserve.service.oip import VERSION
+from convserve.service.oip import documents
 from convserve.service.web.body import read_body
 from convserve.service.web.errors import Refusal
 from convserve.service.web.jobs import registry_of
@@ -17,13 +15,10 @@ router = APIRouter(prefix="/v2/repository", tags=["Repository"])
 _MAX_BODY_BYTES = 2**16
 
 
-@router.post("/index", openapi_extra=json_body(IndexRequest, required=False))
-async def repository_index(request: Request) -> list[IndexEntry]:
+@router.post("/index", openapi_extra=json_body(IndexRequest, required=False), response_model=list[IndexEntry])
+async def repository_index(request: Request) -> list[documents.Document]:
     """The models that are serving, and those that could be loaded."""
-    registry, options = registry_of(request), await _read(request, IndexRequest)
-    names = await asyncio.to_thread(registry.catalog.sources)
-    entries = [_entry(registry, name) for name in sorted({*names, *registry.serving})]
-    return [entry for entry in entries if entry.state == "READY" or not options.ready]
+    return await documents.repository_index(registry_of(request), (await _read(request, IndexRequest)).ready)
 
 
 @router.post("/models/{name}/load", openapi_extra=json_body(LoadRequest, required=False))
@@ -45,20 +40,9 @@ async def unload(request: Request, name: str) -> dict[str, str | bool]:
 
 def _if_allowed(request: Request) -> Registry:
     registry = registry_of(request)
-    if not registry.settings.allow_load:
-        raise Refusal(403, "loading and unloading are off: start the server with --allow-load")
+    documents.check_loading(registry)
     return registry
 
 
 async def _read(request: Request, kind: type[Document]) -> Document:
     return parse(kind, await read_body(request, _MAX_BODY_BYTES) or b"{}")
-
-
-def _entry(registry: Registry, name: str) -> IndexEntry:
-    if name in registry.serving and not registry.state.fault:
-        return IndexEntry(name=name, version=VERSION, state="READY", reason="")
-    if name in registry.state.loading:
-        return IndexEntry(name=name, version=VERSION, state="LOADING", reason="")
-    return IndexEntry(
-        name=name, version=VERSION, state="UNAVAILABLE", reason=registry.state.fault or "unloaded"
-    )
