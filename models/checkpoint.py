@@ -22,6 +22,7 @@ Scores = Literal["softmax", "sigmoid", "none"]
 TaskName = Literal["classification", "regression", "detection", "segmentation", "embedding"]
 Layout = Literal["yolov5", "yolov8", "yolov10", "yolox", "detr"]
 """The forms of a detector's output, each named for the network that made it known. docs/models.md has them."""
+MAX_CLASSES = 2**22
 
 
 @dataclass(frozen=True)
@@ -91,6 +92,13 @@ class Checkpoint:
     origin: Repository | Path | None = field(default=None, compare=False)
     """The files of a timm or transformers model, or the program of an exported one."""
 
+    def __post_init__(self) -> None:
+        if self.labels:
+            object.__setattr__(self, "labels", tuple(map(encodable, self.labels)))
+        object.__setattr__(self, "warnings", tuple(map(encodable, self.warnings)))
+        object.__setattr__(self, "why_no_images", encodable(self.why_no_images))
+        object.__setattr__(self, "architecture", self.architecture and encodable(self.architecture))
+
     @property
     def scored(self) -> str:
         return self.output or next(iter(self.graph.outputs))
@@ -135,10 +143,15 @@ class Checkpoint:
 
 
 def vector_length(shape: Shape) -> int:
-    """How many numbers a sample has, if they all lie along one axis. Otherwise 0."""
-    return prod(shape) if prod(shape) == max(shape) else 0
+    """How many numbers a sample has, if they all lie along one axis and are few enough to name. Otherwise 0."""
+    return prod(shape) if prod(shape) == max(shape) <= MAX_CLASSES else 0
 
 
 def require_channels(size: InputSize | None, channels: int) -> None:
     if size:
         require(size[0] == channels, f"it takes {channels} channels, not the input size's {size[0]}")
+
+
+def encodable(text: str) -> str:
+    """Text that a reply can carry. JSON allows half a surrogate pair, and a file's name any bytes."""
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()

@@ -106,9 +106,7 @@ def _in_order(names: Any, classes: int) -> tuple[str, ...] | None:
     names = [name[1] if isinstance(name, list) and len(name) == 2 else name for name in names]
     if not all(map(_is_name, names)):
         return None
-    return tuple(
-        str(name).encode(errors="backslashreplace").decode() for name in names
-    )  # JSON allows half a pair
+    return tuple(map(str, names))
 
 
 def read_task(config: Config) -> Literal["classification", "regression"]:

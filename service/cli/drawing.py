@@ -14,7 +14,8 @@ from convserve.models.images.decoding import decode, open_image
 from convserve.models.model import Model
 from convserve.models.tasks.detection import Detected, Detection
 from convserve.models.tasks.segmentation import Segmented
-from convserve.service.cli.terminal import notice, printable
+from convserve.service.cli.terminal import notice
+from convserve.service.telemetry.text import printable
 
 _MASK_OPACITY = 0.5
 _INK = "#0f0d17"

@@ -18,7 +18,8 @@ from convserve.service.cli.embeddings import EmbeddingsFile
 from convserve.service.cli.files import images_among
 from convserve.service.cli.loading import loaded
 from convserve.service.cli.spreadsheet import Spreadsheet
-from convserve.service.cli.terminal import notice, printable
+from convserve.service.cli.terminal import notice
+from convserve.service.telemetry.text import printable
 
 
 def predict(args: Namespace) -> int:

@@ -1,5 +1,6 @@
 """Which name stands for which checkpoint. A client picks from these names, and never gives a path."""
 
+import os
 from pathlib import Path
 
 from convserve.models.formats.readers import default_name
@@ -16,7 +17,7 @@ class Catalog:
             name, equals, source = argument.partition("=")
             if not equals or "/" in name or Path(argument).exists():  # runs/lr=0.1 is a path
                 name, source = default_name(argument), argument
-            if name in _UNREACHABLE or not name.isprintable():
+            if not _can_name(name):
                 raise SettingsError(
                     f"{name!r} cannot be a model's name: give it another, as in NAME={source}"
                 )
@@ -25,13 +26,24 @@ class Catalog:
             self.at_start[name] = source
 
     def sources(self) -> dict[str, str]:
-        """Each source by name: those given at start-up, and the model folder's, less links that lead out."""
+        """Each source by name: those given at start-up, and the model folder's, less links that lead out or nowhere."""
         found = {}
         if self._folder and self._folder.is_dir():
             for path in sorted(self._folder.iterdir()):
                 name = default_name(str(path))
-                is_model = path.is_dir() or path.suffix.lower() == ".onnx"
-                inside = path.resolve().is_relative_to(self._folder.resolve())
-                if is_model and inside and not path.name.startswith(".") and name not in _UNREACHABLE:
+                if _can_name(name) and not path.name.startswith(".") and _is_model_in(self._folder, path):
                     found[name] = str(path)
         return found | self.at_start
+
+
+def _can_name(name: str) -> bool:
+    """Whether a name can stand in a URL, a reply and a metric's label. One that is not UTF-8 is not printable."""
+    return name not in _UNREACHABLE and name.isprintable()
+
+
+def _is_model_in(folder: Path, path: Path) -> bool:
+    try:
+        target = Path(os.path.realpath(path, strict=True))
+    except OSError:
+        return False
+    return (target.is_dir() or path.suffix.lower() == ".onnx") and target.is_relative_to(folder.resolve())

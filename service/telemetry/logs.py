@@ -6,6 +6,8 @@ import sys
 from functools import lru_cache
 from time import gmtime, localtime, strftime, time
 
+from convserve.service.telemetry.text import printable
+
 
 class RequestRecord(logging.LogRecord):
     """A request's line. It leaves out where it was made, which no format shows and which is most of a record's cost."""
@@ -31,8 +33,11 @@ def _second(seconds: int, is_json: bool) -> str:
 class TextFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         when = f"{_second(int(record.created), False)},{int(record.msecs):03}"
-        line = f"{when} {record.levelname} {record.getMessage()}"
-        return f"{line}\n{self.formatException(record.exc_info)}" if record.exc_info else line
+        line = f"{when} {record.levelname} {printable(record.getMessage())}"
+        if not record.exc_info:
+            return line
+        # Indented, so that no line of an error's message can pass for a record.
+        return "\n  ".join([line, *map(printable, self.formatException(record.exc_info).split("\n"))])
 
 
 class JsonFormatter(logging.Formatter):

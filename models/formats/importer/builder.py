@@ -15,8 +15,10 @@ from convserve.engine.window import Pair
 from convserve.models.formats.importer.batch import MIXES_BATCH, BatchTracer
 from convserve.models.formats.importer.operands import (
     MAX_ELEMENTS,
+    MAX_STORED,
     BatchDependent,
     Sizes,
+    bounded,
     floats,
     image_size,
 )
@@ -91,7 +93,8 @@ class Builder(BatchTracer):
         return self._broadcast(x, self.sample_shape(shapes, self.batch_axis(x)))
 
     def _broadcast(self, x: Value, shape: Shape) -> Value:
-        ones = np.ones([new // old for new, old in zip(shape, x.shape, strict=True)], np.float32)
+        copies = [new // old for new, old in zip(shape, x.shape, strict=True)]
+        ones = np.ones(bounded(copies, MAX_STORED), np.float32)
         return x if shape == x.shape else self.apply(ops.Arithmetic("Mul", ones), x)
 
     # Computing

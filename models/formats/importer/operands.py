@@ -13,6 +13,8 @@ from convserve.engine.window import Pair
 from convserve.models.formats.importer.program import Constant
 
 MAX_ELEMENTS = 2**31 - 1
+MAX_STORED = 2**28
+"""The most values in a constant that is computed at load, or in one sample's outputs."""
 
 
 @dataclass(frozen=True)
@@ -50,8 +52,10 @@ def image_size(x: Value) -> Pair:
     return pair(x.shape[2:])
 
 
-def bounded(shape: Sequence[int]) -> Shape:
-    require(prod(shape) <= MAX_ELEMENTS, f"a tensor of shape {list(shape)} is too large")
+def bounded(shape: Sequence[int], limit: int = MAX_ELEMENTS) -> Shape:
+    require(
+        prod(shape) <= limit, f"a tensor of shape {list(shape)} is too large: the limit is {limit:,} values"
+    )
     return tuple(shape)
 
 

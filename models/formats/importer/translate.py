@@ -12,6 +12,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import zip_longest
+from math import prod
 from types import UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
@@ -23,6 +24,7 @@ from convserve.engine.ops import Arithmetic, Attention, Shape
 from convserve.models.formats.importer.batch import Displaced
 from convserve.models.formats.importer.builder import Builder
 from convserve.models.formats.importer.operands import (
+    MAX_STORED,
     BatchDependent,
     Operand,
     Sizes,
@@ -88,6 +90,10 @@ def translate(program: Program, dialect: Dialect, shapes: Sequence[Shape]) -> Gr
         if not isinstance(result, Value):
             raise ModelError(f"output {name} is not computed from the values of the inputs")
         outputs[name] = builder.output(name, result)
+    size = sum(prod(value.shape) for value in outputs.values())
+    require(
+        size <= MAX_STORED, f"its outputs have {size:,} values a sample, over the limit of {MAX_STORED:,}"
+    )
     graph = restore_layers(builder.tracer.graph(outputs))
     for node in graph.nodes:
         weights = () if isinstance(node.op, _MASKING) else (*node.op.parameters, *node.op.statistics)

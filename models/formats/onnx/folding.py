@@ -2,17 +2,17 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from math import ceil, prod
+from math import prod
 from typing import Any
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from convserve.engine.errors import ModelError, require
+from convserve.engine.errors import ModelError
 from convserve.engine.graph import Value
 from convserve.engine.ops import Shape
-from convserve.models.formats.importer.operands import MAX_ELEMENTS, bounded, integers
+from convserve.models.formats.importer.operands import MAX_ELEMENTS, MAX_STORED, bounded
 from convserve.models.formats.importer.program import Call, Constant
 
 # What exporters apply to shapes, weights, masks and position tables. Each is deterministic, and none loops.
@@ -36,9 +36,8 @@ def _evaluate(call: Call, opset: int, *inputs: Constant | None) -> list[Constant
     from onnx.reference import ReferenceEvaluator  # slow to import, and many files fold nothing
 
     feeds = {f"x{index}": array for index, array in enumerate(inputs) if array is not None}
-    _check_size(call.type, list(feeds.values()))
-    if call.type == "Conv":
-        require(any(result_shapes(call, inputs, opset)), "its result is too large, or has no shape")
+    for shape in _inferred(call, inputs, opset):  # a node of a few bytes can ask for any amount of memory
+        bounded(shape, MAX_STORED)
     node = _node(call, inputs)
     given, wanted = ([onnx.ValueInfoProto(name=name) for name in names] for names in (feeds, node.output))
     graph = helper.make_graph([node], "fold", given, wanted)
@@ -50,6 +49,11 @@ def _evaluate(call: Call, opset: int, *inputs: Constant | None) -> list[Constant
 
 def result_shapes(call: Call, inputs: Sequence[Value | Constant | None], opset: int) -> list[Shape | None]:
     """By ONNX's shape inference. It takes computed inputs for floats, and gives None wherever it cannot tell."""
+    shapes = _inferred(call, inputs, opset)
+    return [shape if shape and min(shape) > 0 and prod(shape) <= MAX_ELEMENTS else None for shape in shapes]
+
+
+def _inferred(call: Call, inputs: Sequence[Value | Constant | None], opset: int) -> list[Shape]:
     types, data = {}, {}
     try:
         for index, x in enumerate(inputs):
@@ -65,8 +69,7 @@ def result_shapes(call: Call, inputs: Sequence[Value | Constant | None], opset: 
     except Exception:  # of many kinds, for an operator that it doesn't know or a node that is malformed
         return []
     shapes = (found.get(name, onnx.TypeProto()).tensor_type.shape.dim for name in node.output)
-    sizes = [tuple(size.dim_value for size in shape) for shape in shapes]
-    return [shape if shape and min(shape) > 0 and prod(shape) <= MAX_ELEMENTS else None for shape in sizes]
+    return [tuple(size.dim_value for size in shape) for shape in shapes]
 
 
 def _node(call: Call, inputs: Sequence[object]) -> onnx.NodeProto:
@@ -79,22 +82,3 @@ def _node(call: Call, inputs: Sequence[object]) -> onnx.NodeProto:
     return helper.make_node(
         call.type, names, [f"y{index}" for index in range(len(call.outputs))], **attributes
     )
-
-
-def _check_size(operator: str, inputs: list[Constant]) -> None:
-    """Refuses a constant too large to compute: a node of a few bytes can ask for any amount of memory."""
-    if operator in ("ConstantOfShape", "Expand"):
-        bounded(integers(inputs[-1]))
-    elif operator == "Tile":
-        bounded([inputs[0].size, *integers(inputs[1])])
-    elif operator == "Resize":  # the last input is the sizes, or else the scales
-        scaled = inputs[-1].dtype.kind == "f"
-        bounded([inputs[0].size, *map(ceil, inputs[-1].tolist())] if scaled else integers(inputs[-1]))
-    elif operator in ("MatMul", "Gemm"):
-        a, b = (
-            array.shape for array in inputs[:2]
-        )  # whichever way they are transposed, this bounds the result
-        bounded([*np.broadcast_shapes(a[:-2], b[:-2]), max(a[-2:]), max(b[-2:])])
-    elif operator == "Range":
-        start, stop, step = (array.item() for array in inputs)
-        bounded([int((stop - start) / step)])

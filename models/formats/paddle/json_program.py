@@ -15,6 +15,7 @@ _BOOKKEEPING = ("struct_name", "place", "stop_gradient", "op_role", "chunk_id", 
 
 def parse(path: Path, weights: Path) -> Program:
     document = json.loads(path.read_bytes())
+    json.dumps(document, ensure_ascii=False).encode()  # raises for a name that no reply could carry
     require(isinstance(document, dict) and "base_code" in document, f"{path.name} is not a Paddle program")
     ops = document["program"]["regions"][0]["blocks"][0]["ops"]
 
