@@ -51,7 +51,7 @@ def test_a_jpeg_as_bytes_is_decoded_on_the_device_or_else_judged_by_the_host(tin
         runs = server.gate()
         runs.open()
         assert_logits_of(library, FILES[:2], outputs(infer_photos(server, FILES[:2]))["logits"], 5e-3)
-        assert sorted(type(each).__name__ for (each,) in runs.calls) == ["JpegPicture", "PixelPicture"]
+        assert sorted(each.header.scan_bytes > 0 for (each,) in runs.calls) == [False, True]
         assert "truncated" in refusal(infer_photos(server, [FILES[1][:-40]]), 400)
 
 
