@@ -30,7 +30,7 @@ _STAGES = {
 _GAUGES = {
     "model_ready": "1 while the model is serving",
     "queue_depth": "Requests admitted and not yet running",
-    "inflight_bytes": "Bytes of the request bodies held",
+    "inflight_bytes": "Bytes of the request bodies and replies held",
     "gpu_memory_bytes": "GPU memory that the model holds",
 }
 # The limit on open files is each process's own, so the count to hold against it is the largest.

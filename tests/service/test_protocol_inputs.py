@@ -133,6 +133,13 @@ def test_a_long_array_must_be_json_of_its_shape(text):
         arrays.read_numbers("x", text.encode(), [2, 2])
 
 
+def test_dense_zeros_parse_however_the_json_is_indented():
+    for count in range(1, 40_000, 997):
+        zeros = b"[%s0]" % (b"0," * (count - 1))
+        assert arrays.loads(b'{\n  "data":%s}' % zeros) == {"data": [0] * count}
+        assert arrays.read_numbers("x", b"[[%s]]" % zeros, [1, 1, count]).tolist() == [0] * count
+
+
 def test_the_size_of_a_reply_is_refused_before_the_work(tmp_path):
     path = save(tmp_path, "y = Expand(x, shape)", "float[N,1] x", shape=[1, 4096])
     ones = np.ones((8, 1), np.float32)

@@ -18,9 +18,16 @@ from convserve.engine.errors import InputError
 
 _LONG_BYTES, _STEP_BYTES, _STEP_VALUES = 2**14, 2**19, 2**16
 _DATA = re.compile(rb'"data"\s*+:\s*+(\[[-+.0-9eE,\s\[\]]{%d,}+)(["}])' % _LONG_BYTES)
-_NOT_STRUCTURE = b"-+.0123456789eE \t\r\n"
+_SPACE = b" \t\r\n"
+_NOT_STRUCTURE = b"-+.0123456789eE" + _SPACE
 _NO_BRACKETS = bytes.maketrans(b"[]", b"  ")
 _BRACKET_ASTRAY = re.compile(rb"\[(?<![\[,]\[)|\](?![\],])")
+
+
+def loads(text: bytes) -> Any:
+    """Parses JSON. Given white space after the first bracket, orjson expects few values, and can run out of room."""
+    text = text.lstrip(_SPACE)
+    return orjson.loads(text[:1] + text[1:].lstrip(_SPACE))
 
 
 def cut_out(text: bytes) -> tuple[bytes, dict[str, bytes]]:
@@ -53,10 +60,10 @@ def read_numbers(name: str, text: bytes, shape: Sequence[int]) -> NDArray[np.flo
     while start < len(text):
         end = text.find(b",", start + _STEP_BYTES) % len(text)  # without another comma, the last bracket
         step = text[start:end]
-        if nested and _BRACKET_ASTRAY.search(b",%s," % step.translate(None, b" \t\r\n")):
+        if nested and _BRACKET_ASTRAY.search(b",%s," % step.translate(None, _SPACE)):
             raise irregular
         try:
-            numbers = orjson.loads(b"[%s]" % step.translate(_NO_BRACKETS))
+            numbers = loads(b"[%s]" % step.translate(_NO_BRACKETS))
         except orjson.JSONDecodeError as error:
             raise InputError(f"the data of input {name} is not valid JSON: {error.msg}") from None
         values[filled : filled + len(numbers)] = numbers

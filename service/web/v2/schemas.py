@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field, ValidationError
 from convserve.service.telemetry.statistics import Duration, InferenceStats
 from convserve.service.web.errors import Refusal, describe_invalid
 from convserve.service.web.schemas import Tensor
+from convserve.service.web.v2.arrays import loads
 
 _MAX_VALUES = 1_000_000
 """The most values in a request, apart from its tensors' numbers. Parsed, tiny ones take 25 times their size."""
@@ -21,7 +22,7 @@ def parse(kind: type[Document], text: bytes) -> Document:
         advice = "send flat or binary data, of numbers only"
         raise Refusal(413, f"the JSON has over {_MAX_VALUES:,} values that are no tensor's numbers: {advice}")
     try:
-        return kind.model_validate(orjson.loads(text.removeprefix(b"\xef\xbb\xbf")))
+        return kind.model_validate(loads(text.removeprefix(b"\xef\xbb\xbf")))
     except orjson.JSONDecodeError as error:
         raise Refusal(400, f"the request is not valid JSON: {error}") from None
     except ValidationError as error:
