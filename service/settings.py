@@ -86,6 +86,7 @@ class Settings:
 
     host: str = _option("127.0.0.1", _text, "HOST", "the address to listen on; 0.0.0.0 for all")
     port: int = _option(8000, _number(int, 0, 65535), "PORT", "0 takes a free one")
+    grpc_port: int | None = _option(None, _number(int, 0, 65535), "PORT", "serve gRPC too, on this port")
     root_path: str = _option("", _prefix, "/PREFIX", "the path under which an ingress offers this server")
     workers: int | None = _option(
         None, _number(int, 1, 256), "N", "HTTP processes (default: by device and cores)"
@@ -147,7 +148,7 @@ class Settings:
         for option in OPTIONS:
             text = environment.get(variable(option.name), "").strip()
             # Kubernetes sets CONVSERVE_PORT=tcp://10.0.0.1:80 in every pod near a Service of our name.
-            if text and option.name not in values and not (option.name == "port" and "://" in text):
+            if text and option.name not in values and not (option.name.endswith("port") and "://" in text):
                 try:
                     values[option.name] = option.metadata["parse"](text)
                 except SettingsError as error:
