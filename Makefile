@@ -5,7 +5,7 @@ PYTEST = -m pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile
 # Some tests and benchmarks import onnxruntime before convserve can set this.
 export ORT_DISABLE_TELEMETRY ?= 1
 
-.PHONY: serve test lint test-matrix test-oracles test-system constraints
+.PHONY: serve test lint test-matrix test-oracles test-system constraints protocol
 
 serve: .venv/.installed
 	.venv/bin/convserve serve $(MODEL)
@@ -35,7 +35,7 @@ test-system: .venv-clients/.installed
 
 .PHONY: test-deploy test-image
 
-# The Helm chart before a real API server, the alerts, and a rolling restart. Needs haproxy, promtool and openssl.
+# The Helm chart before a real API server, the alerts, grpcurl and a rolling restart. Needs haproxy, promtool and openssl.
 test-deploy: .venv/.installed-dev .venv-deploy/.installed
 	.venv/bin/python $(PYTEST) -m deploy --ignore tests/deploy/test_image.py tests/deploy
 
@@ -46,10 +46,10 @@ test-image: .venv/.installed-dev
 		$(AS_ROOT) sh -c 'apt-get update -qq && apt-get install -qq --no-install-recommends buildah mmdebstrap'
 	$(AS_ROOT) .venv/bin/python -B -m pytest -qs -p no:cacheprovider -m deploy tests/deploy/test_image.py
 
-.venv-deploy/.installed:
-	@command -v micromamba >/dev/null || { echo "Install micromamba, which fetches Helm and Kubernetes from conda-forge."; exit 1; }
+.venv-deploy/.installed: Makefile
+	@command -v micromamba >/dev/null || { echo "Install micromamba, which fetches Helm, Kubernetes and grpcurl from conda-forge."; exit 1; }
 	micromamba create --quiet --yes --prefix $(CURDIR)/$(@D) --override-channels --channel conda-forge \
-		actionlint docker-compose etcd kubernetes-client kubernetes-helm kubernetes-server
+		actionlint docker-compose etcd grpcurl kubernetes-client kubernetes-helm kubernetes-server
 	touch $@
 
 # $(call install,ARGUMENTS) installs into the environment that holds the target.
@@ -76,6 +76,10 @@ endef
 .venv/.installed .venv/.installed-dev .venv-oracles/.installed .venv-clients/.installed: engine/resizing/_native.c
 
 comma := ,
+
+# Compiles the gRPC messages, which a test compares with their source.
+protocol: .venv/.installed-dev
+	.venv/bin/python -m grpc_tools.protoc -Iservice/grpc -oservice/grpc/inference.binpb inference.proto
 
 # Pins the newest versions that pyproject.toml allows.
 constraints:

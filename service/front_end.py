@@ -1,4 +1,4 @@
-"""A process that speaks HTTP: it admits requests, decodes what the device will not, and writes the replies."""
+"""A process that speaks HTTP and gRPC: it admits requests, decodes what the device will not, and writes the replies."""
 
 import asyncio
 import math
@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from typing import TYPE_CHECKING
 
 import uvicorn
 
@@ -23,7 +24,12 @@ from convserve.service.web.connection import Connection
 from convserve.service.web.descriptors import ACCEPTED_AT_ONCE, BACKLOG, most_connections
 from convserve.service.web.patience import Patience
 
+if TYPE_CHECKING:
+    from convserve.service.grpc.server import GrpcServer
+
 _LAST_CALL_SECONDS = 0.25
+_FILES_WITH_GRPC = 4
+"""The descriptors of one HTTP connection and one gRPC connection, which has three as it is relayed."""
 
 
 class FrontEnd:
@@ -36,11 +42,14 @@ class FrontEnd:
         catalog: Catalog,
         board: Board,
         listener: socket.socket,
+        grpc_listener: socket.socket | None,
         ends: Sequence[socket.socket],
     ) -> None:
         self._index, self._settings, self._catalog, self._board = index, settings, catalog, board
         self._listener, self._outbox = listener, Outbox(index, board, ends)
-        self.sockets = [listener, *ends]
+        self._grpc_listener = grpc_listener
+        self.sockets = [listener, *ends, *filter(None, [grpc_listener])]
+        self._grpc: GrpcServer | None = None
         self._serving: asyncio.Task[None] | None = None
 
     async def run(self, control: socket.socket, orphaned: Callable[[], object]) -> None:
@@ -49,19 +58,27 @@ class FrontEnd:
         self.registry = Registry(
             self._index, self._settings, self._catalog, self._board, self._outbox, supervisor
         )
-        self._server = _Server(self.registry)
+        files = _FILES_WITH_GRPC if self._grpc_listener else 1
+        connections = most_connections(files * self._settings.max_connections) // files
+        if self._grpc_listener:
+            from convserve.service.grpc.server import GrpcServer  # only a server that uses grpcio loads it
+
+            self._grpc = GrpcServer(self.registry, self._grpc_listener, connections)
+        self._server = _Server(self.registry, connections)
         await self._outbox.listen()
         await supervisor.listen(orphaned)
         while not supervisor.gone.is_set():
             self.registry.tick()
             self._server.patience.tick()
+            if self._grpc:
+                self._grpc.tick()
             await asyncio.sleep(0.1)
         self._outbox.close()
 
     def update(self, state: State) -> None:
-        """The first call starts the HTTP server, which thus never answers from an empty registry."""
+        """The first call starts the servers, which thus never answer from an empty registry."""
         self.registry.update(state)
-        self._serving = self._serving or asyncio.create_task(self._server.serve([self._listener]))
+        self._serving = self._serving or asyncio.create_task(self._serve())
 
     def open_slots(self) -> None:
         self._outbox.open_slots()
@@ -77,22 +94,32 @@ class FrontEnd:
             await asyncio.sleep(0.01)
         for server in self._server.servers:
             server.close()
+        if self._grpc:
+            self._grpc.stop_accepting()
 
     async def drain(self) -> None:
         """Returns once the admitted requests are answered."""
+        await asyncio.gather(self._drain_http(), *([self._grpc.drain()] if self._grpc else []))
+        await self.registry.close()
+
+    async def _serve(self) -> None:
+        if self._grpc:
+            await self._grpc.start()
+        await self._server.serve([self._listener])
+
+    async def _drain_http(self) -> None:
         if self.registry.state.draining:
             # uvicorn closes idle connections, which includes one just accepted whose request is on its way.
             await asyncio.sleep(_LAST_CALL_SECONDS)
         self._server.should_exit = True
         if self._serving:
             await self._serving
-        await self.registry.close()
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, registry: Registry) -> None:
+    def __init__(self, registry: Registry, connections: int) -> None:
         settings = registry.settings
-        self.patience = Patience(settings.timeout, most_connections(settings.max_connections))
+        self.patience = Patience(settings.timeout, connections)
         config = uvicorn.Config(
             create_app(registry),
             http=partial(Connection, self.patience, settings.max_body_bytes),  # type: ignore[arg-type]

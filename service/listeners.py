@@ -1,4 +1,4 @@
-"""Opens the server's port."""
+"""Opens the server's ports."""
 
 import socket
 from contextlib import suppress
@@ -15,6 +15,11 @@ def listen(host: str, port: int) -> socket.socket:
         return _open(address, family, dual=host == "::", shared=False)
     except (OSError, UnicodeError) as error:
         raise SettingsError(f"cannot listen on {host} port {port}: {error}") from None
+
+
+def address_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def share(listener: socket.socket, count: int) -> list[socket.socket]:

@@ -26,7 +26,7 @@ from convserve.service.hosting.repository import Repository
 from convserve.service.ipc.board import Board
 from convserve.service.ipc.children import CAN_FORK, Child, aside, private, socket_pair
 from convserve.service.ipc.peer import Peer, PeerGone
-from convserve.service.listeners import listen, share
+from convserve.service.listeners import address_of, listen, share
 from convserve.service.settings import Settings, SettingsError
 from convserve.service.telemetry.logs import configure_logs
 from convserve.service.telemetry.metrics import ENDED_CPU
@@ -73,13 +73,16 @@ class Server:
     def __init__(self, settings: Settings, fork: bool) -> None:
         self.settings, self._fork, self._catalog = settings, fork, Catalog(settings)
         listener = listen(settings.host, settings.port)
-        host, port = listener.getsockname()[:2]
-        self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        grpc_listener = None if settings.grpc_port is None else listen(settings.host, settings.grpc_port)
+        host = listener.getsockname()[0]
+        self.url = f"http://{address_of(listener)}"
+        self.grpc_address = address_of(grpc_listener) if grpc_listener else None
         if not (settings.api_key or ipaddress.ip_address(host).is_loopback):
             log.warning("there is no API key, so anyone who can reach %s can use the models", self.url)
         self._devices, gpus = self._choose_devices()
         workers = settings.workers or (default_workers(gpus, available_cores()) if fork else 1)
         self._listeners = [private(listener) for listener in share(listener, workers)]
+        self._grpc_listeners = list(map(private, share(grpc_listener, workers))) if grpc_listener else []
         self._board = Board(workers, len(self._devices))
         self.front_ends: dict[int, Child] = {}
         self.engines: list[Child] = []
@@ -97,6 +100,8 @@ class Server:
         """Live at once, ready after warm-up, and drained before it returns."""
         try:
             await self._start_children()
+            if self.grpc_address:
+                log.info("listening for gRPC on %s", self.grpc_address)
             log.info("listening on %s", self.url)
             self._spawn(self._load())
             await self.stopping.wait()
@@ -107,7 +112,7 @@ class Server:
             for child in self._children():
                 child.kill()
             await asyncio.wait([asyncio.create_task(child.ended()) for child in self._children()], timeout=5)
-            for end in (*self._doors, *self._listeners):
+            for end in (*self._doors, *self._listeners, *self._grpc_listeners):
                 end.close()
 
     def terminate(self) -> None:
@@ -160,8 +165,11 @@ class Server:
         await self._announce_children()
 
     async def _start_front_end(self, index: int, ends: list[socket.socket]) -> None:
-        # The listener stays open here too, so connections wait in it while a front end is being replaced.
-        part = FrontEnd(index, self.settings, self._catalog, self._board, self._listeners[index], ends)
+        # The listeners stay open here too, so connections wait in them while a front end is being replaced.
+        grpc_listener = self._grpc_listeners[index] if self._grpc_listeners else None
+        part = FrontEnd(
+            index, self.settings, self._catalog, self._board, self._listeners[index], grpc_listener, ends
+        )
         self.front_ends[index] = await self._start_child(f"front end {index}", part, ends)
 
     async def _start_child(self, name: str, part: Engine | FrontEnd, given: list[socket.socket]) -> Child:
@@ -265,7 +273,7 @@ class Server:
 
     async def _drain(self) -> None:
         await self._broadcast("stop_accepting")
-        for listener in self._listeners:
+        for listener in (*self._listeners, *self._grpc_listeners):
             listener.close()
         if self.state.draining:
             log.info("stopping once the admitted requests are answered")

@@ -1,0 +1,1 @@
+"""The Open Inference Protocol over gRPC, with the standard health service and reflection."""
