@@ -16,6 +16,8 @@ options:
   grace: 10
   timeout: 30
   log-format: json
+  # Serves gRPC too, and adds this port to the pods and the Service.
+  # grpc-port: 8001
 
 # Secrets that you have made. With no name, the server asks for no key, and the hub gets no token.
 apiKey:

@@ -16,6 +16,7 @@ pytestmark = pytest.mark.deploy
 POOL = {"key": "pool", "operator": "In", "values": ["vision"]}
 VARIANTS = {
     "default": {},
+    "grpc": {"options": {"grpc-port": 8001}},
     "cpu": {
         "gpu": {"enabled": False},
         "replicas": 1,

@@ -83,6 +83,10 @@ spec:
           ports:
             - name: http
               containerPort: 8000
+            {{- with get .Values.options "grpc-port" }}
+            - name: grpc
+              containerPort: {{ int . }}
+            {{- end }}
           # The server is live from its first second, so waiting for ready is what catches a stuck download.
           startupProbe:
             httpGet: {path: /v2/health/ready, port: http}

@@ -14,3 +14,9 @@ spec:
     - name: http
       port: {{ .Values.service.port }}
       targetPort: http
+    {{- with get .Values.options "grpc-port" }}
+    - name: grpc
+      port: {{ int . }}
+      targetPort: grpc
+      appProtocol: kubernetes.io/h2c
+    {{- end }}
