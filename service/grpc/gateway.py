@@ -68,6 +68,8 @@ class Method(NamedTuple):
     public: bool = False
     """Whether it needs no key. These are polled, so they are logged only at the debug level."""
     streams: bool = False
+    large: bool = False
+    """Whether its request may be as large as a body."""
 
 
 class _WrongKey(Exception):
@@ -87,7 +89,8 @@ class Gateway:
 
     def handler(self, path: str, method: Method) -> "grpc.RpcMethodHandler[bytes, bytes]":
         """To gRPC every request is a stream, so that the key is checked before any of it is read."""
-        self._uploads.append(uploads := Uploads(self._registry.settings))  # so no method can hold up another
+        uploads = Uploads(self._registry.settings, method.large)  # its own, so no method holds up another
+        self._uploads.append(uploads)
 
         async def handle(requests: object, context: Context) -> bytes | None:
             return await self._handle(path, method, Call(self._registry, context, uploads))

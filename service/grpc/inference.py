@@ -13,11 +13,9 @@ from convserve.service.grpc.protocol import INFERENCE, POOL, message, parse
 from convserve.service.oip import VERSION, documents
 from convserve.service.oip.documents import Document
 from convserve.service.oip.inference import Inference
-from convserve.service.scheduling.errors import Abandoned, DeadlinePassed, RequestTooLarge
+from convserve.service.scheduling.errors import Abandoned, DeadlinePassed
 from convserve.service.scheduling.served import Served
 
-_MAX_REQUEST_BYTES = 2**16
-"""For all but inference."""
 Answer = Callable[[Call, Any], Awaitable[Document]]
 
 
@@ -118,8 +116,6 @@ def _small(name: str, route: str, answer: Answer, public: bool = False) -> tuple
 
     async def answered(call: Call) -> bytes:
         body = await call.uploads.read_only(call.context)
-        if len(body) > _MAX_REQUEST_BYTES:
-            raise RequestTooLarge(f"the request is over the limit of {_MAX_REQUEST_BYTES:,} bytes")
         return bytes(reply(**await answer(call, parse(request, body))).SerializeToString())
 
     return name, Method(route, answered, public)
@@ -127,7 +123,7 @@ def _small(name: str, route: str, answer: Answer, public: bool = False) -> tuple
 
 METHODS = dict(
     [
-        ("ModelInfer", Method("infer", _infer)),
+        ("ModelInfer", Method("infer", _infer, large=True)),
         _small("ServerLive", "live", _live, public=True),
         _small("ServerReady", "ready", _ready, public=True),
         _small("ModelReady", "model_ready", _model_ready),

@@ -11,24 +11,24 @@ from typing import Any
 import grpc
 
 from convserve.engine.errors import InputError
-from convserve.service.scheduling.errors import DeadlinePassed, Overloaded
+from convserve.service.scheduling.errors import DeadlinePassed, Overloaded, RequestTooLarge
 from convserve.service.settings import Settings
 
 UNREAD_BYTES = 2**18
 """How much of a message its client may send before it is read."""
+_SMALL_BYTES = 2**16
 _LEAST_PLACES = 4
 _CROWDED_SECONDS = 5
 """How long a message may take while others wait for its place."""
 
 
 class Uploads:
-    """Not thread-safe: call it only from the event loop."""
+    """One method's requests. Not thread-safe: call it only from the event loop."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, large: bool) -> None:
         self._seconds, self._most_waiting = settings.timeout, settings.max_connections
-        self._places = asyncio.Semaphore(
-            max(int(settings.max_inflight_mb / settings.max_body_mb), _LEAST_PLACES)
-        )
+        self._large, fitting = large, int(settings.max_inflight_mb / settings.max_body_mb)
+        self._places = asyncio.Semaphore(max(fitting if large else 0, _LEAST_PLACES))
         self._began: dict[asyncio.Timeout, float] = {}
         self._unfinished = 0
 
@@ -46,7 +46,11 @@ class Uploads:
         finally:
             self._unfinished -= 1
             self._began.pop(limit, None)
-        return body if isinstance(body, bytes) else None
+        if not isinstance(body, bytes):
+            return None
+        if len(body) > _SMALL_BYTES and not self._large:
+            raise RequestTooLarge(f"the request is over this method's limit of {_SMALL_BYTES:,} bytes")
+        return body
 
     async def read_only(self, context: grpc.aio.ServicerContext[bytes, Any]) -> bytes:
         """The message of a call that has just one."""

@@ -27,14 +27,14 @@ class Client:
     def __exit__(self, *exception):
         self.channel.close()
 
-    def begin(self, name, seconds=PATIENCE, metadata=(), compression=None, **fields):
+    def begin(self, name, /, seconds=PATIENCE, metadata=(), compression=None, **fields):
         """The call, as a future."""
         method = POOL.FindServiceByName(INFERENCE).methods_by_name[name]
         request, reply = message(method.input_type.full_name), message(method.output_type.full_name)
         stub = self.channel.unary_unary(f"/{INFERENCE}/{name}", request.SerializeToString, reply.FromString)
         return stub.future(request(**fields), seconds, [*self._metadata, *metadata], compression=compression)
 
-    def call(self, name, **fields):
+    def call(self, name, /, **fields):
         return self.begin(name, **fields).result()
 
     def infer(self, fields, **others):

@@ -117,6 +117,10 @@ def test_bytes_that_are_no_message_are_refused(client):
     assert "not a valid message" in refusal(call, "INVALID_ARGUMENT")
 
 
+def test_only_inference_takes_a_large_request(client):
+    assert "65,536 bytes" in refusal(client.begin("ModelReady", name="x" * 2**16), "RESOURCE_EXHAUSTED")
+
+
 def test_a_load_needs_its_option(client):
     for name in "RepositoryModelLoad", "RepositoryModelUnload":
         assert "--allow-load" in refusal(client.begin(name, model_name="pair"), "PERMISSION_DENIED")

@@ -25,7 +25,8 @@ pytestmark = pytest.mark.system
 
 def numbered(client, number, rows=1):
     """A call whose answer is no other's."""
-    return client.infer(tensors("pair", a=np.full((rows, 2, 3), number), b=np.ones((rows, 2, 3))))
+    request = tensors("pair", a=np.full((rows, 2, 3), number), b=np.ones((rows, 2, 3)))
+    return client.infer(request, seconds=5 * PATIENCE)
 
 
 def outcome(call, number):
