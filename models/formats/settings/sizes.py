@@ -1,12 +1,11 @@
 """Input sizes other than a model's own: the few that its `sizes` setting lists, or one that a caller forces."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from math import prod
 
 from convserve.engine.errors import ModelError, require
-from convserve.engine.graph import Graph
 from convserve.engine.sharing import share_weights
 from convserve.engine.window import Pair
 from convserve.models.checkpoint import Checkpoint, InputSize
@@ -52,25 +51,32 @@ def at_sizes(program: Program, sizes: Sequence[Pair], read: Callable[[InputSize]
             "(dynamic=True for Ultralytics, dynamic_shapes for torch.onnx.export), or remove sizes",
         )
 
-    def read_at(size: Pair, like: Checkpoint | None = None) -> Checkpoint:
+    def read_at(size: Pair) -> Checkpoint:
         try:
-            checkpoint = read((channels or 3, *size))
-            if like and (wanted := _values(like)):
-                require(
-                    _values(checkpoint) == wanted, f"it then gives {_values(checkpoint)} values, not {wanted}"
-                )
-            return checkpoint
+            return read((channels or 3, *size))
         except ModelError as error:
             raise ModelError(
                 f"it cannot be resized to {list(size)}, as sizes in its settings asks: {error}"
             ) from None
 
-    first = read_at(sizes[0])
+    return join_sizes(read_at(sizes[0]), map(read_at, sizes[1:]))
+
+
+def join_sizes(first: Checkpoint, others: Iterable[Checkpoint]) -> Checkpoint:
+    """One checkpoint that takes several input sizes, from the same model read at each."""
     if first.preprocessing is None:
-        raise ModelError(f"sizes in its settings are for photos, and {first.why_no_images}")
-    others: list[Graph] = [share_weights([first.graph, read_at(size, first).graph])[1] for size in sizes[1:]]
+        raise ModelError(f"several input sizes are for photos, and {first.why_no_images}")
+    sizes, graphs = [first.preprocessing.size], []
+    for other in others:
+        height, width = other.graph.inputs[0].shape[2:]
+        require(
+            _values(other) == _values(first),
+            f"it cannot be resized to {[height, width]}: it then gives {_values(other)} values, not {_values(first)}",
+        )
+        sizes.append((height, width))
+        graphs.append(share_weights([first.graph, other.graph])[1])
     preprocessing = replace(first.preprocessing, sizes=tuple(sizes))
-    return replace(first, preprocessing=preprocessing, other_sizes=tuple(others), own_size=sizes[0])
+    return replace(first, preprocessing=preprocessing, other_sizes=tuple(graphs), own_size=sizes[0])
 
 
 def _values(checkpoint: Checkpoint) -> int:
