@@ -1,4 +1,4 @@
-"""The server's options. Each field is a flag, `--max-queue`, and a variable, `CONVSERVE_MAX_QUEUE`."""
+"""The server's options. Each is a flag, `--max-queue`, a variable, `CONVSERVE_MAX_QUEUE`, and a key in `--config`."""
 
 import math
 import re
@@ -6,9 +6,9 @@ import shlex
 from argparse import ArgumentTypeError
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 DEFAULT_MODEL = "timm/resnet50.a1_in1k"
 MEGABYTE = 2**20
@@ -60,6 +60,7 @@ _device = matching(
 )
 _shape = matching(r"[1-9][0-9]*(, *[1-9][0-9]*){2}", "channels, height and width, such as 3,224,224", counts)
 _folder = _form("a folder that exists", lambda text: Path(text).is_dir(), Path)
+_file = _form("a file's name", str.strip, Path)
 # Never blank: an unset shell variable must not switch the key off, or listen everywhere.
 _text = _form("some text", str.strip, str.strip)
 _prefix = matching(r"(/[\w~-][\w.~-]*)*/?", "a path such as /vision", lambda text: text.rstrip("/"))
@@ -81,8 +82,14 @@ def _option(default: Any, parse: Parse, metavar: str | None, help: str) -> Any:
 
 @dataclass(frozen=True)
 class Settings:
-    models: Sequence[str] = ()
-    """Each `MODEL` or `NAME=MODEL`."""
+    models: Sequence[str | tuple[str, str]] = ()
+    """Each `MODEL`, `NAME=MODEL`, or a name and a source."""
+    model_options: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    """By a model's name, the fields in which its settings differ from the server's."""
+    other_input_sizes: Sequence[tuple[int, int, int]] = ()
+    """For one model: the sizes that it takes beside `input_size`."""
+
+    config: Path | None = _option(None, _file, "FILE", "YAML with these options, and each model's own")  # noqa: RUF009
 
     host: str = _option("127.0.0.1", _text, "HOST", "the address to listen on; 0.0.0.0 for all")
     port: int = _option(8000, _number(int, 0, 65535), "PORT", "0 takes a free one")
@@ -141,23 +148,33 @@ class Settings:
     def max_body_bytes(self) -> int:
         return int(self.max_body_mb * MEGABYTE)
 
-    @classmethod
-    def read(cls, flags: Mapping[str, Any], environment: Mapping[str, str]) -> "Settings":
-        """The flags come parsed, and win over variables. An empty variable counts as unset."""
-        values = {option.name: flags[option.name] for option in OPTIONS if option.name in flags}
-        for option in OPTIONS:
-            text = environment.get(variable(option.name), "").strip()
-            # Kubernetes sets CONVSERVE_PORT=tcp://10.0.0.1:80 in every pod near a Service of our name.
-            if text and option.name not in values and not (option.name.endswith("port") and "://" in text):
-                try:
-                    values[option.name] = option.metadata["parse"](text)
-                except SettingsError as error:
-                    raise SettingsError(f"{variable(option.name)} {error}") from None
-        models = flags.get("models") or _words(environment.get(variable("models"), ""))
-        return cls(models or ([] if "model_dir" in values else [DEFAULT_MODEL]), **values)
+    @property
+    def longest_timeout(self) -> float:
+        """The longest that a request to any model may take, and so a drain."""
+        return max([self.timeout, *(self.of(name).timeout for name in self.model_options)])
+
+    def of(self, model: str) -> Self:
+        """The settings of the model that has this name."""
+        return replace(self, **self.model_options.get(model, {}))
 
 
 OPTIONS = [option for option in fields(Settings) if option.metadata]
+
+
+def given(flags: Mapping[str, Any], environment: Mapping[str, str]) -> dict[str, Any]:
+    """The fields that flags and variables set. The flags come parsed, and win. An empty variable counts as unset."""
+    values = {option.name: flags[option.name] for option in OPTIONS if option.name in flags}
+    for option in OPTIONS:
+        text = environment.get(variable(option.name), "").strip()
+        # Kubernetes sets CONVSERVE_PORT=tcp://10.0.0.1:80 in every pod near a Service of our name.
+        if text and option.name not in values and not (option.name == "port" and "://" in text):
+            try:
+                values[option.name] = option.metadata["parse"](text)
+            except SettingsError as error:
+                raise SettingsError(f"{variable(option.name)} {error}") from None
+    if models := flags.get("models") or _words(environment.get(variable("models"), "")):
+        values["models"] = models
+    return values
 
 
 def flag(name: str) -> str:

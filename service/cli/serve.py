@@ -3,17 +3,31 @@
 import os
 import sys
 from argparse import Namespace
+from collections.abc import Mapping
+from typing import Any
 
-from convserve.service.settings import Settings, SettingsError
+from convserve.service.settings import DEFAULT_MODEL, Settings, SettingsError, given
 
 
 def serve(args: Namespace) -> int:
     """Runs until a signal or a failed start, and returns the exit status."""
     try:
-        settings = Settings.read(vars(args), os.environ)
+        settings = read_settings(vars(args), os.environ)
         from convserve.service.server import run  # only now, so that a bad option is refused at once
 
         return run(settings)
     except SettingsError as error:
         print(f"convserve: error: {error}", file=sys.stderr)
         return 2
+
+
+def read_settings(flags: Mapping[str, Any], environment: Mapping[str, str]) -> Settings:
+    """Flags win over variables, those over a model's entry in the file, and that over the rest of the file."""
+    values = given(flags, environment)
+    if "config" in values:
+        from convserve.service.cli.config_file import over_config  # it imports the model readers
+
+        values = over_config(values)
+    if not (values.get("models") or "model_dir" in values):
+        values["models"] = [DEFAULT_MODEL]
+    return Settings(**values)

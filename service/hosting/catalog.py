@@ -9,14 +9,20 @@ from convserve.service.settings import Settings, SettingsError
 _UNREACHABLE = ("", ".", "..", "stats")  # by URL: /v2/models/stats is the protocol's own route
 
 
+def named(argument: str) -> tuple[str, str]:
+    """The name and the source of `MODEL` or `NAME=MODEL`."""
+    name, equals, source = argument.partition("=")
+    if not equals or "/" in name or Path(argument).exists():  # runs/lr=0.1 is a path
+        return default_name(argument), argument
+    return name, source
+
+
 class Catalog:
     def __init__(self, settings: Settings) -> None:
         self._folder = settings.model_dir
         self.at_start: dict[str, str] = {}
-        for argument in settings.models:
-            name, equals, source = argument.partition("=")
-            if not equals or "/" in name or Path(argument).exists():  # runs/lr=0.1 is a path
-                name, source = default_name(argument), argument
+        for model in settings.models:
+            name, source = named(model) if isinstance(model, str) else model
             if not _can_name(name):
                 raise SettingsError(
                     f"{name!r} cannot be a model's name: give it another, as in NAME={source}"
@@ -38,7 +44,7 @@ class Catalog:
 
 def _can_name(name: str) -> bool:
     """Whether a name can stand in a URL, a reply and a metric's label. One that is not UTF-8 is not printable."""
-    return name not in _UNREACHABLE and name.isprintable()
+    return name not in _UNREACHABLE and "/" not in name and name.isprintable()
 
 
 def _is_model_in(folder: Path, path: Path) -> bool:

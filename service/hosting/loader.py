@@ -9,7 +9,7 @@ from time import monotonic
 from convserve.engine.devices import Options
 from convserve.engine.errors import DeviceError, ModelError
 from convserve.models.formats.readers import read_checkpoint
-from convserve.models.formats.settings.sizes import warn_if_resized
+from convserve.models.formats.settings.sizes import join_sizes, warn_if_resized
 from convserve.models.model import Model
 from convserve.service.settings import Settings
 
@@ -20,12 +20,14 @@ def load_model(name: str, source: str, settings: Settings, device: str, tune: bo
     """Returns a model that is warm for every batch size."""
     log.info("loading %s from %s", name, source)
     began = monotonic()
-    checkpoint = read_checkpoint(source, settings.input_size, convert)
-    warn_if_resized(name, checkpoint)
-    options = Options(
-        device, settings.max_batch_size, tune, not settings.no_check, buckets="all", jpeg=settings.jpeg
-    )
+    own = settings.of(name)
+    checkpoint = read_checkpoint(source, own.input_size, convert)
+    others = [read_checkpoint(source, size, convert) for size in own.other_input_sizes]
+    if own.input_size == settings.input_size:
+        warn_if_resized(name, checkpoint)
+    options = Options(device, own.max_batch_size, tune, not own.no_check, buckets="all", jpeg=own.jpeg)
     try:
+        checkpoint = join_sizes(checkpoint, others) if others else checkpoint
         model = Model(name, checkpoint, options)
     except (ModelError, DeviceError) as error:
         raise type(error)(f"cannot load {source}: {error}") from None

@@ -3,15 +3,17 @@ import subprocess
 import sys
 
 import pytest
+import yaml
 
 from convserve.service.cli.arguments import parser
+from convserve.service.cli.serve import read_settings
 from convserve.service.hosting.catalog import Catalog
 from convserve.service.settings import OPTIONS, Settings, SettingsError, flag
 from tests.service.servers import ROOT
 
 
 def read(*arguments, **environment):
-    return Settings.read(vars(parser().parse_args(["serve", *arguments])), environment)
+    return read_settings(vars(parser().parse_args(["serve", *arguments])), environment)
 
 
 def test_the_defaults_serve_resnet_50_on_loopback_with_loading_off():
@@ -23,7 +25,9 @@ def test_the_defaults_serve_resnet_50_on_loopback_with_loading_off():
 
 
 def test_every_option_is_a_flag_and_a_variable(tmp_path):
+    (tmp_path / "empty.yaml").touch()
     special = {
+        "config": str(tmp_path / "empty.yaml"),
         "device": "cuda:7",
         "jpeg": "host",
         "root_path": "/vision",
@@ -44,6 +48,17 @@ def test_every_option_is_a_flag_and_a_variable(tmp_path):
     assert settings == read(**variables)
     assert all(getattr(settings, option.name) != option.default for option in OPTIONS)
     assert settings.input_size == (3, 64, 48)
+
+    written = {
+        name.removeprefix("CONVSERVE_").lower().replace("_", "-"): text for name, text in variables.items()
+    }
+    del written["config"]
+    (tmp_path / "all.yaml").write_text(yaml.dump(written | {"models": ["a", "b=c"]}))
+    from_file = read("--config", str(tmp_path / "all.yaml"))
+    assert [
+        option.name for option in OPTIONS if vars(from_file)[option.name] != vars(settings)[option.name]
+    ] == ["config"]
+    assert Catalog(from_file).at_start == Catalog(settings).at_start
 
 
 def test_a_flag_wins_over_its_variable():
