@@ -130,7 +130,7 @@ class _Server(uvicorn.Server):
             proxy_headers=False,
             server_header=False,
             backlog=ACCEPTED_AT_ONCE,
-            timeout_graceful_shutdown=math.ceil(registry.settings.timeout) + 1,
+            timeout_graceful_shutdown=math.ceil(settings.longest_timeout) + 1,
         )
         super().__init__(config)
 

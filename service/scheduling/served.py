@@ -74,7 +74,7 @@ class Served:
 
     def __init__(self, loaded: Loaded, front: Front) -> None:
         self.model = replace(loaded.cards[0], device=",".join(card.device for card in loaded.cards))
-        self.loaded, self.settings, self.pixels = loaded, front.settings, front.pixels
+        self.loaded, self.settings, self.pixels = loaded, front.settings.of(self.model.name), front.pixels
         self._front, self._index = front, front.index
         self._levels = front.board.model(loaded.column)
         self._recorder = Recorder(front.board.pages[front.index], self.model.name)
