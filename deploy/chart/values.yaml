@@ -7,10 +7,14 @@ image:
   # Names of Secrets.
   pullSecrets: []
 
-# Each is MODEL or NAME=MODEL. With none, the image's baked model serves, or else timm/resnet50.a1_in1k.
+# These two become the server's --config, in a ConfigMap. A change to either replaces the pods.
+#
+# Each is MODEL, NAME=MODEL, or a mapping with `source` and any of `name`, `input-size`, `max-batch-size`, `max-queue`
+# and `timeout`. With none, the image's baked model serves, or else timm/resnet50.a1_in1k.
 models: []
 
-# Flags of `convserve serve`, without their dashes, such as `max-batch-size: 64` or `no-tune: true`.
+# Flags of `convserve serve`, without their dashes, such as `max-batch-size: 64` or `no-tune: true`. A model's own
+# options win over these, and a CONVSERVE_* variable in `extraEnv` wins over both.
 options:
   # Seconds for every node and ingress to stop sending to a pod that is leaving.
   grace: 10

@@ -28,6 +28,19 @@ def pod_of(objects):
     return objects["Deployment"]["spec"]["template"]["spec"]
 
 
+def mounted(folder, objects):
+    """The pod's container, with the ConfigMap's files in `folder`, and its arguments pointing there."""
+    pod, files = pod_of(objects), objects["ConfigMap"]
+    (container,) = pod["containers"]
+    (volume,) = (
+        each for each in pod["volumes"] if each.get("configMap") == {"name": files["metadata"]["name"]}
+    )
+    (path,) = (each["mountPath"] for each in container["volumeMounts"] if each["name"] == volume["name"])
+    for name, text in files["data"].items():
+        (folder / name).write_text(text)
+    return container | {"args": [text.replace(path, str(folder)) for text in container["args"]]}
+
+
 def start(folder, container, secrets=None, port=0, environment=None, **options):
     """With the container's arguments and variables, but on loopback. `secrets` is by Secret, then by key."""
     variables = {"XDG_CACHE_HOME": str(folder), **(environment or {})}

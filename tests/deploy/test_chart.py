@@ -33,7 +33,7 @@ VARIANTS = {
     },
     "customised": {
         "image": {"repository": "example/birds", "tag": "7", "pullSecrets": ["pull"]},
-        "models": ["timm/resnet18.a1_in1k", "birds=/models/run: 7"],
+        "models": ["timm/resnet18.a1_in1k", "birds=/models/run: 7", {"source": "/fish", "timeout": 2}],
         "options": {"grace": 0.5, "max-pixels": 128_000_000, "no-tune": True},
         "hubToken": {"secret": "hub"},
         "gpu": {"resource": "nvidia.com/mig-1g.10gb"},
@@ -130,9 +130,9 @@ def test_a_release_installs_and_upgrades(cluster):
         command = "helm", "upgrade", "--install", "birds", CHART, "-n", NAMESPACE, "--values=-"
         notes = run(*command, input=helm_input(values), environment=cluster)
         assert ("There is no API key" in notes) == ("apiKey" not in values)
-    kinds = "deployment,service,pdb,hpa,servicemonitor,prometheusrule"
+    kinds = "configmap,deployment,service,pdb,hpa,servicemonitor,prometheusrule"
     found = run("kubectl", "get", kinds, "-n", NAMESPACE, "--output=json", environment=cluster)
-    assert [item["metadata"]["name"] for item in json.loads(found)["items"]] == ["birds-convserve"] * 6
+    assert [item["metadata"]["name"] for item in json.loads(found)["items"]] == ["birds-convserve"] * 7
 
 
 def test_the_kserve_runtime_makes_a_restricted_pod(cluster):
@@ -166,7 +166,8 @@ def test_placement_and_storage_reach_the_pod():
     for field in "runtimeClassName", "priorityClassName", "nodeSelector", "affinity":
         assert pod[field] == values[field]
     assert [toleration["key"] for toleration in pod["tolerations"]] == ["spot", "nvidia.com/gpu"]
-    assert [volume["persistentVolumeClaim"]["claimName"] for volume in pod["volumes"]] == ["cache", "models"]
+    claims = [volume["persistentVolumeClaim"] for volume in pod["volumes"] if "configMap" not in volume]
+    assert [claim["claimName"] for claim in claims] == ["cache", "models"]
     assert pod["containers"][0]["resources"]["limits"].keys() == {"cpu", "memory", "nvidia.com/mig-1g.10gb"}
 
 
@@ -176,6 +177,30 @@ def test_the_deadlines_follow_the_drain_and_the_start():
     probe = pod_of(objects)["containers"][0]["startupProbe"]
     allowed = probe["periodSeconds"] * probe["failureThreshold"]
     assert 3001 <= allowed < objects["Deployment"]["spec"]["progressDeadlineSeconds"]
+
+
+def test_the_drain_waits_for_the_slowest_model():
+    models = ["a", {"source": "b", "timeout": 90.5}, {"source": "c", "timeout": 1}]
+    assert pod_of(render(models=models))["terminationGracePeriodSeconds"] == 104
+
+
+def test_a_change_to_the_configuration_replaces_the_pods_and_another_does_not():
+    def template(queue=1, **values):
+        return render(models=[{"source": "a", "max-queue": queue}], **values)["Deployment"]["spec"][
+            "template"
+        ]
+
+    assert template(replicas=5) == template()
+    assert template(queue=2) != template() != template(options={"log-level": "debug"})
+
+
+def test_the_images_variables_give_way_only_to_what_the_values_set():
+    def emptied(**values):
+        variables = pod_of(render(**values))["containers"][0]["env"] or []
+        return [variable["name"] for variable in variables if variable["value"] == ""]
+
+    assert emptied() == emptied(models=[{"name": "baked", "timeout": 1}]) == []
+    assert emptied(models=["a"], options={"host": "::"}) == ["CONVSERVE_HOST", "CONVSERVE_MODELS"]
 
 
 def test_every_selector_finds_its_object():
@@ -195,6 +220,7 @@ def test_every_selector_finds_its_object():
         ({"image": {}}, "set image.repository"),
         ({"replicaCount": 3}, "replicaCount"),
         ({"models": "timm/resnet18.a1_in1k"}, "models"),
+        ({"models": [{"source": "a", "queue": 4}]}, "queue"),
         ({"options": {"timeout": "30s"}}, "timeout"),
         ({"options": {"max_batch_size": 8}}, "max_batch_size"),
         ({"options": {"device": "auto"}}, "set gpu.enabled"),

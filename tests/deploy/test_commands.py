@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from convserve.service.settings import Settings
-from tests.deploy.charts import pod_of, render, start
+from tests.deploy.charts import mounted, render, start
 from tests.deploy.tools import run
 from tests.emulator.native import cache_folder
 from tests.service.servers import ROOT, picture, png, scores
@@ -30,7 +30,7 @@ def test_the_chart_serves_behind_the_key_in_its_secret(tmp_path, tiny, expected)
         apiKey={"secret": "access"},
         serviceMonitor={"enabled": True},
     )
-    (container,) = pod_of(objects)["containers"]
+    container = mounted(tmp_path, objects)
     secrets = {"access": {"api-key": "hush\n"}}  # as `--from-file` stores it
     with start(tmp_path, container, secrets) as server:
         assert_probes_pass(server, container)
@@ -49,9 +49,19 @@ def test_the_chart_serves_behind_the_key_in_its_secret(tmp_path, tiny, expected)
         assert {json.loads(line)["level"] for line in server.log.splitlines()} == {"info"}
 
 
+def test_each_model_of_the_chart_has_its_own_options_in_an_image_with_a_baked_one(tmp_path, tiny):
+    own = {"name": "no", "source": str(tiny), "max-batch-size": 2, "input-size": [[3, 32, 64], [3, 64, 32]]}
+    objects = render(gpu={"enabled": False}, models=[str(tiny), own], options={"max-batch-size": 4})
+    baked = {"CONVSERVE_MODELS": str(tmp_path / "baked")}
+    with start(tmp_path, mounted(tmp_path, objects), environment=baked) as server:
+        configs = [server.get(f"/v2/models/{name}/config").json() for name in ("tiny", "no")]
+    assert [config["max_batch_size"] for config in configs] == [4, 2]
+    assert [config["input"][0]["dims"] for config in configs] == [[3, 32, 32], [3, 32, 64]]
+
+
 def test_the_chart_serves_from_a_gpu(tmp_path, tiny, library):
     objects = render(models=[str(tiny)], options={"no-tune": True, "max-batch-size": 1})
-    (container,) = pod_of(objects)["containers"]
+    container = mounted(tmp_path, objects)
     emulated = {"launcher": ("-m", "tests.emulator", "-m", "convserve")}
     built_emulator = {"XDG_CACHE_HOME": str(cache_folder().parent)}
     with start(tmp_path, container, environment=built_emulator, **emulated) as server:
@@ -61,7 +71,7 @@ def test_the_chart_serves_from_a_gpu(tmp_path, tiny, library):
 
 
 def test_a_pod_whose_gpu_is_missing_exits(tmp_path, tiny):
-    (container,) = pod_of(render(models=[str(tiny)]))["containers"]
+    container = mounted(tmp_path, render(models=[str(tiny)]))
     with start(tmp_path, container, environment={"CUDA_VISIBLE_DEVICES": ""}, wait=False) as server:
         assert server.exit_status() == 1
         assert "cannot use cuda" in server.log

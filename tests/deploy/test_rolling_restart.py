@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager, suppress
 import httpx
 import pytest
 
-from tests.deploy.charts import pod_of, render, start
+from tests.deploy.charts import mounted, render, start
 from tests.deploy.tools import background, free_ports
 from tests.service.servers import PATIENCE, picture, png, scores, wait_until
 
@@ -73,7 +73,7 @@ class Fleet:
 def fleet(tmp_path, tiny):
     objects = render(gpu={"enabled": False}, models=[str(tiny)], options={"grace": 2, "workers": 2})
     with ExitStack() as stack:
-        yield Fleet(stack, tmp_path, pod_of(objects)["containers"][0])
+        yield Fleet(stack, tmp_path, mounted(tmp_path, objects))
 
 
 @contextmanager

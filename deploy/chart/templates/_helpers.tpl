@@ -25,7 +25,11 @@ labels:
 {{ dict "name" .secret "key" .key | toJson }}
 {{- end }}
 
-{{/* Flags and not variables, since the server refuses a flag that it does not know. */}}
+{{/* The server's --config. As flags, the options would win over those of each model. */}}
+{{- define "convserve.config" -}}
+{{ merge (dict "models" (.Values.models | default list)) .Values.options | toYaml }}
+{{- end }}
+
 {{- define "convserve.args" -}}
 {{- range $name, $value := dict "device" "gpu.enabled" "port" "service.port" "api-key" "apiKey.secret" }}
 {{- if hasKey $.Values.options $name }}
@@ -35,16 +39,5 @@ labels:
 - serve
 - --device={{ ternary "cuda" "cpu" .Values.gpu.enabled }}
 - --port=8000
-{{- range $name, $value := .Values.options }}
-{{- if kindIs "string" $value }}
-- {{ printf "--%s=%s" $name $value | quote }}
-{{- else if not (kindIs "bool" $value) }}
-- --{{ $name }}={{ toJson $value }}{{/* which does not write 64000000 as 6.4e+07 */}}
-{{- else if $value }}
-- --{{ $name }}
-{{- end }}
-{{- end }}
-{{- range .Values.models }}
-- {{ quote . }}
-{{- end }}
+- --config=/etc/convserve/config.yaml
 {{- end }}

@@ -3,6 +3,13 @@
 {{- if .Values.gpu.enabled }}
 {{- $resources = merge $resources (dict "limits" (dict .Values.gpu.resource 1)) }}
 {{- $tolerations = append $tolerations (dict "key" "nvidia.com/gpu" "operator" "Exists" "effect" "NoSchedule") }}
+{{- end }}
+{{- $timeout := .Values.options.timeout }}
+{{- $sources := false }}
+{{- range .Values.models }}
+{{- $model := ternary . (dict "source" .) (kindIs "map" .) }}
+{{- $timeout = maxf $timeout ($model.timeout | default 0) }}
+{{- $sources = or $sources $model.source }}
 {{- end -}}
 apiVersion: apps/v1
 kind: Deployment
@@ -24,15 +31,17 @@ spec:
     metadata:
       labels:
         {{- merge (include "convserve.labels" . | fromYaml) .Values.podLabels | toYaml | nindent 8 }}
-      {{- with .Values.podAnnotations }}
       annotations:
+        # The server reads its file once, so a change must replace the pods.
+        checksum/config: {{ include "convserve.config" . | sha256sum }}
+        {{- with .Values.podAnnotations }}
         {{- toYaml . | nindent 8 }}
-      {{- end }}
+        {{- end }}
     spec:
       # A Service named convserve would set CONVSERVE_PORT=tcp://…, among the server's own variables.
       enableServiceLinks: false
       automountServiceAccountToken: false
-      terminationGracePeriodSeconds: {{ addf .Values.options.grace .Values.options.timeout 3 | ceil | int }}
+      terminationGracePeriodSeconds: {{ addf .Values.options.grace $timeout 3 | ceil | int }}
       securityContext:
         {{- toYaml .Values.podSecurityContext | nindent 8 }}
       {{- with .Values.image.pullSecrets }}
@@ -70,6 +79,13 @@ spec:
             - name: {{ $variable }}
               valueFrom:
                 secretKeyRef: {{ include "convserve.secretKey" $source }}
+            {{- end }}
+            {{- end }}
+            {{- range $variable, $configured := dict "CONVSERVE_HOST" .Values.options.host "CONVSERVE_MODELS" $sources }}
+            {{- if $configured }}
+            # The image's own value would win over the file.
+            - name: {{ $variable }}
+              value: ""
             {{- end }}
             {{- end }}
             {{- if not .Values.gpu.enabled }}
@@ -115,6 +131,9 @@ spec:
           volumeMounts:
             - name: cache
               mountPath: /cache
+            - name: convserve-config
+              mountPath: /etc/convserve
+              readOnly: true
             {{- with .Values.extraVolumeMounts }}
             {{- toYaml . | nindent 12 }}
             {{- end }}
@@ -127,6 +146,9 @@ spec:
           emptyDir:
             sizeLimit: {{ .Values.cache.sizeLimit }}
           {{- end }}
+        - name: convserve-config
+          configMap:
+            name: {{ include "convserve.name" . }}
         {{- with .Values.extraVolumes }}
         {{- toYaml . | nindent 8 }}
         {{- end }}

@@ -1,0 +1,7 @@
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  {{- include "convserve.metadata" . | nindent 2 }}
+data:
+  config.yaml: |
+    {{- include "convserve.config" . | nindent 4 }}
