@@ -1,4 +1,4 @@
-"""What every protocol does around a request: its id, the API key, the count and the log line."""
+"""What every protocol does around a request: its id, the API key, the count, the spans and the log line."""
 
 import hashlib
 import hmac
@@ -9,11 +9,13 @@ from time import monotonic
 
 from convserve.service.hosting.registry import Registry
 from convserve.service.telemetry.logs import RequestRecord
+from convserve.service.telemetry.tracing import Call
 
 log = logging.getLogger(__name__)
 
 WRONG_KEY = "the API key is missing or wrong: send the header `Authorization: Bearer KEY`"
 _REQUEST_ID = re.compile(r"[\w.:=+/-]{1,128}", re.ASCII)
+_DROPPED = (499, 504)
 
 
 def request_id(offered: str) -> str:
@@ -26,6 +28,7 @@ class Reception:
 
     def __init__(self, registry: Registry) -> None:
         self._registry = registry
+        self.tracing = registry.tracer is not None
         key = registry.settings.api_key
         self._key_digest = hashlib.sha256(key.encode()).digest() if key else None
 
@@ -48,16 +51,34 @@ class Reception:
         request_id: str,
         complaint: str | None,
         level: int = logging.INFO,
+        call: Call | None = None,
     ) -> None:
-        """Counts and logs a request that has ended. `path` must be printable, and `route` one of our own names."""
+        """Counts and logs a request that has ended. `path` must be printable, and `route` one of our own names.
+
+        While `tracing`, describe the `call` too. Those that are logged below INFO, such as probes, get no trace.
+        """
         model = model if model in self._registry.state.known else ""
         self._registry.page.cells(("requests", route, model, status))[0] += 1
+
+        trace_id = None
+        if call and self._registry.tracer and level >= logging.INFO:
+            ours = {
+                "convserve.request_id": request_id,
+                "convserve.model": model,
+                "convserve.error": complaint,
+            }
+            attributes = {key: value for key, value in ours.items() if value}
+            error = (complaint or f"status {status}") if status >= 500 else None
+            trace_id = self._registry.tracer.add(call, began, attributes, error, status in _DROPPED)
 
         level = logging.ERROR if status == 500 else level
         if log.isEnabledFor(level):
             ms = round((monotonic() - began) * 1000, 1)
             fields = {"request_id": request_id, "method": method, "path": path, "status": status, "ms": ms}
             line = f"{method} {path} {status} {ms} ms id={request_id}"
+            if trace_id:
+                fields["trace_id"] = trace_id
+                line += f" trace={trace_id}"
             if complaint:
                 fields["error"] = complaint
                 line += f" {complaint!r}"

@@ -1,7 +1,9 @@
 """In a front end: the models that are serving, as the supervisor last said."""
 
 import asyncio
-from typing import Any
+import logging
+import os
+from typing import TYPE_CHECKING, Any
 
 from convserve.engine.cores import available_cores
 from convserve.service.hosting.catalog import Catalog
@@ -15,6 +17,12 @@ from convserve.service.scheduling.outbox import Outbox
 from convserve.service.scheduling.served import Front, Served
 from convserve.service.settings import Settings
 from convserve.service.telemetry.metrics import ModelGauges, Scrape
+from convserve.service.telemetry.tracing import exporters
+
+if TYPE_CHECKING:
+    from convserve.service.telemetry.otel import Tracer
+
+log = logging.getLogger(__name__)
 
 
 class Registry:
@@ -25,6 +33,7 @@ class Registry:
     ) -> None:
         self.settings, self.catalog, self.page = settings, catalog, board.pages[index]
         self.state = State()
+        self.tracer = _start_tracer(quiet=index > 0)
         self.serving: dict[str, Served] = {}
         self._open: dict[int, Served] = {}
         """Those serving, and replaced ones that are finishing their requests."""
@@ -98,6 +107,8 @@ class Registry:
         for served in list(self._open.values()):
             if not served.decoders.longest_step_seconds():
                 await asyncio.to_thread(served.close)
+        if self.tracer:
+            await asyncio.to_thread(self.tracer.close)
 
     def tick(self) -> None:
         """Looks for deadlines, hung decoders and long waits. Call it several times a second."""
@@ -119,6 +130,21 @@ class Registry:
         if name not in sources:
             raise UnknownModel(f"{name!r} was not named at start-up, and is not in the model folder")
         return sources[name]
+
+
+def _start_tracer(quiet: bool) -> "Tracer | None":
+    """Platforms set `OTEL_*` for all their programs alike, so what cannot be honoured only gets a warning."""
+    if not (names := exporters(os.environ)):
+        return None
+    try:
+        from convserve.service.telemetry.otel import Tracer
+
+        return Tracer(names)
+    except Exception as error:
+        if not quiet:
+            why = "pip install 'convserve[otel]'" if isinstance(error, ImportError) else error
+            log.warning("OTEL_* variables ask for traces, but none will be sent: %s", why)
+        return None
 
 
 def _free(served: Served) -> None:

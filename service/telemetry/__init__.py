@@ -1,1 +1,1 @@
-"""Logs, metrics and statistics."""
+"""Logs, metrics, statistics and traces."""

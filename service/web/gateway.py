@@ -12,6 +12,7 @@ from convserve.service.hosting.registry import Registry
 from convserve.service.scheduling.errors import Overloaded
 from convserve.service.scheduling.limits import Pacer
 from convserve.service.telemetry.timing import server_timing
+from convserve.service.telemetry.tracing import Call, Timed
 from convserve.service.web.body import header
 from convserve.service.web.connection import CLOSE
 from convserve.service.web.errors import Refusal, as_refusal
@@ -65,18 +66,31 @@ class Gateway:
             )
             await reply(scope, receive, stamp_and_send)
         finally:
-            scope.pop("job", None)  # an idle connection keeps its last scope, and a job has all its results
+            # An idle connection keeps its last scope, and a job has all its results.
+            job = scope.pop("job", None)
         route, model = getattr(scope.get("route"), "name", "other"), scope.get("path_params", {}).get("name")
         path = scope["raw_path"][:200].decode("ascii", "replace")  # still escaped, so it stays on one line
         level = _LEVELS.get(scope["path"], logging.INFO)
+        call = _call(scope, route, path, status, job) if self._reception.tracing else None
         self._reception.record(
-            scope["method"], path, route, model, status, began, identifier, complaint, level
+            scope["method"], path, route, model, status, began, identifier, complaint, level, call
         )
 
     def _authorize(self, scope: Scope) -> None:
         is_public = scope["path"] in _PUBLIC or scope["path"].startswith("/static/")
         if not (is_public or self._reception.accepts(header(scope, b"authorization"))):
             raise Refusal(401, WRONG_KEY, {"WWW-Authenticate": "Bearer"})
+
+
+def _call(scope: Scope, route: str, path: str, status: int, job: Timed | None) -> Call:
+    """The attributes are those of OpenTelemetry's conventions for HTTP servers."""
+    attributes = {
+        "http.request.method": scope["method"],
+        "http.response.status_code": status,
+        "url.path": path,
+        "url.scheme": scope["scheme"],
+    }
+    return Call(f"{scope['method']} {route}", attributes, scope["headers"], job)
 
 
 def _internal(error: Exception, request_id: str) -> Refusal:
