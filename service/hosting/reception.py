@@ -9,7 +9,7 @@ from time import monotonic
 
 from convserve.service.hosting.registry import Registry
 from convserve.service.telemetry.logs import RequestRecord
-from convserve.service.telemetry.tracing import Call
+from convserve.service.telemetry.tracing import Traced
 
 log = logging.getLogger(__name__)
 
@@ -51,17 +51,17 @@ class Reception:
         request_id: str,
         complaint: str | None,
         level: int = logging.INFO,
-        call: Call | None = None,
+        traced: Traced | None = None,
     ) -> None:
         """Counts and logs a request that has ended. `path` must be printable, and `route` one of our own names.
 
-        While `tracing`, describe the `call` too. Those that are logged below INFO, such as probes, get no trace.
+        While `tracing`, pass `traced` too. Those that are logged below INFO, such as probes, get no trace.
         """
         model = model if model in self._registry.state.known else ""
         self._registry.page.cells(("requests", route, model, status))[0] += 1
 
         trace_id = None
-        if call and self._registry.tracer and level >= logging.INFO:
+        if traced and self._registry.tracer and level >= logging.INFO:
             ours = {
                 "convserve.request_id": request_id,
                 "convserve.model": model,
@@ -69,7 +69,7 @@ class Reception:
             }
             attributes = {key: value for key, value in ours.items() if value}
             error = (complaint or f"status {status}") if status >= 500 else None
-            trace_id = self._registry.tracer.add(call, began, attributes, error, status in _DROPPED)
+            trace_id = self._registry.tracer.add(traced, began, attributes, error, status in _DROPPED)
 
         level = logging.ERROR if status == 500 else level
         if log.isEnabledFor(level):

@@ -13,7 +13,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
 from opentelemetry.trace import SpanKind, StatusCode, format_trace_id, set_span_in_context
 
-from convserve.service.telemetry.tracing import Attributes, Call, stages
+from convserve.service.telemetry.tracing import Attributes, Traced, stages
 
 _FLUSH_SECONDS = 1
 """A collector that is down must not hold up a shutdown."""
@@ -33,7 +33,7 @@ class Tracer:
             logging.getLogger(name).setLevel(logging.ERROR)
 
     def add(
-        self, call: Call, began: float, attributes: Attributes, error: str | None, dropped: bool
+        self, traced: Traced, began: float, attributes: Attributes, error: str | None, dropped: bool
     ) -> str | None:
         """Queues the spans of a request that has just ended. Returns the trace's id, if it is sampled."""
         now, now_ns = monotonic(), time_ns()
@@ -42,19 +42,19 @@ class Tracer:
             return now_ns - round((now - moment) * 1e9)
 
         headers = defaultdict(list)
-        for name, value in call.headers:
+        for name, value in traced.headers:
             headers[_text(name)].append(_text(value))
         span = self._tracer.start_span(
-            call.name,
+            traced.name,
             propagate.extract(headers),
             SpanKind.SERVER,
-            {**call.attributes, **attributes},
+            {**traced.attributes, **attributes},
             start_time=clock(began),
         )
         if not span.is_recording():
             return None
         within = set_span_in_context(span)
-        for stage in stages(call.job, now if dropped else None) if call.job else ():
+        for stage in stages(traced.job, now if dropped else None) if traced.job else ():
             child = self._tracer.start_span(
                 stage.name, within, attributes=stage.attributes, start_time=clock(stage.start)
             )

@@ -20,7 +20,7 @@ class Timed(Protocol):
     runs: list[tuple[float, float, int]]
 
 
-class Call(NamedTuple):
+class Traced(NamedTuple):
     """A request, in its protocol's terms."""
 
     name: str

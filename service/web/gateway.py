@@ -12,7 +12,7 @@ from convserve.service.hosting.registry import Registry
 from convserve.service.scheduling.errors import Overloaded
 from convserve.service.scheduling.limits import Pacer
 from convserve.service.telemetry.timing import server_timing
-from convserve.service.telemetry.tracing import Call, Timed
+from convserve.service.telemetry.tracing import Timed, Traced
 from convserve.service.web.body import header
 from convserve.service.web.connection import CLOSE
 from convserve.service.web.errors import Refusal, as_refusal
@@ -71,9 +71,9 @@ class Gateway:
         route, model = getattr(scope.get("route"), "name", "other"), scope.get("path_params", {}).get("name")
         path = scope["raw_path"][:200].decode("ascii", "replace")  # still escaped, so it stays on one line
         level = _LEVELS.get(scope["path"], logging.INFO)
-        call = _call(scope, route, path, status, job) if self._reception.tracing else None
+        traced = _traced(scope, route, path, status, job) if self._reception.tracing else None
         self._reception.record(
-            scope["method"], path, route, model, status, began, identifier, complaint, level, call
+            scope["method"], path, route, model, status, began, identifier, complaint, level, traced
         )
 
     def _authorize(self, scope: Scope) -> None:
@@ -82,7 +82,7 @@ class Gateway:
             raise Refusal(401, WRONG_KEY, {"WWW-Authenticate": "Bearer"})
 
 
-def _call(scope: Scope, route: str, path: str, status: int, job: Timed | None) -> Call:
+def _traced(scope: Scope, route: str, path: str, status: int, job: Timed | None) -> Traced:
     """The attributes are those of OpenTelemetry's conventions for HTTP servers."""
     attributes = {
         "http.request.method": scope["method"],
@@ -90,7 +90,7 @@ def _call(scope: Scope, route: str, path: str, status: int, job: Timed | None) -
         "url.path": path,
         "url.scheme": scope["scheme"],
     }
-    return Call(f"{scope['method']} {route}", attributes, scope["headers"], job)
+    return Traced(f"{scope['method']} {route}", attributes, scope["headers"], job)
 
 
 def _internal(error: Exception, request_id: str) -> Refusal:
