@@ -167,7 +167,7 @@ def given(flags: Mapping[str, Any], environment: Mapping[str, str]) -> dict[str,
     for option in OPTIONS:
         text = environment.get(variable(option.name), "").strip()
         # Kubernetes sets CONVSERVE_PORT=tcp://10.0.0.1:80 in every pod near a Service of our name.
-        if text and option.name not in values and not (option.name == "port" and "://" in text):
+        if text and option.name not in values and not (option.name.endswith("port") and "://" in text):
             try:
                 values[option.name] = option.metadata["parse"](text)
             except SettingsError as error:

@@ -18,6 +18,7 @@ from convserve.service.scheduling.errors import Overloaded, Unavailable
 from convserve.service.scheduling.job import Job
 from convserve.service.scheduling.limits import Pacer
 from convserve.service.telemetry.timing import server_timing
+from convserve.service.telemetry.tracing import Traced
 
 log = logging.getLogger(__name__)
 
@@ -132,8 +133,9 @@ class Gateway:
                 trailers.append(("grpc-retry-pushback-ms", "1000"))
         finally:
             level = logging.DEBUG if method.public else logging.INFO
+            traced = _traced(path, status, headers, call) if self._reception.tracing else None
             self._reception.record(
-                "GRPC", path, method.route, call.model, status, began, identifier, complaint, level
+                "GRPC", path, method.route, call.model, status, began, identifier, complaint, level, traced
             )
         if complaint is not None:
             await context.abort(_CODES[status], complaint, tuple(trailers))
@@ -163,6 +165,14 @@ class Gateway:
 
     def _ended(self) -> None:
         self.calls -= 1
+
+
+def _traced(path: str, status: int, headers: dict[str, str], call: Call) -> Traced:
+    """As OpenTelemetry's conventions for RPC servers have it."""
+    _, service, method = path.split("/")
+    code = {200: StatusCode.OK, 499: StatusCode.CANCELLED, **_CODES}[status]
+    attributes = {"rpc.system": "grpc", "rpc.service": service, "rpc.method": method}
+    return Traced(path[1:], {**attributes, "rpc.grpc.status_code": code.value[0]}, headers.items(), call.job)
 
 
 def _refusal(error: Exception, request_id: str) -> tuple[int, str]:

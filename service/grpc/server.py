@@ -55,7 +55,7 @@ class GrpcServer:
 
     async def drain(self) -> None:
         """Returns once every call that a client sent before it heard of the drain is answered."""
-        relay, deadline = self._relay, monotonic() + self._settings.timeout + _QUIET_SECONDS
+        relay, deadline = self._relay, monotonic() + self._settings.longest_timeout + _QUIET_SECONDS
         relay.go_away()
         self._gateway.end_streams()
         while monotonic() < deadline and (
