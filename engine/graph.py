@@ -3,9 +3,10 @@
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from difflib import get_close_matches
 from functools import cached_property
 
-from convserve.engine.errors import require
+from convserve.engine.errors import InputError, require
 from convserve.engine.ops import DType, Op, Shape
 
 
@@ -93,6 +94,15 @@ class Graph:
             for value in node.inputs:
                 readers[value].append(node)
         return readers
+
+    def find(self, name: str) -> Value:
+        """An input or a layer's output by its name, or the last output of a block such as `layer4`."""
+        values = {value.name: value for value in (*self.inputs, *self.producers)}
+        inside = (values[each] for each in reversed(values) if each.startswith((f"{name}.", f"{name}/")))
+        if found := values.get(name) or next(inside, None):
+            return found
+        near = "".join(f" (did you mean {each}?)" for each in get_close_matches(name[:200], values, 1))
+        raise InputError(f"the model has no layer {name[:200]!r}{near}: its summary lists them")
 
     def sole_reader(self, value: Value) -> Node | None:
         """The one node that needs `value`, if there is just one: then the value need never be stored."""

@@ -374,6 +374,19 @@ class Pool(Op):
         channels, height, width = _image(inputs[0])
         return 1, channels, *self.window.positions(height, width, self.ceil_mode)
 
+    def divisors(self, image: Shape) -> Array:
+        """[height, width]: how many taps count in each position's average."""
+        window, positions = self.window, self.output_shape(image)[2:]
+
+        def counted(i: int) -> Array:
+            before, after, size = window.padding[i], window.padding[i + 2], image[2 + i]
+            starts = np.arange(positions[i])[:, None] * window.stride[i] - before
+            taps = starts + np.arange(window.size[i]) * window.dilation[i]
+            low, high = (-before, size + after) if self.count_padding else (0, size)
+            return np.asarray(((low <= taps) & (taps < high)).sum(axis=1), np.float32)
+
+        return np.outer(counted(0), counted(1))
+
 
 @dataclass(frozen=True)
 class Reduce(Op):

@@ -1,5 +1,6 @@
 """The geometry that convolutions and pools share."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from convserve.engine.errors import ModelError
@@ -34,6 +35,11 @@ class Window:
     def span(self) -> Pair:
         """The pixels from the first tap to the last."""
         return (self.size[0] - 1) * self.dilation[0] + 1, (self.size[1] - 1) * self.dilation[1] + 1
+
+    def under(self, tap: Sequence[int], positions: Sequence[int]) -> tuple[range, ...]:
+        """The lines and the columns of the padded image on which one tap falls, in so many positions."""
+        axes = zip(tap, positions, self.stride, self.dilation, strict=True)
+        return tuple(range(at * gap, at * gap + (n - 1) * step + 1, step) for at, n, step, gap in axes)
 
     def positions(self, height: int, width: int, ceil_mode: bool = False) -> Pair:
         """The output size. `ceil_mode` keeps a last, overhanging window, unless it starts past the image."""

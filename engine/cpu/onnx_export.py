@@ -7,8 +7,10 @@ import onnx
 from onnx import helper
 
 from convserve.engine import ops
+from convserve.engine.cpu.onnx_gradients import activation_gradient, filter_gradient, layer_norm_gradient
 from convserve.engine.cpu.onnx_selections import export_selection
 from convserve.engine.cpu.onnx_writer import Writer
+from convserve.engine.gradients.ops import ActivationGradient, FilterGradient, LayerNormGradient
 from convserve.engine.graph import Graph
 from convserve.engine.selections import Selection
 from convserve.engine.window import Window
@@ -100,6 +102,12 @@ def _export_node(write: Writer, x: str, *others: str) -> str:
             return _slice(write, op, x)
         case ops.Pad():
             return _pad(write, op, x)
+        case ActivationGradient():
+            return activation_gradient(write, op.layer, x, *others)
+        case LayerNormGradient():
+            return layer_norm_gradient(write, op.layer, x, *others)
+        case FilterGradient():
+            return filter_gradient(write, op.layer, x, *others)
         case Selection():
             return export_selection(write, x, *others)
     raise TypeError(f"{op.type} has no ONNX form")
@@ -222,13 +230,7 @@ def _pool(write: Writer, op: ops.Pool, x: str) -> str:
     if op.kind == "Max":
         return write("MaxPool", write("Pad", x, widths, write.floats(-np.inf)), **geometry)
 
-    def counted_taps(i: int) -> ops.Array:
-        starts = np.arange(positions[i])[:, None] * window.stride[i] - before[i]
-        taps = starts + np.arange(window.size[i]) * window.dilation[i]
-        low, high = (-before[i], size[i] + after[i]) if op.count_padding else (0, size[i])
-        return np.asarray(((low <= taps) & (taps < high)).sum(axis=1), np.float32)
-
-    share = np.outer(counted_taps(0), counted_taps(1)) / window.taps
+    share = op.divisors(write.node.inputs[0].shape) / window.taps
     return write("Div", write("AveragePool", write("Pad", x, widths), **geometry), write.floats(share))
 
 

@@ -23,18 +23,6 @@ struct Params {
   unsigned* arrivals;   // [image][group of chunks]
 };
 
-// Output channel c filters input channel c / MULTIPLIER, so all of an output chunk's inputs lie in one chunk.
-INLINE Chunk repeat_channels(Chunk x, int out_chunk) {
-  if constexpr (MULTIPLIER == 1) return x;
-  const auto channel = [&](int i) {
-    const int source = (out_chunk % MULTIPLIER * 8 + i) / MULTIPLIER;
-    const unsigned word = source < 2 ? x.x : source < 4 ? x.y : source < 6 ? x.z : x.w;
-    return word >> (source % 2 * 16) & 0xffff;
-  };
-  const auto pair = [&](int i) { return channel(i) | channel(i + 1) << 16; };
-  return {pair(0), pair(2), pair(4), pair(6)};
-}
-
 // Adds up the threads' totals, first in each block and then across blocks, always in the same order.
 INLINE void store_means(const Vector& total, const Params& p) {
   __shared__ Vector totals[MAX_THREADS];
@@ -81,7 +69,7 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS) depthwise(const __grid
       const int in_x = x * in.stride_x - in.pad_left + tap_x * in.dilation_x;
       const auto input = [&](int y) {
         const bool valid = within(in_x, in.width) & within(top + y, in.height);
-        return repeat_channels(
+        return repeat_channels<MULTIPLIER>(
             valid ? __ldg(in.pixels + (origin + y * line_pitch + in_x * in.spacing)) : Chunk{}, chunk);
       };
       const auto weight = [&](int tap_y) {

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convserve.engine.cuda.layout import CHUNK, LARGEST, ceil_div, round_up
-from convserve.engine.ops import Array, Conv
+from convserve.engine.ops import Array, Conv, ConvTranspose
 
 SLAB = 32
 """Output channels come in slabs, and every per-channel array is padded to whole ones."""
@@ -62,7 +62,7 @@ def pointwise_matrix(conv: Conv) -> Array:
     return conv.weight[:, :, 0, 0]
 
 
-def filter_taps(conv: Conv, multiple: int) -> Halves:
+def filter_taps(conv: Conv | ConvTranspose, multiple: int) -> Halves:
     """A depthwise convolution's weights as [tap][channel], with the channels padded to a multiple."""
     return padded(halves(conv.weight).reshape(len(conv.weight), -1).T, 1, multiple)
 

@@ -2,6 +2,19 @@
 #pragma once
 #include "vectors.cuh"
 
+// Output channel c filters input channel c / MULTIPLIER, so all of an output chunk's inputs lie in one chunk.
+template <int MULTIPLIER>
+INLINE Chunk repeat_channels(Chunk x, int out_chunk) {
+  if constexpr (MULTIPLIER == 1) return x;
+  const auto channel = [&](int i) {
+    const int source = (out_chunk % MULTIPLIER * 8 + i) / MULTIPLIER;
+    const unsigned word = source < 2 ? x.x : source < 4 ? x.y : source < 6 ? x.z : x.w;
+    return word >> (source % 2 * 16) & 0xffff;
+  };
+  const auto pair = [&](int i) { return channel(i) | channel(i + 1) << 16; };
+  return {pair(0), pair(2), pair(4), pair(6)};
+}
+
 // Adds one column of the filter to a thread's LINES vertically adjacent outputs. Each input is loaded and
 // widened once, and used by every output whose window covers it. input(y) is the chunk y rows below the first
 // window's top; weight(tap) is the chunk of weights in the column's row `tap`.

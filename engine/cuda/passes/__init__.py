@@ -5,6 +5,7 @@ These fusions always pay. Those that may not, across convolutions, are candidate
 
 from convserve.engine.cuda.passes.anchor_constants import anchor_constants
 from convserve.engine.cuda.passes.fold_affines import fold_affines
+from convserve.engine.cuda.passes.fold_input_scales import fold_input_scales
 from convserve.engine.cuda.passes.fuse_epilogues import fuse_epilogues
 from convserve.engine.cuda.passes.fuse_gates import fuse_gates
 from convserve.engine.cuda.passes.fuse_residuals import fuse_residuals
@@ -26,6 +27,7 @@ PASSES = (
     anchor_constants,
     lower_products,  # once the transposes around linear layers are there to see through
     lower_batch_norms,  # only those that use their batch's statistics; lower_ops takes the rest
+    fold_input_scales,
     lower_ops,
     lower_moves,
     fold_affines,  # before residuals, which must not be scaled along with the convolution

@@ -14,7 +14,7 @@ from convserve.engine.cuda.passes.lower_moves import broadcast, by_lines
 from convserve.engine.graph import Node, Value
 from convserve.engine.ops import Op, Shape
 from convserve.engine.rewriter import Rewriter, graph_pass
-from convserve.engine.window import Window
+from convserve.engine.window import Padding, Window
 
 
 @graph_pass
@@ -33,6 +33,10 @@ def lower_ops(node: Node, rewriter: Rewriter) -> Value | None:
             return rewriter.emit(Elementwise(mask), emit(_convolution(replace(conv, bias=None)), x))
         case ops.Conv():
             return emit(_convolution(op), x)
+        case ops.ConvTranspose(weight, None, groups=groups) if groups > 1 and weight.shape[1] == 1:
+            return None  # a depthwise convolution's input gradient, which has its own kernel
+        case ops.ConvTranspose() if padding := _padding_instead(op):
+            return emit(_convolution(_flipped(op, padding)), x)
         case ops.ConvTranspose():
             return emit(_convolution(_flipped(op)), rewriter.emit(_spread_out(op, x.shape, shape), x))
         case ops.BatchNorm():
@@ -80,11 +84,18 @@ def _as_affine(op: ops.Arithmetic, shape: Shape) -> Affine | None:
 # A transposed convolution is a plain one, with its filter flipped, of the input spread out by zeros.
 
 
-def _flipped(op: ops.ConvTranspose) -> ops.Conv:
+def _padding_instead(op: ops.ConvTranspose) -> Padding | None:
+    """Without a stride, all those zeros lie around the input."""
+    reach = np.add(op.window.span * 2, (0, 0, *op.output_padding)) - 1
+    top, left, bottom, right = padding = (reach - op.window.padding).tolist()
+    return (top, left, bottom, right) if op.window.stride == (1, 1) and min(padding) >= 0 else None
+
+
+def _flipped(op: ops.ConvTranspose, padding: Padding = (0, 0, 0, 0)) -> ops.Conv:
     in_channels, _, *size = op.weight.shape
     by_group = op.weight.reshape(op.groups, in_channels // op.groups, -1, *size)
     weight = by_group.swapaxes(1, 2).reshape(-1, in_channels // op.groups, *size)[..., ::-1, ::-1]
-    return ops.Conv(weight, op.bias, Window(op.window.size, dilation=op.window.dilation), op.groups)
+    return ops.Conv(weight, op.bias, Window(op.window.size, (1, 1), padding, op.window.dilation), op.groups)
 
 
 def _spread_out(op: ops.ConvTranspose, in_shape: Shape, out_shape: Shape) -> Gather:

@@ -6,6 +6,7 @@ from itertools import product
 import numpy as np
 
 from convserve.engine import ops, selections
+from convserve.engine.gradients.ops import ActivationGradient, FilterGradient, LayerNormGradient
 
 _erf = np.vectorize(math.erf)
 
@@ -63,6 +64,13 @@ def _apply(op, shape, x, *others):
             return y.reshape(-1, *shape[1:]) + along(1, op.bias)
         case ops.ConvTranspose():
             return _scatter(op, x, shape) + along(1, op.bias)
+        case ActivationGradient(layer):
+            return x * _slope(layer, others[0])
+        case LayerNormGradient(layer):
+            return _layer_norm_gradient(layer, x, others[0])
+        case FilterGradient(layer):
+            seen = _taps(others[0].repeat(x.shape[1] // layer.groups, 1), layer.window, x.shape, 0)
+            return np.einsum("tncyx,ncyx->nct", seen, x).reshape(-1, *shape[1:])
         case ops.Linear():
             return x @ op.weight.T + along(len(shape) - 1, op.bias)
         case ops.Constant(array):
@@ -128,6 +136,22 @@ def _apply(op, shape, x, *others):
         case ops.Pad(widths, mode, value):
             return np.pad(x, widths, mode, **({"constant_values": value} if mode == "constant" else {}))
     raise NotImplementedError(op)
+
+
+def _slope(layer, x, step=1e-7):
+    """The flatter of the two one-sided differences."""
+    x = x.clip(-1e3, 1e3)  # the step would vanish beside infinity
+    low, at, high = (FUNCTIONS[layer.function](x + d, layer.alpha, layer.beta) for d in (-step, 0, step))
+    return np.where(np.abs(at - low) < np.abs(high - at), at - low, high - at) / step
+
+
+def _layer_norm_gradient(layer, dy, x):
+    """Through each pixel's whole Jacobian."""
+    x, dy, count = np.moveaxis(x, 1, -1), np.moveaxis(dy, 1, -1), x.shape[1]
+    centred, variance = x - x.mean(-1, keepdims=True), x.var(-1)[..., None, None] + layer.epsilon
+    outer = centred[..., None] * centred[..., None, :]
+    jacobian = (np.eye(count) - (1 + outer / variance) / count) / np.sqrt(variance)
+    return np.moveaxis(np.einsum("...o,...oi->...i", dy * layer.scale, jacobian), -1, 1)
 
 
 def _top_k(op, logits):

@@ -14,6 +14,7 @@ from convserve.engine.cuda.passes import fuse
 from convserve.engine.cuda.source import Kernel
 from convserve.engine.cuda.targets import TARGETS, device_target, named_target
 from convserve.engine.errors import ModelError
+from convserve.engine.gradients.backward import differentiate
 from tests.engine.cuda import test_fused_kernels as fused
 from tests.engine.cuda.networks import IMAGENET, Network, mobilenet_v2, planned, resnet50, small_classifier
 from tests.engine.cuda.sass import compile_for
@@ -41,6 +42,14 @@ def selection_kernels(sm):
     return {kernels[name] for name in ("top_k", "candidates", "mask")}
 
 
+def gradient_kernels(sm):
+    net = Network()
+    x = net.input(8, 4, 4)
+    graph = net.graph(net(ops.LayerNorm(net.uniform(16), None, 1), net.depthwise(x, multiplier=2)))
+    backward = differentiate(graph, {"x": x, "filter": graph.nodes[0]})
+    return {kernel for kernel in candidates(backward, sm, normalization=None) if "gradient" in kernel.name}
+
+
 def product_kernels(sm):
     """Each tile with YOLO11's heads under a bias, and the widest heads that there can be."""
     bias = Network().normal(1, 9, 9)
@@ -62,7 +71,7 @@ def test_every_kernel_compiles(sm):
         Kernel.of("compare", Element="__half"),
     }
     kernels |= selection_kernels(sm) | product_kernels(sm) | {Kernel.of("constant")}
-    kernels |= candidates(measuring(small_classifier()), sm)
+    kernels |= candidates(measuring(small_classifier()), sm) | gradient_kernels(sm)
     # One instance of each file, and of each variant that ResNet-50 and MobileNetV2 never use.
     kernels = {
         (k.name, dict(k.config).get("GATED"), dict(k.config).get("MEANS")): k
@@ -89,9 +98,10 @@ def test_the_default_kernels_do_not_spill_and_their_main_loops_are_clean(sm):
 
 @pytest.mark.matrix
 @every_target
-def test_attention_products_and_selections_do_not_spill(sm):
+def test_attention_products_selections_and_gradients_do_not_spill(sm):
     assert_clean(compile_all(product_kernels(sm), sm))
-    assert not any(binary.local_bytes for binary in compile_all(selection_kernels(sm), sm).values())
+    others = compile_all(selection_kernels(sm) | gradient_kernels(sm), sm)
+    assert not any(binary.local_bytes for binary in others.values())
 
 
 def assert_clean(binaries):

@@ -1,0 +1,19 @@
+"""Folds a per-channel scale into the transposed convolution after it, which is a batch norm's place going backward."""
+
+from dataclasses import replace
+
+from convserve.engine.cuda.layout import pixels
+from convserve.engine.graph import Node, Value
+from convserve.engine.ops import Arithmetic, ConvTranspose
+from convserve.engine.rewriter import Rewriter, graph_pass
+
+
+@graph_pass
+def fold_input_scales(node: Node, rewriter: Rewriter) -> Value | None:
+    match node.op, rewriter.absorbable(node.inputs[0]):
+        case ConvTranspose() as op, Node(Arithmetic("Mul", scale), (x,), y) as first if (
+            scale is not None and pixels(scale.shape) == 1 and x.shape == y.shape
+        ):
+            folded = replace(op, weight=op.weight * scale.reshape(-1, 1, 1, 1))
+            return rewriter.emit(folded, x, layers=first.layers + node.layers)
+    return None

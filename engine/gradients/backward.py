@@ -1,0 +1,64 @@
+"""Appends the backward pass to a graph, by applying the rules from its outputs to its inputs."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from functools import partial
+
+from convserve.engine.errors import InputError
+from convserve.engine.gradients.ops import FilterGradient
+from convserve.engine.gradients.rules import input_gradient, total
+from convserve.engine.graph import Graph, Node, Value
+from convserve.engine.ops import Constant, Conv
+from convserve.engine.tracer import Tracer
+
+Target = Value | Node
+"""What a gradient is taken for: a value, or the filter of a depthwise convolution's node."""
+
+
+def find_target(graph: Graph, name: str) -> Target:
+    """An input, a layer's output, or by `LAYER.weight` a depthwise filter. Raises InputError for any other name."""
+    for node in graph.nodes:
+        if name == f"{node.name}.weight" and node.op.parameters:
+            if isinstance(node.op, Conv) and node.op.weight.shape[1] == 1:
+                return node
+            raise InputError(f"{name} has no gradient: of the weights, only depthwise filters do")
+    return graph.find(name)
+
+
+def differentiate(graph: Graph, wrt: Mapping[str, Target]) -> Graph:
+    """A graph whose outputs are the targets' gradients, and the graph's extras. A filter has one for each sample.
+
+    Its inputs are the graph's, and then the seeds: the gradient of each of the graph's outputs, in their order.
+    Raises InputError if a target affects no output, or only through an op that has no rule.
+    """
+    values = {name: target.output if isinstance(target, Node) else target for name, target in wrt.items()}
+    affected = set(values.values())
+    for node in graph.nodes:
+        if affected.intersection(node.inputs) and not isinstance(node.op, Constant):
+            affected.add(node.output)
+
+    tracer = Tracer.after(graph)
+    terms: defaultdict[Value, list[Value]] = defaultdict(list)
+    for name, value in graph.outputs.items():
+        terms[value].append(tracer.input(f"{name}:seed", value.shape))
+
+    gradients: dict[Value, Value] = {}
+    for value in reversed([*graph.inputs, *graph.producers]):
+        if value not in affected or not terms[value]:
+            continue
+        emit = partial(tracer.apply, f"{value.name}:gradient")
+        gradients[value] = total(emit, terms[value])
+        if (producer := graph.producers.get(value)) and not isinstance(producer.op, Constant):
+            for index, x in enumerate(producer.inputs):
+                if x in affected:
+                    terms[x].append(input_gradient(emit, producer, index, gradients[value]))
+
+    outputs = dict(graph.extras)
+    for name, value in values.items():
+        if value not in gradients:
+            raise InputError(f"{name} does not affect {' or '.join(graph.outputs)}")
+        outputs[name] = gradients[value]
+        match wrt[name]:
+            case Node(Conv() as conv, (x,)):
+                outputs[name] = tracer.apply(f"{name}:gradient", FilterGradient(conv), outputs[name], x)
+    return tracer.graph(outputs)
