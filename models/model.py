@@ -2,12 +2,12 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
 from math import prod
 from os import PathLike
-from typing import Any, Literal, cast
+from typing import Any, Literal, TypeVar, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -15,8 +15,9 @@ from PIL import Image
 
 from convserve.engine import devices
 from convserve.engine.backend import Backend, PlanReport
-from convserve.engine.cuda.checking.overflow import OVERFLOW, overflowed
+from convserve.engine.cuda.checking.overflow import OVERFLOW, likely_cause, overflowed
 from convserve.engine.errors import InputError, require
+from convserve.engine.graph import Graph
 from convserve.engine.ops import Array
 from convserve.engine.pictures import GAVE_UP, GaveUp, Picture
 from convserve.engine.reports.summary import Summary, summarize
@@ -25,6 +26,7 @@ from convserve.models.formats.readers import default_name, read_checkpoint
 from convserve.models.images.decoding import MAX_PIXELS, ImageError, ImageSource, contents, open_image
 from convserve.models.images.photos import Photo, Prepared, for_device, prepare_ahead
 from convserve.models.images.preprocessing import Preprocessing
+from convserve.models.inspection import Inspector
 from convserve.models.tasks import choose_task
 from convserve.models.tasks.classification import (
     POOLED,
@@ -34,13 +36,16 @@ from convserve.models.tasks.classification import (
     Prediction,
     Result,
 )
+from convserve.models.tasks.explanation import Explanation, Map, Method, Question, ask
 from convserve.models.tasks.task import OutputError, Outputs
-from convserve.models.tensors import as_floats, batch_size_of
+from convserve.models.tensors import as_floats, batch_size_of, checked_seeds
 from convserve.models.trace import Trace
 
 __all__ = ["Heatmap", "Model", "OutputError", "Prediction", "Prepared", "Result", "load"]
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 
 class Model:
@@ -58,6 +63,7 @@ class Model:
         backends = devices.open_backends(graphs, self._normalization, options)
         self._backends, self.backend = dict(zip(self.graphs, backends, strict=True)), backends[0]
         self.device = self.backend.device
+        self._inspector = Inspector(replace(options, device=self.device))
         self._closed = False
         for warning in self.task.warnings:
             log.warning("%s: %s", name, warning)
@@ -90,18 +96,52 @@ class Model:
         width = prod(self._graph.results.get(POOLED, self._graph.outputs[self.task.output]).shape)
         return np.array(rows, np.float32).reshape(-1, width)
 
+    def explain(
+        self,
+        images: Iterable[ImageSource],
+        target: int | str | None = None,
+        *,
+        layer: str | None = None,
+        method: Method = "gradcam",
+    ) -> list[Explanation]:
+        """For each image, a map of what speaks for a class: `target`, by index or label, or else its top class.
+
+        `gradcam` maps a layer, by default the last before the head. `saliency` maps the input's pixels.
+        """
+        question = ask(self.task, target, layer, method)
+
+        def explain(photo: Prepared) -> Explanation:
+            return self.explain_picture(photo.picture, question).explanation(
+                self.task, method, photo.geometry
+            )
+
+        return self._each_cropped(images, explain)
+
+    def activations(self, images: Iterable[ImageSource], layers: Sequence[str]) -> list[dict[str, Array]]:
+        """For each image, the outputs of the named layers or blocks, without a batch axis."""
+        return self._each_cropped(images, lambda photo: self.picture_activations(photo.picture, layers))
+
+    def _each_cropped(self, images: Iterable[ImageSource], work: Callable[[Prepared], T]) -> list[T]:
+        recipe, results = self.require_preprocessing(), []
+        for index, source in enumerate(_listed(images)):
+            try:
+                results.append(work(Photo(open_image(source), recipe, MAX_PIXELS).prepare(Picture.cropped)))
+            except (ImageError, OutputError) as error:
+                raise type(error)(f"{_which(source, index)}: {error}") from error.__cause__
+        return results
+
     def _answer_or_raise(self, images: Iterable[ImageSource], options: object) -> Iterator[Any]:
         sources = _listed(images)
         for index, result in enumerate(self.answer_all(sources, options)):
-            which = sources[index] if isinstance(sources[index], str | PathLike) else f"image {index}"
+            which = _which(sources[index], index)
             if isinstance(result, Exception):
-                raise type(result)(f"{which!s}: {result}") from result.__cause__
+                raise type(result)(f"{which}: {result}") from result.__cause__
             for warning in self.task.own_warnings(result):
                 log.warning("%s: %s", which, warning)
             yield result
 
-    def run(self, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
-        """The outputs by name, for a batch of any size. Arrays are in the source model's layout.
+    def run(self, inputs: Mapping[str, ArrayLike], layers: Sequence[str] = ()) -> dict[str, Array]:
+        """The outputs by name, and any `layers`' too, for a batch of any size. Arrays are in the source model's layout.
 
         A NaN or infinity that is the model's own is returned. An overflow on a GPU raises OutputError.
         """
@@ -121,7 +161,28 @@ class Model:
             error = OutputError(f"{self.name} gave NaN for the samples {rows} because of {OVERFLOW}")
             error.outputs = outputs
             raise error
+        if layers:
+            return self._open_inspector.activations(self.checkpoint.graph, fed, layers) | outputs
         return outputs
+
+    def gradients(
+        self, inputs: Mapping[str, ArrayLike], output_gradients: Mapping[str, ArrayLike], wrt: Sequence[str]
+    ) -> dict[str, Array]:
+        """The gradients of the sum of output × output gradient, over the batch and the outputs that are given one.
+
+        `wrt` names inputs, layers or blocks for their outputs, and depthwise filters as the checkpoint does.
+        Raises InputError, with the layer's name, if an op on the way has no gradient, and OutputError for NaN.
+        """
+        graph, arrays = self.checkpoint.graph, {name: as_floats(name, x) for name, x in inputs.items()}
+        if self.checkpoint.tail:
+            raise InputError(
+                f"{self.name} has no gradients: its file ends by choosing among boxes or classes"
+            )
+        seeds = checked_seeds(graph.outputs, self.check_inputs(arrays), output_gradients)
+        found = self._open_inspector.gradients(graph, self.checkpoint.graph_inputs(arrays), seeds, wrt)
+        if self.checkpoint.channels_last:
+            found |= {name: found[name].transpose(0, 2, 3, 1) for name in found.keys() & arrays.keys()}
+        return {name: self._finite(f"gradient for {name}", array) for name, array in found.items()}
 
     def summary(self, batch_size: int = 1) -> Summary:
         """The layers as their author wrote them. It prints as a table."""
@@ -135,6 +196,7 @@ class Model:
         """Frees the device's memory. No call may be in flight."""
         if not self._closed:
             self._closed = True
+            self._inspector.close()
             for backend in self._backends.values():
                 backend.close()
 
@@ -251,6 +313,33 @@ class Model:
                 raise
             return self.trace(self.prepare(open_image(bytes(prepared.file))))
 
+    def explain_picture(self, picture: Picture, question: Question) -> Map:
+        """The map for a picture that the host has cropped."""
+        (graph, image), output, index = self._as_tensor(picture), self.task.output, question.index
+        if index is None:
+            index = int(self._finite("output", self.compute([picture], [output])[output]).argmax())
+        found = self._open_inspector.explain(graph, output, image, question, index)
+        self._finite("map", found.values)
+        return found
+
+    def picture_activations(self, picture: Picture, layers: Sequence[str]) -> dict[str, Array]:
+        """The named layers' outputs for a picture that the host has cropped."""
+        graph, image = self._as_tensor(picture)
+        found = self._open_inspector.activations(graph, {graph.inputs[0].name: image}, layers)
+        return {name: self._finite(f"output of {name}", rows[0]) for name, rows in found.items()}
+
+    def _as_tensor(self, picture: Picture) -> tuple[Graph, Array]:
+        """The checkpoint's graph at a cropped picture's size, and the picture as that graph's input."""
+        graphs = self.checkpoint.graph, *self.checkpoint.other_sizes
+        graph = next(each for each in graphs if each.inputs[0].shape[2:] == picture.input_size)
+        return graph, self.require_preprocessing().normalization.apply(picture.pixels[None])
+
+    def _finite(self, what: str, array: Array) -> Array:
+        if not np.isfinite(array).all():
+            cause = likely_cause(self.device, array)
+            raise OutputError(f"{self.name} gave a non-finite {what} (NaN or infinity){cause}")
+        return array
+
     def _class_options(self, top_k: int, embedding: bool, heatmap: bool) -> ClassOptions:
         if not isinstance(self.task, Classification):
             raise InputError(f"{self.name} is not a classifier: its task is {self.task.name}")
@@ -261,9 +350,17 @@ class Model:
 
     @property
     def _open_backend(self) -> Backend:
+        self._require_open()
+        return self.backend
+
+    @property
+    def _open_inspector(self) -> Inspector:
+        self._require_open()
+        return self._inspector
+
+    def _require_open(self) -> None:
         if self._closed:
             raise RuntimeError(f"{self.name} has been closed")
-        return self.backend
 
 
 def load(
@@ -292,6 +389,10 @@ def load(
     require(jpeg in ("auto", "device", "host"), f"jpeg must be auto, device or host, not {jpeg!r}")
     options = devices.Options(device, max_batch_size, tune, check, buckets="on demand", jpeg=jpeg)
     return Model(default_name(source), read_checkpoint(source, input_size, convert), options)
+
+
+def _which(source: ImageSource, index: int) -> str:
+    return str(source) if isinstance(source, str | PathLike) else f"image {index}"
 
 
 def _listed(images: Iterable[ImageSource]) -> list[ImageSource]:

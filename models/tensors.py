@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from convserve.engine.errors import InputError
+from convserve.engine.graph import Value
 from convserve.engine.ops import Array, Shape
 
 
@@ -22,6 +23,23 @@ def batch_size_of(model_name: str, expected: Mapping[str, Shape], inputs: Mappin
     if len(sizes) > 1:
         raise InputError(f"the inputs must have one batch size, not {sorted(sizes)}")
     return int(sizes.pop())
+
+
+def checked_seeds(
+    outputs: Mapping[str, Value], count: int, seeds: Mapping[str, ArrayLike]
+) -> dict[str, Array]:
+    """Raises InputError unless the seeds are gradients of one or more of the outputs, for `count` samples."""
+    if not seeds or not seeds.keys() <= outputs.keys():
+        raise InputError(
+            f"give the gradient of one or more of the outputs {list(outputs)}, not {list(seeds)}"
+        )
+    arrays = {name: as_floats(name, seed) for name, seed in seeds.items()}
+    for name, array in arrays.items():
+        if list(array.shape) != (shape := [count, *outputs[name].shape[1:]]):
+            raise InputError(f"the gradient of {name} must have shape {shape}, not {list(array.shape)}")
+        if not np.isfinite(array).all():
+            raise InputError(f"the gradient of {name} holds NaN or infinity")
+    return arrays
 
 
 def as_floats(name: str, array: ArrayLike) -> Array:

@@ -148,7 +148,7 @@ class Classification(Task[ClassOptions, Result]):
                 [Prediction(index, self.labels[index], score) for index, score in ranking],
                 outputs[POOLED][row].ravel() if asked.embedding else None,
                 Heatmap(outputs[FEATURES][row].tolist(), geometry.box) if asked.heatmap else None,
-                **self._about(geometry),
+                **self.about(geometry),
             )
             for row, (ranking, geometry, asked) in enumerate(photos)
         ]

@@ -177,9 +177,9 @@ class ObjectDetection(Task[DetectionOptions, Detected]):
         if len(found) == len(candidates) == self._cut_at and len(kept) < limit:
             crowded = f"only the best {len(found)} candidates were read, so boxes that score under "
             return Detected(
-                detections, **self._about(geometry, f"{crowded}{found[-1, _SCORE]:.3f} may be missing")
+                detections, **self.about(geometry, f"{crowded}{found[-1, _SCORE]:.3f} may be missing")
             )
-        return Detected(detections, **self._about(geometry))
+        return Detected(detections, **self.about(geometry))
 
     def _corners(self, found: Array, angles: Array | None, size: Pair) -> Array:
         """Each candidate's left, top, right and bottom, in the input's pixels."""

@@ -50,4 +50,4 @@ class Embedding(Task[EmbeddingOptions, Embedded]):
         self, outputs: Outputs, geometries: Sequence[Geometry], options: Sequence[EmbeddingOptions]
     ) -> list[Embedded]:
         rows = zip(outputs[self.output], geometries, strict=True)
-        return [Embedded(row.ravel(), **self._about(geometry)) for row, geometry in rows]
+        return [Embedded(row.ravel(), **self.about(geometry)) for row, geometry in rows]

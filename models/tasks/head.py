@@ -48,9 +48,13 @@ def activation_maps(features: Array, weights: Array) -> Array:
 
     Takes [batch, channels, height, width], and that class's row of the head's weight for each image.
     """
-    maps = np.einsum("nchw,nc->nhw", features, weights)
-    maps -= maps.min(axis=(1, 2), keepdims=True)
-    maps /= np.maximum(maps.max(axis=(1, 2), keepdims=True), np.finfo(np.float32).tiny)
+    return stretched(np.einsum("nchw,nc->nhw", features, weights))
+
+
+def stretched(maps: Array) -> Array:
+    """Each map of the last two axes, from 0 to 1. A flat one is all 0."""
+    maps = maps - maps.min(axis=(-2, -1), keepdims=True)
+    maps /= np.maximum(maps.max(axis=(-2, -1), keepdims=True), np.finfo(np.float32).tiny)
     return np.asarray(maps, np.float32)
 
 

@@ -140,7 +140,7 @@ class Segmentation(Task[MaskOptions, Segmented]):
         mask.putpalette(_PALETTE if warnings else _PALETTE[: 3 * self.classes])  # fewer colours, fewer bits
         mask.save(file := io.BytesIO(), "PNG", compress_level=1)
         return Segmented(
-            base64.b64encode(file.getbuffer()).decode(), segments, **self._about(geometry, *warnings)
+            base64.b64encode(file.getbuffer()).decode(), segments, **self.about(geometry, *warnings)
         )
 
 

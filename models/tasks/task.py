@@ -156,7 +156,7 @@ class Task(ABC, Generic[Options, Result]):
     ) -> list[Result]:
         """Each photo's answer, from outputs that are all finite."""
 
-    def _about(self, geometry: Geometry, *warnings: str) -> dict[str, Any]:
+    def about(self, geometry: Geometry, *warnings: str) -> dict[str, Any]:
         """The fields of `Answer` for one photo, with any warnings of its own."""
         return {"size": geometry.size, "warnings": self.warnings + geometry.warnings + warnings or None}
 

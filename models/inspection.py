@@ -1,0 +1,99 @@
+"""Looks inside a model: its layers' outputs and their gradients, by graphs that are built when first asked for."""
+
+import threading
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+
+import numpy as np
+
+from convserve.engine import devices
+from convserve.engine.backend import Backend
+from convserve.engine.errors import InputError
+from convserve.engine.gradients.backward import Target, differentiate, find_target
+from convserve.engine.gradients.scaling import Tensors, run_scaled
+from convserve.engine.graph import Graph, Node
+from convserve.engine.ops import Array
+from convserve.models.tasks.explanation import Map, Question, logits_of, mapped_layer
+
+KEPT_BACKENDS = 4
+"""Each holds its own copy of the weights, so only the latest few stay open."""
+LARGEST_BATCH = 8
+"""A backward pass keeps nearly every layer's output."""
+
+
+class Inspector:
+    """Has backends of its own, so that predictions keep their plans and their memory. Calls take turns."""
+
+    def __init__(self, options: devices.Options) -> None:
+        size = min(options.max_batch_size, LARGEST_BATCH)
+        # The check would refuse right gradients: fp16 tips a few ReLUs the other way, which moves them by percents.
+        self._options = replace(options, max_batch_size=size, tune=False, check=False, buckets="on demand")
+        self._open: dict[Hashable, tuple[Graph, Backend]] = {}
+        self._turn = threading.Lock()
+
+    def activations(self, graph: Graph, inputs: Tensors, layers: Sequence[str]) -> dict[str, Array]:
+        values = {name: graph.find(name) for name in _names(layers, "layers")}
+        key = graph, frozenset(values.items())
+        with self._backend(key, lambda: graph.ending_at(values)) as (_, backend):
+            return self._in_batches(backend.run, inputs)
+
+    def gradients(
+        self, graph: Graph, inputs: Tensors, seeds: Tensors, wrt: Sequence[str]
+    ) -> dict[str, Array]:
+        """`seeds` are the gradients of any of the graph's outputs. A filter's gradient is summed over the samples."""
+        targets = {name: find_target(graph, name) for name in _names(wrt, "wrt")}
+        seeded = graph.ending_at({name: graph.outputs[name] for name in seeds})
+        gradients = self._backward(seeded, inputs, list(seeds.values()), targets)
+        for name, target in targets.items():
+            if isinstance(target, Node):
+                gradients[name] = gradients[name].sum(0, np.float64).astype(np.float32)[:, None]
+        return gradients
+
+    def explain(self, graph: Graph, output: str, image: Array, question: Question, index: int) -> Map:
+        """The map of the class `index`, for one normalised image [1, channels, height, width]."""
+        layer, logits = mapped_layer(graph, output, question), logits_of(graph, output)
+        seed = np.zeros(logits.shape, np.float32)
+        seed.flat[index] = 1
+        mapped = f"{layer.name}:output"
+        scored = graph.ending_at({output: logits}, {mapped: layer})
+        found = self._backward(scored, {graph.inputs[0].name: image}, [seed], {layer.name: layer})
+        return Map.of(question.method, index, layer.name, found[mapped][0], found[layer.name][0])
+
+    def close(self) -> None:
+        with self._turn:
+            while self._open:
+                self._open.popitem()[1][1].close()
+
+    def _backward(
+        self, graph: Graph, inputs: Tensors, seeds: Sequence[Array], wrt: Mapping[str, Target]
+    ) -> dict[str, Array]:
+        """The gradients for each sample, and the graph's extras."""
+        key = tuple(graph.results.items()), frozenset(wrt.items())
+        with self._backend(key, lambda: differentiate(graph, wrt)) as (backward, backend):
+            named = dict(zip((x.name for x in backward.inputs[len(graph.inputs) :]), seeds, strict=True))
+            if backend.device == "cpu":
+                return self._in_batches(backend.run, {**inputs, **named})
+            return self._in_batches(lambda x: run_scaled(backend.run, x, named, wrt), {**inputs, **named})
+
+    def _in_batches(self, run: Callable[[Tensors], Tensors], inputs: Tensors) -> dict[str, Array]:
+        count, step = len(next(iter(inputs.values()))), self._options.max_batch_size
+        parts = [run({name: x[at : at + step] for name, x in inputs.items()}) for at in range(0, count, step)]
+        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+    @contextmanager
+    def _backend(self, key: Hashable, build: Callable[[], Graph]) -> Iterator[tuple[Graph, Backend]]:
+        with self._turn:
+            if key not in self._open:
+                graph = build()
+                if len(self._open) == KEPT_BACKENDS:
+                    self._open.pop(next(iter(self._open)))[1].close()
+                self._open[key] = graph, devices.open_backend(graph, None, self._options)
+            self._open[key] = self._open.pop(key)  # the latest is last
+            yield self._open[key]
+
+
+def _names(names: Sequence[str], what: str) -> Sequence[str]:
+    if not names:
+        raise InputError(f"{what} names nothing")
+    return [names] if isinstance(names, str) else names

@@ -1,0 +1,118 @@
+"""Which parts of a photo speak for a class: Grad-CAM at a layer, or each pixel's saliency."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import Any, Literal
+
+import numpy as np
+
+from convserve.engine.errors import InputError
+from convserve.engine.graph import Graph, Node, Value
+from convserve.engine.ops import Activation, Array, Reshape, Softmax
+from convserve.models.images.preprocessing import Box, Geometry
+from convserve.models.tasks.classification import Classification
+from convserve.models.tasks.head import find_head, stretched
+from convserve.models.tasks.task import Answer, Task
+
+Method = Literal["gradcam", "saliency"]
+
+
+@dataclass(frozen=True)
+class Question:
+    """What to explain. `ask` makes a checked one."""
+
+    index: int | None
+    """Of the class. None is each photo's own top class."""
+    layer: str | None
+    method: Method
+
+
+@dataclass(frozen=True)
+class Explanation(Answer):
+    index: int
+    label: str
+    method: Method
+    layer: str
+    """The layer whose output is mapped or, for saliency, the input."""
+    values: Array
+    """[height, width]: the map over `box`, stretched from `range` to [0, 1]."""
+    range: tuple[float, float]
+    """The map's own least and greatest values. Grad-CAM is negative where a place speaks against the class."""
+    box: Box
+
+
+def ask(task: Task[Any, Any], target: int | str | None, layer: str | None, method: Method) -> Question:
+    """`target` is a class's index or its label. Raises InputError for what can be refused without the graph."""
+    task.require_preprocessing()
+    if not isinstance(task, Classification) or not task.classes:
+        raise InputError(f"only a classifier's answers can be explained, and {task.model_name} is none")
+    if method not in ("gradcam", "saliency"):
+        raise InputError(f"the method must be gradcam or saliency, not {method!r}")
+    if method == "saliency" and layer is not None:
+        raise InputError("saliency is for the input's pixels, so it takes no layer")
+    return Question(None if target is None else _class_index(task.labels, target), layer, method)
+
+
+def _class_index(labels: Sequence[str], target: int | str) -> int:
+    """Digits are an index before they are a label, so that every class can be reached."""
+    text = str(target)
+    found = [index for index in range(len(labels)) if str(index) == text]
+    found = found or [index for index, label in enumerate(labels) if label == target]
+    if not found:
+        raise InputError(f"there is no class {text[:200]!r}: give a label, or an index below {len(labels)}")
+    if len(found) > 1:
+        raise InputError(f"the classes {found[:10]} share the label {text[:200]!r}: give an index")
+    return found[0]
+
+
+def logits_of(graph: Graph, output: str) -> Value:
+    """The output before any softmax or sigmoid of its own, which would flatten a confident class's gradient."""
+    value = graph.outputs[output]
+    while True:
+        match graph.producers.get(value):
+            case Node(Reshape(), (before,)):
+                value = before
+            case Node(Softmax() | Activation("Sigmoid"), (logits,)):
+                return logits
+            case _:
+                return value
+
+
+def mapped_layer(graph: Graph, output: str, question: Question) -> Value:
+    """By default, what the head pools, or else the last layer that has a height and a width."""
+    if question.method == "saliency":
+        return graph.inputs[0]
+    if question.layer is not None:
+        if len((value := graph.find(question.layer)).shape) != 4:
+            raise InputError(f"{value.name} has no height and width to map: its shape is {list(value.shape)}")
+        return value
+    if head := find_head(graph, output):
+        return head.pool.inputs[0]
+    values = [*graph.inputs, *graph.ending_at({output: graph.outputs[output]}).producers]
+    return next((x for x in reversed(values) if len(x.shape) == 4 and prod(x.shape[2:]) > 1), values[0])
+
+
+@dataclass(frozen=True)
+class Map:
+    """One photo's answer to a question, before it is stretched."""
+
+    index: int
+    layer: str
+    values: Array
+
+    @classmethod
+    def of(cls, method: Method, index: int, layer: str, activation: Array, gradient: Array) -> "Map":
+        """From the layer's output and the logit's gradient for it, both [channels, height, width].
+
+        Grad-CAM (Selvaraju et al., 2017) weighs each channel by its mean gradient. Its final ReLU is left out, as in
+        the class activation map that it generalises. Saliency (Simonyan et al., 2014) is a pixel's steepest channel.
+        """
+        if method == "saliency":
+            return cls(index, layer, np.abs(gradient).max(0))
+        return cls(index, layer, np.einsum("chw,c->hw", activation, gradient.mean((1, 2))))
+
+    def explanation(self, task: Task[Any, Any], method: Method, geometry: Geometry) -> Explanation:
+        limits = float(self.values.min()), float(self.values.max())
+        named = self.index, task.labels[self.index], method, self.layer
+        return Explanation(*named, stretched(self.values), limits, geometry.box, **task.about(geometry))
