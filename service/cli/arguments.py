@@ -23,6 +23,7 @@ from convserve.service.settings import (
 _arch = matching(r"sm_[0-9]{2,3}", "an architecture such as sm_90")
 # Insisting on the suffix keeps `--embeddings *.jpg` from overwriting a photo.
 _npy_file = matching(r".+\.npy", "a file name that ends in .npy", Path)
+_png_file = matching(r".+\.png", "a file name that ends in .png", Path)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -115,6 +116,28 @@ def parser() -> argparse.ArgumentParser:
     )
     adapt.add_argument("--shuffle", action="store_true", help="mix the photos, for a folder sorted by class")
     adapt.add_argument("--json", action="store_true", help="JSON in place of the table")
+
+    explain = model_command(
+        "explain",
+        "explain",
+        "map the parts of a photo that speak for a class",
+        "device",
+        "no_tune",
+        "no_check",
+    )
+    explain.set_defaults(jpeg="host")
+    explain.add_argument("image", metavar="IMAGE")
+    explain.add_argument("--target", metavar="CLASS", help="an index or a label (default: the top class)")
+    explain.add_argument(
+        "--layer", help="a layer or block of the summary (default: the last before the head)"
+    )
+    explain.add_argument(
+        "--method", choices=["gradcam", "saliency"], default="gradcam", help="(default: gradcam)"
+    )
+    explain.add_argument(
+        "--output", type=_png_file, metavar="NAME.png", help="also save the map over the photo"
+    )
+    explain.add_argument("--json", action="store_true", help="JSON in place of the sketch")
 
     convert = command("convert", "convert", "convert a PyTorch model to a folder that serves without PyTorch")
     convert.add_argument(
