@@ -1,7 +1,7 @@
 """A network as a list of named ops, checked on construction."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from functools import cached_property
@@ -95,14 +95,13 @@ class Graph:
                 readers[value].append(node)
         return readers
 
+    @cached_property
+    def values(self) -> Mapping[str, Value]:
+        """The inputs and the layers' outputs by name, in order."""
+        return {value.name: value for value in (*self.inputs, *self.producers)}
+
     def find(self, name: str) -> Value:
-        """An input or a layer's output by its name, or the last output of a block such as `layer4`."""
-        values = {value.name: value for value in (*self.inputs, *self.producers)}
-        inside = (values[each] for each in reversed(values) if each.startswith((f"{name}.", f"{name}/")))
-        if found := values.get(name) or next(inside, None):
-            return found
-        near = "".join(f" (did you mean {each}?)" for each in get_close_matches(name[:200], values, 1))
-        raise InputError(f"the model has no layer {name[:200]!r}{near}: its summary lists them")
+        return self.values[find_layer(self.values, name)]
 
     def sole_reader(self, value: Value) -> Node | None:
         """The one node that needs `value`, if there is just one: then the value need never be stored."""
@@ -133,3 +132,13 @@ class Graph:
         return Graph(
             self.inputs, tuple(node for node in self.nodes if node.output in needed), outputs, extras
         )
+
+
+def find_layer(layers: Collection[str], name: str) -> str:
+    """The layer of this name, or else the last in a block such as `layer4`. Raises InputError if there is neither."""
+    if name in layers:
+        return name
+    if inside := [layer for layer in layers if name and layer.startswith((f"{name}.", f"{name}/"))]:
+        return inside[-1]
+    near = "".join(f" (did you mean {layer}?)" for layer in get_close_matches(name[:200], layers, 1))
+    raise InputError(f"the model has no layer {name[:200]!r}{near}: its summary lists them")

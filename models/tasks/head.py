@@ -55,7 +55,7 @@ def stretched(maps: Array) -> Array:
     """Each map of the last two axes, from 0 to 1. A flat one is all 0."""
     maps = maps - maps.min(axis=(-2, -1), keepdims=True)
     maps /= np.maximum(maps.max(axis=(-2, -1), keepdims=True), np.finfo(np.float32).tiny)
-    return np.asarray(maps, np.float32)
+    return np.ascontiguousarray(maps, np.float32)
 
 
 def _pools_globally(node: Node) -> bool:

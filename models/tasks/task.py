@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
+from math import prod
 from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
@@ -68,6 +69,10 @@ class Task(ABC, Generic[Options, Result]):
         self.model_name = model_name
         self.output = checkpoint.scored
         """The name of the model's output from which answers are made."""
+        graphs = checkpoint.graph, *checkpoint.other_sizes
+        largest = max(graphs, key=lambda graph: prod(graph.inputs[0].shape))
+        self.layer_sizes = {name: prod(value.shape) for name, value in largest.values.items()}
+        """How many numbers each layer gives for one photo, at most."""
         self.warnings = checkpoint.warnings if checkpoint.preprocessing else ()
         self._preprocessing, self._why_no_images = checkpoint.preprocessing, checkpoint.why_no_images
 

@@ -23,7 +23,8 @@ INLINE float slope(float x, float alpha, float beta) {
   if constexpr (F == Function::Sigmoid) return sigmoid(x) * sigmoid(-x);
   if constexpr (F == Function::Tanh) return 4.0f * sigmoid(2.0f * x) * sigmoid(-2.0f * x);
   if constexpr (F == Function::Hardsigmoid) return alpha * between(0.0f, alpha * x + beta, 1.0f);
-  if constexpr (F == Function::Hardswish) return x <= -3.0f ? 0.0f : x < 3.0f ? x * (1.0f / 3.0f) + 0.5f : 1.0f;
+  if constexpr (F == Function::Hardswish)
+    return x <= -3.0f ? 0.0f : x < 3.0f ? x * (1.0f / 3.0f) + 0.5f : 1.0f;
   if constexpr (F == Function::SiLU) return sigmoid(x) * (1.0f + x * sigmoid(-x));
   if constexpr (F == Function::GELU) {
     return 0.5f * (1.0f + erff(x * 0.70710678f)) + x * 0.39894228f * __expf(-0.5f * x * x);
