@@ -8,7 +8,7 @@ from convserve.engine.errors import DeviceError
 from convserve.models.model import Model
 from convserve.service.ipc.link import portable
 from convserve.service.scheduling.inbox import Inbox, by_origin, drop
-from convserve.service.scheduling.work import Item, pack_rows, run_batch
+from convserve.service.scheduling.work import ALONE, Item, pack_rows, run_batch
 from convserve.service.scheduling.workers import Workers
 
 
@@ -43,7 +43,7 @@ class Batcher(Workers[list[Item]]):
     def _take(self) -> list[Item]:
         """The oldest item, and every later one with its key that fits."""
         first, *later = self._queue.items
-        room = 0 if first.key[0] == "trace" else self.model.backend.max_batch_size - first.rows
+        room = 0 if first.key[0] in ALONE else self.model.backend.max_batch_size - first.rows
         batch, left = [first], []
         for item in later:
             if item.rows <= room and item.key == first.key:

@@ -15,7 +15,11 @@ from convserve.engine.pictures import GaveUp, Picture
 from convserve.models.model import Model, Prepared
 from convserve.models.trace import Trace
 
-Kind = Literal["photos", "outputs", "tensors", "trace"]
+Kind = Literal["photos", "outputs", "tensors", "trace", "explain", "layers"]
+ALONE = "trace", "explain", "layers"
+"""The kinds whose items share no batch."""
+LAYER = "convserve.layer:"
+"""Comes before a layer's name, among a run's outputs."""
 Tensors = dict[str, Array]
 Packed = list[tuple[str, str, tuple[int, ...], bytes]]
 """Arrays by name, type, shape and bytes."""
@@ -25,7 +29,7 @@ class Payload(NamedTuple):
     """One photo, or at most a batch of tensors, ready to be sent."""
 
     key: tuple[Any, ...]
-    """Its `Kind`, and whatever else must be equal for items to share a batch. A trace shares none."""
+    """Its `Kind`, and whatever else must be equal for items to share a batch."""
     rows: int
     detail: Any
     """For a photo, the names of the results that it needs; for tensors, their shapes; for a trace, the geometry."""
@@ -79,6 +83,15 @@ def run_batch(model: Model, items: Sequence[Item]) -> Any:
                 return model.trace(Prepared(Picture.from_buffer(items[0].data), items[0].detail))
             except GaveUp:  # the front end has the file, and sends it again decoded
                 return Trace([])
+        case "explain":
+            return model.explain_picture(Picture.from_buffer(items[0].data), items[0].detail)
+        case "layers":
+            picture, (wanted, layers) = Picture.from_buffer(items[0].data), items[0].detail
+            found = model.picture_activations(picture, layers)
+            return {
+                **model.compute([picture], wanted),
+                **{LAYER + name: x[None] for name, x in found.items()},
+            }
 
 
 def tensor_payload(tensors: Tensors) -> Payload:

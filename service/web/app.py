@@ -16,7 +16,7 @@ from convserve.service.web.errors import Refusal, describe_invalid
 from convserve.service.web.gateway import PROBES, Gateway
 from convserve.service.web.prefix import under
 from convserve.service.web.replies import counting_replies
-from convserve.service.web.routes import docs, health, models, page, predict, protocol, repository
+from convserve.service.web.routes import docs, explain, health, models, page, predict, protocol, repository
 from convserve.service.web.schemas import Error
 from convserve.service.web.shortcut import shortcut
 
@@ -35,7 +35,7 @@ def create_app(registry: Registry) -> ASGIApp:
         redirect_slashes=False,
         responses={"4XX": {"model": Error}, "5XX": {"model": Error}},
     )
-    for topic in (predict, models, health, protocol, repository, docs, page):
+    for topic in (predict, explain, models, health, protocol, repository, docs, page):
         app.include_router(topic.router)
     routes = {route.name: route for route in predict.router.routes if isinstance(route, APIRoute)}
 

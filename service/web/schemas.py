@@ -35,6 +35,7 @@ class ImageResult(BaseModel):
         None, description="An embedder's output or, with `embedding=true`, a classifier's pooled features."
     )
     heatmap: Heatmap | None = Field(None, description="With `heatmap=true`: the top class's activation map.")
+    activations: dict[str, list[Any]] | None = Field(None, description="With `layers`: each one's output.")
 
 
 class Timing(BaseModel):
@@ -113,6 +114,7 @@ PREDICT_PARAMETERS = {
     "parameters": [
         {"name": "name", "in": "path", "required": True, "schema": {"type": "string"}},
         *({"name": key, "in": "query", "schema": schema} for key, schema in ChainMap(*_OPTIONS).items()),
+        {"name": "layers", "in": "query", "schema": {"type": "string"}, "description": "Names, with commas."},
     ]
 }
 """Every task's options in OpenAPI. The route reads its model's name and its query itself."""

@@ -14,6 +14,7 @@ from starlette.datastructures import QueryParams
 
 from convserve.models.tasks.task import Answer, Task
 from convserve.models.trace import Trace
+from convserve.service.scheduling.inspection import LayersJob
 from convserve.service.scheduling.photos import PhotoJob, TraceJob
 from convserve.service.web.errors import Refusal, describe_invalid
 from convserve.service.web.jobs import complete, registry_of
@@ -31,8 +32,12 @@ async def predict(request: Request) -> Response:
     """The model's answer for each image: classes, values, boxes, a mask or an embedding, as its task is."""
     name = request.path_params["name"]
     with registry_of(request).get(name) as served:
-        options, warning = _read_query(served.model.task, request.scope["query_string"])
-        job = PhotoJob(served, read_uploads, options)
+        options, layers, warning = _read_query(served.model.task, request.scope["query_string"])
+        job = (
+            LayersJob(served, read_uploads, options, layers)
+            if layers
+            else PhotoJob(served, read_uploads, options)
+        )
         results = await complete(served, job, request)
     written = (orjson.Fragment(_dumps(_parts(result, warning))) for result in results)
     # orjson holds the GIL, so a large reply is written one result at a time, and the event loop runs in between.
@@ -57,15 +62,15 @@ async def trace(request: Request, name: str, format: Literal["json", "chrome"] =
 
 
 @lru_cache(64)
-def _read_query(task: Task[Any, Any], text: bytes) -> tuple[object, str | None]:
-    """The task's options, and a warning if the query has others."""
+def _read_query(task: Task[Any, Any], text: bytes) -> tuple[object, list[str], str | None]:
+    """The task's options, the layers that are asked for, and a warning if the query has others."""
     query, known = dict(QueryParams(text)), [field.name for field in fields(task.options_type)]
-    warning = None
+    layers, warning = query.pop("layers").split(",") if "layers" in query else [], None
     if unknown := [name for name in query if name not in known]:
         names = reprlib.repr(unknown)[1:-1]  # shortened, as every result repeats them
         warning = f"ignored {names} in the query: {task.name} takes {', '.join(known)}"
     try:
-        return task.check(_adapter(task.options_type).validate_python(query)), warning
+        return task.check(_adapter(task.options_type).validate_python(query)), layers, warning
     except ValidationError as error:
         raise Refusal(400, describe_invalid(error.errors())) from None
 
