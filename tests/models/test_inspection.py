@@ -1,5 +1,6 @@
 """`gradients`, `activations` and `explain`, as a caller of the library sees them."""
 
+import json
 from contextlib import closing
 
 import numpy as np
@@ -35,10 +36,10 @@ def batch(count, size=96):
     return {"input": x}, {"logits": seed}
 
 
-def saved(path, text, settings=None):
+def saved(path, text, **settings):
     onnx.save(onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["" : 17]> {text}'), path)
     if settings:
-        path.with_suffix(".json").write_text(settings)
+        path.with_suffix(".convserve.json").write_text(json.dumps(settings))
     return path
 
 
@@ -61,6 +62,24 @@ def test_a_map_at_the_head_adds_up_to_its_class_logit(model):
         (found,) = model.explain([PHOTO], target)
         total = (found.range[0] + found.values * np.ptp(found.range)).sum()
         assert total + bias[int(target)] == pytest.approx(layers["classifier"][int(target)], rel=1e-4)
+
+
+def test_an_exported_model_is_explained_by_label_before_its_softmax_and_at_each_photos_size(tmp_path):
+    text = """m (float[N, 3, H, W] x) => (float[N, 3] y) {
+        colours = Relu(x)
+        means = GlobalAveragePool(colours)
+        logits = Flatten(means)
+        y = Softmax(logits)
+    }"""
+    settings = {"mean": 0, "std": 1, "sizes": [[4, 8], [8, 4]], "labels": ["warm", "green", "warm"]}
+    model = convserve.load(saved(tmp_path / "m.onnx", text, **settings), "cpu")
+    wide = np.random.default_rng(0).integers(0, 256, (4, 8, 3), np.uint8)
+    photos = [wide, wide.swapaxes(0, 1).copy()]
+    for photo, found in zip(photos, model.explain(photos, "green"), strict=True):
+        shares = found.range[0] + found.values * np.ptp(found.range)
+        np.testing.assert_allclose(shares, photo[..., 1] / 255 / 32, atol=1e-7)
+    with pytest.raises(convserve.InputError, match=r"the classes \[0, 2\] share the label"):
+        model.explain(photos, "warm")
 
 
 def test_activations_are_the_named_layers_and_blocks_outputs(model):
