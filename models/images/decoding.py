@@ -36,6 +36,8 @@ MAX_PIXELS = 64_000_000
 MAX_SIDE = 65_535
 """JPEG's limit on a side. A resize's filter table grows with it, to 2 GB for one row of 64 million pixels."""
 
+_STRIP_PIXELS = 1 << 19
+
 FORMATS = {
     "JPEG": (".jpg", ".jpeg", ".jpe", ".jfif", ".mpo"),
     "PNG": (".png",),
@@ -132,11 +134,26 @@ def _decode_jpeg(image: Image.Image) -> Pixels | None:
 def decode_pixels(image: Image.Image, bit_depth: int | None = None, warn: Warn = lambda _: None) -> Pixels:
     """The pixels of `decode`. A JPEG's are never copied: it is turned upright as a view."""
     if (pixels := _decode_jpeg(image)) is None:
-        return pixels_of(decode(image, bit_depth, warn))
+        ours = isinstance(getattr(image, "fp", None), _File)
+        upright = decode(image, bit_depth, warn)
+        if ours and upright is not image:
+            image.close()  # frees its pixels before they are copied once more
+        return _copy_out(upright)
     stored = orientation(image)
     if stored >= 5:
         pixels = pixels.swapaxes(0, 1)
     return pixels[:: -1 if stored in (3, 4, 7, 8) else 1, :: -1 if stored in (2, 3, 6, 7) else 1]
+
+
+def _copy_out(image: Image.Image) -> Pixels:
+    """An RGB image's pixels. A large one goes in strips, as Pillow would hold two more copies of the whole."""
+    width, height = image.size
+    if (lines := _STRIP_PIXELS // width) >= height:
+        return pixels_of(image)
+    pixels = np.empty((height, width, 3), np.uint8)
+    for top in range(0, height, lines):
+        pixels[top : top + lines] = pixels_of(image.crop((0, top, width, min(top + lines, height))))
+    return pixels
 
 
 def contents(source: bytes | str | PathLike[str]) -> bytes:
@@ -152,7 +169,8 @@ def contents(source: bytes | str | PathLike[str]) -> bytes:
 
 
 @cache
-def _enabled_formats() -> list[str]:
+def enabled_formats() -> list[str]:
+    """Those of `FORMATS` that this installation reads. The first call imports their decoders."""
     Image.init()
     TiffImagePlugin.READ_LIBTIFF = True  # Pillow's own reader takes separate 16-bit planes for 8-bit ones
     with suppress(ImportError):  # everything but HEIC works without its wheel
@@ -175,7 +193,7 @@ def _read_header(data: bytes, max_pixels: int) -> Image.Image:
     if data[:8] == png.SIGNATURE:
         data = png.without_bulky_metadata(data)
     refusal = None
-    for name in _enabled_formats():
+    for name in enabled_formats():
         opener, accepts = Image.OPEN[name]
         if accepts and accepts(bytes(data[:16])) is True:
             try:
@@ -189,7 +207,7 @@ def _read_header(data: bytes, max_pixels: int) -> Image.Image:
                 raise ImageTooLarge(f"the image has more pixels than the limit of {max_pixels:,}") from error
             except Exception:
                 refusal = _damaged(name)  # AVIF and HEIF can share a signature, so the next may succeed
-    raise refusal or ImageError(f"the file is not an image in any of {', '.join(_enabled_formats())}")
+    raise refusal or ImageError(f"the file is not an image in any of {', '.join(enabled_formats())}")
 
 
 def _damaged(format: str | None) -> ImageError:
