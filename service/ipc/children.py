@@ -89,8 +89,13 @@ class Child:
         self.peer.close()
 
 
+def bind_to_parent() -> None:
+    """Has Linux kill this process when the thread that forked it ends. A hung one would not see a socket close."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
 def _forked(part: Part, control: socket.socket) -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # a hung child would not see `control` close
+    bind_to_parent()
     for number in (signal.SIGINT, signal.SIGTERM):  # a terminal and systemd signal the whole group
         signal.signal(number, signal.SIG_IGN)
     for end in set(_sockets) - {control, *part.sockets}:
