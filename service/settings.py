@@ -125,10 +125,11 @@ class Settings:
     max_rows: int = _option(1024, count, "N", "the batch size of one request's tensors")
     max_pixels: int = _option(64_000_000, count, "N", "an image's pixels, before and after resizing")
     max_inflight_mb: float = _option(512, _number(float, 0.001), "MB", "all bodies and replies; more get 503")
-    max_inflight_pixels: int = _option(128_000_000, count, "N", "pixels being decoded; more wait")
+    max_inflight_pixels: int = _option(128_000_000, count, "N", "large images being decoded; more wait")
+    max_decode_seconds: float = _option(15, _seconds, "SECONDS", "processor time for one image; more get 413")
 
     grace: float = _option(2, _number(float, 0), "SECONDS", "how long to go on accepting after SIGTERM")
-    hang_timeout: float = _option(120, _seconds, "SECONDS", "one batch or image that fails liveness")
+    hang_timeout: float = _option(120, _seconds, "SECONDS", "one batch that fails liveness")
 
     api_key: str | None = _option(None, _text, "KEY", "require `Authorization: Bearer KEY`")
     cors_origin: Sequence[str] = _option((), origins, "ORIGIN", "whose pages may call the server; repeatable")
