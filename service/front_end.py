@@ -65,6 +65,7 @@ class FrontEnd:
 
             self._grpc = GrpcServer(self.registry, self._grpc_listener, connections)
         self._server = _Server(self.registry, connections)
+        self._decoders_ready = asyncio.create_task(asyncio.to_thread(self.registry.host.warm_up))
         await self._outbox.listen()
         await supervisor.listen(orphaned)
         while not supervisor.gone.is_set():
@@ -75,10 +76,12 @@ class FrontEnd:
             await asyncio.sleep(0.1)
         self._outbox.close()
 
-    def update(self, state: State) -> None:
+    async def update(self, state: State) -> None:
         """The first call starts the servers, which thus never answer from an empty registry."""
         self.registry.update(state)
         self._serving = self._serving or asyncio.create_task(self._serve())
+        if state.serving:
+            await self._decoders_ready  # so that the server is not ready before they are
 
     def open_slots(self) -> None:
         self._outbox.open_slots()

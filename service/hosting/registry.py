@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 from convserve.engine.cores import available_cores
 from convserve.service.hosting.catalog import Catalog
 from convserve.service.hosting.loader import release_memory
-from convserve.service.hosting.state import State, hung, needs_restart
+from convserve.service.hosting.state import State, needs_restart
 from convserve.service.ipc.board import Board
 from convserve.service.ipc.peer import Peer
 from convserve.service.scheduling.errors import Unavailable, UnknownModel
-from convserve.service.scheduling.limits import PixelBudget
+from convserve.service.scheduling.host import HostDecoder
 from convserve.service.scheduling.outbox import Outbox
 from convserve.service.scheduling.served import Front, Served
 from convserve.service.settings import Settings
@@ -38,12 +38,12 @@ class Registry:
         self._open: dict[int, Served] = {}
         """Those serving, and replaced ones that are finishing their requests."""
         self._board, self._supervisor = board, supervisor
-        pixels = PixelBudget(settings.max_inflight_pixels, board, index)
+        self.host = HostDecoder(settings, board, index)
         # Connections are not spread evenly, so each front end may need more than its share of the cores.
         threads = settings.decode_threads or min(
             available_cores(), 2 * available_cores() // board.front_ends + 1
         )
-        self._front = Front(index, settings, board, outbox, pixels, self.serving, threads, self._fail)
+        self._front = Front(index, settings, board, outbox, self.host, self.serving, threads, self._fail)
 
     def get(self, name: str) -> Served:
         if self.state.fault:
@@ -103,19 +103,17 @@ class Registry:
             self._open.pop(served.loaded.number, None)
 
     async def close(self) -> None:
-        """Ends the threads, but for any that are still decoding what nobody will use."""
+        """Ends the threads, and any decoding that nobody will use."""
         for served in list(self._open.values()):
-            if not served.decoders.longest_step_seconds():
-                await asyncio.to_thread(served.close)
+            served.fail_all("the server is shutting down")
+            await asyncio.to_thread(served.close)
         if self.tracer:
             await asyncio.to_thread(self.tracer.close)
 
     def tick(self) -> None:
-        """Looks for deadlines, hung decoders and long waits. Call it several times a second."""
+        """Looks for deadlines and long waits. Call it several times a second."""
         for served in self._open.values():
             served.watch_deadlines()
-            if served.decoders.longest_step_seconds() > self.settings.hang_timeout:
-                self._fail(hung(served.model.name, self.settings.hang_timeout))
         for served in self.serving.values():
             served.note_waits()
 

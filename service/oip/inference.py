@@ -90,7 +90,7 @@ class Inference(PhotoJob):
         tensors, step = {entry.name: entry.numbers() for entry in request.inputs}, self._model.max_batch_size
         return [slice_rows(tensors, start, start + step) for start in range(0, rows, step)]
 
-    def prepare(self, piece: Any, model: Card) -> Payload:
+    def prepare(self, piece: Any, model: Card) -> Payload | Again:
         return tensor_payload(piece) if isinstance(piece, dict) else super().prepare(piece, model)
 
     @staticmethod

@@ -42,6 +42,8 @@ class Job(ABC, Generic[Result]):
         """The piece that was sent first. The job counts as queued until that runs."""
         self.results: dict[int, Result] = {}
         """By the piece's index."""
+        self.slow = False
+        """Whether a piece has gone to the slow line."""
         self.settled = False
         self.done: asyncio.Future[None] = self.loop.create_future()
         self.error: Exception | None = None
@@ -52,8 +54,8 @@ class Job(ABC, Generic[Result]):
         """Makes every check that is cheap, so that a bad request is refused before the work is done."""
 
     @abstractmethod
-    def prepare(self, piece: Any, model: Card) -> Payload:
-        """The piece, as that device takes it."""
+    def prepare(self, piece: Any, model: Card) -> "Payload | Again":
+        """The piece, as that device takes it; or `Again` for a costly one, which then waits in the slow line."""
 
     def prepare_at_once(self, body: Any, model: Card) -> Payload | None:
         """The whole body's payload, if making it costs less than the hop to a decoder thread would."""
@@ -113,7 +115,7 @@ class Job(ABC, Generic[Result]):
 
 
 class Again:
-    """In place of a result: `piece` must be prepared and run in the answered one's stead."""
+    """In place of a payload or a result: `piece` must be prepared and run instead."""
 
     def __init__(self, piece: object) -> None:
         self.piece = piece

@@ -2,15 +2,16 @@
 
 import asyncio
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from time import monotonic
 
 from convserve.service.ipc.board import Board
+from convserve.service.scheduling.errors import Abandoned
 
 
 class PixelBudget:
-    """Bounds the pixels that all front ends are decoding, which take far more memory than their files. Thread-safe."""
+    """Bounds the pixels in all front ends' slow lines, which take far more memory than their files. Thread-safe."""
 
     _POLL_SECONDS = 0.002
     """Another process cannot wake this one when it frees room."""
@@ -22,14 +23,16 @@ class PixelBudget:
         self._turn = threading.Lock()  # or a stream of small images would keep a large one waiting for ever
 
     @contextmanager
-    def hold(self, pixels: int) -> Iterator[None]:
-        """Waits for room. An image larger than the whole budget is decoded alone."""
+    def hold(self, pixels: int, wanted: Callable[[], bool] = lambda: True) -> Iterator[None]:
+        """Waits for room while that is `wanted`. An image larger than the whole budget is decoded alone."""
         pixels, since = min(pixels, self._total), monotonic()
         with self._turn, self._freed:
-            while not self._claim(pixels, since):
+            while not (claimed := self._claim(pixels, since)) and wanted():
                 self._wanted_since[self._index] = since
                 self._freed.wait(self._POLL_SECONDS)
             self._wanted_since[self._index] = 0
+        if not claimed:
+            raise Abandoned
         try:
             yield
         finally:

@@ -1,20 +1,17 @@
 """The job of a request that brings image files, for any task."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import closing, contextmanager
-from functools import lru_cache
-from typing import Any, NamedTuple
-
-from PIL import Image
+from collections.abc import Callable, Hashable, Sequence
+from functools import lru_cache, partial
+from typing import Any, Literal, NamedTuple
 
 from convserve.engine.errors import InputError
 from convserve.engine.pictures import GAVE_UP
-from convserve.models.images.decoding import ImageError, open_image
 from convserve.models.images.photos import Photo, Prepared, for_device
 from convserve.models.images.preprocessing import Preprocessing
 from convserve.models.tasks.task import Task
 from convserve.service.scheduling.card import Card
-from convserve.service.scheduling.job import Again, Job
+from convserve.service.scheduling.decoding import Reader, blaming
+from convserve.service.scheduling.job import Again, Job, Result
 from convserve.service.scheduling.served import Served
 from convserve.service.scheduling.work import Payload, Tensors
 
@@ -30,8 +27,8 @@ class Upload(NamedTuple):
     data: bytes
 
 
-Piece = tuple[Upload, Image.Image | None]
-"""A file with its header read, or without once a device has given up on it."""
+Piece = tuple[Upload, Literal["device", "slow"] | None]
+"""A file, and whether the device may decode it, or only the slow line will. With neither, it gets a quick try."""
 
 
 class PhotoJob(Job[Any]):
@@ -41,7 +38,7 @@ class PhotoJob(Job[Any]):
         self, served: Served, find_files: Callable[[Any, int], Sequence[Upload]], options: object
     ) -> None:
         super().__init__()
-        self._settings, self._pixels = served.settings, served.pixels
+        self._settings, self._host = served.settings, served.host
         self._find_files, self._options = find_files, options
         self._result_bytes = _result_bytes(served.model.task, options) if options else 0
         self._task = served.model.task
@@ -62,17 +59,18 @@ class PhotoJob(Job[Any]):
     def split(self, body: object) -> list[Piece]:
         uploads = self._find_files(body, self._settings.max_images)
         self.expect_reply(len(uploads) * self._result_bytes)
-        return [(upload, self._open(upload)) for upload in uploads]
+        if len(uploads) > 1:
+            # An `Upload` would make the decoder import this module.
+            files = [(upload.label, upload.data) for upload in uploads]
+            self._host.check_headers(self, files, self._settings.max_pixels)
+        return [(upload, "device") for upload in uploads]
 
-    def prepare(self, piece: Piece, model: Card) -> Payload:
-        upload, image = piece
-        if image is not None and (payload := self._for_device(upload, model)):
+    def prepare(self, piece: Piece, model: Card) -> Payload | Again:
+        upload, way = piece
+        if way == "device" and (payload := self._for_device(upload, model)):
             return payload
-        image = self._open(upload) if image is None else image
-        with _blaming(upload.label):
-            photo = Photo(image, self._recipe(), self._settings.max_pixels)
-            with self._pixels.hold(photo.pixels), closing(image):  # freed before its room is given back
-                return self._payload(upload, photo.prepare(model.intake.pixels), model)
+        prepared = self._on_host(piece, partial(Photo.prepare, stage=model.intake.pixels))
+        return prepared if isinstance(prepared, Again) else self._payload(upload, prepared, model)
 
     @staticmethod
     def finish(model: Card, content: Any, pieces: Sequence[tuple[int, Any]]) -> Sequence[Any]:
@@ -94,9 +92,14 @@ class PhotoJob(Job[Any]):
     def _recipe(self) -> Preprocessing:
         return self._task.require_preprocessing()
 
-    def _open(self, upload: Upload) -> Image.Image:
-        with _blaming(upload.label):
-            return open_image(upload.data, self._settings.max_pixels)
+    def _on_host(self, piece: Piece, use: Callable[[Photo], Result]) -> Result | Again:
+        """Has a decoder process open the file and `use` it. Nothing else may give a client's file to a decoder."""
+        upload, way = piece
+        reader = Reader(self._recipe(), self._settings.max_pixels, use)
+        decode = self._host.decode if way == "slow" else self._host.try_quickly
+        with blaming(upload.label):
+            result = decode(self, reader, upload.data)
+        return Again((upload, "slow")) if result is None else result
 
     def _for_device(self, upload: Upload, model: Card) -> Payload | None:
         prepared = for_device(upload.data, self._recipe(), model.intake, self._settings.max_pixels)
@@ -129,11 +132,3 @@ class TraceJob(PhotoJob):
 @lru_cache(64)
 def _result_bytes(task: Task[Any, Any], options: Hashable) -> int:
     return task.result_bytes(options)
-
-
-@contextmanager
-def _blaming(label: str) -> Iterator[None]:
-    try:
-        yield
-    except ImageError as error:
-        raise type(error)(f"{label}: {error}") from None

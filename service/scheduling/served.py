@@ -26,8 +26,8 @@ from convserve.service.scheduling.errors import (
     RunFailed,
     Unavailable,
 )
+from convserve.service.scheduling.host import HostDecoder
 from convserve.service.scheduling.job import Again, Job, Result
-from convserve.service.scheduling.limits import PixelBudget
 from convserve.service.scheduling.outbox import Outbox, Sent
 from convserve.service.scheduling.room import Hold, Room
 from convserve.service.scheduling.work import Answer, Tensors, split_rows, unpack
@@ -37,6 +37,7 @@ from convserve.service.telemetry.statistics import Counts, Recorder, Statistics
 SMALL_REPLY_BYTES = 2**15
 """A reply of up to this size takes no room: the limit on connections bounds how many there are."""
 _NO_ROOM = "its share of the bytes in flight is used up"
+_STALLED = "requests in its queue have waited for half the deadline"
 _CANCELLATIONS = {Abandoned: "disconnect", DeadlinePassed: "deadline"}
 
 
@@ -60,7 +61,7 @@ class Front:
     settings: Settings
     board: Board
     outbox: Outbox
-    pixels: PixelBudget
+    host: HostDecoder
     serving: Mapping[str, "Served"]
     decode_threads: int
     on_fault: Callable[[str], object]
@@ -74,7 +75,7 @@ class Served:
 
     def __init__(self, loaded: Loaded, front: Front) -> None:
         self.model = replace(loaded.cards[0], device=",".join(card.device for card in loaded.cards))
-        self.loaded, self.settings, self.pixels = loaded, front.settings.of(self.model.name), front.pixels
+        self.loaded, self.settings, self.host = loaded, front.settings.of(self.model.name), front.host
         self._front, self._index = front, front.index
         self._levels = front.board.model(loaded.column)
         self._recorder = Recorder(front.board.pages[front.index], self.model.name)
@@ -91,7 +92,13 @@ class Served:
         on_loop: Callable[..., object] = self._loop.call_soon_threadsafe
         fail = partial(on_loop, front.on_fault)
         self.decoders = Decoders(
-            front.decode_threads, loaded.number, loaded.cards, front.outbox, self._deliver, fail
+            front.decode_threads,
+            loaded.number,
+            loaded.cards,
+            front.outbox,
+            self._deliver,
+            self._check_wait,
+            fail,
         )
 
     def __enter__(self) -> Self:
@@ -160,7 +167,7 @@ class Served:
     def note_waits(self) -> None:
         """Shares the age of this queue with the other front ends, and learns theirs. Call it often."""
         oldest = self._levels.oldest
-        oldest[self._index] = next((job.submitted for job in self._waiting), 0)
+        oldest[self._index] = self._waiting_since()
         self._stalled = any(0 < since < monotonic() - self.settings.timeout / 2 for since in oldest)
 
     def watch_deadlines(self) -> None:
@@ -187,9 +194,19 @@ class Served:
             self._shed("queue", f"its queue of {self.settings.max_queue} requests is full")
         if depth > 0:
             # A slow model's queue would otherwise stay so long that every request expired just as its turn came.
-            oldest = next(iter(self._waiting), None)
-            if self._stalled or (oldest and monotonic() - oldest.submitted > self.settings.timeout / 2):
-                self._shed("queue", "requests in its queue have waited for half the deadline")
+            if self._stalled:
+                self._shed("queue", _STALLED)
+            if since := self._waiting_since():
+                self._check_wait(monotonic() - since)
+
+    def _check_wait(self, seconds: float) -> None:
+        """Raises if a wait so long means that new work would miss its deadline. Thread-safe."""
+        if seconds > self.settings.timeout / 2:
+            self._shed("queue", _STALLED)
+
+    def _waiting_since(self) -> float:
+        """When the oldest waiting job was submitted, or 0. One in the slow line keeps only others like it waiting."""
+        return next((job.submitted for job in self._waiting if not job.slow), 0)
 
     def _share(self) -> float:
         """Models get equal shares of the bytes in flight, so that a busy one cannot shut out another."""

@@ -143,9 +143,9 @@ class ServerThread(Connected):
         return self.server.engines[engine].part.batchers[self.served(name).loaded.number].model
 
     def stage(self, method, name="tiny"):
-        """A method's owner and name: `prepare` is a front end's last step on a photo, the rest a backend's."""
+        """A method's owner and name: `prepare` is a photo's first try on the host, the rest a backend's."""
         if method == "prepare":
-            return self.served(name).loaded.cards[0].intake, "pixels"
+            return self.served(name).host, "try_quickly"
         return self.model(name).backend, method
 
     def gate(self, name="tiny", method="run_pictures"):

@@ -213,10 +213,14 @@ def test_an_unforeseen_error_fails_one_request_and_keeps_its_text_in_the_log(tin
 
 
 @pytest.mark.parametrize(
-    ("error", "complaint"),
-    [(DeviceError("an illegal address"), "an illegal address"), (SystemExit(), "died"), (None, "hung")],
+    ("method", "error", "complaint"),
+    [
+        ("run_pictures", DeviceError("an illegal address"), "an illegal address"),
+        ("run_pictures", SystemExit(), "died"),
+        ("run_pictures", None, "hung"),
+        ("prepare", SystemExit(), "died"),
+    ],
 )
-@pytest.mark.parametrize("method", ["prepare", "run_pictures"])
 def test_a_fault_fails_the_waiting_requests_and_liveness(tiny, method, error, complaint):
     def fail(*arguments):
         raise error or SystemExit()

@@ -151,7 +151,7 @@ def test_a_jpeg_reaches_the_device_without_a_thread_and_the_host_judges_what_it_
     with ServerThread(
         tiny, device="cuda", jpeg="device", no_tune=True, no_check=True, max_batch_size=1
     ) as server:
-        host, threads = server.gate(method="prepare"), Gate(server.served().decoders, "_do")
+        host, threads = server.gate(method="prepare"), Gate(server.served().decoders, "_split")
         host.open(), threads.open()
         (on_device,) = server.predict(good).json()["results"]
         assert not threads.calls

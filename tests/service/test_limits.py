@@ -10,6 +10,7 @@ import zlib
 import pytest
 
 from convserve.service.ipc.board import Board
+from convserve.service.scheduling.errors import Abandoned
 from convserve.service.scheduling.limits import PixelBudget
 from convserve.service.scheduling.photos import PhotoJob
 from tests.service.servers import PATIENCE, ServerThread, encode, picture, png, refusal, scores, wait_until
@@ -135,17 +136,24 @@ def test_stalled_uploads_take_no_room_and_end_in_408(tiny):
                 assert client.recv(12) == b"HTTP/1.1 408"
 
 
-def test_images_wait_for_room_before_they_are_decoded(tiny):
+def test_large_images_wait_for_room_before_they_are_decoded_and_small_ones_do_not(tiny):
     with ServerThread(tiny, decode_threads=4, max_inflight_pixels=25_000) as server:
-        gate = server.gate(method="prepare")
-        replies = [server.predict_later(encode(picture(size=(100, 100)))) for _ in range(4)]
-        server.wait_for_queue(4)
-        wait_until(lambda: len(gate.calls) >= 2)
-        assert server.probe("live") == 200
-        assert len(gate.calls) == 2
-        gate.open()
+        board = server.server._board
+        with server.served().host._pixels.hold(20_000):
+            replies = [server.predict_later(encode(picture(size=(100, 100)))) for _ in range(4)]
+            wait_until(lambda: board.wants_pixels_since[0])
+            assert server.predict(png()).status_code == server.probe("live") == 200
+            assert not any(reply.done() for reply in replies)
         assert {reply.result().status_code for reply in replies} == {200}
         assert server.predict(encode(picture(size=(200, 200)))).status_code == 200
+
+
+def test_an_image_stops_waiting_for_room_when_its_request_ends():
+    board = Board(1, 1)
+    budget = PixelBudget(10, board, 0)
+    with budget.hold(6), pytest.raises(Abandoned), budget.hold(6, wanted=lambda: False):
+        pass
+    assert board.pixels[0] == board.wants_pixels_since[0] == 0
 
 
 def test_a_large_image_is_not_overtaken_by_small_ones():
