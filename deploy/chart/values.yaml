@@ -37,7 +37,7 @@ gpu:
   # Or a MIG slice, such as nvidia.com/mig-1g.10gb.
   resource: nvidia.com/gpu
 
-# The CPU limit sets the number of workers (with a GPU, one less than the cores) and sizes the thread pools. Add 128Mi
+# The CPU limit sets the number of workers (with a GPU, one less than the cores) and sizes the thread pools. Add 736Mi
 # for each further core. The requests equal the limits unless you give some.
 resources:
   limits:
