@@ -39,9 +39,10 @@ class Decoders:
         self.unanswered = self._unanswered_bytes = 0
         # A batch running in every lane, and one waiting for it.
         self._enough = 2 * sum(card.max_batch_size * card.lanes for card in cards)
-        self._lines = self._quick, self._slow = [
-            Line(count, self._has_room, self._do, on_fault) for _ in range(2)
-        ]
+        self._quick = Line(count, count, self._has_room, self._do, on_fault)
+        # Slow turns are long, so one thread is kept from each job, for the next that comes.
+        self._slow = Line(count, max(count - 1, 1), self._has_room, self._do, on_fault)
+        self._lines = self._quick, self._slow
 
     def submit(self, job: Job[Any], body: object) -> None:
         """Call it from the event loop."""

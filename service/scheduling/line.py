@@ -1,7 +1,7 @@
 """A queue of jobs' pieces, and its threads, which the jobs share fairly."""
 
 import threading
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable
 from itertools import cycle, islice
 from time import monotonic
@@ -15,7 +15,7 @@ Piece = tuple[Job[Any], int | None, Any]
 
 
 class Line(Workers[Piece]):
-    """Threads that `do` the pieces while `has_room`. Thread-safe.
+    """Threads that `do` the pieces while `has_room`, with at most `most_each` of them on one job. Thread-safe.
 
     Jobs take turns, a piece at a time, so a long one cannot keep a short one waiting. Every other turn goes to the
     oldest, or many long jobs would advance together and all miss their deadlines.
@@ -24,15 +24,17 @@ class Line(Workers[Piece]):
     def __init__(
         self,
         count: int,
+        most_each: int,
         has_room: Callable[[], bool],
         do: Callable[[Piece], object],
         on_fault: Callable[[str], object],
     ) -> None:
-        self._has_room, self._do_piece = has_room, do
+        self._most_each, self._has_room, self._do_piece = most_each, has_room, do
         self._changed = threading.Condition(threading.Lock())
         self._closed = False
         self._pieces: dict[Job[Any], deque[tuple[int | None, Any]]] = {}  # oldest first
         self._turns: dict[Job[Any], None] = {}  # the longest without a turn first
+        self._under_way: Counter[Job[Any]] = Counter()
         self._orders = cycle([self._pieces.keys(), self._turns.keys()])
         super().__init__("decode", count, on_fault)
 
@@ -58,8 +60,14 @@ class Line(Workers[Piece]):
         with self._changed:
             return next((monotonic() - job.submitted for job in islice(self._pieces, 1, 2)), 0)
 
+    def _may_have_thread(self, job: Job[Any]) -> bool:
+        return self._under_way[job] < self._most_each
+
+    def _can_start(self) -> bool:
+        return any(map(self._may_have_thread, self._pieces)) and self._has_room()
+
     def _wake(self) -> None:
-        if self._pieces and self._has_room():
+        if self._can_start():
             self._changed.notify()
 
     def _stop(self) -> None:
@@ -69,10 +77,11 @@ class Line(Workers[Piece]):
 
     def _next(self) -> Piece | None:
         with self._changed:
-            self._changed.wait_for(lambda: self._closed or (self._pieces and self._has_room()))
+            self._changed.wait_for(lambda: self._closed or self._can_start())
             if self._closed:
                 return None
-            job = next(iter(next(self._orders)))
+            job = next(filter(self._may_have_thread, next(self._orders)))
+            self._under_way[job] += 1
             index, piece = self._pieces[job].popleft()
             del self._turns[job]
             if self._pieces[job]:
@@ -84,3 +93,5 @@ class Line(Workers[Piece]):
 
     def _do(self, step: Piece) -> None:
         self._do_piece(step)
+        with self._changed:
+            self._under_way -= Counter([step[0]])  # which drops a job at zero

@@ -111,6 +111,19 @@ def test_a_short_request_takes_turns_with_a_long_one(tiny):
         assert turns.index(False) <= 4
 
 
+def test_one_request_does_not_get_every_slow_decoder(tiny):
+    large = encode(picture(size=(200, 200)))
+    with ServerThread(tiny, decode_threads=2, max_inflight_pixels=100_000) as server:
+        server.gates.append(gate := Gate(server.served().host, "decode"))
+        long = server.background.submit(server.post, PREDICT, files=[("file", large)] * 3)
+        wait_until(lambda: gate.calls and len(gate.calls[0].decoding) == 3)  # each has had its quick try
+        short = server.predict_later(large)
+        wait_until(lambda: len(gate.calls) == 2)
+        assert gate.calls[0] is not gate.calls[1]
+        gate.open()
+        assert long.result().status_code == short.result().status_code == 200
+
+
 @pytest.fixture
 def server(tiny, tmp_path):
     """With the default limits, and the decoders of two cores whatever the machine."""
