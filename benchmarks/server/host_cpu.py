@@ -126,7 +126,7 @@ def load(server: Server, files: list[bytes], seconds: float, is_ours: bool) -> d
     def totals() -> dict[str, float]:
         if not is_ours:
             return {"all": server.cpu_seconds()}
-        (engine,) = [one for one in server.processes()[1:] if not one.connections("tcp")]
+        (engine,) = [one for one in server.process.children() if not one.connections("tcp")]
         (batches,) = re.findall(rb"convserve_batch_size_count\S* (\S+)", server.call("GET", "/metrics")[1])
         return {"all": server.cpu_seconds(), "engine": sum(engine.cpu_times()[:2]), "batches": float(batches)}
 

@@ -13,6 +13,7 @@ from statistics import median
 
 from benchmarks.server import photos
 from benchmarks.server.load import drive, for_requests, post, report, serving
+from convserve.engine.cores import available_cores
 
 ALLOWED_GROWTH = 0.05
 
@@ -32,7 +33,7 @@ def main() -> int:
     options = ["--device", args.device, "--input-size", f"3,{args.size},{args.size}", "--allow-load"]
     options += ["--workers", args.workers]
     statuses: Counter[int] = Counter()
-    reloads, memory, threads, files = [], [], [], []
+    reloads, memory, threads, files, decoders = [], [], [], [], []
     with (
         serving(["-m", "convserve", "serve", f"model={args.model}", *options]) as server,
         ThreadPoolExecutor() as pool,
@@ -45,8 +46,13 @@ def main() -> int:
             reloads.append(reload.result()[0])
             server.call("GET", "/v2/health/live")  # by its reply, the server has seen the clients leave
             memory.append(server.memory_mb())
-            threads.append(sum(process.num_threads() for process in server.processes()))
-            files.append(sum(process.num_fds() for process in server.processes()))
+            # Decoders start as they are needed, so they have a bound of their own. A front end has a socket to each.
+            parts = server.process.children()
+            nurseries = [nursery for part in parts for nursery in part.children()]
+            lasting = [server.process, *parts, *nurseries]
+            decoders.append(sum(len(nursery.children()) for nursery in nurseries))
+            threads.append(sum(process.num_threads() for process in lasting))
+            files.append(sum(process.num_fds() for process in lasting) - decoders[-1])
             if done % 5 == 0:
                 print(
                     f"{statuses.total():9}{done:9}{memory[-1]:11.0f}{threads[-1]:9}{files[-1]:7}", flush=True
@@ -67,6 +73,8 @@ def main() -> int:
             "no thread or file leaks": all(
                 min(count[late]) <= max(count[early]) for count in (threads, files)
             ),
+            # Two lines, for the old model and the new.
+            "no decoder leaks": max(decoders) <= 4 * args.workers * available_cores(),
         }
     )
 

@@ -25,7 +25,12 @@ def test_under_overload_every_request_is_answered_or_shed(tiny):
 
 def test_a_short_soak_loses_no_request_and_leaks_no_thread(tiny):
     output = run("soak", f"--model {tiny} --device cpu --workers 2 --requests 400 --reloads 10")
-    for verdict in ("every reload succeeds", "only the broken files fail", "no thread or file leaks"):
+    for verdict in (
+        "every reload succeeds",
+        "only the broken files fail",
+        "no thread or file leaks",
+        "no decoder leaks",
+    ):
         assert f"pass {verdict}" in output
 
 
