@@ -1,0 +1,20 @@
+"""A photo as the model's decoders read it, in a form that any browser shows."""
+
+import io
+
+from PIL import Image
+
+from convserve.models.images.decoding import decode
+from convserve.models.images.photos import Photo
+
+LONGEST_SIDE = 1280
+
+
+def preview(photo: Photo, bit_depth: int | None) -> bytes:
+    """A JPEG of the whole upright photo, shrunk if a side is over `LONGEST_SIDE`."""
+    picture = decode(photo.image, bit_depth)
+    picture.thumbnail((LONGEST_SIDE, LONGEST_SIDE), Image.Resampling.BICUBIC)
+    picture.info.clear()  # or a viewer might turn it again
+    jpeg = io.BytesIO()
+    picture.save(jpeg, "JPEG", quality=90, subsampling=0)
+    return jpeg.getvalue()
