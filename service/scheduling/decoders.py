@@ -11,7 +11,7 @@ from typing import Any
 
 from convserve.service.ipc.slots import SLOT_BYTES
 from convserve.service.scheduling.card import Card
-from convserve.service.scheduling.job import Again, Job
+from convserve.service.scheduling.job import Again, Finished, Job
 from convserve.service.scheduling.line import Line, Piece
 from convserve.service.scheduling.outbox import Outbox, Sent
 from convserve.service.scheduling.work import Answer, Payload
@@ -95,6 +95,8 @@ class Decoders:
         if isinstance(payload, Again):
             job.slow = True
             self._slow.add(job, [(index, payload.piece)])
+        elif isinstance(payload, Finished):
+            job.loop.call_soon_threadsafe(job.add_result, index, 0, payload.result, monotonic())
         elif not job.settled:
             if all(card.intake == self._cards[engine].intake for card in self._cards):
                 engine = self._outbox.least_busy()  # decoding takes long enough for that to have changed

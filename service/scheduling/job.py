@@ -54,7 +54,7 @@ class Job(ABC, Generic[Result]):
         """Makes every check that is cheap, so that a bad request is refused before the work is done."""
 
     @abstractmethod
-    def prepare(self, piece: Any, model: Card) -> "Payload | Again":
+    def prepare(self, piece: Any, model: Card) -> "Payload | Again | Finished":
         """The piece, as that device takes it; or `Again` for a costly one, which then waits in the slow line."""
 
     def prepare_at_once(self, body: Any, model: Card) -> Payload | None:
@@ -112,6 +112,13 @@ class Job(ABC, Generic[Result]):
                 self.done.set_result(None)
             if self._timer:
                 self._timer.cancel()
+
+
+class Finished:
+    """In place of a payload: the piece needs no engine, and this is its result."""
+
+    def __init__(self, result: Any) -> None:
+        self.result = result
 
 
 class Again:

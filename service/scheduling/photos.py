@@ -8,10 +8,11 @@ from convserve.engine.errors import InputError
 from convserve.engine.pictures import GAVE_UP
 from convserve.models.images.photos import Photo, Prepared, for_device
 from convserve.models.images.preprocessing import Preprocessing
+from convserve.models.images.preview import preview
 from convserve.models.tasks.task import Task
 from convserve.service.scheduling.card import Card
 from convserve.service.scheduling.decoding import Reader, blaming
-from convserve.service.scheduling.job import Again, Job, Result
+from convserve.service.scheduling.job import Again, Finished, Job, Result
 from convserve.service.scheduling.served import Served
 from convserve.service.scheduling.work import Payload, Tensors
 
@@ -65,7 +66,7 @@ class PhotoJob(Job[Any]):
             self._host.check_headers(self, files, self._settings.max_pixels)
         return [(upload, "device") for upload in uploads]
 
-    def prepare(self, piece: Piece, model: Card) -> Payload | Again:
+    def prepare(self, piece: Piece, model: Card) -> Payload | Again | Finished:
         upload, way = piece
         if way == "device" and (payload := self._for_device(upload, model)):
             return payload
@@ -127,6 +128,26 @@ class TraceJob(PhotoJob):
 
     def _payload(self, upload: Upload, prepared: Prepared, model: Card) -> Payload:
         return Payload(("trace",), 1, prepared.geometry, prepared.picture.parts(), upload)
+
+
+class PreviewJob(PhotoJob):
+    """Decodes one photo on the host, for a client to show. It reaches no engine."""
+
+    def prepare_at_once(self, body: object, model: Card) -> None:
+        return None
+
+    def split(self, body: object) -> list[Piece]:
+        pieces = super().split(body)
+        if len(pieces) > 1:
+            raise InputError(f"a preview takes one image, not {len(pieces)}")
+        return pieces
+
+    def prepare(self, piece: Piece, model: Card) -> Again | Finished:
+        jpeg = self._on_host(piece, partial(preview, bit_depth=self._recipe().bit_depth))
+        if isinstance(jpeg, Again):
+            return jpeg
+        self.expect_reply(len(jpeg))
+        return Finished(jpeg)
 
 
 @lru_cache(64)
