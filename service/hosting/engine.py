@@ -66,7 +66,7 @@ class Engine:
         )
         self._columns[number] = column
         self._note_memory(column)
-        return Card.of(model)
+        return await asyncio.to_thread(Card.of, model)
 
     async def keep_only(self, numbers: set[int]) -> None:
         """Closes every other model, and returns once its memory is free."""

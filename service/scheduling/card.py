@@ -9,6 +9,7 @@ from convserve.engine.pictures import Intake
 from convserve.models.images.preprocessing import Preprocessing
 from convserve.models.model import Model
 from convserve.models.tasks.task import Task
+from convserve.service.scheduling.fingerprint import fingerprint
 
 
 @dataclass(frozen=True)
@@ -27,9 +28,11 @@ class Card:
     max_batch_size: int
     lanes: int
     intake: Intake
+    fingerprint: str
 
     @classmethod
     def of(cls, model: Model) -> Self:
+        """Reads every weight, so call it off the event loop."""
         checkpoint, backend = model.checkpoint, model.backend
         return cls(
             model.name,
@@ -44,4 +47,5 @@ class Card:
             backend.max_batch_size,
             backend.lanes,
             backend.intake,
+            fingerprint(checkpoint),
         )
