@@ -70,8 +70,8 @@ class Gateway:
             job = scope.pop("job", None)
         route, model = getattr(scope.get("route"), "name", "other"), scope.get("path_params", {}).get("name")
         path = scope["raw_path"][:200].decode("ascii", "replace")  # still escaped, so it stays on one line
-        level = _LEVELS.get(scope["path"], logging.INFO)
         traced = _traced(scope, route, path, status, job) if self._reception.tracing else None
+        level = logging.DEBUG if status == 304 else _LEVELS.get(scope["path"], logging.INFO)  # 304: a poll
         self._reception.record(
             scope["method"], path, route, model, status, began, identifier, complaint, level, traced
         )
