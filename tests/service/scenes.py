@@ -21,7 +21,8 @@ def turned_photo(format="JPEG"):
     upright.paste((255, 0, 0), RED)
     upright.paste((0, 0, 128), BLUE)
     exif[ExifTags.Base.Orientation] = 6
-    return encode(upright.transpose(Image.Transpose.ROTATE_90), format, exif=exif, quality=100, subsampling=0)
+    stored = upright.transpose(Image.Transpose.ROTATE_90)
+    return encode(stored, format, exif=exif.tobytes(), quality=100, subsampling=0)
 
 
 def _save(folder, name, body, settings, shape="32,16", **constants):
