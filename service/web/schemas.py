@@ -15,6 +15,9 @@ from convserve.models.tasks.classification import Heatmap, Prediction
 from convserve.models.tasks.detection import Detection
 from convserve.models.tasks.segmentation import Segment
 
+FINGERPRINT = "X-Model-Fingerprint"
+"""The header that tells which of a name's successive models a reply came from."""
+
 
 class Error(BaseModel):
     error: str = Field(description="One sentence that names the cause.")
@@ -67,14 +70,17 @@ class Tensor(BaseModel):
 
 class ModelInfo(BaseModel):
     name: str
+    fingerprint: str = Field(description="A digest of its layers, weights, task, labels and preprocessing.")
     task: TaskName
     format: str
     architecture: str | None
     device: str
     max_batch_size: int
+    max_body_bytes: int
     inputs: list[Tensor]
     outputs: list[Tensor]
     preprocessing: Preprocessing | None = Field(description="Null for a model that takes only tensors.")
+    why_no_images: str | None = Field(description="What predict would refuse any image with, if it would.")
     classes: int = Field(description="How many labels it has.")
     embedding: bool = Field(False, description="Whether predict can give embeddings.")
     heatmap: bool = Field(False, description="Whether predict can give heat maps.")
@@ -90,6 +96,8 @@ class LabelList(BaseModel):
 
 class ModelList(BaseModel):
     models: list[ModelInfo]
+    loading: list[str] = Field(description="The names that are being loaded or reloaded.")
+    fault: str | None = Field(description="Why no model can answer until the server is restarted, if so.")
 
 
 def _list_under(key: str, item: object) -> dict[str, Any]:
@@ -107,6 +115,7 @@ IMAGES_BODY: dict[str, Any] = {"requestBody": {"required": True, "content": _UPL
 """An upload in OpenAPI. The routes read bodies themselves, to apply the limits and ignore Content-Type."""
 
 OR_TEXT: dict[int | str, dict[str, Any]] = {200: {"content": {"text/plain": {"schema": {"type": "string"}}}}}
+A_JPEG: dict[int | str, dict[str, Any]] = {200: {"content": {"image/jpeg": {"schema": _FILE}}}}
 
 
 _OPTIONS = [TypeAdapter(task.options_type).json_schema()["properties"] for task in TASKS]

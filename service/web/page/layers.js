@@ -5,38 +5,74 @@ import { $, bar, compact, element, milliseconds, percent } from "./dom.js";
 const sum = (items, field) => items.reduce((total, item) => total + (item[field] ?? 0), 0);
 const shape = (sizes) => sizes?.slice(1).join("×") ?? "";
 
-/** `plan` is null if no GPU could run the model, and `trace` until a photo has been traced. */
-export function showLayers(model, { summary, plan, trace }) {
+/** Rows are kept from one trace of a model to the next, and with them what is open and what has the focus. */
+let table = { model: null, rows: new Map(), steps: [] };
+/** Numbers sort with the largest first, and `place` from input to output. */
+let order = { by: "place", reversed: false };
+
+/** `summary` is missing until it has come, `plan` null if no GPU could run the model, and `trace` optional. */
+export function showLayers(model, { summary, plan, trace }, { photo, tracing }) {
+  $("inside").hidden = !summary;
+  if (!summary) return;
   const onCpu = model.device === "cpu";
   const groups = group(summary.layers, (!onCpu && trace?.steps) || plan?.launches || [], onCpu && trace?.steps);
   const measure = trace ? "ms" : "macs";
   const total = sum(groups, measure) || 1;
   const largest = Math.max(...groups.map((each) => each[measure])) || 1;
 
-  const rows = groups.map((each) => row(each, each[measure] / total, each[measure] / largest, trace));
-  const towers = groups.map((each, index) => {
-    const tower = bar(each[measure] / largest);
-    tower.title = `${title(each)}: ${percent(each[measure] / total)}`;
-    tower.onclick = () => {
-      rows[index].open = true;
-      rows[index].firstChild.focus();
-    };
-    return tower;
+  const [before, rows] = [table.model === model ? table.rows : new Map(), new Map()];
+  const steps = groups.map((each, place) => {
+    let key = title(each);
+    while (rows.has(key)) key += "'"; // one kernel may be launched several times without layers
+    const row = before.get(key) ?? element("details", "", element("summary", "row"));
+    rows.set(key, row);
+    return { ...each, place: -place, row, share: each[measure] / total, length: each[measure] / largest };
   });
-  $("steps").replaceChildren(...rows);
-  $("skyline").replaceChildren(...towers);
+  for (const step of steps) fill(step, Boolean(trace));
+  table = { model, rows, steps };
+  arrange();
+
+  $("skyline").replaceChildren(...steps.map(tower));
   $("measure").textContent = trace ? "Share of time" : "Share of MACs";
   $("facts").textContent = [
     `${summary.layers.length} layers${plan ? ` in ${plan.launches.length} GPU launches` : ""}`,
-    `${compact(summary.total_params)} parameters`,
+    `${compact(summary.trainable_params)} trainable parameters`,
+    ...(summary.non_trainable_params ? [`${compact(summary.non_trainable_params)} moving statistics`] : []),
     `${compact(summary.macs)} MACs`,
   ].join(" · ");
-  $("legend").textContent = !trace
-    ? "Each step's arithmetic, from input to output."
-    : `Each step's time, from input to output: ${milliseconds(total)} in all.` +
-      (onCpu ? ` Traced on the CPU a layer at a time${plan ? ", and grouped as a GPU fuses them" : ""}.` : "");
-  $("inside").hidden = false;
+  const isOfAnother = trace && ["name", "size", "lastModified"].some((fact) => trace.photo[fact] !== photo[fact]);
+  $("trace").textContent = isOfAnother ? "Trace this photo" : "Trace again";
+  if (tracing) $("legend").textContent = `Tracing ${photo.name}…`;
+  else if (!trace) $("legend").textContent = "Each step's arithmetic, from input to output.";
+  else {
+    const slowest = steps.reduce((a, b) => (b.ms > a.ms ? b : a));
+    $("legend").replaceChildren(
+      `Trace of ${trace.photo.name}`,
+      isOfAnother ? element("strong", "", ", an earlier photo") : "",
+      `: ${milliseconds(total)} in all. The slowest step is `,
+      element("strong", "", title(slowest)),
+      `, at ${milliseconds(slowest.ms)}.`,
+      onCpu ? ` Timed on the CPU a layer at a time${plan ? ", and grouped as a GPU fuses them" : ""}.` : "",
+    );
+  }
 }
+
+/** Puts the rows in the chosen order. */
+function arrange() {
+  const { by, reversed } = order;
+  const focused = document.activeElement;
+  const sorted = table.steps.toSorted((a, b) => (reversed ? a[by] - b[by] : b[by] - a[by]));
+  $("steps").replaceChildren(...sorted.map(({ row }) => row));
+  if ($("steps").contains(focused)) focused.focus({ preventScroll: true }); // moving an element blurs it
+  $("columns").classList.toggle("reversed", reversed);
+  for (const button of $("columns").querySelectorAll("button")) button.ariaPressed = button.value === by;
+}
+
+$("columns").onclick = ({ target: { value: by } }) => {
+  if (!by) return;
+  order = { by, reversed: by === order.by && !order.reversed };
+  arrange();
+};
 
 /** A group for each launch, and for each layer that no launch covers. `layerSteps` are the CPU's timings. */
 function group(layers, launches, layerSteps) {
@@ -56,41 +92,50 @@ function group(layers, launches, layerSteps) {
   }
   return groups
     .filter((each) => each.layers.length || each.ms)
-    .map((each) => ({ ...each, macs: sum(each.layers, "macs") }));
+    .map((each) => ({
+      ...each,
+      macs: sum(each.layers, "macs"),
+      trainable: sum(each.layers, "trainable_params"),
+      statistics: sum(each.layers, "non_trainable_params"),
+    }));
 }
 
 const title = ({ layers, kernel }) => layers[0]?.name ?? kernel;
 
-function row(group, share, length, timed) {
-  const { layers, kernel = "", config, ms } = group;
+function tower(step) {
+  const made = bar(step.length);
+  made.title = `${title(step)}: ${percent(step.share)}`;
+  made.onclick = () => {
+    step.row.open = true;
+    step.row.firstChild.focus();
+  };
+  return made;
+}
+
+function fill(step, timed) {
+  const { row, layers, kernel = "", config, ms } = step;
   const more = layers.length > 1 ? [element("span", "more", `+${layers.length - 1}`)] : [];
   const settings = Object.entries(config ?? {}).map(([name, value]) => `${name} ${value}`);
   const notes = [...(timed ? [milliseconds(ms)] : []), kernel, ...settings].filter(Boolean);
-  return element(
-    "details",
-    "",
-    element(
-      "summary",
-      "row",
-      element("span", "name", title(group), ...more),
-      ...cells(kernel, layers.at(-1)?.output_shape, sum(layers, "params"), group.macs),
-      element("span", "share number", bar(length), percent(share)),
-    ),
-    ...layers.map((layer) =>
-      element(
-        "div",
-        "row layer",
-        element("span", "name", layer.name),
-        ...cells(layer.type, layer.output_shape, layer.params, layer.macs),
-      ),
-    ),
+  row.firstChild.replaceChildren(
+    element("span", "name", title(step), ...more),
+    ...cells(kernel, layers),
+    element("span", "share number", bar(step.length), percent(step.share)),
+  );
+  while (row.childNodes.length > 1) row.lastChild.remove();
+  row.append(
+    ...layers.map((layer) => element("div", "row layer", element("span", "name", layer.name), ...cells(layer.type, [layer]))),
     element("p", "quiet", notes.join(" · ")),
   );
 }
 
-const cells = (kind, output, params, macs) => [
-  element("span", "wide quiet", kind),
-  element("span", "wide quiet", shape(output)),
-  element("span", "wide number", params ? compact(params) : ""),
-  element("span", "number", macs ? compact(macs) : ""),
-];
+function cells(kind, layers) {
+  const count = (field) => (sum(layers, field) ? compact(sum(layers, field)) : "");
+  return [
+    element("span", "wide quiet", kind),
+    element("span", "wide quiet", shape(layers.at(-1)?.output_shape)),
+    element("span", "wide number", count("trainable_params")),
+    element("span", "wide number", count("non_trainable_params")),
+    element("span", "number", count("macs")),
+  ];
+}

@@ -1,124 +1,187 @@
+// The controls change what is wanted, the watch changes what is serving, and `refresh` fetches whatever that lacks.
+
 import { VIEWS, clearResult } from "./answers.js";
-import { curl, modelPath, request, useKey } from "./api.js";
+import { ask, curl, modelPath, useKey } from "./api.js";
 import { $, element, milliseconds } from "./dom.js";
 import { showLayers } from "./layers.js";
-import { upright } from "./upright.js";
+import { setProblem, setStatus, setTrouble } from "./notices.js";
+import { send } from "./photo.js";
+import { watch } from "./watch.js";
 
-const POLL_MS = 1000;
 /** How long the threshold must rest before the photo is sent again. */
 const SETTLE_MS = 120;
+/** How often work is repeated unasked. The photo might be what brings the server down. */
+const MOST_RETRIES = 3;
 
-let models = [];
+/** What the server last said is serving, or null while it does not say. */
+let listing = null;
+/** Every model seen, by its description, so that one which comes back unchanged is the same object. */
+const seen = new Map();
+/** The chosen model's name, which outlasts its absence from the listing. */
+let wanted = null;
+/** The chosen model, or null while it cannot be asked. */
+let model = null;
 let photo = null;
-/** For each model, what has been fetched: `summary`, `plan` and `trace`. A trace holds up other requests. */
-const insides = new WeakMap();
 /** The threshold chosen for each model, by name. */
 const thresholds = new Map();
+/** For each model: `summary`, `plan`, `trace`, and whether a trace is `due`. It holds up other requests. */
+const insides = new WeakMap();
+/** The `model` and `photo` in view, whether the picture has come, and the `route` and `status` of the answer. */
+let shown = {};
 let running = new AbortController();
+let retries = 0;
+/** Whether the last work ended in a way that the next good poll may cure. */
+let interrupted = false;
 
-/** Does `task` in place of whatever is under way, so that a late reply never overwrites a newer one. */
-async function start(task) {
+/** Refreshes in place of whatever is under way, so that a late reply never overwrites a newer one. */
+async function start({ delay = 0, unasked = false } = {}) {
   running.abort();
   const { signal } = (running = new AbortController());
-  $("problem").hidden = true;
+  retries = unasked ? retries + 1 : 0;
+  interrupted = false;
+  setProblem(null);
+  if (delay) await new Promise((resume) => setTimeout(resume, delay));
+  if (signal.aborted) return;
+  forgetWhatIsStale();
+  if (shown.model) showLayers(shown.model, insideOf(shown.model), { photo });
+  $("trace").hidden = !shown.route;
+  if (!model) return;
   try {
-    await task(signal);
+    await refresh(model, signal);
+    if (!signal.aborted) retries = 0;
   } catch (error) {
     if (signal.aborted) return;
-    if (!$("timings").hasChildNodes()) setStatus("No answer");
-    const locked = error.status === 401;
-    $("error").textContent = locked ? "This server needs its API key: enter it above." : error.message;
-    $("problem").hidden = false;
-    (locked ? $("key") : $("problem")).scrollIntoView({ block: "nearest" });
-    if (locked) $("key").focus();
+    interrupted = error.passing;
+    setProblem(error.message);
   }
 }
 
-async function connect(signal) {
-  clearAnswer();
-  setStatus("Connecting…", true);
-  const chosen = $("model").value;
-  ({ models } = await request("v1/models", { signal }));
-  $("model").replaceChildren(...models.map(({ name }) => new Option(name, name, false, name === chosen)));
-  $("model").disabled = !models.length;
-  if (models.length) return refresh(signal);
-  setStatus("Waiting for a model to load…", true);
-  setTimeout(() => signal.aborted || start(connect), POLL_MS);
+function onListing(latest) {
+  listing = { ...latest, models: latest.models.map(intern) };
+  wanted ??= listing.models[0]?.name ?? null;
+  const before = model;
+  chooseModel();
+  if (!model) return;
+  if (model !== shown.model) start();
+  else if ((interrupted || !before) && retries < MOST_RETRIES) start({ unasked: true });
 }
 
-const chosenModel = () => models[$("model").selectedIndex];
-const takesPhotos = (model) => Boolean(model.preprocessing && (model.task !== "classification" || model.classes));
+function intern(described) {
+  const text = JSON.stringify(described);
+  if (!seen.has(text)) seen.set(text, described);
+  return seen.get(text);
+}
 
-/** Asks for the chosen model's answer. With `keep`, the last one stays in view meanwhile. */
-async function refresh(signal, keep = false) {
-  const model = chosenModel();
-  if (!model) return connect(signal);
-  if (!keep) clearAnswer();
-  if (!insides.has(model)) $("inside").hidden = true;
-  else showLayers(model, insides.get(model));
-  $("trace").hidden = true;
+function onTrouble({ status, message }) {
+  model = listing = null;
+  const locked = status === 401;
+  setTrouble(locked ? { status: "Locked", message } : { status: "No connection", message: `${message} Still trying…` });
+  if (locked) $("key").focus();
+}
 
+/** Finds the wanted model in the listing, or says why it cannot be asked. */
+function chooseModel() {
+  const { models, loading, fault } = listing;
+  const names = [...new Set([...models.map(({ name }) => name), ...(wanted ? [wanted] : [])])];
+  if (JSON.stringify(names) !== JSON.stringify([...$("model").options].map(({ value }) => value))) {
+    $("model").replaceChildren(...names.map((name) => new Option(name, name, false, name === wanted)));
+  }
+  $("model").disabled = !models.length;
+  model = (!fault && models.find(({ name }) => name === wanted)) || null;
+  if (model) setTrouble(null);
+  else if (fault) setTrouble({ status: "Out of order", message: fault });
+  else if (!wanted || loading.includes(wanted)) {
+    setTrouble({ status: `Waiting for ${wanted ?? "a model"} to load…`, busy: true });
+  } else setTrouble({ status: "Not loaded", message: `The server no longer has ${wanted}.` });
+}
+
+/** Takes away an answer that is of another model or photo, and a picture that is of another photo. */
+function forgetWhatIsStale() {
+  const subject = model ?? shown.model;
+  if (shown.model === subject && shown.photo === photo) return;
+  const refusal = subject?.why_no_images;
+  if (shown.photo !== photo || refusal) $("frame").hidden = true;
+  shown = { model: subject, photo };
+  clearResult();
+  $("timings").replaceChildren();
+  $("invitation").hidden = Boolean(photo || refusal);
+  $("caption").textContent = refusal ? "This model takes no photos." : (photo?.name ?? "");
+  $("choose").disabled = Boolean(refusal);
+  $("reason").textContent = refusal ?? "";
+  if (subject && (refusal || !photo)) $("verdict").textContent = refusal ? "Tensors only" : "Waiting for a photo";
+}
+
+/** The layers and the answer come side by side, so that neither's failure costs the other. */
+async function refresh(model, signal) {
+  const inside = insideOf(model);
+  const draw = (tracing = false) => signal.aborted || showLayers(model, inside, { photo, tracing });
+  const layers = fetchLayers(model, inside, signal).then(() => draw());
+  const outcomes = await Promise.allSettled([answer(model, signal), layers]);
+  for (const { reason } of outcomes) if (reason) throw reason;
+  signal.throwIfAborted();
+  $("trace").hidden = !shown.route;
+  if (!shown.route || !inside.due) return;
+  draw(true);
+  try {
+    const { steps } = await send(model, "trace", photo, signal);
+    Object.assign(inside, { trace: { steps, photo }, due: false });
+  } finally {
+    draw();
+  }
+}
+
+function insideOf(model) {
+  if (!insides.has(model)) insides.set(model, { due: true });
+  return insides.get(model);
+}
+
+async function fetchLayers(model, inside, signal) {
+  if (inside.summary) return;
+  const [summary, plan] = await Promise.all([
+    ask(model, "summary", { signal }),
+    ask(model, "plan", { signal }).catch((error) => (error.passing ? Promise.reject(error) : null)), // then ungrouped
+  ]);
+  signal.throwIfAborted();
+  Object.assign(inside, { summary, plan });
+}
+
+async function answer(model, signal) {
   const threshold = thresholds.get(model.name);
-  $("threshold-label").hidden = !takesPhotos(model) || typeof model.threshold !== "number";
+  $("threshold-label").hidden = Boolean(model.why_no_images) || typeof model.threshold !== "number";
   showThreshold(threshold ?? model.threshold ?? 0);
   const route = `predict${model.heatmap ? "?heatmap=true" : threshold ? `?threshold=${threshold}` : ""}`;
   $("curl").textContent = curl(modelPath(model, route), photo?.name ?? "photo.jpg");
-  $("command").hidden = !takesPhotos(model);
-  if (photo && takesPhotos(model)) {
-    setStatus("Looking…", true);
-    showAnswer(model, await request(modelPath(model, route), { body: photo, signal }));
-  } else {
-    setStatus(`Ready on ${model.device}`);
-    $("verdict").textContent = takesPhotos(model)
-      ? "Waiting for a photo"
-      : "This model does not classify photos. Send it tensors under /v2.";
-  }
+  $("command").hidden = Boolean(model.why_no_images);
+  if (!photo || model.why_no_images) return setStatus(`Ready on ${model.device}`);
+  if (shown.route === route) return setStatus(shown.status);
 
-  if (!insides.has(model)) {
-    const [summary, plan] = await Promise.all([
-      request(modelPath(model, "summary"), { signal }),
-      request(modelPath(model, "plan"), { signal }).catch(() => null), // then the layers go ungrouped
-    ]);
-    signal.throwIfAborted();
-    insides.set(model, { summary, plan });
-    showLayers(model, insides.get(model));
-  }
-  if (photo && takesPhotos(model)) {
-    $("trace").hidden = false;
-    if (!insides.get(model).trace) await trace(signal);
-  }
-}
-
-async function trace(signal) {
-  const model = chosenModel();
-  const inside = insides.get(model);
-  $("legend").textContent = "Tracing…";
+  setStatus("Looking…", true);
   try {
-    inside.trace = await request(modelPath(model, "trace"), { body: photo, signal });
-  } finally {
-    if (!signal.aborted) showLayers(model, inside);
+    if (!shown.hasPicture) await showPicture(await send(model, "preview", photo, signal), signal);
+    showAnswer(model, route, await send(model, route, photo, signal));
+  } catch (error) {
+    if (!signal.aborted) setStatus("No answer");
+    throw error;
   }
 }
 
-function setStatus(text, busy = false) {
-  $("status").textContent = text;
-  $("stage").classList.toggle("busy", busy);
+/** The server's own reading of the file, so that overlays fit it whatever this browser would make of the format. */
+async function showPicture(jpeg, signal) {
+  const image = $("photo");
+  URL.revokeObjectURL(image.src);
+  Object.assign(image, { src: URL.createObjectURL(jpeg), alt: photo.name });
+  await image.decode();
+  signal.throwIfAborted();
+  $("frame").style.setProperty("--aspect", image.naturalWidth / image.naturalHeight);
+  $("frame").hidden = false;
+  shown.hasPicture = true;
 }
 
-function showThreshold(value) {
-  $("threshold").value = value;
-  $("threshold-value").textContent = value.toFixed(value < 0.01 ? 3 : 2);
-}
-
-function clearAnswer() {
-  clearResult();
-  $("timings").replaceChildren();
-}
-
-function showAnswer(model, { results: [result], timing_ms }) {
+function showAnswer(model, route, { results: [result], timing_ms }) {
   clearResult();
   const [status, verdict] = VIEWS[model.task](result);
-  setStatus(`${status}, on ${model.device}`);
+  Object.assign(shown, { route, status: `${status}, on ${model.device}` });
+  setStatus(shown.status);
   $("verdict").textContent = verdict;
   $("warnings").replaceChildren(...(result.warnings ?? []).map((text) => element("li", "", text)));
   $("timings").replaceChildren(
@@ -128,23 +191,24 @@ function showAnswer(model, { results: [result], timing_ms }) {
   );
 }
 
-async function choose(file) {
-  if (!file) return;
-  photo = file;
-  $("invitation").hidden = true;
-  start(refresh);
-  const preview = await upright(file).catch(() => file);
-  if (photo !== file) return;
-  URL.revokeObjectURL($("photo").src);
-  $("photo").src = URL.createObjectURL(preview);
+function showThreshold(value) {
+  $("threshold").value = value;
+  $("threshold-value").textContent = value.toFixed(value < 0.01 ? 3 : 2);
 }
 
-// The server reads HEIC and TIFF, which most browsers cannot show.
-$("photo").onload = $("photo").onerror = ({ type, target }) => {
-  $("frame").hidden = type === "error";
-  $("no-preview").hidden = type !== "error";
-  $("frame").style.setProperty("--aspect", target.naturalWidth / target.naturalHeight);
-};
+function choose(file) {
+  if (!file) return;
+  photo = file;
+  start();
+}
+
+/** Polls at once, and then goes on with the work as if after an outage. */
+function connect() {
+  model = listing = null;
+  setTrouble({ status: "Connecting…", busy: true });
+  start();
+  watch(onListing, onTrouble);
+}
 
 $("choose").onclick = () => $("file").click();
 $("file").onchange = ({ target }) => {
@@ -158,21 +222,25 @@ document.ondragover = document.ondragleave = document.ondrop = (event) => {
   if (event.type === "drop") choose(event.dataTransfer.files[0]);
 };
 
-$("model").onchange = () => start(refresh);
-$("retry").onclick = () => start(connect);
-$("trace").onclick = () => start(trace);
+$("model").onchange = ({ target }) => {
+  wanted = target.value;
+  if (listing) chooseModel();
+  start();
+};
+$("retry").onclick = connect;
+$("trace").onclick = () => {
+  insideOf(shown.model).due = true;
+  start();
+};
 $("key-form").onsubmit = (event) => {
   event.preventDefault();
   useKey($("key").value);
-  start(connect);
+  connect();
 };
 $("threshold").oninput = ({ target: { valueAsNumber } }) => {
-  thresholds.set(chosenModel().name, valueAsNumber);
+  thresholds.set(shown.model.name, valueAsNumber);
   showThreshold(valueAsNumber);
-  start(async (signal) => {
-    await new Promise((resume) => setTimeout(resume, SETTLE_MS));
-    if (!signal.aborted) await refresh(signal, true);
-  });
+  start({ delay: SETTLE_MS });
 };
 $("blend").oninput = () => $("frame").style.setProperty("--blend", $("blend").value / 100);
 $("blend").oninput();
@@ -185,4 +253,4 @@ $("copy").onclick = async () => {
   setTimeout(() => ($("copy").textContent = "Copy"), 2000);
 };
 
-start(connect);
+connect();

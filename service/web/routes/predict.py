@@ -1,4 +1,4 @@
-"""Images in, and out the answer of the model's task, or a trace."""
+"""Images in, and out the answer of the model's task, a trace or a preview."""
 
 import asyncio
 import reprlib
@@ -14,11 +14,19 @@ from starlette.datastructures import QueryParams
 
 from convserve.models.tasks.task import Answer, Task
 from convserve.models.trace import Trace
+from convserve.service.scheduling.card import Card
 from convserve.service.scheduling.inspection import LayersJob
-from convserve.service.scheduling.photos import PhotoJob, TraceJob
+from convserve.service.scheduling.photos import PhotoJob, PreviewJob, TraceJob
 from convserve.service.web.errors import Refusal, describe_invalid
 from convserve.service.web.jobs import complete, registry_of
-from convserve.service.web.schemas import IMAGES_BODY, PREDICT_PARAMETERS, ChromeTrace, PredictReply
+from convserve.service.web.schemas import (
+    A_JPEG,
+    FINGERPRINT,
+    IMAGES_BODY,
+    PREDICT_PARAMETERS,
+    ChromeTrace,
+    PredictReply,
+)
 from convserve.service.web.uploads import read_uploads
 
 router = APIRouter(prefix="/v1/models/{name}", tags=["Images"])
@@ -43,12 +51,13 @@ async def predict(request: Request) -> Response:
     # orjson holds the GIL, so a large reply is written one result at a time, and the event loop runs in between.
     parts = await asyncio.to_thread(list, written) if job.reply_bytes > _LARGE_REPLY_BYTES else list(written)
     return _json(
+        served.model,
         {
             "model": name,
             "results": parts,
             "batch_size": max([rows for _, _, rows in job.runs]),
             "timing_ms": {stage: round(seconds * 1000, 3) for stage, seconds in job.seconds.items()},
-        }
+        },
     )
 
 
@@ -58,7 +67,16 @@ async def trace(request: Request, name: str, format: Literal["json", "chrome"] =
     with registry_of(request).get(name) as served:
         served.model.task.require_preprocessing()  # before the upload
         (steps,) = await complete(served, TraceJob(served, read_uploads, None), request)
-    return _json(steps.chrome() if format == "chrome" else steps)
+    return _json(served.model, steps.chrome() if format == "chrome" else steps)
+
+
+@router.post("/preview", response_class=Response, responses=A_JPEG, openapi_extra=IMAGES_BODY)
+async def preview(request: Request, name: str) -> Response:
+    """One image as a small, upright JPEG, on which its boxes, mask or heat map can be drawn."""
+    with registry_of(request).get(name) as served:
+        served.model.task.require_preprocessing()
+        (jpeg,) = await complete(served, PreviewJob(served, read_uploads, None), request)
+    return Response(jpeg, 200, {FINGERPRINT: served.model.fingerprint}, "image/jpeg")
 
 
 @lru_cache(64)
@@ -82,5 +100,5 @@ def _parts(result: Answer, warning: str | None) -> dict[str, Any]:
     return parts
 
 
-def _json(content: object) -> Response:
-    return Response(_dumps(content), media_type="application/json")
+def _json(model: Card, content: object) -> Response:
+    return Response(_dumps(content), 200, {FINGERPRINT: model.fingerprint}, "application/json")

@@ -1,43 +1,21 @@
-"""The page, in headless Chromium, against a real server."""
+"""How the page shows each task's answer."""
 
-import io
 import json
 import os
-import shutil
 import subprocess
 
 import numpy as np
 import pytest
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image
 
 from tests.models.checkpoints import save_tiny_resnet
 from tests.service import scenes
+from tests.service.page.steps import pick, place_in_photo, shown
 from tests.service.servers import PATIENCE, ServerThread, encode, picture, png
 
 pytestmark = pytest.mark.system
 
 MARKUP = "<img src=x onerror=alert({})>"
-CHROMIUM_FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-sync"]
-
-
-@pytest.fixture(scope="module")
-def playwright():
-    return pytest.importorskip("playwright.sync_api")
-
-
-@pytest.fixture(scope="module")
-def expect(playwright):
-    playwright.expect.set_options(timeout=PATIENCE * 1000)
-    return playwright.expect
-
-
-@pytest.fixture(scope="module")
-def browser(playwright):
-    chromium = shutil.which("chromium") or shutil.which("google-chrome")
-    if not chromium:
-        pytest.skip("needs chromium on the PATH")
-    with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=chromium, args=CHROMIUM_FLAGS)
 
 
 @pytest.fixture(scope="module")
@@ -48,28 +26,6 @@ def server(tiny, pair, tmp_path_factory):
     (folder / "config.json").write_text(json.dumps({**config, "label_names": labels}))
     with ServerThread(tiny, folder, pair) as server:
         yield server
-
-
-@pytest.fixture
-def page(browser):
-    """Fails the test on a script error, a breach of the content policy, or a request to another host."""
-    context = browser.new_context(permissions=["clipboard-read", "clipboard-write"])
-    page, complaints, urls = context.new_page(), [], []
-    page.on("pageerror", complaints.append)
-    page.on("console", lambda line: "Content Security Policy" in line.text and complaints.append(line.text))
-    page.on("request", lambda request: urls.append(request.url))
-    yield page
-    context.close()
-    assert not complaints
-    assert all(url.startswith(("http://127.0.0.1:", "blob:http://127.0.0.1:")) for url in urls)
-
-
-def pick(page, data, name="photo.png"):
-    page.set_input_files("#file", {"name": name, "mimeType": "", "buffer": data})
-
-
-def shown(predictions):
-    return [f"{each.label}{each.score:.1%}" for each in predictions]
 
 
 def test_a_photo_gets_bars_timings_and_each_steps_share(page, expect, server, library):
@@ -138,7 +94,7 @@ def test_by_keyboard_alone_a_photo_is_chosen_and_the_copied_line_repeats_the_req
     page, expect, tiny, library, tmp_path
 ):
     def tab_to(selector):
-        for _ in range(12):
+        for _ in range(16):
             page.keyboard.press("Tab")
             if page.evaluate("selector => document.activeElement.matches(selector)", selector):
                 return
@@ -187,35 +143,14 @@ def test_labels_stay_text_and_fit_a_phone(page, expect, server):
     assert page.evaluate("document.documentElement.scrollWidth") == 320
 
 
-def test_a_bad_file_replaces_the_answer_with_its_cause(page, expect, server):
-    page.goto(server.url)
-    pick(page, encode(picture(), "TIFF"))
-    expect(page.locator("#classes li")).to_have_count(5)
-    expect(page.locator("#no-preview")).to_be_visible()
-    pick(page, b"not a photo")
-    expect(page.get_by_role("alert")).to_contain_text("not an image")
-    expect(page.locator("#classes li")).to_have_count(0)
-
-
 def test_a_model_for_tensors_shows_its_layers_and_no_answer(page, expect, server):
     page.goto(server.url)
     pick(page, png())
     expect(page.locator("#classes li")).to_have_count(5)
     page.select_option("#model", "pair")
-    expect(page.locator("#verdict")).to_contain_text("does not classify photos")
+    expect(page.locator("#reason")).to_contain_text("pair takes tensors but no images")
     expect(page.locator("#steps .layer")).to_have_count(2)
     expect(page.locator("#heat")).to_be_hidden()
-
-
-def test_the_page_waits_for_a_model_and_recovers_from_a_lost_server(page, expect, server):
-    page.route("**/v1/models", lambda route: route.fulfill(json={"models": []}))
-    page.goto(server.url)
-    expect(page.locator("#status")).to_have_text("Waiting for a model to load…")
-    page.route("**/v1/models", lambda route: route.abort())
-    expect(page.get_by_role("alert")).to_have_text("the server cannot be reached")
-    page.unroute("**/v1/models")
-    page.click("#retry")
-    expect(page.locator("#status")).to_have_text("Ready on cpu")
 
 
 def test_a_slow_answer_shows_as_busy_and_never_overwrites_a_newer_one(page, expect, server, library):
@@ -229,31 +164,6 @@ def test_a_slow_answer_shows_as_busy_and_never_overwrites_a_newer_one(page, expe
         pick(page, png(1))
     expect(page.locator("#classes li")).to_have_text(shown(*library.predict(png(1))))
     expect(page.get_by_role("alert")).to_be_hidden()
-
-
-@pytest.mark.usefixtures("gpu")
-def test_on_a_gpu_the_rows_are_the_traced_launches(page, expect, tiny):
-    with ServerThread(tiny, device="cuda", max_batch_size=1, no_tune=True) as server:
-        page.goto(server.url)
-        pick(page, png())
-        expect(page.locator("#measure")).to_have_text("Share of time")
-        steps = server.post("/v1/models/tiny/trace", content=png()).json()["steps"]
-    expect(page.locator("summary > :nth-child(2)")).to_have_text([step["kernel"] for step in steps])
-
-
-@pytest.fixture(scope="module")
-def tasks(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("tasks")
-    vectors = (scenes.save_vector(folder, task) for task in ("regression", "embedding"))
-    with ServerThread(scenes.save_detector(folder), scenes.save_segmenter(folder), *vectors) as server:
-        yield server
-
-
-def place_in_photo(page, element):
-    """Its left, top, right and bottom, in the pixels of the upright photo of 64×128."""
-    photo, box = page.locator("#photo").bounding_box(), element.bounding_box()
-    left, top = box["x"] - photo["x"], box["y"] - photo["y"]
-    return np.array([left, top, left + box["width"], top + box["height"]]) * 64 / photo["width"]
 
 
 def test_boxes_lie_on_the_upright_photo_and_follow_the_threshold(page, expect, tasks):
@@ -273,27 +183,6 @@ def test_boxes_lie_on_the_upright_photo_and_follow_the_threshold(page, expect, t
     expect(page.locator("#curl")).to_contain_text("predict?threshold=0.6")
     page.fill("#threshold", "0.99")
     expect(page.locator("#verdict")).to_have_text("Nothing above the threshold")
-
-
-def test_a_webp_is_shown_upright_as_the_server_sees_it(page, tasks):
-    page.goto(tasks.url)
-    for orientation in range(1, 9):
-        exif = Image.Exif()
-        exif[ExifTags.Base.Orientation] = orientation
-        file = encode(picture(size=(4, 3)), "WEBP", exif=exif, lossless=True)
-        pixels = page.evaluate(
-            """async bytes => {
-                const { upright } = await import("./static/upright.js");
-                const image = await createImageBitmap(await upright(new Blob([new Uint8Array(bytes)])));
-                const canvas = new OffscreenCanvas(image.width, image.height).getContext("2d");
-                canvas.drawImage(image, 0, 0);
-                return [...canvas.getImageData(0, 0, image.width, image.height).data];
-            }""",
-            list(file),
-        )
-        assert (
-            bytes(pixels) == ImageOps.exif_transpose(Image.open(io.BytesIO(file))).convert("RGBA").tobytes()
-        )
 
 
 def test_a_mask_covers_the_photo_in_the_colours_of_its_legend(page, expect, tasks):
