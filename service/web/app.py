@@ -17,10 +17,10 @@ from convserve.service.web.gateway import PROBES, Gateway
 from convserve.service.web.prefix import under
 from convserve.service.web.replies import counting_replies
 from convserve.service.web.routes import docs, explain, health, models, page, predict, protocol, repository
-from convserve.service.web.schemas import Error
+from convserve.service.web.schemas import FINGERPRINT, Error
 from convserve.service.web.shortcut import shortcut
 
-_EXPOSED = ["Server-Timing", "X-Request-ID", "Retry-After", "Inference-Header-Content-Length"]
+_EXPOSED = ["Server-Timing", "X-Request-ID", "Retry-After", "Inference-Header-Content-Length", FINGERPRINT]
 """The headers that a page on another origin may read."""
 
 
