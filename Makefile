@@ -29,7 +29,7 @@ test-matrix: .venv/.installed-dev
 test-oracles: .venv-oracles/.installed
 	.venv-oracles/bin/python $(PYTEST) -m oracle
 
-# Real server processes under load, other people's clients, and the page in Chromium.
+# Real server processes under load, other people's clients, and the page in Chromium. Needs chromium and haproxy.
 test-system: .venv-clients/.installed
 	.venv-clients/bin/python -m pytest -q -m system
 

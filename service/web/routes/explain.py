@@ -11,7 +11,7 @@ from convserve.models.images.preprocessing import Box
 from convserve.models.tasks.explanation import Method, ask
 from convserve.service.scheduling.inspection import ExplainJob
 from convserve.service.web.jobs import complete, registry_of
-from convserve.service.web.schemas import IMAGES_BODY
+from convserve.service.web.schemas import FINGERPRINT, IMAGES_BODY
 from convserve.service.web.uploads import read_uploads
 
 router = APIRouter(prefix="/v1/models/{name}", tags=["Images"])
@@ -50,4 +50,4 @@ async def explain(
     # orjson holds the GIL, so the event loop runs between one result and the next.
     written = (orjson.Fragment(orjson.dumps(x.parts(), option=orjson.OPT_SERIALIZE_NUMPY)) for x in results)
     reply = {"model": name, "results": await asyncio.to_thread(list, written)}
-    return Response(orjson.dumps(reply), media_type="application/json")
+    return Response(orjson.dumps(reply), 200, {FINGERPRINT: served.model.fingerprint}, "application/json")
