@@ -11,7 +11,8 @@ from convserve.engine.errors import InputError
 from convserve.models.images.decoding import ImageError, decode, open_image
 from convserve.models.tasks.explanation import Explanation
 from convserve.service.cli.loading import loaded
-from convserve.service.cli.terminal import printable, show
+from convserve.service.cli.terminal import show
+from convserve.service.telemetry.text import printable
 
 _SHADES = " ░▒▓█"
 _COLUMNS = 28

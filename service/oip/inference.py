@@ -20,7 +20,7 @@ from convserve.models.tensors import batch_size_of
 from convserve.service.oip.tensors import Input, Output
 from convserve.service.scheduling.card import Card
 from convserve.service.scheduling.errors import NotFinite, RequestTooLarge
-from convserve.service.scheduling.job import Again
+from convserve.service.scheduling.job import Again, Finished
 from convserve.service.scheduling.photos import PhotoJob, Upload
 from convserve.service.scheduling.served import Served
 from convserve.service.scheduling.work import (
@@ -90,7 +90,7 @@ class Inference(PhotoJob):
         tensors, step = {entry.name: entry.numbers() for entry in request.inputs}, self._model.max_batch_size
         return [slice_rows(tensors, start, start + step) for start in range(0, rows, step)]
 
-    def prepare(self, piece: Any, model: Card) -> Payload | Again:
+    def prepare(self, piece: Any, model: Card) -> Payload | Again | Finished:
         return tensor_payload(piece) if isinstance(piece, dict) else super().prepare(piece, model)
 
     @staticmethod
