@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from convserve.engine.errors import InputError
-from convserve.service.grpc import wire
+from convserve.service.grpc import outline, wire
 from convserve.service.grpc.gateway import Call, Method
 from convserve.service.grpc.protocol import INFERENCE, POOL, message, parse
 from convserve.service.oip import VERSION, documents
@@ -21,6 +21,7 @@ Answer = Callable[[Call, Any], Awaitable[Document]]
 
 async def _infer(call: Call) -> bytes:
     body = await call.uploads.read_only(call.context)
+    outline.check(body)
     with _served(call, *wire.read_model(body)) as served:
         call.job = job = Inference(served, partial(wire.read_request, served.model))
         call.when_over(job.hold.release)

@@ -28,6 +28,11 @@ HEALTH = "grpc.health.v1.Health"
 REFLECTION = "grpc.reflection.v1alpha.ServerReflection"
 
 
+class NotAMessage(InputError):
+    def __init__(self) -> None:
+        super().__init__("the request is not a valid message for this method")
+
+
 @cache
 def message(name: str) -> Any:
     """A message's class, by its full name."""
@@ -38,4 +43,4 @@ def parse(kind: Any, body: bytes) -> Any:
     try:
         return kind.FromString(body)
     except DecodeError:
-        raise InputError("the request is not a valid message for this method") from None
+        raise NotAMessage from None

@@ -54,9 +54,13 @@ class Input(NamedTuple):
                 f"input {self.name} has shape {shape}, which takes {prod(shape)} values, "
                 f"but its data has shape {list(values.shape)}",
             )
-        if dtype.kind == "u" and not np.array_equal(values, values.clip(0, 255).round()):
+        if dtype.kind == "f":
+            return values
+        with np.errstate(invalid="ignore"):
+            narrowed = values.astype(dtype)
+        if not np.array_equal(values, narrowed):
             raise InputError(f"input {self.name} holds a value that is not a whole number from 0 to 255")
-        return values
+        return narrowed
 
     def _raw(self, raw: memoryview) -> NDArray[Any]:
         if len(raw) != (needed := prod(self.shape) * DTYPES[self.datatype].itemsize):

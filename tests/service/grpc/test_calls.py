@@ -100,6 +100,12 @@ def with_input(**fields):
         (tensors("pair", a=A * np.nan, b=B), "INVALID_ARGUMENT", "not a finite"),
         (tensors("pair", a=A * 1e30, b=B * 1e30), "OUT_OF_RANGE", "output product is non-finite"),
         (with_input(shape=[17, 2, 3]), "RESOURCE_EXHAUSTED", "over the limit of 16"),
+        (PAIR | {"inputs": [{}] * 5000}, "RESOURCE_EXHAUSTED", "over 4,096 fields"),
+        (photos(*[b""] * 5000), "RESOURCE_EXHAUSTED", "over 4,096 fields"),
+        (with_input(shape=[1] * 2**16), "RESOURCE_EXHAUSTED", "no tensor's contents"),
+        (PAIR | {"model_name": "x" * 2**16}, "RESOURCE_EXHAUSTED", "no tensor's contents"),
+        (PAIR | {"raw_input_contents": [bytes(2**17)] * 2}, "INVALID_ARGUMENT", "takes 216 bytes"),
+        (photos(bytes(2**17)), "INVALID_ARGUMENT", "image 1 of 1"),
         (photos(bytes(2**20)), "RESOURCE_EXHAUSTED", "1048576"),
         (photos(bytes(2**20)) | {"compression": grpc.Compression.Gzip}, "RESOURCE_EXHAUSTED", "1048576"),
         (photos(png(), b"text"), "INVALID_ARGUMENT", "image 2 of 2"),
@@ -111,9 +117,10 @@ def test_a_bad_request_is_refused_with_its_cause_and_keeps_no_room(server, clien
     wait_until(lambda: server.metric("convserve_inflight_bytes") == 0)
 
 
-def test_bytes_that_are_no_message_are_refused(client):
+@pytest.mark.parametrize("body", [b"\xff", b"\x0b", b"\x0a\x05pair", b"\x2a\x01\x18", b"\x0d\x00"])
+def test_bytes_that_are_no_message_are_refused(client, body):
     stub = client.channel.unary_unary(f"/{INFERENCE}/ModelInfer")
-    call = stub.future(b"\xff", metadata=[("authorization", f"Bearer {KEY}")])
+    call = stub.future(body, metadata=[("authorization", f"Bearer {KEY}")])
     assert "not a valid message" in refusal(call, "INVALID_ARGUMENT")
 
 
