@@ -36,6 +36,7 @@ _CODES = {
 _LONGEST_MESSAGE = 600  # escaped, it still fits in the 8 KB of metadata that clients take
 _CLOCK_SECONDS = 0.05
 """A client cancels at its deadline, which by the server's clock is up to about this much early."""
+_LEAST_READING_SECONDS = 5
 
 Context = grpc.aio.ServicerContext[bytes, bytes]
 
@@ -78,9 +79,10 @@ class _WrongKey(Exception):
 
 
 class Gateway:
-    """Not thread-safe: call it only from the event loop."""
+    """`hang_up` closes the connection of a call's peer. Not thread-safe: call it only from the event loop."""
 
-    def __init__(self, registry: Registry) -> None:
+    def __init__(self, registry: Registry, hang_up: Callable[[str], object]) -> None:
+        self._hang_up = hang_up
         self._registry, self._reception, self._pacer = registry, Reception(registry), Pacer()
         self._uploads: list[Uploads] = []
         self._streams: set[asyncio.Timeout] = set()
@@ -140,7 +142,14 @@ class Gateway:
         if complaint is not None:
             await context.abort(_CODES[status], complaint, tuple(trailers))
         context.set_trailing_metadata(tuple(trailers))
+        self._limit_reading(call)
         return reply
+
+    def _limit_reading(self, call: Call) -> None:
+        """An unread reply keeps its room. grpcio cannot withdraw one, so its whole connection must go."""
+        seconds = max(self._registry.settings.timeout, _LEAST_READING_SECONDS)
+        timer = asyncio.get_running_loop().call_later(seconds, self._hang_up, call.context.peer())
+        call.when_over(timer.cancel)
 
     async def _answer(self, method: Method, call: Call, authorization: str) -> bytes | None:
         if not (method.public or self._reception.accepts(authorization)):

@@ -77,6 +77,14 @@ class Relay:
         for client in self.clients:
             client.transport.write(client.frames.go_away())
 
+    def drop(self, port: int) -> bool:
+        """Closes the connection that reaches grpcio from this port. Returns whether there was one."""
+        for client in self.clients:
+            if client.other and client.other.transport.get_extra_info("sockname")[1] == port:
+                client.transport.abort()
+                return True
+        return False
+
     def close(self) -> None:
         for client in list(self.clients):
             client.transport.abort()

@@ -1,6 +1,7 @@
 """One front end's gRPC server, on the same event loop as its HTTP server."""
 
 import asyncio
+import logging
 import socket
 from time import monotonic
 
@@ -13,6 +14,8 @@ from convserve.service.grpc.relay import Relay
 from convserve.service.grpc.uploads import UNREAD_BYTES
 from convserve.service.hosting.registry import Registry
 from convserve.service.settings import Settings
+
+log = logging.getLogger(__name__)
 
 _SERVICES = {
     INFERENCE: inference.METHODS,
@@ -29,7 +32,9 @@ class GrpcServer:
     """Not thread-safe: make and call it only on the event loop, and only after the fork."""
 
     def __init__(self, registry: Registry, listener: socket.socket, most_connections: int) -> None:
-        self._settings, self._listener, self._gateway = registry.settings, listener, Gateway(registry)
+        self._settings, self._listener = registry.settings, listener
+        self._gateway = Gateway(registry, self._hang_up)
+        logging.getLogger("grpc._cython.cygrpc").addFilter(_is_news)
         handlers = [
             grpc.method_handlers_generic_handler(
                 service,
@@ -66,6 +71,15 @@ class GrpcServer:
             await asyncio.sleep(0.01)
         relay.close()
         await self._server.stop(None)
+
+    def _hang_up(self, peer: str) -> None:
+        if self._relay.drop(int(peer.rpartition(":")[2])):
+            log.warning("closed a gRPC connection whose client did not read a reply in time")
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """grpcio logs a traceback for each reply whose client leaves while it is being sent."""
+    return not (record.exc_info and type(record.exc_info[1]).__name__ == "ExecuteBatchError")
 
 
 def _options(settings: Settings) -> dict[str, int]:

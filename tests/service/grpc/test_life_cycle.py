@@ -16,7 +16,7 @@ import pytest
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
-from convserve.service.grpc.protocol import INFERENCE
+from convserve.service.grpc.protocol import INFERENCE, message
 from tests.service.grpc.channels import Client, address_of, outputs, photos, refusal, tensors
 from tests.service.servers import PATIENCE, ServerProcess, ServerThread, png, wait_until
 
@@ -126,6 +126,29 @@ def test_stalled_uploads_give_way_and_do_not_hold_up_the_probes(tmp_path, pair):
             assert "did not arrive" in refusal(first, "DEADLINE_EXCEEDED")
         finally:
             silence.set()
+
+
+def test_a_client_that_never_reads_loses_its_connection_and_its_room(tmp_path, pair):
+    rows = np.ones((100_000, 2, 3))
+    request = message("inference.ModelInferRequest")(**tensors("pair", a=rows, b=rows))
+    options = "--grpc-port", 0, "--workers", 1, "--max-rows", len(rows), "--max-batch-size", 4096
+    narrow = [("grpc.http2.bdp_probe", 0), ("grpc.enable_http_proxy", 0)]  # or gRPC reads megabytes ahead
+    with (
+        ServerProcess(tmp_path, pair, *options, "--timeout", 5) as server,
+        Client(server) as neighbour,
+        grpc.insecure_channel(address_of(server), narrow) as channel,
+    ):
+        assert outcome(numbered(neighbour, 1), 1) == "OK"
+        unread = channel.unary_stream(f"/{INFERENCE}/ModelInfer")(request.SerializeToString())
+        wait_until(lambda: server.metric("convserve_requests_total", route="infer", status="200") == 2)
+        assert server.metric("convserve_inflight_bytes") > 0
+        wait_until(lambda: server.metric("convserve_inflight_bytes") == 0)
+        with pytest.raises(grpc.RpcError):
+            next(unread)
+        assert unread.code() == grpc.StatusCode.UNAVAILABLE
+        assert outcome(numbered(neighbour, 2), 2) == "OK"
+        assert server.log.count("did not read a reply") == 1
+        assert "Traceback" not in server.log
 
 
 def test_a_connection_that_never_speaks_gives_up_its_place(tmp_path, pair):
