@@ -7,6 +7,7 @@ its sender back until it is read, so it is enough to read only a few at a time.
 import asyncio
 from time import monotonic
 from typing import Any
+from weakref import WeakValueDictionary
 
 import grpc
 
@@ -28,17 +29,21 @@ class Uploads:
     def __init__(self, settings: Settings, large: bool) -> None:
         self._seconds, self._most_waiting = settings.timeout, settings.max_connections
         self._large, fitting = large, int(settings.max_inflight_mb / settings.max_body_mb)
-        self._places = asyncio.Semaphore(max(fitting if large else 0, _LEAST_PLACES))
+        places = max(fitting if large else 0, _LEAST_PLACES)
+        self._places, self._share = asyncio.Semaphore(places), places - places // _LEAST_PLACES
+        self._shares: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
+        """By connection. None gets all the places, so one that stalls holds up no other."""
         self._began: dict[asyncio.Timeout, float] = {}
         self._unfinished = 0
 
     async def read(self, context: grpc.aio.ServicerContext[bytes, Any]) -> bytes | None:
         """The call's next message, or None if its client has sent the last."""
-        if self._unfinished >= self._most_waiting:
+        share = self._shares.setdefault(context.peer(), asyncio.Semaphore(self._share))
+        if self._unfinished >= self._most_waiting and (share.locked() or self._places.locked()):
             raise Overloaded(f"the server is overloaded: {self._most_waiting} requests are still arriving")
         self._unfinished += 1
         try:
-            async with asyncio.timeout(self._seconds) as limit, self._places:
+            async with asyncio.timeout(self._seconds) as limit, share, self._places:
                 self._began[limit] = monotonic()
                 body = await context.read()
         except TimeoutError:

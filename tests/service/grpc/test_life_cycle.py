@@ -16,7 +16,7 @@ import pytest
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
-from convserve.service.grpc.protocol import INFERENCE, message
+from convserve.service.grpc.protocol import HEALTH, INFERENCE, message
 from tests.service.grpc.channels import Client, address_of, outputs, photos, refusal, tensors
 from tests.service.servers import PATIENCE, ServerProcess, ServerThread, png, wait_until
 
@@ -124,6 +124,26 @@ def test_stalled_uploads_give_way_and_do_not_hold_up_the_probes(tmp_path, pair):
             assert outcome(numbered(client, 5), 5) == "OK"
             first = wait_until(lambda: [call for call in stalled if call.done()])[0]
             assert "did not arrive" in refusal(first, "DEADLINE_EXCEEDED")
+        finally:
+            silence.set()
+
+
+def test_one_connection_of_stalled_calls_holds_up_no_other(tmp_path, pair):
+    options = "--grpc-port", 0, "--workers", 1, "--max-connections", 32, "--timeout", 10 * PATIENCE
+    with (
+        ServerProcess(tmp_path, pair, *options) as server,
+        Client(server) as greedy,
+        Client(server) as neighbour,
+    ):
+        silence = threading.Event()
+        stubs = map(greedy.channel.stream_unary, [f"/{HEALTH}/Check"] * 8 + [f"/{INFERENCE}/ModelInfer"] * 20)
+        try:
+            stalled = [stub.future(iter(silence.wait, True), PATIENCE) for stub in stubs]
+            assert greedy.call("ServerReady").ready  # so those have arrived
+            health = HealthStub(neighbour.channel).Check(HealthCheckRequest(), PATIENCE)
+            assert health.status == HealthCheckResponse.SERVING
+            assert outcome(numbered(neighbour, 5), 5) == "OK"
+            assert not any(call.done() for call in stalled)  # none had to give way
         finally:
             silence.set()
 
