@@ -17,6 +17,8 @@ from convserve.service.hosting.catalog import named
 from convserve.service.settings import OPTIONS, Parse, SettingsError, flag
 
 _MODEL_OPTIONS = ("input-size", "max-batch-size", "max-queue", "timeout")
+_STANDARD_TAG = "tag:yaml.org,2002:"
+_NULL = _STANDARD_TAG + "null"
 _OPTIONS = {flag(option.name)[2:]: option for option in OPTIONS if option.name != "config"}
 
 
@@ -25,7 +27,7 @@ def over_config(given: dict[str, Any]) -> dict[str, Any]:
     path = given["config"]
     try:
         root = yaml.compose(path.read_bytes(), yaml.SafeLoader)
-        return _server(_Value(root, "", path), given) if root else given
+        return _server(_Value(root, "", path), given) if root and root.tag != _NULL else given
     except OSError as error:
         raise SettingsError(f"cannot read {path}: {error.strerror}") from None
     except yaml.MarkedYAMLError as error:  # its own text quotes the line, which may hold the API key
@@ -50,8 +52,10 @@ class _Value:
     def text(self) -> str:
         if not isinstance(self._node, yaml.ScalarNode):
             self.refuse(f"must be one value, not a {'list' if self.is_list else 'mapping'}")
-        if self._node.tag == "tag:yaml.org,2002:null":
+        if self._node.tag == _NULL:
             self.refuse("has no value")
+        if not self._node.tag.startswith(_STANDARD_TAG):  # or `api-key: !env KEY` would set the key KEY
+            self.refuse("has a tag, which is not resolved: quote a value that starts with !")
         return str(self._node.value).strip()
 
     def parsed(self, parse: Parse, listed: bool = False) -> Any:
@@ -149,4 +153,5 @@ def _options(entries: dict[str, _Value]) -> dict[str, Any]:
             _OPTIONS[key].metadata["parse"], key in ("input-size", "cors-origin")
         )
         for key, value in entries.items()
+        if not (key == "cors-origin" and value.is_list and not value.items())
     }

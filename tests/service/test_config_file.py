@@ -104,6 +104,7 @@ def test_the_manuals_example_is_valid(configured):
         ("api-key: null", "1: api-key has no value"),
         ("api-key: ''", "1: api-key must be some text"),
         ("api-key: [a, b]", "1: api-key must be one value, not a list"),
+        ("api-key: !env KEY", "1: api-key has a tag"),
         ("- a", "1: the file must be a mapping"),
         ("models: {birds: runs/7}", "1: models must be a list"),
         ("models:\n- a\n- source: b\n  max-queue: 0", "4: models[1].max-queue must be a whole number"),
@@ -127,6 +128,11 @@ def test_the_manuals_example_is_valid(configured):
 def test_a_mistake_is_refused_by_its_line_and_key(configured, text, complaint):
     with pytest.raises(SettingsError, match=rf"^c\.yaml:?{re.escape(complaint)}"):
         configured(text)
+
+
+@pytest.mark.parametrize("text", ["---\n# port: 1\n", "cors-origin: []"])
+def test_an_empty_document_or_list_of_origins_sets_nothing(configured, text):
+    assert configured(text) == configured("")
 
 
 def test_a_complaint_does_not_quote_the_line_with_the_key(configured):
