@@ -6,7 +6,11 @@ supervisor's listeners, in which connections wait while a front end is being rep
 """
 
 import asyncio
+import fcntl
 import socket
+import sys
+import termios
+from contextlib import suppress
 from time import monotonic
 from typing import cast
 
@@ -68,8 +72,8 @@ class Relay:
 
     @property
     def unsent(self) -> bool:
-        """Whether a client has yet to take some of a reply."""
-        return any(client.transport.get_write_buffer_size() for client in self.clients)
+        """Whether a client has yet to take some of a reply. One that has vanished never takes even the GOAWAY."""
+        return any(_unsent_bytes(client.transport) > len(GOAWAY) for client in self.clients)
 
     def go_away(self) -> None:
         """Tells every client to make its next calls on a new connection."""
@@ -88,6 +92,14 @@ class Relay:
     def close(self) -> None:
         for client in list(self.clients):
             client.transport.abort()
+
+
+def _unsent_bytes(transport: asyncio.Transport) -> int:
+    """With those in the kernel, which drops them if the socket is closed and its peer sends anything more."""
+    queued = bytes(4)
+    with suppress(OSError):  # only Linux tells
+        queued = fcntl.ioctl(transport.get_extra_info("socket"), termios.TIOCOUTQ, queued)
+    return transport.get_write_buffer_size() + int.from_bytes(queued, sys.byteorder)
 
 
 class _End(asyncio.Protocol):

@@ -1,6 +1,10 @@
+import asyncio
+import socket
+
 import pytest
 
-from convserve.service.grpc.relay import GOAWAY, Frames
+from convserve.service.grpc.relay import GOAWAY, Frames, Relay
+from tests.service.servers import PATIENCE
 
 
 def frame(kind, flags, payload):
@@ -23,3 +27,40 @@ def test_a_goaway_comes_at_the_first_place_where_a_frame_may(step):
         frames, place = Frames(), min(place for place in places if place >= asked)
         sent = forward(frames, STREAM[:asked]) + frames.go_away() + forward(frames, STREAM[asked:])
         assert sent == STREAM[:place] + GOAWAY + STREAM[place:]
+
+
+def test_a_reply_is_unsent_while_the_kernel_still_has_some():
+    """Closed then, the socket would answer the client's next frame with a reset, and drop the rest."""
+    reply = frame(0, 1, bytes(30_000))
+
+    async def until(condition):
+        while not condition():
+            await asyncio.sleep(0.01)
+
+    async def check(upstream, listener, client):
+        loop, relay = asyncio.get_running_loop(), Relay(upstream.getsockname()[1], 1)
+        async with asyncio.timeout(PATIENCE), await relay.listen(listener):
+            with (await loop.sock_accept(upstream))[0] as server:
+                await loop.sock_sendall(server, reply)
+                await until(lambda: relay.moved_at)
+                await until(lambda: not any(each.transport.get_write_buffer_size() for each in relay.clients))
+                unsent, received = relay.unsent, b""
+                while len(received) < len(reply):
+                    received += await loop.sock_recv(client, len(reply))
+                await until(lambda: not relay.unsent)
+                relay.close()
+        assert unsent
+        assert received == reply
+
+    address = "127.0.0.1", 0
+    with (
+        socket.create_server(address) as upstream,
+        socket.create_server(address) as listener,
+        socket.socket() as client,
+    ):
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**17)
+        client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        client.connect(listener.getsockname())
+        for each in upstream, client:
+            each.setblocking(False)
+        asyncio.run(check(upstream, listener, client))
