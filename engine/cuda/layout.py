@@ -18,6 +18,8 @@ CHUNK_BYTES = 16
 """Of fp16. A chunk of another type has eight channels too."""
 LARGEST = 65504.0
 """The largest finite fp16 value."""
+SMALLEST = 2.0**-14
+"""The smallest fp16 value that has all its digits."""
 
 
 def ceil_div(a: int, b: int) -> int:

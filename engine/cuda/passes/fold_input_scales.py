@@ -2,7 +2,9 @@
 
 from dataclasses import replace
 
-from convserve.engine.cuda.layout import pixels
+import numpy as np
+
+from convserve.engine.cuda.layout import SMALLEST, pixels
 from convserve.engine.graph import Node, Value
 from convserve.engine.ops import Arithmetic, ConvTranspose
 from convserve.engine.rewriter import Rewriter, graph_pass
@@ -14,6 +16,8 @@ def fold_input_scales(node: Node, rewriter: Rewriter) -> Value | None:
         case ConvTranspose() as op, Node(Arithmetic("Mul", scale), (x,), y) as first if (
             scale is not None and pixels(scale.shape) == 1 and x.shape == y.shape
         ):
-            folded = replace(op, weight=op.weight * scale.reshape(-1, 1, 1, 1))
-            return rewriter.emit(folded, x, layers=first.layers + node.layers)
+            weight = op.weight * scale.reshape(-1, 1, 1, 1)
+            # A layer scale may be 1e-6. The seed's scale makes up for that in a gradient, but not in a weight.
+            if np.abs(weight).mean() >= SMALLEST:
+                return rewriter.emit(replace(op, weight=weight), x, layers=first.layers + node.layers)
     return None

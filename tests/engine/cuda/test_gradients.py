@@ -92,3 +92,13 @@ def test_the_passes_fuse_a_residual_block_backward_as_they_do_forward():
     graph = net.graph(net(ops.RELU, net.add(net.unit(net.unit(x, 16, 3), 16, 3, act=None), x)))
     kinds = Counter(node.op.type for node in fuse(differentiate(graph, {"x": x})).nodes)
     assert kinds == {"Ingest": 2, "ResNetUnit": 4, "ActivationGradient": 2}
+
+
+@pytest.mark.matrix
+def test_a_faint_layer_scale_is_not_folded_into_weights_that_would_vanish(device):
+    net = Network()
+    x = net.input(64, 3, 3)
+    scaled = net(ops.Arithmetic("Mul", np.full((1, 64, 1, 1), 1e-6, np.float32)), net.conv(x, 64))
+    backward = differentiate(net.graph(scaled), {"x": x})
+    inputs = {name: 1024 * x for name, x in random_inputs(backward, 2).items()}
+    assert_close(run(device, backward, inputs)[0]["x"], evaluate(backward, inputs)["x"])
