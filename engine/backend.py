@@ -27,6 +27,8 @@ class Options:
     """The buckets below the largest batch, for a benchmark that tunes only those that it times."""
     jpeg: Literal["auto", "device", "host"] = "auto"
     """Where a GPU's JPEGs are decoded. `auto` is the faster, or the device if `tune` is off."""
+    check_each_launch: bool = False
+    """Compare with the CPU launch by launch, as gradients need, and not at the outputs. For tensors only."""
 
 
 def bucket_sizes(max_batch_size: int) -> list[int]:

@@ -12,6 +12,7 @@ from convserve.engine.cpu.backend import CpuBackend
 from convserve.engine.cuda.checking.batches import checker_for
 from convserve.engine.cuda.checking.check import CheckReport, Probes, with_logits
 from convserve.engine.cuda.checking.jpeg import device_decodes
+from convserve.engine.cuda.checking.launches import LaunchChecker
 from convserve.engine.cuda.device.intake import take_jpeg, take_pixels
 from convserve.engine.cuda.launch import Spec
 from convserve.engine.cuda.passes import fuse
@@ -54,7 +55,9 @@ def open_backends(
         on_failure.callback(gpu.close)
         backends = _cuda_backends(graphs, normalization, gpu, options)
         for graph, backend in zip(graphs, backends, strict=True):
-            if options.check:
+            if options.check and options.check_each_launch:
+                backend.check_plans(partial(LaunchChecker(graph).require, backend))
+            elif options.check:
                 backend.check_plans(partial(checker_for(graph, normalization).require, backend))
             else:
                 backend.results(

@@ -1,13 +1,13 @@
 """A network as a list of named ops, checked on construction."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from functools import cached_property
 
 from convserve.engine.errors import InputError, require
-from convserve.engine.ops import DType, Op, Shape
+from convserve.engine.ops import Constant, DType, Op, Shape
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,6 +102,14 @@ class Graph:
 
     def find(self, name: str) -> Value:
         return self.values[find_layer(self.values, name)]
+
+    def affected_by(self, values: Iterable[Value]) -> set[Value]:
+        """These values, and all that are computed from them. A constant takes only the batch size from its input."""
+        affected = set(values)
+        for node in self.nodes:
+            if affected.intersection(node.inputs) and not isinstance(node.op, Constant):
+                affected.add(node.output)
+        return affected
 
     def sole_reader(self, value: Value) -> Node | None:
         """The one node that needs `value`, if there is just one: then the value need never be stored."""

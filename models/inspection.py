@@ -27,8 +27,9 @@ class Inspector:
 
     def __init__(self, options: devices.Options) -> None:
         size = min(options.max_batch_size, LARGEST_BATCH)
-        # The check would refuse right gradients: fp16 tips a few ReLUs the other way, which moves them by percents.
-        self._options = replace(options, max_batch_size=size, tune=False, check=False, buckets="on demand")
+        self._options = replace(
+            options, max_batch_size=size, tune=False, check_each_launch=True, buckets="on demand"
+        )
         self._open: dict[Hashable, tuple[Graph, Backend]] = {}
         self._turn = threading.Lock()
 
@@ -59,6 +60,11 @@ class Inspector:
         scored = graph.ending_at({output: logits}, {mapped: layer})
         found = self._backward(scored, {graph.inputs[0].name: image}, [seed], {layer.name: layer})
         return Map.of(question.method, index, layer.name, found[mapped][0], found[layer.name][0])
+
+    @property
+    def device_bytes(self) -> int:
+        """The GPU memory of the open backends. It does not wait for a call's turn."""
+        return sum(backend.device_bytes for _, backend in list(self._open.values()))
 
     def close(self) -> None:
         with self._turn:

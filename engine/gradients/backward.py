@@ -14,6 +14,8 @@ from convserve.engine.tracer import Tracer
 Target = Value | Node
 """What a gradient is taken for: a value, or the filter of a depthwise convolution's node."""
 
+_SEED = ":seed"
+
 
 def find_target(graph: Graph, name: str) -> Target:
     """An input, a layer's output, or by `LAYER.weight` a depthwise filter. Raises InputError for any other name."""
@@ -25,6 +27,11 @@ def find_target(graph: Graph, name: str) -> Target:
     return graph.find(name)
 
 
+def seeds_of(graph: Graph) -> list[Value]:
+    """The inputs that `differentiate` added."""
+    return [value for value in graph.inputs if value.name.endswith(_SEED)]
+
+
 def differentiate(graph: Graph, wrt: Mapping[str, Target]) -> Graph:
     """A graph whose outputs are the targets' gradients, and the graph's extras. A filter has one for each sample.
 
@@ -32,15 +39,12 @@ def differentiate(graph: Graph, wrt: Mapping[str, Target]) -> Graph:
     Raises InputError if a target affects no output, or only through an op that has no rule.
     """
     values = {name: target.output if isinstance(target, Node) else target for name, target in wrt.items()}
-    affected = set(values.values())
-    for node in graph.nodes:
-        if affected.intersection(node.inputs) and not isinstance(node.op, Constant):
-            affected.add(node.output)
+    affected = graph.affected_by(values.values())
 
     tracer = Tracer.after(graph)
     terms: defaultdict[Value, list[Value]] = defaultdict(list)
     for name, value in graph.outputs.items():
-        terms[value].append(tracer.input(f"{name}:seed", value.shape))
+        terms[value].append(tracer.input(name + _SEED, value.shape))
 
     gradients: dict[Value, Value] = {}
     for value in reversed([*graph.inputs, *graph.producers]):

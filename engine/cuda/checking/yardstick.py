@@ -24,10 +24,10 @@ class Yardstick:
     Nothing says which axis holds the channels, so each index of every axis is judged as one.
     """
 
-    def __init__(self, expected: Array, by_channel: bool = True) -> None:
+    def __init__(self, expected: Array, by_channel: bool = True, floor: float = FLOOR) -> None:
         self._expected = expected
         finite = np.where(np.isfinite(expected), expected, 0).astype(np.float64)
-        self._scale = max(float(np.sqrt(_rows(finite**2, 0).mean(1).max())), FLOOR)
+        self._scale = max(float(np.sqrt(_rows(finite**2, 0).mean(1).max())), floor)
         self._channels = [self._scales(finite, axis) for axis in range(1, finite.ndim) if by_channel]
 
     def errors(self, batch: Array, samples: NDArray[np.intp]) -> Doubles:

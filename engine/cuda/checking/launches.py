@@ -1,0 +1,90 @@
+"""The check for plans that give gradients or inner layers. It judges each launch on the inputs that it really got.
+
+End to end, a right gradient can differ from the CPU's by a tenth, because rounding tips a few ReLUs the other way.
+Here the CPU starts afresh from every value that the GPU stored, so both take the same slopes and no error adds up.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from convserve.engine.cpu.backend import CpuBackend
+from convserve.engine.cuda.checking.check import SAMPLES, Checker, CheckReport, Probes
+from convserve.engine.cuda.checking.yardstick import CHANNEL_FLOOR, FLOOR, TOLERANCE, Yardstick
+from convserve.engine.gradients.backward import seeds_of
+from convserve.engine.gradients.scaling import Tensors, run_scaled
+from convserve.engine.graph import Graph, Value
+from convserve.engine.ops import Array
+
+if TYPE_CHECKING:
+    from convserve.engine.cuda.backend import CudaBackend
+
+TRIES = 3
+"""A value is off if it is so on this many samples. On one, its terms may happen to cancel, or to overflow."""
+
+
+class LaunchChecker(Checker):
+    """For plans that take tensors."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph, self._probes = graph, Probes(graph, None)
+        self._seed_names = [seed.name for seed in seeds_of(graph)]
+        self._gradients = graph.affected_by(seeds_of(graph))
+
+    def check(self, backend: "CudaBackend", batch_size: int, pictures: bool) -> CheckReport:
+        errors: dict[tuple[int, Value], float] = {}
+        with ExitStack() as stack:
+            cpu = None
+            for row, inputs, stored in self._rows(backend, batch_size):
+                names = {value: f"stored value {index}" for index, value in enumerate(stored)}
+                cpu = cpu or stack.enter_context(closing(CpuBackend(_cut_at(self._graph, names), None, 1)))
+                expected = cpu.run(inputs | {names[value]: x for value, x in stored.items()})
+                for value, actual in stored.items():
+                    floor = CHANNEL_FLOOR if value in self._gradients else FLOOR
+                    error = Yardstick(expected[names[value]], False, floor).error(actual[0], 0)
+                    errors[row, value] = min(error, errors.get((row, value), np.inf))
+                if row == batch_size - 1 and max(errors.values()) <= TOLERANCE:
+                    return CheckReport(
+                        backend.device, dict.fromkeys(self._graph.outputs, max(errors.values()))
+                    )
+        off, error = next((value, error) for (_, value), error in errors.items() if error > TOLERANCE)
+        return CheckReport(backend.device, {off.name: error}, plan=f" for tensors at batch {batch_size}")
+
+    def _rows(
+        self, backend: "CudaBackend", batch_size: int
+    ) -> Iterator[tuple[int, dict[str, Array], dict[Value, Array]]]:
+        """In each try, each row with its inputs and the values that the GPU stored for it."""
+        traced = {*self._graph.inputs, *self._graph.producers}
+        for first in range(TRIES):
+            inputs, outputs = self._audit(backend, ((first + np.arange(batch_size)) % SAMPLES).tolist())
+            for row in range(batch_size):
+                # The outputs are those of the captured graph, which is what answers.
+                stored = backend.activations(inputs, row)
+                stored |= {value: outputs[name][[row]] for name, value in self._graph.outputs.items()}
+                known = {value: x for value, x in stored.items() if value in traced}
+                yield row, {name: x[[row]] for name, x in inputs.items()}, known
+
+    def _audit(self, backend: "CudaBackend", samples: list[int]) -> tuple[Tensors, Tensors]:
+        """One run's inputs, which are exact in fp16 and have their seeds scaled as a caller's are, and its outputs."""
+        runs: list[tuple[Tensors, Tensors]] = []
+
+        def run(inputs: Tensors) -> Tensors:
+            exact = {name: x.astype(np.float16).astype(np.float32) for name, x in inputs.items()}
+            runs.append((exact, backend.audit(exact, self._graph.outputs)))
+            return runs[-1][1]
+
+        if self._seed_names:
+            run_scaled(run, self._probes.tensors(samples), self._seed_names, self._graph.outputs)
+        else:
+            run(self._probes.tensors(samples))
+        return runs[-1]
+
+
+def _cut_at(graph: Graph, names: Mapping[Value, str]) -> Graph:
+    """A graph that outputs these values, and whose nodes read each of them from an input of the same name instead."""
+    fed = {value: replace(value, name=name) for value, name in names.items()}
+    nodes = tuple(replace(node, inputs=tuple(fed.get(x, x) for x in node.inputs)) for node in graph.nodes)
+    return Graph((*graph.inputs, *fed.values()), nodes, {name: value for value, name in names.items()})
