@@ -155,14 +155,16 @@ class Model:
         outputs = parts[0]
         if len(parts) > 1:
             outputs = {name: np.concatenate([part[name] for part in parts]) for name in outputs}
-        rows = overflowed(self.checkpoint.graph, fed, outputs) if self.device != "cpu" else []
-        outputs = self.own_outputs(arrays, outputs)
+        graph, found = self.checkpoint.graph, {}
+        if layers:
+            found = self._open_inspector.activations(graph, fed, layers)
+            graph = graph.ending_at({name: graph.find(name) for name in found} | dict(graph.outputs))
+        rows = overflowed(graph, fed, found | outputs) if self.device != "cpu" else []
+        outputs = found | self.own_outputs(arrays, outputs)
         if rows:
             error = OutputError(f"{self.name} gave NaN for the samples {rows} because of {OVERFLOW}")
             error.outputs = outputs
             raise error
-        if layers:
-            return self._open_inspector.activations(self.checkpoint.graph, fed, layers) | outputs
         return outputs
 
     def gradients(
@@ -201,6 +203,11 @@ class Model:
                 backend.close()
 
     # The steps of the calls above, for a server that decodes, queues and batches on its own.
+
+    @property
+    def device_bytes(self) -> int:
+        """The GPU memory that the model holds, with its plans for gradients and layers."""
+        return self.backend.device_bytes + self._inspector.device_bytes
 
     def require_preprocessing(self) -> Preprocessing:
         """How images become the model's input. Raises InputError, saying what is missing, if nothing tells."""

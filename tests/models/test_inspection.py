@@ -172,3 +172,31 @@ def test_a_gpu_gives_the_cpus_map_and_gradients_for_a_seed_of_any_size(gpu, fold
     assert np.array_equal(scaled["blocks.6"], plain["blocks.6"] * sizes[..., None, None])
     assert np.linalg.norm(plain["blocks.6"] - expected) <= 5e-2 * np.linalg.norm(expected)
     np.testing.assert_allclose(found.values, model.explain([PHOTO])[0].values, atol=2e-2)
+
+
+@pytest.mark.matrix
+def test_a_gpu_checks_its_plans_for_gradients_and_layers_and_counts_their_memory(emulator, tmp_path):
+    path = saved(tmp_path / "m.onnx", "m (float[N, 9] x) => (float[N, 9] y) { t = Tanh(x) y = Relu(t) }")
+    inputs, before = {"x": np.ones((1, 9))}, emulator.memory_in_use()
+    with closing(convserve.load(path, "cuda", tune=False)) as model:
+        seeds, layer, alone = model.run(inputs), model.summary().layers[0].name, model.device_bytes
+        with emulator.inject(corrupt="elementwise|activation_gradient"):
+            with pytest.raises(convserve.ModelError, match="disagrees with the CPU"):
+                model.gradients(inputs, seeds, ["x"])
+            with pytest.raises(convserve.ModelError, match="disagrees with the CPU"):
+                model.run(inputs, [layer])
+        assert model.device_bytes == alone
+        model.gradients(inputs, seeds, ["x"])
+        assert alone < model.device_bytes <= emulator.memory_in_use() - before
+
+
+@pytest.mark.matrix
+def test_a_layer_that_overflows_is_reported_though_the_outputs_do_not(gpu, tmp_path):
+    text = (
+        "m (float[N, 1] x) => (float[N, 1] y) <float[1] k = {1000}> { large = Mul(x, k) y = Div(large, k) }"
+    )
+    with closing(convserve.load(saved(tmp_path / "m.onnx", text), "cuda", tune=False)) as model:
+        inputs, layer = {"x": [[1], [1000]]}, model.summary().layers[0].name
+        np.testing.assert_allclose(model.run(inputs)["y"], inputs["x"])
+        with pytest.raises(OutputError, match=r"samples \[1\] because of an overflow"):
+            model.run(inputs, [layer])
