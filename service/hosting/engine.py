@@ -108,13 +108,13 @@ class Engine:
 
     def _note_memory(self, column: int) -> None:
         models = [self.batchers[number].model for number in self.batchers if self._columns[number] == column]
-        self._board.model(column).device_bytes[self._process] = sum(
-            model.backend.device_bytes for model in models
-        )
+        self._board.model(column).device_bytes[self._process] = sum(model.device_bytes for model in models)
 
     async def _watch(self, limit: float) -> None:
         while not (
             late := [b.model.name for b in self.batchers.values() if b.longest_step_seconds() > limit]
         ):
+            for column in set(self._columns.values()):  # a request may have built a plan
+                self._note_memory(column)
             await asyncio.sleep(min(limit / 5, 1))
         self._fail(hung(late[0], limit))

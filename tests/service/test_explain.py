@@ -5,7 +5,7 @@ import pytest
 
 from convserve.service.web.routes.explain import ExplainReply
 from convserve.service.web.schemas import PredictReply
-from tests.service.servers import ServerThread, encode, picture, png, refusal, scores
+from tests.service.servers import ServerThread, encode, picture, png, refusal, scores, wait_until
 
 EXPLAIN = "/v1/models/tiny/explain"
 
@@ -66,7 +66,9 @@ def test_a_gpu_that_decodes_jpegs_leaves_these_to_the_host(gpu, tiny, library):
     with ServerThread(
         tiny, device="cuda", jpeg="device", max_batch_size=1, no_tune=True, no_check=True
     ) as server:
+        memory = server.metric("convserve_gpu_memory_bytes")
         (found,) = server.post(EXPLAIN, content=jpeg, params={"layer": "layer2"}).json()["results"]
+        wait_until(lambda: server.metric("convserve_gpu_memory_bytes") > memory)  # by the backward plan
         (result,) = server.predict(jpeg, layers="fc").json()["results"]
     np.testing.assert_allclose(found["values"], library.explain([jpeg], layer="layer2")[0].values, atol=5e-2)
     np.testing.assert_allclose(
