@@ -2,6 +2,7 @@
 
 import copy
 from contextlib import closing
+from functools import cache
 
 import numpy as np
 import pytest
@@ -30,6 +31,28 @@ OTHERS = {
 }
 ARGUMENTS = {"seresnext26d_32x4d": {"act_layer": "silu"}}
 """Of its millions of ReLUs, one would get 5e-7 in float32 and less than 0 in float64, and so have either slope."""
+
+
+@pytest.fixture(scope="module", autouse=True)
+def one_thread():
+    """PyTorch runs a float64 depthwise convolution a channel at a time, and its other threads only spin."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    """Gives a network and its saved folder, and makes each once."""
+
+    @cache
+    def built(name):
+        arguments = ARGUMENTS.get(name, {})
+        network = random_timm_model(name, **arguments)
+        return network, save(network, tmp_path_factory.mktemp(name), model_args=arguments)
+
+    return built
 
 
 def by_autograd(network, x, seed, layers, dtype):
@@ -61,10 +84,8 @@ def batch(count):
 
 
 @pytest.mark.parametrize(("name", "layers"), (NETWORKS | OTHERS).items())
-def test_gradients_on_the_cpu(tmp_path, name, layers):
-    arguments = ARGUMENTS.get(name, {})
-    network, (x, seed) = random_timm_model(name, **arguments), batch(3)
-    source = save(network, tmp_path, model_args=arguments)
+def test_gradients_on_the_cpu(built, name, layers):
+    (network, source), (x, seed) = built(name), batch(3)
     expected, outputs = by_autograd(network, x, seed, layers, torch.float64)
     with closing(convserve.load(source, "cpu", input_size=SIZE, max_batch_size=2)) as model:
         actual = model.gradients({"input": x}, {"logits": seed}, wrt=list(expected))
@@ -76,10 +97,9 @@ def test_gradients_on_the_cpu(tmp_path, name, layers):
 
 
 @pytest.mark.parametrize(("name", "layers"), NETWORKS.items())
-def test_gradients_on_the_kernels_are_within_twice_the_error_of_pytorchs_fp16(gpu, tmp_path, name, layers):
-    network, (x, seed) = random_timm_model(name), batch(2)
+def test_gradients_on_the_kernels_are_within_twice_the_error_of_pytorchs_fp16(gpu, built, name, layers):
+    (network, source), (x, seed) = built(name), batch(2)
     expected, half = (by_autograd(network, x, seed, layers, t)[0] for t in (torch.float64, torch.float16))
-    source = save(network, tmp_path)
     with closing(
         convserve.load(source, "cuda", input_size=SIZE, tune=False, check=False, jpeg="host")
     ) as model:
@@ -91,8 +111,8 @@ def test_gradients_on_the_kernels_are_within_twice_the_error_of_pytorchs_fp16(gp
 
 
 @pytest.mark.parametrize(("name", "layers"), NETWORKS.items())
-def test_grad_cam_and_saliency_equal_pytorchs_hooks(tmp_path, name, layers):
-    network, seed = random_timm_model(name), np.eye(1000)[[207]]
+def test_grad_cam_and_saliency_equal_pytorchs_hooks(built, name, layers):
+    (network, source), seed = built(name), np.eye(1000)[[207]]
     cells = np.random.default_rng(0).integers(0, 256, (9, 12, 3), np.uint8)
     photo = Image.fromarray(cells).resize((120, 90))
     transform = timm.data.create_transform(
@@ -102,7 +122,7 @@ def test_grad_cam_and_saliency_equal_pytorchs_hooks(tmp_path, name, layers):
     maps = {key: (gradients[key].mean((2, 3), keepdims=True) * outputs[key]).sum(1)[0] for key in layers}
     maps[None] = np.abs(gradients["input"][0]).max(0)
 
-    with closing(convserve.load(save(network, tmp_path), "cpu", input_size=SIZE)) as model:
+    with closing(convserve.load(source, "cpu", input_size=SIZE)) as model:
         for layer, expected in maps.items():
             (found,) = model.explain([photo], 207, layer=layer, method="gradcam" if layer else "saliency")
             span = np.ptp(expected)
