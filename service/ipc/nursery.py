@@ -15,6 +15,7 @@ import struct
 import subprocess
 import sys
 import threading
+import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -24,14 +25,17 @@ from typing import NamedTuple
 from convserve.service.ipc.children import CAN_FORK, bind_to_parent
 
 Work = Callable[[socket.socket], object]
-_PID = struct.Struct("q")
-"""Both ways on a nursery's socket. Zero, with a socket attached, asks for a process; a pid asks for its end."""
+ANSWER_SECONDS = 60
+"""How long a nursery or a new process may keep silent. The first answer waits for the imports."""
+_NUMBER = struct.Struct("q")
+"""A message on a nursery's socket. Zero, with a socket attached, asks for a process, and gets its pid or zero. A pid
+asks for that process's end, and gets whether it had crashed."""
 
 
 class Started(NamedTuple):
     pid: int
-    end: Callable[[], object]
-    """Kills the process, and returns once its memory is free."""
+    end: Callable[[], bool]
+    """Kills the process, and returns once its memory is free: whether it had crashed, rather than been killed."""
 
 
 class Nursery:
@@ -51,21 +55,34 @@ class Nursery:
         with self._lock:
             if self._process is None or self._process.poll() is not None:
                 self._open()
-            socket.send_fds(self._socket, [_PID.pack(0)], [end.fileno()])
-            if not (pid := _read_pid(self._socket)):
+            if not (pid := self._ask(0, end.fileno())):
                 raise OSError("no process could be forked")
-            return Started(pid, partial(self._end, self._socket, pid))
+            return Started(pid, partial(self._end, self._process, pid))
 
-    def _end(self, nursery: socket.socket, pid: int) -> None:
-        with self._lock, suppress(OSError):  # a nursery that has died took its processes along
-            nursery.send(_PID.pack(pid))
-            _read_pid(nursery)
+    def _end(self, nursery: object, pid: int) -> bool:
+        with self._lock:  # a nursery that has died took its processes along
+            return nursery is self._process and bool(self._ask(pid))
 
-    def _open(self) -> None:
+    def _ask(self, number: int, *descriptors: int) -> int:
+        """The nursery's answer. Without one it is zero, and the nursery is ended: a late one would mislead the next."""
+        with suppress(OSError):
+            socket.send_fds(self._socket, [_NUMBER.pack(number)], descriptors)
+            if answer := self._socket.recv(_NUMBER.size):
+                return int(_NUMBER.unpack(answer)[0])
+        self._close()
+        return 0
+
+    def _close(self) -> None:
         if self._process:
             self._socket.close()
+            self._process.kill()
+            self._process.wait()
             self._process = None
+
+    def _open(self) -> None:
+        self._close()
         self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self._socket.settimeout(ANSWER_SECONDS)
         self._socket.send(pickle.dumps((self._warm_up, self._work)))
         # OpenBLAS would start a thread for each core.
         environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"}
@@ -83,16 +100,12 @@ class Nursery:
         process = context.Process(target=_spawned, args=(self._warm_up, self._work, end), daemon=True)
         process.start()
 
-        def kill() -> None:
+        def kill() -> bool:
             process.kill()
             process.join()
+            return True  # not every system tells a crash from a kill
 
         return Started(process.pid or 0, kill)
-
-
-def _read_pid(nursery: socket.socket) -> int:
-    reply = nursery.recv(_PID.size)
-    return int(_PID.unpack(reply)[0]) if reply else 0
 
 
 def _spawned(warm_up: Callable[[], object], work: Work, end: socket.socket) -> None:
@@ -108,25 +121,32 @@ def _spawned(warm_up: Callable[[], object], work: Work, end: socket.socket) -> N
 
 
 def _nurse(parent: socket.socket) -> None:
+    import resource  # Windows has none
+
+    resource.setrlimit(
+        resource.RLIMIT_CORE, (0, 0)
+    )  # or each call that crashes could write a gigabyte to disk
     for number in (signal.SIGINT, signal.SIGTERM):  # systemd signals every process of a service
         signal.signal(number, signal.SIG_IGN)
     warm_up, work = pickle.loads(parent.recv(2**16))
     warm_up()
     gc.freeze()
     while True:
-        request, descriptors, _, _ = socket.recv_fds(parent, _PID.size, 1)
+        request, descriptors, _, _ = socket.recv_fds(parent, _NUMBER.size, 1)
         if not request:
             return
-        if pid := _PID.unpack(request)[0]:  # no child is reaped before this, so the pid is still its own
+        answer = 0
+        if pid := _NUMBER.unpack(request)[0]:  # no child is reaped before this, so the pid is still its own
             os.kill(pid, signal.SIGKILL)
-            os.waitpid(pid, 0)
+            answer = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) != -signal.SIGKILL
         for descriptor in descriptors:
             with socket.socket(fileno=descriptor) as end, suppress(OSError):
-                pid = _fork(work, end, parent)
-        parent.send(_PID.pack(pid))
+                answer = _fork(work, end, parent)
+        parent.send(_NUMBER.pack(answer))
 
 
 def _fork(work: Work, end: socket.socket, parent: socket.socket) -> int:
+    nursery = os.getpid()
     if pid := os.fork():
         return pid
     try:
@@ -134,7 +154,12 @@ def _fork(work: Work, end: socket.socket, parent: socket.socket) -> int:
         parent.close()
         with suppress(OSError):
             Path("/proc/self/oom_score_adj").write_text("1000")  # the first to go if memory runs out
-        work(end)
+        if (
+            os.getppid() == nursery
+        ):  # otherwise it died before the binding, and nothing could kill this process
+            work(end)
+    except Exception:
+        traceback.print_exc()
     finally:
         os._exit(0)
 

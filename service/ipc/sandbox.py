@@ -10,20 +10,20 @@ import socket
 import struct
 from collections.abc import Callable
 from contextlib import suppress
+from math import inf
 from pathlib import Path
 from time import monotonic
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeVar
 
 from convserve.service.ipc.link import portable
-from convserve.service.ipc.nursery import Nursery
+from convserve.service.ipc.nursery import ANSWER_SECONDS, Nursery
 
 Result = TypeVar("Result")
 
 _WATCH_SECONDS = 0.005
-_START_SECONDS = 60
-_MOST_KEPT_BYTES = 48 << 20
-"""A process that holds more than this between calls is replaced."""
+MOST_KEPT_BYTES = 48 << 20
+"""A process that holds more than this between calls is replaced. What it holds counts against its next call."""
 _BUFFER_BYTES = 1 << 20
 _LENGTH = struct.Struct("<Q")
 _HAS_PROC = Path("/proc/self/statm").exists()
@@ -48,6 +48,14 @@ class OverLimit(Stopped):
 
 class OverMemory(OverLimit):
     """The call took more memory than it was allowed."""
+
+
+class Lost(Stopped):
+    """The call is not to blame: its process was killed from outside, or could not be watched."""
+
+
+class _Garbled(ConnectionError):
+    """What a process sent is no message."""
 
 
 class NoProcess(Exception):
@@ -85,7 +93,7 @@ class Sandbox:
             raise
         finally:
             on_spent(process.used.seconds)
-        if process.used.memory > _MOST_KEPT_BYTES:
+        if process.used.memory > MOST_KEPT_BYTES:
             process.end()
         else:
             self._idle.append(process)
@@ -119,7 +127,7 @@ class _Process:
             self._socket.close()
             raise
         try:
-            self._socket.settimeout(_START_SECONDS)
+            self._socket.settimeout(ANSWER_SECONDS)
             self._idle_usage = Usage(*_receive(self._socket))
         except OSError:
             self.end()
@@ -154,9 +162,11 @@ class _Process:
         self._socket.settimeout(_WATCH_SECONDS)
         try:
             _send(self._socket, function, watch)
-            outcome, usage = _receive(self._socket, watch)
-        except OSError:
-            raise Stopped("crashes its process") from None
+            outcome, usage = _receive(self._socket, watch, limit.memory if _HAS_PROC else inf)
+        except OSError as error:
+            if self.end() or isinstance(error, _Garbled):
+                raise Stopped("crashes its process") from None
+            raise Lost("has lost its process") from None
         if isinstance(outcome, MemoryError):
             raise OverMemory("takes more memory than there is")
         self._socket.setblocking(False)
@@ -164,9 +174,12 @@ class _Process:
         self._idle_usage = Usage(self._idle_usage.memory, usage[1])
         return outcome
 
-    def end(self) -> None:
-        self._started.end()
-        self._socket.close()
+    def end(self) -> bool:
+        """Whether it had crashed. Only the first call acts, since the pid may then be another's."""
+        if self._socket.fileno() < 0:
+            return False
+        with self._socket:
+            return self._started.end()
 
     def _note(self, now: Usage) -> None:
         self.used = Usage(now.memory - self._idle_usage.memory, now.seconds - self._idle_usage.seconds)
@@ -206,10 +219,16 @@ def _send(end: socket.socket, message: object, watch: Callable[[], object] | Non
         _move(end.send, memoryview(part).cast("B"), watch)
 
 
-def _receive(end: socket.socket, watch: Callable[[], object] | None = None) -> Any:
-    _move(end.recv_into, memoryview(length := bytearray(_LENGTH.size)), watch)
-    _move(end.recv_into, memoryview(data := bytearray(*_LENGTH.unpack(length))), watch)
-    return pickle.loads(data)
+def _receive(end: socket.socket, watch: Callable[[], object] | None = None, most_bytes: float = inf) -> Any:
+    _move(end.recv_into, memoryview(header := bytearray(_LENGTH.size)), watch)
+    (length,) = _LENGTH.unpack(header)
+    if length > most_bytes:
+        raise OverMemory(f"takes over {int(most_bytes) >> 20:,} MB of memory")
+    _move(end.recv_into, memoryview(data := bytearray(length)), watch)
+    try:
+        return pickle.loads(data)
+    except (pickle.UnpicklingError, EOFError) as error:
+        raise _Garbled from error
 
 
 def _move(step: Callable[[memoryview], int], rest: memoryview, watch: Callable[[], object] | None) -> None:

@@ -19,13 +19,15 @@ BYTES_A_PIXEL = 12
 
 A baseline JPEG needs 3, and most PNGs 7 or 8. AVIF, WebP and 16-bit colour need up to 22, and so twice the room.
 """
+FILE_COPIES = 3
+"""Readers hold a file up to so many times."""
 _SMALL_JPEG_PIXELS, _SMALL_PIXELS = 13_000_000, 4_000_000
 """An image with more would only waste its first try."""
 
 
 def base_memory(file_bytes: int) -> int:
-    """What any call may take. Readers hold a file up to three times."""
-    return max(96 << 20, 3 * file_bytes)
+    """What any call may take."""
+    return max(96 << 20, FILE_COPIES * file_bytes)
 
 
 @dataclass(frozen=True)

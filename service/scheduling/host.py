@@ -2,15 +2,30 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any, TypeVar
 
 from convserve.models.images.decoding import ImageError, ImageTooLarge
 from convserve.service.ipc.board import Board
-from convserve.service.ipc.sandbox import NoProcess, OverLimit, OverMemory, Sandbox, Stopped, Usage
+from convserve.service.ipc.sandbox import (
+    MOST_KEPT_BYTES,
+    Lost,
+    NoProcess,
+    OverLimit,
+    OverMemory,
+    Sandbox,
+    Stopped,
+    Usage,
+)
 from convserve.service.scheduling import decoding
-from convserve.service.scheduling.decoding import BYTES_A_PIXEL, QUICK_SECONDS, Reader, base_memory
+from convserve.service.scheduling.decoding import (
+    BYTES_A_PIXEL,
+    FILE_COPIES,
+    QUICK_SECONDS,
+    Reader,
+    base_memory,
+)
 from convserve.service.scheduling.errors import Abandoned, Overloaded
 from convserve.service.scheduling.job import Job
 from convserve.service.scheduling.limits import PixelBudget
@@ -18,7 +33,9 @@ from convserve.service.settings import Settings
 from convserve.service.telemetry.metrics import ENDED_CPU
 
 Result = TypeVar("Result")
+Step = TypeVar("Step")
 
+_READER_BYTES = 16 << 20
 _sandbox = Sandbox(decoding.warm_up)  # it starts nothing until it is used
 
 
@@ -51,21 +68,25 @@ class HostDecoder:
     def decode(self, job: Job[Any], reader: Reader[Result], file: bytes) -> Result:
         """Decodes in room for the pixels that the file declares or, if that is too little, for twice as many."""
         memory, seconds = base_memory(len(file)), self._settings.max_decode_seconds
+        # A long file's copies fill `memory`, and leave nothing for the reader or for what its process has kept.
+        spare = max(FILE_COPIES * len(file) + MOST_KEPT_BYTES + _READER_BYTES - memory, 0) // BYTES_A_PIXEL
 
-        def decode_in(room: int) -> Result:
-            with self._pixels.hold(room, lambda: not job.settled):
-                limit = Usage(memory + BYTES_A_PIXEL * room, seconds)
-                return self._call(job, partial(reader.decode, file), limit)
+        def read(step: Callable[[bytes], Step], pixels: int) -> Step:
+            room = pixels + spare
+            with self._pixels.hold(room, lambda: not job.settled) if room else nullcontext():
+                return self._call(job, partial(step, file), Usage(memory + BYTES_A_PIXEL * room, seconds))
 
         stage = "reading the file's header"
         try:
-            pixels = self._call(job, partial(reader.pixels, file), Usage(memory, seconds))
+            pixels = read(reader.pixels, 0)
             stage = "decoding the file"
             with suppress(OverMemory):
-                return decode_in(pixels)
-            return decode_in(2 * pixels)
+                return read(reader.decode, pixels)
+            return read(reader.decode, 2 * pixels)
         except OverLimit as error:
             raise ImageTooLarge(f"{stage} {error}, which is the limit") from None
+        except Lost:
+            raise Overloaded("the server has lost a decoder, perhaps for lack of memory") from None
         except Stopped as error:
             raise ImageError(f"{stage} {error}") from None
 

@@ -20,25 +20,33 @@ class PixelBudget:
         self._total, self._index = total, index
         self._held, self._wanted_since = board.pixels, board.wants_pixels_since
         self._freed = threading.Condition()
-        self._turn = threading.Lock()  # or a stream of small images would keep a large one waiting for ever
+        self._waiting: dict[object, float] = {}
+        """Since when each waits, oldest first. They take turns, or small images could keep a large one out for ever."""
 
     @contextmanager
     def hold(self, pixels: int, wanted: Callable[[], bool] = lambda: True) -> Iterator[None]:
         """Waits for room while that is `wanted`. An image larger than the whole budget is decoded alone."""
-        pixels, since = min(pixels, self._total), monotonic()
-        with self._turn, self._freed:
-            while not (claimed := self._claim(pixels, since)) and wanted():
-                self._wanted_since[self._index] = since
-                self._freed.wait(self._POLL_SECONDS)
-            self._wanted_since[self._index] = 0
-        if not claimed:
-            raise Abandoned
+        pixels, turn = min(pixels, self._total), object()
+        with self._freed:
+            self._waiting[turn] = since = monotonic()
+            try:
+                while not (next(iter(self._waiting)) is turn and self._claim(pixels, since)):
+                    if not wanted():
+                        raise Abandoned
+                    self._share_wait()
+                    self._freed.wait(self._POLL_SECONDS)
+            finally:
+                del self._waiting[turn]
+                self._share_wait()
         try:
             yield
         finally:
             with self._freed:
                 self._held[self._index] -= pixels
-                self._freed.notify()
+                self._freed.notify_all()
+
+    def _share_wait(self) -> None:
+        self._wanted_since[self._index] = next(iter(self._waiting.values()), 0)
 
     def _claim(self, pixels: int, since: float) -> bool:
         """Claims before it looks, so that of two processes that try together, at least one sees the other."""

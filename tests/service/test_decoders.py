@@ -1,6 +1,8 @@
 """No file can take the server from its neighbours."""
 
 import re
+import signal
+import struct
 
 import numpy as np
 import psutil
@@ -9,10 +11,11 @@ import yaml
 from PIL import Image
 
 from convserve.models.images.decoding import decode_pixels, open_image
+from convserve.service.ipc.sandbox import Sandbox
 from convserve.service.scheduling.decoding import BYTES_A_PIXEL, base_memory
 from convserve.service.server import default_workers
 from convserve.service.settings import MEGABYTE, Settings
-from tests.service import costly
+from tests.service import costly, misbehaving
 from tests.service.neighbours import Neighbour, processes
 from tests.service.servers import (
     ROOT,
@@ -218,11 +221,29 @@ def test_a_format_that_needs_over_12_bytes_a_pixel_gets_twice_the_room(server, e
 
 
 @pytest.mark.system
-def test_a_decoder_that_crashes_fails_only_its_own_request(server):
+def test_a_file_as_long_as_a_body_may_be_is_read_whatever_its_decoder_has_kept(tiny, monkeypatch, expected):
+    """As an animation can be, with few pixels."""
+    monkeypatch.setattr("convserve.service.scheduling.host._sandbox", Sandbox(misbehaving.keep_40_mb))
+    still = encode(picture(), "WEBP")
+    size = 32 * MEGABYTE - len(still) - 8
+    chunks = still[8:] + b"JUNK" + struct.pack("<I", size) + bytes(size)
+    with ServerThread(tiny) as server:
+        reply = server.predict(b"RIFF" + struct.pack("<I", len(chunks)) + chunks, top_k=10)
+    assert reply.status_code == 200, reply.text
+    assert scores(reply.json()["results"][0]) == expected(still)
+
+
+@pytest.mark.system
+@pytest.mark.parametrize(
+    ("number", "status", "complaint"),
+    [(signal.SIGSEGV, 400, "the file crashes its process"), (signal.SIGKILL, 503, "has lost a decoder")],
+    ids=["a crash", "out of memory"],
+)
+def test_a_decoder_that_dies_fails_only_its_own_request(server, number, status, complaint):
     with Neighbour(server):
         reply = server.predict_later(costly.repeated_scans())
-        busy_decoder(server).kill()
-        assert "the file crashes its process" in refusal(reply.result(), 400)
+        busy_decoder(server).send_signal(number)
+        assert complaint in refusal(reply.result(), status)
 
 
 @pytest.mark.system

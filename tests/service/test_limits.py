@@ -6,6 +6,7 @@ import struct
 import threading
 import weakref
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -156,6 +157,20 @@ def test_an_image_stops_waiting_for_room_when_its_request_ends():
     assert board.pixels[0] == board.wants_pixels_since[0] == 0
 
 
+def test_an_image_stops_waiting_behind_another_when_its_request_ends():
+    budget = PixelBudget(10, Board(1, 1), 0)
+
+    def decode(wanted):
+        with budget.hold(6, lambda: wanted):
+            pass
+
+    with ThreadPoolExecutor() as pool, budget.hold(6):
+        first = pool.submit(decode, True)
+        wait_until(lambda: budget._waiting)
+        assert isinstance(pool.submit(decode, False).exception(PATIENCE), Abandoned)
+    assert first.result() is None
+
+
 def test_a_large_image_is_not_overtaken_by_small_ones():
     budget, order = PixelBudget(10, Board(1, 1), 0), []
 
@@ -166,7 +181,7 @@ def test_a_large_image_is_not_overtaken_by_small_ones():
     large, small = (threading.Thread(target=decode, args=(pixels,)) for pixels in (10, 1))
     with budget.hold(5):
         large.start()
-        wait_until(budget._turn.locked)
+        wait_until(lambda: budget._waiting)
         small.start()
         small.join(0.05)
     large.join(PATIENCE)
