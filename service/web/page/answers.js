@@ -1,6 +1,5 @@
 // How each task's result is shown. A view fills in the answer, and returns its status line and its verdict.
 import { $, bar, element, percent } from "./dom.js";
-import { drawHeatmap } from "./heatmap.js";
 import { boxColour, boxes, maskColours } from "./overlays.js";
 
 const MOST_ROWS = 8;
@@ -13,21 +12,24 @@ export const VIEWS = { classification, regression, detection, segmentation, embe
 
 export function clearResult() {
   for (const id of ["verdict", "classes", "rest", "vector", "boxes", "note", "warnings"]) $(id).replaceChildren();
-  $("heat").hidden = $("mask").hidden = $("blend-label").hidden = true;
+  $("mask").hidden = $("blend-label").hidden = true;
 }
 
-function classification({ predictions, heatmap }) {
+/** ImageNet's labels list synonyms. */
+export const shortLabel = (label) => label.split(", ")[0];
+
+/** Each row is a button, by which maps.js shows that class's map. */
+function classification({ predictions }) {
   const [best] = predictions;
-  list(predictions, ({ label, score }) => row(label, percent(score), score));
-  if (heatmap) {
-    drawHeatmap($("heat"), heatmap);
-    $("heat").ariaLabel = `Where the model sees ${best.label}`;
-    overlay("heat", "Heat map");
-  }
-  $("note").textContent = heatmap
-    ? "Framed: the crop that the model saw"
-    : "No heat map: this model's head is not a pool and one linear layer";
-  return [`${percent(best.score)} sure`, best.label.split(", ")[0]]; // ImageNet's labels list synonyms
+  list(predictions, ({ index, label, score }) => {
+    const button = element("button", "", ...row(label, percent(score), score).children);
+    button.dataset.index = index;
+    return element("li", "", button);
+  });
+  offerBlend("Heat map");
+  $("note").textContent = "Framed: what the model saw";
+  $("rest").textContent ||= "Click a class, or a layer below, for its map.";
+  return [`${percent(best.score)} sure`, shortLabel(best.label)];
 }
 
 /** Values have no common scale, so they get no bars. */
@@ -45,7 +47,8 @@ function detection({ detections, size }) {
 function segmentation({ mask, segments }) {
   const colour = maskColours(mask);
   $("mask").src = `data:image/png;base64,${mask}`;
-  overlay("mask", "Mask");
+  $("mask").hidden = false;
+  offerBlend("Mask");
   list(segments, ({ index, label, fraction }) => row(label, percent(fraction), fraction, colour(index)));
   return ["Shares of the photo", counted(segments.length, "class", "classes")];
 }
@@ -67,9 +70,9 @@ function embedding({ embedding: values }) {
   return ["Embedded", counted(values.length, "feature")];
 }
 
-function overlay(id, name) {
+function offerBlend(name) {
   $("blend-name").textContent = name;
-  $(id).hidden = $("blend-label").hidden = false;
+  $("blend-label").hidden = false;
 }
 
 function list(items, toRow) {

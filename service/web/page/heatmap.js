@@ -6,12 +6,15 @@ const RAMP = [
   [251, 122, 69, 160],
   [255, 232, 150, 160],
 ];
+/** Along each side of the canvas. A finer map gets a pixel for each value. */
+const LEAST_PIXELS = 224;
 
 /** Paints the map, and lays the canvas on the crop that the model saw. */
 export function drawHeatmap(canvas, { values, box: [left, top, right, bottom] }) {
-  const { width, height } = canvas;
-  const image = new ImageData(width, height);
   const columns = values[0].length;
+  const [width, height] = [columns, values.length].map((count) => Math.max(count, LEAST_PIXELS));
+  Object.assign(canvas, { width, height });
+  const image = new ImageData(width, height);
   // Values are interpolated and then coloured: stretching a tiny coloured image would muddy the ramp.
   for (let y = 0; y < height; y++) {
     const row = between(values, ((y + 0.5) * values.length) / height - 0.5, mixEach);

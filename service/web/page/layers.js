@@ -1,12 +1,15 @@
 // The summary, with the layers that one launch computes grouped, and each group's share of the time.
 
 import { $, bar, compact, element, milliseconds, percent } from "./dom.js";
+import { markChoice } from "./maps.js";
 
 const sum = (items, field) => items.reduce((total, item) => total + (item[field] ?? 0), 0);
 const shape = (sizes) => sizes?.slice(1).join("×") ?? "";
 
 /** Rows are kept from one trace of a model to the next, and with them what is open and what has the focus. */
 let table = { model: null, rows: new Map(), steps: [] };
+/** Each layer's own row, which is kept likewise. */
+const layerRows = new WeakMap();
 /** Numbers sort with the largest first, and `place` from input to output. */
 let order = { by: "place", reversed: false };
 
@@ -28,11 +31,13 @@ export function showLayers(model, { summary, plan, trace }, { photo, tracing }) 
     rows.set(key, row);
     return { ...each, place: -place, row, share: each[measure] / total, length: each[measure] / largest };
   });
+  const focused = document.activeElement;
   for (const step of steps) fill(step, Boolean(trace));
   table = { model, rows, steps };
-  arrange();
+  arrange(focused);
 
   $("skyline").replaceChildren(...steps.map(tower));
+  markChoice();
   $("measure").textContent = trace ? "Share of time" : "Share of MACs";
   $("facts").textContent = [
     `${summary.layers.length} layers${plan ? ` in ${plan.launches.length} GPU launches` : ""}`,
@@ -58,9 +63,8 @@ export function showLayers(model, { summary, plan, trace }, { photo, tracing }) 
 }
 
 /** Puts the rows in the chosen order. */
-function arrange() {
+function arrange(focused = document.activeElement) {
   const { by, reversed } = order;
-  const focused = document.activeElement;
   const sorted = table.steps.toSorted((a, b) => (reversed ? a[by] - b[by] : b[by] - a[by]));
   $("steps").replaceChildren(...sorted.map(({ row }) => row));
   if ($("steps").contains(focused)) focused.focus({ preventScroll: true }); // moving an element blurs it
@@ -102,8 +106,15 @@ function group(layers, launches, layerSteps) {
 
 const title = ({ layers, kernel }) => layers[0]?.name ?? kernel;
 
+/** Has a click on `control` map the last of these layers, or the last before a pool leaves just one place. */
+function choosing(control, layers) {
+  const layer = layers.findLast(({ output_shape }) => output_shape?.slice(2).some((size) => size > 1)) ?? layers.at(-1);
+  if (layer) control.dataset.layer = layer.name;
+  return control;
+}
+
 function tower(step) {
-  const made = bar(step.length);
+  const made = choosing(bar(step.length), step.layers);
   made.title = `${title(step)}: ${percent(step.share)}`;
   made.onclick = () => {
     step.row.open = true;
@@ -117,16 +128,21 @@ function fill(step, timed) {
   const more = layers.length > 1 ? [element("span", "more", `+${layers.length - 1}`)] : [];
   const settings = Object.entries(config ?? {}).map(([name, value]) => `${name} ${value}`);
   const notes = [...(timed ? [milliseconds(ms)] : []), kernel, ...settings].filter(Boolean);
-  row.firstChild.replaceChildren(
+  choosing(row.firstChild, layers).replaceChildren(
     element("span", "name", title(step), ...more),
     ...cells(kernel, layers),
     element("span", "share number", bar(step.length), percent(step.share)),
   );
   while (row.childNodes.length > 1) row.lastChild.remove();
-  row.append(
-    ...layers.map((layer) => element("div", "row layer", element("span", "name", layer.name), ...cells(layer.type, [layer]))),
-    element("p", "quiet", notes.join(" · ")),
-  );
+  row.append(...layers.map(layerRow), element("p", "quiet", notes.join(" · ")));
+}
+
+function layerRow(layer) {
+  if (!layerRows.has(layer)) {
+    const made = element("button", "row layer", element("span", "name", layer.name), ...cells(layer.type, [layer]));
+    layerRows.set(layer, choosing(made, [layer]));
+  }
+  return layerRows.get(layer);
 }
 
 function cells(kind, layers) {

@@ -4,6 +4,7 @@ import { VIEWS, clearResult } from "./answers.js";
 import { ask, curl, modelPath, useKey } from "./api.js";
 import { $, element, milliseconds } from "./dom.js";
 import { showLayers } from "./layers.js";
+import { forgetMap, showMap } from "./maps.js";
 import { setProblem, setStatus, setTrouble } from "./notices.js";
 import { send } from "./photo.js";
 import { watch } from "./watch.js";
@@ -97,12 +98,14 @@ function chooseModel() {
 
 /** Takes away an answer that is of another model or photo, and a picture that is of another photo. */
 function forgetWhatIsStale() {
-  const subject = model ?? shown.model;
+  const subject = model ?? (shown.model?.name === wanted ? shown.model : null);
   if (shown.model === subject && shown.photo === photo) return;
   const refusal = subject?.why_no_images;
   if (shown.photo !== photo || refusal) $("frame").hidden = true;
   shown = { model: subject, photo };
   clearResult();
+  forgetMap(subject, photo);
+  if (!subject) $("inside").hidden = $("threshold-label").hidden = $("command").hidden = true;
   $("timings").replaceChildren();
   $("invitation").hidden = Boolean(photo || refusal);
   $("caption").textContent = refusal ? "This model takes no photos." : (photo?.name ?? "");
@@ -180,6 +183,7 @@ async function showPicture(jpeg, signal) {
 function showAnswer(model, route, { results: [result], timing_ms }) {
   clearResult();
   const [status, verdict] = VIEWS[model.task](result);
+  showMap(result);
   Object.assign(shown, { route, status: `${status}, on ${model.device}` });
   setStatus(shown.status);
   $("verdict").textContent = verdict;
