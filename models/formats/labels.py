@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from convserve.engine.errors import ModelError, require
+from convserve.models.checkpoint import encodable
 from convserve.models.sources.config import Config
 
 _FORMS = 'a list, {"0": "cat"}, {"cat": 0}, or the name of a text or JSON file beside the model'
@@ -106,7 +107,7 @@ def _in_order(names: Any, classes: int) -> tuple[str, ...] | None:
     names = [name[1] if isinstance(name, list) and len(name) == 2 else name for name in names]
     if not all(map(_is_name, names)):
         return None
-    return tuple(map(str, names))
+    return tuple(encodable(str(name)) for name in names)
 
 
 def read_task(config: Config) -> Literal["classification", "regression"]:
