@@ -73,10 +73,13 @@ def test_replies_that_are_never_read_are_counted_and_dropped(tiny, wide, tmp_pat
         ServerProcess(tmp_path, tiny, wide, "--max-inflight-mb", 64, "--timeout", 5) as server,
         Neighbour(server, most_gained=300 * MEGABYTE),
     ):
-        for _ in range(20):
+        sockets(
+            server.begin_request(path, len(body), body)
+        )  # first, as a reply over the share fits only alone
+        wait_until(lambda: server.metric("convserve_inflight_bytes") > 8 * MEGABYTE)
+        for _ in range(19):
             with suppress(ConnectionError):  # refused before it was all sent
                 sockets(server.begin_request(path, len(body), body))
-        wait_until(lambda: server.metric("convserve_inflight_bytes") > 8 * MEGABYTE)
         wait_until(lambda: server.metric("convserve_inflight_bytes") < MEGABYTE)
 
 
