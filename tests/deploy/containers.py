@@ -23,7 +23,8 @@ mount -t proc proc "$root/proc"
 mount --rbind /dev "$root/dev"
 mount --rbind /sys "$root/sys"
 mount --bind "$cache" "$root/cache"
-exec chroot --userspec "$user" --groups "" "$root" /usr/bin/env -i "$@"
+# A change of user undoes unshare's --kill-child, so setpriv asks for that again.
+exec chroot --userspec "$user" --groups "" "$root" /usr/bin/setpriv --pdeathsig KILL /usr/bin/env -i "$@"
 """
 
 
