@@ -11,7 +11,13 @@ import grpc
 from grpc import StatusCode
 
 from convserve.service.grpc.uploads import Uploads
-from convserve.service.hosting.reception import WRONG_KEY, Reception, request_id
+from convserve.service.hosting.reception import (
+    LONGEST_MESSAGE,
+    WRONG_KEY,
+    Reception,
+    report_unforeseen,
+    request_id,
+)
 from convserve.service.hosting.registry import Registry
 from convserve.service.oip.statuses import status_of
 from convserve.service.scheduling.errors import Overloaded, Unavailable
@@ -19,8 +25,6 @@ from convserve.service.scheduling.job import Job
 from convserve.service.scheduling.limits import Pacer
 from convserve.service.telemetry.timing import server_timing
 from convserve.service.telemetry.tracing import Traced
-
-log = logging.getLogger(__name__)
 
 _CODES = {
     400: StatusCode.INVALID_ARGUMENT,
@@ -33,7 +37,6 @@ _CODES = {
     503: StatusCode.UNAVAILABLE,
     504: StatusCode.DEADLINE_EXCEEDED,
 }
-_LONGEST_MESSAGE = 600  # escaped, it still fits in the 8 KB of metadata that clients take
 _CLOCK_SECONDS = 0.05
 """A client cancels at its deadline, which by the server's clock is up to about this much early."""
 _LEAST_READING_SECONDS = 5
@@ -188,6 +191,5 @@ def _refusal(error: Exception, request_id: str) -> tuple[int, str]:
     if isinstance(error, _WrongKey):
         return 401, WRONG_KEY
     if status := status_of(error):
-        return status, str(error)[:_LONGEST_MESSAGE].encode(errors="replace").decode()
-    log.error("request %s failed", request_id, exc_info=error, extra={"fields": {"request_id": request_id}})
-    return 500, f"an internal error occurred: the server's log has it under {request_id}"
+        return status, str(error)[:LONGEST_MESSAGE].encode(errors="replace").decode()
+    return 500, report_unforeseen(error, request_id)

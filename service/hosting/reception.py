@@ -14,6 +14,8 @@ from convserve.service.telemetry.tracing import Traced
 log = logging.getLogger(__name__)
 
 WRONG_KEY = "the API key is missing or wrong: send the header `Authorization: Bearer KEY`"
+LONGEST_MESSAGE = 600
+"""Some errors quote the client, at whatever length it chose. Escaped, this still fits gRPC's 8 KB of metadata."""
 _REQUEST_ID = re.compile(r"[\w.:=+/-]{1,128}", re.ASCII)
 _DROPPED = (499, 504)
 
@@ -21,6 +23,12 @@ _DROPPED = (499, 504)
 def request_id(offered: str) -> str:
     """The client's own id if it is safe in a header and a log, and otherwise a new one."""
     return offered if _REQUEST_ID.fullmatch(offered) else f"{getrandbits(64):016x}"
+
+
+def report_unforeseen(error: Exception, request_id: str) -> str:
+    """Logs an error whose text is not for clients, and returns what they are told instead."""
+    log.error("request %s failed", request_id, exc_info=error, extra={"fields": {"request_id": request_id}})
+    return f"an internal error occurred: the server's log has it under {request_id}"
 
 
 class Reception:

@@ -1,6 +1,6 @@
 """The jobs that look inside a model: for an explanation, or for layers' outputs beside an answer."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
@@ -11,11 +11,9 @@ from convserve.models.images.photos import Prepared
 from convserve.models.tasks.explanation import Question
 from convserve.models.tasks.task import NUMBER_BYTES, Answer
 from convserve.service.scheduling.card import Card
-from convserve.service.scheduling.photos import PhotoJob, Upload
+from convserve.service.scheduling.photos import FindFiles, PhotoJob, Upload
 from convserve.service.scheduling.served import Served
 from convserve.service.scheduling.work import LAYER, Payload, Tensors
-
-FindFiles = Callable[[Any, int], Sequence[Upload]]
 
 
 class _CroppedJob(PhotoJob):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache, partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from convserve.engine.errors import InputError
 from convserve.engine.pictures import GAVE_UP
@@ -28,6 +28,7 @@ class Upload(NamedTuple):
     data: bytes
 
 
+FindFiles = Callable[[Any, int], Sequence[Upload]]
 Piece = tuple[Upload, Literal["device", "slow"] | None]
 """A file, and whether the device may decode it, or only the slow line will. With neither, it gets a quick try."""
 
@@ -35,9 +36,7 @@ Piece = tuple[Upload, Literal["device", "slow"] | None]
 class PhotoJob(Job[Any]):
     """`find_files` gives the files in a protocol's body, up to a given count. `options` are the task's, checked."""
 
-    def __init__(
-        self, served: Served, find_files: Callable[[Any, int], Sequence[Upload]], options: object
-    ) -> None:
+    def __init__(self, served: Served, find_files: FindFiles, options: object) -> None:
         super().__init__()
         self._settings, self._host = served.settings, served.host
         self._find_files, self._options = find_files, options
@@ -112,14 +111,26 @@ class PhotoJob(Job[Any]):
         return Payload(key, 1, model.task.needs(self._options), picture.parts(), context)
 
 
-class TraceJob(PhotoJob):
-    """Runs one photo a step at a time."""
+class _OnePhotoJob(PhotoJob):
+    """Takes one image and no options. It refuses a model that takes no images before the upload."""
+
+    what: ClassVar[str]
+
+    def __init__(self, served: Served, find_files: FindFiles) -> None:
+        super().__init__(served, find_files, None)
+        self._recipe()
 
     def split(self, body: object) -> list[Piece]:
         pieces = super().split(body)
         if len(pieces) > 1:
-            raise InputError(f"a trace takes one image, not {len(pieces)}")
+            raise InputError(f"{self.what} takes one image, not {len(pieces)}")
         return pieces
+
+
+class TraceJob(_OnePhotoJob):
+    """Runs one photo a step at a time."""
+
+    what = "a trace"
 
     @staticmethod
     def finish(model: Card, content: Any, pieces: Sequence[tuple[int, Any]]) -> Sequence[Any]:
@@ -130,17 +141,13 @@ class TraceJob(PhotoJob):
         return Payload(("trace",), 1, prepared.geometry, prepared.picture.parts(), upload)
 
 
-class PreviewJob(PhotoJob):
+class PreviewJob(_OnePhotoJob):
     """Decodes one photo on the host, for a client to show. It reaches no engine."""
+
+    what = "a preview"
 
     def prepare_at_once(self, body: object, model: Card) -> None:
         return None
-
-    def split(self, body: object) -> list[Piece]:
-        pieces = super().split(body)
-        if len(pieces) > 1:
-            raise InputError(f"a preview takes one image, not {len(pieces)}")
-        return pieces
 
     def prepare(self, piece: Piece, model: Card) -> Again | Finished:
         jpeg = self._on_host(piece, partial(preview, bit_depth=self._recipe().bit_depth))

@@ -7,7 +7,13 @@ from time import monotonic
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from convserve.service.hosting.reception import WRONG_KEY, Reception, request_id
+from convserve.service.hosting.reception import (
+    LONGEST_MESSAGE,
+    WRONG_KEY,
+    Reception,
+    report_unforeseen,
+    request_id,
+)
 from convserve.service.hosting.registry import Registry
 from convserve.service.scheduling.errors import Overloaded
 from convserve.service.scheduling.limits import Pacer
@@ -17,12 +23,9 @@ from convserve.service.web.body import header
 from convserve.service.web.connection import CLOSE
 from convserve.service.web.errors import Refusal, as_refusal
 
-log = logging.getLogger(__name__)
-
 PROBES = frozenset({"/v2/health/live", "/v2/health/ready"})
 _PUBLIC = PROBES | {"/", "/docs", "/openapi.json"}
 _LEVELS = dict.fromkeys(PROBES | {"/metrics"}, logging.DEBUG)  # polled, so they would fill the log
-_LONGEST_MESSAGE = 600  # some quote the client, at whatever length it chose
 
 
 class Gateway:
@@ -59,8 +62,8 @@ class Gateway:
                 raise
             if isinstance(error, Overloaded):
                 await self._pacer.wait()
-            refusal = as_refusal(error) or _internal(error, identifier)
-            complaint = str(refusal)[:_LONGEST_MESSAGE]
+            refusal = as_refusal(error) or Refusal(500, report_unforeseen(error, identifier))
+            complaint = str(refusal)[:LONGEST_MESSAGE]
             reply = Response(
                 json.dumps({"error": complaint}), refusal.status, refusal.headers, "application/json"
             )
@@ -91,8 +94,3 @@ def _traced(scope: Scope, route: str, path: str, status: int, job: Timed | None)
         "url.scheme": scope["scheme"],
     }
     return Traced(f"{scope['method']} {route}", attributes, scope["headers"], job)
-
-
-def _internal(error: Exception, request_id: str) -> Refusal:
-    log.error("request %s failed", request_id, exc_info=error, extra={"fields": {"request_id": request_id}})
-    return Refusal(500, f"an internal error occurred: the server's log has it under {request_id}")

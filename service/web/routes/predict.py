@@ -65,8 +65,7 @@ async def predict(request: Request) -> Response:
 async def trace(request: Request, name: str, format: Literal["json", "chrome"] = "json") -> Response:
     """One image's run, step by step. `format=chrome` opens in Perfetto."""
     with registry_of(request).get(name) as served:
-        served.model.task.require_preprocessing()  # before the upload
-        (steps,) = await complete(served, TraceJob(served, read_uploads, None), request)
+        (steps,) = await complete(served, TraceJob(served, read_uploads), request)
     return _json(served.model, steps.chrome() if format == "chrome" else steps)
 
 
@@ -74,8 +73,7 @@ async def trace(request: Request, name: str, format: Literal["json", "chrome"] =
 async def preview(request: Request, name: str) -> Response:
     """One image as a small, upright JPEG, on which its boxes, mask or heat map can be drawn."""
     with registry_of(request).get(name) as served:
-        served.model.task.require_preprocessing()
-        (jpeg,) = await complete(served, PreviewJob(served, read_uploads, None), request)
+        (jpeg,) = await complete(served, PreviewJob(served, read_uploads), request)
     return Response(jpeg, 200, {FINGERPRINT: served.model.fingerprint}, "image/jpeg")
 
 
