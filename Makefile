@@ -68,9 +68,9 @@ endef
 .venv-oracles/.installed: pyproject.toml constraints.txt
 	$(call install,-c constraints.txt -e '.[dev$(comma)oracles]')
 
-# The clients hold some shared packages back, so these versions are left to pip.
-.venv-clients/.installed: pyproject.toml
-	$(call install,-e '.[dev$(comma)clients]')
+# The clients hold some shared packages back, so they have versions of their own.
+.venv-clients/.installed: pyproject.toml constraints-clients.txt
+	$(call install,-c constraints-clients.txt -e '.[dev$(comma)clients]')
 
 # Installing is what compiles it.
 .venv/.installed .venv/.installed-dev .venv-oracles/.installed .venv-clients/.installed: engine/resizing/_native.c
@@ -81,9 +81,14 @@ comma := ,
 protocol: .venv/.installed-dev
 	.venv/bin/python -m grpc_tools.protoc -Iservice/grpc -oservice/grpc/inference.binpb inference.proto
 
-# Pins the newest versions that pyproject.toml allows.
-constraints:
+# $(call pin,EXTRA,FILE) writes the newest versions that pyproject.toml allows with that extra.
+define pin
 	$(PYTHON) -m venv --clear .venv-constraints
-	.venv-constraints/bin/pip install --quiet --no-compile -e '.[dev,oracles]'
-	.venv-constraints/bin/pip freeze --exclude-editable > constraints.txt
+	.venv-constraints/bin/pip install --quiet --no-compile -e '.[dev,$(1)]'
+	.venv-constraints/bin/pip freeze --exclude-editable > $(2)
 	rm -r .venv-constraints
+endef
+
+constraints:
+	$(call pin,oracles,constraints.txt)
+	$(call pin,clients,constraints-clients.txt)
