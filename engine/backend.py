@@ -12,6 +12,9 @@ from convserve.engine.pictures import Crop, Intake, Picture
 from convserve.engine.reports.tables import table
 from convserve.engine.resizing.crop import Pixels, pixels_of
 
+Precision = Literal["fp16", "fp32"]
+"""The type of the weights and the activations. Sums are always fp32."""
+
 
 @dataclass(frozen=True)
 class Options:
@@ -27,6 +30,8 @@ class Options:
     """The buckets below the largest batch, for a benchmark that tunes only those that it times."""
     jpeg: Literal["auto", "device", "host"] = "auto"
     """Where a GPU's JPEGs are decoded. `auto` is the faster, or the device if `tune` is off."""
+    precision: Precision = "fp16"
+    """Of a GPU. The kernels for gradients and for a batch's statistics have only fp16."""
     check_each_launch: bool = False
     """Compare with the CPU launch by launch, as gradients need, and not at the outputs. For tensors only."""
 
@@ -104,6 +109,7 @@ class Backend(ABC):
 
     device: str
     """`cpu` or `cuda:N`."""
+    precision: Precision = "fp32"
     max_batch_size: int
     lanes: int
     """How many concurrent runs keep the device busy: with two, one is staged while the other computes."""

@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing
 from functools import partial
 from typing import TYPE_CHECKING
 
-from convserve.engine.backend import Backend, Options, PlanReport
+from convserve.engine.backend import Backend, Options, PlanReport, Precision
 from convserve.engine.cpu.backend import CpuBackend
 from convserve.engine.cuda.checking.batches import checker_for
 from convserve.engine.cuda.checking.check import CheckReport, Probes, with_logits
@@ -89,11 +89,12 @@ def plan(
     batch_size: int,
     arch: str | None = None,
     backend: Backend | None = None,
+    precision: Precision = "fp16",
 ) -> PlanReport:
     """What a CUDA backend runs, or else what the cost model would choose for a common card of `arch`."""
     if backend and not arch and (actual := backend.plan(batch_size)):
         return actual
-    fused = fuse(with_logits(graph))
+    fused = fuse(with_logits(graph), precision)
     spec = Spec(named_target(arch or DEFAULT_ARCH), batch_size, normalization)
     return report(make_plan(fused, find_problems(fused, spec), timings={}))
 

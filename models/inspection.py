@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from convserve.engine import devices
-from convserve.engine.backend import Backend
+from convserve.engine.backend import Backend, Precision
 from convserve.engine.errors import InputError
 from convserve.engine.gradients.backward import Target, differentiate, find_target
 from convserve.engine.gradients.scaling import Tensors, run_scaled
@@ -30,13 +30,14 @@ class Inspector:
         self._options = replace(
             options, max_batch_size=size, tune=False, check_each_launch=True, buckets="on demand"
         )
+        self.gradient_precision: Precision = "fp32" if options.device == "cpu" else "fp16"
         self._open: dict[Hashable, tuple[Graph, Backend]] = {}
         self._turn = threading.Lock()
 
     def activations(self, graph: Graph, inputs: Tensors, layers: Sequence[str]) -> dict[str, Array]:
         values = {name: graph.find(name) for name in _names(layers, "layers")}
         key = graph, frozenset(values.items())
-        with self._backend(key, lambda: graph.ending_at(values)) as (_, backend):
+        with self._backend(key, lambda: graph.ending_at(values), self._options.precision) as (_, backend):
             return self._in_batches(backend.run, inputs)
 
     def gradients(
@@ -76,9 +77,12 @@ class Inspector:
     ) -> dict[str, Array]:
         """The gradients for each sample, and the graph's extras."""
         key = tuple(graph.results.items()), frozenset(wrt.items())
-        with self._backend(key, lambda: differentiate(graph, wrt)) as (backward, backend):
+        with self._backend(key, lambda: differentiate(graph, wrt), self.gradient_precision) as (
+            backward,
+            backend,
+        ):
             named = dict(zip((x.name for x in backward.inputs[len(graph.inputs) :]), seeds, strict=True))
-            if backend.device == "cpu":
+            if backend.precision == "fp32":
                 return self._in_batches(backend.run, {**inputs, **named})
             return self._in_batches(lambda x: run_scaled(backend.run, x, named, wrt), {**inputs, **named})
 
@@ -88,13 +92,16 @@ class Inspector:
         return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
     @contextmanager
-    def _backend(self, key: Hashable, build: Callable[[], Graph]) -> Iterator[tuple[Graph, Backend]]:
+    def _backend(
+        self, key: Hashable, build: Callable[[], Graph], precision: Precision
+    ) -> Iterator[tuple[Graph, Backend]]:
         with self._turn:
             if key not in self._open:
                 graph = build()
                 if len(self._open) == KEPT_BACKENDS:
                     self._open.pop(next(iter(self._open)))[1].close()
-                self._open[key] = graph, devices.open_backend(graph, None, self._options)
+                options = replace(self._options, precision=precision)
+                self._open[key] = graph, devices.open_backend(graph, None, options)
             self._open[key] = self._open.pop(key)  # the latest is last
             yield self._open[key]
 

@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from PIL import Image
 
 from convserve.engine import devices
-from convserve.engine.backend import Backend, PlanReport
+from convserve.engine.backend import Backend, PlanReport, Precision
 from convserve.engine.cuda.checking.overflow import OVERFLOW, likely_cause, overflowed
 from convserve.engine.errors import InputError, require
 from convserve.engine.graph import Graph
@@ -62,7 +62,7 @@ class Model:
         """What runs at each input size. Photos go to any of them, and tensors to the first."""
         backends = devices.open_backends(graphs, self._normalization, options)
         self._backends, self.backend = dict(zip(self.graphs, backends, strict=True)), backends[0]
-        self.device = self.backend.device
+        self.device, self.precision = self.backend.device, self.backend.precision
         self._inspector = Inspector(replace(options, device=self.device))
         self._closed = False
         for warning in self.task.warnings:
@@ -159,7 +159,7 @@ class Model:
         if layers:
             found = self._open_inspector.activations(graph, fed, layers)
             graph = graph.ending_at({name: graph.find(name) for name in found} | dict(graph.outputs))
-        rows = overflowed(graph, fed, found | outputs) if self.device != "cpu" else []
+        rows = overflowed(graph, fed, found | outputs) if self.precision == "fp16" else []
         outputs = found | self.own_outputs(arrays, outputs)
         if rows:
             error = OutputError(f"{self.name} gave NaN for the samples {rows} because of {OVERFLOW}")
@@ -184,7 +184,8 @@ class Model:
         found = self._open_inspector.gradients(graph, self.checkpoint.graph_inputs(arrays), seeds, wrt)
         if self.checkpoint.channels_last:
             found |= {name: found[name].transpose(0, 2, 3, 1) for name in found.keys() & arrays.keys()}
-        return {name: self._finite(f"gradient for {name}", array) for name, array in found.items()}
+        precision = self._inspector.gradient_precision
+        return {name: self._finite(f"gradient for {name}", array, precision) for name, array in found.items()}
 
     def summary(self, batch_size: int = 1) -> Summary:
         """The layers as their author wrote them. It prints as a table."""
@@ -277,7 +278,7 @@ class Model:
         needs = {name for asked in set(options) for name in self.task.needs(asked)}
         outputs = self.compute([prepared.picture for prepared in batch], needs)
         results: list[Any] = self.task.finish(
-            outputs, [each.geometry for each in batch], options, self.device
+            outputs, [each.geometry for each in batch], options, self.precision
         )
         if rows := np.flatnonzero(outputs.get(GAVE_UP, ())).tolist():
             again = list(self.prepare_all(bytes(batch[row].file or b"") for row in rows))
@@ -326,7 +327,7 @@ class Model:
         if index is None:
             index = int(self._finite("output", self.compute([picture], [output])[output]).argmax())
         found = self._open_inspector.explain(graph, output, image, question, index)
-        self._finite("map", found.values)
+        self._finite("map", found.values, self._inspector.gradient_precision)
         return found
 
     def picture_activations(self, picture: Picture, layers: Sequence[str]) -> dict[str, Array]:
@@ -341,9 +342,9 @@ class Model:
         graph = next(each for each in graphs if each.inputs[0].shape[2:] == picture.input_size)
         return graph, self.require_preprocessing().normalization.apply(picture.pixels[None])
 
-    def _finite(self, what: str, array: Array) -> Array:
+    def _finite(self, what: str, array: Array, precision: Precision | None = None) -> Array:
         if not np.isfinite(array).all():
-            cause = likely_cause(self.device, array)
+            cause = likely_cause(precision or self.precision, array)
             raise OutputError(f"{self.name} gave a non-finite {what} (NaN or infinity){cause}")
         return array
 
@@ -379,6 +380,7 @@ def load(
     tune: bool = True,
     check: bool = True,
     jpeg: Literal["auto", "device", "host"] = "auto",
+    precision: Precision = "fp16",
     convert: bool = True,
 ) -> Model:
     """Loads a Hugging Face id (`ID@REVISION` pins it), a folder or a file, or raises ModelError.
@@ -390,11 +392,15 @@ def load(
         tune: time the candidate kernels on this GPU, unless their timings are cached.
         check: compare each of a GPU's plans with the CPU before it first answers, and refuse it if they differ.
         jpeg: where a GPU's JPEGs are decoded. `auto` times both, unless `tune` is off: then it is the device.
+        precision: of a GPU's weights and activations. `fp32` is as exact as the CPU, and uses no tensor cores.
         convert: with the `convert` extra, convert a hub id or folder that isn't built in, once, into the cache.
     """
     require(max_batch_size > 0, f"max_batch_size must be at least 1, not {max_batch_size}")
     require(jpeg in ("auto", "device", "host"), f"jpeg must be auto, device or host, not {jpeg!r}")
-    options = devices.Options(device, max_batch_size, tune, check, buckets="on demand", jpeg=jpeg)
+    require(precision in ("fp16", "fp32"), f"precision must be fp16 or fp32, not {precision!r}")
+    options = devices.Options(
+        device, max_batch_size, tune, check, "on demand", jpeg=jpeg, precision=precision
+    )
     return Model(default_name(source), read_checkpoint(source, input_size, convert), options)
 
 

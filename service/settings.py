@@ -106,6 +106,9 @@ class Settings:
         "WHERE",
         "auto, device or host: what decodes JPEGs for a GPU",
     )
+    precision: Literal["fp16", "fp32"] = _option(
+        "fp16", _one_of("fp16", "fp32"), "TYPE", "fp16, or fp32, which on a GPU is exact but slower"
+    )
     input_size: tuple[int, int, int] | None = _option(
         None, _shape, "C,H,W", "in place of the checkpoints' own"
     )

@@ -39,7 +39,7 @@ class CudaBackend(Backend):
         self._workspace, self._gpu = workspace, (gpu := workspace.gpu)
         self.device, self.max_batch_size = f"cuda:{gpu.index}", options.max_batch_size
         self._graph, self._normalization, self._tune = fused, normalization, options.tune
-        self._planner = Planner(self._graph, gpu)
+        self.precision, self._planner = options.precision, Planner(self._graph, gpu)
         smaller = () if fused.mixes_samples else options.batch_sizes or bucket_sizes(self.max_batch_size)
         self._buckets = sorted({*smaller, self.max_batch_size})
         self._check: Callable[[int, bool], None] | None = None
@@ -52,7 +52,7 @@ class CudaBackend(Backend):
         cls, graphs: Sequence[Graph], normalization: Normalization | None, gpu: Gpu, options: Options
     ) -> list["CudaBackend"]:
         """A backend for each of one network's graphs, in one workspace. Closing any closes them all."""
-        fused = share_weights([fuse(graph) for graph in graphs])
+        fused = share_weights([fuse(graph, options.precision) for graph in graphs])
         with gpu.active():
             lanes = [
                 Lane(gpu, fused, options.max_batch_size, normalization is not None) for _ in range(cls.lanes)

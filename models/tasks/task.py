@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 
+from convserve.engine.backend import Precision
 from convserve.engine.cuda.checking.overflow import likely_cause
 from convserve.engine.errors import InputError
 from convserve.engine.graph import Graph
@@ -125,7 +126,11 @@ class Task(ABC, Generic[Options, Result]):
         return outputs
 
     def finish(
-        self, outputs: Outputs, geometries: Sequence[Geometry], options: Sequence[Options], device: str
+        self,
+        outputs: Outputs,
+        geometries: Sequence[Geometry],
+        options: Sequence[Options],
+        precision: Precision,
     ) -> list[Result | OutputError]:
         """Each photo's answer to its checked options, or an error for it alone if its outputs are not finite."""
         errors, finite = {}, dict(outputs)
@@ -137,7 +142,7 @@ class Task(ABC, Generic[Options, Result]):
                 if name in self.needs(options[row]):
                     message = f"{self.model_name} gave a non-finite output (NaN or infinity)"
                     found = np.full(1, np.nan, np.float32) if array.dtype == np.uint8 else array[row]
-                    errors[row] = OutputError(message + likely_cause(device, found))
+                    errors[row] = OutputError(message + likely_cause(precision, found))
         results = self._results(finite, geometries, options)
         return [errors.get(row) or result for row, result in enumerate(results)]
 

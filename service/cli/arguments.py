@@ -61,7 +61,7 @@ def parser() -> argparse.ArgumentParser:
         _add_options(added, "input_size", *options)
         return added
 
-    running = "device", "jpeg", "no_tune", "no_check"
+    running = "device", "precision", "jpeg", "no_tune", "no_check"
 
     serve = command("serve", "serve", "serve models over HTTP")
     serve.epilog = "Every option is also a variable: CONVSERVE_MODELS, CONVSERVE_MAX_QUEUE, and so on."
@@ -125,7 +125,7 @@ def parser() -> argparse.ArgumentParser:
         "no_tune",
         "no_check",
     )
-    explain.set_defaults(jpeg="host")
+    explain.set_defaults(jpeg="host", precision="fp16")
     explain.add_argument("image", metavar="IMAGE")
     explain.add_argument("--target", metavar="CLASS", help="an index or a label (default: the top class)")
     explain.add_argument(
@@ -154,10 +154,12 @@ def parser() -> argparse.ArgumentParser:
     _add_options(convert, "input_size")
 
     summary = model_command("summary", "reports", "list a model's layers, shapes, parameters and MACs")
-    plan = model_command("plan", "reports", "list the fused launches that a GPU would run; needs no GPU")
+    plan = model_command(
+        "plan", "reports", "list the fused launches that a GPU would run; needs no GPU", "precision"
+    )
     plan.add_argument("--arch", type=_arch, default="sm_90", help="the GPU's architecture (default: sm_90)")
     check = model_command(
-        "check", "reports", "compare this GPU's results with the CPU's", "device", "no_tune"
+        "check", "reports", "compare this GPU's results with the CPU's", "device", "precision", "no_tune"
     )
     for report in (summary, plan, check):
         report.add_argument("--batch-size", type=count, default=1, metavar="N", help="(default: 1)")

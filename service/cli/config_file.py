@@ -16,7 +16,7 @@ from convserve.models.formats.settings.sizes import MAX_SIZES
 from convserve.service.hosting.catalog import named
 from convserve.service.settings import OPTIONS, Parse, SettingsError, flag
 
-_MODEL_OPTIONS = ("input-size", "max-batch-size", "max-queue", "timeout")
+_MODEL_OPTIONS = ("input-size", "precision", "max-batch-size", "max-queue", "timeout")
 _STANDARD_TAG = "tag:yaml.org,2002:"
 _NULL = _STANDARD_TAG + "null"
 _OPTIONS = {flag(option.name)[2:]: option for option in OPTIONS if option.name != "config"}

@@ -16,5 +16,6 @@ def loaded(args: Namespace, max_batch_size: int) -> closing[Model]:
             tune=not args.no_tune,
             check=not args.no_check,
             jpeg=args.jpeg,
+            precision=args.precision,
         )
     )

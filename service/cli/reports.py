@@ -24,11 +24,15 @@ def summary(args: Namespace) -> int:
 
 
 def plan(args: Namespace) -> int:
-    return _report(devices.plan(*_as_served(args)[0], args.batch_size, args.arch), args.json)
+    return _report(
+        devices.plan(*_as_served(args)[0], args.batch_size, args.arch, precision=args.precision), args.json
+    )
 
 
 def check(args: Namespace) -> int:
-    options = devices.Options(args.device, args.batch_size, tune=not args.no_tune, buckets="on demand")
+    options = devices.Options(
+        args.device, args.batch_size, tune=not args.no_tune, buckets="on demand", precision=args.precision
+    )
     sizes, passed = _as_served(args), True
     for graph, normalization in sizes:
         report = devices.check(graph, normalization, options)

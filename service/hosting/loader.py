@@ -25,7 +25,15 @@ def load_model(name: str, source: str, settings: Settings, device: str, tune: bo
     others = [read_checkpoint(source, size, convert) for size in own.other_input_sizes]
     if own.input_size == settings.input_size:
         warn_if_resized(name, checkpoint)
-    options = Options(device, own.max_batch_size, tune, not own.no_check, buckets="all", jpeg=own.jpeg)
+    options = Options(
+        device,
+        own.max_batch_size,
+        tune,
+        not own.no_check,
+        buckets="all",
+        jpeg=own.jpeg,
+        precision=own.precision,
+    )
     try:
         checkpoint = join_sizes(checkpoint, others) if others else checkpoint
         model = Model(name, checkpoint, options)

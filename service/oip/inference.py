@@ -169,7 +169,7 @@ class Inference(PhotoJob):
         name = wanted.name
         tensor = join_rows([{name: piece[name]} for piece in results])[name]
         if not np.isfinite(tensor).all():
-            cause = likely_cause(self._model.device, tensor)
+            cause = likely_cause(self._model.precision, tensor)
             raise NotFinite(f"output {name} is non-finite (NaN or infinity) for these inputs{cause}")
         if not wanted.classes:
             return Output(name, tensor.shape, tensor.ravel())

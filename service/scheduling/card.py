@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
+from convserve.engine.backend import Precision
 from convserve.engine.ops import Shape
 from convserve.engine.pictures import Intake
 from convserve.models.images.preprocessing import Preprocessing
@@ -25,6 +26,7 @@ class Card:
     outputs: Mapping[str, Shape]
     task: Task[Any, Any]
     device: str
+    precision: Precision
     max_batch_size: int
     lanes: int
     intake: Intake
@@ -44,6 +46,7 @@ class Card:
             dict(checkpoint.output_shapes),
             model.task,
             model.device,
+            model.precision,
             backend.max_batch_size,
             backend.lanes,
             backend.intake,

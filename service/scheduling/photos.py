@@ -77,7 +77,7 @@ class PhotoJob(Job[Any]):
         outputs = dict(content)
         gave_up = outputs.pop(GAVE_UP, None)
         uploads, geometries, options = zip(*[context for _, context in pieces], strict=True)
-        results = model.task.finish(outputs, geometries, options, model.device)
+        results = model.task.finish(outputs, geometries, options, model.precision)
         if gave_up is not None:
             for row in gave_up.nonzero()[0]:
                 results[row] = Again((uploads[row], None))

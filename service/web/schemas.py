@@ -7,6 +7,7 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field, TypeAdapter
 
+from convserve.engine.backend import Precision
 from convserve.engine.ops import Shape
 from convserve.models.checkpoint import TaskName
 from convserve.models.images.preprocessing import Preprocessing
@@ -75,6 +76,7 @@ class ModelInfo(BaseModel):
     format: str
     architecture: str | None
     device: str
+    precision: Precision = Field(description="Of its weights and activations. The CPU has fp32.")
     max_batch_size: int
     max_body_bytes: int
     inputs: list[Tensor]

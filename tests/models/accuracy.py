@@ -4,6 +4,7 @@ from contextlib import closing
 
 import numpy as np
 
+import convserve
 from convserve.engine.devices import Options, open_backend
 from convserve.engine.pictures import Picture
 
@@ -24,3 +25,9 @@ def assert_close(actual, expected, tolerance):
     assert actual.shape == expected.shape
     errors = np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1)
     assert (errors < tolerance).all(), errors
+
+
+def loaded(source, where, **options):
+    """A model on `cpu`, on `cuda`, or on `cuda in fp32`, untuned."""
+    device, _, precision = where.partition(" in ")
+    return closing(convserve.load(source, device, precision=precision or "fp16", tune=False, **options))

@@ -18,7 +18,7 @@ max-queue: 50
 timeout: 10
 models:
   - timm/plain
-  - {name: birds, source: runs/7, timeout: 60, max-batch-size: 4, input-size: [[3, 8, 16], "3,16,8"]}
+  - {name: birds, source: runs/7, timeout: 60, precision: fp32, max-batch-size: 4, input-size: [[3, 8, 16], "3,16,8"]}
 """
 
 
@@ -45,6 +45,7 @@ def test_a_models_entry_wins_over_the_top_of_the_file(configured):
     birds = settings.of("birds")
     assert limits(birds) == (4, 50, 60)
     assert (birds.input_size, birds.other_input_sizes) == ((3, 8, 16), [(3, 16, 8)])
+    assert (settings.of("plain").precision, birds.precision) == ("fp16", "fp32")
     assert settings.longest_timeout == 60
 
 

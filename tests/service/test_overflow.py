@@ -72,6 +72,41 @@ def test_python_names_the_image_or_the_sample(bright):
     np.testing.assert_allclose(caught.value.outputs["y"], [LOGITS, [np.nan] * 2, LOGITS], 5e-3)
 
 
+def test_a_server_has_room_for_it_in_the_model_that_is_in_fp32(bright):
+    models, options = (f"narrow={bright}", f"wide={bright}"), {"wide": {"precision": "fp32"}}
+    with ServerThread(
+        *models, model_options=options, device="cuda", no_tune=True, max_batch_size=1
+    ) as server:
+        assert [each["precision"] for each in server.get("/v1/models").json()["models"]] == ["fp16", "fp32"]
+        assert "--precision fp32" in refusal(server.predict(encode(WHITE), "narrow"), 500)
+        (result,) = server.predict(encode(WHITE), "wide", top_k=2).json()["results"]
+        assert scores(result)[0] == pytest.approx(1 / (1 + np.exp(-1.2)), 1e-5)
+
+
+def test_the_commands_take_the_precision(bright, tmp_path, capsys):
+    WHITE.save(photo := tmp_path / "white.png")
+    wide = "--precision", "fp32"
+    assert main(["predict", str(bright), str(photo), "--json", "--device", "cuda", "--no-tune", *wide]) == 0
+    assert scores(json.loads(capsys.readouterr().out))[0] == pytest.approx(1 / (1 + np.exp(-1.2)), 1e-5)
+    assert main(["plan", str(bright), *wide]) == 0
+    assert "resnet_unit_fp32" in capsys.readouterr().out
+
+
+@pytest.mark.matrix
+def test_in_fp32_layers_have_room_too_but_gradients_still_name_fp16(bright):
+    model = convserve.load(bright, "cuda", max_batch_size=1, tune=False, precision="fp32")
+    np.testing.assert_allclose(model.activations([WHITE], ["positive"])[0]["positive"], 8e4, 1e-5)
+    with pytest.raises(RuntimeError, match="overflow of fp16"):
+        model.gradients({"x": TENSORS[1:2]}, {"y": [[1, 0]]}, ["x"])
+
+
+def test_a_nan_in_fp32_is_not_put_down_to_fp16(tmp_path):
+    path = files.save(tmp_path, "p = GlobalAveragePool(x) f = Flatten(p) y = Log(f)", "float[N,3,4,4] x")
+    path.with_suffix(".convserve.json").write_text(json.dumps({"mean": [0.5] * 3, "std": [1] * 3}))
+    with pytest.raises(RuntimeError, match=r"\(NaN or infinity\)$"):
+        convserve.load(path, "cuda", tune=False, check=False, precision="fp32").predict([GREY])
+
+
 def test_run_returns_a_nan_or_infinity_that_is_the_models_own(tmp_path):
     model = convserve.load(
         files.save(tmp_path, "y = Log(x)", "float[N,4] x"), "cuda", tune=False, check=False

@@ -25,6 +25,8 @@ def checker_for(graph: Graph, normalization: Normalization | None) -> Checker:
 class BatchChecker(Checker):
     """Has the CPU compute the very batch that each plan is tried on."""
 
+    _can_widen = False
+
     def __init__(self, graph: Graph, normalization: Normalization | None) -> None:
         self._graph, self._probes = graph, Probes(graph, normalization)
 

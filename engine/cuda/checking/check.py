@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
+from convserve.engine.backend import Precision
 from convserve.engine.cpu.backend import CpuBackend
 from convserve.engine.cuda.checking.overflow import OVERFLOW
 from convserve.engine.cuda.checking.yardstick import TOLERANCE, Yardstick
@@ -36,6 +37,7 @@ class CheckReport:
     first_layer_off: str | None = None
     plan: str = ""
     """The plan that failed, in words."""
+    precision: Precision = "fp16"
 
     @property
     def passed(self) -> bool:
@@ -48,7 +50,8 @@ class CheckReport:
         )
         where = f"; the first layer that is off is {self.first_layer_off!r}" if self.first_layer_off else ""
         verdict = "agrees" if self.passed else "disagrees"
-        cause = f" The likeliest cause is {OVERFLOW}." if np.inf in self.errors.values() else ""
+        overflows = self.precision == "fp16" and np.inf in self.errors.values()
+        cause = f" The likeliest cause is {OVERFLOW}." if overflows else ""
         return (
             f"{self.device} {verdict} with the CPU: output {errors} (the limit is {TOLERANCE:.0e})"
             f"{self.plan}{where}.{cause}"
@@ -128,6 +131,9 @@ def arrangements(batch_size: int) -> Iterator[NDArray[np.intp]]:
 class Checker:
     """Holds the CPU's answers to the samples, for any number of plans. `graph` is from `with_logits`."""
 
+    _can_widen = True
+    """Whether the plans that it checks could be in fp32 instead."""
+
     def __init__(self, graph: Graph, normalization: Normalization | None) -> None:
         self._graph, self._probes = graph, Probes(graph, normalization)
         self._stages = {name: _stages(graph, value) for name, value in _answers(graph).items()}
@@ -143,7 +149,8 @@ class Checker:
 
     def require(self, backend: "CudaBackend", batch_size: int, pictures: bool) -> None:
         if not (report := self.check(backend, batch_size, pictures)).passed:
-            raise ModelError(f"{report} Use --device cpu, or --no-check to run it anyway.")
+            wider = "--precision fp32 or " if self._can_widen and backend.precision == "fp16" else ""
+            raise ModelError(f"{report} Use {wider}--device cpu, or --no-check to run it anyway.")
 
     def check(self, backend: "CudaBackend", batch_size: int, pictures: bool) -> CheckReport:
         """Judges every row of the plan for one bucket and one kind of input."""
@@ -161,7 +168,7 @@ class Checker:
             layers = self._on_cpu({node.name: node.output for node in self._graph.nodes}, [seeds[row]])
             # A sample may overflow where photos do not. The first, which has no tint, must not, and stands in.
             overflows = not all((np.abs(layer) <= LARGEST).all() for layer in layers.values())
-            if seeds[row] and overflows and np.inf in errors.values():
+            if seeds[row] and overflows and np.inf in errors.values() and backend.precision == "fp16":
                 self._use(np.where(self._seeds == seeds[row], 0, self._seeds))
                 return self.check(backend, batch_size, pictures)
             off = (
@@ -171,7 +178,7 @@ class Checker:
                 and Yardstick(layers[value.name], by_channel=False).error(actual[0], 0) > TOLERANCE
             )
             plan = f" for {'pictures' if pictures else 'tensors'} at batch {batch_size}"
-            return CheckReport(backend.device, errors, next(off, None), plan)
+            return CheckReport(backend.device, errors, next(off, None), plan, backend.precision)
         return CheckReport(backend.device, errors)
 
     def _errors(

@@ -33,6 +33,7 @@ class LaunchChecker(Checker):
         self._graph, self._probes = graph, Probes(graph, None)
         self._seed_names = [seed.name for seed in seeds_of(graph)]
         self._gradients = graph.affected_by(seeds_of(graph))
+        self._can_widen = not self._seed_names
 
     def check(self, backend: "CudaBackend", batch_size: int, pictures: bool) -> CheckReport:
         errors: dict[tuple[int, Value], float] = {}
@@ -51,7 +52,8 @@ class LaunchChecker(Checker):
                         backend.device, dict.fromkeys(self._graph.outputs, max(errors.values()))
                     )
         off, error = next((value, error) for (_, value), error in errors.items() if error > TOLERANCE)
-        return CheckReport(backend.device, {off.name: error}, plan=f" for tensors at batch {batch_size}")
+        plan = f" for tensors at batch {batch_size}"
+        return CheckReport(backend.device, {off.name: error}, plan=plan, precision=backend.precision)
 
     def _rows(
         self, backend: "CudaBackend", batch_size: int

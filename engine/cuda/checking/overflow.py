@@ -5,16 +5,17 @@ from contextlib import closing
 
 import numpy as np
 
+from convserve.engine.backend import Precision
 from convserve.engine.cpu.backend import CpuBackend
 from convserve.engine.graph import Graph
 from convserve.engine.ops import Array
 
-OVERFLOW = "an overflow of fp16, which ends at 65,504 (the CPU computes in fp32)"
+OVERFLOW = "an overflow of fp16, which ends at 65,504 (--precision fp32 goes further, except in gradients)"
 
 
-def likely_cause(device: str, output: Array) -> str:
+def likely_cause(precision: Precision, output: Array) -> str:
     """The end of a sentence that reports a non-finite output."""
-    return f", most likely because of {OVERFLOW}" if device != "cpu" and np.isnan(output).any() else ""
+    return f", most likely because of {OVERFLOW}" if precision == "fp16" and np.isnan(output).any() else ""
 
 
 def overflowed(graph: Graph, inputs: Mapping[str, Array], outputs: Mapping[str, Array]) -> list[int]:

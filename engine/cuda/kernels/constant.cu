@@ -1,6 +1,8 @@
 // Writes the same stored activation for every image.
 #include "vectors.cuh"
 
+#include "config.cuh"  // Element
+
 struct Params {
   const Chunk* image;
   Chunk* output;
@@ -9,5 +11,5 @@ struct Params {
 
 extern "C" __global__ void constant(const __grid_constant__ Params p) {
   const int index = blockIdx.x * blockDim.x + threadIdx.x;
-  if (index < p.chunks) p.output[blockIdx.y * p.chunks + index] = narrow(load_floats(p.image, index));
+  if (index < p.chunks) store<Element>(p.output, blockIdx.y * p.chunks + index, load_floats(p.image, index));
 }

@@ -15,7 +15,8 @@ def launches(span: Span, spec: Spec) -> Iterator[Launch]:
         case (Node(Constant() as op, output=y),):
             chunks = layout.pixels(y.shape) * layout.pitch(y.shape)
             params = {"image": Packed.by(_pack, op), "output": Region.whole(y), "chunks": chunks}
-            yield structs.flat_launch(Kernel.of("constant"), params, chunks, spec.batch_size, reads=2)
+            kernel = Kernel.of("constant", Element=layout.element(y))
+            yield structs.flat_launch(kernel, params, chunks, spec.batch_size, reads=2)
 
 
 def _pack(op: Constant) -> Array:

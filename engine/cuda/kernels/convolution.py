@@ -3,8 +3,6 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
-import numpy as np
-
 from convserve.engine.cuda import layout
 from convserve.engine.cuda.kernels import packing, structs
 from convserve.engine.cuda.kernels.packing import SLAB
@@ -104,10 +102,4 @@ def _groups_to_merge(conv: Conv, tile: Tile) -> int:
 
 
 def _pack(conv: Conv, merged: int, wgmma: bool) -> packing.Halves:
-    out_channels, inputs = conv.weight.shape[:2]
-    taps = packing.halves(conv.weight).reshape(out_channels, inputs, -1).swapaxes(1, 2)
-    matrix = np.zeros((out_channels, conv.window.taps, layout.round_up(merged * inputs, SLAB)), np.float16)
-    place = np.arange(out_channels) // (out_channels // conv.groups) % merged
-    for group in range(merged):
-        matrix[place == group, :, group * inputs : (group + 1) * inputs] = taps[place == group]
-    return (packing.swizzled_rows if wgmma else packing.fragments)(matrix.reshape(out_channels, -1))
+    return (packing.swizzled_rows if wgmma else packing.fragments)(packing.block_diagonal(conv, merged, SLAB))

@@ -73,8 +73,10 @@ struct Chain {
   template <Function F>
   static constexpr bool IS_JUST = sizeof...(FUNCTIONS) == 1 && ((FUNCTIONS == F) && ...);
 
+  static constexpr bool ADDS_RESIDUAL = ((FUNCTIONS == Function::Residual) || ...);
+
   // `chunk` says which of the pixel's channels `x` holds.
-  static INLINE Vector apply(Vector x, const Epilogue& epilogue, int chunk, Chunk residual = {}) {
+  static INLINE Vector apply(Vector x, const Epilogue& epilogue, int chunk, const Vector& residual = {}) {
     [[maybe_unused]] int index = 0;
     ((x = step<FUNCTIONS>(x, epilogue.steps[index++], chunk, residual)), ...);
     return x;
@@ -95,17 +97,17 @@ struct Chain {
 
   // The same, for a sum that has a residual to be added.
   static INLINE Chunk finish(const Vector& x, Chunk residual, const Epilogue& epilogue, int chunk) {
-    if constexpr (((FUNCTIONS == Function::Residual) || ...)) {
-      return mark_overflow(rounded(apply(x, epilogue, chunk, residual)));
+    if constexpr (ADDS_RESIDUAL) {
+      return mark_overflow(rounded(apply(x, epilogue, chunk, widen(residual))));
     } else {
       return finish(x + widen(residual), epilogue, chunk);
     }
   }
 
   template <Function F>
-  static INLINE Vector step(const Vector& x, const Constants& constants, int chunk, Chunk residual) {
+  static INLINE Vector step(const Vector& x, const Constants& constants, int chunk, const Vector& residual) {
     if constexpr (F == Function::Residual) {
-      return x + widen(residual);
+      return x + residual;
     } else if constexpr (F == Function::Affine) {
       const Vector scale = load_floats(constants.affine, 2 * chunk);
       const Vector shift = load_floats(constants.affine, 2 * chunk + 1);

@@ -75,9 +75,7 @@ extern "C" __global__ void gather(const __grid_constant__ Params p) {
   const int first = (image * p.pixels + pixel) * p.spacing;
   if constexpr (WHOLE) {
     store<Element>(p.output, first + slot, x, p.channels - channel);
-  } else if constexpr (sizeof(Element) == 2) {
-    reinterpret_cast<unsigned short*>(p.output)[8 * first + channel] = narrow(x).x;
   } else {
-    reinterpret_cast<float*>(p.output)[8 * first + channel] = x[0];
+    store_channel<Element>(p.output, 8 * first + channel, x[0]);
   }
 }

@@ -4,11 +4,11 @@
 // chunks, images).
 #include "vectors.cuh"
 
-#include "config.cuh"  // MAX, LANES, SLICES, Input
+#include "config.cuh"  // MAX, LANES, SLICES, Input, Element
 
 struct Params {
   const Chunk* input;
-  unsigned short* output;
+  Chunk* output;
   int pixels, pitch, spacing;
 };
 
@@ -36,5 +36,6 @@ extern "C" __global__ void __launch_bounds__(LANES* SLICES) global_pool(const __
   float result = partial[0][c / 8][c % 8];
 #pragma unroll
   for (int other = 1; other < SLICES; ++other) result = combine(result, partial[other][c / 8][c % 8]);
-  p.output[size_t(image) * 8 * p.pitch + channel] = narrow({MAX ? result : __fdividef(result, p.pixels)}).x;
+  store_channel<Element>(p.output, size_t(image) * 8 * p.pitch + channel,
+                         MAX ? result : __fdividef(result, p.pixels));
 }

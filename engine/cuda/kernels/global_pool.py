@@ -26,11 +26,16 @@ def launches(span: Span, spec: Spec) -> Iterator[Launch]:
             for chunks, slices in BLOCKS:
                 # LANES counts chunks. It keeps its name because plans report it, as `config.lanes`.
                 kernel = Kernel.of(
-                    "global_pool", MAX=kind == "Max", LANES=chunks, SLICES=slices, Input=layout.element(x)
+                    "global_pool",
+                    MAX=kind == "Max",
+                    LANES=chunks,
+                    SLICES=slices,
+                    Input=layout.element(x),
+                    Element=layout.element(y),
                 )
                 work = Work(
                     instructions=chunks * (20 * pixels + 50 * slices),
-                    l2_traffic=chunks * pixels * layout.CHUNK_BYTES,
+                    l2_traffic=chunks * pixels * layout.chunk_bytes(x),
                     round_trips=1 + pixels / slices / 4,
                 )
                 grid = layout.ceil_div(pitch, chunks), spec.batch_size

@@ -1,7 +1,7 @@
-// Converts a network's input to NHWC fp16. A thread owns one chunk; threads run along the pixels.
+// Converts a network's input to an activation. A thread owns one chunk; threads run along the pixels.
 #include "inputs.cuh"
 
-#include "config.cuh"  // BYTES
+#include "config.cuh"  // BYTES, Element
 
 struct Params {
   Input input;
@@ -16,5 +16,5 @@ extern "C" __global__ void ingest(const __grid_constant__ Params p) {
   const auto [plane, pixel] = divide(index, p.pixels);
   const auto [image, chunk] = divide(plane, p.pitch);
   const Vector x = each([&](int i) { return read_input<BYTES>(p.input, image, pixel, 8 * chunk + i); });
-  p.output[(image * p.pixels.value + pixel) * p.pitch.value + chunk] = narrow(x);
+  store<Element>(p.output, (image * p.pixels.value + pixel) * p.pitch.value + chunk, x);
 }

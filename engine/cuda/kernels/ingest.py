@@ -21,6 +21,5 @@ def launches(span: Span, spec: Spec) -> Iterator[Launch]:
                 "pixels": structs.divisor(layout.pixels(y.shape)),
                 "pitch": structs.divisor(layout.pitch(y.shape)),
             }
-            yield structs.flat_launch(
-                Kernel.of("ingest", BYTES=spec.normalization is not None), params, count
-            )
+            kernel = Kernel.of("ingest", BYTES=spec.normalization is not None, Element=layout.element(y))
+            yield structs.flat_launch(kernel, params, count)

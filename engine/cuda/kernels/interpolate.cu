@@ -1,6 +1,8 @@
 // Bilinear resizing of activations. A thread owns one chunk of the output.
 #include "vectors.cuh"
 
+#include "config.cuh"  // Element
+
 struct Params {
   const Chunk* input;
   const float* coordinates;  // in the input, and inside it: those of each output line, then of each column
@@ -21,11 +23,13 @@ extern "C" __global__ void interpolate(const __grid_constant__ Params p) {
   const auto corner = [&](int down, int across) {
     const int at =
         (image * p.height + min(top + down, p.height - 1)) * p.width + min(left + across, p.width - 1);
-    return widen(__ldg(p.input + at * p.spacing + chunk));
+    return load<Element>(p.input, at * p.spacing + chunk);
   };
   const auto blend = [](const Vector& a, const Vector& b, float share) {
     return each([&](int i) { return a[i] + (b[i] - a[i]) * share; });
   };
-  p.output[pixel * p.out_spacing + chunk] = rounded(blend(
-      blend(corner(0, 0), corner(0, 1), x - left), blend(corner(1, 0), corner(1, 1), x - left), y - top));
+  const Vector upper = blend(corner(0, 0), corner(0, 1), x - left),
+               lower = blend(corner(1, 0), corner(1, 1), x - left);
+  store<Element, /*MAY_OVERFLOW=*/false>(p.output, pixel * p.out_spacing + chunk,
+                                         blend(upper, lower, y - top));
 }

@@ -30,7 +30,8 @@ def launches(span: Span, spec: Spec) -> Iterator[Launch]:
                 "out_height": structs.divisor(y.shape[2]),
                 "out_width": structs.divisor(y.shape[3]),
             }
-            yield structs.flat_launch(Kernel.of("interpolate"), params, count, reads=4)
+            kernel = Kernel.of("interpolate", Element=layout.element(y))
+            yield structs.flat_launch(kernel, params, count, reads=4)
 
 
 def _pack(op: Resize, height: int, width: int) -> Array:

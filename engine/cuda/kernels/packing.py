@@ -58,6 +58,17 @@ def swizzled_rows(matrix: NDArray[Any]) -> Halves:
     return rows.swapaxes(0, 1)[:, row, chunk ^ row % 8]
 
 
+def block_diagonal(conv: Conv, merged: int, multiple: int) -> Array:
+    """Weights as [output, taps · input channels], with `merged` groups as one, and its inputs padded to a multiple."""
+    out_channels, inputs = conv.weight.shape[:2]
+    taps = conv.weight.reshape(out_channels, inputs, -1).swapaxes(1, 2)
+    matrix = np.zeros((out_channels, conv.window.taps, round_up(merged * inputs, multiple)), np.float32)
+    place = np.arange(out_channels) // (out_channels // conv.groups) % merged
+    for group in range(merged):
+        matrix[place == group, :, group * inputs : (group + 1) * inputs] = taps[place == group]
+    return matrix.reshape(out_channels, -1)
+
+
 def pointwise_matrix(conv: Conv) -> Array:
     return conv.weight[:, :, 0, 0]
 

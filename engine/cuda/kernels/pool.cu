@@ -1,7 +1,7 @@
 // The maximum or the average over a sliding window. A thread owns one chunk of the output.
 #include "vectors.cuh"
 
-#include "config.cuh"  // MAX, Input
+#include "config.cuh"  // MAX, Input, Element
 
 struct Params {
   Sweep input;
@@ -34,7 +34,6 @@ extern "C" __global__ void pool(const __grid_constant__ Params p) {
       result = each([&](int i) { return MAX ? maximum(result[i], v[i]) : result[i] + v[i]; });
     }
   }
-  const float share = MAX ? 1.0f : __fdividef(1.0f, taps);
-  result = each([&](int i) { return result[i] * share; });
-  p.output[pixel * p.spacing + chunk] = sizeof(Input) == 2 ? rounded(result) : narrow(result);
+  result = result * (MAX ? 1.0f : __fdividef(1.0f, taps));
+  store<Element, /*MAY_OVERFLOW=*/sizeof(Input) != 2>(p.output, pixel * p.spacing + chunk, result);
 }

@@ -30,5 +30,5 @@ def launches(span: Span, spec: Spec) -> Iterator[Launch]:
                 "out_height": structs.divisor(y.shape[2]),
                 "out_width": structs.divisor(y.shape[3]),
             }
-            kernel = Kernel.of("pool", MAX=kind == "Max", Input=layout.element(x))
+            kernel = Kernel.of("pool", MAX=kind == "Max", Input=layout.element(x), Element=layout.element(y))
             yield structs.flat_launch(kernel, params, count, reads=window.taps)

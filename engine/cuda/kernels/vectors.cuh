@@ -1,5 +1,5 @@
-// What every kernel needs. Activations are [image][pixel][chunk]: NHWC fp16, with the channels padded to
-// whole chunks. A `pitch` is the number of chunks in a pixel, and a `spacing` the number from one pixel to
+// What every kernel needs. Activations are [image][pixel][chunk]: NHWC fp16 or fp32, with the channels padded
+// to whole chunks. A `pitch` is the number of chunks in a pixel, and a `spacing` the number from one pixel to
 // the next, which is larger in a view of some of a buffer's channels. Padding channels may hold any finite
 // value.
 //
@@ -24,6 +24,18 @@ INLINE Vector each(F f) {
 
 INLINE Vector operator+(const Vector& a, const Vector& b) {
   return each([&](int i) { return a[i] + b[i]; });
+}
+
+INLINE Vector operator*(const Vector& a, const Vector& b) {
+  return each([&](int i) { return a[i] * b[i]; });
+}
+
+INLINE Vector operator*(const Vector& a, float scale) {
+  return each([&](int i) { return a[i] * scale; });
+}
+
+INLINE void add_scaled(Vector& sum, float scale, const Vector& x) {
+  sum = each([&](int i) { return fmaf(scale, x[i], sum[i]); });
 }
 
 INLINE Vector widen(Chunk chunk) {
@@ -85,15 +97,25 @@ INLINE Vector load(const Chunk* chunks, int index) {
 }
 
 // Stores the first `channels` of a chunk as Elements, and zeros for its padding.
-template <class Element>
+template <class Element, bool MAY_OVERFLOW = true>
 INLINE void store(Chunk* chunks, int index, const Vector& v, int channels = 8) {
   const Vector x = each([&](int i) { return i < channels ? v[i] : 0.0f; });
   if constexpr (sizeof(Element) == 2) {
-    chunks[index] = narrow(x);
+    chunks[index] = MAY_OVERFLOW ? narrow(x) : rounded(x);
   } else {
     const auto word = [&](int i) { return bits_as<unsigned>(Element(x[i])); };
     chunks[2 * index] = {word(0), word(1), word(2), word(3)};
     chunks[2 * index + 1] = {word(4), word(5), word(6), word(7)};
+  }
+}
+
+// Stores one channel, for a kernel whose threads do not own whole chunks.
+template <class Element>
+INLINE void store_channel(Chunk* chunks, size_t index, float x) {
+  if constexpr (sizeof(Element) == 2) {
+    reinterpret_cast<unsigned short*>(chunks)[index] = narrow({x}).x;
+  } else {
+    reinterpret_cast<Element*>(chunks)[index] = x;
   }
 }
 

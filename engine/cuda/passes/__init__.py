@@ -3,6 +3,7 @@
 These fusions always pay. Those that may not, across convolutions, are candidates for the planner instead.
 """
 
+from convserve.engine.backend import Precision
 from convserve.engine.cuda.passes.anchor_constants import anchor_constants
 from convserve.engine.cuda.passes.fold_affines import fold_affines
 from convserve.engine.cuda.passes.fold_input_scales import fold_input_scales
@@ -12,34 +13,35 @@ from convserve.engine.cuda.passes.fuse_residuals import fuse_residuals
 from convserve.engine.cuda.passes.ingest_inputs import ingest_inputs
 from convserve.engine.cuda.passes.lower_batch_norms import lower_batch_norms
 from convserve.engine.cuda.passes.lower_moves import lower_moves
-from convserve.engine.cuda.passes.lower_ops import lower_ops
+from convserve.engine.cuda.passes.lower_ops import lower_ops, lower_transposed_convolutions
 from convserve.engine.cuda.passes.lower_products import lower_products
 from convserve.engine.cuda.passes.move_to_channels import move_to_channels
 from convserve.engine.cuda.passes.place_views import place_views
 from convserve.engine.cuda.passes.sink_transposes import sink_transposes
-from convserve.engine.cuda.passes.widen_values import widen_values
+from convserve.engine.cuda.passes.widen_values import widen_all_values, widen_values
 from convserve.engine.graph import Graph
 
-PASSES = (
-    ingest_inputs,
-    move_to_channels,  # adds transposes, which in a channels-last block undo the author's own ...
-    sink_transposes,  # ... once they meet
-    anchor_constants,
-    lower_products,  # once the transposes around linear layers are there to see through
-    lower_batch_norms,  # only those that use their batch's statistics; lower_ops takes the rest
-    fold_input_scales,
-    lower_ops,
-    lower_moves,
-    fold_affines,  # before residuals, which must not be scaled along with the convolution
-    fuse_residuals,  # before epilogues, which come after the addition
-    fuse_epilogues,
-    fuse_gates,  # after those, so that a product which absorbed anything else stays a node of its own
-    widen_values,
-    place_views,  # last: types and places are those of the values that remain
-)
 
-
-def fuse(graph: Graph) -> Graph:
-    for apply in PASSES:
+def fuse(graph: Graph, precision: Precision = "fp16") -> Graph:
+    fp32 = precision == "fp32"
+    passes = (
+        ingest_inputs,
+        move_to_channels,  # adds transposes, which in a channels-last block undo the author's own ...
+        sink_transposes,  # ... once they meet
+        anchor_constants,
+        lower_products,  # once the transposes around linear layers are there to see through
+        lower_batch_norms,  # only those that use their batch's statistics; lower_ops takes the rest
+        fold_input_scales,
+        lower_ops,
+        *([lower_transposed_convolutions] if fp32 else []),  # those that lower_ops left to a kernel in fp16
+        lower_moves,
+        fold_affines,  # before residuals, which must not be scaled along with the convolution
+        fuse_residuals,  # before epilogues, which come after the addition
+        fuse_epilogues,
+        fuse_gates,  # after those, so that a product which absorbed anything else stays a node of its own
+        widen_all_values if fp32 else widen_values,
+        place_views,  # last: types and places are those of the values that remain
+    )
+    for apply in passes:
         graph = apply(graph)
     return graph

@@ -34,11 +34,9 @@ def lower_ops(node: Node, rewriter: Rewriter) -> Value | None:
         case ops.Conv():
             return emit(_convolution(op), x)
         case ops.ConvTranspose(weight, None, groups=groups) if groups > 1 and weight.shape[1] == 1:
-            return None  # a depthwise convolution's input gradient, which has its own kernel
-        case ops.ConvTranspose() if padding := _padding_instead(op):
-            return emit(_convolution(_flipped(op, padding)), x)
+            return None  # a depthwise convolution's input gradient, which has its own kernel in fp16
         case ops.ConvTranspose():
-            return emit(_convolution(_flipped(op)), rewriter.emit(_spread_out(op, x.shape, shape), x))
+            return _as_plain(node, rewriter)
         case ops.BatchNorm():
             scale = op.scale / np.sqrt(op.variance + np.float32(op.epsilon))
             return emit(Elementwise(epilogue=(Affine(scale, op.bias - op.mean * scale),)), x)
@@ -84,6 +82,18 @@ def _as_affine(op: ops.Arithmetic, shape: Shape) -> Affine | None:
 # A transposed convolution is a plain one, with its filter flipped, of the input spread out by zeros.
 
 
+def _as_plain(node: Node, rewriter: Rewriter) -> Value | None:
+    op, x = node.op, node.inputs[0]
+    if not isinstance(op, ops.ConvTranspose):
+        return None
+    if not (padding := _padding_instead(op)):
+        x, padding = rewriter.emit(_spread_out(op, x.shape, node.output.shape), x), (0, 0, 0, 0)
+    return rewriter.emit(_convolution(_flipped(op, padding)), x, layers=node.layers)
+
+
+lower_transposed_convolutions = graph_pass(_as_plain)
+
+
 def _padding_instead(op: ops.ConvTranspose) -> Padding | None:
     """Without a stride, all those zeros lie around the input."""
     reach = np.add(op.window.span * 2, (0, 0, *op.output_padding)) - 1
@@ -91,7 +101,7 @@ def _padding_instead(op: ops.ConvTranspose) -> Padding | None:
     return (top, left, bottom, right) if op.window.stride == (1, 1) and min(padding) >= 0 else None
 
 
-def _flipped(op: ops.ConvTranspose, padding: Padding = (0, 0, 0, 0)) -> ops.Conv:
+def _flipped(op: ops.ConvTranspose, padding: Padding) -> ops.Conv:
     in_channels, _, *size = op.weight.shape
     by_group = op.weight.reshape(op.groups, in_channels // op.groups, -1, *size)
     weight = by_group.swapaxes(1, 2).reshape(-1, in_channels // op.groups, *size)[..., ::-1, ::-1]

@@ -5,6 +5,7 @@ coordinates reach 640, where fp16's steps are half a pixel. The other is the way
 range, such as -1e9, to the maximum or softmax that it is meant for.
 """
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -40,7 +41,16 @@ def widen_values(graph: Graph) -> Graph:
         )
         if decodes or (y in before_maximum and (from_wide or _masks(node))):
             wide.add(y)
-    return graph.with_values({y: replace(y, dtype="float32", original=y.traced) for y in wide})
+    return _widened(graph, wide)
+
+
+def widen_all_values(graph: Graph) -> Graph:
+    """For a model that is run in fp32 throughout."""
+    return _widened(graph, [y for y in graph.producers if y.dtype == "float16"])
+
+
+def _widened(graph: Graph, values: Iterable[Value]) -> Graph:
+    return graph.with_values({y: replace(y, dtype="float32", original=y.traced) for y in values})
 
 
 def continues_decoding(node: Node, term: Value, rewriter: Rewriter) -> bool:

@@ -6,8 +6,7 @@ from operator import itemgetter
 
 import numpy as np
 
-from convserve.engine.cuda import layout
-from convserve.engine.cuda.kernels import LAUNCHERS
+from convserve.engine.cuda import kernels, layout
 from convserve.engine.cuda.launch import Launch, Span, Spec
 from convserve.engine.cuda.ops import Ingest, View
 from convserve.engine.cuda.planning.cost import estimate_cycles
@@ -63,8 +62,7 @@ def find_problems(graph: Graph, spec: Spec) -> list[Problem]:
             needed = {node.output, *(value for value in made if not graph.sole_reader(value))}
             estimates = {
                 launch: estimate_cycles(launch, spec)
-                for launcher in LAUNCHERS
-                for launch in launcher(span, spec)
+                for launch in kernels.launches(span, spec)
                 if launch.shared_bytes <= spec.target.shared_bytes
                 and max(launch.grid[1:], default=1) <= MAX_GRID
                 and needed <= launch.values.keys()

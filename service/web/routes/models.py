@@ -86,6 +86,7 @@ def _describe(served: Served) -> ModelInfo:
         format=model.format,
         architecture=model.architecture,
         device=model.device,
+        precision=model.precision,
         max_batch_size=model.max_batch_size,
         max_body_bytes=served.settings.max_body_bytes,
         inputs=Tensor.each(model.inputs),

@@ -12,21 +12,22 @@ from tests.engine.cuda.reference import evaluate
 
 TOLERANCE = 5e-3
 """For each element, of its own size plus the tensor's typical size. One fp16 rounding is 5e-4 of the former."""
+FP32_TOLERANCE = 2e-5
+"""The same in fp32, where a single rounding to fp16 must fail."""
 
 
-def assert_close(actual, expected, what=""):
+def assert_close(actual, expected, what="", tolerance=TOLERANCE):
     assert actual.shape == expected.shape
-    allowed = TOLERANCE * (np.abs(expected) + np.sqrt(np.mean(expected**2)))
+    allowed = tolerance * (np.abs(expected) + np.sqrt(np.mean(expected**2)))
     wrong = np.argwhere(~(np.abs(actual - expected) <= allowed))  # NaN is wrong
     first = tuple(wrong[0]) if len(wrong) else None
     assert first is None, f"{what}: {len(wrong)} wrong, first {first}: {actual[first]}, not {expected[first]}"
 
 
-def random_inputs(graph, batch_size, seed=1):
-    """Exact in fp16."""
+def random_inputs(graph, batch_size, seed=1, exact_in=np.float16):
     random = np.random.default_rng(seed)
     return {
-        value.name: random.normal(size=(batch_size, *value.shape[1:])).astype(np.float16).astype(np.float32)
+        value.name: random.normal(size=(batch_size, *value.shape[1:])).astype(exact_in).astype(np.float32)
         for value in graph.inputs
     }
 
@@ -37,18 +38,21 @@ def open_gpu(index):
     return closing(Gpu(index))
 
 
-def check_candidates(index, graph, kernel=None, batch_size=2, normalization=None, inputs=None):
+def check_candidates(
+    index, graph, kernel=None, batch_size=2, normalization=None, inputs=None, precision="fp16"
+):
     """Checks every candidate that uses `kernel` (by default, any), and returns them."""
+    stored, tolerance = (np.float16, TOLERANCE) if precision == "fp16" else (np.float32, FP32_TOLERANCE)
     if normalization:
         ((name, (_, channels, *size)),) = ((value.name, value.shape) for value in graph.inputs)
         sent = {name: np.random.default_rng(1).integers(0, 256, (batch_size, *size, channels), np.uint8)}
         inputs = {name: ((sent[name] / 255 - normalization.mean) / normalization.std).transpose(0, 3, 1, 2)}
     else:
-        sent = inputs = inputs or random_inputs(graph, batch_size)
+        sent = inputs = inputs or random_inputs(graph, batch_size, exact_in=stored)
     expected = evaluate(graph, inputs)
 
     with open_gpu(index) as gpu:
-        runner = Runner(gpu, graph, Spec(gpu.target, batch_size, normalization), sent)
+        runner = Runner(gpu, graph, Spec(gpu.target, batch_size, normalization), sent, precision)
         candidates = [
             (problem, launch)
             for problem in runner.problems
@@ -59,15 +63,15 @@ def check_candidates(index, graph, kernel=None, batch_size=2, normalization=None
         with gpu.compiling(launch.kernel for _, launch in candidates):
             for problem, launch in candidates:
                 for name, actual in runner.run(problem, launch).items():
-                    assert_close(actual, expected[name], f"{launch.label}, {name}")
+                    assert_close(actual, expected[name], f"{launch.label}, {name}", tolerance)
     return [launch for _, launch in candidates]
 
 
 class Runner:
     """Gives every buffer an allocation of its own and of its exact size, so that a stray access faults."""
 
-    def __init__(self, gpu, graph, spec, inputs):
-        self.gpu, self.graph, self.spec, self.inputs = gpu, fuse(graph), spec, inputs
+    def __init__(self, gpu, graph, spec, inputs, precision="fp16"):
+        self.gpu, self.graph, self.spec, self.inputs = gpu, fuse(graph, precision), spec, inputs
         self.problems = find_problems(self.graph, spec)
 
     def run(self, chosen, launch):

@@ -32,8 +32,8 @@ def compile_all(kernels, sm):
         return dict(zip(kernels, pool.map(lambda kernel: compile_for(kernel, sm), kernels), strict=True))
 
 
-def candidates(graph, sm, batch_size=2, normalization=IMAGENET):
-    problems = planned(fuse(graph), batch_size, sm, normalization)[1]
+def candidates(graph, sm, batch_size=2, normalization=IMAGENET, precision="fp16"):
+    problems = planned(fuse(graph, precision), batch_size, sm, normalization)[1]
     return {launch.kernel for problem in problems for launch in problem.estimates}
 
 
@@ -58,6 +58,14 @@ def product_kernels(sm):
     return {kernel for kernel in kernels if kernel.name in ("matmul", "attention")}
 
 
+def fp32_kernels(sm):
+    net = Network()
+    x = net.input(8, 4, 4)
+    unit = net.graph(net.add(x, net.unit(net.squeeze_excite(x), 8, 3, ops.Activation("SiLU"))))
+    graphs = unit, product((), 9, 9, 9), attention((), 9, 9, 32, 64, net.normal(1, 9, 9))
+    return {k for graph in graphs for k in candidates(graph, sm, 2, None, "fp32") if "fp32" in k.name}
+
+
 @pytest.mark.matrix
 @every_target
 def test_every_kernel_compiles(sm):
@@ -70,8 +78,8 @@ def test_every_kernel_compiles(sm):
         *jpeg.KERNELS,
         Kernel.of("compare", Element="__half"),
     }
-    kernels |= selection_kernels(sm) | product_kernels(sm) | {Kernel.of("constant")}
-    kernels |= candidates(measuring(small_classifier()), sm) | gradient_kernels(sm)
+    kernels |= selection_kernels(sm) | product_kernels(sm) | {Kernel.of("constant", Element="__half")}
+    kernels |= candidates(measuring(small_classifier()), sm) | gradient_kernels(sm) | fp32_kernels(sm)
     # One instance of each file, and of each variant that ResNet-50 and MobileNetV2 never use.
     kernels = {
         (k.name, dict(k.config).get("GATED"), dict(k.config).get("MEANS")): k
@@ -98,9 +106,9 @@ def test_the_default_kernels_do_not_spill_and_their_main_loops_are_clean(sm):
 
 @pytest.mark.matrix
 @every_target
-def test_attention_products_selections_and_gradients_do_not_spill(sm):
+def test_attention_products_selections_gradients_and_fp32_do_not_spill(sm):
     assert_clean(compile_all(product_kernels(sm), sm))
-    others = compile_all(selection_kernels(sm) | gradient_kernels(sm), sm)
+    others = compile_all(selection_kernels(sm) | gradient_kernels(sm) | fp32_kernels(sm), sm)
     assert not any(binary.local_bytes for binary in others.values())
 
 

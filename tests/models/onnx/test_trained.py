@@ -5,15 +5,13 @@ import shutil
 import subprocess
 import sys
 import zipfile
-from contextlib import closing
 from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image, ImageDraw, ImageFont
 
-import convserve
-from tests.models.accuracy import assert_close
+from tests.models.accuracy import assert_close, loaded
 from tests.models.onnx.files import original_outputs
 from tests.models.tasks.tiny import turned
 from tests.service.servers import ServerThread, encode
@@ -61,7 +59,7 @@ def tensor(images, mean, std):
     return ((pixels - mean) / std).transpose(0, 3, 1, 2).astype(np.float32)
 
 
-@pytest.mark.parametrize(("device", "tolerance"), [("cpu", 1e-4), ("cuda", 5e-3)])
+@pytest.mark.parametrize(("device", "tolerance"), [("cpu", 1e-4), ("cuda", 5e-3), ("cuda in fp32", 1e-4)])
 @pytest.mark.parametrize(
     ("source", "box", "statistics"),
     [
@@ -76,7 +74,7 @@ def test_it_matches_onnxruntime_on_the_original_file(fetch, page, source, box, s
     x = tensor([part, part.rotate(180)], **statistics)
     (expected,) = original_outputs(path, {"x": x})
     assert expected.max() > 0.5  # it has found something
-    with closing(convserve.load(path, device, input_size=x.shape[1:], tune=False)) as model:
+    with loaded(path, device, input_size=x.shape[1:]) as model:
         (output,) = model.run({"x": x}).values()
     assert_close(output.reshape(2, -1), expected.reshape(2, -1), tolerance)
 
@@ -100,19 +98,26 @@ def test_the_text_detectors_mask_is_that_of_onnxruntime(fetch, page, device, agr
     settings = {"task": "segmentation", "size": [128, 160], "threshold": 0.3, "labels": ["text"], **IMAGENET}
     path.with_suffix(".convserve.json").write_text(json.dumps(settings))
     expected = original_outputs(path, {"x": tensor([part], **IMAGENET)})[0][0, 0] > 0.3
-    with closing(convserve.load(path, device, tune=False, check=False)) as model:
+    with loaded(path, device, check=False) as model:
         (result,) = model.predict([turned(part)])
     assert 0.1 < expected.mean() < 0.9
     assert np.mean(result.pixels == expected) >= agreement
     assert [segment.label for segment in result.segments] == ["background", "text"]
 
 
-def test_a_trained_yolox_finds_each_rendered_letter(fetch):
+def test_a_trained_yolox_finds_each_rendered_letter_and_the_kernels_agree(fetch):
     path, image = fetch(*LETTERS), Image.new("RGB", (500, 260), "white")
     path.with_suffix(".convserve.json").write_text('{"layout": "yolox"}')
     draw, font, letters = ImageDraw.Draw(image), ImageFont.load_default(64), []
     for letter, corner in zip("AKRB", [(40, 30), (170, 150), (290, 40), (410, 140)], strict=True):
         draw.text(corner, letter, "navy", font)
         letters.append(draw.textbbox(corner, letter, font))
-    (found,) = convserve.load(path, "cpu").predict([turned(image)])
-    np.testing.assert_allclose(sorted(each.box for each in found), letters, atol=10)
+
+    def rows(device):
+        with loaded(path, device, check=False) as model:
+            return np.array(sorted((*each.box, each.score) for each in model.predict([turned(image)])[0]))
+
+    on_cpu, on_gpu = rows("cpu"), rows("cuda")
+    np.testing.assert_allclose(on_cpu[:, :4], letters, atol=10)
+    np.testing.assert_allclose(on_gpu[:, :4], on_cpu[:, :4], atol=2)
+    np.testing.assert_allclose(on_gpu[:, 4], on_cpu[:, 4], atol=0.02)

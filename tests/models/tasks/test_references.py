@@ -1,13 +1,12 @@
 """Masks and boxes from other people's networks, against what their own libraries make of the same photos."""
 
 import json
-from contextlib import closing
 
 import numpy as np
 import pytest
 from PIL import Image
 
-import convserve
+from tests.models.accuracy import loaded
 from tests.models.tasks import yolo
 from tests.models.tasks.tiny import turned
 
@@ -15,7 +14,7 @@ pytestmark = [pytest.mark.oracle, pytest.mark.filterwarnings("ignore")]
 torch = pytest.importorskip("torch")
 nn, functional = torch.nn, torch.nn.functional
 
-AGREEMENT = {"cpu": 0.999, "cuda": 0.99}
+AGREEMENT = {"cpu": 0.999, "cuda": 0.99, "cuda in fp32": 0.999}
 IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
 HEIGHT, WIDTH = 64, 96
 NEAR_TIES = "DeepLabV3 settled on four images"
@@ -118,14 +117,16 @@ def test_masks_are_those_of_torch(request, masks, photos, device):
             pytest.mark.xfail(reason="rounding to fp16 alone moves 1% of its pixels, in torch too")
         )
     path, expected = masks
-    with closing(convserve.load(path, device, tune=False, check=False)) as model:
+    with loaded(path, device, check=False) as model:
         results = model.predict([photos[0], turned(photos[1])])
     for result, mask in zip(results, expected, strict=True):
         assert result.segments[0].fraction < 0.9
         assert np.mean(result.pixels == mask) >= AGREEMENT[device]
 
 
-@pytest.mark.parametrize(("device", "pixels", "score"), [("cpu", 1, 0.01), ("cuda", 2, 0.02)])
+@pytest.mark.parametrize(
+    ("device", "pixels", "score"), [("cpu", 1, 0.01), ("cuda", 2, 0.02), ("cuda in fp32", 1, 0.01)]
+)
 def test_detr_gives_the_boxes_of_transformers(tmp_path, photos, device, pixels, score):
     import transformers
 
@@ -144,7 +145,7 @@ def test_detr_gives_the_boxes_of_transformers(tmp_path, photos, device, pixels, 
     with torch.no_grad():
         sizes = [photo.size[::-1] for photo in photos]
         expected = transformers.DetrImageProcessor().post_process_object_detection(network(batch), 0, sizes)
-    with closing(convserve.load(tmp_path / "detr.onnx", device, tune=False, check=False)) as model:
+    with loaded(tmp_path / "detr.onnx", device, check=False) as model:
         answers = model.predict(photos, threshold=0)
     for photo, found, wanted in zip(photos, answers, expected, strict=True):
         actual = np.array([(*each.box, each.score, each.index) for each in found])

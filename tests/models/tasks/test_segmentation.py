@@ -73,7 +73,7 @@ def test_a_pixel_that_is_not_finite_fails_its_photo_alone(tmp_path):
     outputs = model.compute([each.picture for each in batch], [MASK])
     assert list(outputs) == [MASK]
     outputs[MASK][1, 5] = SPOILT
-    good, bad = model.task.finish(outputs, [each.geometry for each in batch], options, "cuda:0")
+    good, bad = model.task.finish(outputs, [each.geometry for each in batch], options, "fp16")
     assert not good.pixels.any()
     assert isinstance(bad, OutputError)
     assert "overflow" in str(bad)

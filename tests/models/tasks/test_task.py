@@ -35,7 +35,7 @@ def test_a_pickled_task_gives_each_photo_of_a_batch_what_it_asked_for(model):
     batch = [
         Photo(image, task.require_preprocessing(), MAX_PIXELS).prepare(intake.pixels) for image in photos(3)
     ]
-    results = task.finish(*computed(model, batch), MIXED, "cpu")
+    results = task.finish(*computed(model, batch), MIXED, "fp32")
     for prepared, options, result in zip(batch, MIXED, results, strict=True):
         pooled = prepared.picture.pixels.mean((0, 1)) / 255
         best = np.argsort(-WEIGHT @ pooled)[: options.top_k].tolist()
@@ -49,7 +49,7 @@ def test_a_non_finite_output_fails_only_the_photo_that_needs_it(model):
     outputs, geometries = computed(model, [model.prepare(image) for image in photos(3)])
     outputs[TOP][0, 1] = np.nan
     outputs[FEATURES][1] = np.nan
-    results = model.task.finish(outputs, geometries, MIXED, "cpu")
+    results = model.task.finish(outputs, geometries, MIXED, "fp32")
     assert [isinstance(result, OutputError) for result in results] == [True, False, False]
 
 

@@ -1,6 +1,5 @@
 """Ultralytics' exports, with no settings file, against its own predictor on the same files."""
 
-from contextlib import closing
 from functools import cache
 
 import numpy as np
@@ -8,6 +7,7 @@ import onnx
 import pytest
 
 import convserve
+from tests.models.accuracy import loaded
 from tests.models.onnx.files import original_outputs
 from tests.models.tasks import yolo
 from tests.models.tasks.tiny import turned
@@ -16,7 +16,7 @@ pytestmark = [pytest.mark.oracle, pytest.mark.filterwarnings("ignore")]
 pytest.importorskip("torch")
 
 SIZE, THRESHOLD = 96, 0.25
-TOLERANCES = {"cpu": (1, 0.01), "cuda": (2, 0.02)}
+TOLERANCES = {"cpu": (1, 0.01), "cuda": (2, 0.02), "cuda in fp32": (1, 0.01)}
 """In the photo's pixels, and of the score."""
 EXPORTS = {
     "v5 of any size": ("yolov5n", {"dynamic": True}),
@@ -87,15 +87,19 @@ def assert_all_among(rows, others, pixels, score):
 @pytest.mark.parametrize(
     ("name", "device", "size"),
     [(name, "cpu", SIZE) for name in (*EXPORTS, "original v5") if name != "classes"]
-    + [(name, "cuda", SIZE) for name in ("v8", "original v5", "11", "26", "v8 with suppression", "oriented")]
+    + [
+        (name, device, SIZE)
+        for name in ("v8", "original v5", "11", "26", "v8 with suppression", "oriented")
+        for device in ("cuda", "cuda in fp32")
+    ]
     + [("11", "cuda", 640)],
 )
 def test_the_boxes_are_those_of_ultralytics(request, exported, photos, name, device, size):
     if (name, device, size) == ("11", "cuda", SIZE):
         request.applymarker(
-            pytest.mark.xfail(reason="a score is 0.026 off, on a photo that saturates most others")
+            pytest.mark.xfail(reason="in fp16 a score is 0.026 off, on a photo that saturates most others")
         )
-    with closing(convserve.load(exported(name, size), device, tune=False, check=False)) as model:
+    with loaded(exported(name, size), device, check=False) as model:
         answers = [model.predict([photo])[0] for photo in photos]
     for photo, found in zip(photos, answers, strict=True):
         expected = predicted(exported("v8" if name == "original v5" else name, size), photo, THRESHOLD, size)
