@@ -7,13 +7,15 @@ from time import monotonic
 from convserve.engine.errors import DeviceError
 from convserve.models.model import Model
 from convserve.service.ipc.link import portable
-from convserve.service.scheduling.inbox import Inbox, by_origin, drop
+from convserve.service.scheduling.inbox import Inbox, Queue, by_origin, drop
 from convserve.service.scheduling.work import ALONE, Item, pack_rows, run_batch
 from convserve.service.scheduling.workers import Workers
 
 
 class Batcher(Workers[list[Item]]):
     """A runner thread for each of the backend's lanes. A free one takes whatever waits: there is no timer.
+
+    One more runs the inspections, so that no prediction waits behind the building of a plan.
 
     `on_running` is told of each change in the number of requests that are running, and `on_batch` of each run's
     rows and seconds. Their calls take turns by `counting`.
@@ -31,18 +33,19 @@ class Batcher(Workers[list[Item]]):
     ) -> None:
         self.model, self._number, self._inbox = model, number, inbox
         self._counting, self._on_running, self._on_batch = counting, on_running, on_batch
-        self._queue = inbox.open_queue(number)
-        super().__init__("run", model.backend.lanes, on_fault)
+        main, inspections = inbox.open_queues(number)
+        self._queues = [*[main] * model.backend.lanes, inspections]
+        super().__init__("run", len(self._queues), on_fault)
 
-    def _next(self) -> list[Item] | None:
-        return self._inbox.next_batch(self._queue, self._take)
+    def _next(self, worker: int) -> list[Item] | None:
+        return self._inbox.next_batch(self._queues[worker], self._take)
 
     def _stop(self) -> None:
-        self._inbox.close_queue(self._number)
+        self._inbox.close_queues(self._number)
 
-    def _take(self) -> list[Item]:
+    def _take(self, queue: Queue) -> list[Item]:
         """The oldest item, and every later one with its key that fits."""
-        first, *later = self._queue.items
+        first, *later = queue.items
         room = 0 if first.key[0] in ALONE else self.model.backend.max_batch_size - first.rows
         batch, left = [first], []
         for item in later:
@@ -51,7 +54,7 @@ class Batcher(Workers[list[Item]]):
                 room -= item.rows
             else:
                 left.append(item)
-        self._queue.items = left
+        queue.items = left
         return batch
 
     def _do(self, step: list[Item]) -> None:

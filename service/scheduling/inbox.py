@@ -9,10 +9,11 @@ import socket
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
 from typing import Any
 
 from convserve.service.ipc.link import Link
-from convserve.service.scheduling.work import Answer, Item
+from convserve.service.scheduling.work import INSPECTIONS, Answer, Item
 
 _REST_SECONDS = 0.005
 """How long to wait for the rest of a long message, which would otherwise advance one socket buffer a batch."""
@@ -27,9 +28,13 @@ class Origin(Link):
 
 
 class Queue:
-    """One model's items, oldest first. The inbox's lock guards it."""
+    """Items of one model, oldest first. The inbox's lock guards it.
 
-    def __init__(self, lock: threading.Lock) -> None:
+    A runner that seldom has work must not be one that `reads`: every other's request would have to wake it first.
+    """
+
+    def __init__(self, lock: threading.Lock, reads: bool) -> None:
+        self.reads = reads
         self.items: list[Item] = []
         self.changed = threading.Condition(lock)
         self.closed = False
@@ -42,7 +47,7 @@ class Inbox:
         self._slots = slots
         self._lock = threading.Lock()
         self._origins: dict[int, Origin] = {}
-        self._queues: dict[int, Queue] = {}
+        self._queues: dict[int, tuple[Queue, Queue]] = {}
         self._running: dict[int, list[Item]] = {}  # by thread
         self._reading = False
         self._idle: list[Queue] = []  # one for each runner that waits while another reads
@@ -64,33 +69,36 @@ class Inbox:
             origins = {item.origin for batch in self._running.values() for item in batch}
         return any(origin.closed and origin.index == index for origin in origins)
 
-    def open_queue(self, model: int) -> Queue:
+    def open_queues(self, model: int) -> tuple[Queue, Queue]:
+        """A model's main queue, and that of its inspections."""
         with self._lock:
-            self._queues[model] = Queue(self._lock)
+            self._queues[model] = Queue(self._lock, reads=True), Queue(self._lock, reads=False)
             return self._queues[model]
 
-    def close_queue(self, model: int) -> None:
+    def close_queues(self, model: int) -> None:
         with self._lock:
-            queue = self._queues.pop(model)
-            self._drop(queue, lambda item: True)
-            queue.closed = True
-            queue.changed.notify_all()
+            for queue in self._queues.pop(model):
+                self._drop(queue, lambda item: True)
+                queue.closed = True
+                queue.changed.notify_all()
         self._ringer.send(None)
 
-    def next_batch(self, queue: Queue, take: Callable[[], list[Item]]) -> list[Item] | None:
+    def next_batch(self, queue: Queue, take: Callable[[Queue], list[Item]]) -> list[Item] | None:
         """Waits for items in the queue, and returns those that `take` removes. None once the queue is closed."""
         thread = threading.get_ident()
         with self._lock:
             self._running.pop(thread, None)
             while not queue.closed:
-                if not self._reading:
+                if not queue.reads:
+                    queue.changed.wait_for(lambda: queue.items or queue.closed)
+                elif not self._reading:
                     self._read(wait=not queue.items)
                 elif not queue.items:
                     self._idle.append(queue)
                     queue.changed.wait()
                     self._idle.remove(queue)
                 if queue.items:
-                    self._running[thread] = take()
+                    self._running[thread] = take(queue)
                     break
             if queue.items:
                 queue.changed.notify()
@@ -131,16 +139,17 @@ class Inbox:
 
     def _accept(self, origin: Origin, model: int, place: Any, *fields: Any) -> None:
         """Queues an item, whose place is a range of slots or else the bytes themselves; or withdraws a set of them."""
-        queue = self._queues.get(model)
+        queues = self._queues.get(model, ())
         if not fields:
-            if queue:
+            for queue in queues:
                 self._drop(queue, lambda item: item.origin is origin and item.number in place)
             return
         data = origin.slots[place[0] : place[1]] if type(place) is tuple else memoryview(place)
         item = Item(origin, data, *fields)
-        if queue is None:
+        if not queues:
             drop([item])
             return
+        queue = queues[item.key[0] in INSPECTIONS]
         if not queue.items:
             queue.changed.notify()
         queue.items.append(item)
@@ -149,7 +158,7 @@ class Inbox:
         if not origin.closed:
             self._selector.unregister(origin.socket)
             origin.close()
-            for queue in self._queues.values():
+            for queue in chain(*self._queues.values()):
                 self._drop(queue, lambda item: item.origin is origin)
 
     @staticmethod

@@ -75,7 +75,7 @@ class Line(Workers[Piece]):
             self._closed = True
             self._changed.notify_all()
 
-    def _next(self) -> Piece | None:
+    def _next(self, worker: int) -> Piece | None:
         with self._changed:
             self._changed.wait_for(lambda: self._closed or self._can_start())
             if self._closed:

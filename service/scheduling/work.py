@@ -16,7 +16,9 @@ from convserve.models.model import Model, Prepared
 from convserve.models.trace import Trace
 
 Kind = Literal["photos", "outputs", "tensors", "trace", "explain", "layers"]
-ALONE = "trace", "explain", "layers"
+INSPECTIONS = "explain", "layers"
+"""The kinds that may first have to build a plan, and so run beside the others."""
+ALONE = "trace", *INSPECTIONS
 """The kinds whose items share no batch."""
 LAYER = "convserve.layer:"
 """Comes before a layer's name, among a run's outputs."""

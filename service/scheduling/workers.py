@@ -23,7 +23,7 @@ class Workers(ABC, Generic[Step]):
     def __init__(self, name: str, count: int, on_fault: Callable[[str], object]) -> None:
         self._on_fault = on_fault
         self._busy_since: dict[int, float] = {}
-        self._threads = [threading.Thread(target=self._work, name=name, daemon=True) for _ in range(count)]
+        self._threads = [threading.Thread(None, self._work, name, (n,), daemon=True) for n in range(count)]
         for thread in self._threads:
             thread.start()
 
@@ -39,8 +39,8 @@ class Workers(ABC, Generic[Step]):
             thread.join()
 
     @abstractmethod
-    def _next(self) -> Step | None:
-        """Blocks until there is a step, or returns None after `_stop`."""
+    def _next(self, worker: int) -> Step | None:
+        """Blocks until there is a step for the thread of this number, or returns None after `_stop`."""
 
     @abstractmethod
     def _do(self, step: Step) -> None: ...
@@ -52,9 +52,9 @@ class Workers(ABC, Generic[Step]):
         now = self._busy_since[threading.get_ident()] = monotonic()
         return now
 
-    def _work(self) -> None:
+    def _work(self, worker: int) -> None:
         try:
-            while (step := self._next()) is not None:
+            while (step := self._next(worker)) is not None:
                 self._do(step)
                 del step  # or an idle thread would keep its last request in memory
                 self._busy_since.pop(threading.get_ident(), None)

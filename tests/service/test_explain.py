@@ -5,7 +5,7 @@ import pytest
 
 from convserve.service.web.routes.explain import ExplainReply
 from convserve.service.web.schemas import PredictReply
-from tests.service.servers import ServerThread, encode, picture, png, refusal, scores, wait_until
+from tests.service.servers import Gate, ServerThread, encode, picture, png, refusal, scores, wait_until
 
 EXPLAIN = "/v1/models/tiny/explain"
 
@@ -58,6 +58,21 @@ def test_layers_come_beside_each_answer(server, library, expected):
 )
 def test_a_bad_question_is_refused(server, path, status, complaint):
     assert complaint in refusal(server.post(f"/v1/models/{path}", content=png()), status)
+
+
+@pytest.mark.parametrize(
+    ("method", "path"),
+    [("explain_picture", EXPLAIN), ("picture_activations", "/v1/models/tiny/predict?layers=fc")],
+)
+def test_predictions_do_not_wait_for_an_inspection(tiny, method, path):
+    with ServerThread(tiny) as server:
+        server.gates.append(gate := Gate(server.model("tiny"), method))
+        slow = [server.background.submit(server.post, path, content=png(seed)) for seed in range(3)]
+        wait_until(lambda: gate.calls)
+        assert server.predict(png()).status_code == 200
+        assert not any(reply.done() for reply in slow)
+        gate.open()
+        assert [reply.result().status_code for reply in slow] == [200] * 3
 
 
 @pytest.mark.matrix
