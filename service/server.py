@@ -24,7 +24,7 @@ from convserve.service.hosting.catalog import Catalog
 from convserve.service.hosting.engine import Engine
 from convserve.service.hosting.repository import Repository
 from convserve.service.ipc.board import Board
-from convserve.service.ipc.children import CAN_FORK, Child, aside, private, socket_pair
+from convserve.service.ipc.children import CAN_FORK, Child, aside, private, reap_orphans, socket_pair
 from convserve.service.ipc.peer import Peer, PeerGone
 from convserve.service.listeners import address_of, listen, share
 from convserve.service.settings import Settings, SettingsError
@@ -104,6 +104,8 @@ class Server:
                 log.info("listening for gRPC on %s", self.grpc_address)
             log.info("listening on %s", self.url)
             self._spawn(self._load())
+            if self._fork:
+                self._spawn(reap_orphans())
             await self.stopping.wait()
             await self._drain()
         finally:
@@ -257,9 +259,9 @@ class Server:
         """True once the child leaves a call unanswered, and False once it has closed its socket."""
         try:
             while True:
-                await asyncio.wait_for(
-                    child.peer.call("ping"), max(self.settings.hang_timeout, _LEAST_SILENCE_SECONDS)
-                )
+                # Not wait_for, which swallows a cancellation that comes together with the answer.
+                async with asyncio.timeout(max(self.settings.hang_timeout, _LEAST_SILENCE_SECONDS)):
+                    await child.peer.call("ping")
                 await asyncio.sleep(1)
         except (TimeoutError, PeerGone) as error:
             return isinstance(error, TimeoutError)

@@ -13,6 +13,7 @@ import socket
 import sys
 import threading
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from typing import Protocol, TypeVar
 from weakref import WeakSet
 
@@ -87,6 +88,16 @@ class Child:
         if self._process:
             self._process.kill()
         self.peer.close()
+
+
+async def reap_orphans() -> None:
+    """Runs until cancelled. As a container's process 1, the supervisor inherits a dead front end's decoders."""
+    while True:
+        with suppress(ChildProcessError):
+            while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+                multiprocessing.active_children()  # reaps it first if it is a part, and keeps its status
+                os.waitpid(ended.si_pid, os.WNOHANG)
+        await asyncio.sleep(1)
 
 
 def bind_to_parent() -> None:

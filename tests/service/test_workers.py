@@ -235,6 +235,19 @@ def test_a_front_end_is_replaced_once_the_system_can_fork_again(tiny, tmp_path):
 
 
 @pytest.mark.system
+def test_as_process_1_it_reaps_a_dead_front_ends_decoders(tiny, tmp_path):
+    inherits_orphans = patched("import ctypes", "ctypes.CDLL(None).prctl(36, 1)")  # PR_SET_CHILD_SUBREAPER
+    with Workers(tmp_path, tiny, count=1, launcher=inherits_orphans) as server:
+        assert server.predict(png()).status_code == 200
+        front_end = psutil.Process(*server.pids("front end 0"))
+        orphans = front_end.children(recursive=True)
+        assert len(orphans) > 1
+        front_end.kill()
+        server.wait_for_log("has ended with status -9")
+        wait_until(lambda: not any(psutil.pid_exists(each.pid) for each in orphans))
+
+
+@pytest.mark.system
 def test_a_conversion_does_not_outlive_the_server(tiny, tmp_path):
     (tmp_path / "torch.py").write_text(f"import time; open({str(tmp_path / 'begun')!r}, 'w'); time.sleep(99)")
     launcher = patched(
