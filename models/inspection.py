@@ -9,12 +9,16 @@ import numpy as np
 
 from convserve.engine import devices
 from convserve.engine.backend import Backend, Precision
+from convserve.engine.cuda.checking.overflow import OVERFLOW, likely_cause
 from convserve.engine.errors import InputError
 from convserve.engine.gradients.backward import Target, differentiate, find_target
 from convserve.engine.gradients.scaling import Tensors, run_scaled
 from convserve.engine.graph import Graph, Node
 from convserve.engine.ops import Array
+from convserve.engine.pictures import Picture
+from convserve.models.checkpoint import Checkpoint
 from convserve.models.tasks.explanation import Map, Question, logits_of, mapped_layer
+from convserve.models.tasks.task import OutputError
 
 KEPT_BACKENDS = 4
 """Each holds its own copy of the weights, so only the latest few stay open."""
@@ -25,42 +29,62 @@ LARGEST_BATCH = 8
 class Inspector:
     """Has backends of its own, so that predictions keep their plans and their memory. Calls take turns."""
 
-    def __init__(self, options: devices.Options) -> None:
+    def __init__(self, name: str, checkpoint: Checkpoint, options: devices.Options) -> None:
+        self._name, self._checkpoint = name, checkpoint
         size = min(options.max_batch_size, LARGEST_BATCH)
         self._options = replace(
             options, max_batch_size=size, tune=False, check_each_launch=True, buckets="on demand"
         )
-        self.gradient_precision: Precision = "fp32" if options.device == "cpu" else "fp16"
+        on_cpu = options.device == "cpu"
+        self._forward_precision: Precision = "fp32" if on_cpu else options.precision
+        self._backward_precision: Precision = "fp32" if on_cpu else "fp16"
         self._open: dict[Hashable, tuple[Graph, Backend]] = {}
         self._turn = threading.Lock()
 
     def activations(self, graph: Graph, inputs: Tensors, layers: Sequence[str]) -> dict[str, Array]:
         values = {name: graph.find(name) for name in _names(layers, "layers")}
         key = graph, frozenset(values.items())
-        with self._backend(key, lambda: graph.ending_at(values), self._options.precision) as (_, backend):
+        with self._backend(key, lambda: graph.ending_at(values), self._forward_precision) as (_, backend):
             return self._in_batches(backend.run, inputs)
 
-    def gradients(
-        self, graph: Graph, inputs: Tensors, seeds: Tensors, wrt: Sequence[str]
-    ) -> dict[str, Array]:
+    def picture_activations(self, picture: Picture, layers: Sequence[str]) -> dict[str, Array]:
+        found = self.activations(*self._as_tensor(picture), layers)
+        return {name: self.finite(f"output of {name}", rows[0]) for name, rows in found.items()}
+
+    def gradients(self, inputs: Tensors, seeds: Tensors, wrt: Sequence[str]) -> dict[str, Array]:
         """`seeds` are the gradients of any of the graph's outputs. A filter's gradient is summed over the samples."""
+        graph = self._checkpoint.graph
         targets = {name: find_target(graph, name) for name in _names(wrt, "wrt")}
         seeded = graph.ending_at({name: graph.outputs[name] for name in seeds})
         gradients = self._backward(seeded, inputs, list(seeds.values()), targets)
         for name, target in targets.items():
             if isinstance(target, Node):
                 gradients[name] = gradients[name].sum(0, np.float64).astype(np.float32)[:, None]
-        return gradients
+        return {name: self.finite(f"gradient for {name}", x, backward=True) for name, x in gradients.items()}
 
-    def explain(self, graph: Graph, output: str, image: Array, question: Question, index: int) -> Map:
-        """The map of the class `index`, for one normalised image [1, channels, height, width]."""
+    def explain(self, picture: Picture, output: str, question: Question, index: int) -> Map:
+        """The map of the class `index`."""
+        graph, inputs = self._as_tensor(picture)
         layer, logits = mapped_layer(graph, output, question), logits_of(graph, output)
         seed = np.zeros(logits.shape, np.float32)
         seed.flat[index] = 1
         mapped = f"{layer.name}:output"
         scored = graph.ending_at({output: logits}, {mapped: layer})
-        found = self._backward(scored, {graph.inputs[0].name: image}, [seed], {layer.name: layer})
-        return Map.of(question.method, index, layer.name, found[mapped][0], found[layer.name][0])
+        found = self._backward(scored, inputs, [seed], {layer.name: layer})
+        result = Map.of(question.method, index, layer.name, found[mapped][0], found[layer.name][0])
+        self.finite("map", result.values, backward=True)
+        return result
+
+    def finite(self, what: str, array: Array, backward: bool = False) -> Array:
+        """The array, unless it has NaN or infinity: then it raises OutputError."""
+        if np.isfinite(array).all():
+            return array
+        cause = (
+            likely_cause(self._backward_precision, array, OVERFLOW)
+            if backward
+            else likely_cause(self._forward_precision, array)
+        )
+        raise OutputError(f"{self._name} gave a non-finite {what} (NaN or infinity){cause}")
 
     @property
     def device_bytes(self) -> int:
@@ -72,12 +96,22 @@ class Inspector:
             while self._open:
                 self._open.popitem()[1][1].close()
 
+    def _as_tensor(self, picture: Picture) -> tuple[Graph, Tensors]:
+        """The checkpoint's graph at a cropped picture's size, and the picture as that graph's input."""
+        checkpoint = self._checkpoint
+        assert checkpoint.preprocessing, "only a model that takes photos has made a picture"
+        graphs = checkpoint.graph, *checkpoint.other_sizes
+        graph = next(each for each in graphs if each.inputs[0].shape[2:] == picture.input_size)
+        return graph, {
+            graph.inputs[0].name: checkpoint.preprocessing.normalization.apply(picture.pixels[None])
+        }
+
     def _backward(
         self, graph: Graph, inputs: Tensors, seeds: Sequence[Array], wrt: Mapping[str, Target]
     ) -> dict[str, Array]:
         """The gradients for each sample, and the graph's extras."""
         key = tuple(graph.results.items()), frozenset(wrt.items())
-        with self._backend(key, lambda: differentiate(graph, wrt), self.gradient_precision) as (
+        with self._backend(key, lambda: differentiate(graph, wrt), self._backward_precision) as (
             backward,
             backend,
         ):

@@ -15,9 +15,8 @@ from PIL import Image
 
 from convserve.engine import devices
 from convserve.engine.backend import Backend, PlanReport, Precision
-from convserve.engine.cuda.checking.overflow import OVERFLOW, likely_cause, overflowed
+from convserve.engine.cuda.checking.overflow import FORWARD_OVERFLOW, overflowed
 from convserve.engine.errors import InputError, require
-from convserve.engine.graph import Graph
 from convserve.engine.ops import Array
 from convserve.engine.pictures import GAVE_UP, GaveUp, Picture
 from convserve.engine.reports.summary import Summary, summarize
@@ -63,7 +62,8 @@ class Model:
         backends = devices.open_backends(graphs, self._normalization, options)
         self._backends, self.backend = dict(zip(self.graphs, backends, strict=True)), backends[0]
         self.device, self.precision = self.backend.device, self.backend.precision
-        self._inspector = Inspector(replace(options, device=self.device))
+        self._inspector = Inspector(name, checkpoint, replace(options, device=self.device))
+        self._gpu_precision = options.precision
         self._closed = False
         for warning in self.task.warnings:
             log.warning("%s: %s", name, warning)
@@ -162,7 +162,7 @@ class Model:
         rows = overflowed(graph, fed, found | outputs) if self.precision == "fp16" else []
         outputs = found | self.own_outputs(arrays, outputs)
         if rows:
-            error = OutputError(f"{self.name} gave NaN for the samples {rows} because of {OVERFLOW}")
+            error = OutputError(f"{self.name} gave NaN for the samples {rows} because of {FORWARD_OVERFLOW}")
             error.outputs = outputs
             raise error
         return outputs
@@ -181,11 +181,10 @@ class Model:
                 f"{self.name} has no gradients: its file ends by choosing among boxes or classes"
             )
         seeds = checked_seeds(graph.outputs, self.check_inputs(arrays), output_gradients)
-        found = self._open_inspector.gradients(graph, self.checkpoint.graph_inputs(arrays), seeds, wrt)
+        found = self._open_inspector.gradients(self.checkpoint.graph_inputs(arrays), seeds, wrt)
         if self.checkpoint.channels_last:
             found |= {name: found[name].transpose(0, 2, 3, 1) for name in found.keys() & arrays.keys()}
-        precision = self._inspector.gradient_precision
-        return {name: self._finite(f"gradient for {name}", array, precision) for name, array in found.items()}
+        return found
 
     def summary(self, batch_size: int = 1) -> Summary:
         """The layers as their author wrote them. It prints as a table."""
@@ -193,7 +192,9 @@ class Model:
 
     def plan(self, batch_size: int = 1) -> PlanReport:
         """The fused launches that run on a GPU. It prints as a table."""
-        return devices.plan(self._graph, self._normalization, batch_size, backend=self._open_backend)
+        return devices.plan(
+            self._graph, self._normalization, batch_size, None, self._open_backend, self._gpu_precision
+        )
 
     def close(self) -> None:
         """Frees the device's memory. No call may be in flight."""
@@ -323,30 +324,15 @@ class Model:
 
     def explain_picture(self, picture: Picture, question: Question) -> Map:
         """The map for a picture that the host has cropped."""
-        (graph, image), output, index = self._as_tensor(picture), self.task.output, question.index
+        output, index = self.task.output, question.index
         if index is None:
-            index = int(self._finite("output", self.compute([picture], [output])[output]).argmax())
-        found = self._open_inspector.explain(graph, output, image, question, index)
-        self._finite("map", found.values, self._inspector.gradient_precision)
-        return found
+            scores = self.compute([picture], [output])[output]
+            index = int(self._inspector.finite("output", scores).argmax())
+        return self._open_inspector.explain(picture, output, question, index)
 
     def picture_activations(self, picture: Picture, layers: Sequence[str]) -> dict[str, Array]:
         """The named layers' outputs for a picture that the host has cropped."""
-        graph, image = self._as_tensor(picture)
-        found = self._open_inspector.activations(graph, {graph.inputs[0].name: image}, layers)
-        return {name: self._finite(f"output of {name}", rows[0]) for name, rows in found.items()}
-
-    def _as_tensor(self, picture: Picture) -> tuple[Graph, Array]:
-        """The checkpoint's graph at a cropped picture's size, and the picture as that graph's input."""
-        graphs = self.checkpoint.graph, *self.checkpoint.other_sizes
-        graph = next(each for each in graphs if each.inputs[0].shape[2:] == picture.input_size)
-        return graph, self.require_preprocessing().normalization.apply(picture.pixels[None])
-
-    def _finite(self, what: str, array: Array, precision: Precision | None = None) -> Array:
-        if not np.isfinite(array).all():
-            cause = likely_cause(precision or self.precision, array)
-            raise OutputError(f"{self.name} gave a non-finite {what} (NaN or infinity){cause}")
-        return array
+        return self._open_inspector.picture_activations(picture, layers)
 
     def _class_options(self, top_k: int, embedding: bool, heatmap: bool) -> ClassOptions:
         if not isinstance(self.task, Classification):

@@ -122,10 +122,11 @@ def parser() -> argparse.ArgumentParser:
         "explain",
         "map the parts of a photo that speak for a class",
         "device",
+        "precision",
         "no_tune",
         "no_check",
     )
-    explain.set_defaults(jpeg="host", precision="fp16")
+    explain.set_defaults(jpeg="host")
     explain.add_argument("image", metavar="IMAGE")
     explain.add_argument("--target", metavar="CLASS", help="an index or a label (default: the top class)")
     explain.add_argument(

@@ -90,13 +90,14 @@ def test_the_commands_take_the_precision(bright, tmp_path, capsys):
     assert scores(json.loads(capsys.readouterr().out))[0] == pytest.approx(1 / (1 + np.exp(-1.2)), 1e-5)
     assert main(["plan", str(bright), *wide]) == 0
     assert "resnet_unit_fp32" in capsys.readouterr().out
+    assert "resnet_unit_fp32" in str(convserve.load(bright, "cpu", precision="fp32").plan())
 
 
 @pytest.mark.matrix
 def test_in_fp32_layers_have_room_too_but_gradients_still_name_fp16(bright):
     model = convserve.load(bright, "cuda", max_batch_size=1, tune=False, precision="fp32")
     np.testing.assert_allclose(model.activations([WHITE], ["positive"])[0]["positive"], 8e4, 1e-5)
-    with pytest.raises(RuntimeError, match="overflow of fp16"):
+    with pytest.raises(RuntimeError, match=r"overflow of fp16.*the CPU computes in fp32\)$"):
         model.gradients({"x": TENSORS[1:2]}, {"y": [[1, 0]]}, ["x"])
 
 

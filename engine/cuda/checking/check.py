@@ -167,8 +167,9 @@ class Checker:
             row = int(np.max(list(by_row.values()), 0).argmax())
             layers = self._on_cpu({node.name: node.output for node in self._graph.nodes}, [seeds[row]])
             # A sample may overflow where photos do not. The first, which has no tint, must not, and stands in.
-            overflows = not all((np.abs(layer) <= LARGEST).all() for layer in layers.values())
-            if seeds[row] and overflows and np.inf in errors.values() and backend.precision == "fp16":
+            largest = LARGEST if backend.precision == "fp16" else np.finfo(np.float32).max
+            overflows = not all((np.abs(layer) <= largest).all() for layer in layers.values())
+            if seeds[row] and overflows and np.inf in errors.values():
                 self._use(np.where(self._seeds == seeds[row], 0, self._seeds))
                 return self.check(backend, batch_size, pictures)
             off = (

@@ -10,12 +10,14 @@ from convserve.engine.cpu.backend import CpuBackend
 from convserve.engine.graph import Graph
 from convserve.engine.ops import Array
 
-OVERFLOW = "an overflow of fp16, which ends at 65,504 (--precision fp32 goes further, except in gradients)"
+OVERFLOW = "an overflow of fp16, which ends at 65,504 (the CPU computes in fp32)"
+FORWARD_OVERFLOW = f"{OVERFLOW}; so does a GPU with --precision fp32"
+"""For a forward pass. Gradients and a batch's statistics have only fp16."""
 
 
-def likely_cause(precision: Precision, output: Array) -> str:
+def likely_cause(precision: Precision, output: Array, overflow: str = FORWARD_OVERFLOW) -> str:
     """The end of a sentence that reports a non-finite output."""
-    return f", most likely because of {OVERFLOW}" if precision == "fp16" and np.isnan(output).any() else ""
+    return f", most likely because of {overflow}" if precision == "fp16" and np.isnan(output).any() else ""
 
 
 def overflowed(graph: Graph, inputs: Mapping[str, Array], outputs: Mapping[str, Array]) -> list[int]:

@@ -42,6 +42,12 @@ INLINE float clip(float x, float low, float high) { return minimum(maximum(x, lo
 INLINE float sigmoid(float x) { return __fdividef(1.0f, 1.0f + __expf(-x)); }
 INLINE float softplus(float x) { return maximum(x, 0.0f) + log1pf(__expf(-fabsf(x))); }
 
+// The same angle within ±π, beyond which the hardware's sine loses accuracy. 2π is split into two floats.
+INLINE float principal_angle(float x) {
+  const float turns = rintf(x * 0.159154943f);
+  return fmaf(turns, 1.74845553e-7f, fmaf(turns, -6.28318548f, x));
+}
+
 template <Function F>
 INLINE float evaluate(float x, float alpha, float beta) {
   if constexpr (F == Function::ReLU) return maximum(x, 0.0f);
@@ -63,9 +69,8 @@ INLINE float evaluate(float x, float alpha, float beta) {
   if constexpr (F == Function::Log) return logf(x);
   if constexpr (F == Function::Sqrt) return sqrtf(x);
   if constexpr (F == Function::Abs) return fabsf(x);
-  // The hardware's own, which lose accuracy in proportion to the angle once it is past a turn.
-  if constexpr (F == Function::Sin) return __sinf(x);
-  if constexpr (F == Function::Cos) return __cosf(x);
+  if constexpr (F == Function::Sin) return __sinf(principal_angle(x));
+  if constexpr (F == Function::Cos) return __cosf(principal_angle(x));
 }
 
 template <Function... FUNCTIONS>

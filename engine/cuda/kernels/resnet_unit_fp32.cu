@@ -5,7 +5,7 @@
 // L1.
 #include "convolution.cuh"
 
-#include "config.cuh"  // ROWS, GATED, Activation
+#include "config.cuh"  // ROWS, GATED, DEPTHWISE, Activation
 
 constexpr int THREADS = 128;
 
@@ -14,7 +14,7 @@ constexpr int THREADS = 128;
 struct Filter {
   Sweep input;
   const Chunk* gate;     // [image][chunk]: scales the input, in a GATED kernel
-  const Chunk* weights;  // [tap][a group's input channel][output chunk]
+  const Chunk* weights;  // [tap][a group's input channel][output chunk], or if DEPTHWISE [tap][chunk]
   int taps, group_pitch;
   Divisor width, chunks_per_group;
 };
@@ -53,12 +53,18 @@ INLINE void accumulate(Vector (&sums)[ROWS], const Filter& filter, int first_row
         if (origin[row] >= 0) inputs[row] = load<float>(in.pixels, origin[row] + part);
         if constexpr (GATED) inputs[row] = inputs[row] * load<float>(filter.gate, gate[row] + part);
       }
+      if constexpr (DEPTHWISE) {
+        const Vector weights = load<float>(filter.weights, tap * p.output.pitch + chunk);
 #pragma unroll
-      for (int c = 0; c < 8; ++c) {
-        const int line = 8 * (tap * filter.group_pitch + part) + c;
-        const Vector weights = load<float>(filter.weights, line * p.output.pitch + chunk);
+        for (int row = 0; row < ROWS; ++row) sums[row] = sums[row] + inputs[row] * weights;
+      } else {
 #pragma unroll
-        for (int row = 0; row < ROWS; ++row) add_scaled(sums[row], inputs[row][c], weights);
+        for (int c = 0; c < 8; ++c) {
+          const int line = 8 * (tap * filter.group_pitch + part) + c;
+          const Vector weights = load<float>(filter.weights, line * p.output.pitch + chunk);
+#pragma unroll
+          for (int row = 0; row < ROWS; ++row) add_scaled(sums[row], inputs[row][c], weights);
+        }
       }
     }
   }

@@ -29,7 +29,8 @@ def launches(span: Span, spec: Spec) -> Iterator[Launch]:
 
 def _launches(unit: ResNetUnit, node: Node, spec: Spec) -> Iterator[Launch]:
     x, z, y = node.inputs[0], node.inputs[-1], node.output
-    filters = [_filter(unit.conv, x, y, gate=node.inputs[1] if unit.gated else None)]
+    depthwise = isinstance(node.op, Depthwise) and node.op.multiplier == 1
+    filters = [_filter(unit.conv, x, y, node.inputs[1] if unit.gated else None, depthwise)]
     if unit.shortcut:
         filters.append(_filter(unit.shortcut, z, y))
     pixels, column_tiles = rows(y, spec), packing.slabs(layout.channels(y.shape))
@@ -43,29 +44,36 @@ def _launches(unit: ResNetUnit, node: Node, spec: Spec) -> Iterator[Launch]:
         ),
     }
     steps, chunk_bytes = sum(each["taps"] * each["group_pitch"] for each in filters), layout.chunk_bytes(y)
+    loads = 1 if depthwise else CHUNK  # of weights, in a step
     for count in ROWS:
         tile = THREADS // SLAB_CHUNKS * count
         work = Work(
-            instructions=THREADS * (steps * (count * (CHUNK * CHUNK + 4) + 3 * CHUNK) + 60 * count),
-            shared_traffic=THREADS * steps * (count + CHUNK) * chunk_bytes / SLAB_CHUNKS,
+            instructions=THREADS * (steps * (count * (loads * CHUNK + 4) + 3 * loads) + 60 * count),
+            shared_traffic=THREADS * steps * (count + loads) * chunk_bytes / SLAB_CHUNKS,
             l2_traffic=(steps * (tile + SLAB) + tile * SLAB_CHUNKS) * chunk_bytes,
             round_trips=2 + steps,
             registers=48 + 20 * count,
         )
         kernel = Kernel.of(
-            "resnet_unit_fp32", ROWS=count, GATED=unit.gated, Activation=structs.chain(unit.epilogue)
+            "resnet_unit_fp32",
+            ROWS=count,
+            GATED=unit.gated,
+            DEPTHWISE=depthwise,
+            Activation=structs.chain(unit.epilogue),
         )
         yield Launch(kernel, params, (ceil_div(pixels["count"], tile) * column_tiles,), THREADS, work)
 
 
-def _filter(conv: Conv, x: Value, output: Value, gate: Value | None = None) -> Fields:
-    """Narrow groups run as one with block-diagonal weights: as few as fill whole chunks, so eight if depthwise."""
+def _filter(
+    conv: Conv, x: Value, output: Value, gate: Value | None = None, depthwise: bool = False
+) -> Fields:
+    """Narrow groups run as one with block-diagonal weights: as few as fill whole chunks."""
     inputs, outputs = conv.weight.shape[1], len(conv.weight) // conv.groups
     merged = min(CHUNK // gcd(CHUNK, inputs, outputs), conv.groups)
     return {
         "input": structs.sweep(x, conv.window, output),
         "gate": gate and Region.whole(gate),
-        "weights": Packed.by(_pack, conv, merged),
+        "weights": Packed.by(_pack, conv, 1, 1) if depthwise else Packed.by(_pack, conv, merged, CHUNK),
         "taps": conv.window.taps,
         "group_pitch": ceil_div(merged * inputs, CHUNK),
         "width": structs.divisor(conv.window.size[1]),
@@ -73,5 +81,5 @@ def _filter(conv: Conv, x: Value, output: Value, gate: Value | None = None) -> F
     }
 
 
-def _pack(conv: Conv, merged: int) -> Array:
-    return packing.padded(packing.block_diagonal(conv, merged, CHUNK).T, 1, CHUNK)
+def _pack(conv: Conv, merged: int, multiple: int) -> Array:
+    return packing.padded(packing.block_diagonal(conv, merged, multiple).T, 1, CHUNK)

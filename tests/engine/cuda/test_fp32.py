@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from convserve.engine import ops
+from convserve.engine.cuda.checking.check import SAMPLES, Probes
 from convserve.engine.cuda.launch import Spec
 from convserve.engine.cuda.passes import fuse
 from convserve.engine.cuda.planning.problems import find_problems
@@ -161,6 +162,37 @@ def test_a_network_that_overflows_fp16_is_refused_with_the_remedy_that_runs_it(g
     inputs = random_inputs(graph, 3, exact_in=np.float32)
     with opened(graph) as backend:
         assert_close(backend.run(inputs)["output0"], evaluate(graph, inputs)["output0"], "", FP32_TOLERANCE)
+
+
+def test_a_depthwise_filter_keeps_an_infinity_in_its_own_channel(gpu):
+    net = Network()
+    conv = ops.Conv(net.uniform(8, 1, 3, 3), None, window(3), groups=8)
+    graph = net.graph(net(ops.RELU, net(conv, net.input(8, 4, 4))))
+    inputs = random_inputs(graph, 2)
+    inputs["input0"][:, 2] = -np.inf
+    check(gpu, graph, inputs=inputs)
+
+
+@slow
+@pytest.mark.parametrize("function", ["Sin", "Cos"])
+def test_angles_of_many_turns(device, function):
+    net = Network()
+    graph = net.graph(net(ops.Activation(function), net.input(8, 9, 9)))
+    check(device, graph, "elementwise", inputs={"input0": net.normal(2, 8, 9, 9, scale=1e4)})
+
+
+@slow
+def test_the_check_leaves_out_a_sample_that_is_not_finite_on_the_cpu_either(gpu):
+    net = Network()
+    mean = net(ops.GLOBAL_AVERAGE, net.input(3, 8, 8))
+    highest = Probes(net.graph(mean), None).tensors(range(SAMPLES))["input0"].mean((2, 3)).max(1)
+    limit = highest[0] + np.float32(0.01)
+    assert highest.max() > limit
+    room = net(ops.Arithmetic("Sub", limit.reshape(1, 1, 1, 1), constant_first=True), mean)
+    graph = net.graph(net(ops.Activation("Sqrt"), room))
+    with closing(open_backend(graph, None, Options("cuda", SAMPLES, False, precision="fp32"))) as backend:
+        roots = backend.run({"input0": np.full((1, 3, 8, 8), -1)})["output0"]
+    np.testing.assert_allclose(roots, np.sqrt(1 + limit), FP32_TOLERANCE)
 
 
 def test_a_wrong_kernel_is_refused_with_no_word_of_fp16(emulator, cache):

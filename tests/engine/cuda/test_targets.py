@@ -61,7 +61,7 @@ def product_kernels(sm):
 def fp32_kernels(sm):
     net = Network()
     x = net.input(8, 4, 4)
-    unit = net.graph(net.add(x, net.unit(net.squeeze_excite(x), 8, 3, ops.Activation("SiLU"))))
+    unit = net.graph(net.add(x, net.unit(net.squeeze_excite(net.depthwise(x)), 8, 3, ops.Activation("SiLU"))))
     graphs = unit, product((), 9, 9, 9), attention((), 9, 9, 32, 64, net.normal(1, 9, 9))
     return {k for graph in graphs for k in candidates(graph, sm, 2, None, "fp32") if "fp32" in k.name}
 
