@@ -10,8 +10,9 @@ from convserve.engine.cpu.backend import CpuBackend
 from convserve.engine.graph import Graph
 from convserve.engine.ops import Array
 
-OVERFLOW = "an overflow of fp16, which ends at 65,504 (the CPU computes in fp32)"
-FORWARD_OVERFLOW = f"{OVERFLOW}; so does a GPU with --precision fp32"
+_OVERFLOW = "an overflow of fp16, which ends at 65,504 (the CPU computes in fp32{})"
+OVERFLOW = _OVERFLOW.format("")
+FORWARD_OVERFLOW = _OVERFLOW.format(", as does a GPU with --precision fp32")
 """For a forward pass. Gradients and a batch's statistics have only fp16."""
 
 

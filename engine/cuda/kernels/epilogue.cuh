@@ -42,7 +42,8 @@ INLINE float clip(float x, float low, float high) { return minimum(maximum(x, lo
 INLINE float sigmoid(float x) { return __fdividef(1.0f, 1.0f + __expf(-x)); }
 INLINE float softplus(float x) { return maximum(x, 0.0f) + log1pf(__expf(-fabsf(x))); }
 
-// The same angle within ±π, beyond which the hardware's sine loses accuracy. 2π is split into two floats.
+// The same angle less its whole turns, with which the hardware's sine loses accuracy. 2π is split into two
+// floats.
 INLINE float principal_angle(float x) {
   const float turns = rintf(x * 0.159154943f);
   return fmaf(turns, 1.74845553e-7f, fmaf(turns, -6.28318548f, x));

@@ -185,10 +185,10 @@ def test_angles_of_many_turns(device, function):
 def test_the_check_leaves_out_a_sample_that_is_not_finite_on_the_cpu_either(gpu):
     net = Network()
     mean = net(ops.GLOBAL_AVERAGE, net.input(3, 8, 8))
-    highest = Probes(net.graph(mean), None).tensors(range(SAMPLES))["input0"].mean((2, 3)).max(1)
-    limit = highest[0] + np.float32(0.01)
-    assert highest.max() > limit
-    room = net(ops.Arithmetic("Sub", limit.reshape(1, 1, 1, 1), constant_first=True), mean)
+    means = Probes(net.graph(mean), None).tensors(range(SAMPLES))["input0"].mean((2, 3), keepdims=True)
+    limit = means[:1] + np.float32(0.01)
+    assert (means > limit).any()
+    room = net(ops.Arithmetic("Sub", limit, constant_first=True), mean)
     graph = net.graph(net(ops.Activation("Sqrt"), room))
     with closing(open_backend(graph, None, Options("cuda", SAMPLES, False, precision="fp32"))) as backend:
         roots = backend.run({"input0": np.full((1, 3, 8, 8), -1)})["output0"]
