@@ -36,7 +36,7 @@ class Decoders:
         self._number, self._cards, self._outbox = number, cards, outbox
         self._deliver, self._check_wait = deliver, check_wait
         self._counting = threading.Lock()
-        self.unanswered = self._unanswered_bytes = 0
+        self.unanswered = self._unanswered_bytes = self._unanswered_inspections = 0
         # A batch running in every lane, and one waiting for it.
         self._enough = 2 * sum(card.max_batch_size * card.lanes for card in cards)
         self._quick = Line(count, count, self._has_room, self._do, on_fault)
@@ -46,7 +46,7 @@ class Decoders:
 
     def submit(self, job: Job[Any], body: object) -> None:
         """Call it from the event loop."""
-        if self._has_room():
+        if self._has_room(job):
             engine = self._outbox.least_busy()
             if payload := job.prepare_at_once(body, self._cards[engine]):
                 job.piece_seconds[0] = monotonic() - job.submitted
@@ -64,9 +64,11 @@ class Decoders:
         self._outbox.withdraw(self._number, job)
 
     def note_answered(self, pieces: list[Sent]) -> None:
+        inspections = sum([sent.job.inspects for sent in pieces])
         with self._counting:
-            self.unanswered -= len(pieces)
-            self._unanswered_bytes -= sum([sent.size for sent in pieces])
+            self._unanswered_inspections -= inspections
+            self.unanswered -= len(pieces) - inspections
+            self._unanswered_bytes -= sum([sent.size for sent in pieces if not sent.job.inspects])
         for line in self._lines:
             line.wake()
 
@@ -75,7 +77,9 @@ class Decoders:
         for line in self._lines:
             line.close()
 
-    def _has_room(self) -> bool:
+    def _has_room(self, job: Job[Any]) -> bool:
+        if job.inspects:  # one running in every engine, and one waiting for it
+            return self._unanswered_inspections < 2 * len(self._cards)
         return self.unanswered < self._enough and self._unanswered_bytes < SLOT_BYTES
 
     def _do(self, step: Piece) -> None:
@@ -86,7 +90,7 @@ class Decoders:
             engine = self._outbox.least_busy()
             payload = job.prepare(piece, self._cards[engine])
             if isinstance(payload, Again) and not job.slow:
-                self._check_wait(self._slow.longest_wait())
+                self._check_wait(self._slow.longest_wait(job))
         except Exception as error:
             job.loop.call_soon_threadsafe(job.settle, error)
             return
@@ -106,7 +110,7 @@ class Decoders:
         """Returns a body's first piece. The others join the line, for any free thread."""
         first, *others = job.split(body)
         if others:
-            self._check_wait(self._quick.longest_wait())
+            self._check_wait(self._quick.longest_wait(job))
             job.piece_seconds += [0.0] * len(others)
             self._quick.add(job, enumerate(others, 1))
         return first
@@ -114,7 +118,10 @@ class Decoders:
     def _send(self, job: Job[Any], index: int, engine: int, payload: Payload) -> None:
         size = sum([memoryview(part).nbytes for part in payload.parts])
         with self._counting:
-            self.unanswered += 1
-            self._unanswered_bytes += size
+            if job.inspects:
+                self._unanswered_inspections += 1
+            else:
+                self.unanswered += 1
+                self._unanswered_bytes += size
         sent = Sent(job, index, engine, payload.rows, size, payload.context, self._deliver)
         self._outbox.send(self._number, sent, payload)

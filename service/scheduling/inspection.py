@@ -19,6 +19,8 @@ from convserve.service.scheduling.work import LAYER, Payload, Tensors
 class _CroppedJob(PhotoJob):
     """Its photos are decoded and cropped on the host, since an inspection's graphs take tensors."""
 
+    inspects = True
+
     def prepare_at_once(self, body: object, model: Card) -> None:
         return None
 

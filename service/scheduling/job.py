@@ -5,7 +5,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from time import monotonic
-from typing import Any, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 from convserve.service.scheduling.card import Card
 from convserve.service.scheduling.errors import DeadlinePassed
@@ -21,6 +21,8 @@ class Job(ABC, Generic[Result]):
     The rest is not thread-safe: call it only from the job's event loop, `loop`.
     """
 
+    inspects: ClassVar[bool] = False
+    """Whether its items are of a kind in `INSPECTIONS`. It may wait for a build, and must hold up no other job."""
     count_reply: Callable[["Job[Any]", int], None]
     """Set when the job is admitted."""
 

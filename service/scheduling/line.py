@@ -3,7 +3,7 @@
 import threading
 from collections import Counter, deque
 from collections.abc import Callable, Iterable
-from itertools import cycle, islice
+from itertools import islice
 from time import monotonic
 from typing import Any
 
@@ -15,7 +15,7 @@ Piece = tuple[Job[Any], int | None, Any]
 
 
 class Line(Workers[Piece]):
-    """Threads that `do` the pieces while `has_room`, with at most `most_each` of them on one job. Thread-safe.
+    """Threads that `do` the pieces of each job that `has_room`, at most `most_each` at a time. Thread-safe.
 
     Jobs take turns, a piece at a time, so a long one cannot keep a short one waiting. Every other turn goes to the
     oldest, or many long jobs would advance together and all miss their deadlines.
@@ -25,7 +25,7 @@ class Line(Workers[Piece]):
         self,
         count: int,
         most_each: int,
-        has_room: Callable[[], bool],
+        has_room: Callable[[Job[Any]], bool],
         do: Callable[[Piece], object],
         on_fault: Callable[[str], object],
     ) -> None:
@@ -35,7 +35,7 @@ class Line(Workers[Piece]):
         self._pieces: dict[Job[Any], deque[tuple[int | None, Any]]] = {}  # oldest first
         self._turns: dict[Job[Any], None] = {}  # the longest without a turn first
         self._under_way: Counter[Job[Any]] = Counter()
-        self._orders = cycle([self._pieces.keys(), self._turns.keys()])
+        self._orders = deque([self._pieces.keys(), self._turns.keys()])
         super().__init__("decode", count, on_fault)
 
     def add(self, job: Job[Any], pieces: Iterable[tuple[int | None, Any]]) -> None:
@@ -55,19 +55,18 @@ class Line(Workers[Piece]):
         with self._changed:
             self._wake()
 
-    def longest_wait(self) -> float:
-        """The age of the second oldest job, or 0. The oldest may be old only because it is long."""
+    def longest_wait(self, like: Job[Any]) -> float:
+        """The age of the second oldest job of its kind, or 0. The oldest may be old only because it is long."""
         with self._changed:
-            return next((monotonic() - job.submitted for job in islice(self._pieces, 1, 2)), 0)
+            alike = (job for job in self._pieces if job.inspects == like.inspects)
+            return next((monotonic() - job.submitted for job in islice(alike, 1, 2)), 0)
 
-    def _may_have_thread(self, job: Job[Any]) -> bool:
-        return self._under_way[job] < self._most_each
-
-    def _can_start(self) -> bool:
-        return any(map(self._may_have_thread, self._pieces)) and self._has_room()
+    def _whose_turn(self) -> Job[Any] | None:
+        ready = (job for job in self._orders[0] if self._under_way[job] < self._most_each)
+        return next(filter(self._has_room, ready), None)
 
     def _wake(self) -> None:
-        if self._can_start():
+        if self._whose_turn():
             self._changed.notify()
 
     def _stop(self) -> None:
@@ -77,10 +76,11 @@ class Line(Workers[Piece]):
 
     def _next(self, worker: int) -> Piece | None:
         with self._changed:
-            self._changed.wait_for(lambda: self._closed or self._can_start())
-            if self._closed:
+            while not (job := self._whose_turn()) and not self._closed:
+                self._changed.wait()
+            if self._closed or not job:
                 return None
-            job = next(filter(self._may_have_thread, next(self._orders)))
+            self._orders.rotate()
             self._under_way[job] += 1
             index, piece = self._pieces[job].popleft()
             del self._turns[job]

@@ -205,8 +205,8 @@ class Served:
             self._shed("queue", _STALLED)
 
     def _waiting_since(self) -> float:
-        """When the oldest waiting job was submitted, or 0. One in the slow line keeps only others like it waiting."""
-        return next((job.submitted for job in self._waiting if not job.slow), 0)
+        """When the oldest waiting job was submitted, or 0. A slow one or an inspection holds up only its like."""
+        return next((job.submitted for job in self._waiting if not (job.slow or job.inspects)), 0)
 
     def _share(self) -> float:
         """Models get equal shares of the bytes in flight, so that a busy one cannot shut out another."""

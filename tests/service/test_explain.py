@@ -64,15 +64,19 @@ def test_a_bad_question_is_refused(server, path, status, complaint):
     ("method", "path"),
     [("explain_picture", EXPLAIN), ("picture_activations", "/v1/models/tiny/predict?layers=fc")],
 )
-def test_predictions_do_not_wait_for_an_inspection(tiny, method, path):
-    with ServerThread(tiny) as server:
+def test_predictions_neither_wait_for_inspections_nor_are_refused_for_them(tiny, method, path):
+    with ServerThread(tiny, max_batch_size=1) as server:
         server.gates.append(gate := Gate(server.model("tiny"), method))
-        slow = [server.background.submit(server.post, path, content=png(seed)) for seed in range(3)]
-        wait_until(lambda: gate.calls)
-        assert server.predict(png()).status_code == 200
+        slow = [server.background.submit(server.post, path, content=png(seed)) for seed in range(8)]
+        jobs = server.served()._jobs
+        wait_until(lambda: gate.calls and len(jobs) == 8)
+        for job in jobs:
+            job.submitted -= server.served().settings.timeout  # their deadlines stay
+        for count in (1, 2):
+            assert server.post("/v1/models/tiny/predict", files=files(*[png()] * count)).status_code == 200
         assert not any(reply.done() for reply in slow)
         gate.open()
-        assert [reply.result().status_code for reply in slow] == [200] * 3
+        assert [reply.result().status_code for reply in slow] == [200] * 8
 
 
 @pytest.mark.matrix
