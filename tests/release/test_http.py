@@ -4,6 +4,7 @@ import base64
 import gzip
 import io
 import json
+import re
 import socket
 import zlib
 from contextlib import contextmanager
@@ -283,8 +284,9 @@ def stalled_upload(client):
 
 def test_a_stalled_upload_makes_others_503_and_ends_in_408(strict):
     with stalled_upload(strict) as connection:
-        strict.get("/v2/health/live")  # by whose reply the upload has been read
-        reply = eventually(lambda: (reply := strict.post(PREDICT, content=PHOTO)).is_error and reply)
+        # A photo that overtook the upload would have it refused instead.
+        eventually(lambda: re.search(r"(?m)^convserve_inflight_bytes\S* 9000", strict.get("/metrics").text))
+        reply = strict.post(PREDICT, content=PHOTO)
         assert_refused(reply, 503)
         assert int(reply.headers["retry-after"]) > 0
         assert connection.recv(12) == b"HTTP/1.1 408"

@@ -30,6 +30,7 @@ def test_every_option_is_a_flag_and_a_variable(tmp_path):
         "config": str(tmp_path / "empty.yaml"),
         "device": "cuda:7",
         "jpeg": "host",
+        "precision": "fp32",
         "root_path": "/vision",
         "cors_origin": "https://shop.example",
         "input_size": "3,64,48",
