@@ -70,7 +70,11 @@ INLINE void accumulate(Vector (&sums)[ROWS], const Filter& filter, int first_row
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) resnet_unit_fp32(const __grid_constant__ Params p) {
+// The blocks whose registers a multiprocessor must hold. Left to choose, ptxas spills to fit one more.
+constexpr int RESIDENT = ROWS == 1 ? 6 : ROWS <= 4 && !GATED ? 3 : 2;
+
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
+    resnet_unit_fp32(const __grid_constant__ Params p) {
   const Output& out = p.output;
   const auto [row_tile, column_tile] = divide(blockIdx.x, p.column_tiles);
   const int first_row = 8 * ROWS * (THREADS / 32 * row_tile + warp()) + own_row();

@@ -45,14 +45,14 @@ def _launches(unit: ResNetUnit, node: Node, spec: Spec) -> Iterator[Launch]:
     }
     steps, chunk_bytes = sum(each["taps"] * each["group_pitch"] for each in filters), layout.chunk_bytes(y)
     loads = 1 if depthwise else CHUNK  # of weights, in a step
-    for count in ROWS:
+    for count in ROWS[:-1] if unit.gated else ROWS:  # the gates need registers too
         tile = THREADS // SLAB_CHUNKS * count
         work = Work(
             instructions=THREADS * (steps * (count * (loads * CHUNK + 4) + 3 * loads) + 60 * count),
             shared_traffic=THREADS * steps * (count + loads) * chunk_bytes / SLAB_CHUNKS,
             l2_traffic=(steps * (tile + SLAB) + tile * SLAB_CHUNKS) * chunk_bytes,
             round_trips=2 + steps,
-            registers=48 + 20 * count,
+            registers=56 + 24 * count,
         )
         kernel = Kernel.of(
             "resnet_unit_fp32",

@@ -73,7 +73,8 @@ ENDINGS = {
 def test_what_a_unit_absorbs(device, name):
     net = Network()
     graph = net.graph(ENDINGS[name](net, net.input(12, 5, 7), net.input(20, 5, 7)))
-    assert len({launch.kernel for launch in check(device, graph, batch_size=3)}) == 3
+    assert {node.op.type for node in fuse(graph, "fp32").nodes} == {"Ingest", "ResNetUnit"}
+    check(device, graph, batch_size=3)
 
 
 @slow
