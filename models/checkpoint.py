@@ -20,6 +20,7 @@ InputSize = tuple[int, int, int]
 """Channels, height, width."""
 Scores = Literal["softmax", "sigmoid", "none"]
 TaskName = Literal["classification", "regression", "detection", "segmentation", "embedding"]
+MaskScaling = Literal["classes", "logits"]
 Layout = Literal["yolov5", "yolov8", "yolov10", "yolox", "detr"]
 """The forms of a detector's output, each named for the network that made it known. docs/models.md has them."""
 MAX_CLASSES = 2**22
@@ -38,6 +39,8 @@ class Detector:
     """Whether an angle follows the classes."""
     every_class: bool = False
     """Whether an anchor may give a box for each class, and not only for its best."""
+    objectness_alone: bool = False
+    """Whether a box's score is its objectness, as YOLOv7 has it for a lone class, whose own score it never trains."""
     across_classes: bool = False
     """Whether a box suppresses those of other classes too."""
     strides: tuple[int, ...] = ()
@@ -87,6 +90,10 @@ class Checkpoint:
     channels_last: bool = False
     """Whether the model's own input is [batch, height, width, channels]. The graph's is channels first, for photos."""
     mask_threshold: float = 0.5
+    classes_last: bool = False
+    """Whether a segmenter's output is [batch, height, width, classes]."""
+    mask_scaling: MaskScaling = "classes"
+    """What is scaled to the photo: the `logits`, bilinearly, or the chosen `classes`, by nearest neighbours."""
     warnings: tuple[str, ...] = ()
     """What the reader assumed, and what answers will leave out."""
     origin: Repository | Path | None = field(default=None, compare=False)

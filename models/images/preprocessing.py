@@ -17,6 +17,7 @@ from convserve.engine.window import Pair
 
 Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos", "box", "hamming"]
 Channels = Literal["RGB", "BGR", "L"]
+Transparency = Literal["white", "drop"]
 Fit = Literal["cover", "squash", "contain", "letterbox", "top-left"]
 
 FITS: dict[str, Fit] = {"center": "cover", "squash": "squash", "border": "contain"}
@@ -82,6 +83,8 @@ class Preprocessing:
     """If the network takes several input sizes, all of them. `size` is then the first."""
     bit_depth: int | None = None
     """How many low bits of a 16-bit file's samples are in use, where the file does not say."""
+    transparency: Transparency = "white"
+    """Whether a picture with alpha is laid on white, or its alpha is dropped, as Pillow's `convert("RGB")` does."""
 
     def __post_init__(self) -> None:
         require(min(*self.size, *self.resize) > 0, f"images cannot be resized to {list(self.resize)}")

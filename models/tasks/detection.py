@@ -108,7 +108,8 @@ class ObjectDetection(Task[DetectionOptions, Detected]):
             parts = [by_anchor(graph.outputs[detector.boxes]), rows(by_anchor(head), 0, classes)]
         else:
             head = by_anchor(head)
-            parts = [rows(head, 0, 4), rows(head, 5, 5 + classes), rows(head, 4, 5)]
+            scores = [] if detector.objectness_alone else [rows(head, 5, 5 + classes)]
+            parts = [rows(head, 0, 4), *scores, rows(head, 4, 5)]
         anchors = parts[0].shape[2]
         count = min(anchors, _most_candidates(detector))
         extras = {CANDIDATES: tracer.apply(CANDIDATES, Candidates(count, detector.every_class), *parts)}

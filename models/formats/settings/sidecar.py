@@ -13,7 +13,14 @@ from convserve.models.formats.settings import purpose
 from convserve.models.formats.settings.inference_yml import read_inference_yml
 from convserve.models.formats.settings.sizes import read_sizes
 from convserve.models.formats.settings.ultralytics import read_export
-from convserve.models.images.preprocessing import FITS, LETTERBOXES, Channels, Interpolation, Preprocessing
+from convserve.models.images.preprocessing import (
+    FITS,
+    LETTERBOXES,
+    Channels,
+    Interpolation,
+    Preprocessing,
+    Transparency,
+)
 from convserve.models.sources.config import Config
 
 SUFFIX = ".convserve.json"
@@ -30,6 +37,7 @@ _IMAGE_SETTINGS = (
     "std",
     "channels",
     "bit_depth",
+    "transparency",
 )
 
 
@@ -137,6 +145,7 @@ class Sidecar:
             longer_side="round" if rounding == "paddle" else "floor",
             resizer=config.choice("resizer", "pillow", ("pillow", "opencv")),
             bit_depth=config.choice("bit_depth", None, range(8, 17)),
+            transparency=config.choice("transparency", "white", get_args(Transparency)),
         )
         # At another input size, the same share of the image is cropped away.
         resize = stated.resize[0] * height // size[0], stated.resize[1] * width // size[1]
