@@ -21,7 +21,7 @@ InputSize = tuple[int, int, int]
 Scores = Literal["softmax", "sigmoid", "none"]
 TaskName = Literal["classification", "regression", "detection", "segmentation", "embedding"]
 MaskScaling = Literal["classes", "logits"]
-Layout = Literal["yolov5", "yolov8", "yolov10", "yolox", "detr"]
+Layout = Literal["yolov5", "yolov7", "yolov8", "yolov10", "yolox", "detr"]
 """The forms of a detector's output, each named for the network that made it known. docs/models.md has them."""
 MAX_CLASSES = 2**22
 
@@ -78,6 +78,8 @@ class Checkpoint:
     """What turns the scored output into probabilities: none, if the graph has done so itself."""
     why_no_images: str = "it comes with no preprocessing"
     """For a model without preprocessing: what is missing, and where to put it."""
+    why_no_answers: str = ""
+    """For a model whose output cannot be read without a guess: what is unclear, and the setting that settles it."""
     other_sizes: tuple[Graph, ...] = ()
     """The graph at each of `preprocessing.sizes` after the first. They share their weights with `graph`."""
     own_size: Pair | None = None
@@ -104,11 +106,22 @@ class Checkpoint:
             object.__setattr__(self, "labels", tuple(map(encodable, self.labels)))
         object.__setattr__(self, "warnings", tuple(map(encodable, self.warnings)))
         object.__setattr__(self, "why_no_images", encodable(self.why_no_images))
+        object.__setattr__(self, "why_no_answers", encodable(self.why_no_answers))
         object.__setattr__(self, "architecture", self.architecture and encodable(self.architecture))
 
     @property
     def scored(self) -> str:
         return self.output or next(iter(self.graph.outputs))
+
+    @property
+    def scored_shape(self) -> Shape:
+        return self.graph.outputs[self.scored].shape
+
+    @property
+    def mask_channels(self) -> int:
+        """How many scores a segmenter gives for each pixel."""
+        shape = self.scored_shape
+        return 1 if len(shape) == 3 else shape[3 if self.classes_last else 1]
 
     @property
     def box_tail(self) -> Tail | None:

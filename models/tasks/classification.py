@@ -69,7 +69,7 @@ def with_head(checkpoint: Checkpoint) -> Graph:
 
 
 class Classification(Task[ClassOptions, Result]):
-    """Scores one output. If that is not one number for each class, `classes` is 0."""
+    """Scores one output. If the reader could not tell what that holds, `classes` is 0, and photos are refused."""
 
     name: ClassVar[TaskName] = "classification"
     options_type = ClassOptions
@@ -77,8 +77,10 @@ class Classification(Task[ClassOptions, Result]):
 
     def __init__(self, model_name: str, checkpoint: Checkpoint) -> None:
         super().__init__(model_name, checkpoint)
-        self._shape = checkpoint.graph.outputs[self.output].shape
-        if classes := vector_length(self._shape):
+        self._why_no_answers = checkpoint.why_no_answers or (
+            f"its output {self.output} of shape {list(checkpoint.scored_shape)} is not one number for each class"
+        )
+        if classes := 0 if checkpoint.why_no_answers else vector_length(checkpoint.scored_shape):
             self.labels = checkpoint.labels or tuple(map(str, range(classes)))
             require(self.classes == classes, f"there are {self.classes} labels for {classes} classes")
         self._scores = checkpoint.scores
@@ -96,14 +98,20 @@ class Classification(Task[ClassOptions, Result]):
         top = tracer.apply(TOP, TopK(min(classes, _RANKED), checkpoint.scores), logits)
         return tracer.graph(graph.outputs, {**graph.extras, TOP: top})
 
-    def check(self, options: ClassOptions) -> ClassOptions:
+    def options(self, top_k: int | None = None, **asked: object) -> ClassOptions:
+        self._require_classes()  # whichever task's options the caller expected it to have
+        return super().options(top_k, **asked)
+
+    def _require_classes(self) -> None:
         self.require_preprocessing()
-        model, top_k = self.model_name, min(5, self.classes) if options.top_k is None else options.top_k
         if not self.classes:
             raise InputError(
-                f"{model} is not a classifier: its output {self.output} has shape {list(self._shape)}; "
-                'name its "task" in its settings file'
+                f"{self.model_name} gives tensors but no answers, because {self._why_no_answers}"
             )
+
+    def check(self, options: ClassOptions) -> ClassOptions:
+        self._require_classes()
+        model, top_k = self.model_name, min(5, self.classes) if options.top_k is None else options.top_k
         if not 1 <= top_k <= self.classes:
             raise InputError(f"top_k must be from 1 to {self.classes}, the number of classes, not {top_k}")
         if options.embedding and POOLED not in self._extras:

@@ -4,6 +4,7 @@ import asyncio
 from dataclasses import asdict
 from typing import Any
 
+from convserve.engine.ops import Shape
 from convserve.service.hosting.registry import Registry
 from convserve.service.oip import VERSION
 from convserve.service.scheduling.card import Card
@@ -65,7 +66,7 @@ def model_config(model: Card) -> Document:
         for shapes in (model.inputs, model.outputs)
     )
     for entry, shape in zip(inputs, model.inputs.values(), strict=True):
-        entry["format"] = "FORMAT_NCHW" if len(shape) == 4 else "FORMAT_NONE"
+        entry["format"] = _image_format(shape)
     return {
         "name": model.name,
         "platform": "convserve",
@@ -75,6 +76,16 @@ def model_config(model: Card) -> Document:
         "output": outputs,
         "dynamic_batching": {"max_queue_delay_microseconds": 0},
     }
+
+
+def _image_format(shape: Shape) -> str:
+    """Where an image's channels are, by which Triton's image client lays out its pixels."""
+    match shape:
+        case (_, 1 | 3, _, _):
+            return "FORMAT_NCHW"
+        case (_, _, _, 1 | 3):
+            return "FORMAT_NHWC"
+    return "FORMAT_NONE"
 
 
 def statistics(*models: Served) -> Document:

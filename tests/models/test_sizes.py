@@ -89,11 +89,11 @@ def test_among_sizes_of_one_shape_a_photo_goes_to_the_nearest_in_area(tmp_path):
 
 
 def test_the_host_holds_the_weights_once(tmp_path, monkeypatch):
-    sessions, session = [], onnxruntime.InferenceSession
+    checkpoint, sessions, session = read_checkpoint(write(tmp_path)), [], onnxruntime.InferenceSession
     monkeypatch.setattr(
         onnxruntime, "InferenceSession", lambda *a, **k: sessions.append(a) or session(*a, **k)
     )
-    model = convserve.load(write(tmp_path), "cpu")
+    model = Model("m", checkpoint, Options("cpu"))
     arrays = [[id(w) for node in graph.nodes for w in node.op.parameters] for graph in model.graphs.values()]
     assert arrays[0] == arrays[1] == arrays[2] != []
     assert len(sessions) == 1

@@ -5,10 +5,12 @@ import io
 import json
 
 import numpy as np
+import onnx
 import pytest
 from PIL import Image
 
 from convserve.service.cli import main
+from tests.models.onnx.files import model as onnx_model
 from tests.models.tasks.test_detection import ANCHORS, CORNERS, END_TO_END, SPLIT, TAIL
 from tests.models.tasks.test_purpose import NORMALIZE, PLAIN, POOL
 from tests.models.tasks.tiny import ULTRALYTICS, colour_finder, painted, planted, save, turned
@@ -23,7 +25,9 @@ BOX = {"index": 1, "label": "green", "score": pytest.approx(1), "box": [96, 32, 
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tasks")
     colour_finder(folder, name="boxes")
-    save(folder, "y = Relu(x)", PLAIN | {"interpolation": "nearest", "crop": "squash"}, name="masks")
+    save(folder, "y = Relu(x)", PLAIN | {"task": "segmentation", "interpolation": "nearest"}, name="masks")
+    save(folder, "y = Relu(x)", PLAIN, name="unclear")
+    onnx.save(onnx_model("y = Relu(x)", "float[1,32,32,3] x"), folder / "keras.onnx")
     save(
         folder,
         f"{POOL} {NORMALIZE}",
@@ -70,7 +74,7 @@ def test_a_mask_is_a_palette_png_of_the_photos_size(server):
     assert (mask.format, mask.mode) == ("PNG", "P")
     np.testing.assert_array_equal(mask, np.argmax(PHOTO, 2))
     assert found["segments"][1] == {"index": 1, "label": "1", "fraction": 0.125}
-    assert found["warnings"] == server.get("/v1/models/masks").json()["warnings"] != []
+    assert "warnings" not in found
 
 
 def test_an_embedder_and_a_regression_give_their_own_values(server):
@@ -86,6 +90,16 @@ def test_tensors_get_the_files_own_choice_of_boxes(server):
     assert (output["shape"], output["data"][:6]) == ([1, 4, 6], pytest.approx([5, 5, 15, 15, 0.9, 0]))
 
 
+def test_a_map_of_unknown_meaning_is_refused_with_the_line_to_add(server):
+    message = refusal(server.predict(FILE, "unclear"), 400)
+    assert 'in unclear.convserve.json, add "task": "segmentation"' in message
+
+
+def test_a_channels_last_input_is_declared_so(server):
+    (declared,) = server.get("/v2/models/keras/config").json()["input"]
+    assert (declared["format"], declared["dims"]) == ("FORMAT_NHWC", [32, 32, 3])
+
+
 def test_the_command_prints_each_tasks_answer(folder, tmp_path, capsys):
     def predict(model, *flags):
         assert main(["predict", f"{folder}/{model}.onnx", f"{folder}/photo.png", "--device=cpu", *flags]) == 0
@@ -98,9 +112,7 @@ def test_the_command_prints_each_tasks_answer(folder, tmp_path, capsys):
     }
     assert "100.00%  green  [96, 32, 128, 64]" in predict("boxes").out
     assert "nothing found" in predict("boxes", "--threshold=1").out
-    out, err = predict("masks")
-    assert "12.50%  1" in out
-    assert err.count("assumed to be segmentation") == 1
+    assert "12.50%  1" in predict("masks").out
     assert "-0.12" in predict("values").out
     predict("vectors", f"--embeddings={tmp_path}/vectors.npy")
     assert np.load(tmp_path / "vectors.npy").tolist() == [[0, 1, 0]]

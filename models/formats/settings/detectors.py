@@ -1,4 +1,4 @@
-"""The layouts of detectors' outputs: how each is recognised, and what its makers do before and after the network."""
+"""The layouts of detectors' outputs: what each has, and what its makers do before and after the network."""
 
 from dataclasses import replace
 from math import ceil
@@ -16,6 +16,7 @@ from convserve.models.sources.config import Config
 SETTINGS = ("layout", "threshold", "iou", "max_detections")
 LAYOUTS: dict[str, Layout] = {
     "yolov5": "yolov5",
+    "yolov7": "yolov7",
     "yolov8": "yolov8",
     "yolo11": "yolov8",
     "yolov10": "yolov10",
@@ -25,6 +26,7 @@ LAYOUTS: dict[str, Layout] = {
 }
 _SHAPES = {
     "yolov5": "[batch, anchors, 5 + classes]",
+    "yolov7": "[batch, anchors, 5 + classes]",
     "yolov8": "[batch, 4 + classes, anchors]",
     "yolov10": "[batch, boxes, 6]",
     "yolox": "[batch, cells of the grids at strides 8, 16 and 32, 5 + classes]",
@@ -33,6 +35,7 @@ _SHAPES = {
 _LETTERBOX = {"crop": "letterbox", "resizer": "opencv", "mean": 0, "std": 1}
 IMAGE_SETTINGS: dict[Layout, dict[str, Any]] = {
     "yolov5": _LETTERBOX,
+    "yolov7": _LETTERBOX,
     "yolov8": _LETTERBOX,
     "yolov10": _LETTERBOX,
     "yolox": {"crop": "top-left", "resizer": "opencv", "mean": 0, "std": 1 / 255, "channels": "BGR"},
@@ -43,7 +46,7 @@ _PYRAMIDS = (8, 16, 32), (8, 16, 32, 64), (4, 8, 16, 32)
 
 def exported(checkpoint: Checkpoint, export: Export) -> Layout | None:
     """The layout of a file that has Ultralytics' metadata."""
-    shape = checkpoint.graph.outputs[checkpoint.scored].shape
+    shape = checkpoint.scored_shape
     if not export.classes or len(shape) != 3:
         return None
     if checkpoint.box_tail or shape[1] == 4 + export.classes:
@@ -53,40 +56,22 @@ def exported(checkpoint: Checkpoint, export: Export) -> Layout | None:
     return "yolov10" if shape[2] == 6 else "yolov8"
 
 
-def recognize(checkpoint: Checkpoint, surely_detects: bool) -> Layout | None:
-    """The layout that the output's shape suggests. Unless it `surely_detects`, only by a shape that little else has."""
-    graph, shape = checkpoint.graph, checkpoint.graph.outputs[checkpoint.scored].shape
-    if len(shape) != 3:
-        return None
-    if _boxes_beside(checkpoint) and (surely_detects or "logits" in checkpoint.scored):
-        return "detr"
-    if checkpoint.box_tail or (_strides(graph, shape[2]) and shape[1] > 4):
-        return "yolov8"
-    if shape[2] > 5 and _strides(graph, shape[1] / 3):  # three anchors a cell
-        return "yolov5"
-    if shape[2] > 5 and _strides(graph, shape[1]):
-        return "yolox"
-    if not surely_detects:
-        return None
-    return "yolov10" if shape[2] == 6 else "yolov8" if shape[1] < shape[2] else "yolov5"
-
-
 def read_detector(checkpoint: Checkpoint, layout: Layout, settings: Config, export: Export) -> Detector:
-    graph, shape = checkpoint.graph, checkpoint.graph.outputs[checkpoint.scored].shape
+    graph, shape = checkpoint.graph, checkpoint.scored_shape
     if layout == "yolov10" and checkpoint.box_tail:  # what remains is the head before it
         layout = "yolov8"
     misfit = f"its output {checkpoint.scored} has shape {list(shape)}, but the layout {layout} is {_SHAPES[layout]}"
     require(len(shape) == 3, misfit)
-    if layout == "yolox" and any(node.op == Activation("Exp") for node in graph.nodes):
+    if layout == "yolox" and decodes_sizes(graph):
         detector = Detector("yolov5", shape[2] - 5, iou=0.45)  # exported with its boxes decoded
     elif layout == "yolox":
-        detector = Detector(layout, shape[2] - 5, strides=_strides(graph, shape[1]), iou=0.45)
+        detector = Detector(layout, shape[2] - 5, strides=pyramid_strides(graph, shape[1]), iou=0.45)
         require(bool(detector.strides), misfit)
     elif layout == "detr":
         independent = (
             checkpoint.scores == "sigmoid"
         )  # as in DETR's successors, which have no class for nothing
-        classes, boxes = shape[2] - (not independent), _boxes_beside(checkpoint)
+        classes, boxes = shape[2] - (not independent), boxes_beside(checkpoint)
         detector = Detector(layout, classes, boxes=boxes, every_class=independent, threshold=0.5, iou=None)
         require(bool(boxes), misfit)
     elif layout == "yolov10":
@@ -96,6 +81,10 @@ def read_detector(checkpoint: Checkpoint, layout: Layout, settings: Config, expo
         room = shape[1] - 4 - export.oriented if layout == "yolov8" else shape[2] - 5
         require(export.classes <= room, f"{misfit}, and its metadata names {export.classes} classes")
         detector = Detector(layout, export.classes or room, oriented=export.oriented)
+        if layout == "yolov5":  # the defaults of each one's detect.py
+            detector = replace(detector, iou=0.45, max_detections=1000)
+        elif layout == "yolov7":
+            detector = replace(detector, iou=0.45, objectness_alone=detector.classes == 1)
     require(detector.classes > 0 or layout == "yolov10", misfit)
     if checkpoint.box_tail:
         detector = _as_tail_does(detector, graph, checkpoint.scored, checkpoint.box_tail)
@@ -132,7 +121,12 @@ def _as_tail_does(detector: Detector, graph: Graph, output: str, tail: Tail) -> 
     )
 
 
-def _strides(graph: Graph, cells: float) -> tuple[int, ...]:
+def decodes_sizes(graph: Graph) -> bool:
+    """Whether a graph takes an exponential, as YOLOX does of its boxes' sizes, and no other layout here."""
+    return any(node.op == Activation("Exp") for node in graph.nodes)
+
+
+def pyramid_strides(graph: Graph, cells: float) -> tuple[int, ...]:
     """The strides of the usual pyramid whose grids have this many cells on the graph's input, if there is one."""
     size = graph.inputs[0].shape[2:]
     for strides in _PYRAMIDS if len(size) == 2 else ():
@@ -141,7 +135,7 @@ def _strides(graph: Graph, cells: float) -> tuple[int, ...]:
     return ()
 
 
-def _boxes_beside(checkpoint: Checkpoint) -> str:
+def boxes_beside(checkpoint: Checkpoint) -> str:
     """The name of another output that has a box for each row of the scored one, or ""."""
     outputs = checkpoint.graph.outputs
     shape = (*outputs[checkpoint.scored].shape[:2], 4)

@@ -1,20 +1,14 @@
 """What the last layers of a graph reveal about an output: that it is a probability, or a vector of unit length."""
 
-from functools import cache
+from collections.abc import Iterable
+from math import isclose
+
+import numpy as np
 
 from convserve.engine.graph import Graph, Node, Value
-from convserve.engine.ops import (
-    Activation,
-    Arithmetic,
-    Concat,
-    Reduce,
-    Reshape,
-    Resize,
-    Slice,
-    Softmax,
-    Transpose,
-)
+from convserve.engine.ops import Activation, Arithmetic, Array, Concat, Reshape, Slice, Softmax, Transpose
 from convserve.models.checkpoint import Scores
+from convserve.models.formats.settings.trial_runs import ROUNDING, outputs_of_ending
 
 
 def final_function(graph: Graph, output: Value) -> Scores | None:
@@ -27,32 +21,45 @@ def final_function(graph: Graph, output: Value) -> Scores | None:
     return None
 
 
-def is_probability(graph: Graph, output: Value) -> bool:
-    """Whether an output is a softmax or a sigmoid, or a mean of several, as in an ensemble."""
+class OutputRange:
+    """The values that an output takes when the network's end is driven hard. Logits then leave any bounds.
 
-    @cache
-    def bound(value: Value, depth: int) -> float:
-        """The most that a value can be, if it is made of probabilities alone. Otherwise infinity."""
-        if final_function(graph, value):
-            return 1
-        if (node := _last_computation(graph, value)) is None or depth == 64:
-            return float("inf")
-        match node.op:
-            case Activation("Exp"):
-                before = _last_computation(graph, node.inputs[0])
-                if before and isinstance(before.op, Softmax) and before.op.log:
-                    return 1
-            case Arithmetic("Add", None):
-                return sum(bound(x, depth + 1) for x in node.inputs)
-            case Arithmetic("Max", None) | Reduce() | Concat() | Resize():
-                return max(bound(x, depth + 1) for x in node.inputs)
-            case Arithmetic("Mul", factor) if factor is not None and factor.min() > 0:
-                return bound(node.inputs[0], depth + 1) * float(factor.max())
-            case Arithmetic("Div", divisor, False) if divisor is not None and divisor.min() > 0:
-                return bound(node.inputs[0], depth + 1) / float(divisor.min())
-        return float("inf")
+    So it doesn't matter how a softmax or sigmoid is spelled, or what averages, groups or resizes its results.
+    """
 
-    return bound(output, 0) <= 1.001
+    def __init__(self, graph: Graph, output: Value) -> None:
+        # The first run starts after the last layer with weights. The second has it, as it may only regroup classes.
+        runs = (_never_negative(outputs_of_ending(graph, output, layers)) for layers in (0, 1))
+        self._runs = [np.stack(samples) for samples in runs if len(samples) > 1]
+
+    @property
+    def is_probability(self) -> bool:
+        """Logits whose weights are tiny may stay in [0, 1] too, but they neither cross it nor add up to 1."""
+        crosses = (run.max() <= 1 + ROUNDING and np.ptp(run, axis=0).max() > 0.5 for run in self._runs)
+        return any(crosses) or self.adds_up_to_one()
+
+    def adds_up_to_one(self, axis: int | None = None) -> bool:
+        return isclose(self.constant_sum(axis) or 0, 1, rel_tol=ROUNDING)
+
+    def constant_sum(self, axis: int | None = None) -> float | None:
+        """What the values always add up to along an axis or over a sample, if they shift widely within that sum."""
+        for run in self._runs:
+            sums = run.sum(axis or tuple(range(1, run.ndim)))
+            total = float(sums.mean())
+            if np.ptp(run, axis=0).max() > total / 10 and np.allclose(sums, total, ROUNDING, 0):
+                return total
+        return None
+
+
+def _never_negative(samples: Iterable[Array]) -> list[Array]:
+    """The samples, or none as soon as one is negative. A softmax that is spelled out overflows on some: those go."""
+    finite = []
+    for sample in samples:
+        if (sample < -ROUNDING).any():
+            return []
+        if np.isfinite(sample).all():
+            finite.append(sample)
+    return finite
 
 
 def is_normalized(graph: Graph, output: Value) -> bool:

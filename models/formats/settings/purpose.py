@@ -6,15 +6,19 @@ from pathlib import Path
 from typing import Any, get_args
 
 from convserve.engine.errors import require
-from convserve.engine.selections import SPOILT
 from convserve.models.checkpoint import Checkpoint, Scores, TaskName, vector_length
 from convserve.models.formats.labels import count_labels, read_labels
-from convserve.models.formats.settings import detectors
-from convserve.models.formats.settings.endings import final_function, is_normalized, is_probability
+from convserve.models.formats.settings import detectors, layout_recognition, segmenters
+from convserve.models.formats.settings.endings import (
+    OutputRange,
+    final_function,
+    is_normalized,
+)
 from convserve.models.formats.settings.ultralytics import Export
+from convserve.models.formats.settings.unclear import Unclear
 from convserve.models.sources.config import Config
 
-SETTINGS = ("task", "output", "labels", "scores", *detectors.SETTINGS)
+SETTINGS = ("task", "output", "labels", "scores", *detectors.SETTINGS, *segmenters.SETTINGS)
 
 # What exporters and their users call an output.
 _CLASS_NAMES = ("logits", "pred_logits", "probabilities", "probs", "scores")
@@ -32,6 +36,8 @@ class Files:
     """Whichever has the labels."""
     folder: Path
     export: Export
+    describe_images: bool
+    """Whether they say how photos are prepared."""
 
     def labels(self, classes: int) -> tuple[str, ...] | None:
         return read_labels(self.labelling, "labels", classes, self.folder)
@@ -46,32 +52,74 @@ ImageSettings = dict[str, Any]
 
 
 def with_purpose(checkpoint: Checkpoint, files: Files) -> tuple[Checkpoint, ImageSettings]:
+    """What the files don't say is found by running the model. If two readings remain, photos are refused."""
     own, export = files.own, files.export
-    stated: Any = own.choice("task", export.settings.values.get("task"), get_args(TaskName))
-    output = own.choice("output", _likeliest_output(checkpoint, stated, files), checkpoint.graph.outputs)
+    task: Any = own.choice("task", export.settings.values.get("task"), get_args(TaskName))
+    output = own.choice("output", _likeliest_output(checkpoint, task, files), checkpoint.graph.outputs)
     checkpoint = replace(checkpoint, output=output, warnings=export.warnings)
-    if not stated and ("layout" in own or (export.classes and len(checkpoint.output_shapes[output]) == 3)):
-        stated = "detection"
-    task, evident = (
-        (stated, True) if stated else _likeliest_task(checkpoint, own, "labels" in files.labelling)
-    )
-    checkpoint = replace(checkpoint if evident else _assuming(checkpoint, "task", task, own), task=task)
-    if task == "detection":
-        checkpoint, implied = _detector(checkpoint, files)
-    elif task == "segmentation":  # squashed, so that the whole photo gets a mask
-        checkpoint, implied = _segmenter(checkpoint, files), {"crop": "squash"}
-    else:
-        checkpoint, implied = (
-            _vector(checkpoint, files),
-            {"mean": 0, "std": 1} if "task" in export.settings else {},
-        )
+    if not task and ("layout" in own or (export.classes and len(checkpoint.output_shapes[output]) == 3)):
+        task = "detection"
+    try:
+        checkpoint, implied = _for_task(checkpoint, task, files) if task else _without_task(checkpoint, files)
+    except Unclear as unclear:
+        why = f"{_the_output(checkpoint)} {unclear.doubt}: in {own.where}, add {unclear.remedy}"
+        no_images = why if task == "detection" else checkpoint.why_no_images  # a layout brings preprocessing
+        classes = vector_length(checkpoint.scored_shape)
+        labels = files.labels(classes) if classes else None  # for the protocol's own ranking of a tensor
+        return replace(
+            checkpoint, labels=labels, why_no_answers=why, why_no_images=no_images, warnings=(why,)
+        ), {}
     if "resize" in own:  # which has a default crop of its own
         implied = {key: value for key, value in implied.items() if key != "crop"}
-    return checkpoint, implied if stated else {}  # a guess at the task changes no pixel
+    return checkpoint, implied
+
+
+def _for_task(checkpoint: Checkpoint, task: TaskName, files: Files) -> tuple[Checkpoint, ImageSettings]:
+    checkpoint = replace(checkpoint, task=task)
+    if task == "detection":
+        return _detector(checkpoint, files)
+    if task == "segmentation":  # squashed, so that the whole photo gets a mask
+        return _segmenter(checkpoint, files), {"crop": "squash"}
+    return _vector(checkpoint, files), files.export.classifier_image_settings(
+        checkpoint.graph.inputs[0].shape
+    )
+
+
+def _without_task(checkpoint: Checkpoint, files: Files) -> tuple[Checkpoint, ImageSettings]:
+    shape, own = checkpoint.scored_shape, files.own
+    if vector_length(shape):
+        return _vector_without_task(checkpoint, files), {}
+    if not files.describe_images:  # it takes only tensors, so nothing reads its output
+        return checkpoint, {}
+    if len(shape) == 3 and not any(key in own for key in segmenters.SETTINGS):
+        return _for_task(checkpoint, "detection", files)
+    if len(shape) == 4 and segmenters.is_evident(checkpoint, own, files.label_count):
+        return _segmenter(replace(checkpoint, task="segmentation"), files), {}
+    raise Unclear(
+        "may hold the classes of pixels, or something else, such as depths or colours",
+        '"task": "segmentation" if it holds classes',
+    )
+
+
+def _vector_without_task(checkpoint: Checkpoint, files: Files) -> Checkpoint:
+    graph, name = checkpoint.graph, checkpoint.scored.lower()
+    if "labels" in files.labelling or "scores" in files.own or name in _CLASS_NAMES:
+        return _vector(checkpoint, files)
+    value = graph.outputs[checkpoint.scored]
+    if is_normalized(graph, value) or (name in _EMBEDDING_NAMES and not final_function(graph, value)):
+        checkpoint = replace(checkpoint, task="embedding")
+    checkpoint = _vector(checkpoint, files)
+    if checkpoint.task == "classification" and checkpoint.scores == "none":  # it gives probabilities
+        return checkpoint
+    warning = (
+        f"its task was assumed to be {checkpoint.task}, from {_the_output(checkpoint)}: "
+        f'to confirm or change that, set "task" in {files.own.where}'
+    )
+    return replace(checkpoint, warnings=(*checkpoint.warnings, warning))
 
 
 def _vector(checkpoint: Checkpoint, files: Files) -> Checkpoint:
-    shape = checkpoint.graph.outputs[checkpoint.scored].shape
+    shape = checkpoint.scored_shape
     if checkpoint.task == "embedding":
         return replace(checkpoint, scores="none")
     if checkpoint.task == "regression":
@@ -80,41 +128,38 @@ def _vector(checkpoint: Checkpoint, files: Files) -> Checkpoint:
             f"its output {checkpoint.scored} has shape {list(shape)}, not [batch, values]",
         )
         return replace(checkpoint, labels=files.labels(prod(shape)), scores="none")
+    if not vector_length(shape):  # the task refuses photos, and says why
+        return checkpoint
     scores = _scores(checkpoint, files.own, "sigmoid" if prod(shape) == 1 else "softmax")
     return replace(checkpoint, labels=files.labels(prod(shape)), scores=scores)
 
 
 def _segmenter(checkpoint: Checkpoint, files: Files) -> Checkpoint:
-    shape = checkpoint.graph.outputs[checkpoint.scored].shape
-    channels = shape[1] if len(shape) == 4 else 1
-    require(
-        len(shape) in (3, 4) and channels <= SPOILT,
-        f"its output {checkpoint.scored} has shape {list(shape)}, not [batch, up to {SPOILT} classes, height, width]",
-    )
-    return replace(
-        checkpoint,
-        labels=files.labels(
-            2 if channels == 1 and files.label_count == 2 else channels
-        ),  # the background's too
-        scores=_scores(checkpoint, files.own, "sigmoid" if channels == 1 else "softmax"),
-        mask_threshold=files.own.share("threshold", checkpoint.mask_threshold),
-    )
+    checkpoint = segmenters.read_segmenter(checkpoint, files.own)
+    if (channels := checkpoint.mask_channels) > 1:  # the best class is the same with a softmax or without
+        return replace(checkpoint, labels=files.labels(channels))
+    labels = files.labels(2 if files.label_count == 2 else 1)  # the first of two is the background's
+    return replace(checkpoint, labels=labels, scores=_scores(checkpoint, files.own, "sigmoid"))
 
 
 def _detector(checkpoint: Checkpoint, files: Files) -> tuple[Checkpoint, ImageSettings]:
-    own, export = files.own, files.export
-    likeliest = (
-        detectors.exported(checkpoint, export)
-        or detectors.recognize(checkpoint, surely_detects=True)
-        or "yolov8"
+    own, export, shape = files.own, files.export, checkpoint.scored_shape
+    require(
+        len(shape) == 3,
+        f"its output {checkpoint.scored} has shape {list(shape)}, but a detector's has three axes",
     )
-    layout = detectors.LAYOUTS[own.choice("layout", likeliest, detectors.LAYOUTS)]
-    if "layout" not in own and not export.classes:
-        checkpoint = _assuming(checkpoint, "layout", layout, own)
+    if "layout" in own:
+        layout = detectors.LAYOUTS[own.choice("layout", "", detectors.LAYOUTS)]
+    else:
+        layout = detectors.exported(checkpoint, export) or layout_recognition.recognize(
+            checkpoint, own, files.label_count
+        )
     checkpoint = replace(
         checkpoint, scores=_scores(checkpoint, own, "softmax") if layout == "detr" else "none"
     )
     detector = detectors.read_detector(checkpoint, layout, own, export)
+    if "layout" in own and not export.classes and detector.layout not in ("detr", "yolov10"):
+        layout_recognition.require_probabilities(checkpoint, detector.layout)
     labels = files.labels(detector.classes or files.label_count)
     return replace(checkpoint, detector=detector, labels=labels), detectors.IMAGE_SETTINGS[layout]
 
@@ -142,35 +187,29 @@ def _likeliest_output(checkpoint: Checkpoint, task: TaskName | None, files: File
     return named(_POOLED_NAMES) or first if task is None and not length else first
 
 
-def _likeliest_task(checkpoint: Checkpoint, own: Config, labelled: bool) -> tuple[TaskName, bool]:
-    """The task, and whether the files make it evident."""
-    graph, name = checkpoint.graph, checkpoint.scored.lower()
-    value = graph.outputs[checkpoint.scored]
-    if vector_length(value.shape):
-        if labelled or "scores" in own or name in _CLASS_NAMES or is_probability(graph, value):
-            return "classification", True
-        if name in _EMBEDDING_NAMES or is_normalized(graph, value):
-            return "embedding", False
-        return "classification", False
-    if detectors.recognize(checkpoint, surely_detects=False):
-        return "detection", False
-    if len(value.shape) == 4 and value.shape[1] <= SPOILT:
-        return "segmentation", False
-    return "classification", True  # which refuses photos, and says why
-
-
-def _assuming(checkpoint: Checkpoint, key: str, value: str, own: Config) -> Checkpoint:
-    shape = ", ".join(map(str, checkpoint.graph.outputs[checkpoint.scored].shape[1:]))
-    warning = (
-        f"its {key} was assumed to be {value}, from its output {checkpoint.scored} of shape [batch, {shape}]: "
-        f'to confirm or change that, set "{key}" in {own.where}'
+def _the_output(checkpoint: Checkpoint) -> str:
+    return (
+        f"its output {checkpoint.scored} of shape [batch, {', '.join(map(str, checkpoint.scored_shape[1:]))}]"
     )
-    return replace(checkpoint, warnings=(*checkpoint.warnings, warning))
 
 
 def _scores(checkpoint: Checkpoint, own: Config, usual: Scores) -> Scores:
+    """What is still to be applied to the output: nothing, if it holds such probabilities already."""
     graph, value = checkpoint.graph, checkpoint.graph.outputs[checkpoint.scored]
-    wanted = own.choice("scores", "none" if is_probability(graph, value) else usual, get_args(Scores))
-    if (applied := final_function(graph, value)) and wanted not in (applied, "none"):
+    stated: Scores | None = own.choice("scores", None, get_args(Scores))
+    applied = final_function(graph, value)
+    if applied and stated not in (None, applied, "none"):
         own.refuse("scores", f"{applied}, in which the model itself ends")
-    return "none" if applied else wanted
+    if applied or stated == "none":
+        return "none"
+    values = OutputRange(graph, value)
+    if values.adds_up_to_one(-1 if checkpoint.task == "detection" else None):
+        return "none"
+    if values.is_probability and stated != "softmax":
+        return "none"
+    if not stated and usual == "softmax" and (total := values.constant_sum()):
+        raise Unclear(
+            f"always adds up to {total:.3g}, so it holds neither logits nor probabilities",
+            '"scores": "none" to get its values as they are',
+        )
+    return stated or usual

@@ -97,7 +97,7 @@ class Sidecar:
 
     def checkpoint(self, graph: Graph, tail: Tail | None) -> Checkpoint:
         plain = Checkpoint(graph, self._format, why_no_images=self._advice(graph), tail=tail)
-        files = purpose.Files(self._own, self._labels, self._folder, self._export)
+        files = purpose.Files(self._own, self._labels, self._folder, self._export, self.describes_images)
         checkpoint, implied = purpose.with_purpose(plain, files)
         if not (_describes_images(self._image) or "mean" in implied):
             return checkpoint

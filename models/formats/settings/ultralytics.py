@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from convserve.engine.ops import Shape
 from convserve.models.sources.config import Config
 
 _LEFT_OUT = {
@@ -23,6 +24,12 @@ class Export:
     classes: int = 0
     oriented: bool = False
     warnings: tuple[str, ...] = ()
+
+    def classifier_image_settings(self, input_shape: Shape) -> dict[str, Any]:
+        """How Ultralytics prepares a classifier's photos: it crops to a square size, and stretches to any other."""
+        if "task" not in self.settings:
+            return {}
+        return {"mean": 0, "std": 1, "crop": "center" if len(set(input_shape[2:])) == 1 else "squash"}
 
 
 def read_export(metadata: Mapping[str, str]) -> Export:

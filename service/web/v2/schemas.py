@@ -62,7 +62,7 @@ class ConfigOutput(BaseModel):
 
 
 class ConfigInput(ConfigOutput):
-    format: Literal["FORMAT_NCHW", "FORMAT_NONE"]
+    format: Literal["FORMAT_NCHW", "FORMAT_NHWC", "FORMAT_NONE"]
 
 
 class ModelConfig(BaseModel):

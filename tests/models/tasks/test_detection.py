@@ -97,16 +97,13 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_a_layout_is_named_or_else_assumed_with_a_warning(tmp_path, layout):
+def test_each_named_layout_gives_the_same_boxes(tmp_path, layout):
     (tmp_path / "names.txt").write_text("a\nb\nc\n")
     named = answer(
         planted(tmp_path, {"layout": layout, "labels": "names.txt"}, **LAYOUTS[layout]), threshold=0.25
     )
     assert_found(named, FOUND)
     assert ([each.label for each in named.detections], named.warnings) == (["a", "c", "b"], None)
-    assumed = answer(planted(tmp_path, {"task": "detection"}, **LAYOUTS[layout]), threshold=0.25)
-    assert_found(assumed, FOUND)
-    assert f"its layout was assumed to be {layout}" in assumed.warnings[0]
 
 
 def test_the_original_yolov5_is_known_by_its_names_and_stride(tmp_path):

@@ -41,7 +41,6 @@ def scores(model):
         ("embedding = Relu(f)", "embedding", {}, "embedding", True),
         ("h = Relu(x) pooler_output = Relu(f)", "h pooler_output", {}, "embedding", True),
         ("y = Relu(f)", "y", {"task": "embedding"}, "embedding", False),
-        ("y = Relu(x)", "y", {}, "segmentation", True),
     ],
 )
 def test_a_task_that_is_not_evident_is_said_to_be_assumed(
@@ -90,19 +89,6 @@ def test_a_regression_gives_every_raw_value_in_order(tmp_path):
         ("b", 1.5),
         ("c", 0),
     ]
-
-
-@pytest.mark.parametrize(
-    ("ending", "expected"),
-    [
-        ("a = Softmax(f) b = Softmax(f) s = Add(a, b) y = Div(s, two)", SOFTMAX),
-        ("a = Softmax(f) b = Sigmoid(f) y = Mean(a, b)", (SOFTMAX + 1 / (1 + np.exp(-POOLED))) / 2),
-        ("a = LogSoftmax(f) y = Exp(a)", SOFTMAX),
-        ("a = Softmax(f) y = Mul(a, two)", np.exp(2 * SOFTMAX) / np.exp(2 * SOFTMAX).sum()),
-    ],
-)
-def test_only_probabilities_are_left_as_they_are(tmp_path, ending, expected):
-    np.testing.assert_allclose(scores(load(tmp_path, ending)), expected, 1e-5)
 
 
 @pytest.mark.parametrize(

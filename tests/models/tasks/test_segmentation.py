@@ -39,7 +39,7 @@ def test_what_a_crop_leaves_out_is_marked_and_said(tmp_path):
 
 
 def test_a_settings_file_that_names_no_task_keeps_its_crop(tmp_path):
-    model = segmenter(tmp_path, task=None)
+    model = segmenter(tmp_path, task=None, labels=["r", "g", "b"])
     assert (model.task.name, model.require_preprocessing().fit) == ("segmentation", "cover")
 
 

@@ -72,9 +72,9 @@ def photos(tmp_path_factory):
     return sorted(folder.iterdir())
 
 
-def predicted(path, photo, threshold, size):
+def predicted(path, photo, threshold, size, iou=0.7):
     """Ultralytics' rows of box, score and class. Of an oriented box, it is the upright one around it, clipped."""
-    (result,) = _predictor(path)([photo], conf=threshold, imgsz=size, rect=False, verbose=False)
+    (result,) = _predictor(path)([photo], conf=threshold, iou=iou, imgsz=size, rect=False, verbose=False)
     found = result.boxes if result.obb is None else result.obb
     return np.c_[np.clip(found.xyxy.numpy(), 0, result.orig_shape[::-1] * 2), found.conf, found.cls]
 
@@ -106,7 +106,8 @@ def test_the_boxes_are_those_of_ultralytics(request, exported, photos, name, dev
     with loaded(exported(name, size), device, check=False) as model:
         answers = [model.predict([photo])[0] for photo in photos]
     for photo, found in zip(photos, answers, strict=True):
-        expected = predicted(exported("v8" if name == "original v5" else name, size), photo, THRESHOLD, size)
+        source, iou = ("v8", 0.45) if name == "original v5" else (name, 0.7)
+        expected = predicted(exported(source, size), photo, THRESHOLD, size, iou)
         assert (expected[:, 4] > THRESHOLD + 0.02).sum() >= 2
         assert [each.label for each in found] == [yolo.NAMES[each.index] for each in found]
         actual = np.array([(*each.box, each.score, each.index) for each in found])
@@ -155,9 +156,34 @@ def test_tensors_get_the_files_own_outputs(exported, photos, name):
         np.testing.assert_allclose(actual[:, :10], expected[:, :10], atol=1e-2)  # later rows nearly tie
 
 
-def test_a_classifier_gives_the_scores_of_ultralytics(exported, photos):
-    path = exported("classes")
+@pytest.mark.parametrize("size", [(SIZE, SIZE), (64, 128)], ids=["cropped", "stretched"])
+def test_a_classifier_gives_the_scores_of_ultralytics(exported, photos, size):
+    path = exported("classes", size)
     for photo, found in zip(photos, convserve.load(path, "cpu").predict(photos), strict=True):
-        (result,) = _predictor(path)([photo], imgsz=SIZE, verbose=False)
+        (result,) = _predictor(path)([photo], imgsz=size, verbose=False)
         expected = dict(zip(yolo.NAMES, result.probs.data.tolist(), strict=True))
         assert {each.label: each.score for each in found} == pytest.approx(expected, abs=1e-5)
+
+
+def without_metadata(source, folder):
+    model = onnx.load(source)
+    del model.metadata_props[:]
+    onnx.save(model, folder / "bare.onnx")
+    (folder / "bare.convserve.json").write_text('{"task": "detection"}')
+    return convserve.load(folder / "bare.onnx", "cpu")
+
+
+@pytest.mark.parametrize("name", ["v8", "11", "26"])
+def test_a_file_that_has_lost_its_metadata_is_recognised_by_its_values(exported, photos, tmp_path, name):
+    def boxes(model):
+        return [[(each.index, each.score, each.box) for each in found] for found in model.predict(photos)]
+
+    assert boxes(without_metadata(exported(name), tmp_path)) == boxes(convserve.load(exported(name), "cpu"))
+
+
+@pytest.mark.parametrize("name", ["pose", "oriented", "masks"])
+def test_without_metadata_keypoints_angles_and_masks_are_not_taken_for_classes(
+    exported, photos, tmp_path, name
+):
+    with pytest.raises(convserve.InputError, match='add "layout"'):
+        without_metadata(exported(name), tmp_path).predict(photos)

@@ -43,7 +43,7 @@ def export(folder, architecture, size, names=NAMES, stem=None, high_share=0.01, 
         {"imgsz": size, "data": None},
     )
     network.pt_path = str(Path(folder, f"{stem or architecture}.pt"))
-    _calibrate(network, size, high_share)
+    _calibrate(network, int(np.max(size)), high_share)
     return Path(yolo.export(format="onnx", imgsz=size, **options))
 
 

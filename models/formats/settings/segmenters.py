@@ -1,0 +1,102 @@
+"""Works out how to read a segmenter's output, and whether a map that nothing describes is one."""
+
+from dataclasses import replace
+from typing import get_args
+
+from convserve.engine.errors import require
+from convserve.engine.ops import (
+    Activation,
+    Arithmetic,
+    BatchNorm,
+    Conv,
+    ConvTranspose,
+    Resize,
+    Softmax,
+    Transpose,
+)
+from convserve.engine.selections import SPOILT
+from convserve.models.checkpoint import Checkpoint, MaskScaling
+from convserve.models.formats.settings.endings import OutputRange
+from convserve.models.formats.settings.unclear import Unclear
+from convserve.models.sources.config import Config
+
+SETTINGS = ("classes_last", "mask_scaling")
+
+
+def read_segmenter(checkpoint: Checkpoint, settings: Config) -> Checkpoint:
+    shape, size = checkpoint.scored_shape, checkpoint.graph.inputs[0].shape[2:]
+    misfit = (
+        f"its output {checkpoint.scored} has shape {list(shape)}, not [batch, height, width] or that with an "
+        f"axis of up to {SPOILT} classes, second or last"
+    )
+    require(len(shape) == 4 or (len(shape) == 3 and _has_proportions(shape[1:], size, within=4)), misfit)
+    checkpoint = replace(checkpoint, classes_last=len(shape) == 4 and _classes_last(checkpoint, settings))
+    require(checkpoint.mask_channels <= SPOILT, misfit)
+    # transformers, which names its output so, scales logits. So must any library whose logits are coarse.
+    coarse = (shape[1:3] if checkpoint.classes_last else shape[-2:]) != size
+    scaling: MaskScaling = "logits" if coarse or checkpoint.scored == "logits" else "classes"
+    return replace(
+        checkpoint,
+        mask_scaling=settings.choice("mask_scaling", scaling, get_args(MaskScaling)),
+        mask_threshold=settings.share("threshold", checkpoint.mask_threshold),
+    )
+
+
+def is_evident(checkpoint: Checkpoint, settings: Config, labels: int) -> bool:
+    """Whether an output of four axes surely has classes, and not depths, colours, flows or features."""
+    if any(key in settings for key in (*SETTINGS, "threshold")):
+        return True
+    axis = 3 if _classes_last(checkpoint, settings) else 1
+    channels = checkpoint.scored_shape[axis]
+    if channels == 1:  # even a sigmoid may give a matte or a disparity
+        return labels in (1, 2)
+    if channels > SPOILT:
+        return False
+    if labels == channels or checkpoint.scored == "logits":
+        return True
+    if (
+        checkpoint.tail and checkpoint.scored not in checkpoint.output_shapes
+    ):  # the file itself chooses classes
+        return True
+    return OutputRange(checkpoint.graph, checkpoint.graph.outputs[checkpoint.scored]).adds_up_to_one(axis)
+
+
+def _classes_last(checkpoint: Checkpoint, settings: Config) -> bool:
+    """As the settings say, or else where the last convolution's channels have gone, or else as the shape shows."""
+    if "classes_last" in settings:
+        return settings.flag("classes_last", False)
+    if (axis := _channel_axis(checkpoint)) in (1, 3):
+        return axis == 3
+    shape, size = checkpoint.scored_shape, checkpoint.graph.inputs[0].shape[2:]
+    first, last = (_has_proportions(sides, size, within=1.25) for sides in (shape[2:], shape[1:3]))
+    if first == last and min(shape[1], shape[3]) <= SPOILT < max(shape[1], shape[3]):
+        return shape[3] <= SPOILT
+    if first == last:
+        raise Unclear(
+            "may have its classes on the second axis or on the last",
+            '"task": "segmentation", and "classes_last": false or true',
+        )
+    return last
+
+
+def _channel_axis(checkpoint: Checkpoint) -> int | None:
+    """The output's axis that has the last convolution's channels, if they can be followed there."""
+    graph, axes = checkpoint.graph, [0, 1, 2, 3]
+    node = graph.producers.get(graph.outputs[checkpoint.scored])
+    while node and len(node.output.shape) == 4:
+        match node.op:
+            case Conv() | ConvTranspose() | Resize():
+                return axes.index(1)
+            case Transpose(order):
+                axes = [order[axis] for axis in axes]
+            case Activation() | Arithmetic() | BatchNorm() | Softmax():
+                pass
+            case _:
+                break
+        node = graph.producers.get(node.inputs[0])
+    return None
+
+
+def _has_proportions(sides: tuple[int, ...], size: tuple[int, ...], within: float) -> bool:
+    """Whether a map's height over its width is that of the input, within a factor."""
+    return len(size) != 2 or 1 / within <= sides[0] * size[1] / (sides[1] * size[0]) <= within
