@@ -33,11 +33,15 @@ test-oracles: .venv-oracles/.installed
 test-system: .venv-clients/.installed
 	.venv-clients/bin/python -m pytest -q -m system
 
-.PHONY: test-deploy test-image
+.PHONY: test-readme test-deploy test-image
+
+# The README's first commands, unpinned, in a new environment of several gigabytes. Needs curl.
+test-readme: .venv/.installed-dev
+	.venv/bin/python -m pytest -q -m deploy tests/deploy/test_readme.py
 
 # The Helm chart before a real API server, the alerts, grpcurl and a rolling restart. Needs haproxy, promtool and openssl.
 test-deploy: .venv/.installed-dev .venv-deploy/.installed
-	.venv/bin/python $(PYTEST) -m deploy --ignore tests/deploy/test_image.py tests/deploy
+	.venv/bin/python $(PYTEST) -m deploy --ignore tests/deploy/test_image.py --ignore tests/deploy/test_readme.py tests/deploy
 
 # Builds the Dockerfile and runs the image, as root and with no Docker. It takes minutes.
 test-image: AS_ROOT = $(if $(filter 0,$(shell id -u)),,sudo -EH)
