@@ -1,25 +1,56 @@
-"""The one way in which outputs are written: under a hidden name, and renamed once they are whole."""
+"""The one way in which outputs are written: as a hidden draft, which is renamed once it is whole.
 
+A draft lies beside its output, or inside an output folder that exists, so that renaming never crosses file systems.
+An output that is a symlink is written through, and stays a link.
+"""
+
+import errno
+import hashlib
+import os
 import secrets
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from convserve.engine.errors import InputError
+from filelock import FileLock, Timeout
+
+from convserve.engine.errors import InputError, ModelError
+
+_PREFIX = ".convserve-"
+"""Of every draft, lock and set-aside file."""
+_NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @contextmanager
 def atomic_file(path: Path) -> Iterator[BinaryIO]:
-    """A file to write, which replaces `path` if the block ends without an exception."""
-    draft = path.with_name(f".{secrets.token_hex(8)}.partial")
+    """A file to write, which replaces `path` if the block ends without an exception. Of two writers, the later wins."""
+    target = _file_target(path)
+    draft = target.with_name(f"{_PREFIX}{secrets.token_hex(8)}.partial")
     try:
-        with draft.open("xb") as file:
-            yield file
-        draft.replace(path)
+        with _errors_naming(path, draft):
+            with draft.open("xb") as file:
+                yield file
+            _prepare_to_replace(draft, target)
+            _move(draft, target)
     finally:
-        draft.unlink(missing_ok=True)
+        _remove(draft)
+
+
+@contextmanager
+def atomic_files(*paths: Path) -> Iterator[list[BinaryIO]]:
+    """Files that belong together: either all of them are replaced, or none. A second writer gets an InputError."""
+    with ExitStack() as stack:
+        moves = {}
+        for path in paths:
+            target = _file_target(path)
+            if not target.parent.is_dir():
+                raise OSError(f"cannot write {path}: there is no folder {path.parent}")
+            moves[stack.enter_context(_exclusive_draft(path, target, target.parent))] = target
+        with ExitStack() as open_files:
+            yield [open_files.enter_context(draft.open("xb")) for draft in moves]
+        _replace_together(moves)
 
 
 @contextmanager
@@ -27,18 +58,158 @@ def atomic_folder(folder: Path, force: bool = False) -> Iterator[Path]:
     """An empty folder to fill, whose files go to `folder` if the block ends without an exception.
 
     `folder` must be new or empty. With `force`, files of the same names are replaced, and others stay.
+    A second writer gets an InputError.
     """
     require_empty(folder, force)
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".", dir=folder) as draft:
-        yield Path(draft)
-        for file in Path(draft).iterdir():
-            file.replace(folder / file.name)
+    target = Path(os.path.realpath(folder))
+    nearest_existing = next(each for each in (target, *target.parents) if each.exists())
+    with _exclusive_draft(folder, target, nearest_existing) as draft:
+        require_empty(folder, force)  # another writer may have finished before this one had the lock
+        draft.mkdir()
+        yield draft
+        require_empty(folder, force)
+        files = [file for file in draft.rglob("*") if not file.is_dir()]
+        if target.exists():  # it may be a mount point or a shell's current folder, so it is filled in place
+            _replace_together({file: target / file.relative_to(draft) for file in files})
+        else:
+            for file in files:
+                _sync(file)
+            _sync_folder(draft)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            draft.rename(target)
+            _sync_folder(target.parent)
 
 
 def require_empty(folder: Path, force: bool = False) -> None:
     """Raises InputError if `atomic_folder` would, so that a command can refuse before its slow work."""
-    if folder.exists() and not folder.is_dir():
-        raise InputError(f"{folder} is a file, not a folder")
-    if not force and folder.exists() and any(folder.iterdir()):
+    existing = next(each for each in (folder, *folder.absolute().parents) if each.exists())
+    if not existing.is_dir():
+        raise InputError(f"{existing} is a file, not a folder")
+    if not os.access(existing, os.W_OK):
+        raise InputError(f"cannot write {folder}: {existing} is read-only")
+    if force or not folder.exists():
+        return
+    # A newly formatted volume has lost+found.
+    if any(not name.startswith(_PREFIX) and name != "lost+found" for name in os.listdir(folder)):  # noqa: PTH208
         raise InputError(f"{folder} is not empty: name a new folder, or add --force to replace its model")
+
+
+def _file_target(path: Path) -> Path:
+    """The file that writing to `path` would change. A folder or a device must not be renamed over."""
+    if path.exists() and not path.is_file():
+        raise OSError(f"cannot write {path}: it is not a regular file")
+    return Path(os.path.realpath(path))
+
+
+@contextmanager
+def _exclusive_draft(output: Path, target: Path, parent: Path) -> Iterator[Path]:
+    """A free path in `parent` for the draft of `target`, under a lock that ends with the process.
+
+    Every run picks the same path, and so clears away what a killed run has left there.
+    """
+    stem = _PREFIX + hashlib.sha256(os.fsencode(target.relative_to(parent))).hexdigest()[:16]
+    draft, lock = parent / f"{stem}.partial", parent / f"{stem}.lock"
+    with ExitStack() as stack:
+        with _errors_naming(output, lock):
+            try:
+                stack.enter_context(FileLock(lock, timeout=0))
+            except Timeout:
+                raise InputError(
+                    f"another run is writing {output}: wait for it, or use another name"
+                ) from None
+        stack.callback(_remove, lock)
+        stack.callback(_remove, draft)
+        _remove(draft)
+        with _errors_naming(output, draft):
+            yield draft
+
+
+@contextmanager
+def _errors_naming(output: Path, hidden: Path) -> Iterator[None]:
+    """Has errors about a hidden file name the output that the user gave. Any others pass unchanged."""
+    try:
+        yield
+    except OSError as error:
+        if str(hidden) in str(error.filename) or (error.filename is None and error.errno in _NO_SPACE):
+            raise OSError(f"cannot write {output}: {error.strerror}") from error
+        raise
+    except (InputError, ModelError) as error:
+        error.args = (str(error).replace(str(hidden), str(output)),)
+        raise
+
+
+def _replace_together(moves: Mapping[Path, Path]) -> None:
+    """Moves each draft to its target, or puts everything back.
+
+    All the old files leave before any new one arrives, so not even a crash leaves some of each. The largest, a
+    model's weights, leaves first and arrives last, so it is never there without its settings.
+    """
+    drafts = sorted(moves, key=lambda draft: draft.stat().st_size)
+    set_aside = {}
+    for draft in reversed(drafts):
+        target = moves[draft]
+        if target.is_dir():
+            raise InputError(f"{target} is a folder, which a file cannot replace")
+        _prepare_to_replace(draft, target)
+        if os.path.lexists(target):
+            set_aside[target] = target.with_name(f"{_PREFIX}{secrets.token_hex(8)}.{target.name[-64:]}")
+    try:
+        for target, aside in set_aside.items():
+            _move(target, aside)
+        for draft in drafts:
+            moves[draft].parent.mkdir(parents=True, exist_ok=True)
+            _move(draft, moves[draft])
+    except BaseException:
+        for draft in drafts:
+            if not draft.exists():
+                _remove(moves[draft])
+        for target, aside in reversed(set_aside.items()):
+            if os.path.lexists(aside):
+                _move(aside, target)
+        raise
+    for parent in {target.parent for target in moves.values()}:
+        _sync_folder(parent)
+    for aside in set_aside.values():
+        _remove(aside)
+
+
+def _prepare_to_replace(draft: Path, target: Path) -> None:
+    """Puts the draft on disk, with the permissions of the file that it replaces."""
+    _sync(draft)
+    with suppress(OSError):  # there is no such file, or its file system has no permissions
+        shutil.copymode(target, draft)
+
+
+def _move(source: Path, destination: Path) -> None:
+    try:
+        source.replace(destination)
+    except OSError as error:
+        if error.errno != errno.EBUSY:
+            raise
+        shutil.copyfile(
+            source, destination
+        )  # a file that is mounted alone, as `docker -v` can, has no other way
+
+
+def _sync(file: Path) -> None:
+    """Without this, a power cut can keep a rename and lose the bytes."""
+    with file.open("rb+") as stream:
+        os.fsync(stream.fileno())
+
+
+def _sync_folder(folder: Path) -> None:
+    with suppress(OSError):  # Windows and some network file systems cannot
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _remove(path: Path) -> None:
+    """Never raises, so that a failure to clean up hides neither an error nor a success."""
+    with suppress(OSError):
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink()

@@ -1,59 +1,53 @@
 """Writes embeddings to a .npy file as they come, so that a million photos need no more memory than ten."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Self
+from typing import BinaryIO
 
 from numpy.lib.format import write_array_header_1_0
 
-from convserve.engine.errors import InputError
+from convserve.engine.atomic import atomic_files
 from convserve.engine.ops import Array
 from convserve.service.cli.terminal import notice
 
 
-class EmbeddingsFile:
-    """`NAME.npy`, and the list of its rows' files in `NAME.files.json`. A failed run replaces neither."""
+class EmbeddingRows:
+    """A growing .npy array, and the file that each of its rows came from."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._partial = path.with_suffix(".npy.partial")
-        self._files: list[str] = []
-        self._width = 0
-
-    def __enter__(self) -> Self:
-        try:
-            self._stream = self._partial.open("wb")
-        except OSError as error:
-            raise InputError(f"cannot write {self._path}: {error.strerror}") from None
-        return self
+    def __init__(self, stream: BinaryIO) -> None:
+        self._stream = stream
+        self.files: list[str] = []
+        self.width = 0
 
     def append(self, file: str, embedding: Array) -> None:
-        if not self._files:
-            self._width = len(embedding)
-            self._write_header()
+        if not self.files:
+            self.width = len(embedding)
+            self.write_header()
         self._stream.write(embedding.astype("<f4").tobytes())
-        self._files.append(file)
+        self.files.append(file)
 
-    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
-        try:
-            if failure is None and self._files:
-                self._finish()
-        finally:
-            self._stream.close()
-            self._partial.unlink(missing_ok=True)
-
-    def _finish(self) -> None:
-        self._write_header()
-        self._stream.close()
-        index = self._path.with_suffix(".files.json")
-        index.write_text(json.dumps(self._files, indent=0) + "\n")
-        self._partial.replace(self._path)
-        notice(
-            f"saved {len(self._files):,} x {self._width} embeddings in {self._path}, their files in {index}"
-        )
-
-    def _write_header(self) -> None:
+    def write_header(self) -> None:
         """Over the earlier one: numpy pads a header so that the first axis can grow in place."""
         self._stream.seek(0)
-        shape = len(self._files), self._width
+        shape = len(self.files), self.width
         write_array_header_1_0(self._stream, {"descr": "<f4", "fortran_order": False, "shape": shape})
+
+
+class _NoRows(Exception):
+    """No photo could be read, so the earlier files stay."""
+
+
+@contextmanager
+def saving_embeddings(path: Path) -> Iterator[EmbeddingRows]:
+    """Writes `NAME.npy`, and the list of its rows' files in `NAME.files.json`. A failed run replaces neither."""
+    index = path.with_suffix(".files.json")
+    with suppress(_NoRows):
+        with atomic_files(path, index) as (array_stream, index_stream):
+            yield (rows := EmbeddingRows(array_stream))
+            if not rows.files:
+                raise _NoRows
+            rows.write_header()
+            index_stream.write(f"{json.dumps(rows.files, indent=0)}\n".encode())
+        notice(f"saved {len(rows.files):,} x {rows.width} embeddings in {path}, their files in {index}")

@@ -14,7 +14,7 @@ from convserve.models.checkpoint import TaskName
 from convserve.models.tasks.classification import Result
 from convserve.models.tasks.task import Answer
 from convserve.service.cli.drawing import Drawings
-from convserve.service.cli.embeddings import EmbeddingsFile
+from convserve.service.cli.embeddings import saving_embeddings
 from convserve.service.cli.files import images_among
 from convserve.service.cli.loading import loaded
 from convserve.service.cli.spreadsheet import Spreadsheet
@@ -27,7 +27,7 @@ def predict(args: Namespace) -> int:
     files = images_among(args.images)
     done = 0
     with (
-        EmbeddingsFile(args.embeddings) if args.embeddings else nullcontext() as embeddings,
+        saving_embeddings(args.embeddings) if args.embeddings else nullcontext() as embeddings,
         loaded(args, min(args.max_batch_size, len(files))) as model,
         tqdm(files, unit="image", leave=False, disable=True if len(files) == 1 else None) as progress,
     ):

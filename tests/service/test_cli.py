@@ -87,6 +87,30 @@ def test_embeddings_skip_and_report_bad_files(run, tiny, library, album, tmp_pat
     np.testing.assert_allclose(np.load(saved), expected, atol=1e-5, strict=True)
 
 
+def test_a_second_run_on_one_embeddings_name_is_refused_and_the_first_stays_whole(
+    run, tiny, library, album, tmp_path, monkeypatch
+):
+    saved, run_pictures, second = tmp_path / "features.npy", CpuBackend.run_pictures, []
+
+    def start_second_run(*arguments):
+        monkeypatch.undo()
+        second.extend(run("predict", tiny, *album[:0:-1], "--embeddings", saved, *CPU))
+        return run_pictures(*arguments)
+
+    monkeypatch.setattr(CpuBackend, "run_pictures", start_second_run)
+    assert run("predict", tiny, *album[:2], "--embeddings", saved, *CPU)[0] == 0
+    assert (second[0], f"another run is writing {saved}" in second[2]) == (1, True)
+    assert json.loads((tmp_path / "features.files.json").read_text()) == list(map(str, album[:2]))
+    np.testing.assert_allclose(np.load(saved), library.embed(album[:2]), atol=1e-5, strict=True)
+
+
+def test_a_run_that_reads_no_photo_keeps_the_earlier_embeddings(run, tiny, album, tmp_path):
+    (saved := tmp_path / "features.npy").write_bytes(b"earlier")
+    album[0].write_text("not a picture")
+    assert run("predict", tiny, album[0], "--embeddings", saved, *CPU)[0] == 1
+    assert (saved.read_bytes(), sorted(os.listdir(tmp_path))) == (b"earlier", ["album", saved.name])  # noqa: PTH208
+
+
 def test_an_interrupted_run_is_quiet_and_keeps_the_earlier_embeddings(
     run, tiny, album, tmp_path, monkeypatch
 ):

@@ -7,6 +7,8 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
+from convserve.engine.atomic import atomic_file
+
 
 def root() -> Path:
     # pathlib's `expanduser` raises for a user without a home, as a container's may be.
@@ -20,14 +22,19 @@ def writable_folder(name: str) -> Path:
         folder.mkdir(parents=True, exist_ok=True)
     if not (folder.is_dir() and os.access(folder, os.W_OK)):
         folder = Path(tempfile.mkdtemp("-convserve"))
-        atexit.register(shutil.rmtree, folder, ignore_errors=True)
+        atexit.register(_remove_temporary, folder, os.getpid())
     return folder
 
 
+def _remove_temporary(folder: Path, owner_pid: int) -> None:
+    if (
+        os.getpid() == owner_pid
+    ):  # a forked child inherits this handler, while its parent still uses the folder
+        shutil.rmtree(folder, ignore_errors=True)
+
+
 def replace_file(path: Path, data: bytes) -> None:
-    """Writes a file atomically, since replicas may share the cache."""
+    """Stores a file in the cache, which replicas may share."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
+    with atomic_file(path) as file:
         file.write(data)
-    Path(file.name).chmod(0o644)
-    Path(file.name).replace(path)
