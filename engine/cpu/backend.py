@@ -2,7 +2,6 @@
 
 import json
 import tempfile
-import threading
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from math import prod
@@ -17,6 +16,7 @@ from convserve.engine.cpu.onnx_model import Arrays
 from convserve.engine.cpu.passes import optimize
 from convserve.engine.cpu.session import Session
 from convserve.engine.errors import InputError
+from convserve.engine.forking import ForkSafeLock
 from convserve.engine.graph import Graph, Node
 from convserve.engine.ops import Array
 from convserve.engine.pictures import Normalization, Picture
@@ -38,7 +38,7 @@ class CpuBackend(Backend):
         self._normalization = normalization
         self._session: Session | None
         self._session, self._constants = shared or (Session(export(optimize(graph))), {})
-        self._tracing = threading.Lock()
+        self._tracing = ForkSafeLock()
 
     @classmethod
     def at_sizes(

@@ -14,43 +14,64 @@ import onnxruntime
 from convserve.engine.cores import available_cores
 from convserve.engine.cpu.onnx_model import Arrays, OnnxModel
 from convserve.engine.errors import ModelError
+from convserve.engine.forking import ForkSafeLock, never_free_in_forks
 from convserve.engine.ops import Array
 
 _MOST_INLINE_BYTES = 4096
 """Constants up to this size stay in the model, where shape inference reads those that are shapes, axes or scales."""
+_MOST_OPTIMIZED_BYTES = 2**31 - 1
+"""onnxruntime's optimisers pass a weight that they rewrite through protobuf, which holds no more than this."""
 
 
 class Session:
-    """Raises ModelError for whatever onnxruntime refuses. With `profile`, it times each node, and fuses none."""
+    """Raises ModelError for whatever onnxruntime refuses. With `profile`, it times each node, and fuses none.
 
-    def __init__(self, model: OnnxModel, profile: Path | None = None) -> None:
+    A forked child has none of onnxruntime's threads, and may have inherited its locks while they were held. So the
+    child leaves the parent's session alone, and opens its own when it first runs.
+    """
+
+    def __init__(self, model: OnnxModel, profile: Path | None = None, threads: int | None = None) -> None:
+        constants = {
+            name: np.require(array, requirements=["C", "ALIGNED"]) for name, array in model.constants.items()
+        }
+        self._model, self._profile, self._threads = OnnxModel(model.proto, constants), profile, threads
+        # onnxruntime may read these in place for as long as the session lives.
+        self._weights = {
+            name: onnxruntime.OrtValue.ortvalue_from_numpy(array)
+            for name, array in constants.items()
+            if array.nbytes > _MOST_INLINE_BYTES
+        }
+        self._reopening = ForkSafeLock()
+        self._open()
+
+    def _open(self) -> None:
         options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = available_cores()
+        options.intra_op_num_threads = self._threads or available_cores()
         # Threads that spin between runs would take the cores from image decoding.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         options.log_severity_level = 4  # errors reach us as exceptions
-        if profile:
+        if self._profile:
             options.enable_profiling = True
-            options.profile_file_prefix = str(profile)
+            options.profile_file_prefix = str(self._profile)
+        if self._profile or any(x.nbytes > _MOST_OPTIMIZED_BYTES for x in self._model.constants.values()):
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        # onnxruntime may read these in place for as long as the session lives.
-        self._weights = {
-            name: onnxruntime.OrtValue.ortvalue_from_numpy(np.require(array, requirements=["C", "ALIGNED"]))
-            for name, array in model.constants.items()
-            if array.nbytes > _MOST_INLINE_BYTES
-        }
         options.add_external_initializers(list(self._weights), list(self._weights.values()))
         with _as_model_error():
-            self._session = onnxruntime.InferenceSession(
-                model.serialize(external=self._weights),
+            session = onnxruntime.InferenceSession(
+                self._model.serialize(external=self._weights),
                 options,
                 providers=["CPUExecutionProvider"],
                 # It merges zero padding into a max pool, whose own padding is minus infinity.
                 disabled_optimizers=["Pad_Fusion"],
             )
+        self._session, self._pid = never_free_in_forks(session), os.getpid()
 
     def run(self, outputs: Sequence[str] | None, feeds: Arrays) -> list[Array]:
         """The named outputs, or all."""
+        if self._pid != os.getpid():
+            with self._reopening:
+                if self._pid != os.getpid():
+                    self._open()
         with _as_model_error():
             arrays: list[Array] = self._session.run(outputs, feeds)
         return arrays

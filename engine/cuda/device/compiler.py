@@ -7,7 +7,6 @@ takes the newest NVRTC that it finds, such as torch's, whether or not the driver
 import ctypes
 import hashlib
 import os
-import threading
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -22,6 +21,7 @@ from convserve.engine.cuda.device.cache import replace_file, writable_folder
 from convserve.engine.cuda.source import COMPILER_OPTIONS, Kernel
 from convserve.engine.cuda.targets import instruction_set
 from convserve.engine.errors import ModelError
+from convserve.engine.forking import ForkSafeLock
 
 FOLDER = writable_folder(os.environ.get("CUPY_CACHE_DIR") or "kernels")
 LONGEST_WAIT_SECONDS = 30
@@ -98,7 +98,7 @@ class Compiler:
         self.nvrtc, self.arch = choices[0]
         self.sm = int(self.arch.partition("_")[2].rstrip("a"))
         """What the kernels are compiled for, which is older than the GPU if NVRTC does not know that."""
-        self._locks: dict[Kernel, threading.Lock] = {}
+        self._locks: dict[Kernel, ForkSafeLock] = {}
         self._results: dict[Kernel, bytes | str] = {}
 
     def __str__(self) -> str:
@@ -106,7 +106,7 @@ class Compiler:
 
     def code(self, kernel: Kernel) -> bytes:
         """The kernel's compiled code. Each is compiled once: other threads wait, and a failure is remembered."""
-        with self._locks.setdefault(kernel, threading.Lock()):
+        with self._locks.setdefault(kernel, ForkSafeLock()):
             if kernel not in self._results:
                 try:
                     self._results[kernel] = self._cached(kernel.source)

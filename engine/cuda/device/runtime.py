@@ -3,7 +3,6 @@
 import logging
 import os
 import tempfile
-import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
@@ -23,6 +22,7 @@ from convserve.engine.cuda.launch import Launch, Packed, Pointer, Region, Scratc
 from convserve.engine.cuda.source import Kernel, struct_type
 from convserve.engine.cuda.targets import device_target
 from convserve.engine.errors import DeviceError, ModelError
+from convserve.engine.forking import ForkSafeLock, never_free_in_forks
 from convserve.engine.graph import Value
 
 # CuPy cannot be imported unless it can create its cache, which a read-only home would prevent.
@@ -37,9 +37,17 @@ _CUDA_ERRORS = (_cuda.CUDARuntimeError, _driver.CUDADriverError)
 _OUT_OF_MEMORY = 2  # in both APIs
 
 # Freeing memory or loading a kernel may synchronise the device, which could invalidate another thread's capture.
-_no_capture = threading.Lock()
-# By device. Models share their kernels, so reloading one compiles and loads nothing.
-_functions: dict[tuple[int, Kernel], Any] = {}
+_no_capture = ForkSafeLock()
+
+
+class _LoadedKernels:
+    """By device and kernel. Models share them, so reloading one compiles and loads nothing."""
+
+    def __init__(self) -> None:
+        self.functions: dict[tuple[int, Kernel], Any] = {}
+
+
+_loaded = never_free_in_forks(_LoadedKernels())
 _compiler = cache(Compiler)
 
 Bytes = NDArray[np.uint8]
@@ -170,6 +178,8 @@ class Gpu:
 
     def __init__(self, index: int) -> None:
         self.index, self._ordinal = index, visibility.ordinal(index)
+        self._pid = os.getpid()
+        never_free_in_forks(self)
         self._memory: dict[int, Any] = {}
         self._pinned: list[Any] = []
         self._constants: dict[Packed, int] = {}
@@ -194,6 +204,11 @@ class Gpu:
             self.software = f"driver {version}, {self.compiler}"
             self.stream = Stream()
 
+    @property
+    def inherited(self) -> bool:
+        """Whether this process is a fork of the one that opened the device. Nothing here is its to use or to free."""
+        return os.getpid() != self._pid
+
     @contextmanager
     def _selected(self) -> Iterator[None]:
         previous = _cuda.getDevice() if _driver.ctxGetCurrent() else None
@@ -216,6 +231,11 @@ class Gpu:
     @contextmanager
     def active(self) -> Iterator[None]:
         """Makes this the thread's device, and turns CUDA's errors into ours."""
+        if self.inherited:
+            raise DeviceError(
+                f"the model was loaded on cuda:{self.index} before this process was forked, and CUDA does not "
+                "survive a fork: load it only after forking, or start processes with multiprocessing's 'spawn'"
+            )
         try:
             with self._selected():
                 yield
@@ -257,6 +277,8 @@ class Gpu:
         self._constants.clear()
 
     def close(self) -> None:
+        if self.inherited:
+            return
         with self.releasing():
             self.free_all()
             vars(self).pop("stream", None)
@@ -273,12 +295,12 @@ class Gpu:
 
     def function(self, kernel: Kernel) -> Any:
         """The kernel, compiled and loaded, as a CuPy RawKernel."""
-        if (key := (self.index, kernel)) not in _functions:
+        if (key := (self.index, kernel)) not in _loaded.functions:
             code = self.compiler.code(kernel)
             with self.active(), _no_capture:
-                if key not in _functions:
-                    _functions[key] = self._load(code, kernel.name)
-        return _functions[key]
+                if key not in _loaded.functions:
+                    _loaded.functions[key] = self._load(code, kernel.name)
+        return _loaded.functions[key]
 
     def _load(self, code: bytes, name: str) -> Any:
         with tempfile.TemporaryDirectory(dir=FOLDER) as folder:  # CuPy takes compiled code only from a file

@@ -9,10 +9,10 @@ from dataclasses import replace
 
 import numpy as np
 import onnx
-from onnx import TensorProto, helper, numpy_helper
+from onnx import TensorProto, helper
 
-from convserve.engine.cpu.session import onnxruntime  # type: ignore[attr-defined]  # with its telemetry off
-from convserve.engine.errors import ModelError
+from convserve.engine.cpu.onnx_model import OnnxModel
+from convserve.engine.cpu.session import Session
 from convserve.engine.ops import Array
 from convserve.models.formats.importer.program import Call, Program
 
@@ -122,21 +122,10 @@ class OnnxTail:
             "tail",
             [helper.make_tensor_value_info(name, kind, None) for name, kind in types.items()],
             [onnx.ValueInfoProto(name=name) for name in self._outputs],
-            [
-                numpy_helper.from_array(array, name)
-                for name, array in program.constants.items()
-                if name in read
-            ],
         )
         tail = helper.make_model(graph, opset_imports=model.opset_import, ir_version=max(model.ir_version, 4))
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = 1, 4
-        try:
-            self._session = onnxruntime.InferenceSession(
-                tail.SerializeToString(), options, ["CPUExecutionProvider"]
-            )
-        except Exception as error:  # onnxruntime's errors share no narrower base
-            raise ModelError(f"onnxruntime cannot load the choices that end it: {error}") from None
+        constants = {name: array for name, array in program.constants.items() if name in read}
+        self._session = Session(OnnxModel(tail, constants), threads=1)
 
     def __call__(self, inputs: Mapping[str, Array], outputs: Mapping[str, Array]) -> dict[str, Array]:
         heads = {tensor: outputs[name] for name, tensor in self._heads.items()}
@@ -146,10 +135,7 @@ class OnnxTail:
         for start in range(0, count, self._batch):  # the exporter has unrolled it for one batch size
             rows = np.arange(start, start + self._batch) % count
             feeds = {name: tensor[rows].astype(self._types[name]) for name, tensor in tensors.items()}
-            try:
-                results = self._session.run(None, feeds)
-            except Exception as error:
-                raise ModelError(f"onnxruntime cannot run the choices that end it: {error}") from None
+            results = self._session.run(None, feeds)
             runs.append(
                 [x if x.shape[:1] == (self._batch,) else x[None] for x in results]
             )  # after a squeeze()

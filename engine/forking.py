@@ -1,0 +1,48 @@
+"""What a forked child needs, since it inherits the parent's objects but none of its threads and not its GPU."""
+
+import ctypes
+import os
+import threading
+from typing import TypeVar
+from weakref import WeakSet
+
+T = TypeVar("T")
+
+
+class ForkSafeLock:
+    """A lock that a forked child finds free, even if one of the parent's threads held it."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        _locks.add(self)
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.release()
+
+
+_locks: WeakSet[ForkSafeLock] = WeakSet()
+_parents_only: WeakSet[object] = WeakSet()
+
+
+def never_free_in_forks(owner: T) -> T:
+    """Keeps `owner`, and what it refers to, alive for the whole life of any forked child, and through its exit.
+
+    It is for objects whose destructors join threads or call the GPU's driver. This process frees them as usual.
+    """
+    _parents_only.add(owner)
+    return owner
+
+
+def _after_fork_in_child() -> None:
+    for lock in _locks:
+        lock._lock = threading.Lock()
+    for owner in _parents_only:
+        # A reference from Python would not do: the interpreter drops those as it exits.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))
+
+
+if hasattr(os, "register_at_fork"):  # Windows has no fork
+    os.register_at_fork(after_in_child=_after_fork_in_child)
