@@ -7,14 +7,14 @@ from itertools import chain
 from pathlib import Path
 from typing import TypeVar
 
-import ml_dtypes  # noqa: F401 (teaches numpy bfloat16)
 import numpy as np
-import safetensors
 
 from convserve.engine.errors import ModelError, require
 from convserve.engine.ops import Array
+from convserve.models.sources.changes import unchanged
 from convserve.models.sources.config import Config
 from convserve.models.sources.repository import NotBuiltIn, Repository
+from convserve.models.sources.safetensors_file import DTYPES, read_safetensors
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +27,7 @@ _PICKLE_SIGNATURES = (b"PK\x03\x04", b"\x80\x02\x8a\x0a")  # torch.save's zip, a
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.|timm_model\.)+")
 """What DistributedDataParallel, torch.compile and transformers' wrapper for timm put before every name."""
 _FLOATS = ("F32", "F16", "BF16", "F64")
+_DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
 class Weights:
@@ -47,7 +48,9 @@ class Weights:
 
 def read_weights(repository: Repository, first: str, heads: Sequence[str]) -> Weights:
     """The tensors, under the network's own names. `first` is one of those, and `heads` its classifier's."""
-    tensors = dict(chain.from_iterable(map(_read_safetensors, weight_files(repository))))
+    files = weight_files(repository)
+    with unchanged(*files):
+        tensors = dict(chain.from_iterable(map(_float_tensors, files)))
     # Whatever held the network in training, such as Lightning's `self.model`, is before every name.
     prefix = min((name.removesuffix(first) for name in tensors if name.endswith(first)), key=len, default="")
     if all(name.startswith(prefix) for name in tensors):
@@ -84,7 +87,7 @@ def weight_files(repository: Repository) -> list[Path]:
     raise ModelError(f"there is no {repository.weights}")
 
 
-def _read_safetensors(path: Path) -> Iterator[tuple[str, Array]]:
+def _float_tensors(path: Path) -> Iterator[tuple[str, Array]]:
     with path.open("rb") as file:
         start = file.read(32)
     require(
@@ -95,16 +98,14 @@ def _read_safetensors(path: Path) -> Iterator[tuple[str, Array]]:
         not start.startswith(b"version https://git-lfs"),
         f"{path.name} is a Git LFS pointer: fetch the weights with `git lfs pull`",
     )
-    try:
-        with safetensors.safe_open(path, "numpy") as stored:
-            for name in stored.keys():  # noqa: SIM118 (not iterable)
-                if name.endswith(".num_batches_tracked"):  # a counter that only training reads
-                    continue
-                dtype = stored.get_slice(name).get_dtype()
-                require(dtype in _FLOATS, f"the weight {name!r} is {dtype}, not one of {', '.join(_FLOATS)}")
-                array = stored.get_tensor(name).astype(np.float32, copy=False)
-                require(array.size > 0, f"the weight {name!r} is empty")
-                require(bool(np.isfinite(array).all()), f"the weight {name!r} holds NaN or infinity")
-                yield _WRAPPERS.sub("", name), array
-    except safetensors.SafetensorError as error:
-        raise ModelError(f"{path.name} is cut off or is not a safetensors file ({error})") from None
+    stored = read_safetensors(path).tensors
+    for name in list(stored):
+        tensor = stored.pop(name)  # so that only one is held in two precisions
+        if name.endswith(".num_batches_tracked"):  # a counter that only training reads
+            continue
+        dtype = _DTYPE_NAMES[tensor.dtype]
+        require(dtype in _FLOATS, f"the weight {name!r} is {dtype}, not one of {', '.join(_FLOATS)}")
+        array = tensor.astype(np.float32, copy=False)
+        require(array.size > 0, f"the weight {name!r} is empty")
+        require(bool(np.isfinite(array).all()), f"the weight {name!r} holds NaN or infinity")
+        yield _WRAPPERS.sub("", name), array

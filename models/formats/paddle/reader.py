@@ -13,6 +13,7 @@ from convserve.models.formats.importer.translate import MALFORMED, Dialect
 from convserve.models.formats.paddle import json_program, legacy_program
 from convserve.models.formats.paddle.folding import FOLDERS
 from convserve.models.formats.paddle.operators import CONVERTERS
+from convserve.models.sources.changes import unchanged
 
 
 def parse_paddle(path: Path) -> tuple[Program, Dialect]:
@@ -23,8 +24,10 @@ def parse_paddle(path: Path) -> tuple[Program, Dialect]:
     else:
         parse = legacy_program.parse
         names = {old: row.successor for old, row in legacy_program.OPERATORS.items()}
+    weights = path.with_suffix(".pdiparams")
     try:
-        return parse(path, path.with_suffix(".pdiparams")), _dialect(names)
+        with unchanged(path, weights):
+            return parse(path, weights), _dialect(names)
     except (DecodeError, *MALFORMED) as error:
         raise ModelError(f"{path.name} is cut off or is not a Paddle program ({error!r:.120})") from None
 
