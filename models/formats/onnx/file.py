@@ -1,6 +1,5 @@
 """Parses an ONNX file into a program."""
 
-import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,14 +8,17 @@ import onnx
 import onnx.inliner
 import onnx.version_converter
 from google.protobuf.message import DecodeError
-from onnx import AttributeProto, TensorProto, helper, numpy_helper
+from onnx import AttributeProto, TensorProto, helper
 
 from convserve.engine.errors import ModelError, require
-from convserve.models.formats.importer.program import Call, Constant, Input, Program
+from convserve.models.formats.importer.program import Call, Input, Program
 from convserve.models.formats.importer.translate import MALFORMED, Dialect
+from convserve.models.formats.onnx.external_data import ExternalData
 from convserve.models.formats.onnx.guards import without_nan_guards
 from convserve.models.formats.onnx.operators import dialect
+from convserve.models.formats.onnx.order import sort_nodes
 from convserve.models.formats.onnx.tail import cut_tail
+from convserve.models.sources.changes import unchanged
 
 OLDEST_OPSET = 11
 """Of those that our converters read. ONNX's own converter brings older files up to it."""
@@ -27,18 +29,21 @@ _STANDARD_DOMAINS = ("", "ai.onnx")
 
 def parse_onnx(path: Path) -> tuple[Program, Dialect]:
     try:
-        model, opset = load_onnx(path)
+        with unchanged(path) as watch:
+            model, opset = load_onnx(path)
+            program = _program(model.graph, ExternalData(path, watch))
         metadata = {entry.key: entry.value for entry in model.metadata_props}
-        return cut_tail(model, replace(_program(model.graph, path), metadata=metadata)), dialect(opset)
+        return cut_tail(model, replace(program, metadata=metadata)), dialect(opset)
     except (DecodeError, RuntimeError, onnx.checker.ValidationError, *MALFORMED) as error:
         raise ModelError(f"{path.name} is cut off or is not an ONNX model ({error})") from None
 
 
 def load_onnx(path: Path) -> tuple[onnx.ModelProto, int]:
-    """The model, with its functions inlined and without external data, at an opset that we read; and that opset."""
+    """The model, sorted, with its functions inlined and no external data, at an opset that we read; and that opset."""
     model = onnx.load(path, format="protobuf", load_external_data=False)
     versions = [each.version for each in model.opset_import if each.domain in _STANDARD_DOMAINS]
     require(bool(versions) and model.HasField("graph"), f"{path.name} is cut off or is not an ONNX model")
+    sort_nodes(model.graph)
     if versions[0] < OLDEST_OPSET:
         model = _upgraded(model, versions[0])
     if model.functions:
@@ -56,13 +61,13 @@ def _upgraded(model: onnx.ModelProto, opset: int) -> onnx.ModelProto:
         ) from None
 
 
-def _program(graph: onnx.GraphProto, path: Path) -> Program:
+def _program(graph: onnx.GraphProto, data: ExternalData) -> Program:
     require(not graph.sparse_initializer, "sparse weights are not supported")
-    constants = {_text(tensor.name): _array(tensor, path) for tensor in graph.initializer}
+    constants = {_text(tensor.name): data.array(tensor) for tensor in graph.initializer}
     return Program(
         inputs=[_input(declared, graph) for declared in graph.input if declared.name not in constants],
         constants=constants,
-        calls=without_nan_guards([_call(node, path) for node in graph.node]),
+        calls=without_nan_guards([_call(node, data) for node in graph.node]),
         outputs={_text(output.name): output.name for output in graph.output},
     )
 
@@ -113,45 +118,20 @@ def channels_first(program: Program) -> Program | None:
     return None
 
 
-def _call(node: onnx.NodeProto, path: Path) -> Call:
+def _call(node: onnx.NodeProto, data: ExternalData) -> Call:
     kind = _text(node.op_type) if node.domain in _STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
-    attributes = {_text(attribute.name): _attribute(attribute, path) for attribute in node.attribute}
+    attributes = {_text(attribute.name): _attribute(attribute, data) for attribute in node.attribute}
     if kind == "Split" and len(node.input) == 1 and "split" not in attributes:
         attributes.setdefault("num_outputs", len(node.output))  # which it left unsaid before opset 18
     return Call(_text(node.name or node.output[0]), kind, list(node.input), list(node.output), attributes)
 
 
-def _attribute(attribute: AttributeProto, path: Path) -> Any:
+def _attribute(attribute: AttributeProto, data: ExternalData) -> Any:
     match attribute.type:
         case AttributeProto.STRING:
             return attribute.s.decode()
         case AttributeProto.TENSOR:
-            return _array(attribute.t, path)
+            return data.array(attribute.t)
         case AttributeProto.GRAPH:
-            return _program(attribute.g, path)
+            return _program(attribute.g, data)
     return helper.get_attribute_value(attribute)
-
-
-def _array(tensor: TensorProto, path: Path) -> Constant:
-    if tensor.data_location == TensorProto.EXTERNAL:
-        data = _external_data({entry.key: entry.value for entry in tensor.external_data}, path)
-        tensor = TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=data)
-    return numpy_helper.to_array(tensor)
-
-
-def _external_data(where: dict[str, str], model: Path) -> bytes:
-    location = where["location"]
-    file = Path(os.path.realpath(model.parent / location))
-    # Caches and mounted volumes make links of the model and its data alike.
-    beside = file.is_relative_to(model.parent.resolve()) or file.parent == model.resolve().parent
-    require(
-        beside and not Path(location).is_absolute() and ".." not in Path(location).parts,
-        f"its weights are in {location!r}, but external data is read only from beside the model",
-    )
-    require(file.is_file(), f"its weights are in {location!r}, which is not beside it")
-    size, offset = file.stat().st_size, int(where.get("offset", 0))
-    length = int(where.get("length", size - offset))
-    require(0 <= offset <= offset + length <= size, f"{location!r}, which holds its weights, is cut off")
-    with file.open("rb") as stream:
-        stream.seek(offset)
-        return stream.read(length)
