@@ -1,7 +1,6 @@
 """Fits a model's batch norms to unlabelled photos, and saves the result as a model of its own."""
 
 import logging
-import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from pathlib import Path
@@ -9,14 +8,16 @@ from pathlib import Path
 import numpy as np
 
 from convserve.engine import devices
+from convserve.engine.atomic import atomic_folder
 from convserve.engine.backend import Backend
 from convserve.engine.batch_statistics import MovingStatistics, batch_norms, measuring, smallest_batch
 from convserve.engine.errors import InputError, require
+from convserve.engine.graph import Graph
 from convserve.engine.ops import BatchNorm, Conv
 from convserve.engine.pictures import Picture
 from convserve.models.checkpoint import Checkpoint, InputSize
 from convserve.models.formats.readers import read_checkpoint
-from convserve.models.formats.statistics import copy_with_statistics
+from convserve.models.formats.statistics import copy_with_statistics, names_read_with, source_files
 from convserve.models.images.decoding import MAX_PIXELS, ImageError, open_image
 from convserve.models.images.photos import Photo, Prepared, prepare_ahead
 
@@ -73,20 +74,48 @@ class Adaptation:
             require(bool(np.isfinite(moments).all()), f"the input of {layer} is not finite{advice}")
         self.statistics.update(self._graph, outputs)
 
-    def save(self, folder: Path, input_size: InputSize | None) -> None:
-        """Writes to a new or empty folder, and only what has been read back with the new statistics."""
+    def check_output(self, folder: Path) -> None:
+        """Raises InputError if saving there would replace the source model, or mix the new one with another's files.
+
+        It downloads any file that saving needs, so call it before the slow work.
+        """
+        assert self._checkpoint.origin
+        copies = source_files(self._checkpoint.origin)
+        sources = [file for files in copies.values() for file in files]
+        for replaced in filter(Path.exists, map(folder.joinpath, copies)):
+            if any(map(replaced.samefile, sources)):
+                raise InputError(
+                    f"{replaced} belongs to the model that is being adapted: name another folder"
+                )
+        for name in names_read_with(self._checkpoint.origin):
+            if name not in copies and (folder / name).exists():
+                raise InputError(
+                    f"{folder / name} is another model's, and would be loaded with the adapted one: "
+                    "delete it, or name another folder"
+                )
+
+    def save(self, folder: Path, input_size: InputSize | None, force: bool = False) -> None:
+        """Writes to a new or empty folder, unless forced, and only what has been read back with the new statistics."""
         assert self._checkpoint.origin
         norms = batch_norms(self._checkpoint.graph)
         updates = {op.stored_as: self.statistics[name].astype(np.float32) for name, op in norms.items()}
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".", dir=folder) as name:
-            copy_with_statistics(self._checkpoint.origin, updates, draft := Path(name))
-            for layer, op in batch_norms(read_checkpoint(draft, input_size).graph).items():
+        with atomic_folder(folder, force) as draft:
+            self.check_output(folder)
+            copy_with_statistics(self._checkpoint.origin, updates, draft)
+            saved = read_checkpoint(draft, input_size).graph
+            require(
+                _same_weights(saved, self._checkpoint.graph),
+                "the model's files changed while it was being adapted: run the command again",
+            )
+            for layer, op in batch_norms(saved).items():
                 # The file may hold them in fp16.
                 kept = np.allclose(op.statistics, self.statistics[layer], 1e-3, 1e-7)
                 require(kept, f"the model's file has no place for the new statistics of {layer}")
-            for file in draft.iterdir():
-                file.replace(folder / file.name)
+
+
+def _same_weights(first: Graph, second: Graph) -> bool:
+    ours, theirs = ([x for node in graph.nodes for x in node.op.parameters] for graph in (first, second))
+    return len(ours) == len(theirs) and all(map(np.array_equal, ours, theirs))
 
 
 def _require_batch_norms(checkpoint: Checkpoint) -> None:

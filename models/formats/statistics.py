@@ -1,23 +1,24 @@
 """Copies a model's files, in their own format, with new moving statistics in its batch norms."""
 
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 import onnx
-import safetensors
 import safetensors.numpy
 from onnx import numpy_helper
 
 from convserve.engine.ops import Array
 from convserve.models.formats import image_processor
+from convserve.models.formats.onnx.external_data import data_file
 from convserve.models.formats.onnx.file import load_onnx
 from convserve.models.formats.paddle.binary import parameter_views
 from convserve.models.formats.paddle.reader import parse_paddle
 from convserve.models.formats.settings.sidecar import SUFFIX
 from convserve.models.sources.config import Config
-from convserve.models.sources.repository import Repository
+from convserve.models.sources.repository import Folder, Repository
+from convserve.models.sources.safetensors_file import read_safetensors
 from convserve.models.sources.weights import weight_files
 
 Updates = Mapping[tuple[str, ...], Array]
@@ -29,12 +30,34 @@ _LIBRARY_SETTINGS = ("config.json", image_processor.FILE)
 def copy_with_statistics(origin: Repository | Path, updates: Updates, folder: Path) -> None:
     if isinstance(origin, Repository):
         _write_safetensors(origin, updates, folder)
-        companions = [origin.find(name) for name in _LIBRARY_SETTINGS]
     else:
-        (_write_onnx if origin.suffix.lower() == ".onnx" else _write_paddle)(origin, updates, folder)
-        companions = list(_companions(origin))
-    for file in filter(None, companions):
-        shutil.copyfile(file, folder / file.name)
+        (_write_onnx if _is_onnx(origin) else _write_paddle)(origin, updates, folder)
+    for name, file in _settings_files(origin).items():
+        shutil.copyfile(file, folder / name)
+
+
+def source_files(origin: Repository | Path) -> dict[str, list[Path]]:
+    """The name of each file that a copy gets, and the files that it is made from, downloaded if need be."""
+    if isinstance(origin, Repository):
+        return {Repository.weights: weight_files(origin)} | _listed(_settings_files(origin))
+    if _is_onnx(origin):
+        weights = _external_files(origin, load_onnx(origin)[0].graph)
+    else:
+        weights = {(file := origin.with_suffix(".pdiparams")).name: file}
+    return _listed({origin.name: origin} | weights | _settings_files(origin))
+
+
+def names_read_with(origin: Repository | Path) -> list[str]:
+    """The files that a load of the copy would read if they lay in its folder, whichever model they came with."""
+    return [Repository.weights, *_settings_names(origin)]
+
+
+def _listed(files: Mapping[str, Path]) -> dict[str, list[Path]]:
+    return {name: [file] for name, file in files.items()}
+
+
+def _is_onnx(path: Path) -> bool:
+    return path.suffix.lower() == ".onnx"
 
 
 def _by_tensor(updates: Updates) -> dict[str, Array]:
@@ -47,12 +70,13 @@ def _write_safetensors(repository: Repository, updates: Updates, folder: Path) -
     tensors: dict[str, Array] = {}
     metadata: dict[str, str] = {}
     for path in weight_files(repository):
-        with safetensors.safe_open(path, "numpy") as stored:
-            tensors |= {name: stored.get_tensor(name) for name in stored.keys()}  # noqa: SIM118 (not iterable)
-            metadata |= stored.metadata() or {}
+        stored = read_safetensors(path)
+        tensors |= stored.tensors
+        metadata |= stored.metadata
     for name, row in _by_tensor(updates).items():
         tensors[min((stored for stored in tensors if stored.endswith(name)), key=len)] = row
-    safetensors.numpy.save_file(tensors, folder / Repository.weights, metadata)
+    # `save_file` would make a file that only its owner can read.
+    (folder / Repository.weights).write_bytes(safetensors.numpy.save(tensors, metadata))
 
 
 def _write_onnx(path: Path, updates: Updates, folder: Path) -> None:
@@ -73,10 +97,21 @@ def _write_onnx(path: Path, updates: Updates, folder: Path) -> None:
                 del listing[index]
     model.ir_version = max(model.ir_version, 4)  # the first that does not insist on it
     onnx.save(model, folder / path.name, "protobuf")
+    for location, file in _external_files(path, graph).items():
+        (folder / location).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, folder / location)
+
+
+def _external_files(path: Path, graph: onnx.GraphProto) -> dict[str, Path]:
     tensors = (*graph.initializer, *(attribute.t for node in graph.node for attribute in node.attribute))
-    for name in {entry.value for each in tensors for entry in each.external_data if entry.key == "location"}:
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(path.parent / name, folder / name)
+    locations = {
+        entry.value
+        for tensor in tensors
+        if tensor.data_location == onnx.TensorProto.EXTERNAL
+        for entry in tensor.external_data
+        if entry.key == "location"
+    }
+    return {location: data_file(path, location) for location in locations}
 
 
 def _write_paddle(path: Path, updates: Updates, folder: Path) -> None:
@@ -90,10 +125,17 @@ def _write_paddle(path: Path, updates: Updates, folder: Path) -> None:
     shutil.copyfile(path, folder / path.name)
 
 
-def _companions(program: Path) -> Iterator[Path]:
-    """The files beside an exported model that say how to use it."""
-    names = [program.stem + SUFFIX, "inference.yml", *_LIBRARY_SETTINGS]
-    if (settings := program.with_name(names[0])).exists():
+def _settings_files(origin: Repository | Path) -> dict[str, Path]:
+    """The files beside a model that say how to use it."""
+    files = origin if isinstance(origin, Repository) else Folder(origin.parent)
+    return {name: file for name in _settings_names(origin) if (file := files.find(name))}
+
+
+def _settings_names(origin: Repository | Path) -> list[str]:
+    if isinstance(origin, Repository):
+        return list(_LIBRARY_SETTINGS)
+    names = [origin.stem + SUFFIX, "inference.yml", *_LIBRARY_SETTINGS]
+    if (settings := origin.with_name(names[0])).exists():
         labels = Config.read(settings).values.get("labels")
-        names += [labels] if isinstance(labels, str) else []
-    return filter(Path.is_file, map(program.with_name, names))
+        names += [origin.with_name(labels).name] if isinstance(labels, str) else []
+    return names

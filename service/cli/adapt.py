@@ -9,6 +9,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from convserve.engine.atomic import require_empty
 from convserve.engine.backend import Options
 from convserve.engine.batch_statistics import MovingStatistics
 from convserve.engine.errors import InputError
@@ -23,13 +24,15 @@ from convserve.service.telemetry.text import printable
 def adapt(args: Namespace) -> int:
     """Goes on past a bad file, and then returns 1."""
     if not args.dry_run:
-        _require_room(args.output)
+        _require_usable_output(args.output, Path(args.model), args.force)
     files = images_among(args.images)
     if args.shuffle:
         random.Random(0).shuffle(files)
     elif len(files) > args.batch_size and len({Path(file).parent for file in files}) > 1:
         notice("the last batches count most: if each folder holds one kind of photo, add --shuffle")
     adaptation = Adaptation(read_checkpoint(args.model, args.input_size, convert=True), args.momentum)
+    if not args.dry_run:
+        adaptation.check_output(args.output)
     size = min(args.batch_size, len(files))
     options = Options(args.device, size, not args.no_tune, not args.no_check, "on demand", jpeg="host")
     skipped = 0
@@ -42,18 +45,18 @@ def adapt(args: Namespace) -> int:
         raise InputError("too few of the images could be read")
     show(_as_json(statistics) if args.json else _as_text(statistics))
     if not args.dry_run:
-        adaptation.save(args.output, args.input_size)
+        adaptation.save(args.output, args.input_size, args.force)
         notice(f"the checkpoint's own statistics still weigh {args.momentum**statistics.batches:.0%}")
         notice(f"see whether it helps: convserve eval {shlex.quote(str(args.output))} FOLDER")
     return 1 if skipped else 0
 
 
-def _require_room(output: Path | None) -> None:
-    """Insisting on an empty folder is what keeps the source safe, by whatever path it is named."""
+def _require_usable_output(output: Path | None, model: Path, force: bool) -> None:
     if output is None:
         raise InputError("give --output DIR for the adapted model, or --dry-run for the report alone")
-    if output.exists() and (not output.is_dir() or any(output.iterdir())):
-        raise InputError(f"{output} is not an empty folder: give --output a new one")
+    if output.exists() and model.exists() and output.samefile(model if model.is_dir() else model.parent):
+        raise InputError(f"{output} holds the model that is being adapted: name another folder")
+    require_empty(output, force)
 
 
 def _as_json(statistics: MovingStatistics) -> str:

@@ -12,6 +12,7 @@ from safetensors.numpy import load_file, save_file
 
 import convserve
 from convserve.engine.batch_statistics import batch_norms
+from convserve.engine.cpu.backend import CpuBackend
 from convserve.models.formats.readers import read_checkpoint
 from convserve.models.formats.statistics import copy_with_statistics
 from convserve.service.cli import main
@@ -143,11 +144,64 @@ def test_a_model_whose_batch_norms_were_folded_is_refused(adapt, tmp_path):
     assert not (tmp_path / "adapted").exists()
 
 
-def test_the_source_cannot_be_the_output(adapt, tmp_path):
+@pytest.mark.parametrize("flags", [[], ["--force"]])
+def test_the_source_cannot_be_the_output(adapt, tmp_path, flags):
     source = exported(tmp_path)
     before = contents(source.parent)
     (tmp_path / "link").symlink_to(source.parent)
-    for output in source.parent, tmp_path / "link", source:
-        status, _, err = adapt(source, output=output)
-        assert (status, "is not an empty folder" in err) == (1, True)
+    for output in source.parent, tmp_path / "link":
+        status, _, err = adapt(source, *flags, output=output)
+        assert (status, "holds the model that is being adapted" in err) == (1, True)
+    assert "is a file, not a folder" in adapt(source, *flags, output=source)[2]
     assert contents(source.parent) == before
+
+
+def test_force_spares_a_folder_that_the_sources_files_link_to(adapt, tmp_path):
+    real = exported(tmp_path).parent
+    before = contents(real)
+    (links := tmp_path / "links").mkdir()
+    for file in real.iterdir():
+        (links / file.name).symlink_to(file)
+    status, out, err = adapt(links, "--force", output=real)
+    assert (status, out, "belongs to the model that is being adapted" in err) == (1, "", True)
+    assert contents(real) == before
+
+
+def test_only_force_replaces_an_earlier_model_and_it_keeps_other_files(adapt, tmp_path):
+    source, output = exported(tmp_path), tmp_path / "adapted"
+    adapt(source, "--momentum=0.5", output=tmp_path / "expected")
+    adapt(source)
+    (output / "notes.txt").write_text("mine")
+    before = contents(output)
+    status, _, err = adapt(source, "--momentum=0.5")
+    assert (status, "--force" in err, contents(output)) == (1, True, before)
+    assert adapt(source, "--momentum=0.5", "--force")[0] == 0
+    assert contents(output) == contents(tmp_path / "expected") | {"notes.txt": b"mine"} != before
+
+
+def test_force_does_not_leave_the_new_model_behind_one_of_another_format(adapt, tmp_path):
+    before = contents(output := save_tiny_resnet(tmp_path / "adapted"))
+    status, _, err = adapt(exported(tmp_path), "--force")
+    assert (status, "model.safetensors is another model's" in err, contents(output)) == (1, True, before)
+
+
+def test_adapted_weights_are_as_readable_as_any_new_file(adapt, tmp_path, photos):
+    assert adapt(save_tiny_resnet(tmp_path / "source", size=64))[0] == 0
+    modes = {file.stat().st_mode for file in (tmp_path / "adapted").iterdir()}
+    assert modes == {(photos / "0.png").stat().st_mode}
+
+
+def test_a_source_that_is_replaced_meanwhile_is_not_given_the_old_ones_statistics(
+    adapt, tmp_path, monkeypatch
+):
+    source, run_pictures = save_tiny_resnet(tmp_path / "source", size=64), CpuBackend.run_pictures
+    retrained = (save_tiny_resnet(tmp_path / "retrained", size=64, seed=1) / "model.safetensors").read_bytes()
+
+    def replace_source_and_run(*arguments):
+        (source / "model.safetensors").write_bytes(retrained)
+        return run_pictures(*arguments)
+
+    monkeypatch.setattr(CpuBackend, "run_pictures", replace_source_and_run)
+    status, _, err = adapt(source)
+    assert (status, "changed while it was being adapted" in err) == (1, True)
+    assert not (tmp_path / "adapted").exists()
