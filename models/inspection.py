@@ -1,6 +1,5 @@
 """Looks inside a model: its layers' outputs and their gradients, by graphs that are built when first asked for."""
 
-import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -11,6 +10,7 @@ from convserve.engine import devices
 from convserve.engine.backend import Backend, Precision
 from convserve.engine.cuda.checking.overflow import OVERFLOW, likely_cause
 from convserve.engine.errors import InputError
+from convserve.engine.forking import ForkSafeLock
 from convserve.engine.gradients.backward import Target, differentiate, find_target
 from convserve.engine.gradients.scaling import Tensors, run_scaled
 from convserve.engine.graph import Graph, Node
@@ -39,7 +39,7 @@ class Inspector:
         self._forward_precision: Precision = "fp32" if on_cpu else options.precision
         self._backward_precision: Precision = "fp32" if on_cpu else "fp16"
         self._open: dict[Hashable, tuple[Graph, Backend]] = {}
-        self._turn = threading.Lock()
+        self._turn = ForkSafeLock()
 
     def activations(self, graph: Graph, inputs: Tensors, layers: Sequence[str]) -> dict[str, Array]:
         values = {name: graph.find(name) for name in _names(layers, "layers")}

@@ -1,6 +1,5 @@
 """Runs a graph on a GPU: a CUDA graph for each batch bucket and kind of input, all in one arena."""
 
-import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -22,6 +21,7 @@ from convserve.engine.cuda.passes import fuse
 from convserve.engine.cuda.planning.report import LaunchTime, configuration, report
 from convserve.engine.cuda.tuning.planner import Planner
 from convserve.engine.cuda.workspace import Program, Workspace
+from convserve.engine.forking import ForkSafeLock
 from convserve.engine.graph import Graph, Value
 from convserve.engine.ops import Array
 from convserve.engine.pictures import GAVE_UP, GaveUp, Intake, Normalization, Picture
@@ -45,7 +45,7 @@ class CudaBackend(Backend):
         self._buckets = sorted({*smaller, self.max_batch_size})
         self._check: Callable[[int, bool], None] | None = None
         self._passed: set[tuple[int, bool]] = set()
-        self._checking = threading.Lock()
+        self._checking = ForkSafeLock()
         self._last_source = normalization
 
     @classmethod

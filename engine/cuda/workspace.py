@@ -11,6 +11,7 @@ from convserve.engine.cuda.device.lane import Lane
 from convserve.engine.cuda.device.runtime import Call, Gpu
 from convserve.engine.cuda.launch import Launch, Scratch, Spec
 from convserve.engine.cuda.planning.plan import Plan
+from convserve.engine.forking import never_free_in_forks
 from convserve.engine.graph import Graph, Value
 
 REPLAYS = 5
@@ -42,17 +43,20 @@ class Workspace:
         self._idle: LifoQueue[Lane] = LifoQueue()
         for lane in lanes:
             self._idle.put(lane)
+        never_free_in_forks(self)
 
     @contextmanager
     def lane(self, graph: Graph) -> Iterator[Lane]:
         """Waits for an idle lane, and lends it for a batch of this graph."""
-        lane = self._idle.get()
-        lane.graph = graph
-        try:
-            with self.gpu.active():
+        with (
+            self.gpu.active()
+        ):  # first, since it refuses a forked child, which could wait for a lane for ever
+            lane = self._idle.get()
+            lane.graph = graph
+            try:
                 yield lane
-        finally:
-            self._idle.put(lane)
+            finally:
+                self._idle.put(lane)
 
     def add(self, graph: Graph, plans: Sequence[Plan]) -> None:
         """Captures a graph's plans, in an arena that grows to the largest. Nothing may be running in it."""
@@ -75,6 +79,8 @@ class Workspace:
         return min(self.gpu.stream.time(self._capture_calls(plan, calls), REPLAYS))
 
     def close(self) -> None:
+        if self.gpu.inherited:
+            return
         with self.gpu.releasing():
             self.programs.clear()
             while not self._idle.empty():

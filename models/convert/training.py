@@ -43,7 +43,7 @@ def read_saved(path: Path) -> Any:
     require(not pointer, f"{path.name} is a Git LFS pointer: fetch the weights with `git lfs pull`")
     if path.suffix.lower() == ".safetensors":
         with blamed(f"{path.name} is cut off or is not a safetensors file"):
-            return safetensors.torch.load_file(path)
+            return safetensors.torch.load(path.read_bytes())  # copying over a mapped file raises SIGBUS
     with blamed(f"{path.name} is cut off, or is not a checkpoint that PyTorch reads with weights_only"):
         named = []
         if zipfile.is_zipfile(path):  # PyTorch before 1.6 wrote a stream, whose names cannot be listed

@@ -104,6 +104,7 @@ def parser() -> argparse.ArgumentParser:
     adapt.add_argument(
         "--output", type=Path, metavar="DIR", help="a new or empty folder, for the adapted model"
     )
+    adapt.add_argument("--force", action="store_true", help="replace the model in a folder that is not empty")
     adapt.add_argument("--dry-run", action="store_true", help="only report the drift")
     adapt.add_argument("--batch-size", type=count, default=32, metavar="N", help="(default: 32)")
     adapt.add_argument(
