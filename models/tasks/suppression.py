@@ -9,6 +9,8 @@ Indices = NDArray[np.intp]
 
 _BLOCK = 128
 """Boxes are compared this many at a time: the usual photo takes one step, and a crowded one can stop early."""
+_RIVALS = 2048
+"""A block of turned boxes meets this many better ones at a time, which bounds the memory that their pairs take."""
 
 
 def suppress(corners: Array, groups: Array, iou: float, limit: int) -> Indices:
@@ -46,22 +48,37 @@ def suppress_oriented(boxes: Array, angles: Array, groups: Array, iou: float, li
     """
     x, y, along, across = boxes.astype(np.float64).T
     along, across, cos, sin = along**2 / 12, across**2 / 12, np.cos(angles), np.sin(angles)
-    covariance = (
-        along * cos**2 + across * sin**2,
-        along * sin**2 + across * cos**2,
-        (along - across) * cos * sin,
-    )
-    spread, kept = np.sqrt(along * across), list[int]()
+    xx, yy = along * cos**2 + across * sin**2, along * sin**2 + across * cos**2
+    xy, spread = (along - across) * cos * sin, np.sqrt(along * across)
+
+    def overlap(a: Indices, b: Indices) -> NDArray[np.float64]:
+        mean_xx, mean_yy, mean_xy = ((part[a] + part[b]) / 2 for part in (xx, yy, xy))
+        dx, dy, determinant = x[a] - x[b], y[a] - y[b], np.maximum(mean_xx * mean_yy - mean_xy**2, 1e-12)
+        distance = (mean_yy * dx**2 + mean_xx * dy**2 - 2 * mean_xy * dx * dy) / (8 * determinant)
+        similarity = np.exp(-distance) * np.sqrt(spread[a] * spread[b] / determinant)
+        return np.asarray(1 - np.sqrt(np.maximum(1 - similarity, 0)))
+
+    # The distance above is at least dx² / (8 mean_xx), and likewise in y. So two boxes can overlap by `iou` only
+    # if upright boxes of so many standard deviations around their centres meet, which is far cheaper to test.
+    deviations = 2 * np.sqrt(-np.log(max(1 - (1 - iou) ** 2, np.finfo(np.float64).eps)))
+    reach_x, reach_y = deviations * np.sqrt(xx), deviations * np.sqrt(yy)
+    left, right, top, bottom = np.array([x - reach_x, x + reach_x, y - reach_y, y + reach_y], np.float32)
+
+    kept = list[int]()
     for start in range(0, len(boxes), _BLOCK):
         stop = min(start + _BLOCK, len(boxes))
-        better, block = np.ix_(range(stop), range(start, stop))
-        xx, yy, xy = ((part[better] + part[block]) / 2 for part in covariance)
-        dx, dy, determinant = x[better] - x[block], y[better] - y[block], np.maximum(xx * yy - xy**2, 1e-12)
-        distance = (yy * dx**2 + xx * dy**2 - 2 * xy * dx * dy) / (8 * determinant)
-        similarity = np.exp(-distance) * np.sqrt(spread[better] * spread[block] / determinant)
-        overlap = 1 - np.sqrt(np.maximum(1 - similarity, 0))
-        removed = (overlap >= iou) & (groups[better] == groups[block]) & (better < block)
-        kept += (start + np.flatnonzero(~removed.any(0))).tolist()
+        alive = np.arange(start, stop)
+        for first in range(0, stop, _RIVALS):
+            rivals, own = slice(first, min(first + _RIVALS, stop)), alive[:, None]
+            near = (left[own] <= right[rivals]) & (left[rivals] <= right[own])
+            near &= (top[own] <= bottom[rivals]) & (top[rivals] <= bottom[own])
+            near &= groups[own] == groups[rivals]
+            rows, columns = np.divmod(np.flatnonzero(near), near.shape[1])
+            box, rival = alive[rows], first + columns
+            alive = np.delete(alive, rows[(rival < box) & (overlap(rival, box) > iou)])
+            if not len(alive):
+                break
+        kept += alive.tolist()
         if len(kept) >= limit:
             break
     return np.array(kept[:limit], np.intp)

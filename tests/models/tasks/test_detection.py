@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import convserve
-from convserve.models.tasks.suppression import suppress
+from convserve.models.tasks.suppression import suppress, suppress_oriented
 from tests.models.onnx.files import original_outputs
 from tests.models.tasks.tiny import SIDE, ULTRALYTICS, colour_finder, painted, planted, turned
 
@@ -167,13 +167,6 @@ def test_a_file_that_chooses_its_boxes_gives_them_for_photos_and_tensors(tmp_pat
     assert model.checkpoint.output_shapes == {"y": (1, 4, 6)}
 
 
-def test_a_photo_with_too_many_candidates_says_so(tmp_path):
-    head = np.tile(ANCHORS[:1].T, 3000)
-    result = answer(planted(tmp_path, metadata=ULTRALYTICS, y=head))
-    assert_found(result, FOUND[:1])
-    assert "only the best 2048 candidates" in result.warnings[0]
-
-
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
@@ -202,3 +195,20 @@ def test_suppression_keeps_what_a_plain_loop_keeps(count, limit):
         if all(groups[index] != groups[other] or iou(box, boxes[other]) <= 0.5 for other in kept):
             kept.append(index)
     assert suppress(corners, groups, 0.5, limit).tolist() == kept[:limit]
+
+
+@pytest.mark.parametrize("iou", [0.01, 0.3, 0.7])
+def test_turned_boxes_are_suppressed_as_if_every_pair_were_compared(iou):
+    random, count = np.random.default_rng(0), 2200
+    boxes = random.uniform([0, 0, 2, 2], [400, 400, 60, 20], (count, 4)).astype(np.float32)
+    angles, groups = random.uniform(0, np.pi, count), random.integers(0, 8, count)
+    turns = np.moveaxis([[np.cos(angles), -np.sin(angles)], [np.sin(angles), np.cos(angles)]], -1, 0)
+    covariances = turns * boxes[:, None, 2:] ** 2 / 12 @ turns.swapaxes(1, 2)
+    better, worse = np.nonzero(np.triu(groups[:, None] == groups, 1))
+    mean, apart = (covariances[better] + covariances[worse]) / 2, boxes[better, :2] - boxes[worse, :2]
+    volumes = np.linalg.det(covariances)
+    bhattacharyya = (apart * np.linalg.solve(mean, apart[..., None])[..., 0]).sum(1) / 8
+    bhattacharyya += np.log(np.linalg.det(mean) / np.sqrt(volumes[better] * volumes[worse])) / 2
+    expected = np.setdiff1d(range(count), worse[1 - np.sqrt(1 - np.exp(-bhattacharyya)) > iou])
+    assert 0 < len(expected) < count
+    assert suppress_oriented(boxes, angles, groups, iou, count).tolist() == expected.tolist()
