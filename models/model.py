@@ -36,7 +36,7 @@ from convserve.models.tasks.classification import (
     Result,
 )
 from convserve.models.tasks.explanation import Explanation, Map, Method, Question, ask
-from convserve.models.tasks.task import OutputError, Outputs
+from convserve.models.tasks.task import Cutoff, OutputError, Outputs
 from convserve.models.tensors import as_floats, batch_size_of, checked_seeds
 from convserve.models.trace import Trace
 
@@ -256,13 +256,29 @@ class Model:
         file, intake = contents(source), self._open_backend.intake
         return for_device(file, self.require_preprocessing(), intake) or self.prepare(open_image(file))
 
-    def compute(self, pictures: Sequence[Picture], needs: Collection[str]) -> Outputs:
-        """One run of the backend on at most its `max_batch_size` pictures of one size: the arrays for `task.finish`."""
-        graph = self.graphs[pictures[0].input_size]
+    def compute(
+        self, pictures: Sequence[Picture], needs: Collection[str], cutoffs: Sequence[Cutoff | None] = ()
+    ) -> Outputs:
+        """The arrays for `task.finish`, for at most `max_batch_size` pictures of one size.
+
+        That is one run of the backend, and a second for any pictures that are too crowded for their `cutoffs`.
+        """
+        outputs = self._run_and_reduce(pictures, needs)
+        if not any(cutoffs):
+            return outputs
+        return self.task.complete(
+            outputs, cutoffs, lambda rows, names: self._run_and_reduce([pictures[row] for row in rows], names)
+        )
+
+    def _run_and_reduce(self, pictures: Sequence[Picture], needs: Collection[str]) -> Outputs:
+        graph, backend = self.graphs[pictures[0].input_size], self._backend_for(pictures[0])
         extras, outputs = (
             [name for name in names if name in needs] for names in (graph.extras, graph.outputs)
         )
-        return self.task.reduce(graph, self._backend_for(pictures[0]).run_pictures(pictures, extras, outputs))
+        if self.task.reduces_in_place:
+            with backend.borrow_results(pictures, extras, outputs) as borrowed:
+                return self.task.reduce(graph, borrowed)
+        return self.task.reduce(graph, backend.run_pictures(pictures, extras, outputs))
 
     def answer(self, batch: Sequence[Prepared], options: Sequence[Any]) -> list[Any]:
         """The task's result, OutputError or ImageError for each photo of one batch and its own checked options."""
@@ -277,7 +293,8 @@ class Model:
 
     def _answer_at_one_size(self, batch: Sequence[Prepared], options: Sequence[Any]) -> list[Any]:
         needs = {name for asked in set(options) for name in self.task.needs(asked)}
-        outputs = self.compute([prepared.picture for prepared in batch], needs)
+        cutoffs = [self.task.cutoff(asked) for asked in options]
+        outputs = self.compute([prepared.picture for prepared in batch], needs, cutoffs)
         results: list[Any] = self.task.finish(
             outputs, [each.geometry for each in batch], options, self.precision
         )

@@ -80,6 +80,14 @@ class CudaBackend(Backend):
     ) -> dict[str, Array]:
         return self.results(pictures, [*(self._graph.outputs if outputs is None else outputs), *extras])
 
+    @contextmanager
+    def borrow_results(
+        self, pictures: Sequence[Picture], extras: Collection[str], outputs: Collection[str]
+    ) -> Iterator[dict[str, Array]]:
+        self._require_check(self._bucket(len(pictures)), pictures=True)
+        with self._workspace.lane(self._graph) as lane:
+            yield self._run_on(lane, pictures, [*outputs, *extras], layout.view_of_storage)
+
     def results(self, batch: Batch, names: Collection[str]) -> dict[str, Array]:
         self._require_check(self._bucket(_count(batch)), pictures=not isinstance(batch, Mapping))
         return self._results(batch, names)
@@ -105,17 +113,28 @@ class CudaBackend(Backend):
                 self._passed.add((size, pictures))
 
     def _results(self, batch: Batch, names: Collection[str], wipe: bool = False) -> dict[str, Array]:
-        values = {name: self._graph.results[name] for name in names}
         with self._workspace.lane(self._graph) as lane:
-            with self._loaded(lane, batch, wipe) as program:
-                lane.stream.replay(program.graph)
-                fetched = {
-                    name: lane.fetch(name, program.address(v), _count(batch)) for name, v in values.items()
-                }
-            lane.wait_for_end()
-            results = {name: layout.from_storage(data, values[name]) for name, data in fetched.items()}
-            gave_up = None if isinstance(batch, Mapping) else lane.cropper.gave_up()
-            return results if gave_up is None else {**results, GAVE_UP: cast(Array, gave_up)}
+            return self._run_on(lane, batch, names, layout.from_storage, wipe)
+
+    def _run_on(
+        self,
+        lane: Lane,
+        batch: Batch,
+        names: Collection[str],
+        read: Callable[[NDArray[np.uint8], Value], Array],
+        wipe: bool = False,
+    ) -> dict[str, Array]:
+        """Runs a batch, and has `read` make each named result from the lane's download of it."""
+        values = {name: self._graph.results[name] for name in names}
+        with self._loaded(lane, batch, wipe) as program:
+            lane.stream.replay(program.graph)
+            fetched = {
+                name: lane.fetch(name, program.address(v), _count(batch)) for name, v in values.items()
+            }
+        lane.wait_for_end()
+        results = {name: read(data, values[name]) for name, data in fetched.items()}
+        gave_up = None if isinstance(batch, Mapping) else lane.cropper.gave_up()
+        return results if gave_up is None else {**results, GAVE_UP: cast(Array, gave_up)}
 
     def time_crops(self, pictures: Sequence[Picture]) -> tuple[NDArray[np.uint8] | None, float]:
         """The pictures' crops, of any one size, unless the device gave up on one; and their milliseconds."""

@@ -81,7 +81,13 @@ def to_storage(array: NDArray[Any]) -> NDArray[Any]:
 
 def from_storage(data: NDArray[np.uint8], value: Value) -> NDArray[Any]:
     """A copy of the value, from images of its buffer, in the source model's layout and with fp16 as float32."""
-    shape, dtype = value.shape, "float32" if value.dtype == "float16" else value.dtype
+    dtype = "float32" if value.dtype == "float16" else value.dtype
+    return view_of_storage(data, value).astype(dtype, order="C")
+
+
+def view_of_storage(data: NDArray[np.uint8], value: Value) -> NDArray[Any]:
+    """The value in the source model's shape, as a view of images of its buffer."""
+    shape = value.shape
     buffer = data.view(value.dtype).reshape(-1, pixels(shape), spacing(value) * CHUNK)
     stored = buffer[..., value.first_channel :]
-    return stored[..., : channels(shape)].swapaxes(1, 2).astype(dtype, order="C").reshape(-1, *shape[1:])
+    return stored[..., : channels(shape)].swapaxes(1, 2).reshape(-1, *shape[1:])

@@ -1,4 +1,7 @@
-"""The objects in a photo, as boxes. The device ranks the anchors, and the host finishes the best."""
+"""The objects in a photo, as boxes. The device ranks the anchors, and the host finishes the best.
+
+A crowded photo has more candidates than the device ranks. It runs again for its whole head, which the host ranks.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -14,11 +17,25 @@ from convserve.engine.window import Pair
 from convserve.models.checkpoint import Checkpoint, Detector
 from convserve.models.images.preprocessing import Geometry
 from convserve.models.tasks.classification import Prediction
+from convserve.models.tasks.scores import probabilities
 from convserve.models.tasks.suppression import suppress, suppress_oriented
-from convserve.models.tasks.task import NUMBER_BYTES, Answer, Outputs, Task, fraction
+from convserve.models.tasks.task import (
+    NUMBER_BYTES,
+    Answer,
+    Cutoff,
+    Outputs,
+    RunAgain,
+    Task,
+    fraction,
+    ragged,
+)
 
 CANDIDATES = "detection:candidates"
+ALL_CANDIDATES = "detection:all candidates"
+"""Ragged, and only in a batch with a crowded photo: that photo's candidates, and no rows for any other."""
 ANGLES = "detection:angles"
+MAX_BEFORE_SUPPRESSION = 30_000
+"""Only so many of a photo's best candidates compete, as in Ultralytics and the original YOLOv5 and YOLOv7."""
 _SCORE, _CLASS, _ANCHOR = 4, 5, 6
 """A candidate's columns after its box."""
 _SWAP = Transpose((0, 2, 1))
@@ -67,9 +84,11 @@ class ObjectDetection(Task[DetectionOptions, Detected]):
         self._detector = detector = _detector_of(checkpoint)
         self.labels = checkpoint.labels or tuple(map(str, range(detector.classes)))
         self._source = self.output if detector.layout == "yolov10" else CANDIDATES
-        self._cut_at = _most_candidates(detector)
-        own_rows = checkpoint.graph.outputs[self.output].shape[1]
-        self._most_boxes = self._cut_at if self._source == CANDIDATES else own_rows
+        self._scores = checkpoint.scores
+        anchor_axis = 2 if detector.layout == "yolov8" else 1
+        graphs = checkpoint.graph, *checkpoint.other_sizes
+        self._most_anchors = max(graph.outputs[self.output].shape[anchor_axis] for graph in graphs)
+        self._candidates_per_anchor = detector.classes if detector.every_class else 1
 
     @staticmethod
     def graph_for(checkpoint: Checkpoint) -> Graph:
@@ -111,7 +130,7 @@ class ObjectDetection(Task[DetectionOptions, Detected]):
             scores = [] if detector.objectness_alone else [rows(head, 5, 5 + classes)]
             parts = [rows(head, 0, 4), *scores, rows(head, 4, 5)]
         anchors = parts[0].shape[2]
-        count = min(anchors, _most_candidates(detector))
+        count = min(anchors, _ranked_on_device(detector))
         extras = {CANDIDATES: tracer.apply(CANDIDATES, Candidates(count, detector.every_class), *parts)}
         if detector.oriented:
             extras[ANGLES] = tracer.apply(ANGLES, Reshape((1, anchors)), rows(head, 4 + classes, 5 + classes))
@@ -128,10 +147,50 @@ class ObjectDetection(Task[DetectionOptions, Detected]):
         return DetectionOptions(threshold, None if detector.iou is None else iou, limit)
 
     def needs(self, options: DetectionOptions) -> tuple[str, ...]:
-        return (self._source,) + (ANGLES,) * self._detector.oriented
+        return (self._source, ALL_CANDIDATES) + (ANGLES,) * self._detector.oriented
+
+    def cutoff(self, options: DetectionOptions) -> Cutoff | None:
+        return (
+            (options.threshold or 0, self._most_candidates(options)) if self._source == CANDIDATES else None
+        )
+
+    def complete(self, outputs: Outputs, cutoffs: Sequence[Cutoff | None], run_again: RunAgain) -> Outputs:
+        ranked = outputs[CANDIDATES]
+        count, last_scores = ranked.shape[1], ranked[:, -1, _SCORE]
+        every_anchor_is_ranked = count < _ranked_on_device(self._detector) or count == self._most_anchors
+        if every_anchor_is_ranked and self._candidates_per_anchor == 1:
+            return outputs
+        crowded = {
+            row: cutoff
+            for row, cutoff in enumerate(cutoffs)
+            if cutoff and last_scores[row] > cutoff[0] and count < cutoff[1]
+        }
+        if not crowded:
+            return outputs
+        heads = run_again(list(crowded), (self.output, self._detector.boxes))
+        candidates = [ranked[0, :0]] * len(ranked)
+        for index, (row, cutoff) in enumerate(crowded.items()):
+            boxes, scores = self._boxes_and_scores({name: x[index] for name, x in heads.items()})
+            candidates[row] = _rank(boxes, scores, self._detector.every_class, *cutoff)
+        return {**outputs, ALL_CANDIDATES: ragged(candidates)}
+
+    def _most_candidates(self, options: DetectionOptions) -> int:
+        """How many of the best an answer can depend on. Without suppression, those are the detections themselves."""
+        return (options.max_detections or 0) if options.iou is None else MAX_BEFORE_SUPPRESSION
+
+    def _boxes_and_scores(self, outputs: Outputs) -> tuple[Array, Array]:
+        """[anchors, 4] and [anchors, classes] from one photo's outputs: what `graph_for` gives the device to rank."""
+        detector, head = self._detector, outputs[self.output]
+        if detector.layout == "yolov8":
+            return head[:4].T, head[4 : 4 + detector.classes].T
+        if detector.layout == "detr":
+            return outputs[detector.boxes], probabilities(head, self._scores)[:, : detector.classes]
+        objectness, scores = head[:, 4:5], head[:, 5 : 5 + detector.classes]
+        return head[:, :4], objectness if detector.objectness_alone else objectness * scores
 
     def result_bytes(self, options: DetectionOptions) -> int:
-        boxes = min(options.max_detections or 0, self._most_boxes)
+        candidates = min(self._most_anchors * self._candidates_per_anchor, self._most_candidates(options))
+        boxes = min(options.max_detections or 0, candidates)
         return super().result_bytes(options) + boxes * (self._entry_bytes + 4 * 2 * NUMBER_BYTES)
 
     def describe(self) -> dict[str, object]:
@@ -145,7 +204,11 @@ class ObjectDetection(Task[DetectionOptions, Detected]):
         self, outputs: Outputs, geometries: Sequence[Geometry], options: Sequence[DetectionOptions]
     ) -> list[Detected]:
         angles = outputs[ANGLES] if self._detector.oriented else [None] * len(options)
-        return list(map(self._detect, outputs[self._source], angles, geometries, options))
+        candidates = list(outputs[self._source])
+        for row, complete in enumerate(outputs.get(ALL_CANDIDATES, ())):
+            if len(complete):
+                candidates[row] = complete
+        return list(map(self._detect, candidates, angles, geometries, options))
 
     def _detect(
         self, candidates: Array, angles: Array | None, geometry: Geometry, options: DetectionOptions
@@ -175,11 +238,6 @@ class ObjectDetection(Task[DetectionOptions, Detected]):
             )
             for index, score, box in zip(indices, scores, boxes, strict=True)
         ]
-        if len(found) == len(candidates) == self._cut_at and len(kept) < limit:
-            crowded = f"only the best {len(found)} candidates were read, so boxes that score under "
-            return Detected(
-                detections, **self.about(geometry, f"{crowded}{found[-1, _SCORE]:.3f} may be missing")
-            )
         return Detected(detections, **self.about(geometry))
 
     def _corners(self, found: Array, angles: Array | None, size: Pair) -> Array:
@@ -202,9 +260,21 @@ def _detector_of(checkpoint: Checkpoint) -> Detector:
     return checkpoint.detector
 
 
-def _most_candidates(detector: Detector) -> int:
-    """How many rows leave the device. Without suppression, none past the last detection is read."""
+def _ranked_on_device(detector: Detector) -> int:
+    """How many rows leave the device. Without suppression, the default options read none past the last detection."""
     return MAX_COUNT if detector.iou is not None else min(detector.max_detections, MAX_COUNT)
+
+
+def _rank(boxes: Array, scores: Array, every_class: bool, threshold: float, count: int) -> Array:
+    """The rows that `Candidates` would give, for any count, of those that exceed the threshold."""
+    if every_class:
+        anchors, classes = np.nonzero(scores > threshold)
+    else:
+        anchors = np.flatnonzero(scores.max(1) > threshold)
+        classes = scores[anchors].argmax(1)
+    best = np.argsort(-scores[anchors, classes], kind="stable")[:count]
+    anchors, classes = anchors[best], classes[best]
+    return np.column_stack([boxes[anchors], scores[anchors, classes], classes, anchors]).astype(np.float32)
 
 
 def _cells(anchors: np.ndarray, strides: Sequence[int], size: Pair) -> tuple[Array, Array]:

@@ -1,11 +1,16 @@
-"""A class for each pixel of a photo. The device chooses them at the input's size, and the host scales the mask."""
+"""A class for each pixel of a photo.
+
+The device chooses the classes at the model's own size. The host then scales that mask to the photo or, if the model's
+library scales the logits first, chooses again along the mask's edges (`logit_scaling.py`).
+"""
 
 import base64
 import colorsys
 import io
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from math import ceil, floor, prod
+from math import ceil, floor, inf, log, prod
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,14 +18,18 @@ from PIL import Image
 
 from convserve.engine.errors import InputError
 from convserve.engine.graph import Graph
-from convserve.engine.ops import Reshape, Resize
+from convserve.engine.ops import Reshape, Resize, Shape, Transpose
 from convserve.engine.selections import LEVELS, ArgMax, Levels
 from convserve.engine.tracer import Tracer
+from convserve.engine.window import Pair
 from convserve.models.checkpoint import Checkpoint
 from convserve.models.images.preprocessing import Geometry
-from convserve.models.tasks.task import Answer, Outputs, Task, fraction
+from convserve.models.tasks.logit_scaling import Window, edge_pixels, scaled_classes
+from convserve.models.tasks.task import Answer, Outputs, Task, fraction, ragged
 
 MASK = "segmentation:mask"
+CHANNEL = "segmentation:channel"
+"""The values of a model's only channel. They are flat, so that a GPU stores them without padding."""
 UNSEEN = 255
 """In a mask, a pixel that the model's crop left out."""
 
@@ -68,9 +77,14 @@ class Segmentation(Task[MaskOptions, Segmented]):
 
     def __init__(self, model_name: str, checkpoint: Checkpoint) -> None:
         super().__init__(model_name, checkpoint)
-        shape = checkpoint.graph.outputs[self.output].shape
-        channels = shape[1] if len(shape) == 4 else 1
-        self._cells = prod(checkpoint.graph.inputs[0].shape[2:])
+        channels = _channels_first(checkpoint)[1]
+        self._logit_sizes = {
+            each.graph.inputs[0].shape[2:]: _channels_first(each)[2:] for each in checkpoint.at_each_size()
+        }
+        """The height and width of the output, for each of the input's."""
+        self._classes_last, self._scores = checkpoint.classes_last, checkpoint.scores
+        self._scales_logits = checkpoint.mask_scaling == "logits"
+        self.reduces_in_place = self._scales_logits and channels > 1
         self._threshold = checkpoint.mask_threshold if channels == 1 else None
         if channels == 1:
             self.labels = ("background", *(checkpoint.labels or ["foreground"]))[-2:]
@@ -81,9 +95,19 @@ class Segmentation(Task[MaskOptions, Segmented]):
     def graph_for(checkpoint: Checkpoint) -> Graph:
         graph, size = checkpoint.graph, checkpoint.graph.inputs[0].shape[2:]
         tracer, scores = Tracer.after(graph), graph.outputs[checkpoint.scored]
-        if len(scores.shape) == 3:
-            scores = tracer.apply("segmentation:channel", Reshape((1, *scores.shape)), scores)
-        if scores.shape[2:] != size:
+        shape = _channels_first(checkpoint)
+        if shape[1] == 1 and checkpoint.mask_scaling == "logits":
+            flat = tracer.apply(CHANNEL, Reshape((1, prod(shape))), scores)
+            return tracer.graph(graph.outputs, {CHANNEL: flat})
+        if shape[1] > 1 and checkpoint.classes_last:
+            node = graph.producers.get(scores)
+            if node and node.op == Transpose((0, 2, 3, 1)):  # the network's own last step
+                scores = node.inputs[0]
+            else:
+                scores = tracer.apply("segmentation:classes", Transpose((0, 3, 1, 2)), scores)
+        elif scores.shape != shape:
+            scores = tracer.apply(CHANNEL, Reshape(shape), scores)
+        if shape[2:] != size and checkpoint.mask_scaling == "classes":
             scores = tracer.apply("segmentation:resize", Resize((size[0], size[1]), "linear"), scores)
         choice = (
             ArgMax() if scores.shape[1] > 1 else Levels("none" if checkpoint.scores == "none" else "sigmoid")
@@ -101,10 +125,24 @@ class Segmentation(Task[MaskOptions, Segmented]):
         return options
 
     def needs(self, options: MaskOptions) -> tuple[str, ...]:
-        return (MASK,)
+        if not self._scales_logits:
+            return (MASK,)
+        return (MASK, self.output) if self._threshold is None else (CHANNEL,)
+
+    def reduce(self, graph: Graph, outputs: Outputs) -> Outputs:
+        """Keeps only the logits along each mask's edges, as [pixels, classes]. No others can change the answer."""
+        if not self.reduces_in_place or MASK not in outputs or self.output not in outputs:
+            return outputs
+        logits = outputs[self.output] if self._classes_last else np.moveaxis(outputs[self.output], 1, -1)
+        masks = outputs[MASK].reshape(logits.shape[:3])
+        at_edges = [each[edge_pixels(mask)] for each, mask in zip(logits, masks, strict=True)]
+        others = {name: array.copy() for name, array in outputs.items() if name != self.output}
+        return others | {self.output: ragged(at_edges)}
 
     def result_bytes(self, options: MaskOptions) -> int:
-        return super().result_bytes(options) + self._cells + self.classes * self._entry_bytes
+        pixels = max(map(prod, self._logit_sizes.values() if self._scales_logits else self._logit_sizes))
+        fetched = 4 * pixels if CHANNEL in self.needs(options) else pixels
+        return super().result_bytes(options) + fetched + self.classes * self._entry_bytes
 
     def drawn_bytes(self, result: object) -> int:
         """A mask's size depends on its photo and on how well it compresses. It is copied twice on its way out."""
@@ -119,16 +157,17 @@ class Segmentation(Task[MaskOptions, Segmented]):
     def _results(
         self, outputs: Outputs, geometries: Sequence[Geometry], options: Sequence[MaskOptions]
     ) -> list[Segmented]:
-        return list(map(self._segment, outputs[MASK], geometries, options))
+        return [
+            self._segment({name: array[row] for name, array in outputs.items()}, geometry, asked.threshold)
+            for row, (geometry, asked) in enumerate(zip(geometries, options, strict=True))
+        ]
 
-    def _segment(self, flat: np.ndarray, geometry: Geometry, options: MaskOptions) -> Segmented:
+    def _segment(self, outputs: Outputs, geometry: Geometry, threshold: float | None) -> Segmented:
+        """One photo's answer, from its own row of each output."""
         seen, source = _shared_part(geometry)
-        if options.threshold is not None:
-            flat = (flat > floor(options.threshold * LEVELS + 1e-6)).view(np.uint8)
         size = seen[2] - seen[0], seen[3] - seen[1]
-        mask = Image.fromarray(flat.reshape(geometry.crop.size)).resize(
-            size, Image.Resampling.NEAREST, source
-        )
+        scale = self._scale_logits if self._scales_logits else self._scale_classes
+        mask = scale(outputs, threshold, geometry.crop.size, source, size)
         warnings = []
         if size != geometry.size:
             part, mask = mask, Image.new("L", geometry.size, UNSEEN)
@@ -143,8 +182,49 @@ class Segmentation(Task[MaskOptions, Segmented]):
             base64.b64encode(file.getbuffer()).decode(), segments, **self.about(geometry, *warnings)
         )
 
+    def _scale_classes(
+        self, outputs: Outputs, threshold: float | None, input_size: Shape, source: Window, size: Pair
+    ) -> Image.Image:
+        """The mask of the input's part `source`, at a width and height, by nearest neighbours."""
+        classes: NDArray[Any] = outputs[MASK].reshape(input_size)
+        if threshold is not None:
+            classes = (classes > floor(threshold * LEVELS + 1e-6)).view(np.uint8)
+        return Image.fromarray(classes).resize(size, Image.Resampling.NEAREST, source)
 
-def _shared_part(geometry: Geometry) -> tuple[tuple[int, int, int, int], tuple[float, float, float, float]]:
+    def _scale_logits(
+        self, outputs: Outputs, threshold: float | None, input_size: Shape, source: Window, size: Pair
+    ) -> Image.Image:
+        """The same, with the classes chosen after the logits are scaled."""
+        height, width = self._logit_sizes[input_size]
+        if threshold is None:
+            classes, at_edges = (
+                np.asarray(outputs[MASK], np.uint8).reshape(height, width),
+                outputs[self.output],
+            )
+        else:  # the channel less its threshold competes with a background of zeros
+            least = threshold if self._scores == "none" else _logit(threshold)
+            margins = outputs[CHANNEL].reshape(height, width) - np.float32(least)
+            classes = (margins > 0).view(np.uint8)
+            at_edges = np.pad(margins[edge_pixels(classes), None], [(0, 0), (1, 0)])
+        window = np.multiply(source, (width, height) * 2) / (input_size[::-1] * 2)
+        return Image.fromarray(scaled_classes(classes, at_edges, tuple(window.tolist()), size))
+
+
+def _channels_first(checkpoint: Checkpoint) -> Shape:
+    """The shape of the output as [1, classes, height, width], whichever way the model gives it."""
+    shape = checkpoint.graph.outputs[checkpoint.scored].shape
+    if len(shape) == 3:
+        return 1, *shape
+    return (1, shape[3], *shape[1:3]) if checkpoint.classes_last else shape
+
+
+def _logit(probability: float) -> float:
+    if probability in (0, 1):
+        return inf if probability else -inf
+    return log(probability / (1 - probability))
+
+
+def _shared_part(geometry: Geometry) -> tuple[tuple[int, int, int, int], Window]:
     """What the photo and the input both show, as a box in the photo's pixels and as one in the input's."""
     (height, width), (top, left), (rows, columns) = (
         geometry.crop.resized,

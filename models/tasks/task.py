@@ -2,13 +2,14 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
 from math import prod
 from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from convserve.engine.backend import Precision
 from convserve.engine.cuda.checking.overflow import likely_cause
@@ -37,8 +38,11 @@ class Answer:
 Options = TypeVar("Options")
 Result = TypeVar("Result", bound=Answer)
 Outputs = Mapping[str, Array]
-"""A batch's results by their names in the graph, each with a row for every photo."""
-
+"""A batch's results by their names in the graph, each with a row for every photo. Some are `ragged`."""
+Cutoff = tuple[float, int]
+"""Which of a photo's candidates an answer depends on: those that exceed this score, up to this many of the best."""
+RunAgain = Callable[[Sequence[int], Collection[str]], Outputs]
+"""Runs some rows of a batch once more, for the named results."""
 
 NUMBER_BYTES = 48
 """What a number of a vector takes on its way to a client: as a float, as JSON, and as a socket's copy of that."""
@@ -59,6 +63,8 @@ class Task(ABC, Generic[Options, Result]):
     name: ClassVar[TaskName]
     draws: ClassVar[bool] = False
     """Whether `finish` makes an image of the photo's size, which is slow however small the outputs are."""
+    reduces_in_place = False
+    """Whether `reduce` gets borrowed arrays, since it keeps little of a large result. It must copy what it keeps."""
     options_type: type[Options]
     """A frozen dataclass of what a request may ask for. Each field has a default."""
     result_type: type[Result]
@@ -104,8 +110,15 @@ class Task(ABC, Generic[Options, Result]):
     def needs(self, options: Options) -> tuple[str, ...]:
         """The names of the graph's results from which an answer with these options is made."""
 
+    def cutoff(self, options: Options) -> Cutoff | None:
+        """What `complete` must deliver for these options, or None if one run always gives enough."""
+        return None
+
     def result_bytes(self, options: Options) -> int:
-        """About the most memory that one photo's answer takes to make and send, as far as the options tell."""
+        """About the most memory that one photo's answer takes to make and send, as far as the options tell.
+
+        That leaves out `ragged` outputs, whose size depends on the photo.
+        """
         return _ENTRY_BYTES + 2 * sum(map(len, self.warnings))
 
     def drawn_bytes(self, result: object) -> int:
@@ -122,7 +135,11 @@ class Task(ABC, Generic[Options, Result]):
         return {"task": self.name, "classes": self.classes, "warnings": self.warnings}
 
     def reduce(self, graph: Graph, outputs: Outputs) -> Outputs:
-        """Does any step after a run that needs the graph's weights, which `finish` does not have."""
+        """Does any step after a run that needs the graph's weights, or that leaves less to send to `finish`."""
+        return outputs
+
+    def complete(self, outputs: Outputs, cutoffs: Sequence[Cutoff | None], run_again: RunAgain) -> Outputs:
+        """Adds what the device's selection left out, for each photo whose cutoff reaches beyond it."""
         return outputs
 
     def finish(
@@ -133,18 +150,20 @@ class Task(ABC, Generic[Options, Result]):
         precision: Precision,
     ) -> list[Result | OutputError]:
         """Each photo's answer to its checked options, or an error for it alone if its outputs are not finite."""
-        errors, finite = {}, dict(outputs)
+        errors = {}
         for name, array in outputs.items():
-            spoilt = array == SPOILT if array.dtype == np.uint8 else ~np.isfinite(array)
-            for row in np.flatnonzero(spoilt.reshape(len(array), -1).any(1)).tolist():
-                if finite[name] is array:
-                    finite[name] = np.where(spoilt, 0, array)
+            for row in _spoilt_rows(array):
                 if name in self.needs(options[row]):
                     message = f"{self.model_name} gave a non-finite output (NaN or infinity)"
                     found = np.full(1, np.nan, np.float32) if array.dtype == np.uint8 else array[row]
                     errors[row] = OutputError(message + likely_cause(precision, found))
-        results = self._results(finite, geometries, options)
-        return [errors.get(row) or result for row, result in enumerate(results)]
+        if not errors:
+            return list(self._results(outputs, geometries, options))
+        return [
+            errors.get(row)
+            or self._results({name: x[[row]] for name, x in outputs.items()}, [geometry], [asked])[0]
+            for row, (geometry, asked) in enumerate(zip(geometries, options, strict=True))
+        ]
 
     @abstractmethod
     def gist(self, result: Result) -> Any:
@@ -164,11 +183,23 @@ class Task(ABC, Generic[Options, Result]):
     def _results(
         self, outputs: Outputs, geometries: Sequence[Geometry], options: Sequence[Options]
     ) -> list[Result]:
-        """Each photo's answer, from outputs that are all finite."""
+        """Each photo's answer, from outputs that are finite wherever its options need them."""
 
     def about(self, geometry: Geometry, *warnings: str) -> dict[str, Any]:
         """The fields of `Answer` for one photo, with any warnings of its own."""
         return {"size": geometry.size, "warnings": self.warnings + geometry.warnings + warnings or None}
+
+
+def ragged(rows: Sequence[NDArray[Any]]) -> NDArray[Any]:
+    """An output whose rows differ in length, as an array of arrays. No photo is padded to the size of another."""
+    return np.fromiter(rows, object, len(rows))
+
+
+def _spoilt_rows(array: NDArray[Any]) -> list[int]:
+    if array.dtype == object:
+        return [row for row, values in enumerate(array) if not np.isfinite(values).all()]
+    spoilt = array == SPOILT if array.dtype == np.uint8 else ~np.isfinite(array)
+    return list(np.flatnonzero(spoilt.reshape(len(array), -1).any(1)).tolist())
 
 
 def fraction(name: str, asked: float | None, default: float) -> float:

@@ -1,5 +1,6 @@
 """The memory that a model's requests may take for their bodies and replies, over all front ends."""
 
+import sys
 import threading
 from collections.abc import Callable
 from time import monotonic
@@ -26,6 +27,11 @@ class Hold:
         """Gives back all but `size` bytes."""
         if self.room and self.size > size:
             self.room.give_back(self, size)
+
+    def free(self, size: int) -> None:
+        """Gives back `size` bytes, whatever other threads take meanwhile."""
+        if self.room:
+            self.room.give_back(self, 0, at_most=size)
 
     def release(self) -> None:
         """Gives back everything, for good: a thread that still works for the request can take no more."""
@@ -75,9 +81,9 @@ class Room:
             hold.size += size
             return True
 
-    def give_back(self, hold: Hold, kept: int) -> None:
+    def give_back(self, hold: Hold, kept: int, at_most: int = sys.maxsize) -> None:
         with _lock:
-            freed = max(hold.size - kept, 0)
+            freed = min(max(hold.size - kept, 0), at_most)
             self._held[self._index] -= freed
             hold.size -= freed
             if spare := min(hold.spare, freed):

@@ -30,7 +30,7 @@ from convserve.service.scheduling.host import HostDecoder
 from convserve.service.scheduling.job import Again, Job, Result
 from convserve.service.scheduling.outbox import Outbox, Sent
 from convserve.service.scheduling.room import Hold, Room
-from convserve.service.scheduling.work import Answer, Tensors, split_rows, unpack
+from convserve.service.scheduling.work import Answer, Tensors, ragged_bytes, split_rows, unpack
 from convserve.service.settings import MEGABYTE, Settings
 from convserve.service.telemetry.statistics import Counts, Recorder, Statistics
 
@@ -246,10 +246,9 @@ class Served:
                 self._dequeue(sent.job)
         if isinstance(content, list):
             content = unpack(content)
-            if pieces[0].job.finishes_slowly(self.model, content):
+            if pieces[0].job.finishes_slowly(self.model, content) or ragged_bytes(content):
                 for sent, rows in _apart(pieces, content):
-                    finishing = self._loop.run_in_executor(None, self._finish, [sent], rows)
-                    finishing.add_done_callback(partial(self._finished_aside, sent, answer.started))
+                    self._finish_aside(sent, rows, answer.started)
                 return
         for sent, result in zip(pieces, self._finish(pieces, content), strict=True):
             self._add_result(sent, answer.started, result)
@@ -267,6 +266,19 @@ class Served:
             return [
                 self._finish([sent], rows)[0] for sent, rows in _apart(pieces, content)
             ]  # so it fails alone
+
+    def _finish_aside(self, sent: Sent, rows: Tensors, started: float) -> None:
+        """Has a thread make one piece's result. Its ragged outputs count as bytes in flight meanwhile."""
+        hold, size = sent.job.hold, ragged_bytes(rows)
+        try:
+            if size:
+                self.take(hold, size)
+        except Overloaded as error:
+            self._add_result(sent, started, error)
+            return
+        finishing = self._loop.run_in_executor(None, self._finish, [sent], rows)
+        finishing.add_done_callback(lambda _: hold.free(size))
+        finishing.add_done_callback(partial(self._finished_aside, sent, started))
 
     def _finished_aside(self, sent: Sent, started: float, results: asyncio.Future[Sequence[object]]) -> None:
         (result,) = results.result()

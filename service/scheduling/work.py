@@ -23,8 +23,8 @@ ALONE = "trace", *INSPECTIONS
 LAYER = "convserve.layer:"
 """Comes before a layer's name, among a run's outputs."""
 Tensors = dict[str, Array]
-Packed = list[tuple[str, str, tuple[int, ...], bytes]]
-"""Arrays by name, type, shape and bytes."""
+Packed = list[tuple[str, str, tuple[int, ...], Any]]
+"""Arrays by name, type, shape and bytes. A ragged one has its rows in place of the bytes."""
 
 
 class Payload(NamedTuple):
@@ -34,7 +34,7 @@ class Payload(NamedTuple):
     """Its `Kind`, and whatever else must be equal for items to share a batch."""
     rows: int
     detail: Any
-    """For a photo, the names of the results that it needs; for tensors, their shapes; for a trace, the geometry."""
+    """For a photo, the results that it needs and its cutoff; for tensors, their shapes; for a trace, the geometry."""
     parts: Sequence[Any]
     """Contiguous buffers, which the engine sees end to end."""
     context: Any = None
@@ -73,8 +73,9 @@ class Answer(NamedTuple):
 def run_batch(model: Model, items: Sequence[Item]) -> Any:
     match items[0].key[0]:
         case "photos":
-            needs = set().union(*{item.detail for item in items})
-            return model.compute([Picture.from_buffer(item.data) for item in items], needs)
+            needs, cutoffs = zip(*[item.detail for item in items], strict=True)
+            pictures = [Picture.from_buffer(item.data) for item in items]
+            return model.compute(pictures, set().union(*set(needs)), cutoffs)
         case "outputs":
             return model.own_outputs_for([Picture.from_buffer(item.data) for item in items])
         case "tensors":
@@ -88,10 +89,10 @@ def run_batch(model: Model, items: Sequence[Item]) -> Any:
         case "explain":
             return model.explain_picture(Picture.from_buffer(items[0].data), items[0].detail)
         case "layers":
-            picture, (wanted, layers) = Picture.from_buffer(items[0].data), items[0].detail
+            picture, ((needs, cutoff), layers) = Picture.from_buffer(items[0].data), items[0].detail
             found = model.picture_activations(picture, layers)
             return {
-                **model.compute([picture], wanted),
+                **model.compute([picture], needs, [cutoff]),
                 **{LAYER + name: x[None] for name, x in found.items()},
             }
 
@@ -111,14 +112,20 @@ def _tensors(item: Item) -> Tensors:
 
 
 def pack_rows(tensors: Mapping[str, Array], start: int, end: int) -> Packed:
-    return [
-        (name, tensor.dtype.str, (end - start, *tensor.shape[1:]), tensor[start:end].tobytes())
-        for name, tensor in tensors.items()
-    ]
+    sliced = [(name, tensor[start:end]) for name, tensor in tensors.items()]
+    return [(name, x.dtype.str, x.shape, x if x.dtype == object else x.tobytes()) for name, x in sliced]
 
 
 def unpack(packed: Packed) -> Tensors:
-    return {name: np.ndarray(shape, dtype, data) for name, dtype, shape, data in packed}
+    return {
+        name: np.ndarray(shape, dtype, data) if isinstance(data, bytes) else data
+        for name, dtype, shape, data in packed
+    }
+
+
+def ragged_bytes(tensors: Tensors) -> int:
+    """The size of the outputs whose rows differ in length, which nothing tells before they are computed."""
+    return sum([row.nbytes for tensor in tensors.values() if tensor.dtype == object for row in tensor])
 
 
 def slice_rows(tensors: Tensors, start: int, end: int) -> Tensors:

@@ -70,9 +70,21 @@ def with_logits(graph: Graph) -> Graph:
 
 
 def _answers(graph: Graph) -> dict[str, Value]:
-    """The results that the check judges: the outputs, and the selections that a task has added."""
-    selected = {node.output for node in graph.nodes if isinstance(node.op, Selection)}
+    """The results that the check judges: the outputs, and the selections and flat copies that a task has added."""
+    selected = {
+        node.output for node in graph.nodes if isinstance(node.op, Selection) or _copies_output(graph, node)
+    }
     return {**graph.outputs, **{name: value for name, value in graph.extras.items() if value in selected}}
+
+
+def _copies_output(graph: Graph, node: Node) -> bool:
+    """Whether the node only reshapes an output, for a task to fetch in its place."""
+    return (
+        isinstance(node.op, Reshape)
+        and node.inputs[0] in graph.outputs.values()
+        and not graph.readers[node.output]
+        and node.output not in graph.outputs.values()
+    )
 
 
 def _tail(graph: Graph, value: Value) -> tuple[Node, ...]:
@@ -81,6 +93,8 @@ def _tail(graph: Graph, value: Value) -> tuple[Node, ...]:
         case Node(Activation("Sigmoid"), (logits,)) if moves := _joining_levels(graph, logits):
             return (*moves, node)
         case Node(Softmax() | Activation("Sigmoid") | Selection()):
+            return (node,)
+        case Node() if _copies_output(graph, node):
             return (node,)
         case Node(Reshape() | Slice() as op, (before,)) if tail := _tail(graph, before):
             return (*tail, node) if isinstance(op, Reshape) or isinstance(tail[0].op, Selection) else ()

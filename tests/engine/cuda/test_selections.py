@@ -79,6 +79,23 @@ def test_the_check_refuses_a_selection_that_overlooks_scores(monkeypatch, name, 
         devices.open_backend(near_ties(), None, Options("cuda", 1, tune=False))
 
 
+@pytest.mark.usefixtures("cache")
+def test_the_check_refuses_a_wrong_flat_copy_of_an_output(monkeypatch):
+    from convserve.engine.cuda.device.runtime import Gpu
+
+    def call(gpu, launch, *args, original=Gpu.call):
+        return original(gpu, replace(launch, grid=(1,)) if launch.kernel.name == "gather" else launch, *args)
+
+    net = Network()
+    y = net.conv(net.input(3, 64, 64), 1)
+    flat = net(ops.Reshape((1, 64 * 64)), y)
+    graph = net.graph(y, flat).ending_at({"y": y}, {"flat": flat})
+    assert devices.check(graph, None, Options("cuda", 1, tune=False)).passed
+    monkeypatch.setattr(Gpu, "call", call)
+    with pytest.raises(ModelError, match="'flat' differs by"):
+        devices.open_backend(graph, None, Options("cuda", 1, tune=False))
+
+
 def test_the_tuner_confirms_every_selection(device):
     with open_gpu(device) as gpu:
         problems = find_problems(fuse(near_ties()), Spec(gpu.target, 2))

@@ -8,7 +8,8 @@ from PIL import Image
 
 from tests.models.accuracy import loaded
 from tests.models.tasks import yolo
-from tests.models.tasks.tiny import turned
+from tests.models.tasks.test_segmentation import noise, planted_logits
+from tests.models.tasks.tiny import SIDE, ULTRALYTICS, painted, planted, turned
 
 pytestmark = [pytest.mark.oracle, pytest.mark.filterwarnings("ignore")]
 torch = pytest.importorskip("torch")
@@ -154,3 +155,46 @@ def test_detr_gives_the_boxes_of_transformers(tmp_path, photos, device, pixels, 
         matches = (np.abs(actual[:, None] - rows) <= [pixels] * 4 + [score, 0]).all(2)
         assert matches.any(0).all()
         assert matches.any(1).all()
+
+
+def test_scaled_logits_give_the_masks_of_transformers(tmp_path, device):
+    from transformers import SegformerImageProcessor
+    from transformers.modeling_outputs import SemanticSegmenterOutput
+
+    logits, sizes = noise(150, 24, 32), [(413, 233), (271, 359), (19, 13), (100, 7)]
+    with loaded(planted_logits(tmp_path, logits), device, check=False) as model:
+        results = model.predict(map(painted, sizes))
+    outputs = SemanticSegmenterOutput(logits=torch.tensor(logits).float().expand(len(sizes), -1, -1, -1))
+    expected = SegformerImageProcessor().post_process_semantic_segmentation(
+        outputs, [size[::-1] for size in sizes]
+    )
+    for result, mask in zip(results, expected, strict=True):
+        np.testing.assert_array_equal(result.pixels, mask)
+
+
+@pytest.fixture(
+    scope="module", params=[("detect", 0.3, 300), ("detect", 0.8, 2500), ("obb", 0.8, 2500)], ids=str
+)
+def crowd(request, tmp_path_factory):
+    """A detector of 2,600 random boxes, a request's options, and the rows that Ultralytics keeps."""
+    yolo.library()
+    from ultralytics.utils.nms import non_max_suppression
+
+    (task, iou, limit), random = request.param, np.random.default_rng(0)
+    head = random.uniform([8, 8, 2, 2, 0, 0, 0, 0], [24, 24, 8, 8, 1, 1, 1, 3], (2600, 8))
+    head = np.float32(head[:, : 7 + (task == "obb")].T)
+    # Ultralytics keeps classes apart by moving their boxes thousands of pixels, which in fp32 rounds the corners.
+    precise = torch.tensor(head).double()[None]
+    (rows,) = non_max_suppression(precise, 0.25, iou, nc=3, max_det=limit, rotated=task == "obb")
+    assert rows[-1, 4] < np.sort(head[4:7].max(0))[-2048]
+    path = planted(tmp_path_factory.mktemp("crowd"), metadata=ULTRALYTICS | {"task": task}, y=head)
+    return path, {"iou": iou, "max_detections": limit}, rows.numpy()
+
+
+def test_a_crowd_gives_the_boxes_of_ultralytics(crowd, device):
+    path, options, rows = crowd
+    with loaded(path, device.replace("cuda", "cuda in fp32"), check=False) as model:
+        (found,) = model.predict([painted((SIDE, SIDE))], **options)
+    np.testing.assert_array_equal([(each.score, each.index) for each in found], rows[:, 4:6])
+    if rows.shape[1] == 6:  # a turned box has its angle too, and is no pair of corners
+        np.testing.assert_allclose([each.box for each in found], rows[:, :4], atol=0.006)
