@@ -89,7 +89,7 @@ def scaled_classes(classes: Classes, edge_logits: Array, window: Window, size: t
     row_runs, column_runs = np.nonzero(np.any([corner != corners[0] for corner in corners[1:]], 0))
     logit_rows = np.cumsum(edge_pixels(classes), dtype=np.int32).reshape(classes.shape) - 1
     tile_pixels = len(rows.lines) * len(columns.lines)
-    step = _NUMBERS_AT_ONCE // max(tile_pixels, 4 * edge_logits.shape[1])
+    step = _NUMBERS_AT_ONCE // max(tile_pixels, edge_logits.shape[1])
     for start in range(0, len(row_runs), step):
         down, across = row_runs[start : start + step], column_runs[start : start + step]
         at = rows.ends[:, None, down], columns.ends[:, across]

@@ -77,7 +77,7 @@ class Segmentation(Task[MaskOptions, Segmented]):
 
     def __init__(self, model_name: str, checkpoint: Checkpoint) -> None:
         super().__init__(model_name, checkpoint)
-        channels = _channels_first(checkpoint)[1]
+        channels = checkpoint.mask_channels
         self._logit_sizes = {
             each.graph.inputs[0].shape[2:]: _channels_first(each)[2:] for each in checkpoint.at_each_size()
         }
@@ -212,7 +212,7 @@ class Segmentation(Task[MaskOptions, Segmented]):
 
 def _channels_first(checkpoint: Checkpoint) -> Shape:
     """The shape of the output as [1, classes, height, width], whichever way the model gives it."""
-    shape = checkpoint.graph.outputs[checkpoint.scored].shape
+    shape = checkpoint.scored_shape
     if len(shape) == 3:
         return 1, *shape
     return (1, shape[3], *shape[1:3]) if checkpoint.classes_last else shape

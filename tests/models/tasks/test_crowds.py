@@ -1,15 +1,9 @@
 """Photos with more candidates than the device ranks, from detectors whose answers are known."""
 
-from contextlib import closing
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
 import convserve
-from convserve.engine.devices import Options
-from convserve.models.formats.readers import read_checkpoint
-from convserve.models.model import Model
 from tests.models.accuracy import loaded
 from tests.models.tasks.test_detection import END_TO_END, SPLIT, SQUARE, TAIL, answer, assert_found
 from tests.models.tasks.tiny import SIDE, ULTRALYTICS, painted, planted, save
@@ -63,12 +57,10 @@ def test_an_objectness_multiplies_the_scores_of_a_crowd(tmp_path, device):
 
 
 @pytest.mark.parametrize("pile", [3, PILE])
-def test_a_lone_class_may_be_scored_by_its_objectness_alone(tmp_path, device, pile):
+def test_a_yolov7_of_one_class_is_scored_by_its_objectness_alone(tmp_path, device, pile):
     rows, found = crowd(pile)
     head = np.c_[rows[:, :4], rows[:, 4:].max(1), np.full(len(rows), 0.5)]
-    checkpoint = read_checkpoint(planted(tmp_path, {"layout": "yolov5"}, y=head))
-    checkpoint = replace(checkpoint, detector=replace(checkpoint.detector, objectness_alone=True))
-    with closing(Model("v7", checkpoint, Options(device, 1, tune=False, buckets="on demand"))) as model:
+    with loaded(planted(tmp_path, {"layout": "yolov7"}, y=head), device, max_batch_size=1) as model:
         (result,) = model.answer_all([SQUARE], model.task.options())
     assert_found(result, [(0, *rest) for _, *rest in found])
 

@@ -1,8 +1,10 @@
 """Masks at the photo's size, from networks that take each colour for a class."""
 
+import json
 import tracemalloc
 
 import numpy as np
+import onnx
 import pytest
 from PIL import Image
 
@@ -11,6 +13,7 @@ from convserve.engine.selections import SPOILT
 from convserve.models.tasks.segmentation import MASK, UNSEEN
 from convserve.models.tasks.task import OutputError
 from tests.models.accuracy import loaded
+from tests.models.onnx.files import model as onnx_model
 from tests.models.tasks.tiny import painted, save, turned
 
 SETTINGS = {"task": "segmentation", "mean": 0, "std": 1, "interpolation": "nearest"}
@@ -134,7 +137,11 @@ def assert_best_classes(mask, logits):
 def planted_logits(folder, logits, **settings):
     body = "g = GlobalAveragePool(x) m = ReduceMean<axes=[1]>(g) none = Mul(m, zero) y = Add(none, values)"
     return save(
-        folder, body, SETTINGS | {"mask_scaling": "logits"} | settings, zero=0.0, values=np.float32([logits])
+        folder,
+        body,
+        SETTINGS | {"mask_scaling": "logits", "classes_last": False} | settings,
+        zero=0.0,
+        values=np.float32([logits]),
     )
 
 
@@ -214,3 +221,15 @@ def test_150_classes_on_a_large_photo_take_a_few_bytes_a_pixel(tmp_path):
         tracemalloc.stop()
     assert len(result.segments) > 8
     assert peak < 4 * 2000 * 1500  # all the scaled logits would take 600 bytes a pixel
+
+
+def test_logits_are_scaled_at_each_of_several_input_sizes(tmp_path):
+    network = onnx_model("y = AveragePool<kernel_shape=[4,4], strides=[4,4]>(x)", "float[1,3,H,W] x", "y")
+    onnx.save(network, tmp_path / "model.onnx")
+    (tmp_path / "model.convserve.json").write_text(json.dumps(SETTINGS | {"sizes": [[16, 32], [32, 16]]}))
+    model = convserve.load(tmp_path / "model.onnx", "cpu")
+    for shape in (4, 8, 3), (8, 4, 3):
+        blocks = np.random.default_rng(0).integers(0, 256, shape, np.uint8)
+        size = 20 * shape[1], 20 * shape[0]
+        (result,) = model.predict([Image.fromarray(blocks).resize(size, Image.Resampling.NEAREST)])
+        assert_best_classes(result.pixels, bilinear(blocks.transpose(2, 0, 1) / 255, *size))
