@@ -1,7 +1,8 @@
 """What every backend offers: a graph in, a callable out."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal
 
@@ -131,6 +132,13 @@ class Backend(ABC):
         outputs: Collection[str] | None = None,
     ) -> dict[str, Array]:
         """The graph's outputs, or only the named ones, and the named extras. With any JPEG, `GAVE_UP` too."""
+
+    @contextmanager
+    def borrow_results(
+        self, pictures: Sequence[Picture], extras: Collection[str], outputs: Collection[str]
+    ) -> Iterator[dict[str, Array]]:
+        """`run_pictures` without its copies. The arrays may be float16 and strided, and last only for the block."""
+        yield self.run_pictures(pictures, extras, outputs)
 
     @abstractmethod
     def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:

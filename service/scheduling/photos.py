@@ -108,7 +108,8 @@ class PhotoJob(Job[Any]):
     def _payload(self, upload: Upload, prepared: Prepared, model: Card) -> Payload:
         picture, context = prepared.picture, (upload, prepared.geometry, self._options)
         key = "photos", picture.input_size, picture.is_large
-        return Payload(key, 1, model.task.needs(self._options), picture.parts(), context)
+        detail = model.task.needs(self._options), model.task.cutoff(self._options)
+        return Payload(key, 1, detail, picture.parts(), context)
 
 
 class _OnePhotoJob(PhotoJob):
