@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING
 
 from convserve.engine.errors import InputError, ModelError
 
-__all__ = ["InputError", "Model", "ModelError", "Prediction", "load"]
+__all__ = ["InputError", "Model", "ModelError", "Prediction", "export", "load"]
 
 if TYPE_CHECKING:
+    from convserve.models.convert.api import export
     from convserve.models.model import Model, Prediction, load
 else:
 
@@ -18,6 +19,10 @@ else:
         # On first use, so that `convserve --help` doesn't wait for numpy and onnxruntime.
         if name not in __all__:
             raise AttributeError(f"module 'convserve' has no attribute {name!r}")
+        if name == "export":
+            from convserve.models.convert.api import export
+
+            return export
         from convserve.models import model
 
         return getattr(model, name)

@@ -1,7 +1,8 @@
-"""Compares a converted model with its original on a picture: the input that each makes of it, and then the outputs."""
+"""Compares a converted model with its original on test pictures: the input that each makes, and then the outputs."""
 
+from collections.abc import Mapping, Sequence
 from contextlib import closing
-from pathlib import Path
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -11,66 +12,111 @@ from convserve.engine.devices import Options, open_backend
 from convserve.engine.errors import ModelError, require
 from convserve.engine.ops import Array
 from convserve.engine.pictures import Picture
+from convserve.engine.window import Pair
+from convserve.models.checkpoint import Checkpoint
 from convserve.models.convert.original import Original, blamed
-from convserve.models.formats.exported import read_exported
 from convserve.models.images.preprocessing import Preprocessing
 
 TOLERANCE = 1e-3
-"""For each output, in relative L2."""
+"""For each output on the same input, in relative L2."""
 _PIXEL_TOLERANCE = 1.5
-"""Of 255. Some of transformers' processors resize in floats, where we round to bytes."""
+"""Of 255. A transform that resizes tensors does not round as Pillow does, which is how we round."""
+_STRAY_SHARE = 1e-3
+"""The share of pixels that may be one level further off. Resizing bytes rounds twice, once for each axis."""
+_ROUNDED_TOLERANCE = 5e-2
+"""For each output, where the inputs differ by that rounding. A GPU's check allows fp16's rounding as much."""
+_SHAPES = ((375, 509), (642, 427), (300, 300), (45, 131))
+"""Heights and widths: wide, tall and square, which leave odd margins to round, and one that must be enlarged."""
 
 
 class Disagreement(ModelError):
     """The converted model loads, but does not answer as the original does."""
 
 
-def compare(original: Original, model: Path) -> float:
-    """The largest relative error of any output at any input size. Raises Disagreement if it is too large."""
-    errors = []
-    for checkpoint in read_exported([model], None).at_each_size():
-        assert checkpoint.preprocessing
-        x = _input(original, checkpoint.preprocessing)
-        with torch.no_grad(), blamed(f"it does not run on an input of {list(x.shape[1:])}"):
-            result = original.network(torch.from_numpy(x))
+@dataclass(frozen=True)
+class Differences:
+    """The largest that were seen."""
+
+    pictures: int
+    pixels: float | None
+    """Between the inputs, of 255. None if the original has no transform of its own."""
+    outputs: float
+    """In relative L2, with each side making its own input."""
+
+
+def compare(original: Original, converted: Checkpoint) -> Differences:
+    """Raises Disagreement if a difference is too large."""
+    pixel_errors, output_errors = [], []
+    for checkpoint in converted.at_each_size():
+        if (recipe := checkpoint.preprocessing) is None:
+            raise ModelError(f"it would take no photos: {checkpoint.why_no_images}")
         with closing(open_backend(checkpoint.graph, None, Options("cpu", 1))) as backend:
-            outputs = backend.run({"input": x})
-        tensors = result if isinstance(result, tuple | list) else [result]
-        for name, tensor in zip(original.outputs, tensors, strict=False):
-            actual, expected = outputs[name], tensor.double().numpy()
-            require(bool(np.isfinite(expected).all()), f"the original's {name} holds NaN or infinity")
-            _agree(
-                actual.shape == expected.shape, f"its {name} has shape {actual.shape}, not {expected.shape}"
-            )
-            errors.append(float(np.linalg.norm(actual - expected) / (np.linalg.norm(expected) or 1)))
-            _agree(errors[-1] <= TOLERANCE, f"its {name} differs from the original's by {errors[-1]:.1e}")
+            for shape in [_shape_for(recipe.size)] if converted.other_sizes else _SHAPES:
+                picture = sample_picture(*shape)
+                ours = theirs = _our_input(recipe, picture)
+                if original.transform.reference:
+                    with blamed("its transform fails on a test picture"):
+                        theirs = original.transform.reference(picture).float().numpy()[None]
+                    pixel_errors.append(_compare_inputs(ours, theirs, recipe.std))
+                output_errors.append(_compare_outputs(original, backend.run({"input": ours}), ours, theirs))
+    return Differences(len(output_errors), max(pixel_errors, default=None), max(output_errors))
+
+
+def _shape_for(size: Pair) -> Pair:
+    """A model with several sizes has each for photos of that shape."""
+    height, width = size
+    return (480, 640) if height < width else (640, 480) if height > width else (480, 480)
+
+
+def _our_input(recipe: Preprocessing, picture: Image.Image) -> Array:
+    image, crop = recipe.begin(picture)
+    return np.ascontiguousarray(recipe.normalization.apply(Picture.of(crop.apply(image)).pixels[None]))
+
+
+def _compare_inputs(ours: Array, theirs: Array, std: Sequence[float]) -> float:
+    _agree(
+        ours.shape == theirs.shape, f"its transform makes an input of {theirs.shape}, and we of {ours.shape}"
+    )
+    levels = np.abs(ours - theirs) * np.reshape(std, (-1, 1, 1)) * 255
+    _agree(
+        levels.max() <= _PIXEL_TOLERANCE + 1 and np.mean(levels > _PIXEL_TOLERANCE) <= _STRAY_SHARE,
+        f"our preprocessing differs from its transform, by {levels.max():.0f} of 255",
+    )
+    return float(levels.max())
+
+
+def _compare_outputs(original: Original, outputs: Mapping[str, Array], ours: Array, theirs: Array) -> float:
+    """The error over the whole path. One above TOLERANCE must come from the inputs' rounding alone."""
+    error, name = _largest_error(original, theirs, outputs)
+    if error > TOLERANCE:
+        own_error, own_name = _largest_error(original, ours, outputs)
+        _agree(own_error <= TOLERANCE, f"its {own_name} differs from the original's by {own_error:.1e}")
+        _agree(
+            error <= _ROUNDED_TOLERANCE,
+            f"its {name} differs from the original's by {error:.1e}, because we round resized pixels to bytes "
+            "and its transform does not",
+        )
+    return error
+
+
+def _largest_error(original: Original, x: Array, outputs: Mapping[str, Array]) -> tuple[float, str]:
+    """Against what the original gives for `x`, with the name of that output."""
+    with torch.no_grad(), blamed(f"it does not run on an input of {list(x.shape[1:])}"):
+        result = original.network(torch.tensor(x, device="cpu"))  # a copy, as a network may change its input
+    tensors = result if isinstance(result, tuple | list) else [result]
+    errors = []
+    for name, tensor in zip(original.outputs, tensors, strict=False):
+        actual, expected = outputs[name], tensor.double().numpy()
+        require(bool(np.isfinite(expected).all()), f"the original's {name} holds NaN or infinity")
+        _agree(actual.shape == expected.shape, f"its {name} has shape {actual.shape}, not {expected.shape}")
+        _agree(
+            bool(np.isfinite(actual).all()), f"its {name} holds NaN or infinity, and the original's does not"
+        )
+        errors.append((float(np.linalg.norm(actual - expected) / (np.linalg.norm(expected) or 1)), name))
     return max(errors)
 
 
-def _input(original: Original, recipe: Preprocessing) -> Array:
-    """Our input for the picture, once it has been found to be the library's."""
-    height, width = recipe.size
-    # A model with several sizes has each for photos of that shape. Any other gets a shape that shows up rounding.
-    picture = _picture(*((480, 640) if height < width else (640, 480) if height > width else (480, 480)))
-    picture = picture if len(original.sizes) > 1 else _picture(375, 509)
-    image, crop = recipe.begin(picture)
-    ours = recipe.normalization.apply(Picture.of(crop.apply(image)).pixels[None])
-    if original.transform:
-        with blamed("its library cannot preprocess a picture"):
-            theirs = original.transform(picture).numpy()[None]
-        _agree(
-            ours.shape == theirs.shape,
-            f"its library makes an input of {theirs.shape}, and we of {ours.shape}",
-        )
-        levels = np.max(np.abs(ours - theirs) * np.reshape(recipe.std, (-1, 1, 1)) * 255)
-        _agree(
-            levels <= _PIXEL_TOLERANCE,
-            f"our preprocessing differs from its library's, by {levels:.0f} of 255",
-        )
-    return np.ascontiguousarray(ours)
-
-
-def _picture(height: int, width: int) -> Image.Image:
+def sample_picture(height: int, width: int) -> Image.Image:
     """Blotches of colour at several scales, so that a crop that is off by one pixel shows."""
     random = np.random.default_rng(0)
     layers = [

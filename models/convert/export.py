@@ -3,65 +3,64 @@
 import io
 import json
 import logging
-import tempfile
 import warnings
 from contextlib import redirect_stdout
 from pathlib import Path
 
 import torch
 
+from convserve.engine.atomic import atomic_folder
 from convserve.engine.errors import ModelError
 from convserve.models.convert.comparison import compare
 from convserve.models.convert.original import Original, blamed
+from convserve.models.convert.report import Report, report_on
+from convserve.models.formats.converted import MODEL
+from convserve.models.formats.exported import read_exported
 from convserve.models.formats.settings.sidecar import SUFFIX
 
 log = logging.getLogger(__name__)
 
-MODEL = "model.onnx"
 SETTINGS = f"model{SUFFIX}"
 _OPSET = 18
 
 
-def export(original: Original, folder: Path) -> float:
-    """Returns the relative error against the original. Unless that is small, it raises and writes nothing.
-
-    PyTorch's tracing exporter takes seconds and its newer one can take minutes, so the newer is used only for models
-    that the other cannot export.
-    """
-    folder.mkdir(parents=True, exist_ok=True)
+def export(original: Original, folder: Path, force: bool = False) -> Report:
+    """Writes nothing, and raises ModelError, unless the result answers as the original does."""
     original.network.eval()
-    try:
-        return _export(original, folder, dynamo=False)
-    except _ExporterFailed as error:
-        log.info("trying PyTorch's slower exporter, because %s", error)
-    return _export(original, folder, dynamo=True)
+    with atomic_folder(folder, force) as draft, torch.autocast("cpu", enabled=False):
+        _write_settings(original, draft / SETTINGS)
+        # PyTorch's tracing exporter takes seconds and its newer one can take minutes, so the newer is the fallback.
+        try:
+            _write_onnx(original, draft / MODEL, dynamo=False)
+        except _ExporterFailed as error:
+            log.info("trying PyTorch's slower exporter, because %s", error)
+            _write_onnx(original, draft / MODEL, dynamo=True)
+        checkpoint = read_exported([draft / MODEL], None)
+        return report_on(checkpoint, original.transform.source, compare(original, checkpoint))
 
 
 class _ExporterFailed(ModelError):
     """PyTorch wrote no file."""
 
 
-def _export(original: Original, folder: Path, dynamo: bool) -> float:
-    with tempfile.TemporaryDirectory(prefix=".", dir=folder) as name:
-        draft = Path(name)
-        _write_onnx(original, draft / MODEL, dynamo)
-        settings = {key: value for key, value in original.settings.items() if value is not None}
-        lines = (f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in settings.items())
-        (draft / SETTINGS).write_text("{\n" + ",\n".join(lines) + "\n}\n")
-        error = compare(original, draft / MODEL)
-        for file in draft.iterdir():
-            file.replace(folder / file.name)
-    return error
+def _write_settings(original: Original, path: Path) -> None:
+    settings = original.transform.settings | original.settings
+    lines = (
+        f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in settings.items() if value is not None
+    )
+    path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
 def _write_onnx(original: Original, path: Path, dynamo: bool) -> None:
     """Exports at batch 1, from which the importer takes any batch. Several sizes leave the height and width open."""
-    example = torch.zeros(1, original.channels, *original.sizes[0])
+    example = torch.zeros(
+        1, original.channels, *original.transform.sizes[0], dtype=torch.float32, device="cpu"
+    )
     with torch.no_grad(), blamed(f"it does not run on an input of {list(example.shape[1:])}"):
         original.network(example)
     # The network is in evaluation mode already. Being told so, the tracer would fold away what `adapt` needs.
     options: dict[str, object] = {} if dynamo else {"training": torch.onnx.TrainingMode.PRESERVE}
-    if len(original.sizes) > 1:
+    if len(original.transform.sizes) > 1:
         free = torch.export.Dim.DYNAMIC
         options |= (
             {"dynamic_shapes": [{2: free, 3: free}]}
@@ -69,6 +68,7 @@ def _write_onnx(original: Original, path: Path, dynamo: bool) -> None:
             else {"dynamic_axes": {"input": {2: "height", 3: "width"}}}
         )
     # With gradients off, PyTorch's attention layer would take a fused path that has no ONNX form.
+    fast_path = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
     try:
         with (
@@ -89,3 +89,5 @@ def _write_onnx(original: Original, path: Path, dynamo: bool) -> None:
             )
     except ModelError as error:
         raise _ExporterFailed(str(error)) from error
+    finally:
+        torch.backends.mha.set_fastpath_enabled(fast_path)

@@ -8,10 +8,12 @@ import timm.data
 import torch
 
 from convserve.engine.errors import ModelError, require
-from convserve.models.checkpoint import InputSize, require_channels
-from convserve.models.convert.fitting import classes_of, load_weights, pick_weights
-from convserve.models.convert.original import Original, blamed
-from convserve.models.convert.training import Tensors
+from convserve.engine.window import Pair
+from convserve.models.convert.fitting import classes_of, load_weights
+from convserve.models.convert.original import Original, Transform, blamed
+from convserve.models.convert.training import Contents, Tensors, without_numpy
+from convserve.models.convert.weight_sets import pick_weights
+from convserve.models.convert.weightless import Ending, saved_ending
 from convserve.models.formats.labels import read_scores, read_task
 from convserve.models.formats.timm import pretrained_section, timm_labels, timm_preprocessing
 from convserve.models.images.preprocessing import FITS
@@ -20,27 +22,50 @@ from convserve.models.sources.config import Config
 _PREPROCESSING = ("input_size", "crop_pct", "crop_mode", "interpolation", "mean", "std")
 
 
-def timm_by_name(name: str, tensors: Tensors, size: InputSize | None, wanted: str | None) -> Original:
-    """`name` may have a tag, as in `resnet50.a1_in1k`, which chooses the preprocessing. `size` is that of training."""
+def timm_by_name(
+    name: str,
+    contents: Contents,
+    size: Pair | None,
+    wanted: str | None,
+    arguments: dict[str, Any],
+    recorded: Config | None,
+) -> Original:
+    """An architecture with a checkpoint's weights.
+
+    Args:
+        name: may have a tag, as in `resnet50.a1_in1k`, which chooses the pretrained weights' preprocessing.
+        size: that of training.
+        arguments: for `timm.create_model`.
+        recorded: the preprocessing of training, as a `pretrained_cfg`, to take in place of the pretrained weights'.
+    """
     _require_known(name)
     with blamed(f"timm has no {name}"):
         pretrained = timm.models.get_pretrained_cfg(name)
-    arguments = {"img_size": size[1:]} if size and pretrained and pretrained.fixed_input_size else {}
-    network = _network(name, arguments, tensors, wanted)
-    stated = {key: network.pretrained_cfg.get(key) for key in _PREPROCESSING}
-    stated = {key: list(value) if isinstance(value, tuple) else value for key, value in stated.items()}
-    return _original(network, Config({"pretrained_cfg": stated}, f"timm's {name}"), size)
+    trained_size = size or (recorded and recorded.counts("input_size", (3, 224, 224))[1:])
+    if trained_size and pretrained and pretrained.fixed_input_size:
+        arguments = {"img_size": trained_size} | arguments
+    network, ending = _network(name, arguments, contents, wanted)
+    config = recorded or Config(preprocessing_in(network.pretrained_cfg), f"timm's pretrained {name}")
+    original = _original(network, config, size)
+    return original.with_settings(scores=ending) if ending else original
 
 
-def timm_by_config(config: Config, tensors: Tensors, size: InputSize | None, wanted: str | None) -> Original:
+def timm_by_config(config: Config, tensors: Tensors, size: Pair | None, wanted: str | None) -> Original:
     name = config.text("architecture")
     _require_known(name)
     arguments = {"global_pool": config.text("global_pool")} if "global_pool" in config else {}
-    network = _network(name, arguments | dict(config.section("model_args").values), tensors, wanted)
+    network, _ = _network(
+        name, arguments | dict(config.section("model_args").values), Contents(tensors), wanted
+    )
     if size and hasattr(network, "set_input_size"):
         with blamed(f"timm cannot resize {name}"):
-            network.set_input_size(img_size=size[1:])
+            network.set_input_size(img_size=size)
     return _original(network, config, size)
+
+
+def preprocessing_in(pretrained_cfg: dict[str, Any]) -> dict[str, Any]:
+    """The keys that settle an evaluation transform, as config.json would have them."""
+    return {key: without_numpy(pretrained_cfg.get(key)) for key in _PREPROCESSING}
 
 
 def _require_known(name: str) -> None:
@@ -51,7 +76,11 @@ def _require_known(name: str) -> None:
         raise ModelError(f"timm {timm.__version__} has no architecture {name!r}{advice}")
 
 
-def _network(name: str, arguments: dict[str, Any], tensors: Tensors, wanted: str | None) -> torch.nn.Module:
+def _network(
+    name: str, arguments: dict[str, Any], contents: Contents, wanted: str | None
+) -> tuple[torch.nn.Module, Ending | None]:
+    """The network with its weights, and the function that the saved model applied to its logits, if any."""
+
     def create(**more: int) -> torch.nn.Module:
         with blamed(f"timm cannot build {name}"):
             # Given here, these cannot also come from a file's `model_args`, and name a pickle to read.
@@ -60,7 +89,8 @@ def _network(name: str, arguments: dict[str, Any], tensors: Tensors, wanted: str
 
     network = create()
     heads, stems = (_names(network.pretrained_cfg.get(key)) for key in ("classifier", "first_conv"))
-    weights = pick_weights(tensors, network, heads, wanted)
+    chosen = pick_weights(contents.tensors, network, heads, wanted)
+    weights = chosen.weights
     changes = {}
     if heads and (classes := classes_of(weights, heads)) != network.num_classes:
         changes["num_classes"] = classes
@@ -73,21 +103,20 @@ def _network(name: str, arguments: dict[str, Any], tensors: Tensors, wanted: str
     network = create(**changes) if changes else network
     load_weights(network, weights, f"timm's {name}")
     network.in_chans = channels
-    return network
+    return network, saved_ending(contents, chosen, network)
 
 
 def _names(names: str | tuple[str, ...] | None) -> tuple[str, ...]:
     return (names,) if isinstance(names, str) else tuple(names or ())
 
 
-def _original(network: torch.nn.Module, config: Config, size: InputSize | None) -> Original:
+def _original(network: torch.nn.Module, config: Config, size: Pair | None) -> Original:
     pretrained, channels, classes = pretrained_section(config), network.in_chans, network.num_classes
     require(channels in (1, 3), f"its input has {channels} channels, and an image has 1 or 3")
-    require_channels(size, channels)
-    _, height, width = size or pretrained.counts("input_size", (3, 224, 224))
+    height, width = size or pretrained.counts("input_size", (3, 224, 224))[1:]
     recipe = timm_preprocessing(pretrained, channels, height, width)
     crop = next(name for name, fit in FITS.items() if fit == recipe.fit)
-    transform = timm.data.create_transform(
+    evaluation = timm.data.create_transform(
         (channels, height, width),
         interpolation=recipe.interpolation,
         mean=recipe.mean,
@@ -95,8 +124,7 @@ def _original(network: torch.nn.Module, config: Config, size: InputSize | None) 
         crop_pct=pretrained.values.get("crop_pct"),
         crop_mode=crop,
     )
-    settings: dict[str, Any] = {
-        "task": read_task(config) if classes else "embedding",
+    image_settings = {
         "size": [height, width],
         "resize": list(recipe.resize),
         "crop": crop,
@@ -104,9 +132,11 @@ def _original(network: torch.nn.Module, config: Config, size: InputSize | None) 
         "mean": list(recipe.mean),
         "std": list(recipe.std),
     }
+    settings: dict[str, Any] = {"task": read_task(config) if classes else "embedding"}
     if classes:
         settings |= {"scores": read_scores(config, classes), "labels": timm_labels(config, classes)}
     outputs = ["logits" if classes else "embedding"]
-    return Original(
-        network, lambda image: transform(image.convert(recipe.channels)), settings, classes, channels, outputs
+    transform = Transform(
+        image_settings, config.where, lambda image: evaluation(image.convert(recipe.channels))
     )
+    return Original(network, transform, settings, classes, channels, outputs)

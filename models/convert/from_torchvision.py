@@ -8,10 +8,12 @@ import torch
 from torchvision import models
 
 from convserve.engine.errors import ModelError, require
-from convserve.models.checkpoint import InputSize, require_channels
-from convserve.models.convert.fitting import classes_of, load_weights, pick_weights
-from convserve.models.convert.original import Original, blamed
-from convserve.models.convert.training import Tensors
+from convserve.engine.window import Pair
+from convserve.models.convert.fitting import classes_of, load_weights
+from convserve.models.convert.original import Original, Transform, blamed
+from convserve.models.convert.training import Contents
+from convserve.models.convert.weight_sets import pick_weights
+from convserve.models.convert.weightless import saved_ending
 from convserve.models.formats.labels import imagenet_labels
 
 log = logging.getLogger(__name__)
@@ -20,7 +22,7 @@ _AUXILIARY = {"inception_v3": ("AuxLogits.",), "googlenet": ("aux1.", "aux2.")}
 """The classifiers that only training uses. These two networks also rescale their input, if they began pretrained."""
 
 
-def torchvision_by_name(name: str, tensors: Tensors, size: InputSize | None, wanted: str | None) -> Original:
+def torchvision_by_name(name: str, contents: Contents, size: Pair | None, wanted: str | None) -> Original:
     """`name` may have its weights' name, as in `resnet50.IMAGENET1K_V1`, which chooses the preprocessing."""
     architecture, _, tag = name.partition(".")
     if architecture not in (known := models.list_models(models)):
@@ -30,14 +32,8 @@ def torchvision_by_name(name: str, tensors: Tensors, size: InputSize | None, wan
     versions = models.get_model_weights(architecture).__members__
     require((tag or "DEFAULT") in versions, f"{architecture} has no {tag!r}, but {', '.join(versions)}")
     version = versions[tag or "DEFAULT"]
-    log.info("took the preprocessing of torchvision/%s.%s", architecture, version.name)
-    require_channels(size, 3)
-    transform = version.transforms()
-    (side,), (resize,) = transform.crop_size, transform.resize_size
-    if size:
-        require(size[1] == size[2], "torchvision's classifiers take a square")
-        side, resize = size[1], resize * size[1] // side
-        transform = version.transforms(crop_size=side, resize_size=resize)
+    transform = _transform(version, f"torchvision's pretrained {architecture}.{version.name}", size)
+    side = transform.sizes[0][0]
 
     arguments: dict[str, Any] = {"image_size": side} if architecture.startswith("vit_") else {}
     if architecture in _AUXILIARY:
@@ -47,19 +43,33 @@ def torchvision_by_name(name: str, tensors: Tensors, size: InputSize | None, wan
         network = models.get_model(architecture, weights=None, **arguments)
     layers = network.named_modules()
     *_, head = (key for key, layer in layers if isinstance(layer, torch.nn.Linear | torch.nn.Conv2d))
-    weights = pick_weights(tensors, network, [head], wanted)
-    weights = {key: x for key, x in weights.items() if not key.startswith(_AUXILIARY.get(architecture, ()))}
+    chosen = pick_weights(contents.tensors, network, [head], wanted, _AUXILIARY.get(architecture, ()))
+    weights = chosen.weights
     classes = classes_of(weights, [head]) or 1000
     if classes != 1000:
         network = models.get_model(architecture, weights=None, num_classes=classes, **arguments)
     load_weights(network, weights, f"torchvision's {architecture}")
     settings = {
         "task": "classification",
-        "size": [side, side],
-        "resize": resize,
-        "interpolation": transform.interpolation.value,
-        "mean": transform.mean,
-        "std": transform.std,
+        "scores": saved_ending(contents, chosen, network) or ("sigmoid" if classes == 1 else "softmax"),
         "labels": imagenet_labels() if classes == 1000 else None,
     }
     return Original(network, transform, settings, classes)
+
+
+def _transform(version: models.Weights, source: str, size: Pair | None) -> Transform:
+    """That of pretrained weights. At another size, it crops away the same share of a photo."""
+    preset = version.transforms()
+    (side,), (resize,) = preset.crop_size, preset.resize_size
+    height, width = size or (side, side)
+    resized = [resize * height // side, resize * width // side]
+    settings = {
+        "size": [height, width],
+        "resize": resized,
+        "crop": "center",
+        "interpolation": preset.interpolation.value,
+        "mean": preset.mean,
+        "std": preset.std,
+    }
+    square = version.transforms(crop_size=height, resize_size=resized[0])
+    return Transform(settings, source, square if height == width else None)

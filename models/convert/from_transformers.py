@@ -9,8 +9,8 @@ import transformers
 from PIL import Image
 
 from convserve.engine.errors import ModelError, require
-from convserve.models.checkpoint import InputSize, require_channels
-from convserve.models.convert.original import Original, blamed
+from convserve.engine.window import Pair
+from convserve.models.convert.original import Original, Transform, blamed
 from convserve.models.convert.training import Tensors
 from convserve.models.formats.image_processor import read_image_processor
 from convserve.models.formats.labels import read_scores, read_task
@@ -41,9 +41,7 @@ class _Outputs(torch.nn.Module):  # type: ignore[misc]
         return tuple(outputs[name] for name in self.names)
 
 
-def transformers_by_config(
-    config: Config, processor: Path, tensors: Tensors, size: InputSize | None
-) -> Original:
+def transformers_by_config(config: Config, processor: Path, tensors: Tensors, size: Pair | None) -> Original:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     model_type = config.text("model_type")
@@ -53,31 +51,36 @@ def transformers_by_config(
         model_type in transformers.CONFIG_MAPPING and hasattr(transformers, name),
         f"transformers {transformers.__version__} has no class {name!r} for {model_type!r}, and no remote code is run",
     )
-    ending = next((ending for ending in _TASKS if name.endswith(ending)), "")
-    require(bool(ending), f"its class is {name}, and only these convert: *{', *'.join(_TASKS)}")
-    task, outputs = _TASKS[ending]
-    image = read_image_processor(Config.read(processor), model_type, size and size[1:])
-    settings = {"task": task, **image.values}
-
+    require(is_convertible(name), f"its class is {name}, and only these convert: *{', *'.join(_TASKS)}")
+    image = read_image_processor(Config.read(processor), model_type, size)
     model = _model(getattr(transformers, name), config, tensors)
     channels = getattr(model.config, "num_channels", 3)
     require(channels in (1, 3), f"its input has {channels} channels, and an image has 1 or 3")
-    require_channels(size, channels)
-    if task != "embedding":
-        settings |= _meaning(task, config, model.config)
-    resizable = size and "interpolate_pos_encoding" in inspect.signature(model.forward).parameters
-    network = _Outputs(model, outputs, **({"interpolate_pos_encoding": True} if resizable else {}))
     with blamed("transformers cannot load its image processor"):
         prepare = transformers.AutoImageProcessor.from_pretrained(
             processor.parent, backend="pil", trust_remote_code=False, local_files_only=True
         )
 
-    def transform(photo: Image.Image) -> torch.Tensor:
+    def reference(photo: Image.Image) -> torch.Tensor:
         return prepare(photo.convert("L") if channels == 1 else photo, return_tensors="pt")["pixel_values"][0]
 
-    return Original(
-        network, None if size else transform, settings, len(settings.get("labels", ())), channels, outputs
-    )
+    transform = Transform(dict(image.values), processor.name, None if size else reference)
+    return transformers_original(model, config, transform, channels, resized=size is not None)
+
+
+def is_convertible(class_name: str) -> bool:
+    return class_name.endswith(tuple(_TASKS))
+
+
+def transformers_original(
+    model: torch.nn.Module, config: Config, transform: Transform, channels: int, resized: bool = False
+) -> Original:
+    """A model of a convertible class, with the task and the labels that its class and its configuration give it."""
+    task, outputs = next(_TASKS[ending] for ending in _TASKS if type(model).__name__.endswith(ending))
+    settings = {"task": task} if task == "embedding" else _meaning(task, config, model.config)
+    resizable = resized and "interpolate_pos_encoding" in inspect.signature(model.forward).parameters
+    network = _Outputs(model, outputs, **({"interpolate_pos_encoding": True} if resizable else {}))
+    return Original(network, transform, settings, len(settings.get("labels", ())), channels, outputs)
 
 
 def _model(kind: Any, config: Config, tensors: Tensors) -> torch.nn.Module:
@@ -100,10 +103,10 @@ def _model(kind: Any, config: Config, tensors: Tensors) -> torch.nn.Module:
 
 
 def _meaning(task: str, config: Config, loaded: Any) -> dict[str, Any]:
-    """The labels, and how outputs become scores."""
+    """The task, the labels, and how outputs become scores."""
     labels = [str(loaded.id2label.get(index, index)) for index in range(loaded.num_labels)]
     if task == "detection":  # DETR's successors score each class alone, and have none for "no object"
         scores = "softmax" if config.text("model_type") in ("detr", "table-transformer") else "sigmoid"
-        return {"layout": "detr", "scores": scores, "labels": labels}
+        return {"task": task, "layout": "detr", "scores": scores, "labels": labels}
     task = read_task(config) if task == "classification" else task
     return {"task": task, "scores": read_scores(config, len(labels)), "labels": labels}

@@ -11,27 +11,43 @@ from PIL import Image
 from convserve.engine.errors import ModelError
 from convserve.engine.window import Pair
 
+USE_EXPORT = (
+    "build the model in Python, and call convserve.export(model, transform, folder), which takes any head"
+)
+"""The way out of every refusal of a checkpoint's layers."""
+
 
 @dataclass(frozen=True)
-class Original:
-    network: torch.nn.Module
-    """From a batch of images to a tensor, or to a tuple with one for each of `outputs`."""
-    transform: Callable[[Image.Image], torch.Tensor] | None
-    """The library's own preprocessing, from an RGB image to one sample. None at a size for which it has none."""
+class Transform:
+    """How a photo becomes the network's input."""
+
     settings: dict[str, Any]
-    """What the settings file is to hold."""
-    classes: int
-    """0 for an embedding."""
-    channels: int = 3
-    outputs: Sequence[str] = ("logits",)
+    """The settings file's keys for images."""
+    source: str
+    """Where those come from, in words that can follow "from"."""
+    reference: Callable[[Image.Image], torch.Tensor] | None
+    """The library's own code for the same, from an RGB image to one sample, if there is any to compare with."""
 
     @property
     def sizes(self) -> list[Pair]:
         """Each height and width that the network is to take."""
         return [(height, width) for height, width in self.settings.get("sizes") or [self.settings["size"]]]
 
-    def labelled(self, labels: Sequence[str]) -> "Original":
-        return replace(self, settings=self.settings | {"labels": labels})
+
+@dataclass(frozen=True)
+class Original:
+    network: torch.nn.Module
+    """From a batch of images to a tensor, or to a tuple with one for each of `outputs`."""
+    transform: Transform
+    settings: dict[str, Any]
+    """The settings file's keys for the outputs: the task, the labels and so on. None leaves a key out."""
+    classes: int
+    """0 for an embedding."""
+    channels: int = 3
+    outputs: Sequence[str] = ("logits",)
+
+    def with_settings(self, **settings: object) -> "Original":
+        return replace(self, settings=self.settings | settings)
 
 
 @contextmanager

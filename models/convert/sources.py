@@ -1,17 +1,26 @@
 """Finds out which library a SOURCE is from, and has it build the model. Only that library is imported."""
 
+import logging
 import os
 from pathlib import Path
+from typing import Any
 
 from convserve.engine.errors import ModelError, require
-from convserve.models.checkpoint import InputSize
-from convserve.models.convert.original import Original
-from convserve.models.convert.training import Tensors, labels_in, read_saved, tensors_in
+from convserve.engine.window import Pair
+from convserve.models.checkpoint import InputSize, require_channels
+from convserve.models.convert.class_names import class_names
+from convserve.models.convert.original import USE_EXPORT, Original
+from convserve.models.convert.preprocess_flag import PreprocessFlag, ask_for_flag
+from convserve.models.convert.training import Tensors, contents_of, labels_in, read_saved
+from convserve.models.convert.weightless import UNKNOWN_ENDING
 from convserve.models.formats import image_processor
+from convserve.models.formats.labels import read_labels_file
 from convserve.models.formats.readers import open_repository
 from convserve.models.sources.config import Config
 from convserve.models.sources.repository import Repository
 from convserve.models.sources.weights import ARCH_EXAMPLES, weight_files
+
+log = logging.getLogger(__name__)
 
 
 def read_original(
@@ -20,6 +29,8 @@ def read_original(
     *,
     input_size: InputSize | None = None,
     weights: str | None = None,
+    preprocess: str | None = None,
+    labels: Path | None = None,
     pickles: bool = True,
 ) -> Original:
     """The model that a hub id or a folder describes, or `arch` with the weights in a file.
@@ -27,12 +38,38 @@ def read_original(
     Args:
         arch: `timm/NAME` or `torchvision/NAME`.
         weights: which set to take, of a checkpoint that has several.
+        preprocess: `pretrained`, `stretch`, `crop` or a settings file, in place of what the source records.
+        labels: a file of the classes' names, in place of the source's own.
         pickles: whether a hub id's or folder's pytorch_model.bin may stand in for safetensors.
     """
     path = Path(os.path.expanduser(source))  # noqa: PTH111 (never raises)
+    flag = PreprocessFlag(preprocess)
+    size = input_size[1:] if input_size else flag.size
+    saved = None
     if arch:
         require(path.is_file(), "--arch goes with a file of weights, and there is no such file")
-        return _by_name(arch, path, input_size, weights)
+        saved = read_saved(path)
+        original = _by_name(arch, path, saved, size, weights, flag)
+    else:
+        original = _by_config(source, path, size, weights, pickles)
+    require_channels(input_size, original.channels)
+    original = flag.applied_to(original)
+    if labels:
+        require(original.classes > 0, "it has no classifier, so --labels has nothing to name")
+        return original.with_settings(labels=read_labels_file(labels, original.classes))
+    if "labels" in flag.settings or not (found := labels_in(saved)):
+        return original
+    key, names = found
+    if not original.classes:
+        log.warning("left out its %s, as a model without a classifier gives embeddings", key)
+        return original
+    try:
+        return original.with_settings(labels=class_names(names, original.classes, f"its {key}"))
+    except ModelError as error:
+        raise ModelError(f"{error}: add --labels FILE, with a name for each") from None
+
+
+def _by_config(source: str, path: Path, size: Pair | None, weights: str | None, pickles: bool) -> Original:
     described = path.name == "config.json" or (
         path.suffix.lower() == ".safetensors" and path.with_name("config.json").exists()
     )
@@ -44,7 +81,7 @@ def read_original(
     if "architecture" in config:
         from convserve.models.convert.from_timm import timm_by_config
 
-        return timm_by_config(config, _tensors(repository, pickles), input_size, weights)
+        return timm_by_config(config, _tensors(repository, pickles), size, weights)
     require(
         "model_type" in config, "config.json has neither timm's `architecture` nor transformers' `model_type`"
     )
@@ -54,20 +91,39 @@ def read_original(
         )
     from convserve.models.convert.from_transformers import transformers_by_config
 
-    return transformers_by_config(config, processor, _tensors(repository, pickles), input_size)
+    return transformers_by_config(config, processor, _tensors(repository, pickles), size)
 
 
-def _by_name(arch: str, path: Path, input_size: InputSize | None, weights: str | None) -> Original:
+def _by_name(
+    arch: str, path: Path, saved: Any, size: Pair | None, weights: str | None, flag: PreprocessFlag
+) -> Original:
     library, _, name = arch.partition("/")
+    recorded = None
     if library == "timm":
-        from convserve.models.convert.from_timm import timm_by_name as build
+        from convserve.models.convert.from_timm import timm_by_name
+        from convserve.models.convert.timm_args import find_run
+
+        run = find_run(saved, path, name)
+        recorded = run.preprocessing(name) if run and not flag.given else None
+        arguments = run.model_arguments if run else {}
+        original = timm_by_name(name, contents_of(saved), size, weights, arguments, recorded)
+        if run and run.is_multilabel and original.classes:
+            original = original.with_settings(scores="sigmoid")
     else:
         require(library == "torchvision", f"{arch!r} is not like {ARCH_EXAMPLES}")
-        from convserve.models.convert.from_torchvision import torchvision_by_name as build
-    saved = read_saved(path)
-    original = build(name, tensors_in(saved), input_size, weights)
-    labels = labels_in(saved)
-    return original.labelled(labels) if labels and len(labels) == original.classes else original
+        from convserve.models.convert.from_torchvision import torchvision_by_name
+
+        original = torchvision_by_name(name, contents_of(saved), size, weights)
+    if not (flag.given or recorded):
+        raise ModelError(ask_for_flag(original))
+    if original.settings.get("scores") == UNKNOWN_ENDING:
+        require(
+            "scores" in flag.settings,
+            "a layer without weights follows its classifier, and a state dict doesn't say which. Add "
+            '--preprocess SETTINGS.json, with "scores": "sigmoid" for a Sigmoid or "softmax" for a Softmax or '
+            f"LogSoftmax; or {USE_EXPORT}",
+        )
+    return original
 
 
 def _tensors(repository: Repository, pickles: bool) -> Tensors:
@@ -81,4 +137,4 @@ def _tensors(repository: Repository, pickles: bool) -> Tensors:
         pickles or all(file.suffix.lower() == ".safetensors" for file in files),
         "its shards are not safetensors",
     )
-    return {name: tensor for file in files for name, tensor in tensors_in(read_saved(file)).items()}
+    return {name: tensor for file in files for name, tensor in contents_of(read_saved(file)).tensors.items()}

@@ -1,12 +1,15 @@
-"""Reads the files that training leaves, and finds the sets of named tensors in them."""
+"""Reads the files that training leaves, and finds the tensors, layers and labels in them."""
 
+import re
 import zipfile
 from argparse import Namespace
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import safetensors.torch
 import torch
 
@@ -16,24 +19,70 @@ from convserve.models.convert.original import blamed
 Tensors = dict[str, torch.Tensor]
 
 _MAX_DEPTH = 32
-_LABEL_KEYS = ("class_to_idx", "classes", "class_names", "label_names")
+_LABEL_KEYS = (
+    "class_to_idx",
+    "label2id",
+    "idx_to_class",
+    "id2label",
+    "classes",
+    "class_names",
+    "label_names",
+)
+_AVERAGED = re.compile(r"(?<![a-z])(?<!exp_)(ema|swa|averaged?|avg|shadow)(?![a-z])")
+"""Adam's `exp_avg` is an average of gradients, not of weights."""
+_CLASS = "pickled class"
+"""The attribute in which a stand-in keeps the name of what it stands for."""
 
 
-class _Opaque:
-    """Stands in for a numpy value, such as a best accuracy, whose state is no dictionary."""
+@dataclass(frozen=True)
+class Contents:
+    """What a checkpoint holds, under the keys that lead to it, joined by dots: `state_dict.module.fc.weight`."""
 
-    def __init__(self, *arguments: object) -> None:
-        pass
+    tensors: Tensors
+    layers: dict[str, str | None] = field(default_factory=dict)
+    """The layers that hold no tensors and no other layers, in order, with their classes' full names.
 
-    def __setstate__(self, state: object) -> None:
-        pass
+    A pickled model has the names. A state dict lists only where its layers are, and so they are None.
+    """
+    modules: list[str] = field(default_factory=list)
+    """The pickled modules that hold other layers, each before those that it holds."""
 
 
-class _Inert:
-    """Stands in for any other class or function of a pickle's. It makes a dictionary, to take items and attributes."""
+class _NumpyValue:
+    """Stands in for a NumPy array, scalar or dtype, and keeps what the pickle would have built it from."""
 
-    def __new__(cls, *arguments: object) -> Any:
-        return OrderedDict()
+    def __init__(self, *arguments: Any) -> None:
+        self.arguments = arguments
+        self.state: Any = None
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+    def tolist(self) -> Any:
+        """An array's elements as a flat list, or a scalar's value."""
+        is_scalar = self.state is None
+        dtype, data = self.arguments if is_scalar else (self.state[2], self.state[4])
+        if isinstance(data, list):  # an array of Python objects
+            return data
+        byte_order, kind = dtype.state[1], dtype.arguments[0]
+        elements = np.frombuffer(data, byte_order + kind).tolist()
+        return elements[0] if is_scalar else elements
+
+
+def _stand_in(name: str) -> type:
+    """What replaces a class or function that a pickle names."""
+    if name.startswith("numpy"):
+        return _NumpyValue
+
+    class Inert:
+        """Makes a dictionary, which takes both items and attributes."""
+
+        def __new__(cls, *arguments: object) -> Any:
+            instance: OrderedDict[object, object] = OrderedDict()
+            setattr(instance, _CLASS, name)
+            return instance
+
+    return Inert
 
 
 def read_saved(path: Path) -> Any:
@@ -51,33 +100,87 @@ def read_saved(path: Path) -> Any:
                 scripted = any(name.endswith("/constants.pkl") for name in archive.namelist())
             require(not scripted, f"{path.name} is TorchScript, which is code: save its state_dict() instead")
             named = torch.serialization.get_unsafe_globals_in_checkpoint(path)
-        stand_ins: list[Any] = [(_Opaque if name.startswith("numpy") else _Inert, name) for name in named]
+        stand_ins: list[Any] = [(_stand_in(name), name) for name in named]
         with torch.serialization.safe_globals(stand_ins or [Namespace]):
             return torch.load(path, map_location="cpu", weights_only=True)
 
 
-def tensors_in(saved: Any) -> Tensors:
-    """Every tensor, under the keys that lead to it, joined by dots: `state_dict.module.fc.weight`."""
-    return dict(_walk(saved, (), set()))
+def is_averaged(key: str) -> bool:
+    """Whether a key has a word for a moving average of weights, as `model_ema` and `EMACallback` have."""
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", key)
+    return bool(_AVERAGED.search(words.lower()))
 
 
-def _walk(saved: Any, keys: tuple[str, ...], above: set[int]) -> Iterator[tuple[str, torch.Tensor]]:
-    if isinstance(saved, torch.Tensor):
-        yield ".".join(keys), saved
-    elif isinstance(saved, Mapping) and id(saved) not in above and len(keys) < _MAX_DEPTH:
-        module = getattr(saved, "__dict__", {})  # of a whole model that was pickled
-        parts = [saved, *(module.get(part, {}) for part in ("_parameters", "_buffers", "_modules"))]
-        for key, value in (item for part in parts for item in part.items()):
-            if isinstance(key, str) and key not in module.get("_non_persistent_buffers_set", ()):
-                yield from _walk(value, (*keys, key), above | {id(saved)})
+def contents_of(saved: Any) -> Contents:
+    contents = Contents({})
+    for key, value in _walk(saved, (), set()):
+        attributes = getattr(value, "__dict__", {})
+        if isinstance(value, torch.Tensor):
+            contents.tensors[key] = value
+        elif attributes.get("_modules"):
+            contents.modules.append(key)
+        elif "_modules" in attributes and not _own_tensors(attributes):
+            contents.layers[key] = attributes.get(_CLASS)
+        elif isinstance(listed := attributes.get("_metadata"), Mapping):
+            parents = {str(name).rpartition(".")[0] for name in (*listed, *value)}
+            contents.layers.update({_joined(key, name): None for name in listed if name not in parents})
+    return contents
 
 
-def labels_in(saved: Any) -> list[str] | None:
-    """The classes' names, if the checkpoint has them under a usual key."""
-    for key in _LABEL_KEYS if isinstance(saved, Mapping) else ():
-        names = saved.get(key)
-        if isinstance(names, Mapping) and all(type(index) is int for index in names.values()):
-            names = sorted(names, key=names.__getitem__)
-        if isinstance(names, list | tuple) and names and all(isinstance(name, str) for name in names):
-            return list(names)
+def _own_tensors(attributes: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    """Those that a pickled module would put in its state dict."""
+    unsaved = attributes.get("_non_persistent_buffers_set", ())
+    tensors = {**attributes.get("_parameters", {}), **attributes.get("_buffers", {})}
+    return {name: tensor for name, tensor in tensors.items() if tensor is not None and name not in unsaved}
+
+
+def _joined(*keys: str) -> str:
+    """Leaves out the name under which torch.compile keeps a model."""
+    return ".".join(part for key in keys for part in str(key).split(".") if part not in ("", "_orig_mod"))
+
+
+def _walk(value: Any, keys: tuple[str, ...], above: set[int]) -> Iterator[tuple[str, Any]]:
+    """Every tensor and dictionary. `above` holds the containers on the way here, to which a pickle may point back."""
+    if id(value) in above or len(keys) > _MAX_DEPTH:
+        return
+    if isinstance(value, torch.Tensor | Mapping):
+        yield _joined(*keys), value
+    for key, child in _children(value, keys):
+        if isinstance(key, str) and isinstance(child, torch.Tensor | Mapping | list | tuple):
+            yield from _walk(child, (*keys, key), above | {id(value)})
+
+
+def _children(value: Any, keys: tuple[str, ...]) -> Iterator[tuple[object, Any]]:
+    if isinstance(value, list | tuple):
+        yield from ((str(index), item) for index, item in enumerate(value))
+    elif isinstance(value, Mapping):
+        yield from value.items()
+        attributes = getattr(value, "__dict__", {})
+        if "_modules" in attributes:  # a whole model that was pickled
+            yield from _own_tensors(attributes).items()
+            yield from attributes["_modules"].items()
+        elif _CLASS in attributes and is_averaged(_joined(*keys)):  # an object that keeps the averages
+            yield from attributes.items()
+
+
+def labels_in(saved: Any) -> tuple[str, Any] | None:
+    """The usual key under which a checkpoint has its classes' names, and those, in Python's own types."""
+    if not isinstance(saved, Mapping):
+        return None
+    for place in (saved, saved.get("hyper_parameters")):  # the second is Lightning's
+        if not isinstance(place, Mapping):
+            continue
+        for key in _LABEL_KEYS:
+            with blamed(f"its {key} cannot be read"):
+                names = without_numpy(place.get(key))
+            if isinstance(names, list | dict) and names:
+                return key, names
     return None
+
+
+def without_numpy(value: Any) -> Any:
+    """Lists, dictionaries, strings and numbers, in place of tuples, and of NumPy's and PyTorch's arrays and scalars."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, Mapping):
+        return {without_numpy(key): without_numpy(item) for key, item in value.items()}
+    return list(map(without_numpy, value)) if isinstance(value, list | tuple) else value

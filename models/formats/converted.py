@@ -12,8 +12,9 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from convserve.engine.atomic import require_empty
 from convserve.engine.cuda.device.cache import root, writable_folder
-from convserve.engine.errors import ModelError, require
+from convserve.engine.errors import InputError, ModelError, require
 from convserve.models.checkpoint import InputSize
 from convserve.models.formats import image_processor
 from convserve.models.sources.repository import NotBuiltIn, Repository
@@ -23,6 +24,7 @@ log = logging.getLogger(__name__)
 
 EXTRA = ("torch", "torchvision", "timm", "transformers", "onnxscript")
 INSTALL = "pip install 'convserve[convert]'"
+MODEL = "model.onnx"
 _CACHE = "converted"
 _VERSION = 1
 """Part of every key in the cache. Raise it when a conversion would write something else."""
@@ -30,6 +32,15 @@ _VERSION = 1
 
 def can_convert() -> bool:
     return all(map(find_spec, EXTRA))
+
+
+def require_ready_to_convert(output: Path, force: bool) -> None:
+    """Refuses what can be refused before torch is imported."""
+    require_empty(output, force)
+    for file in sorted(output.glob("*")):
+        if file.suffix.lower() in (".onnx", ".safetensors") and file.name != MODEL:
+            raise InputError(f"{output} holds another model, {file.name}: give this one a folder of its own")
+    require(can_convert(), f"converting needs PyTorch and its model libraries: {INSTALL}")
 
 
 def conversion_command(source: str, *flags: str) -> str:

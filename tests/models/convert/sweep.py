@@ -91,7 +91,8 @@ def attempt(arch, folder):
     """The outcome, and its error or its reason."""
     torch.save(random_model(arch).state_dict(), folder / "weights.pth")
     try:
-        error = export(read_original(str(folder / "weights.pth"), arch), folder / "converted")
+        original = read_original(str(folder / "weights.pth"), arch, preprocess="pretrained")
+        error = export(original, folder / "converted").error
         checkpoint = read_checkpoint(folder / "converted")
         devices.plan(choose_task(arch, checkpoint)[1], checkpoint.preprocessing.normalization, 1, "sm_90")
     except Disagreement as failure:

@@ -9,11 +9,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from PIL import Image
 
 import convserve
 from convserve.models.formats.readers import read_checkpoint
-from convserve.service.cli import main
+from tests.models.convert.serving import PRETRAINED, convert, photo
 
 pytestmark = [pytest.mark.oracle, pytest.mark.filterwarnings("ignore")]
 torch = pytest.importorskip("torch")
@@ -23,8 +22,8 @@ import torchvision  # noqa: E402
 import transformers  # noqa: E402
 
 from benchmarks.random_weights import random_timm_model, randomize, save  # noqa: E402
-from convserve.models.convert.fitting import pick_weights  # noqa: E402
-from convserve.models.convert.training import read_saved, tensors_in  # noqa: E402
+from convserve.models.convert.training import contents_of, read_saved  # noqa: E402
+from convserve.models.convert.weight_sets import pick_weights  # noqa: E402
 
 nn = torch.nn
 ENCODER = {
@@ -35,15 +34,6 @@ ENCODER = {
     "patch_size": 8,
 }
 LABELS = {"id2label": dict(enumerate(["ant", "bee", "cat"]))}
-
-
-def photo(width=123, height=77):
-    cells = np.random.default_rng(1).integers(0, 256, (9, 11, 3), np.uint8)
-    return Image.fromarray(cells).resize((width, height))
-
-
-def convert(source, folder, *flags):
-    return main(["convert", str(source), "--output", str(folder), *map(str, flags)])
 
 
 def assert_scores(folder, logits, device="cpu", tolerance=1e-4):
@@ -104,7 +94,7 @@ def test_a_training_checkpoint_becomes_a_folder_that_answers_as_timm_does(tmp_pa
     }
     torch.save(saved, tmp_path / "last.pth.tar")
     (tmp_path / "names.txt").write_text("ant\nbee\ncat\n")
-    flags = "--arch", "timm/test_resnet", "--labels", tmp_path / "names.txt"
+    flags = "--arch", "timm/test_resnet", *PRETRAINED, "--labels", tmp_path / "names.txt"
     assert convert(tmp_path / "last.pth.tar", tmp_path / "out", *flags) == 0
     assert "took the averaged weights, state_dict_ema.module.net" in capsys.readouterr().err
     assert sorted(file.name for file in (tmp_path / "out").iterdir()) == [
@@ -113,7 +103,10 @@ def test_a_training_checkpoint_becomes_a_folder_that_answers_as_timm_does(tmp_pa
     ]
     assert assert_scores(tmp_path / "out", timm_logits(averaged)) == ("ant", "bee", "cat")
 
-    assert convert(tmp_path / "last.pth.tar", tmp_path / "out", *flags, "--weights", "state_dict") == 0
+    assert (
+        convert(tmp_path / "last.pth.tar", tmp_path / "out", *flags, "--weights", "state_dict", "--force")
+        == 0
+    )
     assert_scores(tmp_path / "out", timm_logits(model))
 
 
@@ -121,7 +114,10 @@ def test_a_torchvision_checkpoint_gets_the_transforms_of_its_weights(tmp_path):
     torch.manual_seed(0)
     model = randomize(torchvision.models.squeezenet1_1(num_classes=2))
     torch.save({"model": model.state_dict(), "class_to_idx": {"wren": 1, "hen": 0}}, tmp_path / "best.pt")
-    assert convert(tmp_path / "best.pt", tmp_path / "out", "--arch", "torchvision/squeezenet1_1") == 0
+    assert (
+        convert(tmp_path / "best.pt", tmp_path / "out", "--arch", "torchvision/squeezenet1_1", *PRETRAINED)
+        == 0
+    )
     transform = torchvision.models.SqueezeNet1_1_Weights.DEFAULT.transforms()
     assert assert_scores(tmp_path / "out", model(transform(photo())[None])) == ("hen", "wren")
 
@@ -138,7 +134,9 @@ def test_a_torchvision_checkpoint_gets_the_transforms_of_its_weights(tmp_path):
 )
 def test_weights_are_found_however_they_were_saved(tmp_path, resnet, saved):
     torch.save(saved(resnet), tmp_path / "saved.pth")
-    found = pick_weights(tensors_in(read_saved(tmp_path / "saved.pth")), resnet, ["fc"], None)
+    found = pick_weights(
+        contents_of(read_saved(tmp_path / "saved.pth")).tensors, resnet, ["fc"], None
+    ).weights
     expected = {name: x for name, x in resnet.state_dict().items() if "num_batches" not in name}
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
@@ -149,7 +147,7 @@ def test_nothing_that_a_pickle_names_is_run(tmp_path, resnet):
             return open, (str(tmp_path / "touched"), "w")
 
     torch.save({"model": resnet.state_dict(), "callback": Touches()}, tmp_path / "last.ckpt")
-    assert "model.fc.weight" in tensors_in(read_saved(tmp_path / "last.ckpt"))
+    assert "model.fc.weight" in contents_of(read_saved(tmp_path / "last.ckpt")).tensors
     torch.save({"callback": Touches()}, tmp_path / "old.pth", _use_new_zipfile_serialization=False)
     with pytest.raises(convserve.ModelError, match="weights_only"):
         read_saved(tmp_path / "old.pth")
@@ -161,7 +159,7 @@ def test_nothing_that_a_pickle_names_is_run(tmp_path, resnet):
     [
         (lambda x: x, None, "add --arch timm/NAME"),
         (lambda x: x, "timm/test_resnat", "has no architecture 'test_resnat'; it has test_resnet"),
-        (lambda x: x, "timm/test_vit", "is a weight of this architecture"),
+        (lambda x: x, "timm/test_vit", "have the names of this architecture's weights"),
         (lambda x: {"epoch": 1}, "timm/test_resnet", "it holds no tensors"),
         (lambda x: x | {"layer5.0.conv1.weight": torch.ones(1)}, "timm/test_resnet", "left over: layer5"),
         (
@@ -194,7 +192,7 @@ def test_a_conversion_that_differs_from_the_original_is_not_kept(
             timm.data, "create_transform", lambda *a, **k: create(*a, **k | {"crop_pct": 0.9})
         )
     torch.save(resnet.state_dict(), tmp_path / "saved.pth")
-    assert convert(tmp_path / "saved.pth", tmp_path / "out", "--arch", "timm/test_resnet") == 1
+    assert convert(tmp_path / "saved.pth", tmp_path / "out", "--arch", "timm/test_resnet", *PRETRAINED) == 1
     assert "differs from" in capsys.readouterr().err
     assert not list(tmp_path.glob("out/*"))
 

@@ -1,0 +1,68 @@
+"""Says in plain words what a conversion chose, and what its check compared."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from convserve.engine.window import Pair
+from convserve.models.checkpoint import Checkpoint
+from convserve.models.convert.comparison import Differences
+from convserve.models.images.preprocessing import Preprocessing
+
+_SCORES = {
+    "softmax": ", with scores by softmax",
+    "sigmoid": ", with each class scored by its own sigmoid",
+    "none": ", with the model's own outputs as scores",
+}
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    text: str
+    error: float
+    """The largest difference of an output from PyTorch's, in relative L2."""
+
+    def __repr__(self) -> str:
+        return self.text
+
+
+def report_on(checkpoint: Checkpoint, transform_source: str, differences: Differences) -> Report:
+    assert checkpoint.preprocessing
+    scores = _SCORES[checkpoint.scores] if checkpoint.task == "classification" else ""
+    outputs = f"the outputs are within {differences.outputs:.0e} of PyTorch's"
+    if differences.pixels is None:
+        compared = f"given the same input, {outputs}. There was no transform to compare that input with"
+    else:
+        compared = f"our pixels are within {differences.pixels:.1f} of 255 of that transform's, and {outputs}"
+    lines = (
+        f"Converted, for {checkpoint.task}{scores}.",
+        f"Preprocessing, from {transform_source}: {_steps(checkpoint.preprocessing)}.",
+        f"Checked on {differences.pictures} test pictures of different shapes: {compared}.",
+    )
+    return Report("\n".join(lines), differences.outputs)
+
+
+def _steps(recipe: Preprocessing) -> str:
+    if recipe.sizes:
+        steps = [f"fit the photo to the nearest of {', '.join(map(_dimensions, recipe.sizes))}"]
+    elif recipe.fit == "squash":
+        steps = [f"stretch the photo to {_dimensions(recipe.resize)}"]
+    elif recipe.fit != "cover":
+        steps = [f"fit the photo inside {_dimensions(recipe.resize)} and pad it"]
+    elif recipe.resize[0] == recipe.resize[1]:
+        steps = [f"resize the shorter side to {recipe.resize[0]}"]
+    else:
+        steps = [f"resize the photo to cover {_dimensions(recipe.resize)}"]
+    steps[0] += f" ({recipe.interpolation}{', without antialiasing' if recipe.resizer == 'opencv' else ''})"
+    if not recipe.sizes and (recipe.fit == "cover" or recipe.resize != recipe.size):
+        steps.append(f"crop the centre {_dimensions(recipe.size)}")
+    channels = "grey" if recipe.channels == "L" else recipe.channels
+    steps.append(f"normalise {channels} by {mean_and_std(recipe.mean, recipe.std)}")
+    return ", ".join(steps)
+
+
+def mean_and_std(mean: Sequence[float], std: Sequence[float]) -> str:
+    return f"mean {[round(x, 4) for x in mean]} and std {[round(x, 4) for x in std]}"
+
+
+def _dimensions(size: Pair) -> str:
+    return f"{size[0]}x{size[1]}"
