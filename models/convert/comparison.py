@@ -50,6 +50,7 @@ def compare(original: Original, converted: Checkpoint) -> Differences:
     for checkpoint in converted.at_each_size():
         if (recipe := checkpoint.preprocessing) is None:
             raise ModelError(f"it would take no photos: {checkpoint.why_no_images}")
+        require(not checkpoint.why_no_answers, f"it would answer no photos, as {checkpoint.why_no_answers}")
         with closing(open_backend(checkpoint.graph, None, Options("cpu", 1))) as backend:
             for shape in [_shape_for(recipe.size)] if converted.other_sizes else _SHAPES:
                 picture = sample_picture(*shape)

@@ -109,4 +109,10 @@ def _meaning(task: str, config: Config, loaded: Any) -> dict[str, Any]:
         scores = "softmax" if config.text("model_type") in ("detr", "table-transformer") else "sigmoid"
         return {"task": task, "layout": "detr", "scores": scores, "labels": labels}
     task = read_task(config) if task == "classification" else task
-    return {"task": task, "scores": read_scores(config, len(labels)), "labels": labels}
+    scaling = "logits" if task == "segmentation" else None  # as its image processors do
+    return {
+        "task": task,
+        "scores": read_scores(config, len(labels)),
+        "mask_scaling": scaling,
+        "labels": labels,
+    }

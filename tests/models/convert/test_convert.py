@@ -263,6 +263,16 @@ def test_a_model_without_a_head_gives_its_pooled_output(tmp_path):
     np.testing.assert_allclose(embedding, run(photo()).pooler_output.detach(), atol=1e-4, equal_nan=False)
 
 
+def test_a_segmenters_logits_are_to_be_scaled_before_its_classes_are_chosen(tmp_path):
+    one_stage = {"depths": [1], "sr_ratios": [1], "hidden_sizes": [8], "num_attention_heads": [1]}
+    config = transformers.SegformerConfig(num_encoder_blocks=1, decoder_hidden_size=8, **one_stage, **LABELS)
+    processor = transformers.SegformerImageProcessorPil(size=32)
+    pretrained(tmp_path, transformers.SegformerForSemanticSegmentation, config, processor)
+    assert convert(tmp_path, tmp_path / "out") == 0
+    settings = json.loads((tmp_path / "out/model.convserve.json").read_text())
+    assert (settings["task"], settings["mask_scaling"]) == ("segmentation", "logits")
+
+
 def test_detr_gives_the_boxes_of_transformers_either_way_up(tmp_path):
     backbone = transformers.ResNetConfig(
         embedding_size=8, hidden_sizes=[8], depths=[1], out_features=["stage1"]

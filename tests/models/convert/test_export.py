@@ -75,6 +75,20 @@ def test_scores_follow_the_modules_ending_or_the_caller(tmp_path, ending, scores
     assert_serves(tmp_path, scores_of(model, CROPPED, expected))
 
 
+class Percentages(nn.Module):
+    def forward(self, x):
+        return 100 * x.softmax(1)
+
+
+def test_a_model_whose_photos_would_be_refused_is_not_written(tmp_path):
+    model = small(Percentages())
+    with pytest.raises(convserve.ModelError, match="always adds up to 100"):
+        convserve.export(model, CROPPED, tmp_path)
+    assert not list(tmp_path.iterdir())
+    convserve.export(model, CROPPED, tmp_path, scores="none")
+    assert_serves(tmp_path, scores_of(model, CROPPED, lambda x: x))
+
+
 def test_logits_that_happen_to_look_like_probabilities_get_their_softmax(tmp_path):
     model = small()
     model[-1].weight.data /= 100
