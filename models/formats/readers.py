@@ -81,7 +81,10 @@ def open_repository(source: str | os.PathLike[str]) -> Repository:
     suffix = path.suffix.lower()
     if suffix == ".safetensors" and path.with_name("config.json").exists():
         return Folder(path.parent, weights=path.name)
-    advice = f"{conversion_command(str(source), '--arch', 'timm/NAME')} (or with --arch torchvision/NAME)"
+    command = conversion_command(str(source), "--arch", "timm/NAME", "--preprocess", "HOW")
+    advice = (
+        f"{command} (or with --arch torchvision/NAME; HOW is stretch, crop or pretrained, as in training)"
+    )
     if suffix == ".safetensors":
         raise ModelError(f"there is no config.json beside it to name the architecture: {advice}")
     if suffix in PICKLE_SUFFIXES:

@@ -151,6 +151,15 @@ def parser() -> argparse.ArgumentParser:
     convert.add_argument(
         "--weights", metavar="KEY", help="which to take, if a checkpoint has several (default: the averaged)"
     )
+    convert.add_argument(
+        "--preprocess",
+        metavar="HOW",
+        help="how training prepared its photos, if the checkpoint doesn't record it: stretch for Resize((s, s)), "
+        "crop for Resize(s / 0.875) then CenterCrop(s), pretrained for the library's own, or a SETTINGS.json",
+    )
+    convert.add_argument(
+        "--force", action="store_true", help="replace the model in a folder that isn't empty"
+    )
     _add_options(convert, "input_size")
 
     summary = model_command("summary", "reports", "list a model's layers, shapes, parameters and MACs")

@@ -88,10 +88,8 @@ def test_a_converted_checkpoint_keeps_its_batch_norms(tmp_path):
 
     torch.save(torchvision.models.resnet18().state_dict(), tmp_path / "best.pth")
     converted = tmp_path / "converted"
-    assert (
-        main(["convert", str(tmp_path / "best.pth"), "--arch=torchvision/resnet18", f"--output={converted}"])
-        == 0
-    )
+    flags = "--arch=torchvision/resnet18", "--preprocess=pretrained", f"--output={converted}"
+    assert main(["convert", str(tmp_path / "best.pth"), *flags]) == 0
     photos = map(str, photos_in(tmp_path / "photos", 2))
     assert main(["adapt", str(converted), *photos, "--device=cpu", f"--output={tmp_path / 'adapted'}"]) == 0
     norms = batch_norms(read_checkpoint(tmp_path / "adapted").graph)
