@@ -9,6 +9,7 @@ from convserve.engine.tracer import Tracer
 from convserve.models.checkpoint import Checkpoint, InputSize, require_channels
 from convserve.models.families.layers import GLOBAL_POOLS, Module
 from convserve.models.families.table import ARCHITECTURES
+from convserve.models.formats.decode_settings import place_in, with_decode_settings
 from convserve.models.formats.labels import imagenet_labels, read_labels, read_scores, read_task
 from convserve.models.images.preprocessing import FITS, Interpolation, Preprocessing
 from convserve.models.sources.config import Config
@@ -56,11 +57,15 @@ def read_timm(repository: Repository, config: Config, input_size: InputSize | No
     require(
         stated == classes, f"config.json has {stated} classes, but the weight of {output.name} has {classes}"
     )
+    preprocessing = None
+    if channels in (1, 3):
+        preprocessing = timm_preprocessing(pretrained, channels, height, width)
+        preprocessing = with_decode_settings(preprocessing, pretrained, place_in(repository, pretrained))
     return Checkpoint(
         tracer.graph({"embedding" if headless else "logits": output}),
         "timm",
         architecture,
-        timm_preprocessing(pretrained, channels, height, width) if channels in (1, 3) else None,
+        preprocessing,
         None if headless else timm_labels(config, classes),
         "none" if headless else read_scores(config, classes),
         f"its input has {channels} channels, and an image has 1 or 3",
@@ -92,7 +97,6 @@ def timm_preprocessing(pretrained: Config, channels: int, height: int, width: in
         mean=per_channel("mean", (0.485, 0.456, 0.406)),
         std=per_channel("std", (0.229, 0.224, 0.225)),
         channels="RGB" if channels == 3 else "L",
-        bit_depth=pretrained.choice("bit_depth", None, range(8, 17)),
     )
 
 

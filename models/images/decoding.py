@@ -5,15 +5,17 @@
 
 import io
 import struct
-from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cache
 from os import PathLike
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageCms, TiffImagePlugin
+from PIL.ImageFile import ImageFile
 from PIL.JpegImagePlugin import JpegImageFile
 
 from convserve.engine.errors import InputError
@@ -30,13 +32,16 @@ except ImportError:  # Pillow gives the same pixels, later
 np.empty(4 << 20, np.uint8)
 
 ImageSource = bytes | str | PathLike[str] | Image.Image | NDArray[np.uint8]
-Warn = Callable[[str], object]
+"""A file's bytes or path, a PIL image, or an array [height, width, 3] in RGB order: not OpenCV's BGR."""
+Transparency = Literal["white", "drop"]
 
 MAX_PIXELS = 64_000_000
 MAX_SIDE = 65_535
 """JPEG's limit on a side. A resize's filter table grows with it, to 2 GB for one row of 64 million pixels."""
 
 _STRIP_PIXELS = 1 << 19
+_MOST_SENSOR_BITS = 14
+"""A 16-bit picture that uses no more bits than this may be a sensor's, or just dark."""
 
 FORMATS = {
     "JPEG": (".jpg", ".jpeg", ".jpe", ".jfif", ".mpo"),
@@ -61,12 +66,24 @@ _UPRIGHT = {
 }
 
 
+@dataclass(frozen=True)
+class DecodeOptions:
+    """What a model's settings say about turning a file into 8-bit RGB. `Preprocessing` describes each field."""
+
+    bit_depth: int | None = None
+    transparency: Transparency = "white"
+    settings_place: str = "the model's settings file"
+
+
+_DEFAULTS = DecodeOptions()
+
+
 class _File(io.BytesIO):
     """A file that `open_image` opened, and so one whose image no caller has drafted or changed."""
 
 
 class ImageError(InputError):
-    """The file is empty, cut off, or not an image in one of `FORMATS`."""
+    """The file is empty, cut off, not an image in one of `FORMATS`, or has samples whose white is unknown."""
 
 
 class ImageTooLarge(ImageError):
@@ -78,12 +95,20 @@ def open_image(source: ImageSource, max_pixels: int = MAX_PIXELS) -> Image.Image
     if isinstance(source, np.ndarray):
         if source.dtype != np.uint8 or source.ndim < 2 or source.shape[2:] not in ((), (3,), (4,)):
             raise ImageError(
-                f"an array must be uint8 [height, width, 3], not {source.dtype} {list(source.shape)}"
+                f"an array must be uint8 [height, width, 3] in RGB order, not {source.dtype} {list(source.shape)}"
             )
         source = Image.fromarray(source)
+    elif isinstance(source, ImageFile) and source.fp and depth.is_wide(source) and _is_untouched(source):
+        source.fp.seek(0)
+        source = source.fp.read()  # only the file has all of a colour's bits, and any declared depth
     image = source if isinstance(source, Image.Image) else _read_header(contents(source), max_pixels)
     _check_size(*image.size, max_pixels)
     return image
+
+
+def _is_untouched(image: ImageFile) -> bool:
+    """Whether a caller's image is its file's first frame, not yet decoded, in a format that we read at 16 bits."""
+    return bool(image.tile) and image.tell() == 0 and image.format in ("PNG", "TIFF")
 
 
 def _check_size(width: int, height: int, max_pixels: int) -> None:
@@ -95,23 +120,45 @@ def _check_size(width: int, height: int, max_pixels: int) -> None:
         raise ImageTooLarge(f"the image has {width}x{height} pixels, over the limit of {MAX_SIDE:,} a side")
 
 
-def decode(image: Image.Image, bit_depth: int | None = None, warn: Warn = lambda _: None) -> Image.Image:
-    """The picture as a viewer shows it on a white page. One that is upright RGB already is not copied."""
+def decode(image: Image.Image, options: DecodeOptions = _DEFAULTS) -> Image.Image:
+    """The picture as upright 8-bit RGB. One that is so already is not copied."""
     try:
-        file = opened.getvalue() if isinstance(opened := getattr(image, "fp", None), _File) else None
-        samples = depth.wide_samples(image, file)
-        image.load()
-        if 2 in getattr(image, "tag_v2", {}).get(ExifTags.Base.SampleFormat, ()) or image.mode in ("I", "F"):
-            raise ImageError(
-                "signed, 32-bit or floating-point samples have no agreed white: use 8 or 16 bits"
-            )
-        rgb = _to_rgb(image if samples is None else depth.narrow(image, samples, file, bit_depth, warn))
+        rgb = _to_rgb(_at_8_bits(image, options), options.transparency)
     except (MemoryError, ImageError):
         raise
     except Exception as error:  # the decoders raise a dozen types between them
         raise _damaged(image.format) from error
     turn = _UPRIGHT.get(orientation(image))
     return rgb if turn is None else rgb.transpose(turn)
+
+
+def _at_8_bits(image: Image.Image, options: DecodeOptions) -> Image.Image:
+    if 2 in getattr(image, "tag_v2", {}).get(ExifTags.Base.SampleFormat, ()) or image.mode in ("I", "F"):
+        raise ImageError("signed, 32-bit or floating-point samples have no agreed white: use 8 or 16 bits")
+    file = opened.getvalue() if isinstance(opened := getattr(image, "fp", None), _File) else None
+    if wide := depth.read_wide(image, file):
+        return wide.narrowed(wide.declared_bits or _undeclared_bits(wide.largest, options))
+    image.load()
+    return image
+
+
+def _undeclared_bits(largest: int, options: DecodeOptions) -> int:
+    """How many low bits a 16-bit file uses, from its largest sample and the settings. Raises if that is in doubt."""
+    used = largest.bit_length()
+    likely = max(used + used % 2, 8)  # sensors have an even number
+    if options.bit_depth is None and 0 < used <= _MOST_SENSOR_BITS:
+        raise ImageError(
+            f"the image uses only the low {used} of its 16 bits, and does not say which value is white. "
+            f'Add "bit_depth": {likely} to {options.settings_place}. '
+            "Give the sensor's own depth if that is greater, or 16 if the picture is meant to be dark"
+        )
+    if options.bit_depth is not None and used > options.bit_depth:
+        raise ImageError(
+            f"the image has samples up to {largest}, and the model's bit_depth of {options.bit_depth} ends at "
+            f"{2**options.bit_depth - 1}. Clip or scale the image as in training, "
+            f'or put "bit_depth": {likely} in {options.settings_place}'
+        )
+    return options.bit_depth or 16
 
 
 def _decode_jpeg(image: Image.Image) -> Pixels | None:
@@ -131,11 +178,11 @@ def _decode_jpeg(image: Image.Image) -> Pixels | None:
     return pixels if decoded.shape == pixels.shape else None
 
 
-def decode_pixels(image: Image.Image, bit_depth: int | None = None, warn: Warn = lambda _: None) -> Pixels:
+def decode_pixels(image: Image.Image, options: DecodeOptions = _DEFAULTS) -> Pixels:
     """The pixels of `decode`. A JPEG's are never copied: it is turned upright as a view."""
     if (pixels := _decode_jpeg(image)) is None:
         ours = isinstance(getattr(image, "fp", None), _File)
-        upright = decode(image, bit_depth, warn)
+        upright = decode(image, options)
         if ours and upright is not image:
             image.close()  # frees its pixels before they are copied once more
         return _copy_out(upright)
@@ -224,7 +271,7 @@ def orientation(image: Image.Image) -> int:
         return 1  # viewers, too, show the pixels of a photo whose EXIF they cannot read
 
 
-def _to_rgb(image: Image.Image) -> Image.Image:
+def _to_rgb(image: Image.Image, transparency: Transparency) -> Image.Image:
     if image.mode == "RGB" and not image.has_transparency_data:
         return image
     if image.mode == "La":  # premultiplied, which converts to nothing else
@@ -236,6 +283,8 @@ def _to_rgb(image: Image.Image) -> Image.Image:
     if not image.has_transparency_data:
         return image.convert("RGB")
     rgba = image if image.mode == "RGBA" else image.convert("RGBA")
+    if transparency == "drop":
+        return rgba.convert("RGB")
     page = Image.new("RGB", image.size, "white")
     page.paste(rgba, mask=rgba)
     return page

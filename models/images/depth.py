@@ -1,72 +1,133 @@
-"""Narrows 16-bit samples to 8 bits. A sensor often fills only the low 10, 12 or 14, so the top 8 would be black."""
+"""Reads 16-bit samples whole, and narrows them to 8 bits.
+
+A sensor often fills only the low 10, 12 or 14 bits. Pillow keeps the top 8 of a colour sample, which are then black.
+"""
 
 import io
-from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image
 
-from convserve.models.images import png
+from convserve.models.images import png, tiff
 
-_DIM = 1 << 14
-"""A picture with no sample this large is a sensor's, or too dark to classify."""
-_OTHER_BYTE = {"B": "L", "L": "B", "N": "B" if np.little_endian else "L"}
+Band = NDArray[np.uint16]
+
+_OTHER_BYTE_ORDER = {"B": "L", "L": "B", "N": "B" if np.little_endian else "L"}
 
 
-def wide_samples(image: Image.Image, file: bytes | None) -> NDArray[np.uint16] | None:
-    """The samples of a 16-bit image, or None for any other. `file` is its contents, if it is not yet decoded."""
+@dataclass(frozen=True)
+class WideImage:
+    """An image with 16 bits a sample."""
+
+    colours: list[Band]
+    """Grey alone, or red, green and blue."""
+    alpha: Band | None
+    keyed: NDArray[np.bool_] | None
+    """The pixels of a PNG's transparent colour, if it has one."""
+    largest: int
+    """The largest colour sample. A transparent colour does not count, as it often marks missing data."""
+    declared_bits: int | None
+    """How many low bits are in use, if the file says."""
+    premultiplied: bool
+    white_is_zero: bool
+
+    def narrowed(self, bits: int) -> Image.Image:
+        """An image with the top 8 of the low `bits` bits of each sample."""
+        bands = [_top_byte(band, bits) for band in self.colours]
+        if self.white_is_zero:
+            bands = [~band for band in bands]
+        if self.alpha is not None:  # beside a sensor's colours, alpha may have their range or all 16 bits
+            bands.append(_top_byte(self.alpha, 16 if int(self.alpha.max()) >> bits else bits))
+        elif self.keyed is not None:
+            bands.append(np.where(self.keyed, np.uint8(0), np.uint8(255)))
+        mode = {1: "L", 2: "LA", 3: "RGB", 4: "RGBa" if self.premultiplied else "RGBA"}[len(bands)]
+        return Image.merge(mode, [Image.fromarray(band) for band in bands])
+
+
+def is_wide(image: Image.Image) -> bool:
+    """Whether an image has 16-bit samples to read. Colour that Pillow has decoded is 8-bit already.
+
+    CMYK is left to Pillow: ink amounts come from no sensor, and fill all their bits.
+    """
     if image.mode.startswith("I;16"):
-        return np.asarray(image, np.uint16)
-    tiles: Any = getattr(image, "tile", ())
-    if not (file and len(tiles) == 1 and image.mode == "RGB" and image.format in ("PNG", "TIFF")):
+        return True
+    if image.mode not in ("RGB", "RGBA") or not (tiles := getattr(image, "tile", ())):
+        return False
+    if image.format == "PNG":
+        return ";16" in tiles[0].args
+    return 16 in getattr(image, "tag_v2", {}).get(ExifTags.Base.BitsPerSample, ())
+
+
+def read_wide(image: Image.Image, file: bytes | None) -> WideImage | None:
+    """The samples of a 16-bit image, or None for any other. `file` is its contents, if it is not yet decoded."""
+    if not is_wide(image):
         return None
-    packing, *others = (tiles[0].args,) if isinstance(tiles[0].args, str) else tiles[0].args
-    planes = getattr(image, "tag_v2", {}).get(ExifTags.Base.PlanarConfiguration) == 2
-    if packing[:-1] != "RGB;16" or planes or image.has_transparency_data:
-        return None
-    # Pillow keeps only a colour sample's high byte. Told the opposite byte order, it keeps the low one.
-    low = type(image)(io.BytesIO(file))  # type: ignore[call-arg]
-    swapped = packing[:-1] + _OTHER_BYTE[packing[-1]]
-    low.tile = [tiles[0]._replace(args=(swapped, *others) if others else swapped)]  # type: ignore[attr-defined]
-    return np.asarray(np.asarray(image, np.uint16) << 8 | np.asarray(low), np.uint16)
-
-
-def narrow(
-    image: Image.Image,
-    samples: NDArray[np.uint16],
-    file: bytes | None,
-    bit_depth: int | None,
-    warn: Callable[[str], object],
-) -> Image.Image:
-    """The top 8 of the bits in use: those that the file declares, or else `bit_depth`, or else all 16."""
-    largest = int(samples.max())
-    bits = _declared_bits(image, samples, file) or bit_depth
-    if bits is None and 0 < largest < _DIM:
-        warn(
-            f"the image uses only the low {largest.bit_length()} of its 16 bits, so the model saw it nearly black: "
-            "for a sensor's data, set \"bit_depth\" in the model's settings"
-        )
-    if bits and largest >> bits:
-        warn(f"the image has samples up to {largest}, which were clipped to the bit_depth of {bits}")
-    narrowed = np.minimum(samples >> ((bits or 16) - 8), 255).astype(np.uint8)
-    if (
-        getattr(image, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == 0
-    ):  # TIFF's "white is zero"
-        narrowed = ~narrowed
-    if "transparency" in image.info:
-        narrowed[samples == image.info["transparency"]] = 255
-    return Image.fromarray(narrowed)
-
-
-def _declared_bits(image: Image.Image, samples: NDArray[np.uint16], file: bytes | None) -> int | None:
     tags = getattr(image, "tag_v2", {})
+    if image.mode.startswith("I;16"):
+        bands = [np.asarray(image, np.uint16)]
+    elif file is None:
+        return None
+    elif tags.get(ExifTags.Base.PlanarConfiguration) == 2:
+        planes = tiff.planes(file, tags, len(image.getbands()))
+        bands = [np.asarray(plane, np.uint16) for plane in planes]
+    else:
+        bands = _interleaved_bands(image, file)
+    alpha = bands.pop() if len(bands) in (2, 4) else None
+    keyed = None
+    if (key := image.info.get("transparency")) is not None:
+        keyed = np.all([band == level for band, level in zip(bands, np.ravel(key), strict=True)], axis=0)
+    largest = max(int(band.max(initial=0, where=True if keyed is None else ~keyed)) for band in bands)
+    return WideImage(
+        bands,
+        alpha,
+        keyed,
+        largest,
+        _png_bits(file, bands, largest) if file and image.format == "PNG" else _tiff_bits(tags, largest),
+        premultiplied=tags.get(ExifTags.Base.ExtraSamples) == (1,),
+        white_is_zero=tags.get(ExifTags.Base.PhotometricInterpretation) == 0,
+    )
+
+
+def _top_byte(band: Band, bits: int) -> NDArray[np.uint8]:
+    shifted = band >> (bits - 8)
+    return shifted.clip(max=255, out=shifted).astype(np.uint8)  # only a transparent colour can be larger
+
+
+def _interleaved_bands(image: Any, file: bytes) -> list[Band]:
+    """Pillow keeps each sample's high byte. Told the opposite byte order, it keeps the low one."""
+    (tile,) = image.tile
+    stored, *others = (tile.args,) if image.format == "PNG" else tile.args
+
+    def decoded(undecoded: Any, raw_mode: str) -> NDArray[np.uint8]:
+        undecoded.tile = [tile._replace(args=(raw_mode, *others) if others else raw_mode)]
+        return np.asarray(undecoded)
+
+    if stored == "LA;16B":  # Pillow knows no other byte order for it, but its four bytes fit RGBA
+        samples = decoded(image, "RGBA").view(">u2")
+    else:
+        layout, order = stored[:-1].replace("RGBa", "RGBA"), stored[-1]  # `narrowed` divides by alpha
+        low = decoded(type(image)(io.BytesIO(file)), layout + _OTHER_BYTE_ORDER[order])
+        samples = decoded(image, layout + order).astype(np.uint16)
+        samples <<= 8
+        samples |= low
+    return list(np.moveaxis(samples.astype(np.uint16, copy=False), -1, 0))
+
+
+def _png_bits(file: bytes, colours: list[Band], largest: int) -> int | None:
+    if not 8 <= (bits := png.significant_bits(file) or 16) < 16:
+        return None
+    # PNG wants such samples scaled up to 16 bits, which leaves a dark one's low bits empty. Sensors often don't.
+    low_bits = (1 << 16 - bits) - 1
+    is_scaled_up = largest >> bits or all((band & low_bits).max() <= 1 for band in colours)
+    return 16 if is_scaled_up else bits
+
+
+def _tiff_bits(tags: Any, largest: int) -> int | None:
     if (stored := int(tags.get(ExifTags.Base.BitsPerSample, (16,))[0])) < 16:
         return stored
-    if file and image.format == "PNG" and 8 <= (bits := png.significant_bits(file) or 16) < 16:
-        # PNG wants such samples scaled up to 16 bits, which leaves a dark one's low bits empty. Sensors often don't.
-        return 16 if samples.max() >> bits or (samples & (1 << 16 - bits) - 1).max() <= 1 else bits
     # Some writers give the picture's own largest sample here, so only a whole number of bits counts.
     limit = int(np.max(tags.get(ExifTags.Base.MaxSampleValue, 0)))
-    return limit.bit_length() if limit in (1023, 4095, 16383) and samples.max() <= limit else None
+    return limit.bit_length() if limit in (1023, 4095, 16383) and largest <= limit else None

@@ -4,7 +4,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from math import prod
 from threading import Lock
 
@@ -37,7 +37,7 @@ class Photo:
     """An image from `open_image`, not yet decoded. Raises ImageTooLarge if resizing would pass `max_pixels`."""
 
     def __init__(self, image: Image.Image, preprocessing: Preprocessing, max_pixels: int) -> None:
-        self.image, self._preprocessing = image, preprocessing
+        self.image, self.preprocessing = image, preprocessing
         height, width = preprocessing.geometry(image).crop.resized
         if height * width > max_pixels:
             raise ImageTooLarge(
@@ -49,11 +49,9 @@ class Photo:
 
     def prepare(self, stage: Callable[[Pixels, Crop], Picture]) -> Prepared:
         """Decodes the photo, with the GIL released. `stage` is the `pixels` of a backend's intake."""
-        recipe, warnings = self._preprocessing, list[str]()
-        pixels = recipe.arrange(decode_pixels(self.image, recipe.bit_depth, warnings.append))
+        recipe = self.preprocessing
+        pixels = recipe.arrange(decode_pixels(self.image, recipe.decode_options))
         geometry = recipe.geometry_of(*pixels.shape[:2])
-        if warnings:
-            geometry = replace(geometry, warnings=tuple(warnings))
         return Prepared(stage(pixels, geometry.crop), geometry)
 
 

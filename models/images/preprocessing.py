@@ -1,6 +1,6 @@
 """A checkpoint's own recipe for turning an image into its input."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from math import log
 from typing import Literal
@@ -14,10 +14,10 @@ from convserve.engine.pictures import Normalization
 from convserve.engine.resizing import opencv
 from convserve.engine.resizing.crop import Crop, Pixels, Resizer, image_of, pixels_of
 from convserve.engine.window import Pair
+from convserve.models.images.decoding import DecodeOptions, Transparency
 
 Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos", "box", "hamming"]
 Channels = Literal["RGB", "BGR", "L"]
-Transparency = Literal["white", "drop"]
 Fit = Literal["cover", "squash", "contain", "letterbox", "top-left"]
 
 FITS: dict[str, Fit] = {"center": "cover", "squash": "squash", "border": "contain"}
@@ -85,6 +85,10 @@ class Preprocessing:
     """How many low bits of a 16-bit file's samples are in use, where the file does not say."""
     transparency: Transparency = "white"
     """Whether a picture with alpha is laid on white, or its alpha is dropped, as Pillow's `convert("RGB")` does."""
+    settings_place: str = field(
+        default=DecodeOptions.settings_place, repr=False, compare=False, metadata={"exclude": True}
+    )
+    """Where this model's `bit_depth` is set, for the refusal that asks for it. A model's description leaves it out."""
 
     def __post_init__(self) -> None:
         require(min(*self.size, *self.resize) > 0, f"images cannot be resized to {list(self.resize)}")
@@ -106,6 +110,10 @@ class Preprocessing:
     @property
     def normalization(self) -> Normalization:
         return Normalization(self.mean, self.std)
+
+    @property
+    def decode_options(self) -> DecodeOptions:
+        return DecodeOptions(self.bit_depth, self.transparency, self.settings_place)
 
     def geometry(self, image: Image.Image) -> Geometry:
         return self.geometry_of(image.height, image.width)

@@ -10,9 +10,9 @@ from convserve.models.images.photos import Photo
 LONGEST_SIDE = 1280
 
 
-def preview(photo: Photo, bit_depth: int | None) -> bytes:
+def preview(photo: Photo) -> bytes:
     """A JPEG of the whole upright photo, shrunk if a side is over `LONGEST_SIDE`."""
-    picture = decode(photo.image, bit_depth)
+    picture = decode(photo.image, photo.preprocessing.decode_options)
     picture.thumbnail((LONGEST_SIDE, LONGEST_SIDE), Image.Resampling.BICUBIC)
     picture.info.clear()  # or a viewer might turn it again
     jpeg = io.BytesIO()

@@ -29,11 +29,11 @@ class Drawings:
         if model.task.name not in ("detection", "segmentation"):
             raise InputError(f"--draw shows boxes and masks, but {model.name}'s task is {model.task.name}")
         folder.mkdir(parents=True, exist_ok=True)
-        self._folder, self._bit_depth = folder, model.require_preprocessing().bit_depth
+        self._folder, self._decode_options = folder, model.require_preprocessing().decode_options
         self._common = os.path.commonpath([Path(os.path.abspath(file)).parent for file in files])  # noqa: PTH100
 
     def save(self, file: str, result: Detected | Segmented) -> None:
-        picture = decode(open_image(file), self._bit_depth)
+        picture = decode(open_image(file), self._decode_options)
         if isinstance(result, Detected):
             draw_boxes(picture, result.detections)
         else:

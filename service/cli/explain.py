@@ -28,9 +28,9 @@ def explain(args: Namespace) -> int:
         raise ImageError(f"{args.image}: {error}") from None
     with loaded(args, max_batch_size=1) as model:
         (found,) = model.explain([args.image], args.target, layer=args.layer, method=args.method)
-        bit_depth = model.require_preprocessing().bit_depth
+        decode_options = model.require_preprocessing().decode_options
     if args.output:
-        _save(overlaid(decode(open_image(args.image), bit_depth), found), args.output)
+        _save(overlaid(decode(open_image(args.image), decode_options), found), args.output)
     show(json.dumps(found.parts() | {"values": found.values.tolist()}) if args.json else _as_text(found))
     return 0
 

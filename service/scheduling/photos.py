@@ -151,7 +151,7 @@ class PreviewJob(_OnePhotoJob):
         return None
 
     def prepare(self, piece: Piece, model: Card) -> Again | Finished:
-        jpeg = self._on_host(piece, partial(preview, bit_depth=self._recipe().bit_depth))
+        jpeg = self._on_host(piece, preview)
         if isinstance(jpeg, Again):
             return jpeg
         self.expect_reply(len(jpeg))

@@ -2,6 +2,7 @@
 
 import io
 import struct
+import warnings
 import zlib
 from contextlib import suppress
 
@@ -12,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import ExifTags, Image, ImageCms, ImageFile
 
-from convserve.models.images.decoding import ImageError, ImageTooLarge, decode, open_image
+from convserve.models.images.decoding import DecodeOptions, ImageError, ImageTooLarge, decode, open_image
 
 pillow_heif.register_heif_opener()
 pytestmark = pytest.mark.filterwarnings("error::PIL.Image.DecompressionBombWarning")
@@ -159,6 +160,28 @@ def test_a_transparent_colour_is_white_too(mode, key, format):
     assert_shows(data, np.where(GREY == 250, 255, GREY))
 
 
+@pytest.mark.parametrize(
+    ("mode", "format", "options"),
+    [
+        ("RGBA", "PNG", {}),
+        ("RGBA", "TIFF", {}),
+        ("RGBA", "WEBP", {}),
+        ("RGBA", "AVIF", {}),
+        ("LA", "PNG", {}),
+        ("P", "PNG", {"transparency": bytes(range(256))}),
+        ("P", "GIF", {"transparency": 0}),
+        ("L", "PNG", {"transparency": 100}),
+        ("RGB", "PNG", {"transparency": (0, 0, 250)}),
+    ],
+)
+def test_dropped_transparency_equals_pillows_conversion(mode, format, options):
+    data = save(Image.fromarray(np.dstack([CLEAN, GREY])).convert(mode), format, **options)
+    with warnings.catch_warnings(action="ignore"):  # Pillow would rather keep a palette's alpha
+        expected = np.asarray(Image.open(io.BytesIO(data)).convert("RGB"))
+    np.testing.assert_array_equal(decode(open_image(data), DecodeOptions(transparency="drop")), expected)
+    assert (pixels(data) != expected).any()
+
+
 @pytest.mark.parametrize("format", ["JPEG", "TIFF"])
 def test_cmyk_becomes_rgb(format):
     assert_shows(save(Image.fromarray(CLEAN).convert("CMYK"), format), CLEAN, FORMATS[format])
@@ -192,8 +215,8 @@ def test_a_sixteen_bit_png_is_scaled_and_not_clipped(colour_type, picture, plane
 
 
 def test_a_sixteen_bit_png_can_have_a_transparent_grey():
-    data = png(2, 1, 16, 0, b"\0\x10\x00\x10\x01", b"tRNS\x10\x00")
-    assert_shows(data, np.array([[255, 16]]))
+    data = png(2, 1, 16, 0, b"\0\x90\x00\x90\x01", b"tRNS\x90\x00")
+    assert_shows(data, np.array([[255, 144]]))
 
 
 @pytest.mark.parametrize("order", "<>")

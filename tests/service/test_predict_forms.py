@@ -66,14 +66,6 @@ def test_python_takes_arrays_alone_listed_or_stacked(folder):
             model.predict([wrong])
 
 
-def test_a_dim_16_bit_picture_warns_until_the_settings_give_its_depth(folder, capsys):
-    Image.fromarray(np.full((4, 4), 4000, np.uint16)).save("sensor.png")
-    for settings, warns in (({}, True), ({"mean": 0, "std": 1, "size": 4, "bit_depth": 12}, False)):
-        (folder / "model.convserve.json").write_text(json.dumps(settings))
-        assert main(["predict", "model.onnx", "sensor.png", "--json", "--device", "cpu"]) == 0
-        assert ("only the low 12" in str(json.loads(capsys.readouterr().out).get("warnings"))) == warns
-
-
 def test_a_processor_that_cannot_be_followed_costs_only_the_photos(folder):
     (folder / "preprocessor_config.json").write_text('{"image_processor_type": "OddImageProcessor"}')
     model = convserve.load("model.onnx", "cpu", input_size=(3, 4, 4))
