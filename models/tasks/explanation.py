@@ -38,7 +38,7 @@ class Explanation(Answer):
     values: Array
     """[height, width]: the map over `box`, stretched from `range` to [0, 1]."""
     range: tuple[float, float]
-    """The map's own least and greatest values. Grad-CAM is negative where a place speaks against the class."""
+    """The map's own least and greatest values. Both are 0 if no place speaks for the class."""
     box: Box
 
 
@@ -105,12 +105,12 @@ class Map:
     def of(cls, method: Method, index: int, layer: str, activation: Array, gradient: Array) -> "Map":
         """From the layer's output and the logit's gradient for it, both [channels, height, width].
 
-        Grad-CAM (Selvaraju et al., 2017) weighs each channel by its mean gradient. Its final ReLU is left out, as in
-        the class activation map that it generalises. Saliency (Simonyan et al., 2014) is a pixel's steepest channel.
+        Grad-CAM (Selvaraju et al., 2017) weighs each channel by its mean gradient, and ends in a ReLU, which drops
+        what speaks against the class. Saliency (Simonyan et al., 2014) is a pixel's steepest channel.
         """
         if method == "saliency":
             return cls(index, layer, np.abs(gradient).max(0))
-        return cls(index, layer, np.einsum("chw,c->hw", activation, gradient.mean((1, 2))))
+        return cls(index, layer, np.einsum("chw,c->hw", activation, gradient.mean((1, 2))).clip(min=0))
 
     def explanation(self, task: Task[Any, Any], method: Method, geometry: Geometry) -> Explanation:
         limits = float(self.values.min()), float(self.values.max())

@@ -46,9 +46,10 @@ def find_head(graph: Graph, output: str | None = None) -> Head | None:
 def activation_maps(features: Array, weights: Array) -> Array:
     """Each position's share of one class's logit (Zhou et al., 2016), stretched to [0, 1].
 
+    A negative share speaks against the class, and counts as 0. This makes the map equal to Grad-CAM at the same layer.
     Takes [batch, channels, height, width], and that class's row of the head's weight for each image.
     """
-    return stretched(np.einsum("nchw,nc->nhw", features, weights))
+    return stretched(np.einsum("nchw,nc->nhw", features, weights).clip(min=0))
 
 
 def stretched(maps: Array) -> Array:
@@ -76,7 +77,11 @@ def _sole_weight(ops: list[Op]) -> Array | None:
 
 
 def _keeps_the_map(op: Op) -> bool:
-    """Whether an op leaves a heat map as it is: stretching to [0, 1] undoes a bias and dropout's scale."""
+    """Whether an op after the pool leaves a heat map as it is.
+
+    A bias is no position's share of the logit, so it is not in the map. A positive scale, such as dropout's, changes
+    no share's sign, and stretching to [0, 1] undoes it.
+    """
     if isinstance(op, Arithmetic) and op.constant is not None:
         scales = op.operator == "Mul" and op.constant.size == 1 and op.constant.item() > 0
         return scales or op.operator == "Add"

@@ -120,6 +120,7 @@ def test_grad_cam_and_saliency_equal_pytorchs_hooks(built, name, layers):
     )
     gradients, outputs = by_autograd(network, transform(photo)[None].numpy(), seed, layers, torch.float64)
     maps = {key: (gradients[key].mean((2, 3), keepdims=True) * outputs[key]).sum(1)[0] for key in layers}
+    maps = {key: shares.clip(min=0) for key, shares in maps.items()}
     maps[None] = np.abs(gradients["input"][0]).max(0)
 
     with closing(convserve.load(source, "cpu", input_size=SIZE)) as model:

@@ -55,13 +55,14 @@ def test_grad_cam_equals_the_heat_map_for_the_top_class(model):
     np.testing.assert_allclose(found.values, result.heatmap.values, atol=1e-5)
 
 
-def test_a_map_at_the_head_adds_up_to_its_class_logit(model):
-    bias = model.checkpoint.graph.nodes[-1].op.bias
-    (layers,) = model.activations([PHOTO], ["classifier"])
-    for target in 3, "7":
-        (found,) = model.explain([PHOTO], target)
-        total = (found.range[0] + found.values * np.ptp(found.range)).sum()
-        assert total + bias[int(target)] == pytest.approx(layers["classifier"][int(target)], rel=1e-4)
+def test_a_map_at_the_head_is_each_places_positive_share_of_its_class_logit(model):
+    weight = model.checkpoint.graph.nodes[-1].op.weight
+    (layers,) = model.activations([PHOTO], ["bn2.act"])
+    shares = np.einsum("kc,chw->khw", weight, layers["bn2.act"]) / 9
+    assert shares.min() < 0 < shares.max()
+    for index, expected in enumerate(shares.clip(min=0)):
+        (found,) = model.explain([PHOTO], str(index))
+        np.testing.assert_allclose(found.range[0] + found.values * np.ptp(found.range), expected, atol=1e-5)
 
 
 def test_an_exported_model_is_explained_by_label_before_its_softmax_and_at_each_photos_size(tmp_path):

@@ -83,13 +83,14 @@ async function update() {
   }
 }
 
-function draw({ values, box, method }, title) {
+function draw({ values, range, box, method }, title) {
   const notes = [`${values.length}×${values[0].length}`];
   if (method === "saliency") {
     values = values.map((row) => row.map(Math.sqrt)); // or a few steep pixels would leave all the others dark
     notes.push("on a square-root scale");
   }
-  if (values.every((row) => row.every((value) => value === 0))) notes.push("the same everywhere");
+  if (method === "gradcam" && range[1] === 0) notes.push("and no place speaks for this class");
+  else if (values.every((row) => row.every((value) => value === 0))) notes.push("the same everywhere");
   drawHeatmap($("heat"), { values, box });
   caption("drawn", ...title, `, ${notes.join(", ")}`);
   $("heat").hidden = false;

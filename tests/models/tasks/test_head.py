@@ -26,6 +26,7 @@ from convserve.models.tasks.classification import TOP
 from convserve.models.tasks.head import find_head
 from tests.models.accuracy import assert_close, preprocess
 from tests.models.checkpoints import save_tiny_resnet
+from tests.models.onnx import files
 from tests.models.test_model import UNCHANGED, chain, photos
 
 WEIGHT = np.array([[1, -1, 0], [-1, 1, 0]], np.float32)  # red or green?
@@ -57,6 +58,25 @@ def test_each_heat_map_lies_on_its_images_top_class(head):
         assert result.predictions[0].index == index
         np.testing.assert_allclose(result.heatmap.values, pixels[index, ..., index] / 255, atol=1e-6)
         np.testing.assert_allclose(result.embedding, pixels[index].mean((0, 1)) / 255, atol=1e-6)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_what_speaks_against_a_class_is_as_cold_as_the_background(device, request, tmp_path):
+    if device == "cuda":
+        request.getfixturevalue("gpu")
+    body = "a = Conv(x, same) b = GlobalAveragePool(a) c = Flatten(b) d = Add(c, shift) y = Gemm(d, weight)"
+    same = np.eye(3)[..., None, None]
+    path = files.save(tmp_path, body, "float[N,3,4,4] x", same=same, shift=[0.5, 0, 0], weight=WEIGHT.T)
+    path.with_suffix(".convserve.json").write_text('{"mean": 0, "std": 1, "labels": ["red", "green"]}')
+    photo = np.zeros((4, 4, 3), np.uint8)
+    photo[0, 0, 0], photo[1, 1, 0], photo[3, 3, 1] = 255, 51, 255
+    with closing(convserve.load(path, device, tune=False, check=False, jpeg="host")) as model:
+        (result,) = model.classify([model.prepare(Image.fromarray(photo))], heatmap=True)
+        red, absent = model.explain([photo, photo * np.uint8([0, 1, 1])], "red")
+    np.testing.assert_allclose(result.heatmap.values, photo[..., 0] / 255, atol=1e-3)
+    np.testing.assert_allclose(red.values, photo[..., 0] / 255, atol=1e-3)
+    assert red.range == pytest.approx((0, 1 / 16), 1e-3)
+    assert (absent.range, absent.values.any()) == ((0, 0), False)
 
 
 def test_a_featureless_map_is_zero_and_nothing_is_given_unasked():
@@ -119,12 +139,15 @@ def test_embeddings_and_heat_maps_match_torch(name, device, tolerance, tmp_path)
             torch.from_numpy(preprocess(model.checkpoint.preprocessing, images))
         )
         embeddings = network.forward_head(features, pre_logits=True).numpy()
-        logits_by_position = network.get_classifier()(features.permute(0, 2, 3, 1)).numpy()
+        classifier = network.get_classifier()
+        logits_by_position = classifier(features.permute(0, 2, 3, 1)).numpy()
+        bias = classifier.bias.detach().numpy()
     assert_close(np.stack([result.embedding for result in results]), embeddings, tolerance)
     for result, logits in zip(results, logits_by_position, strict=True):
-        top = logits[..., logits.mean((0, 1)).argmax()]
-        # The stretch to [0, 1] magnifies an error in the logits by their size over their range.
-        allowed = tolerance * np.abs(top).max() / np.ptp(top)
+        shares = (logits - bias)[..., logits.mean((0, 1)).argmax()]
+        top = shares.clip(min=0)
+        # The stretch to [0, 1] magnifies an error in the shares by their size over the map's range.
+        allowed = tolerance * np.abs(shares).max() / np.ptp(top)
         assert allowed < 0.05
         np.testing.assert_allclose(
             result.heatmap.values, (top - top.min()) / np.ptp(top), rtol=0, atol=allowed

@@ -4,13 +4,14 @@ import shutil
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import convserve
 from tests.models.checkpoints import save_tiny_resnet
 from tests.service import scenes
 from tests.service.page.heads import save_deep_head
 from tests.service.page.steps import pick, wait_for_calls
-from tests.service.servers import ServerThread, png, refusal
+from tests.service.servers import ServerThread, encode, png, refusal
 
 pytestmark = pytest.mark.system
 
@@ -283,3 +284,11 @@ def test_on_a_gpu_a_click_draws_the_devices_map(page, expect, shows, tiny, libra
         found = explained(server.model("tiny"), png(), layer="layer2.0.act3")
         shows(found)
     np.testing.assert_allclose(found.values, explained(library, png(), layer="layer2").values, atol=5e-2)
+
+
+def test_an_empty_map_says_that_nothing_speaks_for_the_class(page, expect, tmp_path):
+    with ServerThread(scenes.save_vector(tmp_path, "classification")) as server:
+        page.goto(server.url)
+        pick(page, encode(Image.new("RGB", (16, 32), "blue")))
+        page.locator("#classes button").nth(1).click()
+        expect(page.locator("#map-title")).to_contain_text("and no place speaks for this class")
