@@ -4,6 +4,7 @@ import base64
 import io
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from convserve.models.images.decoding import decode, open_image
 from convserve.models.model import Model
 from convserve.models.tasks.detection import Detected, Detection
 from convserve.models.tasks.segmentation import Segmented
+from convserve.service.cli.pictures import save_new_png
 from convserve.service.cli.terminal import notice
 from convserve.service.telemetry.text import printable
 
@@ -41,23 +43,20 @@ class Drawings:
             picture = Image.blend(picture, mask.convert("RGB"), _MASK_OPACITY)
         wanted = (self._folder / os.path.relpath(file, self._common)).with_suffix(".png")
         wanted.parent.mkdir(parents=True, exist_ok=True)
-        path = _create(wanted)
-        picture.info.clear()  # the photo's colour profile may be for ink or for grey
-        picture.save(path, "PNG", compress_level=1)
+        path = _save_under_free_name(picture, wanted)
         if path != wanted:
             notice(f"drew {file} as {path}, because {wanted.name} exists")
 
 
-def _create(wanted: Path) -> Path:
-    """A new, empty file of this name, or with the first free number after it."""
+def _save_under_free_name(picture: Image.Image, wanted: Path) -> Path:
+    """Saves the picture under this name, or with the first free number after it."""
     path, numbers = wanted, count(2)
     while True:
-        try:
-            path.touch(exist_ok=False)
-        except FileExistsError:
-            path = wanted.with_stem(f"{wanted.stem}-{next(numbers)}")
-        else:
-            return path
+        with suppress(FileExistsError):  # another run took the name meanwhile
+            if not os.path.lexists(path):
+                save_new_png(picture, path)
+                return path
+        path = wanted.with_stem(f"{wanted.stem}-{next(numbers)}")
 
 
 def draw_boxes(picture: Image.Image, detections: Sequence[Detection]) -> None:

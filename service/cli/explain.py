@@ -1,8 +1,8 @@
 """`convserve explain`: which parts of a photo speak for a class."""
 
 import json
+import os
 from argparse import Namespace
-from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -11,6 +11,7 @@ from convserve.engine.errors import InputError
 from convserve.models.images.decoding import ImageError, decode, open_image
 from convserve.models.tasks.explanation import Explanation
 from convserve.service.cli.loading import loaded
+from convserve.service.cli.pictures import save_new_png
 from convserve.service.cli.terminal import show
 from convserve.service.telemetry.text import printable
 
@@ -20,8 +21,10 @@ _OPACITY = 0.6
 
 
 def explain(args: Namespace) -> int:
-    if args.output and args.output.exists():
+    if args.output and os.path.lexists(args.output):
         raise InputError(f"{args.output} exists: give --output a new file")
+    if args.output and not args.output.parent.is_dir():
+        raise InputError(f"cannot write {args.output}: there is no folder {args.output.parent}")
     try:
         open_image(args.image)  # a bad file is refused before a slow load
     except ImageError as error:
@@ -30,7 +33,7 @@ def explain(args: Namespace) -> int:
         (found,) = model.explain([args.image], args.target, layer=args.layer, method=args.method)
         decode_options = model.require_preprocessing().decode_options
     if args.output:
-        _save(overlaid(decode(open_image(args.image), decode_options), found), args.output)
+        save_new_png(overlaid(decode(open_image(args.image), decode_options), found), args.output)
     show(json.dumps(found.parts() | {"values": found.values.tolist()}) if args.json else _as_text(found))
     return 0
 
@@ -48,12 +51,6 @@ def _grey(found: Explanation) -> Image.Image:
     return Image.fromarray(np.round(255 * found.values).astype(np.uint8))
 
 
-def _save(picture: Image.Image, path: Path) -> None:
-    picture.info.clear()  # the photo's colour profile may be for ink or for grey
-    with path.open("xb") as file:
-        picture.save(file, "PNG", compress_level=1)
-
-
 def _as_text(found: Explanation) -> str:
     """A terminal's cells are about twice as tall as wide."""
     height, width = found.values.shape
@@ -62,4 +59,6 @@ def _as_text(found: Explanation) -> str:
     rows = ("".join(_SHADES[cell] for cell in row) for row in cells * len(_SHADES) // (cells.max() + 1))
     method = "Saliency" if found.method == "saliency" else f"Grad-CAM at {printable(found.layer)}"
     title = f"{method} for {printable(found.label)} (class {found.index}), {width}×{height}"
+    if found.method == "gradcam" and found.range[1] == 0:
+        title += ", and no place speaks for this class"
     return "\n".join([title, *(f"│{row}│" for row in rows)])

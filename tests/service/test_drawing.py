@@ -1,10 +1,13 @@
 """`convserve predict --draw`."""
 
+import errno
+import os
+import signal
 from pathlib import Path
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
 from convserve.service.cli import main
 from tests.service import scenes
@@ -58,3 +61,67 @@ def test_a_model_with_nothing_to_draw_is_refused(draw, tiny, capsys):
     assert draw(tiny, "turned.jpg", "--draw", "out") == 1
     assert "tiny's task is classification" in capsys.readouterr().err
     assert not Path("out").exists()
+
+
+def commands(tmp_path):
+    Path("out").mkdir()
+    classifier = scenes.save_vector(tmp_path, "classification")
+    return {
+        "predict": ["predict", str(scenes.save_detector(tmp_path)), "turned.jpg", "--draw=out"],
+        "explain": ["explain", str(classifier), "turned.jpg", "--output=out/turned.png"],
+    }
+
+
+def while_encoding(monkeypatch, event):
+    """Has `event` happen when a PNG's header has been written, and its pixels not yet."""
+    write_chunk = PngImagePlugin.putchunk
+
+    def save(image, file, name):
+        def chunk(file, kind, *data):
+            write_chunk(file, kind, *data)
+            if kind == b"IHDR":
+                event()
+
+        PngImagePlugin._save(image, file, name, chunk)
+
+    Image.init()
+    monkeypatch.setitem(Image.SAVE, "PNG", save)
+
+
+@pytest.mark.usefixtures("draw")
+@pytest.mark.parametrize("command", ["predict", "explain"])
+def test_ctrl_c_leaves_no_cut_off_picture(command, tmp_path, monkeypatch):
+    words = commands(tmp_path)[command]
+    while_encoding(monkeypatch, lambda: signal.raise_signal(signal.SIGINT))
+    assert main([*words, "--device=cpu"]) == 130
+    assert list(Path("out").iterdir()) == []
+
+
+@pytest.mark.usefixtures("draw")
+@pytest.mark.parametrize("hard_links", [True, False])
+@pytest.mark.parametrize(
+    ("command", "status", "saved"), [("predict", 0, {"turned-2.png"}), ("explain", 1, set())]
+)
+def test_a_file_that_takes_the_name_meanwhile_is_not_replaced(
+    command, status, saved, hard_links, tmp_path, monkeypatch
+):
+    def refuse(*_):
+        raise PermissionError(errno.EPERM, "as on a memory card's FAT")
+
+    words = commands(tmp_path)[command]
+    while_encoding(monkeypatch, lambda: Path("out/turned.png").write_text("mine"))
+    if not hard_links:
+        monkeypatch.setattr(os, "link", refuse)
+    assert main([*words, "--device=cpu"]) == status
+    assert Path("out/turned.png").read_text() == "mine"
+    assert {path.name for path in Path("out").iterdir()} == {"turned.png", *saved}
+
+
+def test_no_drawing_reaches_a_photo_through_a_link(draw, tmp_path):
+    Path("a.png").write_bytes(photo := scenes.turned_photo("PNG"))
+    Path("out").mkdir()
+    Path("out/a.png").symlink_to("../a.png")
+    Path("out/a-2.png").symlink_to("../not yet.png")
+    assert draw(scenes.save_detector(tmp_path), "a.png", "--draw", "out") == 0
+    assert (Path("a.png").read_bytes(), Path("not yet.png").exists()) == (photo, False)
+    assert Image.open("out/a-3.png").size == (64, 128)
