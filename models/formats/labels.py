@@ -1,52 +1,53 @@
 """What a classifier's outputs mean: their names, and how they become scores."""
 
-import json
-import re
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from convserve.engine.errors import ModelError, require
 from convserve.models.checkpoint import encodable
+from convserve.models.formats.label_files import read_names
+from convserve.models.formats.label_lines import WORDNET_ID
 from convserve.models.sources.config import Config
 
 _FORMS = 'a list, {"0": "cat"}, {"cat": 0}, or the name of a text or JSON file beside the model'
-_WRAPPERS = (
-    "id2label",
-    "labels",
-    "names",
-    "classes",
-    "class_names",
-    "categories",
-    "label2id",
-    "class_to_idx",
-)
-"""The keys under which a JSON file may keep its labels."""
+
+
+class NamedClass(NamedTuple):
+    id: str
+    """What its data set calls it, such as WordNet's n01440764. Empty if the labels give none."""
+    label: str
+
+
+def imagenet_classes() -> list[NamedClass]:
+    lines = Path(__file__).with_name("imagenet_labels.txt").read_text("utf-8").splitlines()
+    return [NamedClass(*line.split(" ", 1)) for line in lines if not line.startswith("#")]
 
 
 def imagenet_labels() -> tuple[str, ...]:
-    lines = Path(__file__).with_name("imagenet_labels.txt").read_text("utf-8").splitlines()
-    return tuple(line for line in lines if not line.startswith("#"))
-
-
-def _is_name(value: object) -> bool:
-    """Whether a value can be a label: text or a number, but not the boolean that YAML makes of `yes`."""
-    return type(value) in (str, int, float)
+    return tuple(each.label for each in imagenet_classes())
 
 
 def read_labels(config: Config, key: str, classes: int, folder: Path | None = None) -> tuple[str, ...] | None:
     """The labels under `key`, or in the file of `folder` that it names. A class left out is called by its index."""
     if key not in config:
         return None
-    if file := _file(config, key, folder):
-        return read_labels_file(file, classes)
-    return _in_order(config.values[key], classes) or config.refuse(
-        key, f"names for the model's {classes} classes: give {_FORMS}"
-    )
+    return tuple(each.label for each in _read_classes(config, key, classes, folder))
+
+
+def read_class_ids(config: Config, key: str, classes: int, folder: Path | None = None) -> tuple[str, ...]:
+    """The ids that stand beside the names of `read_labels`, if any do."""
+    ids = tuple(each.id for each in _read_classes(config, key, classes, folder)) if key in config else ()
+    return ids if any(ids) else ()
+
+
+def read_labels_file(path: Path, classes: int) -> tuple[str, ...]:
+    """The labels in a file of JSON, YAML, a Python literal or lines of text."""
+    return tuple(each.label for each in _classes_in_file(path, classes))
 
 
 def count_labels(config: Config, key: str, folder: Path | None = None) -> int:
     """How many labels `read_labels` would find, for a model whose output does not show its classes."""
-    names = _names_in(file) if (file := _file(config, key, folder)) else config.values.get(key)
+    names = read_names(file) if (file := _file(config, key, folder)) else config.values.get(key)
     return len(names) if isinstance(names, list | dict) else 0
 
 
@@ -57,57 +58,92 @@ def _file(config: Config, key: str, folder: Path | None) -> Path | None:
     return folder / name
 
 
-def _names_in(path: Path) -> Any:
-    try:
-        text = path.read_text("utf-8-sig")
-        names = json.loads(text) if path.suffix.lower() == ".json" else _lines(text)
-    except OSError as error:
-        raise ModelError(f"the labels file {path.name} cannot be read: {error.strerror}") from None
-    except UnicodeError:
-        raise ModelError(f"the labels file {path.name} is not UTF-8: save it in that encoding") from None
-    except (ValueError, RecursionError) as error:
-        raise ModelError(f"{path.name} is cut off or is not JSON ({error})") from None
-    if isinstance(names, dict):
-        names = next((names[key] for key in _WRAPPERS if isinstance(names.get(key), list | dict)), names)
-    return names
+def _read_classes(config: Config, key: str, classes: int, folder: Path | None) -> list[NamedClass]:
+    if file := _file(config, key, folder):
+        return _classes_in_file(file, classes)
+    return _in_order(config.values[key], classes) or config.refuse(
+        key, f"names for the model's {classes} classes: give {_FORMS}"
+    )
 
 
-def read_labels_file(path: Path, classes: int) -> tuple[str, ...]:
-    """The labels in a .json file, or in any other with one on each line."""
-    names = _names_in(path)
-    if names and (labels := _in_order(names, classes)):
-        return labels
+def _classes_in_file(path: Path, classes: int) -> list[NamedClass]:
+    names = read_names(path, classes)
+    if names and (found := _in_order(names, classes)):
+        return found
     if isinstance(names, list | dict) and len(names) != classes:
-        raise ModelError(f"{path.name} has {len(names)} labels, and the model has {classes} classes")
-    raise ModelError(f"{path.name} does not name the classes 0 to {classes - 1}: give {_FORMS}")
+        listed = list(names)
+        extent = f": they run from {listed[0]!r:.80} to {listed[-1]!r:.80}" if listed else ""
+        raise ModelError(f"{path.name} has {len(names)} labels, and the model has {classes} classes{extent}")
+    raise ModelError(f"{path.name} does not name the classes 0 to {classes - 1}: {_fault(names, classes)}")
 
 
-def _lines(text: str) -> list[str] | dict[str, str]:
-    """The names in a text file, by their own numbers if every line has one, and without WordNet's ids."""
-    lines = [line.strip() for line in text.splitlines() if line.strip()]
-    numbered = {match[1]: match[2] for line in lines if (match := re.fullmatch(r"(\d+)[\s:,;]+(.+)", line))}
-    if set(numbered) == set(map(str, range(len(lines)))):
-        return numbered
-    return [re.sub(r"^n\d{8}\s+", "", line) for line in lines]
+def _fault(names: Any, classes: int) -> str:
+    """What to change in names that are enough in number, but give no label to some class."""
+    indices = _indices(classes)
+    for entry in names.items() if isinstance(names, dict) else ():
+        if any(str(part).isdecimal() and str(part) not in indices for part in entry):
+            # Numbers from 1 are often those of folders, which training sorts as text: 1, 10, 11, 2.
+            return (
+                f"{entry[0]!r:.80}: {entry[1]!r:.80} has no such index. "
+                "Number them from 0, in the order of the model's outputs"
+            )
+    return f"give {_FORMS}"
 
 
-def _in_order(names: Any, classes: int) -> tuple[str, ...] | None:
-    """A label for each class, or None if `names` has no form that gives one."""
-    indices = [str(index) for index in range(classes)]
-    if isinstance(names, list) and all(isinstance(entry, dict) and "id" in entry for entry in names):
-        names = {str(entry["id"]): entry.get("name") for entry in names} if len(names) == classes else None
-    if isinstance(names, dict) and not set(names) <= set(indices):  # from names to indices, one each
-        inverse = {str(index): name for name, index in names.items()}
-        names = inverse if len(inverse) == len(names) == classes else None
-    if isinstance(names, dict) and set(names) <= set(indices):
-        names = [names.get(index, index) for index in indices]
+def _indices(classes: int) -> dict[str, int]:
+    return {str(index): index for index in range(classes)}
+
+
+def _in_order(names: Any, classes: int) -> list[NamedClass] | None:
+    """Each class in turn, or None if `names` has no form that gives them."""
+    indices = _indices(classes)
+    if isinstance(names, list) and len(names) == classes:
+        if all(isinstance(entry, dict) and "id" in entry for entry in names):
+            names = {str(entry["id"]): entry.get("name") for entry in names}
+            if len(names) < classes:
+                return None
+        elif all(_is_pair(entry) and int in map(type, entry) for entry in names):
+            names = _by_index(names, indices) or names
+    if isinstance(names, dict):
+        names = _listed({str(key): value for key, value in names.items()}, indices)
     if not (isinstance(names, list) and len(names) == classes):
         return None
     # A pair is WordNet's id and the name, as in Keras' index of ImageNet.
-    names = [name[1] if isinstance(name, list) and len(name) == 2 else name for name in names]
-    if not all(map(_is_name, names)):
+    pairs = [entry if _is_pair(entry) else ("", entry) for entry in names]
+    if not all(_is_name(name) for _, name in pairs):
         return None
-    return tuple(encodable(str(name)) for name in names)
+    return [NamedClass(str(id), encodable(str(name))) for id, name in pairs]
+
+
+def _listed(names: dict[str, Any], indices: dict[str, int]) -> list[Any] | None:
+    """The entries of a mapping in class order. It may go from indices to names, names to indices, or ids to names."""
+    if list(names.values()) == list(
+        indices.values()
+    ):  # ImageFolder's class_to_idx, whose names may be numbers
+        return list(names)
+    if names.keys() <= indices.keys():
+        return [names.get(index, index) for index in indices]
+    pairs = [[key, value] for key, value in names.items()]
+    has_sorted_ids = all(map(WORDNET_ID.fullmatch, names)) and list(names) == sorted(names)
+    return _by_index(pairs, indices) or (pairs if has_sorted_ids else None)
+
+
+def _by_index(pairs: list[list[Any]], indices: dict[str, int]) -> list[Any] | None:
+    """The names in class order, if each pair is a name and an index, either way round, and every index is there."""
+    for place in (0, 1):
+        names = {str(pair[place]): pair[1 - place] for pair in pairs}
+        if len(pairs) == len(indices) and names.keys() == indices.keys():
+            return [names[index] for index in indices]
+    return None
+
+
+def _is_pair(entry: object) -> bool:
+    return isinstance(entry, list) and len(entry) == 2
+
+
+def _is_name(value: object) -> bool:
+    """Whether a value can be a label: text or a number, but not the boolean that YAML makes of `yes`."""
+    return type(value) in (str, int, float)
 
 
 def read_task(config: Config) -> Literal["classification", "regression"]:

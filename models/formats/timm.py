@@ -10,7 +10,7 @@ from convserve.models.checkpoint import Checkpoint, InputSize, require_channels
 from convserve.models.families.layers import GLOBAL_POOLS, Module
 from convserve.models.families.table import ARCHITECTURES
 from convserve.models.formats.decode_settings import place_in, with_decode_settings
-from convserve.models.formats.labels import imagenet_labels, read_labels, read_scores, read_task
+from convserve.models.formats.labels import NamedClass, imagenet_classes, read_labels, read_scores, read_task
 from convserve.models.images.preprocessing import FITS, Interpolation, Preprocessing
 from convserve.models.sources.config import Config
 from convserve.models.sources.repository import NotBuiltIn, Repository
@@ -57,6 +57,7 @@ def read_timm(repository: Repository, config: Config, input_size: InputSize | No
     require(
         stated == classes, f"config.json has {stated} classes, but the weight of {output.name} has {classes}"
     )
+    named = [] if headless else _timm_classes(config, classes)
     preprocessing = None
     if channels in (1, 3):
         preprocessing = timm_preprocessing(pretrained, channels, height, width)
@@ -66,10 +67,11 @@ def read_timm(repository: Repository, config: Config, input_size: InputSize | No
         "timm",
         architecture,
         preprocessing,
-        None if headless else timm_labels(config, classes),
+        tuple(each.label for each in named) or None,
         "none" if headless else read_scores(config, classes),
         f"its input has {channels} channels, and an image has 1 or 3",
         own_size=(own_height, own_width),
+        class_ids=tuple(each.id for each in named),
         task="embedding" if headless else read_task(config),
     )
 
@@ -101,12 +103,16 @@ def timm_preprocessing(pretrained: Config, channels: int, height: int, width: in
 
 
 def timm_labels(config: Config, classes: int) -> tuple[str, ...] | None:
+    return tuple(each.label for each in _timm_classes(config, classes)) or None
+
+
+def _timm_classes(config: Config, classes: int) -> list[NamedClass]:
+    """timm's names are often WordNet's ids, with a description of each."""
     pretrained = pretrained_section(config)
     for place, key in ((config, "label_names"), (pretrained, "label_names"), (config, "labels")):
         if place.values.get(key):
             descriptions = {**pretrained.section(_DESCRIBED).values, **config.section(_DESCRIBED).values}
-            return tuple(
-                str(descriptions.get(name) or name) for name in read_labels(place, key, classes) or ()
-            )
+            names = read_labels(place, key, classes) or ()
+            return [NamedClass(name, str(descriptions.get(name) or name)) for name in names]
     # Like timm's own inference script, take a head of 1000 classes for ImageNet's.
-    return imagenet_labels() if classes == 1000 else None
+    return imagenet_classes() if classes == 1000 else []
