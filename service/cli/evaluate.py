@@ -1,7 +1,6 @@
 """`convserve eval`: a classifier's accuracy on a folder that has a subfolder for each class."""
 
 import json
-import unicodedata
 from argparse import Namespace
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -13,6 +12,8 @@ from tqdm import tqdm
 from convserve.engine.errors import InputError
 from convserve.engine.reports.tables import table
 from convserve.models.tasks.classification import ClassOptions
+from convserve.service.cli.class_folders import possible_readings, settle, subfolders
+from convserve.service.cli.class_names import ClassNames
 from convserve.service.cli.files import images_in
 from convserve.service.cli.loading import loaded
 from convserve.service.cli.terminal import notice, show
@@ -65,56 +66,35 @@ class Accuracy:
 
 def evaluate(args: Namespace) -> int:
     """Goes on past a bad file, and then returns 1."""
-    folders = sorted(path for path in Path(args.folder).iterdir() if path.is_dir() and path.name[0] != ".")
-    files = {folder.name: found for folder in folders if (found := images_in(folder))}
+    files = {folder: found for folder in subfolders(Path(args.folder)) if (found := images_in(folder))}
     if not files:
         raise InputError(f"{args.folder} has no subfolder with images: it needs one for each class")
-    with loaded(args, min(args.max_batch_size, sum(map(len, files.values())))) as model:
+    folder_of = {file: folder.name for folder, found in files.items() for file in found}
+    with loaded(args, min(args.max_batch_size, len(folder_of))) as model:
         if model.task.name != "classification":
             raise InputError(f"eval takes a classifier, and the task of {model.name} is {model.task.name}")
         options = model.task.check(ClassOptions())
-        labels = model.checkpoint.labels or tuple(map(str, range(model.classes)))
-        classes = _classes_of(list(files), labels)
-        truth = {file: classes[name] for name, found in files.items() for file in found}
-        answers = []
-        results = model.answer_all(truth, options)
-        for file, result in zip(tqdm(truth, unit="image", leave=False, disable=None), results, strict=True):
+        names = ClassNames(model.classes, model.checkpoint.labels, model.checkpoint.class_ids)
+        readings = possible_readings(list(files), names)
+        rankings = defaultdict(list)
+        results = model.answer_all(folder_of, options)
+        for file, result in zip(
+            tqdm(folder_of, unit="image", leave=False, disable=None), results, strict=True
+        ):
             if isinstance(result, Exception):
                 notice(f"skipped {file}: {result}")
             else:
-                answers.append((truth[file], [prediction.index for prediction in result.predictions]))
-    if not answers:
+                rankings[folder_of[file]].append([prediction.index for prediction in result.predictions])
+    if not rankings:
         raise InputError(f"no image in {args.folder} could be classified")
-    accuracy = _accuracy(answers, labels, skipped=len(truth) - len(answers))
+    top_classes = {folder: Counter(best[0] for best in found) for folder, found in rankings.items()}
+    reading = settle(readings, top_classes)
+    if reading.how:
+        notice(f"no subfolder is named for a label, so they are taken {reading.how}")
+    answers = [(reading.classes[folder], best) for folder, found in rankings.items() for best in found]
+    accuracy = _accuracy(answers, names.labels, skipped=len(folder_of) - len(answers))
     show(json.dumps(asdict(accuracy)) if args.json else accuracy)
     return 1 if accuracy.skipped else 0
-
-
-def _classes_of(folders: Sequence[str], labels: Sequence[str]) -> dict[str, int]:
-    """Each folder's class: by its label, one of that label's synonyms, or its index."""
-    exact, loose = defaultdict(set), defaultdict(set)
-    for index, label in enumerate(labels):
-        exact[label].add(index)
-        for name in (label, *label.split(","), str(index)):
-            loose[_plain(name)].add(index)
-    matches = {folder: exact.get(folder) or loose.get(_plain(folder), set()) for folder in folders}
-    if len(folders) == len(labels) and not any(matches.values()):
-        notice("no subfolder is named for a label, so they are taken in sorted order, as ImageFolder does")
-        return {folder: index for index, folder in enumerate(folders)}
-    for folder, indices in matches.items():
-        if len(indices) != 1:
-            fault = (
-                f"could be any of the classes {sorted(indices)}" if indices else "is not a class of the model"
-            )
-            raise InputError(
-                f"the subfolder {folder!r} {fault}: name it by a label, such as {labels[0]!r}, or by an index"
-            )
-    return {folder: index for folder, (index,) in matches.items()}
-
-
-def _plain(name: str) -> str:
-    """A name without what file systems and habit change: case, underscores, and how accents are encoded."""
-    return " ".join(unicodedata.normalize("NFC", name).casefold().replace("_", " ").split())
 
 
 def _accuracy(answers: Sequence[tuple[int, list[int]]], labels: Sequence[str], skipped: int) -> Accuracy:

@@ -1,0 +1,133 @@
+"""Which class each subfolder of a labelled data set stands for."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from convserve.engine.errors import InputError
+from convserve.service.cli.class_names import ClassNames
+
+_SPLIT = re.compile(r"(.*[_ -])?(train(ing)?|val(id(ation)?)?|test(ing)?|dev|eval)[_ -]?(set|data|\d*)", re.I)
+_LISTED = 200
+"""The most names that a message spells out."""
+
+
+@dataclass(frozen=True)
+class Reading:
+    """One way to give each subfolder its class."""
+
+    classes: Mapping[str, int]
+    how: str = ""
+    """What was assumed, for a notice. Empty if the subfolders name their classes."""
+    is_guess: bool = False
+    """Whether it passes over the model's labels, so that only the model's answers can bear it out."""
+
+
+def subfolders(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if path.is_dir() and not path.name.startswith("."))
+
+
+def possible_readings(folders: Sequence[Path], names: ClassNames) -> list[Reading]:
+    """One reading, or two if numbers sort otherwise as text. Raises InputError if there is none."""
+    _refuse_data_sets(folders, names)
+    matches = {folder.name: names.find(folder.name) for folder in folders}
+    if not any(matches.values()) and (readings := _by_order(list(matches), names)):
+        return readings
+    # If one number is the label of a class with another index, the other numbers are no indices either.
+    allows_indices = all(found <= {int(folder)} for folder, found in matches.items() if folder.isdecimal())
+    for folder, found in matches.items():
+        if not found and allows_indices and folder.isdecimal() and int(folder) < names.count:
+            matches[folder] = {int(folder)}
+        elif len(found) != 1:
+            fault = f"could be any of the classes {sorted(found)}" if found else "is not a class of the model"
+            raise InputError(
+                f"the subfolder {folder!r} {fault}: name it by a label, such as {names.labels[0]!r}, or by an index"
+            )
+    return [Reading({folder: index for folder, (index,) in matches.items()})]
+
+
+def settle(readings: Sequence[Reading], answers: Mapping[str, Counter[int]]) -> Reading:
+    """The reading that the model bears out. `answers` counts the top classes of each subfolder's images."""
+    first, last = readings[0], readings[-1]
+    if first is last and not first.is_guess:
+        return first
+    commonest = {folder: counts.most_common(1)[0][0] for folder, counts in answers.items()}
+    disputed = [folder for folder in commonest if first.classes[folder] != last.classes[folder]]
+    for reading in readings:
+        fits = {folder for folder, index in commonest.items() if reading.classes[folder] == index}
+        if reading.is_guess:
+            if len(fits) == len(commonest):
+                return reading
+        elif not disputed or 2 * len(fits.intersection(disputed)) > len(disputed):
+            return reading
+    if all(reading.is_guess for reading in readings):
+        raise InputError(
+            "no subfolder is named for a label, and the model's answers do not bear out their sorted order: "
+            "name each by its label or its index"
+        )
+    raise InputError(
+        f"the subfolders' order is in doubt, and the model's answers do not settle it: {disputed[0]!r} is class "
+        f"{first.classes[disputed[0]]} by its number, and {last.classes[disputed[0]]} if sorted as text, as by "
+        "ImageFolder. For the first, pad the numbers with zeros to one length. For the second, name the subfolders "
+        f"by label, or give the model {_labels_line(last)}"
+    )
+
+
+def _labels_line(reading: Reading) -> str:
+    in_order = sorted(reading.classes, key=reading.classes.__getitem__)
+    if len(in_order) <= _LISTED and reading.classes[in_order[-1]] == len(in_order) - 1:
+        return f'"labels": {json.dumps(in_order, ensure_ascii=False)} in its settings'
+    return '"labels" in its settings that list the names of its training folders in that order'
+
+
+def _refuse_data_sets(folders: Sequence[Path], names: ClassNames) -> None:
+    """Raises InputError if a subfolder, such as `val`, is itself a set of classes. `train` may be a class, too."""
+    splits = [folder for folder in folders if _SPLIT.fullmatch(folder.name)]
+    data_sets = []
+    for folder in folders:
+        is_class, inner = bool(names.find(folder.name)), subfolders(folder)
+        holds_classes = sum(bool(names.find(each.name)) for each in inner) > 1
+        if folder in splits:
+            is_data_set = holds_classes or (not is_class and (bool(inner) or len(splits) == len(folders)))
+        else:
+            is_data_set = holds_classes and not is_class
+        if is_data_set:
+            data_sets.append(folder)
+    if data_sets:
+        held_out = min(data_sets, key=lambda folder: ("val" not in folder.name.lower(), folder.name))
+        listed = ", ".join(repr(folder.name) for folder in data_sets[:5])
+        raise InputError(
+            f"{held_out.parent} holds parts of a data set ({listed}), not classes: "
+            f"name one that has a subfolder for each class, such as {held_out}"
+        )
+
+
+def _by_order(folders: Sequence[str], names: ClassNames) -> list[Reading]:
+    """The readings of subfolders that name no label: first by their numbers, then sorted as text if that differs."""
+    indices = {folder: int(folder) for folder in folders if folder.isdecimal() and int(folder) < names.count}
+    are_indices, is_complete = len(indices) == len(folders), len(folders) == names.count
+    if not (are_indices or is_complete):
+        return []
+    is_guess = names.are_given and not are_indices
+    # Of indices, a training folder had them all. Any that are padded with zeros sort as numbers do.
+    in_training = folders if is_complete else list(map(str, range(names.count)))
+    as_text = {folder: index for index, folder in enumerate(sorted(in_training))}
+    as_numbers = indices if are_indices else _ranks_by_number(folders)
+    is_padded = any(folder not in as_text for folder in folders)
+    by_text = as_numbers if is_padded else {folder: as_text[folder] for folder in folders}
+    text_order = Reading(by_text, "in sorted order, as ImageFolder does", is_guess)
+    if by_text == as_numbers:
+        return [Reading(indices) if are_indices else text_order]
+    return [Reading(as_numbers, "in the order of their numbers", is_guess), text_order]
+
+
+def _ranks_by_number(folders: Sequence[str]) -> dict[str, int]:
+    """Each folder's place if `class2` comes before `class10`."""
+
+    def parts(folder: str) -> list[str | int]:
+        return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", folder)]
+
+    return {folder: index for index, folder in enumerate(sorted(folders, key=parts))}
