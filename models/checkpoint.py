@@ -96,6 +96,8 @@ class Checkpoint:
     """Whether a segmenter's output is [batch, height, width, classes]."""
     mask_scaling: MaskScaling = "classes"
     """What is scaled to the photo: the `logits`, bilinearly, or the chosen `classes`, by nearest neighbours."""
+    class_ids: tuple[str, ...] = ()
+    """What the data set calls each class, such as WordNet's ids, where the labels give that beside the names."""
     warnings: tuple[str, ...] = ()
     """What the reader assumed, and what answers will leave out."""
     origin: Repository | Path | None = field(default=None, compare=False)

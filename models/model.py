@@ -80,7 +80,7 @@ class Model:
         iou: float | None = None,
         max_detections: int | None = None,
     ) -> list[Any]:
-        """The answer for each path, file's bytes or PIL image.
+        """The answer for each path, file's bytes, PIL image or uint8 array in RGB order (not OpenCV's BGR).
 
         A classifier gives its `top_k` Predictions (or all there are), best first, and a regression one for each
         value. A detector's have a `box` too. A segmenter gives `pixels` and `segments`, and an embedder its vector.

@@ -14,6 +14,7 @@ from convserve.models.convert.original import Original, Transform, blamed
 from convserve.models.convert.training import Contents, Tensors, without_numpy
 from convserve.models.convert.weight_sets import pick_weights
 from convserve.models.convert.weightless import Ending, saved_ending
+from convserve.models.formats.decode_settings import stated_decode_settings
 from convserve.models.formats.labels import read_scores, read_task
 from convserve.models.formats.timm import pretrained_section, timm_labels, timm_preprocessing
 from convserve.models.images.preprocessing import FITS
@@ -131,6 +132,7 @@ def _original(network: torch.nn.Module, config: Config, size: Pair | None) -> Or
         "interpolation": recipe.interpolation,
         "mean": list(recipe.mean),
         "std": list(recipe.std),
+        **stated_decode_settings(pretrained),
     }
     settings: dict[str, Any] = {"task": read_task(config) if classes else "embedding"}
     if classes:

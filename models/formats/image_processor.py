@@ -10,6 +10,7 @@ from PIL import Image
 
 from convserve.engine.errors import require
 from convserve.engine.window import Pair
+from convserve.models.formats.decode_settings import stated_decode_settings
 from convserve.models.sources.config import Config
 
 FILE = "preprocessor_config.json"
@@ -71,6 +72,7 @@ def read_image_processor(file: Config, model_type: str = "", size: Pair | None =
         "rounding": "transformers",
         **_normalization(kind, processor),
         **({"channels": "BGR"} if flipped else {}),
+        **stated_decode_settings(file),
     }
     return Config(settings, file.where)
 

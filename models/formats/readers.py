@@ -7,9 +7,11 @@ from pathlib import Path
 
 from convserve.engine.errors import ModelError
 from convserve.models.checkpoint import Checkpoint, InputSize
+from convserve.models.formats import image_processor
 from convserve.models.formats.converted import conversion_command, converted
+from convserve.models.formats.decode_settings import place_in, with_decode_settings
 from convserve.models.formats.exported import exported_models, read_exported
-from convserve.models.formats.timm import read_timm
+from convserve.models.formats.timm import pretrained_section, read_timm
 from convserve.models.formats.transformers import read_transformers
 from convserve.models.sources.config import Config
 from convserve.models.sources.repository import Folder, NotBuiltIn, Repository
@@ -40,9 +42,20 @@ def read_checkpoint(
             return replace(_read_repository(repository, input_size), origin=repository)
         except NotBuiltIn as reason:
             folder = converted(repository, input_size, reason, convert)
-        return read_exported(exported_models(folder), None)
+        return _with_settings_in(repository, read_exported(exported_models(folder), None))
     except (ModelError, OSError) as error:
         raise ModelError(f"cannot load {source}: {' '.join(str(error).split())}") from None
+
+
+def _with_settings_in(repository: Repository, conversion: Checkpoint) -> Checkpoint:
+    """A conversion's own settings file lies in the cache, so users edit the files that it was made from."""
+    if conversion.preprocessing is None:
+        return conversion
+    config = Config.read(repository.fetch("config.json"))
+    is_timm = "architecture" in config
+    source = pretrained_section(config) if is_timm else Config.read(repository.fetch(image_processor.FILE))
+    recipe = with_decode_settings(conversion.preprocessing, source, place_in(repository, source))
+    return replace(conversion, preprocessing=recipe)
 
 
 def default_name(source: str | os.PathLike[str]) -> str:

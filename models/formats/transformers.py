@@ -8,6 +8,7 @@ from convserve.engine.window import Pair
 from convserve.models.checkpoint import Checkpoint, InputSize, require_channels
 from convserve.models.families.layers import ACTIVATIONS, Module
 from convserve.models.families.transformers_resnet import TransformersResNet
+from convserve.models.formats.decode_settings import place_in, with_decode_settings
 from convserve.models.formats.image_processor import read_image_processor
 from convserve.models.formats.labels import read_labels, read_scores, read_task
 from convserve.models.images.preprocessing import FITS, Preprocessing
@@ -38,6 +39,7 @@ def read_transformers(repository: Repository, config: Config, input_size: InputS
     if channels in (1, 3) and (processor := repository.find("preprocessor_config.json")):
         settings = Config.read(processor)
         preprocessing = _preprocessing(settings, channels, size)
+        preprocessing = with_decode_settings(preprocessing, settings, place_in(repository, settings))
         with suppress(ModelError):  # a size that the caller has replaced need not be readable
             own_size = _preprocessing(settings, channels, None).size
         size = preprocessing.size

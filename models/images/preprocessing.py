@@ -40,8 +40,6 @@ class Geometry:
     crop: Crop
     gain: float | None = None
     """The scale before the sides were truncated, by which YOLOX maps boxes back. Otherwise each axis has its own."""
-    warnings: tuple[str, ...] = ()
-    """Why the network may not have seen this photo as it was meant."""
 
     @property
     def box(self) -> Box:

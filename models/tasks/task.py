@@ -187,7 +187,7 @@ class Task(ABC, Generic[Options, Result]):
 
     def about(self, geometry: Geometry, *warnings: str) -> dict[str, Any]:
         """The fields of `Answer` for one photo, with any warnings of its own."""
-        return {"size": geometry.size, "warnings": self.warnings + geometry.warnings + warnings or None}
+        return {"size": geometry.size, "warnings": self.warnings + warnings or None}
 
 
 def ragged(rows: Sequence[NDArray[Any]]) -> NDArray[Any]:

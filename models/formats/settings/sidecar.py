@@ -9,18 +9,13 @@ from convserve.engine.errors import ModelError, require
 from convserve.engine.graph import Graph
 from convserve.engine.window import Pair
 from convserve.models.checkpoint import Checkpoint, InputSize, Tail
+from convserve.models.formats.decode_settings import DECODE_SETTINGS, with_decode_settings
+from convserve.models.formats.labels import read_class_ids
 from convserve.models.formats.settings import purpose
 from convserve.models.formats.settings.inference_yml import read_inference_yml
 from convserve.models.formats.settings.sizes import read_sizes
 from convserve.models.formats.settings.ultralytics import read_export
-from convserve.models.images.preprocessing import (
-    FITS,
-    LETTERBOXES,
-    Channels,
-    Interpolation,
-    Preprocessing,
-    Transparency,
-)
+from convserve.models.images.preprocessing import FITS, LETTERBOXES, Channels, Interpolation, Preprocessing
 from convserve.models.sources.config import Config
 
 SUFFIX = ".convserve.json"
@@ -36,8 +31,6 @@ _IMAGE_SETTINGS = (
     "mean",
     "std",
     "channels",
-    "bit_depth",
-    "transparency",
 )
 
 
@@ -61,7 +54,7 @@ class Sidecar:
         self._format, self._folder, self._resized = format, model.parent, input_size is not None
         path = model.with_name(model.stem + SUFFIX)
         self._own = own = Config.read(path) if path.exists() else Config({}, path.name)
-        known = (*_IMAGE_SETTINGS, "sizes", *purpose.SETTINGS)
+        known = (*_IMAGE_SETTINGS, *DECODE_SETTINGS, "sizes", *purpose.SETTINGS)
         if unknown := [key for key in own.values if key not in known]:
             raise ModelError(f"{path.name} has no setting {unknown[0]!r}: there are {', '.join(known)}")
         if saved and not _describes_images(
@@ -99,6 +92,9 @@ class Sidecar:
         plain = Checkpoint(graph, self._format, why_no_images=self._advice(graph), tail=tail)
         files = purpose.Files(self._own, self._labels, self._folder, self._export, self.describes_images)
         checkpoint, implied = purpose.with_purpose(plain, files)
+        if checkpoint.task == "classification" and checkpoint.labels:
+            ids = read_class_ids(self._labels, "labels", len(checkpoint.labels), self._folder)
+            checkpoint = replace(checkpoint, class_ids=ids)
         if not (_describes_images(self._image) or "mean" in implied):
             return checkpoint
         return replace(checkpoint, preprocessing=self._preprocessing(self._image.over(implied), graph))
@@ -144,9 +140,8 @@ class Sidecar:
             crop_offset="round" if rounding == "torchvision" else "floor",
             longer_side="round" if rounding == "paddle" else "floor",
             resizer=config.choice("resizer", "pillow", ("pillow", "opencv")),
-            bit_depth=config.choice("bit_depth", None, range(8, 17)),
-            transparency=config.choice("transparency", "white", get_args(Transparency)),
         )
+        stated = with_decode_settings(stated, self._own, f"{self._own.where} beside the model")
         # At another input size, the same share of the image is cropped away.
         resize = stated.resize[0] * height // size[0], stated.resize[1] * width // size[1]
         return replace(stated, size=(height, width), resize=resize)
