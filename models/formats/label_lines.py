@@ -6,6 +6,7 @@ A number may also belong to its name, as in `20 km/h` or `grade 0`, so numbers a
 import csv
 import re
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple, NoReturn
 
 from convserve.engine.errors import ModelError
@@ -63,7 +64,7 @@ def read_lines(text: str, file: str, classes: int | None) -> list[str | list[str
 
 def _from_table(rows: Sequence[Row], file: str) -> list[str | list[str]]:
     found = [_Numbered(_Line(number, name), index, name, True) for number, index, name in rows]
-    if not (_are_indices(found) or _is_numbered_from_1(found)):
+    if not (_are_indices(found) or _rise(found)):
         line, fault = _first_fault(found, [each.line for each in found])
         raise ModelError(f"{_naming(line, file)} {fault}. Number the rows from 0 to {len(rows) - 1}")
     return [_entry(each.name) for each in sorted(found, key=lambda each: each.value)]
@@ -113,11 +114,12 @@ def _by_number(lines: Sequence[_Line], file: str) -> list[str] | None:
         if len(found) == len(lines) and _are_indices(found):
             return [each.name for each in sorted(found, key=lambda each: each.value)]
     for found in readings:
-        if len(found) == len(lines) and _is_numbered_from_1(found):
+        if not _look_like_indices(found, len(lines)):
+            continue
+        if len(found) == len(lines) and _rise(found):
             return [each.name for each in found]
-    for found in readings:
-        if _look_like_indices(found, len(lines)):
-            _refuse(found, lines, file)
+        if any(later.value < earlier.value for earlier, later in pairwise(found)):
+            _refuse(found, lines, file)  # the lines say one order, and the numbers another
     return None
 
 
@@ -140,15 +142,15 @@ def _are_indices(found: Sequence[_Numbered]) -> bool:
     return sorted(each.value for each in found) == list(range(len(found)))
 
 
-def _is_numbered_from_1(found: Sequence[_Numbered]) -> bool:
-    """Whether the numbers only count the lines, as in a typed list."""
-    return all(each.is_punctuated and each.value == position for position, each in enumerate(found, 1))
+def _rise(found: Sequence[_Numbered]) -> bool:
+    """Whether the numbers agree with the lines' order, as those of a typed list do, or COCO's ids with their gaps."""
+    return all(earlier.value < later.value for earlier, later in pairwise(found))
 
 
 def _look_like_indices(found: Sequence[_Numbered], lines: int) -> bool:
     """Whether most lines have numbers that start at 0 or 1 and stay near their count, and are not such as `4:3`."""
     numbers = [each.value for each in found if not each.name[0].isdigit()]
-    return len(numbers) > max(lines / 2, 1) and min(numbers) <= 1 and max(numbers) <= 2 * lines
+    return len(numbers) > lines / 2 and min(numbers) <= 1 and max(numbers) <= 2 * lines
 
 
 def _refuse(found: Sequence[_Numbered], lines: Sequence[_Line], file: str) -> NoReturn:

@@ -64,6 +64,10 @@ def test_the_usual_shapes_mean_the_same_in_the_settings_and_in_a_file(value, tmp
         "[0] {}\n[1] {}\n[2] {}\n",
         "00 - {}\n01 - {}\n02 - {}\n",
         "1. {}\n2. {}\n3. {}\n",
+        "1 {}\n2 {}\n3 {}\n",
+        "{} 1\n{} 2\n{} 3\n",
+        "1: {}\n2: {}\n4: {}\n",
+        "id,name\n1,{}\n2,{}\n5,{}\n",
         "1) {}\n2) {}\n3) {}\n",
         "- {}\n- {}\n- {}\n",
         '"id","name"\n"0","{}"\n"1","{}"\n"2","{}"\n',
@@ -121,6 +125,11 @@ def test_names_that_look_like_indices_or_syntax_survive(names, tmp_path):
         assert labels("labels.txt", tmp_path) == names
 
 
+def test_numbers_that_repeat_in_order_belong_to_the_names(tmp_path):
+    (tmp_path / "labels.txt").write_text("1 door van\n2 door coupe\n2 door sedan\n")
+    assert labels("labels.txt", tmp_path) == ("1 door van", "2 door coupe", "2 door sedan")
+
+
 def test_quotes_keep_the_numbers_of_a_file_that_is_otherwise_in_doubt(tmp_path):
     (tmp_path / "labels.txt").write_text('"1 way"\n"2 door"\n"3 wheeler"\n')
     assert labels("labels.txt", tmp_path) == ("1 way", "2 door", "3 wheeler")
@@ -156,13 +165,11 @@ def test_numbers_that_are_not_the_indices_belong_to_the_names(tmp_path):
         ("labels.txt", "\n".join(NAMES).encode("utf-16"), "is not UTF-8"),
         ("labels.json", b'{"1": "ant", "2": "bee", "3": "cat"}', "does not name the classes 0 to 2"),
         ("labels.json", b'{"ant": 0, "bee": 0, "cat": 1}', "does not name the classes 0 to 2"),
-        ("labels.txt", b"1 ant\n2 bee\n3 cat", "line 1 of labels.txt, '1 ant', has the lowest number"),
-        ("labels.txt", b"ant 1\nbee 2\ncat 3", "line 1 .* classes count from 0"),
         ("labels.txt", b"2: bee\n1: ant\n3: cat", "line 2 .* classes count from 0"),
-        ("labels.txt", b"0 ant\n\n1 bee\n1 cat", "line 4 .* repeats the index of line 3"),
-        ("labels.txt", b"0 ant\n1 bee\n3 cat", "line 3 .* skips the index 2"),
-        ("labels.csv", b"id,name\n0,ant\n1,bee\n5,cat", "line 4 .* skips the index 2"),
-        ("labels.txt", b"0 ant\nbee\n2 cat", "line 2 .* has no index"),
+        ("labels.txt", b"1 ant\n\n0 bee\n1 cat", "line 4 .* repeats the index of line 1"),
+        ("labels.txt", b"1 ant\n0 bee\n3 cat", "line 3 .* skips the index 2"),
+        ("labels.csv", b"id,name\n1,ant\n0,bee\n5,cat", "line 4 .* skips the index 2"),
+        ("labels.txt", b"2 ant\nbee\n0 cat", "line 2 .* has no index"),
         ("labels.txt", b"my bugs\nant\nbee\ncat", "has 4 labels.* from 'my bugs' to 'cat'"),
         ("labels.txt", b"{0: 'ant',\n 1: 'bee',\n 1: 'cat'}", "line 3 of labels.txt repeats 1"),
         ("labels.txt", b"{1: 'ant',\n 2: 'bee',\n 3: 'cat'}", "'3': 'cat' has no such index"),
