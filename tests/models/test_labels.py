@@ -67,7 +67,7 @@ def test_the_usual_shapes_mean_the_same_in_the_settings_and_in_a_file(value, tmp
         "1 {}\n2 {}\n3 {}\n",
         "{} 1\n{} 2\n{} 3\n",
         "1: {}\n2: {}\n4: {}\n",
-        "id,name\n1,{}\n2,{}\n5,{}\n",
+        'id,name\n1,"{}"\n2,"{}"\n5,"{}"\n',
         "1) {}\n2) {}\n3) {}\n",
         "- {}\n- {}\n- {}\n",
         '"id","name"\n"0","{}"\n"1","{}"\n"2","{}"\n',
