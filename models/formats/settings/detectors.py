@@ -10,7 +10,7 @@ from convserve.engine.errors import ModelError, require
 from convserve.engine.graph import Graph
 from convserve.engine.ops import Activation
 from convserve.models.checkpoint import Checkpoint, Detector, Layout, Tail
-from convserve.models.formats.settings.ultralytics import Export
+from convserve.models.formats.settings.ultralytics import LETTERBOX, Export
 from convserve.models.sources.config import Config
 
 SETTINGS = ("layout", "threshold", "iou", "max_detections")
@@ -32,12 +32,11 @@ _SHAPES = {
     "yolox": "[batch, cells of the grids at strides 8, 16 and 32, 5 + classes]",
     "detr": "[batch, queries, classes + 1], beside another of [batch, queries, 4]",
 }
-_LETTERBOX = {"crop": "letterbox", "resizer": "opencv", "mean": 0, "std": 1}
 IMAGE_SETTINGS: dict[Layout, dict[str, Any]] = {
-    "yolov5": _LETTERBOX,
-    "yolov7": _LETTERBOX,
-    "yolov8": _LETTERBOX,
-    "yolov10": _LETTERBOX,
+    "yolov5": LETTERBOX,
+    "yolov7": LETTERBOX,
+    "yolov8": LETTERBOX,
+    "yolov10": LETTERBOX,
     "yolox": {"crop": "top-left", "resizer": "opencv", "mean": 0, "std": 1 / 255, "channels": "BGR"},
     "detr": {"crop": "squash", "mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]},
 }

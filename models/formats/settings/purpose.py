@@ -14,7 +14,7 @@ from convserve.models.formats.settings.endings import (
     final_function,
     is_normalized,
 )
-from convserve.models.formats.settings.ultralytics import Export
+from convserve.models.formats.settings.ultralytics import LETTERBOX, Export
 from convserve.models.formats.settings.unclear import Unclear
 from convserve.models.sources.config import Config
 
@@ -78,8 +78,8 @@ def _for_task(checkpoint: Checkpoint, task: TaskName, files: Files) -> tuple[Che
     checkpoint = replace(checkpoint, task=task)
     if task == "detection":
         return _detector(checkpoint, files)
-    if task == "segmentation":  # squashed, so that the whole photo gets a mask
-        return _segmenter(checkpoint, files), {"crop": "squash"}
+    if task == "segmentation":  # either way, the whole photo gets a mask
+        return _segmenter(checkpoint, files), LETTERBOX if files.export.classes else {"crop": "squash"}
     return _vector(checkpoint, files), files.export.classifier_image_settings(
         checkpoint.graph.inputs[0].shape
     )

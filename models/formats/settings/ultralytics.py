@@ -8,6 +8,8 @@ from typing import Any
 from convserve.engine.ops import Shape
 from convserve.models.sources.config import Config
 
+LETTERBOX = {"crop": "letterbox", "resizer": "opencv", "mean": 0, "std": 1}
+"""How its predictor prepares photos for every task but classification."""
 _LEFT_OUT = {
     "pose": "it is a pose model: these are its boxes, without their keypoints",
     "segment": "it is an instance segmentation model: these are its boxes, without their masks",
@@ -41,6 +43,8 @@ def read_export(metadata: Mapping[str, str]) -> Export:
     settings: dict[str, Any] = {"labels": names}
     if task == "classify":
         settings["task"] = "classification"
+    elif task == "semantic":
+        settings["task"] = "segmentation"
     elif task == "detect" or task in _LEFT_OUT:
         settings["task"] = "detection"
     elif task or "stride" not in metadata:  # the original YOLOv5 writes only the names and the stride

@@ -5,7 +5,7 @@ import pytest
 
 import convserve
 from convserve.models.formats.readers import read_checkpoint
-from tests.models.tasks.tiny import SIDE, painted, save
+from tests.models.tasks.tiny import SIDE, ULTRALYTICS, painted, save
 
 PHOTO = painted((SIDE, SIDE), red=(0, 0, SIDE, SIDE), green=(4, 8, 20, 12), blue=(16, 16, SIDE, 30))
 COLOURS = np.argmax(PHOTO, 2)
@@ -81,6 +81,19 @@ def test_a_cube_whose_axes_cannot_be_followed_needs_a_setting(tmp_path):
     with pytest.raises(convserve.InputError, match='"classes_last": false or true'):
         mask(write(tmp_path, body, **TASK))
     np.testing.assert_array_equal(mask(write(tmp_path, body, **TASK, classes_last=True)), COLOURS)
+
+
+@pytest.mark.parametrize("settings", [None, PLAIN | TASK], ids=["alone", "with settings"])
+def test_an_ultralytics_segmenter_sees_a_letterboxed_photo(tmp_path, settings):
+    body = "c = Conv(x, three) a = ArgMax<axis=1, keepdims=0>(c) y = Cast<to=1>(a)"
+    model = convserve.load(
+        save(tmp_path, body, settings, ULTRALYTICS | {"task": "semantic"}, **CONSTANTS), "cpu"
+    )
+    wide = PHOTO.crop((0, 0, SIDE, 20))
+    (result,) = model.predict([wide])
+    np.testing.assert_array_equal(result.pixels, np.argmax(wide, 2))
+    assert [each.label for each in result.segments] == ["red", "green", "blue"]
+    assert model.checkpoint.preprocessing.fit == "letterbox"
 
 
 def test_a_list_of_pixels_is_not_taken_for_one_tall_channel(tmp_path):
