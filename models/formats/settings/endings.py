@@ -1,14 +1,13 @@
 """What the last layers of a graph reveal about an output: that it is a probability, or a vector of unit length."""
 
-from collections.abc import Iterable
-from math import isclose
+from math import inf, isclose
 
 import numpy as np
 
 from convserve.engine.graph import Graph, Node, Value
-from convserve.engine.ops import Activation, Arithmetic, Array, Concat, Reshape, Slice, Softmax, Transpose
+from convserve.engine.ops import Activation, Arithmetic, Concat, Reshape, Slice, Softmax, Transpose
 from convserve.models.checkpoint import Scores
-from convserve.models.formats.settings.trial_runs import ROUNDING, outputs_of_ending
+from convserve.models.formats.settings.trial_runs import ROUNDING, ending_of, outputs_of_ending
 
 
 def final_function(graph: Graph, output: Value) -> Scores | None:
@@ -22,44 +21,67 @@ def final_function(graph: Graph, output: Value) -> Scores | None:
 
 
 class OutputRange:
-    """The values that an output takes when the network's end is driven hard. Logits then leave any bounds.
+    """The values that an output takes when what follows the last trained layers is driven hard.
 
-    So it doesn't matter how a softmax or sigmoid is spelled, or what averages, groups or resizes its results.
+    Logits then leave any bounds. So it doesn't matter how a softmax or sigmoid is spelled, or what averages, groups
+    or resizes its results. Sums are taken along `class_axis`, or else over the whole sample.
     """
 
-    def __init__(self, graph: Graph, output: Value) -> None:
-        # The first run starts after the last layer with weights. The second has it, as it may only regroup classes.
-        runs = (_never_negative(outputs_of_ending(graph, output, layers)) for layers in (0, 1))
-        self._runs = [np.stack(samples) for samples in runs if len(samples) > 1]
+    def __init__(self, graph: Graph, output: Value, class_axis: int | None = None) -> None:
+        self._ending = ending_of(graph, output)
+        self._lowest, self._highest = inf, -inf
+        self._lowest_sum, self._highest_sum = inf, -inf
+        self._shift, first = 0.0, None
+        axis = class_axis - 1 if class_axis else None  # samples have no batch axis
+        for sample in outputs_of_ending(self._ending):
+            if (sample < -ROUNDING).any():
+                self._lowest = -inf
+                break
+            if not np.isfinite(sample).all():  # a softmax that is spelled out overflows on some
+                continue
+            first = sample if first is None else first
+            sums = sample.sum(axis, np.float64)
+            self._lowest, self._highest = min(self._lowest, sample.min()), max(self._highest, sample.max())
+            self._lowest_sum = min(self._lowest_sum, sums.min())
+            self._highest_sum = max(self._highest_sum, sums.max())
+            self._shift = max(self._shift, np.abs(sample - first).max())
 
     @property
     def is_probability(self) -> bool:
-        """Logits whose weights are tiny may stay in [0, 1] too, but they neither cross it nor add up to 1."""
-        crosses = (run.max() <= 1 + ROUNDING and np.ptp(run, axis=0).max() > 0.5 for run in self._runs)
-        return any(crosses) or self.adds_up_to_one()
+        """Cosines, or logits that are scaled down, may stay in [0, 1] too. But they don't reach both of its ends."""
+        if not -ROUNDING <= self._lowest <= self._highest <= 1 + ROUNDING:
+            return False
+        if _is_squashed(self._ending) or self.adds_up_to_one:
+            return True
+        reaches_both_ends = self._highest - self._lowest > 1 - ROUNDING
+        return reaches_both_ends and not is_normalized(self._ending, self._ending.outputs["output"])
 
-    def adds_up_to_one(self, axis: int | None = None) -> bool:
-        return isclose(self.constant_sum(axis) or 0, 1, rel_tol=ROUNDING)
+    @property
+    def is_percentage(self) -> bool:
+        return self._lowest >= -ROUNDING and isclose(self._highest, 100, rel_tol=ROUNDING)
 
-    def constant_sum(self, axis: int | None = None) -> float | None:
-        """What the values always add up to along an axis or over a sample, if they shift widely within that sum."""
-        for run in self._runs:
-            sums = run.sum(axis or tuple(range(1, run.ndim)))
-            total = float(sums.mean())
-            if np.ptp(run, axis=0).max() > total / 10 and np.allclose(sums, total, ROUNDING, 0):
-                return total
-        return None
+    @property
+    def adds_up_to_one(self) -> bool:
+        return isclose(self.constant_sum or 0, 1, rel_tol=ROUNDING)
+
+    @property
+    def constant_sum(self) -> float | None:
+        """What the values always add up to, if they are never negative, and shift widely within that sum."""
+        total = float(self._highest_sum)
+        is_constant = isclose(self._lowest_sum, total, rel_tol=2 * ROUNDING)
+        return total if is_constant and self._lowest >= -ROUNDING and self._shift > total / 10 else None
 
 
-def _never_negative(samples: Iterable[Array]) -> list[Array]:
-    """The samples, or none as soon as one is negative. A softmax that is spelled out overflows on some: those go."""
-    finite = []
-    for sample in samples:
-        if (sample < -ROUNDING).any():
-            return []
-        if np.isfinite(sample).all():
-            finite.append(sample)
-    return finite
+def _is_squashed(ending: Graph) -> bool:
+    """Whether every path to the output has a softmax or a sigmoid on it, or a function that spells one."""
+    raw = set(ending.inputs)
+    for node in ending.nodes:
+        match node.op:
+            case Softmax() | Activation("Sigmoid" | "Hardsigmoid" | "Tanh" | "Exp"):
+                pass
+            case _ if raw.intersection(node.inputs):
+                raw.add(node.output)
+    return ending.outputs["output"] not in raw
 
 
 def is_normalized(graph: Graph, output: Value) -> bool:

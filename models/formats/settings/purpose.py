@@ -202,14 +202,12 @@ def _scores(checkpoint: Checkpoint, own: Config, usual: Scores) -> Scores:
         own.refuse("scores", f"{applied}, in which the model itself ends")
     if applied or stated == "none":
         return "none"
-    values = OutputRange(graph, value)
-    if values.adds_up_to_one(-1 if checkpoint.task == "detection" else None):
+    values = OutputRange(graph, value, class_axis=2 if checkpoint.task == "detection" else None)
+    if values.adds_up_to_one or (values.is_probability and stated != "softmax"):
         return "none"
-    if values.is_probability and stated != "softmax":
-        return "none"
-    if not stated and usual == "softmax" and (total := values.constant_sum()):
-        raise Unclear(
-            f"always adds up to {total:.3g}, so it holds neither logits nor probabilities",
-            '"scores": "none" to get its values as they are',
-        )
+    remedy = '"scores": "none" to get its values as they are'
+    if not stated and usual == "softmax" and (total := values.constant_sum):
+        raise Unclear(f"always adds up to {total:.3g}, so it holds neither logits nor probabilities", remedy)
+    if not stated and checkpoint.task == "classification" and values.is_percentage:
+        raise Unclear("ranges up to 100, so it holds neither logits nor probabilities", remedy)
     return stated or usual

@@ -58,7 +58,7 @@ def is_evident(checkpoint: Checkpoint, settings: Config, labels: int) -> bool:
         checkpoint.tail and checkpoint.scored not in checkpoint.output_shapes
     ):  # the file itself chooses classes
         return True
-    return OutputRange(checkpoint.graph, checkpoint.graph.outputs[checkpoint.scored]).adds_up_to_one(axis)
+    return OutputRange(checkpoint.graph, checkpoint.graph.outputs[checkpoint.scored], axis).adds_up_to_one
 
 
 def _classes_last(checkpoint: Checkpoint, settings: Config) -> bool:

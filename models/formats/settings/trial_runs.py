@@ -2,17 +2,20 @@
 
 from collections.abc import Iterator
 from contextlib import closing
+from math import prod
 
 import numpy as np
 
 from convserve.engine.cpu.backend import CpuBackend
 from convserve.engine.graph import Graph, Value
-from convserve.engine.ops import Array, Conv, ConvTranspose, Linear
+from convserve.engine.ops import Array, Conv, ConvTranspose, Linear, Op
 
 ROUNDING = 1e-3
 """How far a probability, or a sum of them, may be off: enough for constants that were stored in fp16."""
-_SPREADS = (3.0, 0.3, 30.0, 1.0, 100.0, 0.03, 10.0, 1000.0)
+_SPREADS = (3.0, 1000.0, 0.3, 30.0, 1.0, 100.0, 0.001, 10.0)
 """The standard deviations of the values that `outputs_of_ending` tries. The large ones saturate any sigmoid."""
+_LARGE = 2**20
+"""An ending with a tensor of more values than this tries only the first two spreads: each pixel is a sample."""
 
 
 def outputs_for_noise(graph: Graph) -> dict[str, Array]:
@@ -23,33 +26,40 @@ def outputs_for_noise(graph: Graph) -> dict[str, Array]:
     return {name: array[0] for name, array in outputs.items()}
 
 
-def outputs_of_ending(graph: Graph, output: Value, layers: int) -> Iterator[Array]:
-    """Samples of `output`, without the batch axis, when the end of the network is fed values of every size.
+def ending_of(graph: Graph, output: Value) -> Graph:
+    """All that is done to the outputs of the last trained layers. It has no nodes if `output` is one of those."""
+    needed, nodes = {output: None}, []  # a set that keeps its order
+    for node in reversed(graph.nodes):
+        if node.output in needed and not _is_trained_layer(node.op):
+            nodes.append(node)
+            del needed[node.output]
+            needed |= dict.fromkeys(node.inputs)
+    return Graph(tuple(needed), tuple(reversed(nodes)), {"output": output})
 
-    The end has `layers` convolutions or linear layers on each path, and starts at the outputs of those before.
+
+def outputs_of_ending(ending: Graph) -> Iterator[Array]:
+    """Samples of an ending's output, without the batch axis, when it is fed values of every size.
+
     It runs in a fraction of the whole network's time, and reaches extremes that no made-up picture would.
     """
-    ending, random = _ending(graph, output, layers), np.random.default_rng(0)
-    if not ending.nodes:  # the output is a layer's own, and nothing has been done to it
+    if not ending.nodes:
         return
+    random = np.random.default_rng(0)
+    is_large = any(prod(node.output.shape) > _LARGE for node in ending.nodes)
     with closing(CpuBackend(ending, None, 1)) as backend:
-        for spread in _SPREADS:
+        for spread in _SPREADS[:2] if is_large else _SPREADS:
             noise = {x.name: spread * _noise(random, x) for x in ending.inputs}
             yield backend.run(noise)["output"][0]
             yield backend.run({name: -array for name, array in noise.items()})["output"][0]
 
 
-def _ending(graph: Graph, output: Value, layers: int) -> Graph:
-    layers_after, nodes = {output: 0}, []
-    for node in reversed(graph.nodes):
-        if node.output not in layers_after:
-            continue
-        count = layers_after[node.output] + isinstance(node.op, Conv | ConvTranspose | Linear)
-        if count <= layers:
-            nodes.append(node)
-            del layers_after[node.output]
-            layers_after |= {x: max(count, layers_after.get(x, 0)) for x in node.inputs}
-    return Graph(tuple(layers_after), tuple(reversed(nodes)), {"output": output})
+def _is_trained_layer(op: Op) -> bool:
+    """Layers that only pick, merge or average their inputs have whole numbers for weights, or none below zero."""
+    if not isinstance(op, Conv | ConvTranspose | Linear):
+        return False
+    if (op.bias is None or not op.bias.any()) and op.weight.min() >= 0:
+        return False
+    return any((row != row.round()).any() for array in op.parameters for row in array)
 
 
 def _noise(random: np.random.Generator, value: Value) -> Array:
