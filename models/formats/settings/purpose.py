@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from convserve.engine.errors import require
-from convserve.models.checkpoint import Checkpoint, Scores, TaskName, vector_length
+from convserve.models.checkpoint import Checkpoint, Layout, Scores, TaskName, vector_length
 from convserve.models.formats.labels import count_labels, read_labels
 from convserve.models.formats.settings import detectors, layout_recognition, segmenters
 from convserve.models.formats.settings.endings import (
@@ -49,6 +49,8 @@ class Files:
 
 ImageSettings = dict[str, Any]
 """What a task implies of the preprocessing, in the settings file's terms. The file's own keys take precedence."""
+_WHOLE_PHOTO: ImageSettings = {"crop": "squash"}
+"""A segmenter's, so that no part of a photo is left without a mask."""
 
 
 def with_purpose(checkpoint: Checkpoint, files: Files) -> tuple[Checkpoint, ImageSettings]:
@@ -62,24 +64,34 @@ def with_purpose(checkpoint: Checkpoint, files: Files) -> tuple[Checkpoint, Imag
     try:
         checkpoint, implied = _for_task(checkpoint, task, files) if task else _without_task(checkpoint, files)
     except Unclear as unclear:
-        why = f"{_the_output(checkpoint)} {unclear.doubt}: in {own.where}, add {unclear.remedy}"
-        no_images = why if task == "detection" else checkpoint.why_no_images  # a layout brings preprocessing
-        classes = vector_length(checkpoint.scored_shape)
-        labels = files.labels(classes) if classes else None  # for the protocol's own ranking of a tensor
-        return replace(
-            checkpoint, labels=labels, why_no_answers=why, why_no_images=no_images, warnings=(why,)
-        ), {}
+        checkpoint, implied = _without_answers(checkpoint, task, files, unclear)
     if "resize" in own:  # which has a default crop of its own
         implied = {key: value for key, value in implied.items() if key != "crop"}
     return checkpoint, implied
+
+
+def _without_answers(
+    checkpoint: Checkpoint, task: TaskName | None, files: Files, unclear: Unclear
+) -> tuple[Checkpoint, ImageSettings]:
+    """It still gives tensors, and for photos too, which are prepared as the stated task or layout implies."""
+    own = files.own
+    why = f"{_the_output(checkpoint)} {unclear.doubt}: in {own.where}, add {unclear.remedy}"
+    classes = vector_length(checkpoint.scored_shape)
+    labels = files.labels(classes) if classes else None  # for the protocol's own ranking of a tensor
+    checkpoint = replace(checkpoint, labels=labels, why_no_answers=why, warnings=(why,))
+    if task != "detection":
+        return checkpoint, _WHOLE_PHOTO if task == "segmentation" else {}
+    if "layout" in own:
+        return checkpoint, detectors.IMAGE_SETTINGS[_named_layout(own)]
+    return replace(checkpoint, why_no_images=why), {}  # only a layout brings preprocessing
 
 
 def _for_task(checkpoint: Checkpoint, task: TaskName, files: Files) -> tuple[Checkpoint, ImageSettings]:
     checkpoint = replace(checkpoint, task=task)
     if task == "detection":
         return _detector(checkpoint, files)
-    if task == "segmentation":  # either way, the whole photo gets a mask
-        return _segmenter(checkpoint, files), LETTERBOX if files.export.classes else {"crop": "squash"}
+    if task == "segmentation":
+        return _segmenter(checkpoint, files), LETTERBOX if files.export.classes else _WHOLE_PHOTO
     return _vector(checkpoint, files), files.export.classifier_image_settings(
         checkpoint.graph.inputs[0].shape
     )
@@ -149,7 +161,7 @@ def _detector(checkpoint: Checkpoint, files: Files) -> tuple[Checkpoint, ImageSe
         f"its output {checkpoint.scored} has shape {list(shape)}, but a detector's has three axes",
     )
     if "layout" in own:
-        layout = detectors.LAYOUTS[own.choice("layout", "", detectors.LAYOUTS)]
+        layout = _named_layout(own)
     else:
         layout = detectors.exported(checkpoint, export) or layout_recognition.recognize(
             checkpoint, own, files.label_count
@@ -162,6 +174,10 @@ def _detector(checkpoint: Checkpoint, files: Files) -> tuple[Checkpoint, ImageSe
         layout_recognition.require_probabilities(checkpoint, detector.layout)
     labels = files.labels(detector.classes or files.label_count)
     return replace(checkpoint, detector=detector, labels=labels), detectors.IMAGE_SETTINGS[layout]
+
+
+def _named_layout(own: Config) -> Layout:
+    return detectors.LAYOUTS[own.choice("layout", "", detectors.LAYOUTS)]
 
 
 def _likeliest_output(checkpoint: Checkpoint, task: TaskName | None, files: Files) -> str:

@@ -25,13 +25,12 @@ SETTINGS = ("classes_last", "mask_scaling")
 
 def read_segmenter(checkpoint: Checkpoint, settings: Config) -> Checkpoint:
     shape, size = checkpoint.scored_shape, checkpoint.graph.inputs[0].shape[2:]
-    misfit = (
-        f"its output {checkpoint.scored} has shape {list(shape)}, not [batch, height, width] or that with an "
-        f"axis of up to {SPOILT} classes, second or last"
-    )
-    require(len(shape) == 4 or (len(shape) == 3 and _has_proportions(shape[1:], size, within=4)), misfit)
+    forms = f"[batch, height, width] or that with an axis of up to {SPOILT} classes, second or last"
+    require(len(shape) in (3, 4), f"its output {checkpoint.scored} has shape {list(shape)}, not {forms}")
     checkpoint = replace(checkpoint, classes_last=len(shape) == 4 and _classes_last(checkpoint, settings))
-    require(checkpoint.mask_channels <= SPOILT, misfit)
+    is_map = len(shape) == 4 or _has_proportions(shape[1:], size, within=4)
+    if not is_map or checkpoint.mask_channels > SPOILT:
+        raise Unclear(f"is not {forms}", 'another "task" or "output"')
     # transformers, which names its output so, scales logits. So must any library whose logits are coarse.
     coarse = (shape[1:3] if checkpoint.classes_last else shape[-2:]) != size
     scaling: MaskScaling = "logits" if coarse or checkpoint.scored == "logits" else "classes"

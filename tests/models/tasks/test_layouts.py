@@ -115,3 +115,10 @@ def test_the_original_yolos_suppress_boxes_that_overlap_by_over_45_percent(tmp_p
 def test_only_yolov7_scores_a_lone_class_by_its_objectness(tmp_path, layout, score):
     path = planted(tmp_path, {"layout": layout}, y=rows_of_63([10, 10, 10, 10, 0.8, 0.5]))
     np.testing.assert_allclose(found(path), [(0, score, 5, 5, 15, 15)], 1e-6)
+
+
+@pytest.mark.parametrize("mean", [{}, {"mean": 0, "std": 1}], ids=["the layout's mean", "its own"])
+def test_a_named_layout_that_is_refused_keeps_its_preprocessing_for_tensors(tmp_path, mean):
+    settings = {"layout": "yolov8", "channels": "BGR"} | mean
+    model = convserve.load(planted(tmp_path, settings, **UNSETTLED["YOLOv8 with keypoints"]), "cpu")
+    assert model.checkpoint.preprocessing.fit == "letterbox"

@@ -14,7 +14,7 @@ from convserve.models.tasks.segmentation import MASK, UNSEEN
 from convserve.models.tasks.task import OutputError
 from tests.models.accuracy import loaded
 from tests.models.onnx.files import model as onnx_model
-from tests.models.tasks.tiny import painted, save, turned
+from tests.models.tasks.tiny import painted, planted, save, turned
 
 SETTINGS = {"task": "segmentation", "mean": 0, "std": 1, "interpolation": "nearest"}
 RED = "y = Slice(x, zero, one, one)", {"zero": [0], "one": [1]}
@@ -233,3 +233,13 @@ def test_logits_are_scaled_at_each_of_several_input_sizes(tmp_path):
         size = 20 * shape[1], 20 * shape[0]
         (result,) = model.predict([Image.fromarray(blocks).resize(size, Image.Resampling.NEAREST)])
         assert_best_classes(result.pixels, bilinear(blocks.transpose(2, 0, 1) / 255, *size))
+
+
+@pytest.mark.parametrize("shape", [(1024, 3), (32, 32, 300)], ids=["a row a pixel", "too many classes"])
+def test_a_segmenters_output_that_is_no_mask_refuses_photos_and_still_gives_tensors(tmp_path, shape):
+    path = planted(tmp_path, {"task": "segmentation", "mean": 0, "std": 1}, y=np.ones(shape))
+    model = convserve.load(path, "cpu")
+    with pytest.raises(convserve.InputError, match=r'up to 255 classes.* add another "task"'):
+        model.predict([painted((32, 32))])
+    np.testing.assert_array_equal(model.run({"x": np.zeros((1, 3, 32, 32))})["y"][0], np.ones(shape))
+    assert model.checkpoint.preprocessing.fit == "squash"
