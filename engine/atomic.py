@@ -117,6 +117,7 @@ def _exclusive_draft(output: Path, target: Path, parent: Path) -> Iterator[Path]
                 raise InputError(
                     f"another run is writing {output}: wait for it, or use another name"
                 ) from None
+        # Removed while it is held. A run that has just opened it is turned away, as filelock checks for that.
         stack.callback(_remove, lock)
         stack.callback(_remove, draft)
         _remove(draft)
@@ -186,9 +187,8 @@ def _move(source: Path, destination: Path) -> None:
     except OSError as error:
         if error.errno != errno.EBUSY:
             raise
-        shutil.copyfile(
-            source, destination
-        )  # a file that is mounted alone, as `docker -v` can, has no other way
+        # A file that is mounted alone, as `docker -v` can, cannot be renamed or renamed over.
+        shutil.copyfile(source, destination)
 
 
 def _sync(file: Path) -> None:

@@ -48,9 +48,8 @@ class Workspace:
     @contextmanager
     def lane(self, graph: Graph) -> Iterator[Lane]:
         """Waits for an idle lane, and lends it for a batch of this graph."""
-        with (
-            self.gpu.active()
-        ):  # first, since it refuses a forked child, which could wait for a lane for ever
+        # The device comes first, since it refuses a forked child, which could wait for a lane for ever.
+        with self.gpu.active():
             lane = self._idle.get()
             lane.graph = graph
             try:

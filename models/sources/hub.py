@@ -154,9 +154,8 @@ class Hub(Repository):
             return None
         except errors.LocalEntryNotFoundError as error:  # the client has made its own retries
             cause = error.__cause__ or error
-            if (
-                _status(cause) == 404
-            ):  # a mirror leaves out the header by which the client knows a missing file
+            # A mirror leaves out the header by which the client knows a missing file.
+            if _status(cause) == 404:
                 return None
             raise _DownloadError(self._explain(cause)) from None
         except errors.HfHubHTTPError as error:

@@ -27,9 +27,8 @@ def writable_folder(name: str) -> Path:
 
 
 def _remove_temporary(folder: Path, owner_pid: int) -> None:
-    if (
-        os.getpid() == owner_pid
-    ):  # a forked child inherits this handler, while its parent still uses the folder
+    """A forked child inherits this handler, while its parent still uses the folder."""
+    if os.getpid() == owner_pid:
         shutil.rmtree(folder, ignore_errors=True)
 
 

@@ -67,9 +67,8 @@ def read_detector(checkpoint: Checkpoint, layout: Layout, settings: Config, expo
         detector = Detector(layout, shape[2] - 5, strides=pyramid_strides(graph, shape[1]), iou=0.45)
         require(bool(detector.strides), misfit)
     elif layout == "detr":
-        independent = (
-            checkpoint.scores == "sigmoid"
-        )  # as in DETR's successors, which have no class for nothing
+        # DETR's successors score each class alone, and have no class for nothing.
+        independent = checkpoint.scores == "sigmoid"
         classes, boxes = shape[2] - (not independent), boxes_beside(checkpoint)
         detector = Detector(layout, classes, boxes=boxes, every_class=independent, threshold=0.5, iou=None)
         require(bool(boxes), misfit)

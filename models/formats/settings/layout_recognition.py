@@ -73,9 +73,8 @@ def _with_boxes_inside(output: Array, checkpoint: Checkpoint) -> list[Layout]:
         return fitting
     boxes, scores = output[:, :4], output[:, 4:]
     if pyramid_strides(graph, rows / 3) and _are_fractions(scores) and are_centres_in_pixels(boxes):
-        fitting += (
-            ["yolov5", "yolov7"] if columns == 6 else ["yolov5"]
-        )  # which score a lone class differently
+        # The two differ only in how they score a lone class.
+        fitting += ["yolov5", "yolov7"] if columns == 6 else ["yolov5"]
     if (strides := pyramid_strides(graph, rows)) and _are_fractions(scores):
         width = -(-graph.inputs[0].shape[3] // strides[0])
         if are_centres_in_pixels(boxes) if decodes_sizes(graph) else _are_offsets(boxes, width, side):

@@ -53,10 +53,8 @@ def is_evident(checkpoint: Checkpoint, settings: Config, labels: int) -> bool:
         return False
     if labels == channels or checkpoint.scored == "logits":
         return True
-    if (
-        checkpoint.tail and checkpoint.scored not in checkpoint.output_shapes
-    ):  # the file itself chooses classes
-        return True
+    if checkpoint.tail and checkpoint.scored not in checkpoint.output_shapes:
+        return True  # the file itself chooses classes
     return OutputRange(checkpoint.graph, checkpoint.graph.outputs[checkpoint.scored], axis).adds_up_to_one
 
 
