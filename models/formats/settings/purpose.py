@@ -53,26 +53,30 @@ _WHOLE_PHOTO: ImageSettings = {"crop": "squash"}
 """A segmenter's, so that no part of a photo is left without a mask."""
 
 
-def with_purpose(checkpoint: Checkpoint, files: Files) -> tuple[Checkpoint, ImageSettings]:
-    """What the files don't say is found by running the model. If two readings remain, photos are refused."""
+def with_purpose(checkpoint: Checkpoint, files: Files) -> tuple[Checkpoint, ImageSettings | None]:
+    """What the files don't say is found by running the model. If two readings remain, photos are refused.
+
+    The image settings are None for a detector of unknown layout, since that leaves its preprocessing unknown too.
+    """
     own, export = files.own, files.export
     task: Any = own.choice("task", export.settings.values.get("task"), get_args(TaskName))
     output = own.choice("output", _likeliest_output(checkpoint, task, files), checkpoint.graph.outputs)
     checkpoint = replace(checkpoint, output=output, warnings=export.warnings)
     if not task and ("layout" in own or (export.classes and len(checkpoint.output_shapes[output]) == 3)):
         task = "detection"
+    implied: ImageSettings | None
     try:
         checkpoint, implied = _for_task(checkpoint, task, files) if task else _without_task(checkpoint, files)
     except Unclear as unclear:
         checkpoint, implied = _without_answers(checkpoint, task, files, unclear)
-    if "resize" in own:  # which has a default crop of its own
+    if implied and "resize" in own:  # which has a default crop of its own
         implied = {key: value for key, value in implied.items() if key != "crop"}
     return checkpoint, implied
 
 
 def _without_answers(
     checkpoint: Checkpoint, task: TaskName | None, files: Files, unclear: Unclear
-) -> tuple[Checkpoint, ImageSettings]:
+) -> tuple[Checkpoint, ImageSettings | None]:
     """It still gives tensors, and for photos too, which are prepared as the stated task or layout implies."""
     own = files.own
     why = f"{_the_output(checkpoint)} {unclear.doubt}: in {own.where}, add {unclear.remedy}"
@@ -83,7 +87,7 @@ def _without_answers(
         return checkpoint, _WHOLE_PHOTO if task == "segmentation" else {}
     if "layout" in own:
         return checkpoint, detectors.IMAGE_SETTINGS[_named_layout(own)]
-    return replace(checkpoint, why_no_images=why), {}  # only a layout brings preprocessing
+    return replace(checkpoint, why_no_images=why), None
 
 
 def _for_task(checkpoint: Checkpoint, task: TaskName, files: Files) -> tuple[Checkpoint, ImageSettings]:

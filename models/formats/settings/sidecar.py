@@ -95,7 +95,7 @@ class Sidecar:
         if checkpoint.task == "classification" and checkpoint.labels:
             ids = read_class_ids(self._labels, "labels", len(checkpoint.labels), self._folder)
             checkpoint = replace(checkpoint, class_ids=ids)
-        if not (_describes_images(self._image) or "mean" in implied):
+        if implied is None or not (_describes_images(self._image) or "mean" in implied):
             return checkpoint
         return replace(checkpoint, preprocessing=self._preprocessing(self._image.over(implied), graph))
 

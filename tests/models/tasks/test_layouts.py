@@ -122,3 +122,9 @@ def test_a_named_layout_that_is_refused_keeps_its_preprocessing_for_tensors(tmp_
     settings = {"layout": "yolov8", "channels": "BGR"} | mean
     model = convserve.load(planted(tmp_path, settings, **UNSETTLED["YOLOv8 with keypoints"]), "cpu")
     assert model.checkpoint.preprocessing.fit == "letterbox"
+
+
+@pytest.mark.parametrize("images", [{"channels": "BGR"}, {"mean": 0, "std": 1}], ids=["no mean", "no crop"])
+def test_a_detector_of_unknown_layout_loads_without_a_guess_at_its_preprocessing(tmp_path, images):
+    model = convserve.load(planted(tmp_path, UNNAMED | images, **UNSETTLED["YOLOv8 transposed"]), "cpu")
+    assert model.checkpoint.preprocessing is None
