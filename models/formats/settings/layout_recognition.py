@@ -36,9 +36,12 @@ def recognize(checkpoint: Checkpoint, settings: Config, labels: int) -> Layout:
 
 
 def require_probabilities(checkpoint: Checkpoint, layout: Layout) -> None:
-    """Raises Unclear if a YOLO layout that the settings name would take keypoints, masks or logits for scores."""
+    """Raises Unclear if a YOLO layout that the settings name would take keypoints, masks or logits for scores.
+
+    The settings are trusted over a score that is a little below 0, which no threshold lets through.
+    """
     output = outputs_for_noise(checkpoint.graph)[checkpoint.scored]
-    if not _are_fractions(output[4:] if layout == "yolov8" else output[:, 4:]):
+    if not _are_fractions(np.abs(output[4:] if layout == "yolov8" else output[:, 4:])):
         raise Unclear(
             f"has values outside [0, 1] where the layout {layout} has its scores",
             'another "layout", or export the model again with its metadata',

@@ -97,7 +97,7 @@ def test_an_ultralytics_segmenter_sees_a_letterboxed_photo(tmp_path, settings):
 
 
 def test_a_list_of_pixels_is_not_taken_for_one_tall_channel(tmp_path):
-    with pytest.raises(convserve.ModelError, match=r"shape \[1, 1024, 3\], not"):
+    with pytest.raises(convserve.InputError, match=r"shape \[batch, 1024, 3\] is not"):
         mask(write(tmp_path, f"c = Conv(x, three) t = {LAST}(c) y = Reshape(t, flat)", **TASK))
 
 
