@@ -266,9 +266,14 @@ class Model:
         outputs = self._run_and_reduce(pictures, needs)
         if not any(cutoffs):
             return outputs
-        return self.task.complete(
-            outputs, cutoffs, lambda rows, names: self._run_and_reduce([pictures[row] for row in rows], names)
-        )
+
+        def run_again(rows: Sequence[int], names: Collection[str]) -> Outputs:
+            again = self._run_and_reduce([pictures[row] for row in rows], names)
+            if GAVE_UP in again:  # this run may have had the other lane, with less memory for a large JPEG
+                outputs[GAVE_UP][np.array(rows)[np.flatnonzero(again[GAVE_UP])]] = True
+            return again
+
+        return self.task.complete(outputs, cutoffs, run_again)
 
     def _run_and_reduce(self, pictures: Sequence[Picture], needs: Collection[str]) -> Outputs:
         graph, backend = self.graphs[pictures[0].input_size], self._backend_for(pictures[0])

@@ -113,6 +113,29 @@ def test_a_crowd_is_found_among_other_photos(tmp_path):
     assert [len(boxes) for boxes in answers] == [0, len(FOUND), 0, len(FOUND)]
 
 
+def test_a_crowded_jpeg_that_the_device_gives_up_on_the_second_time_goes_to_the_host(
+    tmp_path, gpu, monkeypatch
+):
+    """The second run may get the other lane, which has no memory for the file and still holds another's crop."""
+    from convserve.engine.cuda.device.cropper import Cropper
+
+    def crop(cropper, pictures, to, original=Cropper.crop):
+        calls.append(pictures)
+        original(cropper, [another] if len(calls) == 2 else pictures, to)
+
+    def gave_up(cropper, original=Cropper.gave_up):
+        return np.ones(1, bool) if len(calls) == 2 else original(cropper)
+
+    WHITE.save(file := tmp_path / "white.jpg")
+    with loaded(crowd_in_bright_photos(tmp_path), "cuda", check=False, jpeg="device") as model:
+        calls, another = [], model.prepare(SQUARE).picture
+        monkeypatch.setattr(Cropper, "crop", crop)
+        monkeypatch.setattr(Cropper, "gave_up", gave_up)
+        (result,) = model.answer_all([file], model.task.options())
+    assert calls[0][0].is_jpeg
+    assert_found(result, FOUND)
+
+
 def test_only_a_crowded_photo_brings_its_head_off_the_device(tmp_path, gpu, monkeypatch):
     from convserve.engine.cuda.device.runtime import Stream
 
