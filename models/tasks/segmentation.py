@@ -131,13 +131,15 @@ class Segmentation(Task[MaskOptions, Segmented]):
 
     def reduce(self, graph: Graph, outputs: Outputs) -> Outputs:
         """Keeps only the logits along each mask's edges, as [pixels, classes]. No others can change the answer."""
-        if not self.reduces_in_place or MASK not in outputs or self.output not in outputs:
+        if not self.reduces_in_place:
             return outputs
-        logits = outputs[self.output] if self._classes_last else np.moveaxis(outputs[self.output], 1, -1)
-        masks = outputs[MASK].reshape(logits.shape[:3])
-        at_edges = [each[edge_pixels(mask)] for each, mask in zip(logits, masks, strict=True)]
-        others = {name: array.copy() for name, array in outputs.items() if name != self.output}
-        return others | {self.output: ragged(at_edges)}
+        kept = {name: array.copy() for name, array in outputs.items() if name != self.output}
+        if self.output in outputs:
+            logits = outputs[self.output] if self._classes_last else np.moveaxis(outputs[self.output], 1, -1)
+            masks = kept[MASK].reshape(logits.shape[:3])
+            at_edges = [each[edge_pixels(mask)] for each, mask in zip(logits, masks, strict=True)]
+            kept[self.output] = ragged(at_edges)
+        return kept
 
     def result_bytes(self, options: MaskOptions) -> int:
         pixels = max(map(prod, self._logit_sizes.values() if self._scales_logits else self._logit_sizes))

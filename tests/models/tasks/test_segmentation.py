@@ -223,6 +223,13 @@ def test_150_classes_on_a_large_photo_take_a_few_bytes_a_pixel(tmp_path):
     assert peak < 4 * 2000 * 1500  # all the scaled logits would take 600 bytes a pixel
 
 
+def test_a_mask_that_is_fetched_alone_outlasts_the_next_batch(tmp_path, gpu):
+    path = save(tmp_path, "y = Relu(x)", SETTINGS | {"mask_scaling": "logits"})
+    with loaded(path, "cuda", check=False, max_batch_size=1) as model:
+        first, _ = (model.compute([model.prepare(x).picture], [MASK]) for x in (STRIPES, painted((32, 32))))
+        np.testing.assert_array_equal(first[MASK].reshape(32, 32), np.argmax(STRIPES, 2))
+
+
 def test_logits_are_scaled_at_each_of_several_input_sizes(tmp_path):
     network = onnx_model("y = AveragePool<kernel_shape=[4,4], strides=[4,4]>(x)", "float[1,3,H,W] x", "y")
     onnx.save(network, tmp_path / "model.onnx")
