@@ -38,6 +38,7 @@ MAX_BEFORE_SUPPRESSION = 30_000
 """Only so many of a photo's best candidates compete, as in Ultralytics and the original YOLOv5 and YOLOv7."""
 _SCORE, _CLASS, _ANCHOR = 4, 5, 6
 """A candidate's columns after its box."""
+_CANDIDATE_BYTES = 7 * 4
 _SWAP = Transpose((0, 2, 1))
 
 
@@ -89,6 +90,8 @@ class ObjectDetection(Task[DetectionOptions, Detected]):
         graphs = checkpoint.graph, *checkpoint.other_sizes
         self._most_anchors = max(graph.outputs[self.output].shape[anchor_axis] for graph in graphs)
         self._candidates_per_anchor = detector.classes if detector.every_class else 1
+        candidates = min(self._most_anchors * self._candidates_per_anchor, MAX_BEFORE_SUPPRESSION)
+        self.max_output_bytes = (MAX_COUNT + candidates) * _CANDIDATE_BYTES
 
     @staticmethod
     def graph_for(checkpoint: Checkpoint) -> Graph:

@@ -85,6 +85,10 @@ class Segmentation(Task[MaskOptions, Segmented]):
         self._classes_last, self._scores = checkpoint.classes_last, checkpoint.scores
         self._scales_logits = checkpoint.mask_scaling == "logits"
         self.reduces_in_place = self._scales_logits and channels > 1
+        if self._scales_logits:  # every pixel may be at an edge
+            self.max_output_bytes = max(map(prod, self._logit_sizes.values())) * (1 + 4 * channels)
+        else:
+            self.max_output_bytes = max(map(prod, self._logit_sizes))
         self._threshold = checkpoint.mask_threshold if channels == 1 else None
         if channels == 1:
             self.labels = ("background", *(checkpoint.labels or ["foreground"]))[-2:]
@@ -142,9 +146,7 @@ class Segmentation(Task[MaskOptions, Segmented]):
         return kept
 
     def result_bytes(self, options: MaskOptions) -> int:
-        pixels = max(map(prod, self._logit_sizes.values() if self._scales_logits else self._logit_sizes))
-        fetched = 4 * pixels if CHANNEL in self.needs(options) else pixels
-        return super().result_bytes(options) + fetched + self.classes * self._entry_bytes
+        return super().result_bytes(options) + self.classes * self._entry_bytes
 
     def drawn_bytes(self, result: object) -> int:
         """A mask's size depends on its photo and on how well it compresses. It is copied twice on its way out."""

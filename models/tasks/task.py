@@ -65,6 +65,8 @@ class Task(ABC, Generic[Options, Result]):
     """Whether `finish` makes an image of the photo's size, which is slow however small the outputs are."""
     reduces_in_place = False
     """Whether `reduce` gets borrowed arrays, since it keeps little of a large result. It must copy what it keeps."""
+    max_output_bytes = 0
+    """About the most that one photo's outputs take on their way to `finish`, where `result_bytes` leaves them out."""
     options_type: type[Options]
     """A frozen dataclass of what a request may ask for. Each field has a default."""
     result_type: type[Result]
@@ -115,10 +117,7 @@ class Task(ABC, Generic[Options, Result]):
         return None
 
     def result_bytes(self, options: Options) -> int:
-        """About the most memory that one photo's answer takes to make and send, as far as the options tell.
-
-        That leaves out `ragged` outputs, whose size depends on the photo.
-        """
+        """About the most memory that one photo's answer takes to make and send, as far as the options tell."""
         return _ENTRY_BYTES + 2 * sum(map(len, self.warnings))
 
     def drawn_bytes(self, result: object) -> int:

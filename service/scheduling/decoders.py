@@ -16,6 +16,9 @@ from convserve.service.scheduling.line import Line, Piece
 from convserve.service.scheduling.outbox import Outbox, Sent
 from convserve.service.scheduling.work import Answer, Payload
 
+MAX_OUTPUT_BYTES = 64 << 20
+"""Decoding also pauses while so many bytes of outputs may come from the engines, or wait to be made into results."""
+
 
 class Decoders:
     """`count` threads in each line prepare jobs' pieces. `cards` has the model on each engine, where it is `number`.
@@ -37,6 +40,7 @@ class Decoders:
         self._deliver, self._check_wait = deliver, check_wait
         self._counting = threading.Lock()
         self.unanswered = self._unanswered_bytes = self._unanswered_inspections = 0
+        self._output_bytes = 0
         # A batch running in every lane, and one waiting for it.
         self._enough = 2 * sum(card.max_batch_size * card.lanes for card in cards)
         self._quick = Line(count, count, self._has_room, self._do, on_fault)
@@ -63,14 +67,24 @@ class Decoders:
             line.remove(job)
         self._outbox.withdraw(self._number, job)
 
-    def note_answered(self, pieces: list[Sent]) -> None:
+    def note_answered(self, pieces: list[Sent], waiting_bytes: int) -> None:
+        """`waiting_bytes` of the pieces' outputs now wait for a thread. They count until `note_finished`."""
         inspections = sum([sent.job.inspects for sent in pieces])
         with self._counting:
             self._unanswered_inspections -= inspections
             self.unanswered -= len(pieces) - inspections
             self._unanswered_bytes -= sum([sent.size for sent in pieces if not sent.job.inspects])
+            self._output_bytes += waiting_bytes - sum([sent.job.max_output_bytes for sent in pieces])
         for line in self._lines:
             line.wake()
+
+    def note_finished(self, output_bytes: int) -> None:
+        with self._counting:
+            was_paused = self._output_bytes >= MAX_OUTPUT_BYTES
+            self._output_bytes -= output_bytes
+        if was_paused:
+            for line in self._lines:
+                line.wake()
 
     def close(self) -> None:
         """Blocks until the threads have finished the steps under way."""
@@ -78,6 +92,8 @@ class Decoders:
             line.close()
 
     def _has_room(self, job: Job[Any]) -> bool:
+        if self._output_bytes >= MAX_OUTPUT_BYTES:
+            return False
         if job.inspects:  # one running in every engine, and one waiting for it
             return self._unanswered_inspections < 2 * len(self._cards)
         return self.unanswered < self._enough and self._unanswered_bytes < SLOT_BYTES
@@ -118,6 +134,7 @@ class Decoders:
     def _send(self, job: Job[Any], index: int, engine: int, payload: Payload) -> None:
         size = sum([memoryview(part).nbytes for part in payload.parts])
         with self._counting:
+            self._output_bytes += job.max_output_bytes
             if job.inspects:
                 self._unanswered_inspections += 1
             else:

@@ -23,6 +23,8 @@ class Job(ABC, Generic[Result]):
 
     inspects: ClassVar[bool] = False
     """Whether its items are of a kind in `INSPECTIONS`. It may wait for a build, and must hold up no other job."""
+    max_output_bytes = 0
+    """The most that each piece's outputs may take, where they are not counted with the reply."""
     count_reply: Callable[["Job[Any]", int], None]
     """Set when the job is admitted."""
 

@@ -42,6 +42,8 @@ class PhotoJob(Job[Any]):
         self._find_files, self._options = find_files, options
         self._result_bytes = _result_bytes(served.model.task, options) if options else 0
         self._task = served.model.task
+        if not self.inspects:  # an inspection may wait for a build, and would hold up the others meanwhile
+            self.max_output_bytes = self._task.max_output_bytes
 
     def prepare_at_once(self, body: object, model: Card) -> Payload | None:
         if (
@@ -86,7 +88,7 @@ class PhotoJob(Job[Any]):
     @staticmethod
     def finishes_slowly(model: Card, outputs: Tensors) -> bool:
         return model.task.draws or any(
-            rows.nbytes > len(rows) * _SMALL_ROW_BYTES for rows in outputs.values()
+            rows.dtype == object or rows.nbytes > len(rows) * _SMALL_ROW_BYTES for rows in outputs.values()
         )
 
     def _recipe(self) -> Preprocessing:

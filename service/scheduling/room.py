@@ -1,6 +1,5 @@
 """The memory that a model's requests may take for their bodies and replies, over all front ends."""
 
-import sys
 import threading
 from collections.abc import Callable
 from time import monotonic
@@ -27,11 +26,6 @@ class Hold:
         """Gives back all but `size` bytes."""
         if self.room and self.size > size:
             self.room.give_back(self, size)
-
-    def free(self, size: int) -> None:
-        """Gives back `size` bytes, whatever other threads take meanwhile."""
-        if self.room:
-            self.room.give_back(self, 0, at_most=size)
 
     def release(self) -> None:
         """Gives back everything, for good: a thread that still works for the request can take no more."""
@@ -81,9 +75,9 @@ class Room:
             hold.size += size
             return True
 
-    def give_back(self, hold: Hold, kept: int, at_most: int = sys.maxsize) -> None:
+    def give_back(self, hold: Hold, kept: int) -> None:
         with _lock:
-            freed = min(max(hold.size - kept, 0), at_most)
+            freed = max(hold.size - kept, 0)
             self._held[self._index] -= freed
             hold.size -= freed
             if spare := min(hold.spare, freed):

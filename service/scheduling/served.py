@@ -30,7 +30,7 @@ from convserve.service.scheduling.host import HostDecoder
 from convserve.service.scheduling.job import Again, Job, Result
 from convserve.service.scheduling.outbox import Outbox, Sent
 from convserve.service.scheduling.room import Hold, Room
-from convserve.service.scheduling.work import Answer, Tensors, ragged_bytes, split_rows, unpack
+from convserve.service.scheduling.work import Answer, Tensors, split_rows, total_bytes, unpack
 from convserve.service.settings import MEGABYTE, Settings
 from convserve.service.telemetry.statistics import Counts, Recorder, Statistics
 
@@ -235,8 +235,12 @@ class Served:
             self._levels.queued[self._index] -= 1
 
     def _deliver(self, pieces: list[Sent], answer: Answer) -> None:
-        self.decoders.note_answered(pieces)
-        if (content := answer.content) is None:
+        content, slow = answer.content, False
+        if isinstance(content, list):
+            content = unpack(content)
+            slow = pieces[0].job.finishes_slowly(self.model, content)
+        self.decoders.note_answered(pieces, total_bytes(content) if slow else 0)
+        if content is None:
             return
         for job in {sent.job for sent in pieces}:
             job.seconds["inference"] += answer.seconds
@@ -244,12 +248,12 @@ class Served:
         for sent in pieces:
             if sent.index == sent.job.first:
                 self._dequeue(sent.job)
-        if isinstance(content, list):
-            content = unpack(content)
-            if pieces[0].job.finishes_slowly(self.model, content) or ragged_bytes(content):
-                for sent, rows in _apart(pieces, content):
-                    self._finish_aside(sent, rows, answer.started)
-                return
+        if slow:
+            for sent, rows in _apart(pieces, content):
+                finishing = self._loop.run_in_executor(None, self._finish, [sent], rows)
+                done = partial(self._finished_aside, sent, total_bytes(rows), answer.started)
+                finishing.add_done_callback(done)
+            return
         for sent, result in zip(pieces, self._finish(pieces, content), strict=True):
             self._add_result(sent, answer.started, result)
 
@@ -267,20 +271,10 @@ class Served:
                 self._finish([sent], rows)[0] for sent, rows in _apart(pieces, content)
             ]  # so it fails alone
 
-    def _finish_aside(self, sent: Sent, rows: Tensors, started: float) -> None:
-        """Has a thread make one piece's result. Its ragged outputs count as bytes in flight meanwhile."""
-        hold, size = sent.job.hold, ragged_bytes(rows)
-        try:
-            if size:
-                self.take(hold, size)
-        except Overloaded as error:
-            self._add_result(sent, started, error)
-            return
-        finishing = self._loop.run_in_executor(None, self._finish, [sent], rows)
-        finishing.add_done_callback(lambda _: hold.free(size))
-        finishing.add_done_callback(partial(self._finished_aside, sent, started))
-
-    def _finished_aside(self, sent: Sent, started: float, results: asyncio.Future[Sequence[object]]) -> None:
+    def _finished_aside(
+        self, sent: Sent, output_bytes: int, started: float, results: asyncio.Future[Sequence[object]]
+    ) -> None:
+        self.decoders.note_finished(output_bytes)
         (result,) = results.result()
         if self.model.task.draws and not sent.job.settled:
             try:

@@ -123,9 +123,9 @@ def unpack(packed: Packed) -> Tensors:
     }
 
 
-def ragged_bytes(tensors: Tensors) -> int:
-    """The size of the outputs whose rows differ in length, which nothing tells before they are computed."""
-    return sum([row.nbytes for tensor in tensors.values() if tensor.dtype == object for row in tensor])
+def total_bytes(tensors: Tensors) -> int:
+    """The size of the tensors, with the rows of any that is ragged."""
+    return sum([sum([row.nbytes for row in x]) if x.dtype == object else x.nbytes for x in tensors.values()])
 
 
 def slice_rows(tensors: Tensors, start: int, end: int) -> Tensors:

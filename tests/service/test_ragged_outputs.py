@@ -4,6 +4,7 @@ import base64
 import io
 import json
 import threading
+from concurrent.futures import wait
 from contextlib import contextmanager
 
 import numpy as np
@@ -13,6 +14,7 @@ from PIL import Image
 from convserve.models.tasks.detection import Detected
 from convserve.models.tasks.segmentation import Segmented
 from convserve.service.cli import main
+from convserve.service.scheduling import decoders
 from tests.models.tasks.test_crowds import FOUND, ROWS, WHITE, crowd_in_bright_photos
 from tests.models.tasks.test_detection import SQUARE
 from tests.models.tasks.test_segmentation import assert_best_classes, bilinear, noise, planted_logits
@@ -103,12 +105,55 @@ def test_the_server_answers_others_while_it_finishes_30000_candidates(tmp_path, 
         assert len(reply.result().json()["results"][0]["detections"]) == 30_000
 
 
-def test_logits_that_wait_to_be_scaled_count_as_bytes_in_flight(tmp_path, monkeypatch):
+def test_a_request_may_have_photos_whose_logits_together_exceed_a_reply(tmp_path):
+    path = planted_logits(tmp_path, np.ones((1, 256, 256)))  # a quarter of a megabyte for each photo
+    with ServerThread(path, max_reply_mb=1) as server:
+        reply = server.post("/v1/models/model/predict", files=[("image", encode(SQUARE))] * 8)
+    assert len(reply.raise_for_status().json()["results"]) == 8
+
+
+def test_logits_that_wait_to_be_scaled_get_no_other_request_refused(tmp_path, monkeypatch):
     path = planted_logits(tmp_path, noise(150, 64, 64))  # 2 MB of them lie at edges
     with ServerThread(path, max_inflight_mb=1, max_body_mb=1) as server:
         with paused_at(Segmented, monkeypatch) as reached:
             reply = server.predict_later(encode(SQUARE), "model")
             assert reached.wait(PATIENCE)
-            assert "bytes in flight" in refusal(server.predict(encode(SQUARE), "model"), 503)
+            assert server.predict(encode(SQUARE), "model").status_code == 200
         assert reply.result().status_code == 200
+
+
+@pytest.mark.parametrize("options", [{}, {"layers": "g"}], ids=str)
+def test_photos_wait_undecoded_while_too_many_logits_wait_to_be_scaled(tmp_path, monkeypatch, options):
+    monkeypatch.setattr(decoders, "MAX_OUTPUT_BYTES", 2**10)
+    with ServerThread(planted_logits(tmp_path, LOGITS), decode_threads=1) as server:
+        with paused_at(Segmented, monkeypatch) as reached:
+            first = server.predict_later(encode(SQUARE), "model", **options)
+            assert reached.wait(PATIENCE)
+            second = server.predict_later(encode(SQUARE), "model", **options)
+            server.wait_for_queue(1)
+            assert not wait([second], timeout=0.2).done
+        assert first.result().status_code == second.result().status_code == 200
+
+
+def test_an_engine_gets_no_more_photos_than_their_logits_have_room_for(tmp_path, monkeypatch):
+    monkeypatch.setattr(decoders, "MAX_OUTPUT_BYTES", 8 * LOGITS.size)
+    with ServerThread(planted_logits(tmp_path, LOGITS), decode_threads=1) as server:
+        gate = server.gate("model")
+        files = [("image", encode(SQUARE))] * 8
+        reply = server.background.submit(server.post, "/v1/models/model/predict", files=files)
+        wait_until(lambda: gate.calls)
+        wait([reply], timeout=0.3)  # time for the others to gather, if they may
+        gate.open()
+        assert len(reply.result().json()["results"]) == 8
+    assert max(gate.batch_sizes) <= 2
+
+
+def test_requests_that_time_out_leave_room_for_the_next(tmp_path, monkeypatch):
+    """One expires while its mask is made, and the other before it is decoded."""
+    monkeypatch.setattr(decoders, "MAX_OUTPUT_BYTES", 1)
+    with ServerThread(planted_logits(tmp_path, LOGITS), timeout=0.5) as server:
+        wait_until(lambda: server.predict(encode(SQUARE), "model").status_code == 200)
+        with paused_at(Segmented, monkeypatch):
+            for _ in range(2):
+                assert server.predict(encode(SQUARE), "model").status_code == 504
         wait_until(lambda: server.predict(encode(SQUARE), "model").status_code == 200)
