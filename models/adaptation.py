@@ -16,6 +16,7 @@ from convserve.engine.graph import Graph
 from convserve.engine.ops import BatchNorm, Conv
 from convserve.engine.pictures import Picture
 from convserve.models.checkpoint import Checkpoint, InputSize
+from convserve.models.formats.output_folder import require_no_other_model
 from convserve.models.formats.readers import read_checkpoint
 from convserve.models.formats.statistics import copy_with_statistics, names_read_with, source_files
 from convserve.models.images.decoding import MAX_PIXELS, ImageError, open_image
@@ -87,12 +88,7 @@ class Adaptation:
                 raise InputError(
                     f"{replaced} belongs to the model that is being adapted: name another folder"
                 )
-        for name in names_read_with(self._checkpoint.origin):
-            if name not in copies and (folder / name).exists():
-                raise InputError(
-                    f"{folder / name} is another model's, and would be loaded with the adapted one: "
-                    "delete it, or name another folder"
-                )
+        require_no_other_model(folder, copies, names_read_with(self._checkpoint.origin))
 
     def save(self, folder: Path, input_size: InputSize | None, force: bool = False) -> None:
         """Writes to a new or empty folder, unless forced, and only what has been read back with the new statistics."""

@@ -14,13 +14,11 @@ from convserve.engine.errors import ModelError
 from convserve.models.convert.comparison import compare
 from convserve.models.convert.original import Original, blamed
 from convserve.models.convert.report import Report, report_on
-from convserve.models.formats.converted import MODEL
+from convserve.models.formats.converted import MODEL, SETTINGS
 from convserve.models.formats.exported import read_exported
-from convserve.models.formats.settings.sidecar import SUFFIX
 
 log = logging.getLogger(__name__)
 
-SETTINGS = f"model{SUFFIX}"
 _OPSET = 18
 
 

@@ -16,6 +16,7 @@ from convserve.models.convert.weightless import UNKNOWN_ENDING
 from convserve.models.formats import image_processor
 from convserve.models.formats.labels import read_labels_file
 from convserve.models.formats.readers import open_repository
+from convserve.models.sources.changes import Watch, unchanged
 from convserve.models.sources.config import Config
 from convserve.models.sources.repository import Repository
 from convserve.models.sources.weights import ARCH_EXAMPLES, weight_files
@@ -48,10 +49,12 @@ def read_original(
     saved = None
     if arch:
         require(path.is_file(), "--arch goes with a file of weights, and there is no such file")
-        saved = read_saved(path)
+        with unchanged(path):
+            saved = read_saved(path)
         original = _by_name(arch, path, saved, size, weights, flag)
     else:
-        original = _by_config(source, path, size, weights, pickles)
+        with unchanged() as watch:
+            original = _by_config(source, path, size, weights, pickles, watch)
     require_channels(input_size, original.channels)
     original = flag.applied_to(original)
     if labels:
@@ -69,7 +72,9 @@ def read_original(
         raise ModelError(f"{error}: add --labels FILE, with a name for each") from None
 
 
-def _by_config(source: str, path: Path, size: Pair | None, weights: str | None, pickles: bool) -> Original:
+def _by_config(
+    source: str, path: Path, size: Pair | None, weights: str | None, pickles: bool, watch: Watch
+) -> Original:
     described = path.name == "config.json" or (
         path.suffix.lower() == ".safetensors" and path.with_name("config.json").exists()
     )
@@ -77,11 +82,12 @@ def _by_config(source: str, path: Path, size: Pair | None, weights: str | None, 
         described or not path.is_file(), f"weights alone don't tell the architecture: add {ARCH_EXAMPLES}"
     )
     repository = open_repository(source)
-    config = Config.read(repository.fetch("config.json"))
+    watch(config_file := repository.fetch("config.json"))
+    config = Config.read(config_file)
     if "architecture" in config:
         from convserve.models.convert.from_timm import timm_by_config
 
-        return timm_by_config(config, _tensors(repository, pickles), size, weights)
+        return timm_by_config(config, _tensors(repository, pickles, watch), size, weights)
     require(
         "model_type" in config, "config.json has neither timm's `architecture` nor transformers' `model_type`"
     )
@@ -89,9 +95,10 @@ def _by_config(source: str, path: Path, size: Pair | None, weights: str | None, 
         raise ModelError(
             f"it has no {image_processor.FILE}: save its image processor beside it with save_pretrained"
         )
+    watch(processor)
     from convserve.models.convert.from_transformers import transformers_by_config
 
-    return transformers_by_config(config, processor, _tensors(repository, pickles), size)
+    return transformers_by_config(config, processor, _tensors(repository, pickles, watch), size)
 
 
 def _by_name(
@@ -126,7 +133,7 @@ def _by_name(
     return original
 
 
-def _tensors(repository: Repository, pickles: bool) -> Tensors:
+def _tensors(repository: Repository, pickles: bool, watch: Watch) -> Tensors:
     try:
         files = weight_files(repository)
     except ModelError:
@@ -137,4 +144,6 @@ def _tensors(repository: Repository, pickles: bool) -> Tensors:
         pickles or all(file.suffix.lower() == ".safetensors" for file in files),
         "its shards are not safetensors",
     )
+    for file in files:
+        watch(file)
     return {name: tensor for file in files for name, tensor in contents_of(read_saved(file)).tensors.items()}

@@ -4,9 +4,9 @@ import hashlib
 import logging
 import os
 import shlex
+import shutil
 import subprocess
 import sys
-import tempfile
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -14,9 +14,11 @@ from filelock import FileLock
 
 from convserve.engine.atomic import require_empty
 from convserve.engine.cuda.device.cache import root, writable_folder
-from convserve.engine.errors import InputError, ModelError, require
+from convserve.engine.errors import ModelError, require
 from convserve.models.checkpoint import InputSize
 from convserve.models.formats import image_processor
+from convserve.models.formats.output_folder import require_no_other_model
+from convserve.models.formats.settings.sidecar import SUFFIX
 from convserve.models.sources.repository import NotBuiltIn, Repository
 from convserve.models.sources.weights import weight_files
 
@@ -25,6 +27,7 @@ log = logging.getLogger(__name__)
 EXTRA = ("torch", "torchvision", "timm", "transformers", "onnxscript")
 INSTALL = "pip install 'convserve[convert]'"
 MODEL = "model.onnx"
+SETTINGS = f"model{SUFFIX}"
 _CACHE = "converted"
 _VERSION = 1
 """Part of every key in the cache. Raise it when a conversion would write something else."""
@@ -37,9 +40,7 @@ def can_convert() -> bool:
 def require_ready_to_convert(output: Path, force: bool) -> None:
     """Refuses what can be refused before torch is imported."""
     require_empty(output, force)
-    for file in sorted(output.glob("*")):
-        if file.suffix.lower() in (".onnx", ".safetensors") and file.name != MODEL:
-            raise InputError(f"{output} holds another model, {file.name}: give this one a folder of its own")
+    require_no_other_model(output, (MODEL, SETTINGS), ("config.json", image_processor.FILE))
     require(can_convert(), f"converting needs PyTorch and its model libraries: {INSTALL}")
 
 
@@ -60,8 +61,7 @@ def converted(repository: Repository, size: InputSize | None, reason: NotBuiltIn
         if convert and not isinstance(error, NotBuiltIn):
             raise
         raise refusal from None
-    stamps = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-    key = hashlib.sha256(repr((_VERSION, size, stamps)).encode()).hexdigest()[:24]
+    key = _key(files, size)
     if (folder := root() / _CACHE / key).is_dir():
         return folder
     if not convert:
@@ -72,7 +72,15 @@ def converted(repository: Repository, size: InputSize | None, reason: NotBuiltIn
             log.info("%s, so %s is being converted, once, into %s", reason, repository.source, folder)
             weights = files[0].with_name(repository.weights)
             _convert(weights if weights.exists() else weights.parent, folder, size)
+            if _key(files, size) != key:  # it may be of the new files, and putting the old back would find it
+                shutil.rmtree(folder)
+                raise ModelError("its files changed while it was being converted: load it again")
     return folder
+
+
+def _key(files: list[Path], size: InputSize | None) -> str:
+    stamps = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+    return hashlib.sha256(repr((_VERSION, size, stamps)).encode()).hexdigest()[:24]
 
 
 def _files(repository: Repository) -> list[Path]:
@@ -82,18 +90,16 @@ def _files(repository: Repository) -> list[Path]:
 
 
 def _convert(source: Path, folder: Path, size: InputSize | None) -> None:
-    """torch stays out of this process. The subprocess finds modules where this one does, and needs no network."""
+    """A subprocess writes the folder, whole or not at all, so torch stays out of this process.
+
+    It finds modules where this one does, and needs no network.
+    """
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "HF_HUB_OFFLINE": "1"}
-    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-        draft = Path(scratch, "draft")
-        arguments = map(str, (source.absolute(), draft, *(size or ())))
-        command = [sys.executable, "-P", "-m", "convserve.models.convert", *arguments]
-        reading, writing = os.pipe()  # it closes with this process, however that ends
-        with os.fdopen(reading, "rb") as lifeline, os.fdopen(writing, "wb"):
-            done = subprocess.run(command, stdin=lifeline, capture_output=True, env=environment)
-        said = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        require(
-            done.returncode >= 0, f"converting it was ended by signal {-done.returncode}: is memory short?"
-        )
-        require(done.returncode == 0, f"converting it failed: {said}")
-        draft.rename(folder)
+    arguments = map(str, (source.absolute(), folder, *(size or ())))
+    command = [sys.executable, "-P", "-m", "convserve.models.convert", *arguments]
+    reading, writing = os.pipe()  # it closes with this process, however that ends
+    with os.fdopen(reading, "rb") as lifeline, os.fdopen(writing, "wb"):
+        done = subprocess.run(command, stdin=lifeline, capture_output=True, env=environment)
+    said = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+    require(done.returncode >= 0, f"converting it was ended by signal {-done.returncode}: is memory short?")
+    require(done.returncode == 0, f"converting it failed: {said}")

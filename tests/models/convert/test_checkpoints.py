@@ -14,6 +14,7 @@ from tests.models.convert.serving import PRETRAINED, assert_serves, convert, pho
 pytestmark = [pytest.mark.oracle, pytest.mark.filterwarnings("ignore")]
 torch = pytest.importorskip("torch")
 
+import safetensors.torch  # noqa: E402
 import timm  # noqa: E402
 import torchvision  # noqa: E402
 from torchvision import transforms as T  # noqa: E402
@@ -362,3 +363,24 @@ def test_force_replaces_only_the_model_and_only_with_one_that_converts(converted
     converted(model.state_dict(), *SMALL, "--force")
     assert (out / "notes.txt").read_text() == "mine"
     assert_serves(out, scores_of(model))
+
+
+def test_force_may_write_beside_the_checkpoint_and_over_a_model_with_external_data(tmp_path):
+    model = resnet()
+    safetensors.torch.save_file(model.state_dict(), tmp_path / "best.safetensors")
+    arguments = tmp_path / "best.safetensors", tmp_path, "--arch", "timm/test_resnet", *SMALL, "--force"
+    (tmp_path / "model.onnx").write_text("old")
+    (tmp_path / "model.onnx.data").write_text("old")
+    assert convert(*arguments) == 0
+    assert_serves(tmp_path, scores_of(model))
+
+
+def test_a_checkpoint_that_training_rewrites_while_it_is_read_is_refused(refused, tmp_path, monkeypatch):
+    load = torch.load
+
+    def load_as_training_saves(*arguments, **options):
+        torch.save({"model": resnet(1).state_dict()}, tmp_path / "last.ckpt")
+        return load(*arguments, **options)
+
+    monkeypatch.setattr(torch, "load", load_as_training_saves)
+    assert "last.ckpt changed while it was being read" in refused(resnet().state_dict(), *SMALL)

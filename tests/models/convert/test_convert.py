@@ -1,6 +1,8 @@
 """`convserve convert`, on tiny models with random weights, against the libraries that made them."""
 
 import argparse
+import base64
+import io
 import json
 import logging
 import subprocess
@@ -9,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import convserve
 from convserve.models.formats.readers import read_checkpoint
@@ -17,6 +20,7 @@ from tests.models.convert.serving import PRETRAINED, convert, photo
 pytestmark = [pytest.mark.oracle, pytest.mark.filterwarnings("ignore")]
 torch = pytest.importorskip("torch")
 
+import safetensors.torch  # noqa: E402
 import timm  # noqa: E402
 import torchvision  # noqa: E402
 import transformers  # noqa: E402
@@ -233,11 +237,40 @@ def test_a_folder_is_converted_once_by_a_subprocess_and_served_without_torch(tmp
         read_checkpoint(tmp_path / "vit")
 
 
-def test_a_pickle_in_a_folder_is_converted_only_by_the_command(tmp_path):
-    from safetensors.torch import load_file
+def test_a_folder_whose_config_changes_while_its_weights_are_read_is_refused(tmp_path, monkeypatch, capsys):
+    vit(tmp_path / "vit")
+    load, config = safetensors.torch.load, tmp_path / "vit/config.json"
 
+    def load_as_a_copy_arrives(data):
+        config.write_text(config.read_text().replace('"bee"', '"wasp"'))
+        return load(data)
+
+    monkeypatch.setattr(safetensors.torch, "load", load_as_a_copy_arrives)
+    assert convert(tmp_path / "vit", tmp_path / "out") == 1
+    assert "config.json changed while it was being read" in capsys.readouterr().err
+
+
+def test_a_conversion_of_newer_files_is_not_cached_for_the_older(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    vit(tmp_path / "vit")
+    config, older = tmp_path / "vit/config.json", tmp_path / "older.json"
+
+    def convert_as_a_copy_arrives(command, **options):
+        config.rename(older)
+        config.write_text(older.read_text().replace('"bee"', '"wasp"'))
+        return subprocess.CompletedProcess(command, convert(*command[-2:]), b"", b"")
+
+    monkeypatch.setattr(subprocess, "run", convert_as_a_copy_arrives)
+    with pytest.raises(convserve.ModelError, match="changed while it was being converted"):
+        read_checkpoint(tmp_path / "vit", convert=True)
+    older.replace(config)
+    with pytest.raises(convserve.ModelError, match="convserve convert"):
+        read_checkpoint(tmp_path / "vit")
+
+
+def test_a_pickle_in_a_folder_is_converted_only_by_the_command(tmp_path):
     run, weights = vit(tmp_path / "vit"), tmp_path / "vit/model.safetensors"
-    torch.save(load_file(weights), tmp_path / "vit/pytorch_model.bin")
+    torch.save(safetensors.torch.load_file(weights), tmp_path / "vit/pytorch_model.bin")
     weights.unlink()
     with pytest.raises(convserve.ModelError, match="run `convserve convert"):
         convserve.load(tmp_path / "vit", "cpu")
@@ -263,14 +296,16 @@ def test_a_model_without_a_head_gives_its_pooled_output(tmp_path):
     np.testing.assert_allclose(embedding, run(photo()).pooler_output.detach(), atol=1e-4, equal_nan=False)
 
 
-def test_a_segmenters_logits_are_to_be_scaled_before_its_classes_are_chosen(tmp_path):
+def test_a_segmenter_gives_the_mask_of_transformers(tmp_path):
     one_stage = {"depths": [1], "sr_ratios": [1], "hidden_sizes": [8], "num_attention_heads": [1]}
     config = transformers.SegformerConfig(num_encoder_blocks=1, decoder_hidden_size=8, **one_stage, **LABELS)
     processor = transformers.SegformerImageProcessorPil(size=32)
-    pretrained(tmp_path, transformers.SegformerForSemanticSegmentation, config, processor)
+    _, run = pretrained(tmp_path, transformers.SegformerForSemanticSegmentation, config, processor)
     assert convert(tmp_path, tmp_path / "out") == 0
-    settings = json.loads((tmp_path / "out/model.convserve.json").read_text())
-    assert (settings["task"], settings["mask_scaling"]) == ("segmentation", "logits")
+    (expected,) = processor.post_process_semantic_segmentation(run(photo()), [photo().size[::-1]])
+    assert len(expected.unique()) > 1
+    (result,) = convserve.load(tmp_path / "out", "cpu").predict([photo()])
+    np.testing.assert_array_equal(Image.open(io.BytesIO(base64.b64decode(result.mask))), expected)
 
 
 def test_detr_gives_the_boxes_of_transformers_either_way_up(tmp_path):
