@@ -82,6 +82,7 @@ def _names(labels: Labels, original: Original) -> Iterable[str]:
     require(original.classes > 0, "it gives embeddings, so labels has nothing to name")
     if isinstance(labels, str | PathLike):
         return read_labels_file(Path(labels), original.classes)
+    require(isinstance(labels, Iterable), f"labels is {labels!r}, not the classes' names")
     require(not isinstance(labels, set | frozenset), "labels is a set, which has no order: pass a list")
     names = without_numpy(labels if isinstance(labels, Mapping) else list(labels))
     is_binary_mask = original.settings["task"] == "segmentation" and original.classes == 1

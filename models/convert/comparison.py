@@ -14,7 +14,7 @@ from convserve.engine.ops import Array
 from convserve.engine.pictures import Picture
 from convserve.engine.window import Pair
 from convserve.models.checkpoint import Checkpoint
-from convserve.models.convert.original import Original, blamed
+from convserve.models.convert.original import Original, Transform, blamed
 from convserve.models.images.preprocessing import Preprocessing
 
 TOLERANCE = 1e-3
@@ -22,7 +22,10 @@ TOLERANCE = 1e-3
 _PIXEL_TOLERANCE = 1.5
 """Of 255. A transform that resizes tensors does not round as Pillow does, which is how we round."""
 _STRAY_SHARE = 1e-3
-"""The share of pixels that may be one level further off. Resizing bytes rounds twice, once for each axis."""
+"""The share of pixels that may be one level further off, only where torchvision resizes a tensor of bytes.
+
+It and Pillow each round twice, once for each axis, and not alike.
+"""
 _ROUNDED_TOLERANCE = 5e-2
 """For each output, where the inputs differ by that rounding. A GPU's check allows fp16's rounding as much."""
 _SHAPES = ((375, 509), (642, 427), (300, 300), (45, 131))
@@ -46,6 +49,7 @@ class Differences:
 
 def compare(original: Original, converted: Checkpoint) -> Differences:
     """Raises Disagreement if a difference is too large."""
+    transform = original.transform
     pixel_errors, output_errors = [], []
     for checkpoint in converted.at_each_size():
         if (recipe := checkpoint.preprocessing) is None:
@@ -54,12 +58,15 @@ def compare(original: Original, converted: Checkpoint) -> Differences:
         with closing(open_backend(checkpoint.graph, None, Options("cpu", 1))) as backend:
             for shape in [_shape_for(recipe.size)] if converted.other_sizes else _SHAPES:
                 picture = sample_picture(*shape)
-                ours = theirs = _our_input(recipe, picture)
-                if original.transform.reference:
+                served_input = _our_input(recipe, picture)
+                ours, std = _network_input(transform, served_input, recipe.std)
+                theirs = ours
+                if transform.reference:
                     with blamed("its transform fails on a test picture"):
-                        theirs = original.transform.reference(picture).float().numpy()[None]
-                    pixel_errors.append(_compare_inputs(ours, theirs, recipe.std))
-                output_errors.append(_compare_outputs(original, backend.run({"input": ours}), ours, theirs))
+                        theirs = transform.reference(picture).float().numpy()[None]
+                    pixel_errors.append(_compare_inputs(ours, theirs, std, transform.resizes_bytes))
+                outputs = backend.run({"input": served_input})
+                output_errors.append(_compare_outputs(original, outputs, ours, theirs))
     return Differences(len(output_errors), max(pixel_errors, default=None), max(output_errors))
 
 
@@ -74,14 +81,22 @@ def _our_input(recipe: Preprocessing, picture: Image.Image) -> Array:
     return np.ascontiguousarray(recipe.normalization.apply(Picture.of(crop.apply(image)).pixels[None]))
 
 
-def _compare_inputs(ours: Array, theirs: Array, std: Sequence[float]) -> float:
+def _network_input(transform: Transform, x: Array, std: Sequence[float]) -> tuple[Array, Sequence[float]]:
+    """What reaches the original network of our input `x`, with the std by which that is normalised."""
+    if (layer := transform.grey_layer) is None:
+        return x, std
+    return layer(torch.tensor(x, device="cpu")).numpy(), (1 / layer.weight.sum((1, 2, 3))).tolist()
+
+
+def _compare_inputs(ours: Array, theirs: Array, std: Sequence[float], allow_strays: bool) -> float:
     _agree(
         ours.shape == theirs.shape, f"its transform makes an input of {theirs.shape}, and we of {ours.shape}"
     )
     levels = np.abs(ours - theirs) * np.reshape(std, (-1, 1, 1)) * 255
+    few_strays = allow_strays and np.mean(levels > _PIXEL_TOLERANCE) <= _STRAY_SHARE
     _agree(
-        levels.max() <= _PIXEL_TOLERANCE + 1 and np.mean(levels > _PIXEL_TOLERANCE) <= _STRAY_SHARE,
-        f"our preprocessing differs from its transform, by {levels.max():.0f} of 255",
+        levels.max() <= _PIXEL_TOLERANCE + (1 if few_strays else 0),
+        f"our preprocessing differs from its transform, by {levels.max():.1f} of 255",
     )
     return float(levels.max())
 

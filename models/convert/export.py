@@ -6,6 +6,7 @@ import logging
 import warnings
 from contextlib import redirect_stdout
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 
@@ -34,7 +35,7 @@ def export(original: Original, folder: Path, force: bool = False) -> Report:
             log.info("trying PyTorch's slower exporter, because %s", error)
             _write_onnx(original, draft / MODEL, dynamo=True)
         checkpoint = read_exported([draft / MODEL], None)
-        return report_on(checkpoint, original.transform.source, compare(original, checkpoint))
+        return report_on(checkpoint, original.transform, compare(original, checkpoint))
 
 
 class _ExporterFailed(ModelError):
@@ -51,11 +52,12 @@ def _write_settings(original: Original, path: Path) -> None:
 
 def _write_onnx(original: Original, path: Path, dynamo: bool) -> None:
     """Exports at batch 1, from which the importer takes any batch. Several sizes leave the height and width open."""
-    example = torch.zeros(
-        1, original.channels, *original.transform.sizes[0], dtype=torch.float32, device="cpu"
-    )
+    network, channels = original.network, original.channels
+    if grey_layer := original.transform.grey_layer:
+        network, channels = torch.nn.Sequential(grey_layer, network).eval(), grey_layer.in_channels
+    example = torch.zeros(1, channels, *original.transform.sizes[0], dtype=torch.float32, device="cpu")
     with torch.no_grad(), blamed(f"it does not run on an input of {list(example.shape[1:])}"):
-        original.network(example)
+        network(example)
     # The network is in evaluation mode already. Being told so, the tracer would fold away what `adapt` needs.
     options: dict[str, object] = {} if dynamo else {"training": torch.onnx.TrainingMode.PRESERVE}
     if len(original.transform.sizes) > 1:
@@ -74,9 +76,11 @@ def _write_onnx(original: Original, path: Path, dynamo: bool) -> None:
             warnings.catch_warnings(action="ignore"),
             torch.no_grad(),
             redirect_stdout(io.StringIO()),
+            # When the tracer fails, it prints its whole graph from C++, and has no option against that.
+            patch.object(torch._C, "_jit_onnx_log", lambda *_: None, create=True),
         ):
             torch.onnx.export(
-                original.network,
+                network,
                 (example,),
                 str(path),
                 input_names=["input"],

@@ -90,6 +90,7 @@ def module_original(
         except ModelError:
             raise error from None
     channels = 1 if transform.settings.get("channels") == "L" else 3
+    channels = transform.grey_layer.out_channels if transform.grey_layer else channels
     task = task or _evident_task(model, trial, labelled)
     if task == "embedding":
         return Original(network, transform, {"task": task}, 0, channels, ["embedding"])

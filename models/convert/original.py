@@ -27,6 +27,10 @@ class Transform:
     """Where those come from, in words that can follow "from"."""
     reference: Callable[[Image.Image], torch.Tensor] | None
     """The library's own code for the same, from an RGB image to one sample, if there is any to compare with."""
+    resizes_bytes: bool = False
+    """Whether `reference` has torchvision resize a tensor of bytes, which rounds otherwise than Pillow."""
+    grey_layer: torch.nn.Conv2d | None = None
+    """The rest of the transform, if the settings cannot do all of it. It is exported in front of the network."""
 
     @property
     def sizes(self) -> list[Pair]:

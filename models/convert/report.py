@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from convserve.engine.window import Pair
 from convserve.models.checkpoint import Checkpoint
 from convserve.models.convert.comparison import Differences
+from convserve.models.convert.original import Transform
 from convserve.models.images.preprocessing import Preprocessing
 
 _SCORES = {
@@ -25,7 +26,7 @@ class Report:
         return self.text
 
 
-def report_on(checkpoint: Checkpoint, transform_source: str, differences: Differences) -> Report:
+def report_on(checkpoint: Checkpoint, transform: Transform, differences: Differences) -> Report:
     assert checkpoint.preprocessing
     scores = _SCORES[checkpoint.scores] if checkpoint.task == "classification" else ""
     outputs = f"the outputs are within {differences.outputs:.0e} of PyTorch's"
@@ -35,13 +36,13 @@ def report_on(checkpoint: Checkpoint, transform_source: str, differences: Differ
         compared = f"our pixels are within {differences.pixels:.1f} of 255 of that transform's, and {outputs}"
     lines = (
         f"Converted, for {checkpoint.task}{scores}.",
-        f"Preprocessing, from {transform_source}: {_steps(checkpoint.preprocessing)}.",
+        f"Preprocessing, from {transform.source}: {_steps(checkpoint.preprocessing, transform)}.",
         f"Checked on {differences.pictures} test pictures of different shapes: {compared}.",
     )
     return Report("\n".join(lines), differences.outputs)
 
 
-def _steps(recipe: Preprocessing) -> str:
+def _steps(recipe: Preprocessing, transform: Transform) -> str:
     if recipe.sizes:
         steps = [f"fit the photo to the nearest of {', '.join(map(_dimensions, recipe.sizes))}"]
     elif recipe.fit == "squash":
@@ -55,6 +56,8 @@ def _steps(recipe: Preprocessing) -> str:
     steps[0] += f" ({recipe.interpolation}{', without antialiasing' if recipe.resizer == 'opencv' else ''})"
     if not recipe.sizes and (recipe.fit == "cover" or recipe.resize != recipe.size):
         steps.append(f"crop the centre {_dimensions(recipe.size)}")
+    if transform.grey_layer:
+        return ", ".join([*steps, "and have a new first layer make the normalised grey that the model takes"])
     channels = "grey" if recipe.channels == "L" else recipe.channels
     steps.append(f"normalise {channels} by {mean_and_std(recipe.mean, recipe.std)}")
     return ", ".join(steps)

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Iterator
+from types import FunctionType
 from typing import Any, NoReturn
 
 import numpy as np
@@ -12,6 +13,7 @@ from torchvision import transforms
 from torchvision.transforms.functional import pil_to_tensor
 
 from convserve.engine.errors import ModelError, require
+from convserve.models.convert.grey import grey_layer
 from convserve.models.convert.original import Transform
 from convserve.models.formats.image_processor import read_image_processor
 from convserve.models.sources.config import Config
@@ -20,7 +22,7 @@ _LIBRARIES = ("torch", "torchvision", "timm")
 _RANDOM = re.compile(r"Rand|Augment|AugMix|Jitter|Gaussian|Elastic")
 _TO_TENSOR = {"ToTensor": 255, "MaybeToTensor": 255, "PILToTensor": 1, "MaybePILToTensor": 1, "ToImage": 1}
 """The steps that make a tensor of a PIL image, and what each divides its bytes by."""
-_WITHOUT_EFFECT = ("Identity", "ToPureTensor", "RGB")
+_WITHOUT_EFFECT = ("Identity", "ToPureTensor")
 _INTERPOLATIONS = {
     Image.Resampling[name.upper()].value: name for name in ("nearest", "bilinear", "bicubic", "lanczos")
 }
@@ -33,7 +35,8 @@ def read_transform(transform: Any, grey: bool = False) -> Transform:
     prepare: Callable[[Image.Image], torch.Tensor]
     if any(base.__name__ == "BaseImageProcessor" for base in type(transform).__mro__):
         saved = Config(json.loads(transform.to_json_string()), "the image processor")
-        settings = dict(read_image_processor(saved).values)
+        settings = dict(read_image_processor(saved).values) | ({"channels": "L"} if grey else {})
+        resizes_bytes, layer = getattr(transform, "backend", None) == "torchvision", None
         prepare = lambda photo: transform(photo, return_tensors="pt")["pixel_values"][0]  # noqa: E731
     else:
         steps = list(_steps(transform))
@@ -42,11 +45,14 @@ def read_transform(transform: Any, grey: bool = False) -> Transform:
                 _refuse(step, "is random: pass the transform that validation uses, not the training one")
         # Without such a step, it is meant for the byte tensors that torchvision.io decodes.
         takes_tensors = not any(_name(step) in _TO_TENSOR for step in steps)
-        settings = _Pipeline(steps, takes_tensors).settings
+        pipeline = _Pipeline(steps, takes_tensors, grey)
+        settings, resizes_bytes, layer = pipeline.settings, pipeline.resizes_bytes, pipeline.grey_layer
         prepare = (lambda photo: transform(pil_to_tensor(photo))) if takes_tensors else transform
-    if grey:
-        settings["channels"] = "L"
-    return Transform(settings, "its transform", lambda photo: prepare(photo.convert("L") if grey else photo))
+
+    def reference(photo: Image.Image) -> torch.Tensor:
+        return prepare(photo.convert("L") if grey else photo)
+
+    return Transform(settings, "its transform", reference, resizes_bytes, layer)
 
 
 def _steps(transform: Any) -> Iterator[Any]:
@@ -69,8 +75,11 @@ def _steps(transform: Any) -> Iterator[Any]:
 class _Pipeline:
     """Follows the steps in order, and keeps what they have done to the photo so far."""
 
-    def __init__(self, steps: list[Any], takes_tensors: bool) -> None:
-        self.settings: dict[str, Any] = {}
+    def __init__(self, steps: list[Any], takes_tensors: bool, takes_grey: bool) -> None:
+        self.settings: dict[str, Any] = {"channels": "L"} if takes_grey else {}
+        self.resizes_bytes = False
+        self.grey_layer: torch.nn.Conv2d | None = None
+        self._is_grey, self._channels = takes_grey, 1 if takes_grey else 3
         self._is_tensor, self._is_float, self._cropped = takes_tensors, False, False
         # The values so far are (bytes - offset) / divisor.
         self._offset, self._divisor = np.zeros(1), np.ones(1)
@@ -83,20 +92,32 @@ class _Pipeline:
                 self._resize, "keeps each photo's shape: give it a height and a width, or add a CenterCrop"
             )
         require(self._is_float, "its transform gives no float tensor: add ToTensor, or ToDtype")
+        mean, std = self._offset / 255, self._divisor / 255
+        prepared_channels = 1 if "channels" in self.settings else 3
+        if self._is_grey and (prepared_channels, self._channels) != (1, 1):
+            require(
+                len(std) <= self._channels, f"its transform normalises {len(std)} channels, and grey has one"
+            )
+            self.grey_layer = grey_layer(prepared_channels, self._channels, mean, std)
+            mean, std = np.zeros(1), np.ones(1)
         # Nine digits keep all of a float32, and spare the file float64's noise.
-        for key, values in (("mean", self._offset), ("std", self._divisor)):
-            self.settings[key] = [float(f"{value / 255:.9g}") for value in values]
+        for key, values in (("mean", mean), ("std", std)):
+            self.settings[key] = [float(f"{value:.9g}") for value in values]
 
     def _follow(self, step: Any) -> None:
-        match name := _library_class(step):
+        match name := _conversion(step) or _library_class(step):
             case "Resize" | "ResizeKeepRatio":
                 self._follow_resize(step)
             case "CenterCrop" | "CenterCropOrPad":
                 if self._resize is None or self._cropped:
                     _refuse(step, "is not one that we can reproduce: we resize once, and then crop once")
                 self.settings["size"], self._cropped = _sides(step.size), True
-            case "Grayscale" if step.num_output_channels == 1 and len(self._divisor) == 1:
-                self.settings["channels"] = "L"
+            case "Grayscale" | "L" if len(self._divisor) == 1:
+                if self._resize is None:
+                    self.settings["channels"] = "L"
+                self._is_grey, self._channels = True, getattr(step, "num_output_channels", 1)
+            case "RGB":
+                self.settings["transparency"], self._channels = "drop", 3
             case "ConvertImageDtype" | "ToDtype" if _is_float_type(step.dtype) and self._is_tensor:
                 if not self._is_float and getattr(step, "scale", True):
                     self._divisor = self._divisor * 255
@@ -114,7 +135,7 @@ class _Pipeline:
                 _refuse(
                     step,
                     "is not one that we can reproduce: those are torchvision's and timm's steps that resize, "
-                    "crop the centre, make one grey channel, make a tensor and normalise. Arithmetic on the tensor "
+                    "crop the centre, convert to grey or RGB, make a tensor and normalise. Arithmetic on the tensor "
                     "can move into the model",
                 )
 
@@ -123,7 +144,7 @@ class _Pipeline:
             _refuse(step, "is not one that we can reproduce: we resize once, and then crop once")
         if getattr(step, "max_size", None) or getattr(step, "longest", 0) not in (0, 1):
             _refuse(step, "is not one that we can reproduce: it limits the longer side")
-        self._resize = step
+        self._resize, self.resizes_bytes = step, self._is_tensor and not self._is_float
         if _name(step) == "ResizeKeepRatio":
             crop = "border" if step.longest else "center"
         else:
@@ -145,6 +166,21 @@ class _Pipeline:
         # Without antialiasing, PyTorch resizes a tensor as OpenCV does.
         if self._is_tensor and interpolation != "nearest-exact" and not getattr(step, "antialias", True):
             self.settings["resizer"] = "opencv"
+
+
+def _conversion(step: Any) -> str:
+    """The mode, if a step is a function that does nothing but `image.convert("RGB")` or `image.convert("L")`.
+
+    Its code must show that. Running it cannot: a function that trims black borders changes no test picture.
+    """
+    function = step.lambd if _library_class(step) == "Lambda" else step
+    if not isinstance(function, FunctionType) or function.__closure__ or function.__defaults__:
+        return ""
+    code = function.__code__
+    constants = set(code.co_consts) - {None, function.__doc__}
+    if set(code.co_names) - {"mode"} == {"convert"} and constants in ({"RGB"}, {"L"}):
+        return str(constants.pop())
+    return ""
 
 
 def _is_random(step: object) -> bool:
@@ -173,6 +209,4 @@ def _refuse(step: object, reason: str) -> NoReturn:
     """A class of another library is named in full, as it may share its name with one of torchvision's."""
     is_foreign = not _library_class(step) and not hasattr(step, "__name__")
     name = f"{type(step).__module__}.{_name(step)}" if is_foreign else _name(step)
-    if _name(step) == "Grayscale":
-        name += f"({getattr(step, 'num_output_channels', '')})"
     raise ModelError(f"the transform's step {name} {reason}")

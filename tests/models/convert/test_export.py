@@ -131,7 +131,58 @@ def test_a_model_of_one_channel_takes_grey(tmp_path, grayscale):
     assert_serves(tmp_path, scores_of(model, lambda image: transform(image.convert("L"))))
 
 
+def to_rgb(image):
+    """Leaves an RGB image alone."""
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+@pytest.mark.parametrize("step", [T.Lambda(lambda x: x.convert("RGB")), to_rgb, v2.Lambda(to_rgb), v2.RGB()])
+def test_a_step_that_converts_to_rgb_is_reproduced_and_drops_transparency(tmp_path, step):
+    transform = T.Compose([step, STRETCHED])
+    convserve.export(nn.Flatten(), transform, tmp_path, task="embedding")
+    image = photo()
+    image.putalpha(100)
+    (actual,) = convserve.load(tmp_path, "cpu").embed([image])
+    np.testing.assert_allclose(actual, transform(image).flatten(), rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("grey", "channels"),
+    [
+        ([T.Grayscale(3)], 3),
+        ([v2.Grayscale(3)], 3),
+        ([T.Lambda(lambda x: x.convert("L")), to_rgb], 3),
+        ([T.Lambda(lambda x: x.convert("L"))], 1),
+    ],
+)
+def test_grey_is_served_in_as_many_channels_as_the_transform_makes(tmp_path, gpu, grey, channels):
+    model = small(channels=channels)
+    normalize = T.Normalize(*(values[:channels] for values in STATISTICS))
+    transform = T.Compose([*grey, T.Resize(37), T.CenterCrop(32), T.ToTensor(), normalize])
+    convserve.export(model, transform, tmp_path)
+    assert_serves(tmp_path, scores_of(model, transform))
+    if isinstance(grey[0], T.Grayscale):
+        assert_serves(tmp_path, scores_of(model, transform), "cuda", 2e-3)
+
+
+def test_only_a_transform_that_resizes_bytes_may_be_two_levels_off_at_a_few_pixels(tmp_path):
+    def lighten_a_pixel(resize, inputs, resized):
+        if torch.is_tensor(resized):
+            resized[0, 0, 0] = resized[0, 0, 0] + 2
+        else:
+            resized.putpixel((0, 0), tuple(value + 2 for value in resized.getpixel((0, 0))))
+
+    resize = v2.Resize((64, 64))
+    resize.register_forward_hook(lighten_a_pixel)
+    with pytest.raises(convserve.ModelError, match=r"differs from its transform, by 2\.0 of 255"):
+        convserve.export(two_layer_head(), v2.Compose([resize, *FLOATS]), tmp_path)
+    convserve.export(two_layer_head(), v2.Compose([v2.ToImage(), resize, *FLOATS]), tmp_path)
+    convserve.export(two_layer_head(), transformers.ConvNextImageProcessor(), tmp_path, force=True)
+
+
 ROUNDED = {
+    "grey after the resize": T.Compose([T.Resize((112, 112)), T.Grayscale(), T.ToTensor()]),
+    "grey after the resize, in three channels": T.Compose([T.Resize((32, 32)), T.Grayscale(3), *NORMALIZED]),
     "floats": T.Compose([*NORMALIZED, T.Resize((32, 32))]),
     "without antialiasing": T.Compose([T.ToTensor(), T.Resize((32, 32), antialias=False)]),
     "bytes": v2.Compose([v2.ToImage(), v2.Resize(36), v2.CenterCrop(32), *FLOATS]),
@@ -145,7 +196,7 @@ def test_a_transform_that_resizes_tensors_is_reproduced_but_for_rounding(tmp_pat
     image = photo(400, 300)
     expected = ROUNDED[name](T.PILToTensor()(image) if name == "given tensors" else image).flatten()
     model = convserve.load(tmp_path, "cpu")
-    one_level = 1 / 255 / min(model.checkpoint.preprocessing.std)
+    one_level = 1 / 255 / (min(STATISTICS[1]) if "Normalize" in repr(ROUNDED[name]) else 1)
     np.testing.assert_allclose(model.embed([image])[0], expected, rtol=0, atol=one_level * 1.001)
 
 
@@ -186,8 +237,9 @@ class Blur:
         return image
 
 
-def to_rgb(image):
-    return image.convert("RGB")
+def trim_black_borders(image):
+    """It would leave every test picture as it is."""
+    return image.convert("RGB").crop(image.getbbox())
 
 
 @pytest.mark.parametrize(
@@ -197,10 +249,10 @@ def to_rgb(image):
         ([v2.Resize((32, 32)), v2.ColorJitter(0.1)], "ColorJitter is random"),
         ([timm_transform(is_training=True)], "RandomResizedCropAndInterpolation is random"),
         ([T.Resize((32, 32)), T.Pad(2)], "Pad is not one that we can reproduce"),
-        ([T.Resize((32, 32)), T.Lambda(to_rgb)], "Lambda is not one"),
-        ([to_rgb, T.Resize((32, 32))], "to_rgb is not one"),
+        ([T.Resize((32, 32)), T.Lambda(trim_black_borders)], "Lambda is not one"),
+        ([trim_black_borders, T.Resize((32, 32))], "trim_black_borders is not one"),
         ([T.Resize((32, 32)), Blur()], "Blur is not one"),
-        ([T.Resize((32, 32)), T.Grayscale(3)], r"Grayscale\(3\) is not one"),
+        ([STRETCHED, T.Grayscale(3)], "Grayscale is not one"),
         ([T.CenterCrop(100), T.Resize(32)], "CenterCrop is not one"),
         ([T.Resize(32)], "Resize keeps each photo's shape"),
         ([], "has no Resize"),
@@ -266,6 +318,7 @@ def test_a_map_is_served_only_once_its_task_is_told(tmp_path):
         ({"labels": ["hen", "owl"]}, "labels has 2 names, and the model has 3 classes"),
         ({"labels": {"hen": 1, "owl": 2, "jay": 3}}, "does not number the classes 0 to 2"),
         ({"labels": {"hen", "owl", "jay"}}, "has no order"),
+        ({"labels": 3}, "labels is 3, not the classes' names"),
         ({"task": "classify"}, "task is 'classify', not one of classification"),
         ({"scores": "softmax"}, "not sigmoid, in which the model itself ends"),
     ],
@@ -274,3 +327,10 @@ def test_arguments_that_do_not_fit_the_model_are_refused(tmp_path, arguments, co
     with pytest.raises((convserve.ModelError, convserve.InputError), match=complaint):
         convserve.export(small(nn.Sigmoid()), CROPPED, tmp_path, **arguments)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_model_that_needs_the_slower_exporter_prints_nothing(tmp_path, capfd):
+    model = small(nn.RMSNorm(3), nn.Linear(3, 3))
+    convserve.export(model, CROPPED, tmp_path)
+    assert capfd.readouterr().out == ""
+    assert_serves(tmp_path, scores_of(model, CROPPED))
