@@ -5,7 +5,8 @@ There are two ways in, and each builds an `original.Original`:
 - `sources`, for `convserve convert`, finds out which library a model is from, and that library's `from_*` module builds
   it. `training` reads a checkpoint, `weight_sets` and `fitting` match its weights to the network, `weightless` checks
   its other layers, and `timm_args` or `preprocess_flag` settles the preprocessing.
-- `api`, which is `convserve.export`, takes a live model to `from_module` and its transform to `transforms`.
+- `api`, which is `convserve.export`, takes a live model to `from_module` and its transform to `transforms`, which
+  may add a first layer from `grey`.
 
 `export` writes the folder, and keeps it only if `comparison` finds that it answers as the original does. `report` says
 so in plain words.

@@ -1,7 +1,7 @@
 """A first layer for the grey transforms that preprocessing alone cannot reproduce.
 
-Preprocessing makes grey before it resizes, and then has one channel. A transform may make it afterwards, which rounds
-otherwise, or repeat it in three channels that it normalises apart.
+Preprocessing makes grey before it resizes, and then has one channel. A transform may make it afterwards or from floats,
+which rounds otherwise, or repeat it in three channels that it normalises apart.
 """
 
 import numpy as np

@@ -112,8 +112,14 @@ class _Pipeline:
                 if self._resize is None or self._cropped:
                     _refuse(step, "is not one that we can reproduce: we resize once, and then crop once")
                 self.settings["size"], self._cropped = _sides(step.size), True
+            case "Grayscale" if self._is_tensor and not self._is_float:
+                _refuse(
+                    step,
+                    "is not one that we can reproduce: on a tensor of bytes it rounds down, which moves scores. "
+                    "Make grey before the tensor is made, or after it has become floats",
+                )
             case "Grayscale" | "L" if len(self._divisor) == 1:
-                if self._resize is None:
+                if self._resize is None and not self._is_tensor:
                     self.settings["channels"] = "L"
                 self._is_grey, self._channels = True, getattr(step, "num_output_channels", 1)
             case "RGB":

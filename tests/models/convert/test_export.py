@@ -181,6 +181,7 @@ def test_only_a_transform_that_resizes_bytes_may_be_two_levels_off_at_a_few_pixe
 
 
 ROUNDED = {
+    "grey from floats": T.Compose([T.ToTensor(), T.Grayscale(3), T.Resize((32, 32))]),
     "grey after the resize": T.Compose([T.Resize((112, 112)), T.Grayscale(), T.ToTensor()]),
     "grey after the resize, in three channels": T.Compose([T.Resize((32, 32)), T.Grayscale(3), *NORMALIZED]),
     "floats": T.Compose([*NORMALIZED, T.Resize((32, 32))]),
@@ -252,6 +253,7 @@ def trim_black_borders(image):
         ([T.Resize((32, 32)), T.Lambda(trim_black_borders)], "Lambda is not one"),
         ([trim_black_borders, T.Resize((32, 32))], "trim_black_borders is not one"),
         ([T.Resize((32, 32)), Blur()], "Blur is not one"),
+        ([v2.ToImage(), v2.Grayscale(3)], "Grayscale is not one.*rounds down"),
         ([STRETCHED, T.Grayscale(3)], "Grayscale is not one"),
         ([T.CenterCrop(100), T.Resize(32)], "CenterCrop is not one"),
         ([T.Resize(32)], "Resize keeps each photo's shape"),
