@@ -7,6 +7,10 @@ from convserve.engine.errors import ModelError, require
 
 def class_names(labels: list[Any] | dict[Any, Any], classes: int, what: str) -> list[str]:
     """From a list, indices by name, or names by index. `what` is how a refusal refers to them."""
+    require(
+        (len(labels), classes) != (2, 1),
+        f"{what} has 2 names, and the model gives one score, so name only the class whose target was 1",
+    )
     require(len(labels) == classes, f"{what} has {len(labels)} names, and the model has {classes} classes")
     if isinstance(labels, dict):
         indices = set(range(classes))

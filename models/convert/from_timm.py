@@ -56,7 +56,7 @@ def timm_by_config(config: Config, tensors: Tensors, size: Pair | None, wanted: 
     _require_known(name)
     arguments = {"global_pool": config.text("global_pool")} if "global_pool" in config else {}
     network, _ = _network(
-        name, arguments | dict(config.section("model_args").values), Contents(tensors), wanted
+        name, arguments | dict(config.section("model_args").values), Contents(tensors, modules=[""]), wanted
     )
     if size and hasattr(network, "set_input_size"):
         with blamed(f"timm cannot resize {name}"):
@@ -90,7 +90,7 @@ def _network(
 
     network = create()
     heads, stems = (_names(network.pretrained_cfg.get(key)) for key in ("classifier", "first_conv"))
-    chosen = pick_weights(contents.tensors, network, heads, wanted)
+    chosen = pick_weights(contents, network, heads, wanted)
     weights = chosen.weights
     changes = {}
     if heads and (classes := classes_of(weights, heads)) != network.num_classes:

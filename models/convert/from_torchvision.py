@@ -2,28 +2,56 @@
 
 import difflib
 import logging
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
 from torchvision import models
+from torchvision.transforms import InterpolationMode
 
 from convserve.engine.errors import ModelError, require
 from convserve.engine.window import Pair
 from convserve.models.convert.fitting import classes_of, load_weights
 from convserve.models.convert.original import Original, Transform, blamed
-from convserve.models.convert.training import Contents
+from convserve.models.convert.training import Contents, script_arguments
 from convserve.models.convert.weight_sets import pick_weights
 from convserve.models.convert.weightless import saved_ending
 from convserve.models.formats.labels import imagenet_labels
+from convserve.models.sources.config import Config
 
 log = logging.getLogger(__name__)
 
 _AUXILIARY = {"inception_v3": ("AuxLogits.",), "googlenet": ("aux1.", "aux2.")}
 """The classifiers that only training uses. These two networks also rescale their input, if they began pretrained."""
+_REFERENCE_KEYS = ("val_resize_size", "val_crop_size", "interpolation")
+_REFERENCE_STATISTICS = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
+"""The reference script has no arguments for these."""
 
 
-def torchvision_by_name(name: str, contents: Contents, size: Pair | None, wanted: str | None) -> Original:
-    """`name` may have its weights' name, as in `resnet50.IMAGENET1K_V1`, which chooses the preprocessing."""
+def reference_arguments(saved: Any) -> Config | None:
+    """Those of torchvision's references/classification/train.py, if that wrote the checkpoint."""
+    args = script_arguments(saved) or {}
+    if not all(args.get(key) for key in _REFERENCE_KEYS) or "mean" in args:  # the latter is a changed script
+        return None
+    return Config(args, "the arguments that torchvision's train.py saved in it")
+
+
+def torchvision_by_name(
+    name: str,
+    contents: Contents,
+    size: Pair | None,
+    wanted: str | None,
+    args: Config | None,
+    as_recorded: bool,
+) -> Original:
+    """An architecture with a checkpoint's weights.
+
+    Args:
+        name: may have its weights' name, as in `resnet50.IMAGENET1K_V1`, which chooses the preprocessing.
+        args: the checkpoint's `reference_arguments`.
+        as_recorded: whether to take the preprocessing from those, in place of the pretrained weights'.
+    """
     architecture, _, tag = name.partition(".")
     if architecture not in (known := models.list_models(models)):
         near = difflib.get_close_matches(architecture, known)
@@ -32,23 +60,29 @@ def torchvision_by_name(name: str, contents: Contents, size: Pair | None, wanted
     versions = models.get_model_weights(architecture).__members__
     require((tag or "DEFAULT") in versions, f"{architecture} has no {tag!r}, but {', '.join(versions)}")
     version = versions[tag or "DEFAULT"]
-    transform = _transform(version, f"torchvision's pretrained {architecture}.{version.name}", size)
+    if args and as_recorded:
+        transform = _transform(partial(version.transforms, **_validation(args)), args.where, size)
+    else:
+        transform = _transform(
+            version.transforms, f"torchvision's pretrained {architecture}.{version.name}", size
+        )
     side = transform.sizes[0][0]
 
     arguments: dict[str, Any] = {"image_size": side} if architecture.startswith("vit_") else {}
     if architecture in _AUXILIARY:
-        log.info("took %s to have been fine-tuned from pretrained weights, so transform_input is on", name)
-        arguments = {"aux_logits": False, "transform_input": True, "init_weights": False}
+        arguments = {"aux_logits": False, "init_weights": False}
     with blamed(f"torchvision cannot build {name}"):
         network = models.get_model(architecture, weights=None, **arguments)
     layers = network.named_modules()
     *_, head = (key for key, layer in layers if isinstance(layer, torch.nn.Linear | torch.nn.Conv2d))
-    chosen = pick_weights(contents.tensors, network, [head], wanted, _AUXILIARY.get(architecture, ()))
+    chosen = pick_weights(contents, network, [head], wanted, _AUXILIARY.get(architecture, ()))
     weights = chosen.weights
     classes = classes_of(weights, [head]) or 1000
     if classes != 1000:
         network = models.get_model(architecture, weights=None, num_classes=classes, **arguments)
     load_weights(network, weights, f"torchvision's {architecture}")
+    if architecture in _AUXILIARY:
+        network.transform_input = _transforms_input(contents.attributes.get(chosen.prefix[:-1], {}), args)
     settings = {
         "task": "classification",
         "scores": saved_ending(contents, chosen, network) or ("sigmoid" if classes == 1 else "softmax"),
@@ -57,9 +91,30 @@ def torchvision_by_name(name: str, contents: Contents, size: Pair | None, wanted
     return Original(network, transform, settings, classes)
 
 
-def _transform(version: models.Weights, source: str, size: Pair | None) -> Transform:
-    """That of pretrained weights. At another size, it crops away the same share of a photo."""
-    preset = version.transforms()
+def _transforms_input(pickled: Mapping[str, Any], args: Config | None) -> bool:
+    """Whether a GoogLeNet or an Inception rescales its input, as torchvision's pretrained ones do."""
+    if "transform_input" in pickled:
+        return bool(pickled["transform_input"])
+    if args:
+        return bool(args.values.get("weights") or args.values.get("pretrained"))
+    log.info("took it to have been fine-tuned from pretrained weights, so transform_input is on")
+    return True
+
+
+def _validation(args: Config) -> dict[str, Any]:
+    """The reference script's validation transform, as arguments for that of pretrained weights."""
+    interpolation = args.choice("interpolation", "bilinear", ("nearest", "bilinear", "bicubic"))
+    return {
+        "resize_size": args.count("val_resize_size", 1),
+        "crop_size": args.count("val_crop_size", 1),
+        "interpolation": InterpolationMode(interpolation),
+        **_REFERENCE_STATISTICS,
+    }
+
+
+def _transform(make_preset: Callable[..., Any], source: str, size: Pair | None) -> Transform:
+    """One that resizes the shorter side and crops. At another size, it crops away the same share of a photo."""
+    preset = make_preset()
     (side,), (resize,) = preset.crop_size, preset.resize_size
     height, width = size or (side, side)
     resized = [resize * height // side, resize * width // side]
@@ -71,5 +126,5 @@ def _transform(version: models.Weights, source: str, size: Pair | None) -> Trans
         "mean": preset.mean,
         "std": preset.std,
     }
-    square = version.transforms(crop_size=height, resize_size=resized[0])
+    square = make_preset(crop_size=height, resize_size=resized[0])
     return Transform(settings, source, square if height == width else None)

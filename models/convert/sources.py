@@ -1,5 +1,6 @@
 """Finds out which library a SOURCE is from, and has it build the model. Only that library is imported."""
 
+import json
 import logging
 import os
 from pathlib import Path
@@ -69,7 +70,7 @@ def read_original(
     try:
         return original.with_settings(labels=class_names(names, original.classes, f"its {key}"))
     except ModelError as error:
-        raise ModelError(f"{error}: add --labels FILE, with a name for each") from None
+        raise ModelError(f"{error}: add --labels FILE") from None
 
 
 def _by_config(
@@ -118,17 +119,21 @@ def _by_name(
             original = original.with_settings(scores="sigmoid")
     else:
         require(library == "torchvision", f"{arch!r} is not like {ARCH_EXAMPLES}")
-        from convserve.models.convert.from_torchvision import torchvision_by_name
+        from convserve.models.convert.from_torchvision import reference_arguments, torchvision_by_name
 
-        original = torchvision_by_name(name, contents_of(saved), size, weights)
+        recorded = reference_arguments(saved)
+        original = torchvision_by_name(
+            name, contents_of(saved), size, weights, recorded, as_recorded=not flag.given
+        )
     if not (flag.given or recorded):
         raise ModelError(ask_for_flag(original))
-    if original.settings.get("scores") == UNKNOWN_ENDING:
-        require(
-            "scores" in flag.settings,
-            "a layer without weights follows its classifier, and a state dict doesn't say which. Add "
-            '--preprocess SETTINGS.json, with "scores": "sigmoid" for a Sigmoid or "softmax" for a Softmax or '
-            f"LogSoftmax; or {USE_EXPORT}",
+    if original.settings.get("scores") == UNKNOWN_ENDING and "scores" not in flag.settings:
+        settings = flag.applied_to(original).transform.settings | {"scores": "sigmoid"}
+        example = json.dumps({key: value for key, value in settings.items() if value is not None})
+        raise ModelError(
+            "a layer without weights may follow its classifier, and a state dict doesn't say which. For a Sigmoid, "
+            f"give --preprocess a settings file with {example}. For a Softmax, a LogSoftmax or no activation, put "
+            f'"softmax" there. For any other, {USE_EXPORT}'
         )
     return original
 

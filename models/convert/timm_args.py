@@ -16,6 +16,7 @@ from timm.layers import to_2tuple
 
 from convserve.models.convert.from_timm import preprocessing_in
 from convserve.models.convert.original import blamed
+from convserve.models.convert.training import script_arguments
 from convserve.models.sources.config import Config
 
 _TRANSFORM_KEYS = ("crop_pct", "interpolation", "mean", "std")
@@ -71,9 +72,8 @@ class Run:
 
 def find_run(saved: Any, path: Path, name: str) -> Run | None:
     """The run that wrote the checkpoint at `path`, whose architecture is `name`."""
-    if isinstance(saved, Mapping) and (args := saved.get("args")) is not None:
-        # An argparse.Namespace has its values as attributes.
-        return _as_run(getattr(args, "__dict__", args), "the arguments that timm's train.py saved in it")
+    if (args := script_arguments(saved)) is not None:
+        return _as_run(args, "the arguments that timm's train.py saved in it")
     if not (beside := path.with_name("args.yaml")).is_file():
         return None
     with blamed("the args.yaml beside it cannot be read"):

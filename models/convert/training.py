@@ -45,7 +45,14 @@ class Contents:
     A pickled model has the names. A state dict lists only where its layers are, and so they are None.
     """
     modules: list[str] = field(default_factory=list)
-    """The pickled modules that hold other layers, each before those that it holds."""
+    """The pickled modules that hold other layers, and the state dicts, each before those that it holds."""
+    attributes: dict[str, Mapping[str, Any]] = field(default_factory=dict)
+    """Those of every pickled module, such as a convolution's stride."""
+
+    def model_around(self, prefix: str) -> str:
+        """The prefix of the outermost module or state dict that holds `prefix`. The rest is only saved beside it."""
+        prefixes = (f"{key}." if key else "" for key in self.modules)
+        return next((each for each in prefixes if prefix.startswith(each)), prefix)
 
 
 class _NumpyValue:
@@ -117,13 +124,17 @@ def contents_of(saved: Any) -> Contents:
         attributes = getattr(value, "__dict__", {})
         if isinstance(value, torch.Tensor):
             contents.tensors[key] = value
-        elif attributes.get("_modules"):
+        elif "_modules" in attributes:
+            contents.attributes[key] = attributes
+            if attributes["_modules"]:
+                contents.modules.append(key)
+            elif not _own_tensors(attributes):
+                contents.layers[key] = attributes.get(_CLASS)
+        elif any("." in str(name) and isinstance(item, torch.Tensor) for name, item in value.items()):
             contents.modules.append(key)
-        elif "_modules" in attributes and not _own_tensors(attributes):
-            contents.layers[key] = attributes.get(_CLASS)
-        elif isinstance(listed := attributes.get("_metadata"), Mapping):
-            parents = {str(name).rpartition(".")[0] for name in (*listed, *value)}
-            contents.layers.update({_joined(key, name): None for name in listed if name not in parents})
+            if isinstance(listed := attributes.get("_metadata"), Mapping):
+                parents = {str(name).rpartition(".")[0] for name in (*listed, *value)}
+                contents.layers.update({_joined(key, name): None for name in listed if name not in parents})
     return contents
 
 
@@ -163,11 +174,19 @@ def _children(value: Any, keys: tuple[str, ...]) -> Iterator[tuple[object, Any]]
             yield from attributes.items()
 
 
+def script_arguments(saved: Any) -> Mapping[str, Any] | None:
+    """The command-line arguments that a training script saved as `args`, in a dictionary or a Namespace."""
+    args = saved.get("args") if isinstance(saved, Mapping) else None
+    values = getattr(args, "__dict__", args)
+    return values if isinstance(values, Mapping) else None
+
+
 def labels_in(saved: Any) -> tuple[str, Any] | None:
     """The usual key under which a checkpoint has its classes' names, and those, in Python's own types."""
     if not isinstance(saved, Mapping):
         return None
-    for place in (saved, saved.get("hyper_parameters")):  # the second is Lightning's
+    # The second is Lightning's, and the third has the attributes of a pickled model.
+    for place in (saved, saved.get("hyper_parameters"), getattr(saved, "__dict__", None)):
         if not isinstance(place, Mapping):
             continue
         for key in _LABEL_KEYS:

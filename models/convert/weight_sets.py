@@ -10,7 +10,7 @@ import torch
 
 from convserve.engine.errors import ModelError, require
 from convserve.models.convert.original import USE_EXPORT
-from convserve.models.convert.training import Tensors, is_averaged
+from convserve.models.convert.training import Contents, Tensors, is_averaged
 from convserve.models.sources.weights import with_plain_head
 
 log = logging.getLogger(__name__)
@@ -19,7 +19,10 @@ COUNTERS = ("num_batches_tracked", "n_averaged")
 """Buffers that only training reads."""
 _LIGHTNING_SPARES = re.compile(r"(^|\.)(current_model_state|average_model_state)\.")
 """What Lightning's averaging callbacks keep in order to resume. The weights that it evaluates are in `state_dict`."""
-_LOSS = re.compile("loss|criterion", re.IGNORECASE)
+LOSS = re.compile(r"loss|crit|entropy|(?<![a-z])(b?ce|nll|xent)(?![a-z])", re.IGNORECASE)
+"""In the usual names and classes of a loss."""
+_LAYER_TENSORS = ("weight", "bias", "mean", "std", "temperature", "logit_scale")
+"""The names of tensors that a model's `forward` is likely to use."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,7 @@ class Chosen:
 
 
 def pick_weights(
-    tensors: Tensors,
+    contents: Contents,
     network: torch.nn.Module,
     heads: Sequence[str],
     wanted: str | None,
@@ -52,13 +55,13 @@ def pick_weights(
         heads: the names of the network's classifiers.
         auxiliary: the prefixes of layers that only training uses.
     """
-    tensors = {key: tensor for key, tensor in tensors.items() if not key.endswith(COUNTERS)}
+    tensors = {key: tensor for key, tensor in contents.tensors.items() if not key.endswith(COUNTERS)}
     names = [name for name in network.state_dict() if not name.endswith(COUNTERS)]
     whole = _whole_sets(tensors, set(names))
     partial = _partial_averages(tensors, whole, set(names))
     if wanted is None:
         likeliest = max(_evaluated(whole), key=is_averaged)
-        _refuse_layers_beside(tensors, [*whole, *partial], likeliest, "", heads)
+        _refuse_layers_beside(contents, [*whole, *partial], likeliest, "", heads)
         chosen = _default(whole, partial)
         _announce(chosen, [*whole, *partial])
     else:
@@ -66,7 +69,7 @@ def pick_weights(
     prefix = chosen if chosen in whole else _default(whole, [])
     if wanted is not None:
         within = f"{wanted}." if chosen in whole else ""
-        _refuse_layers_beside(tensors, [*whole, *partial], prefix, within, heads)
+        _refuse_layers_beside(contents, [*whole, *partial], prefix, within, heads)
 
     others = (
         *(other for other in (*whole, *partial) if not prefix.startswith(other)),
@@ -144,19 +147,25 @@ def _announce(chosen: str, sets: list[str]) -> None:
 
 
 def _refuse_layers_beside(
-    tensors: Tensors, sets: Sequence[str], prefix: str, within: str, heads: Sequence[str]
+    contents: Contents, sets: Sequence[str], prefix: str, within: str, heads: Sequence[str]
 ) -> None:
     """Refuses layers outside every set, whose part in the answer only the training code knows.
 
     Those outside `within` are what --weights has left out.
     """
+    tensors, model = contents.tensors, contents.model_around(prefix)
     headless = not any(key.startswith(prefix + head.partition(".")[0]) for key in tensors for head in heads)
+    own = _under(prefix, tensors).values()
 
     def is_layer(key: str, tensor: torch.Tensor) -> bool:
-        # The classes' weights in a loss, and what timm's distillation trains beside the model.
-        if (tensor.ndim < 2 and _LOSS.search(key)) or key.startswith(("task_state.", "task_state_ema.")):
+        if key.startswith(("task_state.", "task_state_ema.")):  # what timm's distillation trains
             return False
-        return key.endswith((".weight", ".bias", ".mean", ".std")) or (headless and tensor.ndim == 2)
+        # A vector may be the classes' weights in a loss, or a record that is only saved beside the model.
+        if tensor.ndim < 2 and (LOSS.search(key) or not key.startswith(model)):
+            return False
+        if not (key.rpartition(".")[2] in _LAYER_TENSORS or (headless and tensor.ndim == 2)):
+            return False
+        return not any(map(tensor.is_set_to, own))  # which is one of the architecture's, under a second name
 
     beside = [key for key, x in tensors.items() if not key.startswith(tuple(sets)) and is_layer(key, x)]
     if refused := [key for key in beside if key.startswith(within)]:

@@ -1,23 +1,26 @@
-"""Checks a saved model's layers without weights, such as activations, against those of the architecture."""
+"""Checks what a saved model has besides weights, such as activations and strides, against the architecture."""
 
 import re
 from typing import Final, Literal
 
 import torch
 
-from convserve.engine.errors import ModelError
+from convserve.engine.errors import ModelError, require
 from convserve.models.convert.original import USE_EXPORT
-from convserve.models.convert.training import Contents
-from convserve.models.convert.weight_sets import Chosen, some_of
+from convserve.models.convert.training import Contents, without_numpy
+from convserve.models.convert.weight_sets import LOSS, Chosen, some_of
 
 Ending = Literal["softmax", "sigmoid", "unknown"]
 UNKNOWN_ENDING: Final = "unknown"
-"""A state dict shows that a layer follows the classifier, but not its class."""
+"""A state dict suggests that a layer follows the classifier, but does not have its class."""
 
 _ENDINGS: dict[str, Ending] = {"Sigmoid": "sigmoid", "Softmax": "softmax", "LogSoftmax": "softmax"}
 _WITHOUT_EFFECT = re.compile(r"Identity|Flatten|Sequential|ModuleList|.*Drop.*|StochasticDepth")
 """Layers that change no value at inference. The containers are empty ones."""
-_TRAINING_ONLY = re.compile(r"^torchmetrics\.|loss|criterion", re.IGNORECASE)
+_ACTIVATION = re.compile(r"(?<![a-z])(sig|sigm|sigmoid|act|activation)(?![a-z])", re.IGNORECASE)
+"""In the names under which a model keeps a last activation."""
+_SETTINGS = ("stride", "padding", "padding_mode", "dilation", "kernel_size", "ceil_mode", "eps", "num_heads")
+"""Attributes of layers that change the answer, and may leave no trace in the weights."""
 
 
 def saved_ending(contents: Contents, chosen: Chosen, network: torch.nn.Module) -> Ending | None:
@@ -29,16 +32,24 @@ def saved_ending(contents: Contents, chosen: Chosen, network: torch.nn.Module) -
         if not list(layer.children()) and not layer.state_dict()
     }
     following = [key for key in layers if chosen.classifier and _follows(key, chosen.classifier)]
-    if any(layers[key] is None and key not in own for key in following):
+    # What is pickled beside the model, a transform say, is no part of it.
+    model = chosen.prefix if chosen.alone else contents.model_around(chosen.prefix)
+    _require_same_settings(contents, chosen, network)
+    listed = [
+        key for key, kind in layers.items() if kind is None and key.startswith(model) and key not in own
+    ]
+    if before := [key for key in listed if _follows(chosen.prefix, key)]:
+        raise ModelError(
+            f"it has a layer before the architecture (at {before[0]}), and a state dict doesn't say which. To serve "
+            f"it, {USE_EXPORT}. To leave it out, add --weights {chosen.prefix.removesuffix('.')}"
+        )
+    if any(_may_be_ending(key, chosen) for key in listed) or (not layers and _opens_a_head(chosen, network)):
         return UNKNOWN_ENDING
 
-    # The model is the outermost module around the weights. What is pickled beside it, a transform say, is not.
-    around = (f"{key}." if key else "" for key in ([] if chosen.alone else contents.modules))
-    model = next((prefix for prefix in around if chosen.prefix.startswith(prefix)), chosen.prefix)
     classes = {
         key: kind.rpartition(".")[2]
         for key, kind in layers.items()
-        if kind and key.startswith(model) and not _TRAINING_ONLY.search(kind)
+        if kind and key.startswith(model) and not (kind.startswith("torchmetrics.") or LOSS.search(kind))
     }
     different = [key for key, name in classes.items() if _effect(name) != _effect(own.get(key, "Identity"))]
     if not different:
@@ -50,6 +61,39 @@ def saved_ending(contents: Contents, chosen: Chosen, network: torch.nn.Module) -
     raise ModelError(
         f"it has layers that the architecture does not ({named}). To serve it with them, {USE_EXPORT}"
     )
+
+
+def _may_be_ending(key: str, chosen: Chosen) -> bool:
+    """Whether the place or the name of a layer that a state dict lists is that of a last activation."""
+    if chosen.classifier is None:
+        return False
+    if _follows(key, chosen.classifier):
+        return True
+    if key.startswith(chosen.prefix):  # where versions of a library differ in their own activations
+        return key == f"{chosen.prefix}sigmoid"
+    return bool(_ACTIVATION.search(key)) and not LOSS.search(key)
+
+
+def _opens_a_head(chosen: Chosen, network: torch.nn.Module) -> bool:
+    """Whether the classifier comes first in a Sequential of the user's, which is mostly made for what follows it."""
+    name = (chosen.classifier or "").removeprefix(chosen.prefix)
+    return name.endswith(".0") and f"{name}.weight" not in network.state_dict()
+
+
+def _require_same_settings(contents: Contents, chosen: Chosen, network: torch.nn.Module) -> None:
+    for name, layer in network.named_modules():
+        saved = contents.attributes.get(chosen.prefix + name, {})
+        for setting in _SETTINGS:
+            theirs, ours = saved.get(setting), getattr(layer, setting, None)
+            require(
+                theirs is None or ours is None or _per_axis(theirs) == _per_axis(ours),
+                f"it has {setting} {theirs} at {chosen.prefix}{name}, not {ours} as the architecture has. "
+                f"To serve it so, {USE_EXPORT}",
+            )
+
+
+def _per_axis(setting: object) -> object:
+    return without_numpy(setting if isinstance(setting, tuple | list) else (setting, setting))
 
 
 def _effect(class_name: str) -> str | None:

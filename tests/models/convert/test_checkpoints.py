@@ -165,6 +165,37 @@ def test_the_args_yaml_beside_a_checkpoint_is_followed_if_it_is_for_that_archite
     assert_serves(out, scores_of(model, timm_validation(model, args)))
 
 
+def references_args(**given):
+    """Those of torchvision's references/classification/train.py that bear on inference."""
+    sizes = {"val_resize_size": 45, "val_crop_size": 40, "train_crop_size": 32}
+    return argparse.Namespace(**sizes, interpolation="bicubic", weights=None, **given)
+
+
+def test_the_arguments_that_torchvisions_references_save_are_followed(converted, out):
+    torch.manual_seed(0)
+    model, averaged = (randomize(torchvision.models.squeezenet1_1(num_classes=2)) for _ in range(2))
+    saved = {
+        "model": model.state_dict(),
+        "model_ema": torch.optim.swa_utils.AveragedModel(averaged).state_dict(),
+        "args": references_args(model="squeezenet1_1"),
+    }
+    assert "torchvision's train.py" in converted(saved, arch="torchvision/squeezenet1_1")
+    transform = steps(T.Resize(45, T.InterpolationMode.BICUBIC), T.CenterCrop(40), statistics=IMAGENET)
+    assert_serves(out, scores_of(averaged, transform))
+
+
+@pytest.mark.parametrize("pickled", [True, False], ids=["pickled", "by torchvision's references"])
+def test_a_googlenet_that_is_known_to_be_trained_from_scratch_does_not_rescale_its_input(
+    converted, out, pickled
+):
+    torch.manual_seed(0)
+    model = torchvision.models.googlenet(num_classes=3, aux_logits=False, init_weights=False)
+    randomize(model, 3, (32, 32))
+    saved = model if pickled else {"model": model.state_dict(), "args": references_args(model="googlenet")}
+    converted(saved, *SMALL, arch="torchvision/googlenet")
+    assert_serves(out, scores_of(model, steps(T.Resize((32, 32)), statistics=IMAGENET)))
+
+
 # Layers without weights
 
 
@@ -190,6 +221,12 @@ def test_a_pickled_model_keeps_its_own_ending(converted, out, build, ending):
     assert_serves(out, scores_of(model, ending=ending))
 
 
+def with_setting(layer, name, value):
+    model = resnet()
+    setattr(model.get_submodule(layer), name, value)
+    return model
+
+
 @pytest.mark.parametrize(
     ("build", "named"),
     [
@@ -199,6 +236,9 @@ def test_a_pickled_model_keeps_its_own_ending(converted, out, build, ending):
         (lambda: nn.ModuleDict({"net": resnet(), "act": nn.Sigmoid()}), "Sigmoid at act"),
         (lambda: resnet(act_layer=nn.SiLU), "SiLU at conv1.2"),
         (lambda: resnet(global_pool="max"), "AdaptiveMaxPool2d at global_pool.pool"),
+        (lambda: with_setting("conv1.0", "stride", (1, 1)), "stride (1, 1) at conv1.0, not (2, 2)"),
+        (lambda: with_setting("bn1", "eps", 1e-3), "eps 0.001 at bn1, not 1e-05"),
+        (lambda: with_setting("maxpool", "ceil_mode", True), "ceil_mode True at maxpool, not False"),
     ],
 )
 def test_other_layers_that_change_a_pickled_models_answer_are_refused_by_name(refused, build, named):
@@ -207,15 +247,30 @@ def test_other_layers_that_change_a_pickled_models_answer_are_refused_by_name(re
     assert "convserve.export" in said
 
 
-def test_a_state_dict_that_shows_a_layer_after_its_classifier_must_be_told_which(
-    converted, refused, out, tmp_path
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda: with_head(None, nn.Sigmoid()).state_dict(),
+        lambda: dict(with_head(None, nn.Sigmoid()).state_dict()),
+        lambda: nn.ModuleDict({"net": resnet(), "sigmoid": nn.Sigmoid()}).state_dict(),
+        lambda: {"state_dict": nn.ModuleDict({"net": resnet(), "final_act": nn.Sigmoid()}).state_dict()},
+        lambda: with_setting("", "sigmoid", nn.Sigmoid()).state_dict(),
+    ],
+    ids=["in the head", "without a list of layers", "beside", "as an activation", "in a subclass"],
+)
+def test_a_state_dict_that_may_have_a_layer_after_its_classifier_must_be_told_which(
+    converted, refused, out, tmp_path, save
 ):
-    model = with_head(None, nn.Sigmoid())
-    assert '"scores": "sigmoid" for a Sigmoid' in refused(model.state_dict(), *SMALL)
-    settings = {"size": 32, "crop": "squash", "mean": 0.5, "std": 0.5, "scores": "sigmoid"}
-    (tmp_path / "mine.json").write_text(json.dumps(settings))
-    converted(model.state_dict(), "--preprocess", tmp_path / "mine.json")
-    assert_serves(out, scores_of(model, ending=lambda x: x))
+    said = refused(save(), *SMALL)
+    (tmp_path / "mine.json").write_text(said[said.index("{") : said.index("}") + 1])
+    converted(save(), "--preprocess", tmp_path / "mine.json")
+    assert_serves(out, scores_of(resnet(), ending=torch.sigmoid))
+
+
+def test_a_state_dict_that_shows_a_layer_before_the_architecture_is_refused(converted, refused):
+    saved = nn.Sequential(T.Normalize(0.4, 0.2), resnet()).state_dict()
+    assert "add --weights 1" in refused(saved, *SMALL)
+    converted(saved, *SMALL, "--weights", "1")
 
 
 # Averaged weights
@@ -311,6 +366,26 @@ def test_a_head_of_its_own_is_refused_and_pointed_to_export(refused, saved):
     assert "convserve.export(model, transform, folder)" in refused(saved(), *SMALL)
 
 
+@pytest.mark.parametrize("name", ["temperature", "mean"])
+def test_a_tensor_that_the_models_own_forward_uses_is_refused(refused, name):
+    model = nn.ModuleDict({"net": resnet()})
+    model.register_buffer(name, torch.tensor(2.0))
+    assert f"({name})" in refused(model.state_dict(), *SMALL)
+
+
+def test_what_training_keeps_beside_a_model_is_no_layer(converted, out):
+    model = resnet()
+    layers = {"net": model, "head": model.fc, "ce": nn.CrossEntropyLoss(torch.ones(3)), "acc": nn.Identity()}
+    saved = {
+        "state_dict": nn.ModuleDict(layers).state_dict(),
+        "classifier": model.fc,
+        "normalization": {"mean": torch.ones(3) / 2, "std": torch.ones(3) / 2},
+        "sampler": {"weight": torch.ones(3)},
+    }
+    converted(saved, *SMALL)
+    assert_serves(out, scores_of(model))
+
+
 def test_naming_the_body_serves_it_alone_as_an_embedder(converted, refused, out):
     body = resnet(num_classes=0)
     saved = {"state_dict": prefixed(body, "encoder.") | prefixed(nn.Linear(96, 8), "projector.")}
@@ -346,6 +421,16 @@ def test_labels_of_the_wrong_count_are_refused_unless_a_file_replaces_them(conve
     (tmp_path / "names.txt").write_text("\n".join(NAMES), "utf-8")
     converted(saved, *SMALL, "--labels", tmp_path / "names.txt")
     assert json.loads((out / "model.convserve.json").read_text())["labels"] == NAMES
+
+
+def test_a_pickled_model_may_hold_its_labels(converted, out):
+    converted(with_setting("", "class_to_idx", {name: i for i, name in enumerate(NAMES)}), *SMALL)
+    assert json.loads((out / "model.convserve.json").read_text())["labels"] == NAMES
+
+
+def test_two_labels_for_one_logit_are_refused_with_the_one_to_give(refused):
+    saved = {"model": resnet(num_classes=1).state_dict(), "classes": ["hen", "owl"]}
+    assert "one score, so name only the class whose target was 1" in refused(saved, *SMALL)
 
 
 # The output

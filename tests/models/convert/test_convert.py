@@ -138,9 +138,7 @@ def test_a_torchvision_checkpoint_gets_the_transforms_of_its_weights(tmp_path):
 )
 def test_weights_are_found_however_they_were_saved(tmp_path, resnet, saved):
     torch.save(saved(resnet), tmp_path / "saved.pth")
-    found = pick_weights(
-        contents_of(read_saved(tmp_path / "saved.pth")).tensors, resnet, ["fc"], None
-    ).weights
+    found = pick_weights(contents_of(read_saved(tmp_path / "saved.pth")), resnet, ["fc"], None).weights
     expected = {name: x for name, x in resnet.state_dict().items() if "num_batches" not in name}
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
