@@ -58,7 +58,8 @@ def free_port() -> int:
 @contextmanager
 def serving(arguments: Sequence[object], ready: str = "/v2/health/ready") -> Iterator[Server]:
     """Runs `python ARGUMENTS --port PORT`, with its output going to a file, as a container's would."""
-    port = free_port()
+    while (port := free_port()) in arguments:  # a port for gRPC is just as free until the server binds it
+        pass
     command = [sys.executable, *map(str, arguments), "--port", str(port)]
     environment = {name: value for name, value in os.environ.items() if not name.startswith("CONVSERVE_")}
     with tempfile.TemporaryFile("w+") as log:
