@@ -24,16 +24,23 @@ _NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @contextmanager
-def atomic_file(path: Path) -> Iterator[BinaryIO]:
-    """A file to write, which replaces `path` if the block ends without an exception. Of two writers, the later wins."""
-    target = _file_target(path)
+def atomic_file(path: Path, replace: bool = True) -> Iterator[BinaryIO]:
+    """A file to write, which becomes `path` if the block ends without an exception. Of two writers, the later wins.
+
+    Without `replace`, it raises FileExistsError if anything has that name by then, even a link.
+    """
+    target = _file_target(path) if replace else path
     draft = target.with_name(f"{_PREFIX}{secrets.token_hex(8)}.partial")
     try:
         with _errors_naming(path, draft):
             with draft.open("xb") as file:
                 yield file
-            _prepare_to_replace(draft, target)
-            _move(draft, target)
+            if replace:
+                _prepare_to_replace(draft, target)
+                _move(draft, target)
+            else:
+                _sync(draft)
+                _name_without_replacing(draft, target)
     finally:
         _remove(draft)
 
@@ -189,6 +196,15 @@ def _move(source: Path, destination: Path) -> None:
             raise
         # A file that is mounted alone, as `docker -v` can, cannot be renamed or renamed over.
         shutil.copyfile(source, destination)
+
+
+def _name_without_replacing(file: Path, path: Path) -> None:
+    try:
+        os.link(file, path)  # unlike a rename, it fails if the name is taken
+    except OSError:  # or if the file system has no hard links, as FAT and most bucket mounts have none
+        if os.path.lexists(path):
+            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), str(path)) from None
+        file.rename(path)
 
 
 def _sync(file: Path) -> None:

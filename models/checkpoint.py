@@ -120,10 +120,12 @@ class Checkpoint:
         return self.graph.outputs[self.scored].shape
 
     @property
-    def mask_channels(self) -> int:
-        """How many scores a segmenter gives for each pixel."""
+    def mask_shape(self) -> Shape:
+        """A segmenter's output as [1, classes, height, width], whichever way the model gives it."""
         shape = self.scored_shape
-        return 1 if len(shape) == 3 else shape[3 if self.classes_last else 1]
+        if len(shape) == 3:
+            return 1, *shape
+        return (1, shape[3], *shape[1:3]) if self.classes_last else shape
 
     @property
     def box_tail(self) -> Tail | None:

@@ -45,7 +45,7 @@ class _Trial:
     output: torch.Tensor
     last_layer: torch.nn.Module | None
     """The last to run of those with parameters."""
-    is_last_layers: bool
+    ends_at_last_layer: bool
     """Whether the output is that layer's, with nothing applied to it."""
 
     @property
@@ -81,9 +81,8 @@ def module_original(
     network = _MainOutput(model).eval()
     try:
         trial = _try(network, transform)
-    except (
-        ModelError
-    ) as error:  # a transform passes grey photos through, so only the model shows that it takes them
+    except ModelError as error:
+        # A transform passes grey photos through, so only the model shows that it takes them.
         try:
             transform = read_transform(live_transform, grey=True)
             trial = _try(network, transform)
@@ -98,7 +97,7 @@ def module_original(
     classes = vector_length(shape) or (shape[1] if len(shape) == 4 else 1)
     settings = {"task": task}
     # What comes straight from a linear layer is logits. Otherwise the loader tells whether it is probabilities.
-    gives_logits = trial.has_head and trial.is_last_layers
+    gives_logits = trial.has_head and trial.ends_at_last_layer
     if gives_logits and task in ("classification", "segmentation"):
         settings["scores"] = "sigmoid" if classes == 1 else "softmax"
     may_be_scores = not gives_logits and bool(((trial.output >= 0) & (trial.output <= 1)).all())

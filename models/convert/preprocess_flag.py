@@ -42,12 +42,7 @@ class PreprocessFlag:
     @property
     def size(self) -> Pair | None:
         """The height and width that the file gives."""
-        if "size" not in self.settings:
-            return None
-        if isinstance(self.settings.values["size"], list):
-            height, width = self.settings.counts("size", (1, 1))
-            return height, width
-        return self.settings.count("size", 1), self.settings.count("size", 1)
+        return self.settings.sides("size") if "size" in self.settings else None
 
     def applied_to(self, original: Original) -> Original:
         if self._value in (None, "pretrained"):

@@ -26,6 +26,7 @@ _WITH_ID = re.compile(rf"""["']? (?P<id>{WORDNET_ID.pattern}) ["']? [\s:,;-]+ (?
 _COMMENT = re.compile(r"(#|//) ")
 _NAMES_A_COMMA = re.compile(r"(\d+[\s:,]+)?[,;]")
 """A comma is one of the classes of an alphabet."""
+_EMPTY_CSV_ROW = re.compile(r"[,;][,;\s]+")
 _BULLET = re.compile(r"[-*•]\s+")
 _HEADING = re.compile(r"((class|label|category)[ _]?)?(class(es)?|labels?|names?|categor(y|ies))|.+:", re.I)
 _QUOTES = {'"': '"', "'": "'", "“": "”", "‘": "’"}
@@ -64,7 +65,7 @@ def read_lines(text: str, file: str, classes: int | None) -> list[str | list[str
 
 def _from_table(rows: Sequence[Row], file: str) -> list[str | list[str]]:
     found = [_Numbered(_Line(number, name), index, name, True) for number, index, name in rows]
-    if not (_are_indices(found) or _rise(found)):
+    if not (_are_indices(found) or _are_ascending(found)):
         line, fault = _first_fault(found, [each.line for each in found])
         raise ModelError(f"{_naming(line, file)} {fault}. Number the rows from 0 to {len(rows) - 1}")
     return [_entry(each.name) for each in sorted(found, key=lambda each: each.value)]
@@ -74,9 +75,7 @@ def _lines_of(text: str) -> list[_Line]:
     """Without blank lines, comments, bullets and trailing commas."""
     stripped = (_Line(number, line.strip()) for number, line in enumerate(text.splitlines(), 1))
     lines = [line for line in stripped if line.text and not _COMMENT.match(line.text)]
-    lines = [
-        line for line in lines if not re.fullmatch(r"[,;][,;\s]+", line.text)
-    ]  # a spreadsheet's empty row
+    lines = [line for line in lines if not _EMPTY_CSV_ROW.fullmatch(line.text)]
     if all(_BULLET.match(line.text) for line in lines):
         lines = [_Line(line.number, line.text[1:].lstrip()) for line in lines]
     return [
@@ -116,7 +115,7 @@ def _by_number(lines: Sequence[_Line], file: str) -> list[str] | None:
     for found in readings:
         if not _look_like_indices(found, len(lines)):
             continue
-        if len(found) == len(lines) and _rise(found):
+        if len(found) == len(lines) and _are_ascending(found):
             return [each.name for each in found]
         if any(later.value < earlier.value for earlier, later in pairwise(found)):
             _refuse(found, lines, file)  # the lines say one order, and the numbers another
@@ -142,7 +141,7 @@ def _are_indices(found: Sequence[_Numbered]) -> bool:
     return sorted(each.value for each in found) == list(range(len(found)))
 
 
-def _rise(found: Sequence[_Numbered]) -> bool:
+def _are_ascending(found: Sequence[_Numbered]) -> bool:
     """Whether the numbers agree with the lines' order, as those of a typed list do, or COCO's ids with their gaps."""
     return all(earlier.value < later.value for earlier, later in pairwise(found))
 

@@ -29,15 +29,18 @@ def imagenet_labels() -> tuple[str, ...]:
 
 def read_labels(config: Config, key: str, classes: int, folder: Path | None = None) -> tuple[str, ...] | None:
     """The labels under `key`, or in the file of `folder` that it names. A class left out is called by its index."""
+    return tuple(each.label for each in read_classes(config, key, classes, folder)) or None
+
+
+def read_classes(config: Config, key: str, classes: int, folder: Path | None = None) -> list[NamedClass]:
+    """The same labels, each with any id that stands beside it. There are none if `key` is absent."""
     if key not in config:
-        return None
-    return tuple(each.label for each in _read_classes(config, key, classes, folder))
-
-
-def read_class_ids(config: Config, key: str, classes: int, folder: Path | None = None) -> tuple[str, ...]:
-    """The ids that stand beside the names of `read_labels`, if any do."""
-    ids = tuple(each.id for each in _read_classes(config, key, classes, folder)) if key in config else ()
-    return ids if any(ids) else ()
+        return []
+    if file := _file(config, key, folder):
+        return _classes_in_file(file, classes)
+    return _in_order(config.values[key], classes) or config.refuse(
+        key, f"names for the model's {classes} classes: give {_FORMS}"
+    )
 
 
 def read_labels_file(path: Path, classes: int) -> tuple[str, ...]:
@@ -56,14 +59,6 @@ def _file(config: Config, key: str, folder: Path | None) -> Path | None:
         return None
     require(Path(name).name == name, f"{key} in {config.where} must name a file beside it, not {name!r}")
     return folder / name
-
-
-def _read_classes(config: Config, key: str, classes: int, folder: Path | None) -> list[NamedClass]:
-    if file := _file(config, key, folder):
-        return _classes_in_file(file, classes)
-    return _in_order(config.values[key], classes) or config.refuse(
-        key, f"names for the model's {classes} classes: give {_FORMS}"
-    )
 
 
 def _classes_in_file(path: Path, classes: int) -> list[NamedClass]:
@@ -117,9 +112,10 @@ def _in_order(names: Any, classes: int) -> list[NamedClass] | None:
 
 def _listed(names: dict[str, Any], indices: dict[str, int]) -> list[Any] | None:
     """The entries of a mapping in class order. It may go from indices to names, names to indices, or ids to names."""
-    if list(names.values()) == list(
+    is_class_to_idx = list(names.values()) == list(
         indices.values()
-    ):  # ImageFolder's class_to_idx, whose names may be numbers
+    )  # ImageFolder's, whose names may be numbers
+    if is_class_to_idx:
         return list(names)
     if names.keys() <= indices.keys():
         return [names.get(index, index) for index in indices]

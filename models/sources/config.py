@@ -103,6 +103,11 @@ class Config:
         length = "" if any_length else f"{len(default)} "
         return tuple(map(int, self.get(key, default, valid, f"a list of {length}positive integers")))
 
+    def sides(self, key: str) -> tuple[int, int]:
+        """A height and a width, from a setting that is present. One number alone is a square's side."""
+        sizes = self.counts(key, (1, 1)) if isinstance(self.values[key], list) else (self.count(key, 1),)
+        return sizes[0], sizes[-1]
+
     def numbers(self, key: str, default: tuple[float, ...]) -> tuple[float, ...]:
         """A list of numbers, or one alone."""
         if _is_number(self.values.get(key)):

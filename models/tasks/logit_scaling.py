@@ -19,7 +19,7 @@ from convserve.engine.ops import Array
 
 Classes = NDArray[np.uint8]
 Indices = NDArray[np.intp]
-Window = tuple[float, float, float, float]
+PixelBox = tuple[float, float, float, float]
 """Left, top, right and bottom, in pixels."""
 
 _LONGEST_RUN = 64
@@ -77,7 +77,7 @@ def _run_starts(breaks: Indices, size: int) -> Indices:
     return np.flatnonzero(offsets % _LONGEST_RUN == 0)
 
 
-def scaled_classes(classes: Classes, edge_logits: Array, window: Window, size: tuple[int, int]) -> Classes:
+def scaled_classes(classes: Classes, edge_logits: Array, window: PixelBox, size: tuple[int, int]) -> Classes:
     """The mask, of this width and height, for a window of the logits.
 
     `classes` has each pixel's best, and `edge_logits` is [pixels, classes] for its `edge_pixels`, in order.

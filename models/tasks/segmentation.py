@@ -24,7 +24,7 @@ from convserve.engine.tracer import Tracer
 from convserve.engine.window import Pair
 from convserve.models.checkpoint import Checkpoint
 from convserve.models.images.preprocessing import Geometry
-from convserve.models.tasks.logit_scaling import Window, edge_pixels, scaled_classes
+from convserve.models.tasks.logit_scaling import PixelBox, edge_pixels, scaled_classes
 from convserve.models.tasks.task import Answer, Outputs, Task, fraction, ragged
 
 MASK = "segmentation:mask"
@@ -77,9 +77,9 @@ class Segmentation(Task[MaskOptions, Segmented]):
 
     def __init__(self, model_name: str, checkpoint: Checkpoint) -> None:
         super().__init__(model_name, checkpoint)
-        channels = checkpoint.mask_channels
+        channels = checkpoint.mask_shape[1]
         self._logit_sizes = {
-            each.graph.inputs[0].shape[2:]: _channels_first(each)[2:] for each in checkpoint.at_each_size()
+            each.graph.inputs[0].shape[2:]: each.mask_shape[2:] for each in checkpoint.at_each_size()
         }
         """The height and width of the output, for each of the input's."""
         self._classes_last, self._scores = checkpoint.classes_last, checkpoint.scores
@@ -99,7 +99,7 @@ class Segmentation(Task[MaskOptions, Segmented]):
     def graph_for(checkpoint: Checkpoint) -> Graph:
         graph, size = checkpoint.graph, checkpoint.graph.inputs[0].shape[2:]
         tracer, scores = Tracer.after(graph), graph.outputs[checkpoint.scored]
-        shape = _channels_first(checkpoint)
+        shape = checkpoint.mask_shape
         if shape[1] == 1 and checkpoint.mask_scaling == "logits":
             flat = tracer.apply(CHANNEL, Reshape((1, prod(shape))), scores)
             return tracer.graph(graph.outputs, {CHANNEL: flat})
@@ -187,7 +187,7 @@ class Segmentation(Task[MaskOptions, Segmented]):
         )
 
     def _scale_classes(
-        self, outputs: Outputs, threshold: float | None, input_size: Shape, source: Window, size: Pair
+        self, outputs: Outputs, threshold: float | None, input_size: Shape, source: PixelBox, size: Pair
     ) -> Image.Image:
         """The mask of the input's part `source`, at a width and height, by nearest neighbours."""
         classes: NDArray[Any] = outputs[MASK].reshape(input_size)
@@ -196,7 +196,7 @@ class Segmentation(Task[MaskOptions, Segmented]):
         return Image.fromarray(classes).resize(size, Image.Resampling.NEAREST, source)
 
     def _scale_logits(
-        self, outputs: Outputs, threshold: float | None, input_size: Shape, source: Window, size: Pair
+        self, outputs: Outputs, threshold: float | None, input_size: Shape, source: PixelBox, size: Pair
     ) -> Image.Image:
         """The same, with the classes chosen after the logits are scaled."""
         height, width = self._logit_sizes[input_size]
@@ -214,21 +214,13 @@ class Segmentation(Task[MaskOptions, Segmented]):
         return Image.fromarray(scaled_classes(classes, at_edges, tuple(window.tolist()), size))
 
 
-def _channels_first(checkpoint: Checkpoint) -> Shape:
-    """The shape of the output as [1, classes, height, width], whichever way the model gives it."""
-    shape = checkpoint.scored_shape
-    if len(shape) == 3:
-        return 1, *shape
-    return (1, shape[3], *shape[1:3]) if checkpoint.classes_last else shape
-
-
 def _logit(probability: float) -> float:
     if probability in (0, 1):
         return inf if probability else -inf
     return log(probability / (1 - probability))
 
 
-def _shared_part(geometry: Geometry) -> tuple[tuple[int, int, int, int], Window]:
+def _shared_part(geometry: Geometry) -> tuple[tuple[int, int, int, int], PixelBox]:
     """What the photo and the input both show, as a box in the photo's pixels and as one in the input's."""
     (height, width), (top, left), (rows, columns) = (
         geometry.crop.resized,

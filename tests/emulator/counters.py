@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -67,14 +67,19 @@ _call_lists: dict[int, list[str]] = {}
 
 
 @contextmanager
-def listing_calls() -> Iterator[list[str]]:
-    """Gives a list of the calls into CUDA that any thread makes inside the block, by their names in CuPy."""
-    names: list[str] = []
-    _call_lists[id(names)] = names
+def _collecting(registry: dict[int, list]) -> Iterator[list]:
+    """A new list, which is in the registry for the block."""
+    items: list = []
+    registry[id(items)] = items
     try:
-        yield names
+        yield items
     finally:
-        del _call_lists[id(names)]
+        del registry[id(items)]
+
+
+def listing_calls() -> AbstractContextManager[list[str]]:
+    """Gives a list of the calls into CUDA that any thread makes inside the block, by their names in CuPy."""
+    return _collecting(_call_lists)
 
 
 def note_call(name: str) -> None:
@@ -82,14 +87,8 @@ def note_call(name: str) -> None:
         names.append(name)
 
 
-@contextmanager
-def listening() -> Iterator[list[LaunchRecord]]:
-    records: list[LaunchRecord] = []
-    _listeners[id(records)] = records
-    try:
-        yield records
-    finally:
-        del _listeners[id(records)]
+def listening() -> AbstractContextManager[list[LaunchRecord]]:
+    return _collecting(_listeners)
 
 
 @contextmanager

@@ -21,7 +21,7 @@ def final_function(graph: Graph, output: Value) -> Scores | None:
 
 
 class OutputRange:
-    """The values that an output takes when what follows the last trained layers is driven hard.
+    """The values that an output takes when the ops after the last trained layers are fed tiny to huge inputs.
 
     Logits then leave any bounds. So it doesn't matter how a softmax or sigmoid is spelled, or what averages, groups
     or resizes its results. Sums are taken along `class_axis`, or else over the whole sample.

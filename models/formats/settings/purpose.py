@@ -1,19 +1,16 @@
 """Works out what an exported network is for: its task, the output that is read, and that output's labels."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from math import prod
 from pathlib import Path
 from typing import Any, get_args
 
 from convserve.engine.errors import require
 from convserve.models.checkpoint import Checkpoint, Layout, Scores, TaskName, vector_length
-from convserve.models.formats.labels import count_labels, read_labels
+from convserve.models.formats.labels import count_labels, read_classes, read_labels
 from convserve.models.formats.settings import detectors, layout_recognition, segmenters
-from convserve.models.formats.settings.endings import (
-    OutputRange,
-    final_function,
-    is_normalized,
-)
+from convserve.models.formats.settings.endings import OutputRange, final_function, is_normalized
 from convserve.models.formats.settings.ultralytics import LETTERBOX, Export
 from convserve.models.formats.settings.unclear import Unclear
 from convserve.models.sources.config import Config
@@ -42,7 +39,7 @@ class Files:
     def labels(self, classes: int) -> tuple[str, ...] | None:
         return read_labels(self.labelling, "labels", classes, self.folder)
 
-    @property
+    @cached_property
     def label_count(self) -> int:
         return count_labels(self.labelling, "labels", self.folder)
 
@@ -77,7 +74,10 @@ def with_purpose(checkpoint: Checkpoint, files: Files) -> tuple[Checkpoint, Imag
 def _without_answers(
     checkpoint: Checkpoint, task: TaskName | None, files: Files, unclear: Unclear
 ) -> tuple[Checkpoint, ImageSettings | None]:
-    """It still gives tensors, and for photos too, which are prepared as the stated task or layout implies."""
+    """A checkpoint whose output cannot be read, so that `predict` refuses photos.
+
+    /v2 still returns its raw outputs for a photo, which is prepared as the stated task or layout implies.
+    """
     own = files.own
     why = f"{_the_output(checkpoint)} {unclear.doubt}: in {own.where}, add {unclear.remedy}"
     classes = vector_length(checkpoint.scored_shape)
@@ -96,9 +96,8 @@ def _for_task(checkpoint: Checkpoint, task: TaskName, files: Files) -> tuple[Che
         return _detector(checkpoint, files)
     if task == "segmentation":
         return _segmenter(checkpoint, files), LETTERBOX if files.export.classes else _WHOLE_PHOTO
-    return _vector(checkpoint, files), files.export.classifier_image_settings(
-        checkpoint.graph.inputs[0].shape
-    )
+    implied = files.export.classifier_image_settings(checkpoint.graph.inputs[0].shape)
+    return _vector(checkpoint, files), implied
 
 
 def _without_task(checkpoint: Checkpoint, files: Files) -> tuple[Checkpoint, ImageSettings]:
@@ -147,12 +146,14 @@ def _vector(checkpoint: Checkpoint, files: Files) -> Checkpoint:
     if not vector_length(shape):  # the task refuses photos, and says why
         return checkpoint
     scores = _scores(checkpoint, files.own, "sigmoid" if prod(shape) == 1 else "softmax")
-    return replace(checkpoint, labels=files.labels(prod(shape)), scores=scores)
+    named = read_classes(files.labelling, "labels", prod(shape), files.folder)
+    labels, ids = tuple(each.label for each in named), tuple(each.id for each in named)
+    return replace(checkpoint, labels=labels or None, class_ids=ids if any(ids) else (), scores=scores)
 
 
 def _segmenter(checkpoint: Checkpoint, files: Files) -> Checkpoint:
     checkpoint = segmenters.read_segmenter(checkpoint, files.own)
-    if (channels := checkpoint.mask_channels) > 1:  # the best class is the same with a softmax or without
+    if (channels := checkpoint.mask_shape[1]) > 1:  # the best class is the same with a softmax or without
         return replace(checkpoint, labels=files.labels(channels))
     labels = files.labels(2 if files.label_count == 2 else 1)  # the first of two is the background's
     return replace(checkpoint, labels=labels, scores=_scores(checkpoint, files.own, "sigmoid"))

@@ -29,10 +29,10 @@ def read_segmenter(checkpoint: Checkpoint, settings: Config) -> Checkpoint:
     require(len(shape) in (3, 4), f"its output {checkpoint.scored} has shape {list(shape)}, not {forms}")
     checkpoint = replace(checkpoint, classes_last=len(shape) == 4 and _classes_last(checkpoint, settings))
     is_map = len(shape) == 4 or _has_proportions(shape[1:], size, within=4)
-    if not is_map or checkpoint.mask_channels > SPOILT:
+    if not is_map or checkpoint.mask_shape[1] > SPOILT:
         raise Unclear(f"is not {forms}", 'another "task" or "output"')
     # transformers, which names its output so, scales logits. So must any library whose logits are coarse.
-    coarse = (shape[1:3] if checkpoint.classes_last else shape[-2:]) != size
+    coarse = checkpoint.mask_shape[2:] != size
     scaling: MaskScaling = "logits" if coarse or checkpoint.scored == "logits" else "classes"
     return replace(
         checkpoint,

@@ -7,10 +7,8 @@ from typing import Literal, get_args
 
 from convserve.engine.errors import ModelError, require
 from convserve.engine.graph import Graph
-from convserve.engine.window import Pair
 from convserve.models.checkpoint import Checkpoint, InputSize, Tail
 from convserve.models.formats.decode_settings import DECODE_SETTINGS, with_decode_settings
-from convserve.models.formats.labels import read_class_ids
 from convserve.models.formats.settings import purpose
 from convserve.models.formats.settings.inference_yml import read_inference_yml
 from convserve.models.formats.settings.sizes import read_sizes
@@ -77,7 +75,7 @@ class Sidecar:
         ):  # like --input-size, it replaces the size and keeps the rest
             self._resized = True
         sized = [config for config in (own, self._image, self._export.settings) if "size" in config]
-        self._size = _pair(sized[0], "size") if sized else None
+        self._size = sized[0].sides("size") if sized else None
 
     @property
     def input_size(self) -> InputSize | None:
@@ -92,9 +90,6 @@ class Sidecar:
         plain = Checkpoint(graph, self._format, why_no_images=self._advice(graph), tail=tail)
         files = purpose.Files(self._own, self._labels, self._folder, self._export, self.describes_images)
         checkpoint, implied = purpose.with_purpose(plain, files)
-        if checkpoint.task == "classification" and checkpoint.labels:
-            ids = read_class_ids(self._labels, "labels", len(checkpoint.labels), self._folder)
-            checkpoint = replace(checkpoint, class_ids=ids)
         if implied is None or not (_describes_images(self._image) or "mean" in implied):
             return checkpoint
         return replace(checkpoint, preprocessing=self._preprocessing(self._image.over(implied), graph))
@@ -122,7 +117,7 @@ class Sidecar:
             count == len(channels),
             f"{config.where} describes {channels} images, but the model takes {shapes[0]}, channels first",
         )
-        size = _pair(config, "size") if "size" in config else (height, width)
+        size = config.sides("size") if "size" in config else (height, width)
         if size != (height, width) and not (self._resized or self.sizes):
             config.refuse("size", f"the model's {[height, width]}")
 
@@ -131,7 +126,7 @@ class Sidecar:
         rounding = config.choice("rounding", "torchvision", ("torchvision", "transformers", "paddle"))
         stated = Preprocessing(
             size,
-            _pair(config, "resize") if "resize" in config else size,
+            config.sides("resize") if "resize" in config else size,
             _FITS[config.choice("crop", "squash" if both_sides else "center", _FITS)],
             config.choice("interpolation", "bilinear", get_args(Interpolation)),
             _per_channel(config, "mean", count),
@@ -150,11 +145,6 @@ class Sidecar:
 def _describes_images(config: Config) -> bool:
     """Whether a file says how to prepare images. A size alone only settles the input's."""
     return any(key in config for key in _IMAGE_SETTINGS if key != "size")
-
-
-def _pair(config: Config, key: str) -> Pair:
-    sizes = config.counts(key, (1, 1)) if isinstance(config.values[key], list) else (config.count(key, 1),)
-    return sizes[0], sizes[-1]
 
 
 def _per_channel(config: Config, key: str, channels: int) -> tuple[float, ...]:

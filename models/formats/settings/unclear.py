@@ -1,4 +1,4 @@
-"""The refusal to guess."""
+"""The exception for a model output that the loader cannot interpret without a guess."""
 
 
 class Unclear(Exception):
