@@ -154,6 +154,7 @@ def _vector(checkpoint: Checkpoint, files: Files) -> Checkpoint:
 def _segmenter(checkpoint: Checkpoint, files: Files) -> Checkpoint:
     checkpoint = segmenters.read_segmenter(checkpoint, files.own)
     if (channels := checkpoint.mask_shape[1]) > 1:  # the best class is the same with a softmax or without
+        files.own.choice("scores", None, get_args(Scores))  # but a misspelt value is still refused
         return replace(checkpoint, labels=files.labels(channels))
     labels = files.labels(2 if files.label_count == 2 else 1)  # the first of two is the background's
     return replace(checkpoint, labels=labels, scores=_scores(checkpoint, files.own, "sigmoid"))

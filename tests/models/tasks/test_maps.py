@@ -96,6 +96,11 @@ def test_an_ultralytics_segmenter_sees_a_letterboxed_photo(tmp_path, settings):
     assert model.checkpoint.preprocessing.fit == "letterbox"
 
 
+def test_a_segmenters_scores_must_be_a_known_function(tmp_path):
+    with pytest.raises(convserve.ModelError, match=r"scores in model\.convserve\.json is 'sofmax'"):
+        mask(write(tmp_path, "y = Conv(x, three)", **TASK, scores="sofmax"))
+
+
 def test_a_list_of_pixels_is_not_taken_for_one_tall_channel(tmp_path):
     with pytest.raises(convserve.InputError, match=r"shape \[batch, 1024, 3\] is not"):
         mask(write(tmp_path, f"c = Conv(x, three) t = {LAST}(c) y = Reshape(t, flat)", **TASK))
