@@ -89,6 +89,8 @@ class Conv(_Weighted):
     bias: Array | None
     window: Window
     groups: int = 1
+    weight_scales: Array | None = None
+    """In a quantised layer, one for each output channel, whose weights are int8 values times that scale."""
 
     type = "Conv2D"
 
@@ -144,6 +146,8 @@ class Linear(_Weighted):
 
     weight: Array  # [out_features, in_features]
     bias: Array | None
+    weight_scales: Array | None = None
+    """As in `Conv`."""
 
     def output_shape(self, *inputs: Shape) -> Shape:
         shape = inputs[0]
@@ -327,6 +331,25 @@ class Activation(Op):
 
 RELU = Activation("ReLU")
 RELU6 = Activation("Clip", 0.0, 6.0)
+
+
+@dataclass(frozen=True)
+class Quantize(Op):
+    """Rounds to eight bits and back, as ONNX's QuantizeLinear and DequantizeLinear do together.
+
+    The output is (clip(round(x / scale) + zero_point, 0, 255) - zero_point) * scale, with ties to even. An int8
+    tensor is the same with 128 added to its zero point. A layer with `weight_scales` that reads this output can
+    multiply integers.
+    """
+
+    scale: float
+    zero_point: int
+
+    def output_shape(self, *inputs: Shape) -> Shape:
+        require(0 < self.scale < float("inf"), f"its scale is {self.scale}, not a positive number")
+        require(0 <= self.zero_point <= 255, f"its zero point is {self.zero_point}, outside 0 to 255")
+        return inputs[0]
+
 
 Operator = Literal["Add", "Sub", "Mul", "Div", "Max", "Min", "Pow", "PReLU"]
 
