@@ -5,9 +5,14 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from functools import cached_property
+from typing import Literal
 
 from convserve.engine.errors import InputError, require
 from convserve.engine.ops import Concat, Constant, DType, Op, Shape
+
+FloatType = Literal["fp16", "fp32"]
+ComputeType = Literal["int8", "fp16", "fp32"]
+"""The type of a node's weights and activations. Sums are always 32 bits wide."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +57,18 @@ class Node:
     @property
     def macs(self) -> int:
         return self.op.macs(*self.input_shapes)
+
+    @property
+    def compute_type(self) -> ComputeType:
+        """In a graph that has been fused for a GPU, the type that this node computes in.
+
+        It is int8 if the node's first input is stored in eight bits. Otherwise it is the type of the output or,
+        if the node turns floats into integers, of that input.
+        """
+        x, y = self.inputs[0], self.output
+        if x.dtype == "uint8":
+            return "int8"
+        return "fp32" if (y if "float" in y.dtype else x).dtype == "float32" else "fp16"
 
 
 @dataclass(frozen=True, eq=False)

@@ -150,6 +150,11 @@ class Elementwise(Op):
 
 
 @dataclass(frozen=True, eq=False)
+class Cast(Elementwise):
+    """Copies a value into the type of the output."""
+
+
+@dataclass(frozen=True, eq=False)
 class Gather(Op):
     """Rearranges values. `maps` take an index in the output, one after another, to one in the joined inputs."""
 

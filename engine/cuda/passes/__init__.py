@@ -3,8 +3,11 @@
 These fusions always pay. Those that may not, across convolutions, are candidates for the planner instead.
 """
 
-from convserve.engine.backend import Precision
+from collections.abc import Callable, Collection
+from functools import partial
+
 from convserve.engine.cuda.passes.anchor_constants import anchor_constants
+from convserve.engine.cuda.passes.assign_types import Assignment, assign_types, insert_casts
 from convserve.engine.cuda.passes.fold_affines import fold_affines
 from convserve.engine.cuda.passes.fold_input_scales import fold_input_scales
 from convserve.engine.cuda.passes.fuse_epilogues import fuse_epilogues
@@ -16,19 +19,20 @@ from convserve.engine.cuda.passes.ingest_patches import ingest_patches
 from convserve.engine.cuda.passes.lower_batch_norms import lower_batch_norms
 from convserve.engine.cuda.passes.lower_candidates import lower_candidates
 from convserve.engine.cuda.passes.lower_moves import lower_moves
-from convserve.engine.cuda.passes.lower_ops import lower_ops, lower_transposed_convolutions
+from convserve.engine.cuda.passes.lower_ops import lower_fp32_transposed, lower_ops
 from convserve.engine.cuda.passes.lower_products import lower_products
 from convserve.engine.cuda.passes.move_to_channels import move_to_channels
 from convserve.engine.cuda.passes.place_views import place_views
 from convserve.engine.cuda.passes.sink_transposes import sink_transposes
 from convserve.engine.cuda.passes.split_phases import split_phases
-from convserve.engine.cuda.passes.widen_values import widen_all_values, widen_values
-from convserve.engine.graph import Graph
+from convserve.engine.cuda.passes.widen_values import widen_values
+from convserve.engine.graph import FloatType, Graph
 
 
-def fuse(graph: Graph, precision: Precision = "fp16") -> Graph:
-    fp32 = precision == "fp32"
-    passes = (
+def fuse(graph: Graph, precision: FloatType = "fp16", fp32_layers: Collection[str] = ()) -> Graph:
+    """The graph as the kernels run it. Its float layers compute in `precision`, except for `fp32_layers`."""
+    assignment = Assignment(precision, fp32_layers)
+    passes: tuple[Callable[[Graph], Graph], ...] = (
         lower_candidates,
         ingest_inputs,
         ingest_patches,
@@ -40,14 +44,16 @@ def fuse(graph: Graph, precision: Precision = "fp16") -> Graph:
         lower_batch_norms,  # only those that use their batch's statistics; lower_ops takes the rest
         fold_input_scales,
         lower_ops,
-        *([lower_transposed_convolutions] if fp32 else []),  # those that lower_ops left to a kernel in fp16
+        partial(lower_fp32_transposed, assignment=assignment),
         lower_moves,
         fold_affines,  # before residuals, which must not be scaled along with the convolution
         fuse_residuals,  # before epilogues, which come after the addition
         fuse_epilogues,
         split_phases,  # once a transposed convolution has its epilogue, which could not pass the phases' gather
         fuse_gates,  # after those, so that a product which absorbed anything else stays a node of its own
-        widen_all_values if fp32 else widen_values,
+        partial(assign_types, assignment=assignment),  # to the fused nodes, each of which has one type
+        widen_values,
+        insert_casts,
         place_views,  # last: types and places are those of the values that remain
     )
     for apply in passes:

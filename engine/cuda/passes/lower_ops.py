@@ -10,8 +10,9 @@ from convserve.engine import ops
 from convserve.engine.cuda import layout
 from convserve.engine.cuda.masks import beyond_fp16, maskable
 from convserve.engine.cuda.ops import Affine, Elementwise, ResNetUnit, TransposedUnit, convolution_op
+from convserve.engine.cuda.passes.assign_types import Assignment
 from convserve.engine.cuda.passes.lower_moves import broadcast
-from convserve.engine.graph import Node, Value
+from convserve.engine.graph import Graph, Node, Value
 from convserve.engine.ops import Op, Shape
 from convserve.engine.rewriter import Rewriter, graph_pass
 
@@ -91,4 +92,8 @@ def _lower_transposed(node: Node, rewriter: Rewriter) -> Value | None:
     return rewriter.emit(unit, x, layers=node.layers)
 
 
-lower_transposed_convolutions = graph_pass(_lower_transposed)
+def lower_fp32_transposed(graph: Graph, assignment: Assignment) -> Graph:
+    """Lowers the depthwise transposed convolutions that are to run in fp32, since their own kernel has only fp16."""
+    return Rewriter(graph).apply(
+        lambda node, rewriter: _lower_transposed(node, rewriter) if assignment.wants_fp32(node) else None
+    )

@@ -5,13 +5,11 @@ coordinates reach 640, where fp16's steps are half a pixel. The other is the way
 range, such as -1e9, to the maximum or softmax that it is meant for.
 """
 
-from collections.abc import Iterable
-from dataclasses import replace
-
 import numpy as np
 
 from convserve.engine.cuda.masks import beyond_fp16, maskable, takes_maximum
 from convserve.engine.cuda.ops import Depthwise, Elementwise, Gather, ResNetUnit, TransposedUnit, YoloHead
+from convserve.engine.cuda.passes.assign_types import stored_in_fp32
 from convserve.engine.graph import Graph, Node, Value
 from convserve.engine.ops import Arithmetic, Op, Softmax
 from convserve.engine.rewriter import Rewriter
@@ -43,16 +41,7 @@ def widen_values(graph: Graph) -> Graph:
         )
         if decodes or (y in before_maximum and (from_wide or _masks(node))):
             wide.add(y)
-    return _widened(graph, wide)
-
-
-def widen_all_values(graph: Graph) -> Graph:
-    """For a model that is run in fp32 throughout."""
-    return _widened(graph, [y for y in graph.producers if y.dtype == "float16"])
-
-
-def _widened(graph: Graph, values: Iterable[Value]) -> Graph:
-    return graph.with_values({y: replace(y, dtype="float32", original=y.traced) for y in values})
+    return stored_in_fp32(graph, wide)
 
 
 def continues_decoding(node: Node, term: Value, rewriter: Rewriter) -> bool:

@@ -58,6 +58,8 @@ def find_problems(graph: Graph, spec: Spec) -> list[Problem]:
             made = {earlier.output for earlier in span}
             if span and (node.inputs[0] is not span[-1].output or made.intersection(node.inputs[1:])):
                 break
+            if span and node.compute_type != span[0].compute_type:
+                break
             span += (node,)
             needed = {node.output, *(value for value in made if not graph.sole_reader(value))}
             estimates = {

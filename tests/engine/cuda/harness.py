@@ -106,8 +106,9 @@ def check_candidates(
 class Runner:
     """Gives every buffer an allocation of its own and of its exact size, so that a stray access faults."""
 
-    def __init__(self, gpu, graph, spec, inputs, precision="fp16"):
-        self.gpu, self.graph, self.spec, self.inputs = gpu, fuse(graph, precision), spec, inputs
+    def __init__(self, gpu, graph, spec, inputs, precision="fp16", fp32_layers=()):
+        self.gpu, self.spec, self.inputs = gpu, spec, inputs
+        self.graph = fuse(graph, precision, fp32_layers)
         self.problems = find_problems(self.graph, spec)
 
     def run(self, chosen, launch):
