@@ -83,8 +83,18 @@ class _Weighted(Op):
         return _present(self.weight, self.bias)
 
 
+class _Quantizable(_Weighted):
+    weight_scales: Array | None
+
+    def integer_weight(self) -> NDArray[np.int8]:
+        """In a quantised layer, the int8 values that `weight_scales` multiplies."""
+        assert self.weight_scales is not None
+        scales = self.weight_scales.reshape(-1, *[1] * (self.weight.ndim - 1))
+        return np.rint(self.weight / scales).clip(-128, 127).astype(np.int8)
+
+
 @dataclass(frozen=True, eq=False)
-class Conv(_Weighted):
+class Conv(_Quantizable):
     weight: Array  # [out_channels, in_channels / groups, height, width]
     bias: Array | None
     window: Window
@@ -104,6 +114,7 @@ class Conv(_Weighted):
         )
         _expect("weight", self.weight, out_channels, channels // self.groups, *self.window.size)
         _expect("bias", self.bias, out_channels)
+        _expect("weight scale", self.weight_scales, out_channels)
         return 1, out_channels, *self.window.positions(height, width)
 
     def macs(self, *inputs: Shape) -> int:
@@ -141,7 +152,7 @@ class ConvTranspose(_Weighted):
 
 
 @dataclass(frozen=True, eq=False)
-class Linear(_Weighted):
+class Linear(_Quantizable):
     """A fully connected layer, over the last axis."""
 
     weight: Array  # [out_features, in_features]
@@ -155,6 +166,7 @@ class Linear(_Weighted):
         require(self.weight.ndim == 2, f"its weight has shape {list(self.weight.shape)}, not two axes")
         _expect("weight", self.weight, len(self.weight), shape[-1])
         _expect("bias", self.bias, len(self.weight))
+        _expect("weight scale", self.weight_scales, len(self.weight))
         return *shape[:-1], len(self.weight)
 
     def macs(self, *inputs: Shape) -> int:

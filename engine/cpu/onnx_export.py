@@ -10,6 +10,7 @@ from onnx import helper
 from convserve.engine import ops
 from convserve.engine.cpu.onnx_gradients import activation_gradient, filter_gradient, layer_norm_gradient
 from convserve.engine.cpu.onnx_model import OnnxModel
+from convserve.engine.cpu.onnx_quantized import dequantized_weight, keep_in_float, layer_weights, quantize
 from convserve.engine.cpu.onnx_selections import export_selection
 from convserve.engine.cpu.onnx_writer import Writer
 from convserve.engine.gradients.ops import ActivationGradient, FilterGradient, LayerNormGradient
@@ -38,7 +39,8 @@ def source_node(onnx_node: str) -> int | None:
     return int(index) if index.isdigit() else None
 
 
-def export(graph: Graph) -> OnnxModel:
+def export(graph: Graph, portable: bool = False) -> OnnxModel:
+    """The model for onnxruntime on this processor or, with `portable`, for any runtime."""
     model = OnnxModel(onnx.ModelProto(ir_version=IR_VERSION, opset_import=[helper.make_opsetid("", OPSET)]))
     target = model.proto.graph
     target.name = "convserve"
@@ -48,7 +50,7 @@ def export(graph: Graph) -> OnnxModel:
         target.input.append(helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape))  # type: ignore[arg-type]
     result_names = {value: result_name(name) for name, value in graph.results.items()}
     for index, node in enumerate(graph.nodes):
-        write = Writer(model, index, node)
+        write = Writer(model, graph, index, portable)
         names[node.output] = _export_node(write, *(names[x] for x in node.inputs))
         if node.output in result_names:  # an Identity would copy it
             names[node.output] = target.node[-1].output[0] = result_names[node.output]
@@ -61,10 +63,13 @@ def export(graph: Graph) -> OnnxModel:
 
 def _export_node(write: Writer, x: str, *others: str) -> str:
     """Writes the ONNX nodes for one of our nodes, given its inputs' names, and returns the last one's output."""
+    if write.portable:
+        x = keep_in_float(write, x)
     match op := write.node.op:
         case ops.Conv():
-            weights = map(write.floats, op.parameters)
-            return write("Conv", x, *weights, group=op.groups, **_geometry(op.window))
+            return _conv(write, op, x)
+        case ops.Quantize():
+            return quantize(write, op, x)
         case ops.BatchNorm(use_global_stats=False):
             return _normalize_by_batch(write, op, x)
         case ops.Moments():
@@ -130,6 +135,12 @@ def _geometry(window: Window) -> dict[str, Any]:
     }
 
 
+def _conv(write: Writer, op: ops.Conv, x: str) -> str:
+    weights, bias = layer_weights(write, op)
+    y = write("Conv", x, *weights, group=op.groups, **_geometry(op.window))
+    return y if bias is None else write("Add", y, write.floats(bias[:, None, None]))
+
+
 def _conv_transpose(write: Writer, op: ops.ConvTranspose, x: str) -> str:
     # onnxruntime limits output padding, which restores what padding cut off and then adds only the bias.
     cut = np.subtract(op.window.padding[2:], op.output_padding)
@@ -142,13 +153,19 @@ def _conv_transpose(write: Writer, op: ops.ConvTranspose, x: str) -> str:
 
 
 def _linear(write: Writer, op: ops.Linear, x: str) -> str:
-    y = write("MatMul", x, write.floats(op.weight.T))
-    return y if op.bias is None else write("Add", y, write.floats(op.bias))
+    if op.weight_scales is None:
+        y, bias = write("MatMul", x, write.floats(op.weight.T)), op.bias
+    elif len(write.node.output.shape) == 2:
+        weights, bias = layer_weights(write, op)
+        y = write("Gemm", x, *weights, transB=1)
+    else:
+        y, bias = write("MatMul", x, dequantized_weight(write, op, transposed=True)), op.bias
+    return y if bias is None else write("Add", y, write.floats(bias))
 
 
 def _softmax(write: Writer, op: ops.Softmax, x: str) -> str:
     """Over any axis but the last, onnxruntime's own transposes the tensor there and back, on one thread."""
-    if prod(write.node.output.shape[op.axis + 1 :]) < _LONG_ROW:
+    if write.portable or prod(write.node.output.shape[op.axis + 1 :]) < _LONG_ROW:
         return write(op.type, x, axis=op.axis)
     axes = write.ints([op.axis])
     shifted = write("Sub", x, write("ReduceMax", x, axes))
@@ -226,6 +243,8 @@ def _arithmetic(write: Writer, op: ops.Arithmetic, *inputs: str) -> str:
         inputs = (constant, *inputs) if op.constant_first else (*inputs, constant)
     if op.operator == "PReLU":  # ONNX's PRelu broadcasts only the slope
         x, slope = inputs
+        if write.portable and write.node.inputs[0].shape == write.node.output.shape and not op.constant_first:
+            return write("PRelu", x, slope)
         return write("Where", write("Less", x, write.floats(0)), write("Mul", x, slope), x)
     return write(op.operator, *inputs)
 
@@ -280,8 +299,9 @@ def _slice(write: Writer, op: ops.Slice, x: str) -> str:
 
 
 def _pad(write: Writer, op: ops.Pad, x: str) -> str:
-    if op.mode == "constant":
-        return write("Pad", x, write.ints(np.transpose(op.widths).ravel()), write.floats(op.value))
+    if op.mode == "constant" or write.portable:
+        pads = write.ints(np.transpose(op.widths).ravel())
+        return write("Pad", x, pads, write.floats(op.value), mode=op.mode)
     # onnxruntime's other modes fail once the padding is wider than the tensor.
     for axis, (size, widths) in enumerate(zip(write.node.inputs[0].shape, op.widths, strict=True)):
         if any(widths):

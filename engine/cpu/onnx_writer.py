@@ -1,41 +1,46 @@
-"""Appends nodes and constants to an ONNX model, under names that lead back to the node that they stand for."""
+"""Appends nodes and constants to an ONNX model, under names that lead back to the graph node that they belong to."""
 
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, DTypeLike
 from onnx import helper
 
 from convserve.engine.cpu.onnx_model import OnnxModel
-from convserve.engine.graph import Node
+from convserve.engine.graph import Graph
 
 
 class Writer:
-    """Appends the ONNX nodes and constants for one of our nodes."""
+    """Writes the ONNX nodes and constants for the graph node at `index`. Calling it appends one ONNX node.
 
-    def __init__(self, target: OnnxModel, index: int, node: Node) -> None:
-        self.node = node
+    With `portable`, the model is a file for any runtime, so it has none of the workarounds for onnxruntime's speed.
+    """
+
+    def __init__(self, target: OnnxModel, graph: Graph, index: int, portable: bool) -> None:
+        self.graph, self.node, self.portable = graph, graph.nodes[index], portable
         self._target, self._index, self._count = target, index, 0
 
     def __call__(self, op_type: str, *inputs: str, **attributes: Any) -> str:
-        name = self._name()
-        self._target.proto.graph.node.append(helper.make_node(op_type, inputs, [name], name, **attributes))
-        return name
+        return self.several(1, op_type, *inputs, **attributes)[0]
 
-    def best(self, x: str, count: int) -> tuple[str, str]:
+    def several(self, count: int, op_type: str, *inputs: str, **attributes: Any) -> list[str]:
+        """Appends an ONNX node that has `count` outputs, and returns their names."""
+        names = [self._name() for _ in range(count)]
+        self._target.proto.graph.node.append(helper.make_node(op_type, inputs, names, names[0], **attributes))
+        return names
+
+    def best(self, x: str, count: int) -> list[str]:
         """The largest values of each row, and their indices. A NaN, which cannot be sorted, counts as zero."""
-        inputs = self("Where", self("IsNaN", x), self.floats(0), x), self.ints([count])
-        values, indices = self._name(), self._name()
-        self._target.proto.graph.node.append(helper.make_node("TopK", inputs, [values, indices], values))
-        return values, indices
+        numbers = self("Where", self("IsNaN", x), self.floats(0), x)
+        return self.several(2, "TopK", numbers, self.ints([count]))
 
     def floats(self, values: ArrayLike) -> str:
-        return self._constant(values, np.float32)
+        return self.constant(values, np.float32)
 
     def ints(self, values: ArrayLike) -> str:
-        return self._constant(values, np.int64)
+        return self.constant(values, np.int64)
 
-    def _constant(self, values: ArrayLike, dtype: type) -> str:
+    def constant(self, values: ArrayLike, dtype: DTypeLike) -> str:
         name = self._name()
         self._target.constants[name] = np.asarray(values, dtype)
         return name

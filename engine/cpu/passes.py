@@ -29,7 +29,7 @@ def _slice_filters(node: Node, rewriter: Rewriter) -> Value | None:
     if not (activation and isinstance(activation.op, Activation)):
         return None
     match rewriter.absorbable(activation.inputs[0]):
-        case Node(Conv(weight, bias, window, groups=1), (x,)):
+        case Node(Conv(weight, bias, window, groups=1, weight_scales=None), (x,)):
             part = Conv(weight[channels], None if bias is None else bias[channels], window)
             return rewriter.emit(activation.op, rewriter.emit(part, x), layers=node.layers)
     return None
@@ -62,7 +62,7 @@ def _convolve_before_enlarging(node: Node, rewriter: Rewriter) -> Value | None:
     conv, concat = node.op, rewriter.producer(node.inputs[0])
     if not (isinstance(conv, Conv) and conv.window == Window((1, 1)) and conv.groups == 1):
         return None
-    if not (concat and concat.op == Concat(1)):
+    if not (concat and concat.op == Concat(1)) or conv.weight_scales is not None:
         return None
     enlargements = [_enlargement(part, rewriter) for part in concat.inputs]
     if not any(enlargements):

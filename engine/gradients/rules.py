@@ -56,6 +56,10 @@ def input_gradient(emit: Emit, node: Node, index: int, dy: Value) -> Value:
             weighted = emit(_MUL, dy, y)
             whole = _sum_to(emit, weighted, (*y.shape[:axis], 1, *y.shape[axis + 1 :]))
             return emit(_SUB, weighted, emit(_MUL, y, whole))
+        case ops.Quantize(scale, zero_point):
+            # The straight-through estimator: rounding passes the gradient on, and only clipping stops it.
+            inside = ops.Activation("Clip", (-0.5 - zero_point) * scale, (255.5 - zero_point) * scale)
+            return emit(ActivationGradient(inside), dy, x)
         case ops.Reshape():
             return emit(ops.Reshape(x.shape), dy)
         case ops.Transpose(order):

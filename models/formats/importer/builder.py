@@ -1,6 +1,7 @@
 """Records ops for converters, in the terms that the formats share."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from itertools import accumulate, pairwise, product
 from math import prod
 from typing import Literal
@@ -10,7 +11,7 @@ import numpy as np
 from convserve.engine import ops
 from convserve.engine.errors import ModelError, require
 from convserve.engine.graph import Value
-from convserve.engine.ops import Shape
+from convserve.engine.ops import Array, Op, Shape
 from convserve.engine.window import Pair
 from convserve.models.formats.importer.batch import MIXES_BATCH, BatchTracer
 from convserve.models.formats.importer.operands import (
@@ -33,6 +34,17 @@ class Builder(BatchTracer):
     def __init__(self, batch_sizes: tuple[int, ...], trained: Collection[Constant] = ()) -> None:
         super().__init__(batch_sizes)
         self._trained = {array.ctypes.data for array in trained}
+        self._dequantized: dict[int, tuple[Array, Array]] = {}
+        """Weights and their scales, by the weights' address, which transposing or reshaping them keeps."""
+
+    def note_weight_scales(self, weight: Array, scales: Array) -> None:
+        """Remembers that a constant was dequantised, so that a layer with this weight becomes a quantised layer."""
+        self._dequantized[weight.ctypes.data] = weight, scales
+
+    def apply(self, op: Op, *inputs: Value) -> Value:
+        if isinstance(op, ops.Conv | ops.Linear) and (noted := self._dequantized.get(op.weight.ctypes.data)):
+            op = _with_weight_scales(op, noted[1])
+        return super().apply(op, *inputs)
 
     def computed(self, operands: Sequence[Value | Sizes]) -> list[Value]:
         """Operands of one rank, with each constant among them made a value."""
@@ -174,6 +186,15 @@ class Builder(BatchTracer):
             if keep
             else self.reshape(y, lambda shape: [n for axis, n in enumerate(shape) if axis not in inner])
         )
+
+
+def _with_weight_scales(op: ops.Conv | ops.Linear, scales: Array) -> Op:
+    """The layer as a quantised one, if its weights are int8 values times a scale for each output channel."""
+    if scales.size not in (1, len(op.weight)) or not (scales > 0).all():
+        return op
+    scales = np.resize(scales, len(op.weight))
+    quantized = replace(op, weight_scales=scales)
+    return quantized if np.array_equal(quantized.integer_weight().T * scales, op.weight.T) else op
 
 
 def _rank(x: Value | Sizes | float) -> int:

@@ -25,9 +25,19 @@ class BatchDependent:
     """One for each of `Builder.batch_sizes`."""
 
 
+@dataclass(frozen=True)
+class Integers:
+    """A file's computed tensor of quantised integers. The graph holds the real numbers that they stand for."""
+
+    real: Value
+    """(integers - zero_point) * scale."""
+    scale: float
+    zero_point: int
+
+
 Ints = Sequence[int]
 Sizes = Constant | BatchDependent
-Operand = Value | Constant | BatchDependent
+Operand = Value | Constant | BatchDependent | Integers
 
 
 def floats(constant: Constant) -> Array:

@@ -26,6 +26,7 @@ from convserve.models.formats.importer.builder import Builder
 from convserve.models.formats.importer.operands import (
     MAX_STORED,
     BatchDependent,
+    Integers,
     Operand,
     Sizes,
     bounded,
@@ -160,7 +161,9 @@ class _Walk:
 
     def _result_shapes(self, call: Call, operands: list[Any]) -> Sequence[Shape | None]:
         """For a batch of 1, at which a sample's shapes are the file's."""
-        known = self._builder.batch_sizes[0] == 1 and not any(isinstance(x, _Lost) for x in operands)
+        known = self._builder.batch_sizes[0] == 1 and not any(
+            isinstance(x, _Lost | Integers) for x in operands
+        )
         if not (known and self._dialect.result_shapes):
             return ()
         return self._dialect.result_shapes(
@@ -186,6 +189,7 @@ _KINDS = {
     Value: "is computed at run time, and must be a constant",
     BatchDependent: "depends on the batch size",
     Displaced: "is computed at run time, and must be a constant",
+    Integers: "holds quantised integers, which it cannot compute with",
     type(None): "is missing",
 }
 

@@ -18,7 +18,7 @@ from convserve.models.formats.importer.program import Call, Constant
 # What exporters apply to shapes, weights, masks and position tables. Each is deterministic, and none loops.
 _FOLDED = """
     Abs Add And BatchNormalization Cast CastLike Ceil Clip Concat Constant ConstantOfShape Conv Cos CumSum
-    DequantizeLinear Div Equal Erf Exp Expand Flatten Floor Gather GatherElements GatherND Gelu Gemm Greater
+    Div Equal Erf Exp Expand Flatten Floor Gather GatherElements GatherND Gelu Gemm Greater
     GreaterOrEqual Identity IsNaN LayerNormalization Less LessOrEqual Log MatMul Max Min Mod Mul Neg Not Or
     Pad Pow Range Reciprocal ReduceL2 ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum Relu Reshape
     Resize Round ScatterND Shape Sigmoid Sin Size Slice Softmax Split Sqrt Squeeze Sub Sum Tanh Tile

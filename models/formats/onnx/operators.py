@@ -6,7 +6,7 @@ from convserve.engine import ops
 from convserve.engine.ops import Activation
 from convserve.models.formats.importer.converters import applying, elu, identity, softmax
 from convserve.models.formats.importer.translate import Converter, Dialect
-from convserve.models.formats.onnx import arithmetic, shapes, weights, windows
+from convserve.models.formats.onnx import arithmetic, quantized, shapes, weights, windows
 from convserve.models.formats.onnx.einsum import einsum
 from convserve.models.formats.onnx.folding import folder, result_shapes
 from convserve.models.formats.onnx.resize import resize
@@ -24,6 +24,7 @@ CONVERTERS: dict[str, Converter] = {
     "Conv": windows.also_1d(windows.conv),
     "ConvTranspose": windows.also_1d(windows.conv_transpose),
     "DepthToSpace": shapes.depth_to_space,
+    "DequantizeLinear": quantized.dequantize,
     "Div": partial(arithmetic.combine, "Div"),
     "Dropout": arithmetic.dropout,
     "Einsum": einsum,
@@ -58,6 +59,7 @@ CONVERTERS: dict[str, Converter] = {
     "Pad": shapes.pad,
     "Pow": partial(arithmetic.combine, "Pow"),
     "PRelu": partial(arithmetic.combine, "PReLU"),
+    "QuantizeLinear": quantized.quantize,
     "Reciprocal": arithmetic.reciprocal,
     "ReduceL2": partial(arithmetic.reduction, "L2"),
     "ReduceMax": partial(arithmetic.reduction, "Max"),

@@ -1,0 +1,81 @@
+"""Converters for QuantizeLinear and DequantizeLinear, to which every other quantised operator is lowered."""
+
+from typing import Literal
+
+import numpy as np
+from onnx import TensorProto, helper
+
+from convserve.engine import ops
+from convserve.engine.errors import require
+from convserve.engine.graph import Value
+from convserve.models.formats.importer.builder import Builder
+from convserve.models.formats.importer.operands import Integers, floats
+from convserve.models.formats.importer.program import Constant
+
+
+def quantize(
+    b: Builder,
+    x: Value | Constant,
+    scale: Constant,
+    zero_point: Constant | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    precision: Literal[0, 1] = 0,
+    saturate: int = 1,
+) -> Integers | Constant:
+    if zero_point is None:
+        zero_point = np.zeros((), helper.tensor_dtype_to_np_dtype(output_dtype or TensorProto.UINT8))
+    if isinstance(x, Constant):  # a float weight, as quantisation-aware training exports it
+        require(zero_point.dtype.kind in "iu", f"it rounds a weight to {zero_point.dtype}")
+        scales, zeros = (_spread(each, x, axis, block_size) for each in (scale, zero_point))
+        limits = np.iinfo(zero_point.dtype)
+        return np.asarray(np.clip(np.rint(x / scales) + zeros, limits.min, limits.max), zero_point.dtype)
+    require(
+        zero_point.dtype in (np.uint8, np.int8),
+        f"it rounds activations to {zero_point.dtype}, and only uint8 and int8 are supported",
+    )
+    step, zero = _per_tensor(scale, zero_point)
+    op = ops.Quantize(step, zero + 128 * (zero_point.dtype == np.int8))
+    return Integers(b.apply(op, x), step, zero)
+
+
+def dequantize(
+    b: Builder,
+    x: Integers | Value | Constant,
+    scale: Constant,
+    zero_point: Constant | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: Literal[0, 1, 10] = 0,
+) -> Value | Constant:
+    zero_point = np.zeros((), np.uint8) if zero_point is None else zero_point
+    if isinstance(x, Constant):
+        scales, zeros = (_spread(each, x, axis, block_size) for each in (scale, zero_point))
+        weight = floats((floats(x) - zeros) * scales)
+        b.note_weight_scales(weight, floats(scale))
+        return weight
+    step, zero = _per_tensor(scale, zero_point)
+    x = x if isinstance(x, Integers) else Integers(x, 1.0, 0)  # an image's bytes
+    return b.scale(x.real, step / x.scale, (x.zero_point - zero) * step)
+
+
+def _per_tensor(scale: Constant, zero_point: Constant) -> tuple[float, int]:
+    require(
+        np.unique(scale).size == np.unique(zero_point).size == 1,
+        "its activations have a scale for each channel or block, and only one for the whole tensor is supported",
+    )
+    return float(scale.flat[0]), int(zero_point.flat[0])
+
+
+def _spread(parameter: Constant, x: Constant, axis: int, block_size: int) -> Constant:
+    """A scale or a zero point as floats that broadcast against `x`. It is for the tensor, an axis, or blocks."""
+    if parameter.size == 1:
+        return floats(parameter).reshape(())
+    if block_size:
+        return floats(parameter).take(np.arange(x.shape[axis]) // block_size, axis)
+    shape = [1] * x.ndim
+    shape[axis] = x.shape[axis]
+    return floats(parameter).reshape(shape)
