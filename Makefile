@@ -83,7 +83,7 @@ comma := ,
 
 # Compiles the gRPC messages, which a test compares with their source.
 protocol: .venv/.installed-dev
-	.venv/bin/python -m grpc_tools.protoc -Iservice/grpc -oservice/grpc/inference.binpb inference.proto
+	.venv/bin/python -m grpc_tools.protoc -Iservice/front_end/grpc -oservice/front_end/grpc/inference.binpb inference.proto
 
 # $(call pin,EXTRA,FILE) writes the newest versions that pyproject.toml allows with that extra.
 define pin

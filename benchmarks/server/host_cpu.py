@@ -25,7 +25,7 @@ from benchmarks.server.load import Server, drive, for_seconds, post, report, ser
 from benchmarks.server.near_free import save_near_free
 from benchmarks.server.rivals import export_for_rivals, load_classifier
 from convserve.engine.cores import available_cores
-from convserve.service.server import default_workers
+from convserve.service.supervisor.server import default_workers
 
 TARGET, GOAL = 8, 13
 """The rival's CPU time over ours."""

@@ -22,7 +22,7 @@ from benchmarks.predictors import Predictor, Size
 from benchmarks.server.load import HOST, PATIENCE, Server, free_port, serving
 from benchmarks.tasks import rival_server
 from convserve.engine.backend import Precision
-from convserve.service.grpc.protocol import INFERENCE, message
+from convserve.service.front_end.grpc.protocol import INFERENCE, message
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from convserve.models.adaptation import Adaptation
 from convserve.models.formats.readers import read_checkpoint
 from convserve.service.cli.files import images_among
 from convserve.service.cli.terminal import notice, show
-from convserve.service.telemetry.text import printable
+from convserve.service.shared.text import printable
 
 
 def adapt(args: Namespace) -> int:

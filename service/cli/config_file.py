@@ -13,8 +13,8 @@ import yaml
 
 from convserve.models.formats.readers import default_name
 from convserve.models.formats.settings.sizes import MAX_SIZES
-from convserve.service.hosting.catalog import named
 from convserve.service.settings import OPTIONS, Parse, SettingsError, flag
+from convserve.service.shared.catalog import named
 
 _MODEL_OPTIONS = ("input-size", "precision", "max-batch-size", "max-queue", "timeout")
 _STANDARD_TAG = "tag:yaml.org,2002:"

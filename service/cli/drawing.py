@@ -17,7 +17,7 @@ from convserve.models.tasks.detection import Detected, Detection
 from convserve.models.tasks.segmentation import Segmented
 from convserve.service.cli.pictures import save_new_png
 from convserve.service.cli.terminal import notice
-from convserve.service.telemetry.text import printable
+from convserve.service.shared.text import printable
 
 _MASK_OPACITY = 0.5
 _INK = "#0f0d17"

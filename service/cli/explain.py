@@ -13,7 +13,7 @@ from convserve.models.tasks.explanation import Explanation
 from convserve.service.cli.loading import loaded
 from convserve.service.cli.pictures import save_new_png
 from convserve.service.cli.terminal import show
-from convserve.service.telemetry.text import printable
+from convserve.service.shared.text import printable
 
 _SHADES = " ░▒▓█"
 _COLUMNS = 28

@@ -19,7 +19,7 @@ from convserve.service.cli.files import images_among
 from convserve.service.cli.loading import loaded
 from convserve.service.cli.spreadsheet import Spreadsheet
 from convserve.service.cli.terminal import notice
-from convserve.service.telemetry.text import printable
+from convserve.service.shared.text import printable
 
 
 def predict(args: Namespace) -> int:

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from typing import Any
 
 from convserve.models.checkpoint import TaskName
-from convserve.service.telemetry.text import printable
+from convserve.service.shared.text import printable
 
 _SCORED = ["index", "label", "score"]
 _LISTS = {

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 from tqdm import tqdm
 
-from convserve.service.telemetry.text import printable
+from convserve.service.shared.text import printable
 
 
 def show(report: object) -> None:

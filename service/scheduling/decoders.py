@@ -9,12 +9,12 @@ from collections.abc import Callable, Sequence
 from time import monotonic
 from typing import Any
 
-from convserve.service.ipc.slots import SLOT_BYTES
-from convserve.service.scheduling.card import Card
+from convserve.service.front_end.engine_client import Outbox, Sent
+from convserve.service.front_end.slots import SLOT_BYTES
 from convserve.service.scheduling.job import Again, Finished, Job
 from convserve.service.scheduling.line import Line, Piece
-from convserve.service.scheduling.outbox import Outbox, Sent
-from convserve.service.scheduling.work import Answer, Payload
+from convserve.service.shared.messages import Answer, Payload
+from convserve.service.shared.model_info import ModelInfo
 
 MAX_OUTPUT_BYTES = 64 << 20
 """Decoding also pauses while so many bytes of outputs may come from the engines, or wait to be made into results."""
@@ -30,7 +30,7 @@ class Decoders:
         self,
         count: int,
         number: int,
-        cards: Sequence[Card],
+        cards: Sequence[ModelInfo],
         outbox: Outbox,
         deliver: Callable[[list[Sent], Answer], object],
         check_wait: Callable[[float], object],

@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from time import monotonic
 from typing import Any, ClassVar, Generic, TypeVar
 
-from convserve.service.scheduling.card import Card
-from convserve.service.scheduling.errors import DeadlinePassed
-from convserve.service.scheduling.room import Hold
-from convserve.service.scheduling.work import Payload, Tensors
+from convserve.service.front_end.admission import Reservation
+from convserve.service.shared.errors import DeadlinePassed
+from convserve.service.shared.messages import Payload, Tensors
+from convserve.service.shared.model_info import ModelInfo
 
 Result = TypeVar("Result")
 
@@ -40,7 +40,7 @@ class Job(ABC, Generic[Result]):
         self.runs: list[tuple[float, float, int]] = []
         """The start, seconds and rows of each batch that the job took part in."""
         self.rows = self.reply_bytes = 0
-        self.hold = Hold()
+        self.hold = Reservation()
         """The room that its body and its reply take."""
         self.first: int | None = None
         """The piece that was sent first. The job counts as queued until that runs."""
@@ -58,20 +58,20 @@ class Job(ABC, Generic[Result]):
         """Makes every check that is cheap, so that a bad request is refused before the work is done."""
 
     @abstractmethod
-    def prepare(self, piece: Any, model: Card) -> "Payload | Again | Finished":
+    def prepare(self, piece: Any, model: ModelInfo) -> "Payload | Again | Finished":
         """The piece, as that device takes it; or `Again` for a costly one, which then waits in the slow line."""
 
-    def prepare_at_once(self, body: Any, model: Card) -> Payload | None:
+    def prepare_at_once(self, body: Any, model: ModelInfo) -> Payload | None:
         """The whole body's payload, if making it costs less than the hop to a decoder thread would."""
         return None
 
     @staticmethod
     @abstractmethod
-    def finish(model: Card, content: Any, pieces: Sequence[tuple[int, Any]]) -> Sequence[Any]:
+    def finish(model: ModelInfo, content: Any, pieces: Sequence[tuple[int, Any]]) -> Sequence[Any]:
         """From a run's outputs, each piece's result, an exception or `Again`. A piece is its rows and context."""
 
     @staticmethod
-    def finishes_slowly(model: Card, outputs: Tensors) -> bool:
+    def finishes_slowly(model: ModelInfo, outputs: Tensors) -> bool:
         """Whether each piece's `finish` is worth the hop to a thread."""
         return False
 

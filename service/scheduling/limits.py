@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from time import monotonic
 
-from convserve.service.ipc.board import Board
-from convserve.service.scheduling.errors import Abandoned
+from convserve.service.shared.counters import SharedCounters
+from convserve.service.shared.errors import Abandoned
 
 
 class PixelBudget:
@@ -16,7 +16,7 @@ class PixelBudget:
     _POLL_SECONDS = 0.002
     """Another process cannot wake this one when it frees room."""
 
-    def __init__(self, total: int, board: Board, index: int) -> None:
+    def __init__(self, total: int, board: SharedCounters, index: int) -> None:
         self._total, self._index = total, index
         self._held, self._wanted_since = board.pixels, board.wants_pixels_since
         self._freed = threading.Condition()

@@ -10,11 +10,11 @@ from convserve.models.images.photos import Photo, Prepared, for_device
 from convserve.models.images.preprocessing import Preprocessing
 from convserve.models.images.preview import preview
 from convserve.models.tasks.task import Task
-from convserve.service.scheduling.card import Card
-from convserve.service.scheduling.decoding import Reader, blaming
+from convserve.service.decoder.decoding import Reader, blaming
+from convserve.service.front_end.served_model import ServedModel
 from convserve.service.scheduling.job import Again, Finished, Job, Result
-from convserve.service.scheduling.served import Served
-from convserve.service.scheduling.work import Payload, Tensors
+from convserve.service.shared.messages import Payload, Tensors
+from convserve.service.shared.model_info import ModelInfo
 
 _AT_ONCE_BYTES = 2**20
 """The largest file that the event loop hands to a device by itself. Copying more would keep other clients waiting."""
@@ -36,7 +36,7 @@ Piece = tuple[Upload, Literal["device", "slow"] | None]
 class PhotoJob(Job[Any]):
     """`find_files` gives the files in a protocol's body, up to a given count. `options` are the task's, checked."""
 
-    def __init__(self, served: Served, find_files: FindFiles, options: object) -> None:
+    def __init__(self, served: ServedModel, find_files: FindFiles, options: object) -> None:
         super().__init__()
         self._settings, self._host = served.settings, served.host
         self._find_files, self._options = find_files, options
@@ -45,7 +45,7 @@ class PhotoJob(Job[Any]):
         if not self.inspects:  # an inspection may wait for a build, and would hold up the others meanwhile
             self.max_output_bytes = self._task.max_output_bytes
 
-    def prepare_at_once(self, body: object, model: Card) -> Payload | None:
+    def prepare_at_once(self, body: object, model: ModelInfo) -> Payload | None:
         if (
             model.intake.jpeg
             and isinstance(body, bytes)
@@ -67,7 +67,7 @@ class PhotoJob(Job[Any]):
             self._host.check_headers(self, files, self._settings.max_pixels)
         return [(upload, "device") for upload in uploads]
 
-    def prepare(self, piece: Piece, model: Card) -> Payload | Again | Finished:
+    def prepare(self, piece: Piece, model: ModelInfo) -> Payload | Again | Finished:
         upload, way = piece
         if way == "device" and (payload := self._for_device(upload, model)):
             return payload
@@ -75,7 +75,7 @@ class PhotoJob(Job[Any]):
         return prepared if isinstance(prepared, Again) else self._payload(upload, prepared, model)
 
     @staticmethod
-    def finish(model: Card, content: Any, pieces: Sequence[tuple[int, Any]]) -> Sequence[Any]:
+    def finish(model: ModelInfo, content: Any, pieces: Sequence[tuple[int, Any]]) -> Sequence[Any]:
         outputs = dict(content)
         gave_up = outputs.pop(GAVE_UP, None)
         uploads, geometries, options = zip(*[context for _, context in pieces], strict=True)
@@ -86,7 +86,7 @@ class PhotoJob(Job[Any]):
         return results
 
     @staticmethod
-    def finishes_slowly(model: Card, outputs: Tensors) -> bool:
+    def finishes_slowly(model: ModelInfo, outputs: Tensors) -> bool:
         return model.task.draws or any(
             rows.dtype == object or rows.nbytes > len(rows) * _SMALL_ROW_BYTES for rows in outputs.values()
         )
@@ -103,11 +103,11 @@ class PhotoJob(Job[Any]):
             result = decode(self, reader, upload.data)
         return Again((upload, "slow")) if result is None else result
 
-    def _for_device(self, upload: Upload, model: Card) -> Payload | None:
+    def _for_device(self, upload: Upload, model: ModelInfo) -> Payload | None:
         prepared = for_device(upload.data, self._recipe(), model.intake, self._settings.max_pixels)
         return self._payload(upload, prepared, model) if prepared else None
 
-    def _payload(self, upload: Upload, prepared: Prepared, model: Card) -> Payload:
+    def _payload(self, upload: Upload, prepared: Prepared, model: ModelInfo) -> Payload:
         picture, context = prepared.picture, (upload, prepared.geometry, self._options)
         key = "photos", picture.input_size, picture.is_large
         detail = model.task.needs(self._options), model.task.cutoff(self._options)
@@ -119,7 +119,7 @@ class _OnePhotoJob(PhotoJob):
 
     what: ClassVar[str]
 
-    def __init__(self, served: Served, find_files: FindFiles) -> None:
+    def __init__(self, served: ServedModel, find_files: FindFiles) -> None:
         super().__init__(served, find_files, None)
         self._recipe()
 
@@ -136,11 +136,11 @@ class TraceJob(_OnePhotoJob):
     what = "a trace"
 
     @staticmethod
-    def finish(model: Card, content: Any, pieces: Sequence[tuple[int, Any]]) -> Sequence[Any]:
+    def finish(model: ModelInfo, content: Any, pieces: Sequence[tuple[int, Any]]) -> Sequence[Any]:
         ((_, upload),) = pieces
         return [content if content.steps else Again((upload, None))]  # no steps: the device gave up on a JPEG
 
-    def _payload(self, upload: Upload, prepared: Prepared, model: Card) -> Payload:
+    def _payload(self, upload: Upload, prepared: Prepared, model: ModelInfo) -> Payload:
         return Payload(("trace",), 1, prepared.geometry, prepared.picture.parts(), upload)
 
 
@@ -149,10 +149,10 @@ class PreviewJob(_OnePhotoJob):
 
     what = "a preview"
 
-    def prepare_at_once(self, body: object, model: Card) -> None:
+    def prepare_at_once(self, body: object, model: ModelInfo) -> None:
         return None
 
-    def prepare(self, piece: Piece, model: Card) -> Again | Finished:
+    def prepare(self, piece: Piece, model: ModelInfo) -> Again | Finished:
         jpeg = self._on_host(piece, preview)
         if isinstance(jpeg, Again):
             return jpeg

@@ -14,7 +14,7 @@ import psutil
 import pytest
 import yaml
 
-from convserve.service.telemetry.statistics import SECONDS
+from convserve.service.shared.statistics import SECONDS
 from tests.deploy.tools import background, free_ports
 from tests.service.servers import PATIENCE, ROOT, ServerThread, png, wait_until
 

@@ -36,7 +36,7 @@ def die_before_a_child_is_bound():
 
 def keep_40_mb():
     """A nursery's warm-up: each decoder seems to have kept so much from earlier files, and is seen with a file open."""
-    from convserve.service.scheduling import decoding
+    from convserve.service.decoder import decoding
 
     decoding.warm_up()
     open_image, kept = decoding.open_image, []

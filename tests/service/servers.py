@@ -17,8 +17,8 @@ import numpy as np
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
-from convserve.service.server import Server
 from convserve.service.settings import Settings
+from convserve.service.supervisor.server import Server
 
 ROOT = Path(__file__).parents[2]
 PATIENCE = 60

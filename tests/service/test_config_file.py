@@ -8,8 +8,8 @@ from PIL import Image
 
 import convserve
 from convserve.service.cli import main
-from convserve.service.hosting.catalog import Catalog
 from convserve.service.settings import SettingsError
+from convserve.service.shared.catalog import Catalog
 from tests.service.servers import ROOT, ServerThread, encode, picture, png, refusal, scores
 from tests.service.test_settings import read
 

@@ -11,10 +11,10 @@ import yaml
 from PIL import Image
 
 from convserve.models.images.decoding import decode_pixels, open_image
-from convserve.service.ipc.sandbox import Sandbox
-from convserve.service.scheduling.decoding import BYTES_A_PIXEL, base_memory
-from convserve.service.server import default_workers
+from convserve.service.decoder.decoding import BYTES_A_PIXEL, base_memory
+from convserve.service.front_end.decoder_pool import Sandbox
 from convserve.service.settings import MEGABYTE, Settings
+from convserve.service.supervisor.server import default_workers
 from tests.service import costly, misbehaving
 from tests.service.neighbours import Neighbour, processes
 from tests.service.servers import (
@@ -223,7 +223,7 @@ def test_a_format_that_needs_over_12_bytes_a_pixel_gets_twice_the_room(server, e
 @pytest.mark.system
 def test_a_file_as_long_as_a_body_may_be_is_read_whatever_its_decoder_has_kept(tiny, monkeypatch, expected):
     """As an animation can be, with few pixels."""
-    monkeypatch.setattr("convserve.service.scheduling.host._sandbox", Sandbox(misbehaving.keep_40_mb))
+    monkeypatch.setattr("convserve.service.front_end.decoders._sandbox", Sandbox(misbehaving.keep_40_mb))
     still = encode(picture(), "WEBP")
     size = 32 * MEGABYTE - len(still) - 8
     chunks = still[8:] + b"JUNK" + struct.pack("<I", size) + bytes(size)

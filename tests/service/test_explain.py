@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from convserve.service.web.routes.explain import ExplainReply
-from convserve.service.web.schemas import PredictReply
+from convserve.service.front_end.http.routes.explain import ExplainReply
+from convserve.service.front_end.http.schemas import PredictReply
 from tests.service.servers import Gate, ServerThread, encode, picture, png, refusal, scores, wait_until
 
 EXPLAIN = "/v1/models/tiny/explain"

@@ -12,9 +12,9 @@ import pytest
 
 from convserve.engine.jpeg import read_jpeg
 from convserve.models.images.jpeg import orientation_of
-from convserve.service.web.errors import as_refusal
-from convserve.service.web.uploads import read_uploads
-from convserve.service.web.v2 import arrays, wire
+from convserve.service.front_end.http.errors import as_refusal
+from convserve.service.front_end.http.uploads import read_uploads
+from convserve.service.front_end.http.v2 import arrays, wire
 from tests.models.fuzzing import ROUNDS, damage_bytes, damage_tree
 from tests.service.scenes import turned_photo
 from tests.service.servers import encode, picture

@@ -10,10 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from convserve.service.ipc.board import Board
-from convserve.service.scheduling.errors import Abandoned
 from convserve.service.scheduling.limits import PixelBudget
 from convserve.service.scheduling.photos import PhotoJob
+from convserve.service.shared.counters import SharedCounters
+from convserve.service.shared.errors import Abandoned
 from tests.service.servers import PATIENCE, ServerThread, encode, picture, png, refusal, scores, wait_until
 
 PREDICT = "/v1/models/tiny/predict"
@@ -61,7 +61,7 @@ def test_headers_without_end_are_cut_off(server):
 
 
 def test_a_connection_that_sends_no_whole_request_is_closed(tiny, monkeypatch):
-    monkeypatch.setattr("convserve.service.web.patience.KEEP_ALIVE_SECONDS", 0.2)
+    monkeypatch.setattr("convserve.service.front_end.slow_clients.KEEP_ALIVE_SECONDS", 0.2)
     with ServerThread(tiny) as server:
         gate = server.occupy()
         silent = socket.create_connection(("127.0.0.1", server.port), PATIENCE)
@@ -150,7 +150,7 @@ def test_large_images_wait_for_room_before_they_are_decoded_and_small_ones_do_no
 
 
 def test_an_image_stops_waiting_for_room_when_its_request_ends():
-    board = Board(1, 1)
+    board = SharedCounters(1, 1)
     budget = PixelBudget(10, board, 0)
     with budget.hold(6), pytest.raises(Abandoned), budget.hold(6, wanted=lambda: False):
         pass
@@ -158,7 +158,7 @@ def test_an_image_stops_waiting_for_room_when_its_request_ends():
 
 
 def test_an_image_stops_waiting_behind_another_when_its_request_ends():
-    budget = PixelBudget(10, Board(1, 1), 0)
+    budget = PixelBudget(10, SharedCounters(1, 1), 0)
 
     def decode(wanted):
         with budget.hold(6, lambda: wanted):
@@ -172,7 +172,7 @@ def test_an_image_stops_waiting_behind_another_when_its_request_ends():
 
 
 def test_a_large_image_is_not_overtaken_by_small_ones():
-    budget, order = PixelBudget(10, Board(1, 1), 0), []
+    budget, order = PixelBudget(10, SharedCounters(1, 1), 0), []
 
     def decode(pixels):
         with budget.hold(pixels):

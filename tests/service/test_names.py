@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import convserve
-from convserve.service.telemetry.logs import TextFormatter
+from convserve.service.shared.logs import TextFormatter
 from tests.models.onnx.files import save
 from tests.service.scenes import save_vector
 from tests.service.servers import ServerThread, png, refusal

@@ -13,7 +13,7 @@ import pytest
 from PIL import Image
 
 from convserve.models.images.decoding import open_image
-from convserve.service.web.schemas import PredictReply
+from convserve.service.front_end.http.schemas import PredictReply
 from tests.service.servers import PATIENCE, ROOT, ServerThread, encode, picture, png, refusal, scores
 
 PREDICT = "/v1/models/tiny/predict"
@@ -265,7 +265,7 @@ def test_every_json_reply_is_typed_and_every_route_is_in_the_manual(server):
 def test_the_page_may_load_nothing_from_elsewhere(server):
     for path in ("/", "/static/index.html"):
         reply = server.get(path)
-        assert reply.text == (ROOT / "service/web/page/index.html").read_text()
+        assert reply.text == (ROOT / "service/front_end/http/page/index.html").read_text()
         assert "default-src 'none'; script-src 'self';" in reply.headers["Content-Security-Policy"]
         assert "img-src 'self' blob: data:" in reply.headers["Content-Security-Policy"]
 

@@ -8,7 +8,7 @@ import struct
 import numpy as np
 import pytest
 
-from convserve.service.web.v2.schemas import InferReply
+from convserve.service.front_end.http.v2.schemas import InferReply
 from tests.service.servers import ServerThread, refusal
 
 LENGTH = "Inference-Header-Content-Length"

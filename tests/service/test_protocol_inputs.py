@@ -10,7 +10,7 @@ from PIL import Image
 
 import convserve
 from convserve.engine.errors import InputError
-from convserve.service.web.v2 import arrays
+from convserve.service.front_end.http.v2 import arrays
 from tests.models.onnx.files import save
 from tests.service.servers import ServerThread, encode, picture, png, refusal
 from tests.service.test_protocol import LENGTH, entry, infer, outputs, random

@@ -8,7 +8,7 @@ import pytest
 
 import convserve
 from convserve.models.formats import converted
-from convserve.service.hosting import loader
+from convserve.service.engine import loader
 from tests.models.checkpoints import save_tiny_resnet
 from tests.models.onnx.files import save
 from tests.service.servers import PATIENCE, ServerThread, png, refusal, scores, wait_until

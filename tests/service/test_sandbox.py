@@ -11,7 +11,7 @@ from functools import partial
 import psutil
 import pytest
 
-from convserve.service.ipc.sandbox import Lost, NoProcess, OverLimit, Sandbox, Stopped, Usage
+from convserve.service.front_end.decoder_pool import Lost, NoProcess, OverLimit, Sandbox, Stopped, Usage
 from tests.service import misbehaving
 from tests.service.servers import PATIENCE, wait_until
 from tests.service.test_workers import is_running
@@ -67,7 +67,7 @@ def test_a_call_is_not_blamed_when_no_descriptor_is_left_to_watch_it(sandbox, mo
     def exhausted(pid):
         raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
 
-    monkeypatch.setattr("convserve.service.ipc.sandbox._usage", exhausted)
+    monkeypatch.setattr("convserve.service.front_end.decoder_pool._usage", exhausted)
     with pytest.raises(Lost):
         call(sandbox, ENDLESS)
 
@@ -123,11 +123,11 @@ def test_waiting_for_a_core_does_not_count_against_a_call(sandbox):
 
 @pytest.mark.system
 def test_where_nothing_can_fork_processes_are_spawned_and_the_clock_bounds_a_call(monkeypatch):
-    monkeypatch.setattr("convserve.service.ipc.nursery.CAN_FORK", False)
+    monkeypatch.setattr("convserve.service.decoder.nursery.CAN_FORK", False)
     sandbox = Sandbox(os.getpid)
     spawned = psutil.Process(call(sandbox, os.getpid))
     assert spawned.ppid() == os.getpid()
-    monkeypatch.setattr("convserve.service.ipc.sandbox._HAS_PROC", False)
+    monkeypatch.setattr("convserve.service.front_end.decoder_pool._HAS_PROC", False)
     with pytest.raises(OverLimit, match=r"over 0\.05 s"):
         call(sandbox, partial(time.sleep, PATIENCE), Usage(0, 0.05))
     assert not spawned.is_running()

@@ -13,15 +13,15 @@ from hypothesis import strategies as st
 
 from convserve.models.images.decoding import ImageError
 from convserve.models.tasks.classification import ClassOptions
-from convserve.service.ipc.board import Board
-from convserve.service.ipc.link import Link
-from convserve.service.ipc.slots import Slots
-from convserve.service.scheduling.batcher import Batcher
-from convserve.service.scheduling.errors import UnknownModel
-from convserve.service.scheduling.inbox import Inbox
+from convserve.service.engine.batcher import Batcher
+from convserve.service.engine.inbox import Inbox
+from convserve.service.front_end.slots import Slots
 from convserve.service.scheduling.limits import PixelBudget
 from convserve.service.scheduling.photos import PhotoJob, Upload
-from convserve.service.scheduling.work import Answer, tensor_payload, unpack
+from convserve.service.shared.channel import Channel
+from convserve.service.shared.counters import SharedCounters
+from convserve.service.shared.errors import UnknownModel
+from convserve.service.shared.messages import Answer, tensor_payload, unpack
 from tests.service.servers import PATIENCE, Gate, ServerThread, png, wait_until
 
 TENSOR = np.random.default_rng(0).normal(size=(2, 3, 32, 32)).astype(np.float32)
@@ -56,7 +56,7 @@ def test_a_protocol_needs_only_to_unpack_its_files(tiny, library):
 @pytest.fixture
 def inbox(library):
     """An engine's inbox for one front end, with the library's model as number 0."""
-    inbox, faults = Inbox(Board(1, 1).slots), []
+    inbox, faults = Inbox(SharedCounters(1, 1).slots), []
     batcher = Batcher(library, 0, inbox, threading.Lock(), lambda _: None, lambda *_: None, faults.append)
     yield inbox
     batcher.close()
@@ -67,7 +67,7 @@ def inbox(library):
 def connect(inbox):
     ours, theirs = socket.socketpair()
     inbox.connect(0, theirs)
-    return Link(ours)
+    return Channel(ours)
 
 
 def send(link, number, deadline=math.inf, model=0):
@@ -127,7 +127,7 @@ def test_slots_never_overlap_and_all_come_back(steps):
 
 
 def test_a_sender_never_waits_for_a_reader_and_long_messages_keep_their_order():
-    sender, reader = map(Link, socket.socketpair())
+    sender, reader = map(Channel, socket.socketpair())
     messages, received = [bytes([size % 251]) * size for size in (3, 2_000_000, 0, 70_000)], []
     for message in messages:
         sender.send(message)
@@ -136,7 +136,7 @@ def test_a_sender_never_waits_for_a_reader_and_long_messages_keep_their_order():
 
 
 def test_pixels_are_one_budget_which_a_dead_front_end_gives_back():
-    board, entered = Board(2, 1), threading.Event()
+    board, entered = SharedCounters(2, 1), threading.Event()
 
     def decode():
         with PixelBudget(10, board, 1).hold(6):

@@ -7,8 +7,8 @@ import yaml
 
 from convserve.service.cli.arguments import parser
 from convserve.service.cli.serve import read_settings
-from convserve.service.hosting.catalog import Catalog
 from convserve.service.settings import OPTIONS, Settings, SettingsError, flag
+from convserve.service.shared.catalog import Catalog
 from tests.service.servers import ROOT
 
 

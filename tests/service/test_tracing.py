@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from convserve.service.telemetry.tracing import exporters, stages
+from convserve.service.front_end.telemetry.tracing import exporters, stages
 from tests.service.collector import attributes, collecting
 from tests.service.servers import ServerProcess, ServerThread, png
 
@@ -191,7 +191,7 @@ def test_with_no_variable_nothing_of_the_extra_is_imported(tmp_path, tiny):
     with ServerProcess(tmp_path, tiny, launcher=("-X", "importtime", "-m", "convserve")) as server:
         assert server.predict(png(), headers=SAMPLED).status_code == 200
         server.wait_for_log("predict 200")
-    assert "convserve.service.telemetry.tracing" in server.log
+    assert "convserve.service.front_end.telemetry.tracing" in server.log
     for absent in "telemetry.otel", "opentelemetry.sdk", "opentelemetry.exporter", TRACE:
         assert absent not in server.log
 

@@ -11,7 +11,7 @@ import httpx
 import psutil
 import pytest
 
-from convserve.service.server import default_workers
+from convserve.service.supervisor.server import default_workers
 from tests.service.servers import ServerProcess, ServerThread, png, refusal, scores, wait_until
 
 ALONE = {"Connection": "close"}
@@ -70,7 +70,7 @@ def test_every_front_end_has_a_load_or_unload_by_the_time_it_returns(tiny):
 
 
 def test_what_does_not_fit_the_slots_goes_through_the_socket(tiny, expected, monkeypatch):
-    monkeypatch.setattr("convserve.service.ipc.board.SLOT_BYTES", 2**15)
+    monkeypatch.setattr("convserve.service.shared.counters.SLOT_BYTES", 2**15)
     with ServerThread(tiny) as server:
         reply = server.post("/v1/models/tiny/predict?top_k=10", files=[("file", png(n)) for n in range(99)])
     for seed in (0, 1, 50, 98):
@@ -175,7 +175,10 @@ def test_a_second_server_cannot_join_the_port(tiny, tmp_path):
 
 def patched(*lines):
     """A launcher that changes the server first."""
-    first, last = "from convserve.service import server", "runpy.run_module('convserve', run_name='__main__')"
+    first, last = (
+        "from convserve.service.supervisor import server",
+        "runpy.run_module('convserve', run_name='__main__')",
+    )
     return "-c", "\n".join(["import os, runpy, time", first, *lines, last])
 
 
@@ -207,7 +210,7 @@ def test_frozen_processes_do_not_outlive_a_server_that_is_killed(tiny, tmp_path)
 @pytest.mark.system
 def test_an_engine_that_dies_while_another_is_still_loading_fails_liveness(tiny, tmp_path):
     launcher = patched(
-        "from convserve.service.hosting import engine",
+        "from convserve.service.engine import process as engine",
         "server.Server._choose_devices = lambda self: (['cpu', 'slow'], 0)",
         "load = engine.load_model",
         "def load_model(name, source, settings, device, *others):",
@@ -253,7 +256,7 @@ def test_a_conversion_does_not_outlive_the_server(tiny, tmp_path):
     launcher = patched(
         "import pathlib, sys",
         "from convserve.models.formats.converted import _convert",
-        "from convserve.service.hosting import engine",
+        "from convserve.service.engine import process as engine",
         f"sys.path.insert(0, {str(tmp_path)!r})",
         "engine.load_model = lambda *_: _convert(*[pathlib.Path(sys.path[0], 'model')] * 2, None)",
     )

@@ -3,7 +3,7 @@
 import grpc
 import numpy as np
 
-from convserve.service.grpc.protocol import INFERENCE, POOL, message
+from convserve.service.front_end.grpc.protocol import INFERENCE, POOL, message
 from tests.service.servers import PATIENCE, ServerProcess
 
 

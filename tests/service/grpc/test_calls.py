@@ -11,7 +11,7 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
-from convserve.service.grpc.protocol import HEALTH, INFERENCE, POOL, REFLECTION
+from convserve.service.front_end.grpc.protocol import HEALTH, INFERENCE, POOL, REFLECTION
 from tests.service.grpc.channels import Client, outputs, photos, random, refusal, tensors
 from tests.service.servers import ROOT, ServerThread, encode, picture, png, wait_until
 
@@ -35,7 +35,7 @@ def client(server):
 
 
 def test_the_descriptors_are_those_of_the_proto_file(tmp_path):
-    folder = ROOT / "service/grpc"
+    folder = ROOT / "service/front_end/grpc"
     compile = [
         sys.executable,
         "-m",

@@ -16,7 +16,7 @@ import pytest
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
-from convserve.service.grpc.protocol import HEALTH, INFERENCE, message
+from convserve.service.front_end.grpc.protocol import HEALTH, INFERENCE, message
 from tests.service.grpc.channels import Client, address_of, outputs, photos, refusal, tensors
 from tests.service.servers import PATIENCE, ServerProcess, ServerThread, png, wait_until
 

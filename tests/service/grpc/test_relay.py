@@ -3,7 +3,7 @@ import socket
 
 import pytest
 
-from convserve.service.grpc.relay import GOAWAY, Frames, Relay
+from convserve.service.front_end.grpc.relay import GOAWAY, Frames, Relay
 from tests.service.servers import PATIENCE
 
 

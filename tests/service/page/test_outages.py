@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import pytest
 
 import convserve
-from convserve.service.hosting import engine
+from convserve.service.engine import process as engine
 from tests.deploy.tools import free_ports
 from tests.models.checkpoints import save_tiny_mobilenet, save_tiny_resnet
 from tests.service.page.steps import layer_names, pick, shown, wait_for_calls

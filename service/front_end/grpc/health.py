@@ -1,0 +1,45 @@
+"""The standard health service, which Kubernetes, Envoy and gRPC's own balancers ask."""
+
+import asyncio
+
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+
+from convserve.service.front_end.grpc.gateway import Call, Method
+from convserve.service.front_end.grpc.protocol import INFERENCE, parse
+from convserve.service.shared.errors import UnknownModel
+from convserve.service.shared.state import State
+
+_LIVENESS = "liveness"
+_WATCH_SECONDS = 0.1
+
+
+def _health(state: State, service: str) -> HealthCheckResponse:
+    problems = {"": state.unready, INFERENCE: state.unready, _LIVENESS: state.fault}
+    if service not in problems:
+        return HealthCheckResponse(status="SERVICE_UNKNOWN")
+    return HealthCheckResponse(status="NOT_SERVING" if problems[service] else "SERVING")
+
+
+async def _service(call: Call) -> str:
+    return str(parse(HealthCheckRequest, await call.uploads.read_only(call.context)).service[:200])
+
+
+async def _check(call: Call) -> bytes:
+    health = _health(call.registry.state, await _service(call))
+    if health.status == HealthCheckResponse.SERVICE_UNKNOWN:
+        raise UnknownModel(f"the service must be empty, {INFERENCE} or {_LIVENESS}")
+    return health.SerializeToString()
+
+
+async def _watch(call: Call) -> None:
+    service, told = await _service(call), None
+    while True:
+        if (health := _health(call.registry.state, service)) != told:
+            await call.context.write((told := health).SerializeToString())
+        await asyncio.sleep(_WATCH_SECONDS)
+
+
+METHODS = {
+    "Check": Method("grpc_health", _check, public=True),
+    "Watch": Method("grpc_health", _watch, public=True, streams=True),
+}

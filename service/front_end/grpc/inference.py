@@ -1,0 +1,139 @@
+"""The methods of `inference.GRPCInferenceService`."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from convserve.engine.errors import InputError
+from convserve.service.front_end.grpc import outline, wire
+from convserve.service.front_end.grpc.gateway import Call, Method
+from convserve.service.front_end.grpc.protocol import INFERENCE, POOL, message, parse
+from convserve.service.front_end.oip import VERSION, documents
+from convserve.service.front_end.oip.documents import Document
+from convserve.service.front_end.oip.inference import Inference
+from convserve.service.front_end.served_model import ServedModel
+from convserve.service.shared.errors import Abandoned, DeadlinePassed
+
+Answer = Callable[[Call, Any], Awaitable[Document]]
+
+
+async def _infer(call: Call) -> bytes:
+    body = await call.uploads.read_only(call.context)
+    outline.check(body)
+    with _served(call, *wire.read_model(body)) as served:
+        call.job = job = Inference(served, partial(wire.read_request, served.model))
+        call.when_over(job.hold.release)
+        answered = False
+        try:
+            served.admit()
+            served.hold(job, len(body))
+            results = await _complete(call, served, job, body)
+            answered = True
+        finally:
+            served.account(job, answered)
+    del body
+    return await job.reply(results, partial(wire.write_reply, served.model, job.request))
+
+
+async def _complete(call: Call, served: ServedModel, job: Inference, body: bytes) -> list[Any]:
+    """gRPC cancels a call's task when its client leaves or its deadline passes. This withdraws the job's work too."""
+    completing = asyncio.ensure_future(served.complete(job, body))
+    try:
+        return await asyncio.shield(completing)
+    except asyncio.CancelledError:
+        job.settle(DeadlinePassed() if call.expired else Abandoned())
+        with suppress(Exception):
+            await completing
+        raise
+    finally:
+        del completing  # its error's traceback leads back here: a cycle that would keep the body in memory
+
+
+def _served(call: Call, name: str, version: str) -> ServedModel:
+    call.model = name
+    documents.check_version(version or VERSION)
+    return call.registry.get(name)
+
+
+async def _live(call: Call, request: Any) -> Document:
+    return {"live": not call.registry.state.fault}
+
+
+async def _ready(call: Call, request: Any) -> Document:
+    return {"ready": not call.registry.state.unready}
+
+
+async def _model_ready(call: Call, request: Any) -> Document:
+    """False, and no error, for a name or version that is unknown: Triton's clients poll it for those."""
+    call.model = request.name
+    serving = request.name in call.registry.serving and request.version in ("", VERSION)
+    return {"ready": serving and not call.registry.state.unready}
+
+
+async def _server_metadata(call: Call, request: Any) -> Document:
+    return documents.server_metadata()
+
+
+async def _model_metadata(call: Call, request: Any) -> Document:
+    return documents.model_metadata(_served(call, request.name, request.version).model)
+
+
+async def _model_config(call: Call, request: Any) -> Document:
+    return {"config": documents.model_config(_served(call, request.name, request.version).model)}
+
+
+async def _statistics(call: Call, request: Any) -> Document:
+    if request.name:
+        return documents.statistics(_served(call, request.name, request.version))
+    return documents.statistics(*call.registry.serving.values())
+
+
+async def _index(call: Call, request: Any) -> Document:
+    return {"models": await documents.repository_index(call.registry, request.ready)}
+
+
+async def _load(call: Call, request: Any) -> Document:
+    call.model = name = request.model_name or request.repository_name  # see inference.proto
+    documents.check_loading(call.registry)
+    if request.parameters:
+        raise InputError("a load takes no config or files: the model comes from the server's own source")
+    await call.registry.load(name)
+    return {"model_name": name, "isLoaded": True}
+
+
+async def _unload(call: Call, request: Any) -> Document:
+    call.model = name = request.model_name or request.repository_name
+    documents.check_loading(call.registry)
+    await call.registry.unload(name)
+    return {"model_name": name, "isUnloaded": True}
+
+
+def _small(name: str, route: str, answer: Answer, public: bool = False) -> tuple[str, Method]:
+    """A method whose request is parsed, and whose reply is made from its fields, on the event loop."""
+    described = POOL.FindServiceByName(INFERENCE).methods_by_name[name]
+    request, reply = message(described.input_type.full_name), message(described.output_type.full_name)
+
+    async def answered(call: Call) -> bytes:
+        body = await call.uploads.read_only(call.context)
+        return bytes(reply(**await answer(call, parse(request, body))).SerializeToString())
+
+    return name, Method(route, answered, public)
+
+
+METHODS = dict(
+    [
+        ("ModelInfer", Method("infer", _infer, large=True)),
+        _small("ServerLive", "live", _live, public=True),
+        _small("ServerReady", "ready", _ready, public=True),
+        _small("ModelReady", "model_ready", _model_ready),
+        _small("ServerMetadata", "server_metadata", _server_metadata),
+        _small("ModelMetadata", "model_metadata", _model_metadata),
+        _small("ModelConfig", "model_config", _model_config),
+        _small("ModelStatistics", "model_statistics", _statistics),
+        _small("RepositoryIndex", "repository_index", _index),
+        _small("RepositoryModelLoad", "load", _load),
+        _small("RepositoryModelUnload", "unload", _unload),
+    ]
+)

@@ -1,0 +1,77 @@
+"""Infer requests and replies as protobuf messages."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from convserve.engine.errors import InputError
+from convserve.service.front_end.grpc.protocol import message, parse
+from convserve.service.front_end.oip import VERSION
+from convserve.service.front_end.oip.inference import Request, Wanted
+from convserve.service.front_end.oip.tensors import Input, Output
+from convserve.service.shared.model_info import ModelInfo
+
+_MAX_TENSORS = 256
+_CONTENTS = {"FP32": "fp32_contents", "UINT8": "uint_contents", "BYTES": "bytes_contents"}
+
+
+def read_model(body: bytes) -> tuple[str, str]:
+    """The name and version of the model that an infer request is for, without building its tensors."""
+    head = parse(
+        message("inference.ModelReadyRequest"), body
+    )  # which has just those fields, by their numbers
+    return head.name, head.version
+
+
+def read_request(model: ModelInfo, body: bytes) -> Request:
+    request = parse(message("inference.ModelInferRequest"), body)
+    inputs, raw = request.inputs, request.raw_input_contents
+    if not 0 < len(inputs) <= _MAX_TENSORS or len(request.outputs) > _MAX_TENSORS:
+        raise InputError(f"a request must have an input, and at most {_MAX_TENSORS} inputs and outputs")
+    if raw and (len(raw) != len(inputs) or any(entry.contents.ListFields() for entry in inputs)):
+        raise InputError(
+            "raw_input_contents must have one entry for each input, and no input may have contents"
+        )
+    wanted = [Wanted(output.name, _count(output.parameters, "classification")) for output in request.outputs]
+    return Request(
+        [_input(entry, raw[index] if raw else None) for index, entry in enumerate(inputs)],
+        wanted or [Wanted(name) for name in model.outputs],
+        request.id,
+        _count(request.parameters, "timeout") / 1e6,
+    )
+
+
+def write_reply(model: ModelInfo, request: Request, outputs: Sequence[Output]) -> bytes:
+    """The outputs are always raw, which is the only form that Triton's clients read."""
+    reply = message("inference.ModelInferResponse")(
+        model_name=model.name,
+        model_version=VERSION,
+        id=request.id,
+        outputs=[
+            {"name": output.name, "datatype": output.datatype, "shape": output.shape} for output in outputs
+        ],
+        raw_output_contents=(output.raw() for output in outputs),
+    )
+    return bytes(reply.SerializeToString())
+
+
+def _input(entry: Any, raw: bytes | None) -> Input:
+    if raw is not None:
+        return Input(entry.name, entry.datatype, entry.shape, memoryview(raw))
+    if entry.datatype not in _CONTENTS:
+        raise InputError(
+            f"input {entry.name} must be one of {', '.join(_CONTENTS)}, or FP16 in raw_input_contents, "
+            f"not {entry.datatype!r}"
+        )
+    return Input(
+        entry.name, entry.datatype, entry.shape, lambda: getattr(entry.contents, _CONTENTS[entry.datatype])
+    )
+
+
+def _count(parameters: Mapping[str, Any], name: str) -> int:
+    """A parameter that is a whole number, or 0 without it."""
+    if name not in parameters:
+        return 0
+    kind = parameters[name].WhichOneof("parameter_choice")
+    if kind not in ("int64_param", "uint64_param") or (value := getattr(parameters[name], kind)) < 0:
+        raise InputError(f"the parameter {name} must be an int64_param or uint64_param of at least 0")
+    return int(value)

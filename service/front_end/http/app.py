@@ -1,0 +1,82 @@
+"""The FastAPI application: every route, behind the gateway."""
+
+from typing import NoReturn
+
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.routing import APIRoute
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp
+
+from convserve.service.front_end.http.errors import Refusal, describe_invalid
+from convserve.service.front_end.http.gateway import PROBES, Gateway
+from convserve.service.front_end.http.prefix import under
+from convserve.service.front_end.http.replies import counting_replies
+from convserve.service.front_end.http.routes import (
+    docs,
+    explain,
+    health,
+    models,
+    page,
+    predict,
+    protocol,
+    repository,
+)
+from convserve.service.front_end.http.schemas import FINGERPRINT, Error
+from convserve.service.front_end.http.shortcut import shortcut
+from convserve.service.front_end.registry import Registry
+from convserve.service.scheduling.limits import Pacer
+from convserve.version import VERSION
+
+_EXPOSED = ["Server-Timing", "X-Request-ID", "Retry-After", "Inference-Header-Content-Length", FINGERPRINT]
+"""The headers that a page on another origin may read."""
+
+
+def create_app(registry: Registry) -> ASGIApp:
+    prefix, origins, pacer = registry.settings.root_path, registry.settings.cors_origin, Pacer()
+    app = FastAPI(
+        title="convserve",
+        version=VERSION,
+        servers=[{"url": prefix}] if prefix else None,
+        docs_url=None,
+        redoc_url=None,
+        redirect_slashes=False,
+        responses={"4XX": {"model": Error}, "5XX": {"model": Error}},
+    )
+    for topic in (predict, explain, models, health, protocol, repository, docs, page):
+        app.include_router(topic.router)
+    routes = {route.name: route for route in predict.router.routes if isinstance(route, APIRoute)}
+
+    def gateway(app: ASGIApp) -> ASGIApp:
+        """CORS goes outside, so that a preflight needs no key and a page can read an error."""
+        app = Gateway(app, registry, pacer)
+        return CORSMiddleware(app, origins, ["*"], ["*"], expose_headers=_EXPOSED) if origins else app
+
+    app.add_middleware(counting_replies)
+    app.add_middleware(gateway)
+
+    # FastAPI's own errors go on to the gateway, which gives all of them one shape.
+    @app.exception_handler(RequestValidationError)
+    async def refuse_parameter(request: Request, error: RequestValidationError) -> NoReturn:
+        raise Refusal(400, describe_invalid(error.errors()))
+
+    @app.exception_handler(HTTPException)
+    async def refuse_route(request: Request, error: HTTPException) -> NoReturn:
+        asked = f"{request.method} {request.scope['path']}"
+        message = f"{asked}: {error.detail.lower()}; {prefix}/docs lists the routes"
+        raise Refusal(error.status_code, message, dict(error.headers or {}))
+
+    if registry.settings.api_key:
+        _document_key(app)
+    whole = shortcut(app, routes["predict"], gateway)
+    return under(prefix, whole) if prefix else whole
+
+
+def _document_key(app: FastAPI) -> None:
+    """The gateway checks the key, so FastAPI does not know of it. This gives /docs its Authorize button."""
+    document = app.openapi()
+    document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+    for path, operations in document["paths"].items():
+        for operation in operations.values():
+            operation["security"] = [] if path in PROBES else [{"key": []}]

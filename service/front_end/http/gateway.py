@@ -1,0 +1,96 @@
+"""What surrounds every route: the request id, the API key, the timing, the error reply, the count and the log line."""
+
+import json
+import logging
+from time import monotonic
+
+from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from convserve.service.front_end.http.body import header
+from convserve.service.front_end.http.connection import CLOSE
+from convserve.service.front_end.http.errors import Refusal, as_refusal
+from convserve.service.front_end.reception import (
+    LONGEST_MESSAGE,
+    WRONG_KEY,
+    Reception,
+    report_unforeseen,
+    request_id,
+)
+from convserve.service.front_end.registry import Registry
+from convserve.service.front_end.telemetry.timing import server_timing
+from convserve.service.front_end.telemetry.tracing import Timed, Traced
+from convserve.service.scheduling.limits import Pacer
+from convserve.service.shared.errors import Overloaded
+
+PROBES = frozenset({"/v2/health/live", "/v2/health/ready"})
+_PUBLIC = PROBES | {"/", "/docs", "/openapi.json"}
+_LEVELS = dict.fromkeys(PROBES | {"/metrics"}, logging.DEBUG)  # polled, so they would fill the log
+
+
+class Gateway:
+    """Pure ASGI middleware, for HTTP alone. Starlette's own kind costs a task and two streams a request."""
+
+    def __init__(self, app: ASGIApp, registry: Registry, pacer: Pacer) -> None:
+        self._app = app
+        self._registry = registry
+        self._pacer = pacer
+        self._reception = Reception(registry)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        began, status, identifier = monotonic(), 0, request_id(header(scope, b"x-request-id"))
+        scope["registry"] = self._registry
+
+        async def stamp_and_send(message: Message) -> None:
+            nonlocal status
+            if message["type"] == "http.response.start":
+                status = message["status"]
+                message["headers"] = headers = [*message["headers"], (b"x-request-id", identifier.encode())]
+                if status == 200 and "job" in scope:
+                    headers.append((b"server-timing", server_timing(scope["job"].seconds)))
+                if self._registry.state.draining:  # so that the client's next request finds another replica
+                    headers.append(CLOSE)
+            await send(message)
+
+        complaint = None
+        try:
+            if self._registry.settings.api_key:
+                self._authorize(scope)
+            await self._app(scope, receive, stamp_and_send)
+        except Exception as error:
+            if status:
+                raise
+            if isinstance(error, Overloaded):
+                await self._pacer.wait()
+            refusal = as_refusal(error) or Refusal(500, report_unforeseen(error, identifier))
+            complaint = str(refusal)[:LONGEST_MESSAGE]
+            reply = Response(
+                json.dumps({"error": complaint}), refusal.status, refusal.headers, "application/json"
+            )
+            await reply(scope, receive, stamp_and_send)
+        finally:
+            # An idle connection keeps its last scope, and a job has all its results.
+            job = scope.pop("job", None)
+        route, model = getattr(scope.get("route"), "name", "other"), scope.get("path_params", {}).get("name")
+        path = scope["raw_path"][:200].decode("ascii", "replace")  # still escaped, so it stays on one line
+        traced = _traced(scope, route, path, status, job) if self._reception.tracing else None
+        level = logging.DEBUG if status == 304 else _LEVELS.get(scope["path"], logging.INFO)  # 304: a poll
+        self._reception.record(
+            scope["method"], path, route, model, status, began, identifier, complaint, level, traced
+        )
+
+    def _authorize(self, scope: Scope) -> None:
+        is_public = scope["path"] in _PUBLIC or scope["path"].startswith("/static/")
+        if not (is_public or self._reception.accepts(header(scope, b"authorization"))):
+            raise Refusal(401, WRONG_KEY, {"WWW-Authenticate": "Bearer"})
+
+
+def _traced(scope: Scope, route: str, path: str, status: int, job: Timed | None) -> Traced:
+    """The attributes are those of OpenTelemetry's conventions for HTTP servers."""
+    attributes = {
+        "http.request.method": scope["method"],
+        "http.response.status_code": status,
+        "url.path": path,
+        "url.scheme": scope["scheme"],
+    }
+    return Traced(f"{scope['method']} {route}", attributes, scope["headers"], job)

@@ -1,0 +1,35 @@
+"""The probes and the metrics."""
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import JSONResponse, PlainTextResponse
+
+from convserve.service.front_end.http.jobs import registry_of
+from convserve.service.front_end.http.v2.schemas import Live, Ready
+
+router = APIRouter(tags=["Health"])
+
+
+@router.head("/v2/health/live", include_in_schema=False)
+@router.get("/v2/health/live", response_model=Live)
+async def live(request: Request) -> Response:
+    """200 from the start, and 503 once only a restart will help."""
+    return verdict("live", registry_of(request).state.fault)
+
+
+@router.head("/v2/health/ready", include_in_schema=False)
+@router.get("/v2/health/ready", response_model=Ready)
+async def ready(request: Request) -> Response:
+    """200 from the end of warm-up until a fault or SIGTERM."""
+    return verdict("ready", registry_of(request).state.unready)
+
+
+@router.get("/metrics", response_class=PlainTextResponse)
+async def metrics(request: Request) -> Response:
+    """In Prometheus' text format."""
+    return Response(registry_of(request).scrape().text(), media_type="text/plain; version=0.0.4")
+
+
+def verdict(question: str, problem: str | None, **others: str) -> Response:
+    if problem:
+        return JSONResponse({**others, question: False, "error": problem}, 503, {"Retry-After": "1"})
+    return JSONResponse({**others, question: True})

@@ -1,0 +1,104 @@
+"""What is loaded, and what it is made of."""
+
+import hashlib
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, Query, Request, Response
+from fastapi.responses import PlainTextResponse
+
+from convserve.engine.backend import PlanReport
+from convserve.engine.errors import InputError
+from convserve.engine.reports.summary import Summary
+from convserve.models.tasks.task import Task
+from convserve.service.front_end.http.jobs import registry_of
+from convserve.service.front_end.http.schemas import (
+    FINGERPRINT,
+    OR_TEXT,
+    LabelList,
+    ModelDescription,
+    ModelList,
+    Tensor,
+)
+from convserve.service.front_end.served_model import ServedModel
+
+router = APIRouter(prefix="/v1/models", tags=["Models"])
+
+Format = Annotated[Literal["json", "text"], Query(description="`text` gives a table.")]
+BatchSize = Annotated[int, Query(ge=1, le=4096)]
+
+
+@router.get("", response_model=ModelList)
+async def list_models(request: Request) -> Response:
+    """The models that are serving, and those that are loading. To poll it, send its `ETag` as `If-None-Match`."""
+    registry = registry_of(request)
+    models, state = [_describe(served) for served in registry.serving.values()], registry.state
+    body = ModelList(models=models, loading=sorted(state.loading), fault=state.fault).model_dump_json()
+    tag = f'"{hashlib.sha256(body.encode()).hexdigest()[:16]}"'
+    headers = {"ETag": tag, "Cache-Control": "no-cache"}
+    if tag in request.headers.get("If-None-Match", ""):
+        return Response(None, 304, headers)
+    return Response(body, 200, headers, "application/json")
+
+
+@router.get("/{name}")
+async def model_info(request: Request, name: str) -> ModelDescription:
+    """A model's task, device, tensors and preprocessing."""
+    return _describe(registry_of(request).get(name))
+
+
+@router.get("/{name}/labels")
+async def labels(request: Request, name: str) -> LabelList:
+    """The label of each index that a result can have."""
+    return LabelList(labels=registry_of(request).get(name).model.task.labels)
+
+
+@router.get("/{name}/summary", response_model=Summary, responses=OR_TEXT)
+async def summary(
+    request: Request, reply: Response, name: str, batch_size: BatchSize = 1, format: Format = "json"
+) -> object:
+    """The layers as their author wrote them, with shapes, parameters and MACs."""
+    return await _report(request, reply, name, "summary", batch_size, format)
+
+
+@router.get("/{name}/plan", response_model=PlanReport, responses=OR_TEXT)
+async def plan(
+    request: Request, reply: Response, name: str, batch_size: BatchSize = 1, format: Format = "json"
+) -> object:
+    """The fused launches that run on this GPU, or, from a server on the CPU, that would run on one."""
+    return await _report(request, reply, name, "plan", batch_size, format)
+
+
+async def _report(
+    request: Request, reply: Response, name: str, kind: str, batch_size: int, format: str
+) -> object:
+    registry = registry_of(request)
+    reply.headers[FINGERPRINT] = registry.get(name).model.fingerprint
+    report = await registry.report(name, kind, batch_size)
+    return PlainTextResponse(f"{report}\n", headers=reply.headers) if format == "text" else report
+
+
+def _why_no_images(task: Task[Any, Any]) -> str | None:
+    try:
+        task.options()
+    except InputError as error:
+        return str(error)
+    return None
+
+
+def _describe(served: ServedModel) -> ModelDescription:
+    model = served.model
+    return ModelDescription(
+        name=model.name,
+        fingerprint=model.fingerprint,
+        format=model.format,
+        architecture=model.architecture,
+        device=model.device,
+        precision=model.precision,
+        max_batch_size=model.max_batch_size,
+        max_body_bytes=served.settings.max_body_bytes,
+        inputs=Tensor.each(model.inputs),
+        outputs=Tensor.each(model.outputs),
+        preprocessing=model.preprocessing,
+        why_no_images=_why_no_images(model.task),
+        **model.task.describe(),  # type: ignore[arg-type]  # pydantic checks them
+    )

@@ -1,0 +1,48 @@
+"""The protocol's repository calls: list, load, reload, unload."""
+
+from fastapi import APIRouter, Request
+
+from convserve.service.front_end.http.body import read_body
+from convserve.service.front_end.http.errors import Refusal
+from convserve.service.front_end.http.jobs import registry_of
+from convserve.service.front_end.http.schemas import json_body
+from convserve.service.front_end.http.v2.schemas import Document, IndexEntry, IndexRequest, LoadRequest, parse
+from convserve.service.front_end.oip import documents
+from convserve.service.front_end.registry import Registry
+
+router = APIRouter(prefix="/v2/repository", tags=["Repository"])
+
+_MAX_BODY_BYTES = 2**16
+
+
+@router.post("/index", openapi_extra=json_body(IndexRequest, required=False), response_model=list[IndexEntry])
+async def repository_index(request: Request) -> list[documents.Document]:
+    """The models that are serving, and those that could be loaded."""
+    return await documents.repository_index(registry_of(request), (await _read(request, IndexRequest)).ready)
+
+
+@router.post("/models/{name}/load", openapi_extra=json_body(LoadRequest, required=False))
+async def load(request: Request, name: str) -> dict[str, str | bool]:
+    """Reads the model from its source again, and swaps it in once it is warm. Needs `--allow-load`."""
+    registry = _if_allowed(request)
+    if (await _read(request, LoadRequest)).parameters:
+        raise Refusal(400, "a load takes no config or files: the model comes from the server's own source")
+    await registry.load(name)
+    return {"name": name, "load": True}
+
+
+@router.post("/models/{name}/unload")
+async def unload(request: Request, name: str) -> dict[str, str | bool]:
+    """Returns when the model's last request is answered and its memory is free. Needs `--allow-load`."""
+    await _if_allowed(request).unload(name)
+    return {"name": name, "unload": True}
+
+
+def _if_allowed(request: Request) -> Registry:
+    registry = registry_of(request)
+    documents.check_loading(registry)
+    return registry
+
+
+async def _read(request: Request, kind: type[Document]) -> Document:
+    return parse(kind, await read_body(request, _MAX_BODY_BYTES) or b"{}")

@@ -1,0 +1,146 @@
+"""The bodies of the /v1 routes. They describe the API; the busiest route writes its reply without them."""
+
+import json
+from collections import ChainMap
+from collections.abc import Mapping
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, Field, TypeAdapter
+
+from convserve.engine.backend import Precision
+from convserve.engine.ops import Shape
+from convserve.models.checkpoint import TaskName
+from convserve.models.images.preprocessing import Preprocessing
+from convserve.models.tasks import TASKS
+from convserve.models.tasks.classification import Heatmap, Prediction
+from convserve.models.tasks.detection import Detection
+from convserve.models.tasks.segmentation import Segment
+
+FINGERPRINT = "X-Model-Fingerprint"
+"""The header that tells which of a name's successive models a reply came from."""
+
+
+class Error(BaseModel):
+    error: str = Field(description="One sentence that names the cause.")
+
+
+class ImageResult(BaseModel):
+    size: tuple[int, int] = Field(description="The upright photo's width and height.")
+    warnings: list[str] | None = Field(None, description="What was assumed or left out, if anything was.")
+    predictions: list[Prediction] | None = Field(None, description="From classification and regression.")
+    detections: list[Detection] | None = Field(None, description="From detection, best first.")
+    mask: str | None = Field(
+        None, description="From segmentation: a palette PNG of class indices, in base64."
+    )
+    segments: list[Segment] | None = Field(
+        None, description="From segmentation: the mask's classes, largest first."
+    )
+    embedding: list[float] | None = Field(
+        None, description="An embedder's output or, with `embedding=true`, a classifier's pooled features."
+    )
+    heatmap: Heatmap | None = Field(None, description="With `heatmap=true`: the top class's activation map.")
+    activations: dict[str, list[Any]] | None = Field(None, description="With `layers`: each one's output.")
+
+
+class Timing(BaseModel):
+    decode: float
+    queue: float
+    inference: float
+
+
+class PredictReply(BaseModel):
+    model: str
+    results: list[ImageResult] = Field(description="One for each image, in order.")
+    batch_size: int = Field(description="Images in the largest batch that these ran in, other requests' too.")
+    timing_ms: Timing
+
+
+class ChromeTrace(BaseModel):
+    traceEvents: list[dict[str, Any]]
+
+
+class Tensor(BaseModel):
+    name: str
+    datatype: Literal["FP32"] = "FP32"
+    shape: list[int] = Field(description="-1 is the batch.")
+
+    @classmethod
+    def each(cls, shapes: Mapping[str, Shape]) -> list[Self]:
+        return [cls(name=name, shape=[-1, *shape[1:]]) for name, shape in shapes.items()]
+
+
+class ModelDescription(BaseModel):
+    name: str
+    fingerprint: str = Field(description="A digest of its layers, weights, task, labels and preprocessing.")
+    task: TaskName
+    format: str
+    architecture: str | None
+    device: str
+    precision: Precision = Field(description="Of its weights and activations. The CPU has fp32.")
+    max_batch_size: int
+    max_body_bytes: int
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+    preprocessing: Preprocessing | None = Field(description="Null for a model that takes only tensors.")
+    why_no_images: str | None = Field(description="What predict would refuse any image with, if it would.")
+    classes: int = Field(description="How many labels it has.")
+    embedding: bool = Field(False, description="Whether predict can give embeddings.")
+    heatmap: bool = Field(False, description="Whether predict can give heat maps.")
+    threshold: float | None = Field(None, description="The default, where predict takes one.")
+    iou: float | None = Field(None, description="The default, for a detector whose boxes are suppressed.")
+    max_detections: int | None = Field(None, description="The default, for a detector.")
+    warnings: list[str] = Field(description="What was assumed of the model, and what its answers leave out.")
+
+
+class LabelList(BaseModel):
+    labels: tuple[str, ...]
+
+
+class ModelList(BaseModel):
+    models: list[ModelDescription]
+    loading: list[str] = Field(description="The names that are being loaded or reloaded.")
+    fault: str | None = Field(description="Why no model can answer until the server is restarted, if so.")
+
+
+def _list_under(key: str, item: object) -> dict[str, Any]:
+    items = {"type": "array", "minItems": 1, "items": item}
+    return {"type": "object", "required": [key], "properties": {key: items}}
+
+
+_FILE, _BASE64 = {"type": "string", "format": "binary"}, {"type": "string", "contentEncoding": "base64"}
+_UPLOADS = {
+    "multipart/form-data": {"schema": _list_under("file", _FILE)},
+    "application/octet-stream": {"schema": _FILE},
+    "application/json": {"schema": _list_under("images", _BASE64) | {"additionalProperties": False}},
+}
+IMAGES_BODY: dict[str, Any] = {"requestBody": {"required": True, "content": _UPLOADS}}
+"""An upload in OpenAPI. The routes read bodies themselves, to apply the limits and ignore Content-Type."""
+
+OR_TEXT: dict[int | str, dict[str, Any]] = {200: {"content": {"text/plain": {"schema": {"type": "string"}}}}}
+A_JPEG: dict[int | str, dict[str, Any]] = {200: {"content": {"image/jpeg": {"schema": _FILE}}}}
+
+
+_OPTIONS = [TypeAdapter(task.options_type).json_schema()["properties"] for task in TASKS]
+PREDICT_PARAMETERS = {
+    "parameters": [
+        {"name": "name", "in": "path", "required": True, "schema": {"type": "string"}},
+        *({"name": key, "in": "query", "schema": schema} for key, schema in ChainMap(*_OPTIONS).items()),
+        {"name": "layers", "in": "query", "schema": {"type": "string"}, "description": "Names, with commas."},
+    ]
+}
+"""Every task's options in OpenAPI. The route reads its model's name and its query itself."""
+
+
+def json_body(model: type[BaseModel], *, required: bool = True) -> dict[str, Any]:
+    """A JSON body in OpenAPI, for a route that reads it itself. Nested models are written out in place."""
+    schema = model.model_json_schema(ref_template="{model}")
+    definitions = schema.pop("$defs", {})
+
+    def inline(node: Any) -> Any:
+        return json.loads(json.dumps(node), object_hook=resolve)
+
+    def resolve(node: dict[str, Any]) -> Any:
+        return inline(definitions[node["$ref"]]) if "$ref" in node else node
+
+    content = {"application/json": {"schema": inline(schema)}}
+    return {"requestBody": {"required": required, "content": content}}

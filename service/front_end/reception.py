@@ -1,0 +1,93 @@
+"""What every protocol does around a request: its id, the API key, the count, the spans and the log line."""
+
+import hashlib
+import hmac
+import logging
+import re
+from random import getrandbits
+from time import monotonic
+
+from convserve.service.front_end.registry import Registry
+from convserve.service.front_end.telemetry.tracing import Traced
+from convserve.service.shared.logs import RequestRecord
+
+log = logging.getLogger(__name__)
+
+WRONG_KEY = "the API key is missing or wrong: send the header `Authorization: Bearer KEY`"
+LONGEST_MESSAGE = 600
+"""Some errors quote the client, at whatever length it chose. Escaped, this still fits gRPC's 8 KB of metadata."""
+_REQUEST_ID = re.compile(r"[\w.:=+/-]{1,128}", re.ASCII)
+_DROPPED = (499, 504)
+
+
+def request_id(offered: str) -> str:
+    """The client's own id if it is safe in a header and a log, and otherwise a new one."""
+    return offered if _REQUEST_ID.fullmatch(offered) else f"{getrandbits(64):016x}"
+
+
+def report_unforeseen(error: Exception, request_id: str) -> str:
+    """Logs an error whose text is not for clients, and returns what they are told instead."""
+    log.error("request %s failed", request_id, exc_info=error, extra={"fields": {"request_id": request_id}})
+    return f"an internal error occurred: the server's log has it under {request_id}"
+
+
+class Reception:
+    """Not thread-safe: call it only from the event loop."""
+
+    def __init__(self, registry: Registry) -> None:
+        self._registry = registry
+        self.tracing = registry.tracer is not None
+        key = registry.settings.api_key
+        self._key_digest = hashlib.sha256(key.encode()).digest() if key else None
+
+    def accepts(self, authorization: str) -> bool:
+        """Whether a request with this `Authorization` may go on. Without an API key, any may."""
+        if self._key_digest is None:
+            return True
+        scheme, _, key = authorization.partition(" ")
+        digest = hashlib.sha256(key.strip().encode("latin-1", "replace")).digest()  # hides the length too
+        return hmac.compare_digest(digest, self._key_digest) and scheme.lower() == "bearer"
+
+    def record(
+        self,
+        method: str,
+        path: str,
+        route: str,
+        model: str | None,
+        status: int,
+        began: float,
+        request_id: str,
+        complaint: str | None,
+        level: int = logging.INFO,
+        traced: Traced | None = None,
+    ) -> None:
+        """Counts and logs a request that has ended. `path` must be printable, and `route` one of our own names.
+
+        While `tracing`, pass `traced` too. Those that are logged below INFO, such as probes, get no trace.
+        """
+        model = model if model in self._registry.state.known else ""
+        self._registry.page.cells(("requests", route, model, status))[0] += 1
+
+        trace_id = None
+        if traced and self._registry.tracer and level >= logging.INFO:
+            ours = {
+                "convserve.request_id": request_id,
+                "convserve.model": model,
+                "convserve.error": complaint,
+            }
+            attributes = {key: value for key, value in ours.items() if value}
+            error = (complaint or f"status {status}") if status >= 500 else None
+            trace_id = self._registry.tracer.add(traced, began, attributes, error, status in _DROPPED)
+
+        level = logging.ERROR if status == 500 else level
+        if log.isEnabledFor(level):
+            ms = round((monotonic() - began) * 1000, 1)
+            fields = {"request_id": request_id, "method": method, "path": path, "status": status, "ms": ms}
+            line = f"{method} {path} {status} {ms} ms id={request_id}"
+            if trace_id:
+                fields["trace_id"] = trace_id
+                line += f" trace={trace_id}"
+            if complaint:
+                fields["error"] = complaint
+                line += f" {complaint!r}"
+            log.handle(RequestRecord(log.name, level, line, fields))

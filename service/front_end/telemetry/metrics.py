@@ -1,0 +1,114 @@
+"""What Prometheus scrapes. Labels come from our own routes, statuses and model names, never from a client."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import NamedTuple
+
+from prometheus_client import Metric, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+from prometheus_client.utils import floatToGoString
+
+from convserve.service.shared.statistics import SECONDS, Counts
+
+ENDED_CPU = ("ended", "")
+"""The key of the CPU seconds of processes that have ended."""
+_SIZES = tuple(2**power for power in range(9))
+_COUNTERS = {
+    "requests": ("HTTP requests", ["route", "model", "status"]),
+    "shed": ("Requests refused with 503 for lack of room", ["model", "reason"]),
+    "cancelled": ("Admitted requests that were dropped", ["model", "reason"]),
+    "loads": ("Loads and reloads", ["model", "result"]),
+}
+_STAGES = {
+    "request": "An answered request, from upload to result",
+    "decode": "A request's parsing, decoding and resizing",
+    "queue": "A request's wait for a decoder and the device",
+    "inference": "The batches that a request took part in",
+}
+_GAUGES = {
+    "model_ready": "1 while the model is serving",
+    "queue_depth": "Requests admitted and not yet running",
+    "inflight_bytes": "Bytes of the request bodies and replies held",
+    "gpu_memory_bytes": "GPU memory that the model holds",
+}
+# The limit on open files is each process's own, so the count to hold against it is the largest.
+_NOT_SUMMED = {"process_start_time_seconds": min, "process_max_fds": min, "process_open_fds": max}
+
+
+class ModelGauges(NamedTuple):
+    model_ready: float
+    queue_depth: float
+    inflight_bytes: float
+    gpu_memory_bytes: float
+
+
+@dataclass
+class Scrape:
+    """The whole server's metrics at one moment."""
+
+    counts: Counts
+    live: bool
+    models: Mapping[str, ModelGauges]
+    pids: Iterable[int]
+
+    def text(self) -> bytes:
+        return generate_latest(self)
+
+    def collect(self) -> Iterator[Metric]:
+        yield from self._processes()
+        for name, (help, labels) in _COUNTERS.items():
+            counter = CounterMetricFamily(f"convserve_{name}", help, labels=labels)
+            for values, cells in self._series(name):
+                counter.add_metric(values, cells[0])
+            yield counter
+        for stage, help in _STAGES.items():
+            histogram = HistogramMetricFamily(f"convserve_{stage}_seconds", help, labels=["model"])
+            for values, (*buckets, seconds) in self._series(stage):
+                histogram.add_metric(values, _buckets(SECONDS, accumulate(buckets)), seconds)
+            yield histogram
+        yield self._batch_sizes()
+        yield GaugeMetricFamily(
+            "convserve_live", "1 until the GPU faults or a worker dies or hangs", self.live
+        )
+        for name, help in _GAUGES.items():
+            gauge = GaugeMetricFamily(f"convserve_{name}", help, labels=["model"])
+            for model, gauges in self.models.items():
+                gauge.add_metric([model], getattr(gauges, name))
+            yield gauge
+
+    def _series(self, name: str) -> Iterator[tuple[list[str], list[float]]]:
+        for (kind, *labels), rows in self.counts.items():
+            if kind == name:
+                yield list(map(str, labels)), rows.sum(0).tolist()
+
+    def _batch_sizes(self) -> Metric:
+        runs: defaultdict[str, dict[int, float]] = defaultdict(dict)
+        runs.update((model, {}) for (model,), _ in self._series("rows"))
+        for (model, size), (count, _) in self._series("batch"):
+            runs[model][int(size)] = count
+        histogram = HistogramMetricFamily(
+            "convserve_batch_size", "Images or rows in each run", labels=["model"]
+        )
+        for model, counts in runs.items():
+            within = [sum(counts[size] for size in counts if size <= most) for most in _SIZES]
+            rows = sum(size * count for size, count in counts.items())
+            histogram.add_metric([model], _buckets(_SIZES, [*within, sum(counts.values())]), rows)
+        return histogram
+
+    def _processes(self) -> Iterator[Metric]:
+        """The usual `process_*` metrics, over all the server's processes."""
+        families, values = {}, defaultdict(list)
+        values["process_cpu_seconds"] = [cells[0] for _, cells in self._series(ENDED_CPU[0])]
+        for pid in self.pids:
+            for family in ProcessCollector(pid=pid.__int__, registry=None).collect():
+                families[family.name] = family
+                values[family.name].append(family.samples[0].value)
+        for name, family in families.items():
+            family.samples[0] = family.samples[0]._replace(value=_NOT_SUMMED.get(name, sum)(values[name]))
+            yield family
+
+
+def _buckets(bounds: Sequence[float], counts: Iterable[float]) -> list[tuple[str, float]]:
+    return list(zip([*map(floatToGoString, bounds), "+Inf"], counts, strict=True))

@@ -1,1 +1,0 @@
-"""Loading and swapping models, and the health of the server. Nothing here knows a protocol."""

@@ -1,0 +1,1 @@
+"""What more than one kind of process uses: the messages between them, and their shared state."""

@@ -1,0 +1,88 @@
+"""What a model has done: each process counts on its own page, and any can add the pages up."""
+
+import time
+from bisect import bisect_left
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from convserve.service.shared.counters import Key, Page
+
+SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
+"""The histograms' buckets. A histogram's cells are a count for each, one for longer times, and the sum."""
+STAGES = ("request", "decode", "queue", "inference")
+Counts = Mapping[Key, NDArray[np.float64]]
+
+
+class Recorder:
+    """Counts one front end's requests to a model. Not thread-safe: call it only from the event loop."""
+
+    def __init__(self, page: Page, model: str) -> None:
+        # The model's series exist from its load on, so that a rate starts from zero.
+        self.shed = {why: page.cells(("shed", model, why)) for why in ("queue", "bytes")}
+        self.cancelled = {why: page.cells(("cancelled", model, why)) for why in ("disconnect", "deadline")}
+        self._stages = [page.cells((stage, model), len(SECONDS) + 2) for stage in STAGES]
+        self._failures = page.cells(("failures", model), 2)
+        self._rows, self._last = page.cells(("rows", model)), page.cells(("last", model))
+
+    def add_failure(self, seconds: float) -> None:
+        self._failures[0] += 1
+        self._failures[1] += seconds
+
+    def add_success(self, rows: int, *stages: float) -> None:
+        """Takes the seconds of each of `STAGES`."""
+        for cells, seconds in zip(self._stages, stages, strict=True):
+            cells[bisect_left(SECONDS, seconds)] += 1
+            cells[-1] += seconds
+        self._rows[0] += rows
+        self._last[0] = time.time()
+
+
+def add_batch(page: Page, model: str, rows: int, seconds: float) -> None:
+    cells = page.cells(("batch", model, rows), 2)
+    cells[0] += 1
+    cells[1] += seconds
+
+
+@dataclass
+class Duration:
+    count: int = 0
+    ns: int = 0
+
+
+@dataclass
+class InferenceStats:
+    success: Duration
+    fail: Duration
+    queue: Duration
+    compute_input: Duration
+    compute_infer: Duration
+    compute_output: Duration
+    cache_hit: Duration = field(default_factory=Duration)  # there is no cache, but perf_analyzer reads these
+    cache_miss: Duration = field(default_factory=Duration)
+
+
+def totals(counts: Counts, model: str) -> Counts:
+    """A model's counts over all processes."""
+    return {key: rows.sum(0) for key, rows in counts.items() if key[1] == model}
+
+
+class Statistics:
+    """A model's counts since its `totals` were `before`, for the statistics call of the v2 protocol."""
+
+    def __init__(self, counts: Counts, model: str, before: Counts) -> None:
+        since = {key: cells - before.get(key, 0) for key, cells in totals(counts, model).items()}
+
+        def duration(*key: str | int) -> Duration:
+            *buckets, seconds = since[key].tolist()
+            return Duration(int(sum(buckets)), round(seconds * 1e9))
+
+        whole, decode, queue, inference = (duration(stage, model) for stage in STAGES)
+        fetching = Duration(whole.count)  # a run includes fetching its outputs
+        self.requests = InferenceStats(whole, duration("failures", model), queue, decode, inference, fetching)
+        self.batches = {int(key[2]): duration(*key) for key in since if key[0] == "batch" and since[key][0]}
+        """By batch size."""
+        self.rows = int(since["rows", model][0])
+        self.last_inference_ms = int(1000 * counts["last", model].max()) if self.rows else 0

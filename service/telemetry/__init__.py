@@ -1,1 +1,0 @@
-"""Logs, metrics, statistics and traces."""
