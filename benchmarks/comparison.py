@@ -16,7 +16,7 @@ import numpy as np
 from benchmarks.processes import Record
 from convserve.engine.devices import Options
 from convserve.models.formats.readers import read_checkpoint
-from convserve.models.model import Model
+from convserve.models.runner import Runner
 
 NEEDS = ("torch", "timm")
 DETECTOR, DETECTOR_SIZE = "yolo_shaped", 640
@@ -133,9 +133,9 @@ def options_for(batch_sizes: Sequence[int], tune: bool) -> Options:
     return Options("cuda", max(batch_sizes), tune, batch_sizes=tuple(batch_sizes))
 
 
-def load_for_tensors(path: Path, size: int, batch_sizes: Sequence[int], tune: bool) -> Model:
+def load_for_tensors(path: Path, size: int, batch_sizes: Sequence[int], tune: bool) -> Runner:
     checkpoint = replace(read_checkpoint(path, (3, size, size)), preprocessing=None)
-    return Model(path.name, checkpoint, options_for(batch_sizes, tune))
+    return Runner(path.name, checkpoint, options_for(batch_sizes, tune))
 
 
 def _random_network(name: str, size: int) -> Any:

@@ -17,7 +17,7 @@ from convserve.engine.resizing.crop import Pixels, pixels_of
 from convserve.engine.resizing.host import resize
 from convserve.engine.window import Pair
 
-GAVE_UP = "convserve.gave_up"
+DECODE_FAILED = "convserve.decode_failed"
 """Among a run's results if it had JPEGs: true for each row whose file is for the host to decode, or refuse."""
 
 LARGE_SCRATCH = 32 << 20
@@ -26,8 +26,11 @@ LARGE_SCRATCH = 32 << 20
 Part = bytes | memoryview | NDArray[np.uint8]
 
 
-class GaveUp(Exception):
+class DecodeFailed(Exception):
     """From a trace: the device could not decode the JPEG, which is for the host to decode, or refuse."""
+
+
+GAVE_UP, GaveUp = DECODE_FAILED, DecodeFailed
 
 
 class Header(NamedTuple):

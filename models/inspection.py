@@ -17,7 +17,7 @@ from convserve.engine.graph import Graph, Node
 from convserve.engine.ops import Array
 from convserve.engine.pictures import Picture
 from convserve.models.checkpoint import Checkpoint
-from convserve.models.tasks.explanation import Map, Question, logits_of, mapped_layer
+from convserve.models.tasks.explanation import ExplainOptions, RawMap, logits_of, mapped_layer
 from convserve.models.tasks.task import OutputError
 
 KEPT_BACKENDS = 4
@@ -62,7 +62,7 @@ class Inspector:
                 gradients[name] = gradients[name].sum(0, np.float64).astype(np.float32)[:, None]
         return {name: self.finite(f"gradient for {name}", x, backward=True) for name, x in gradients.items()}
 
-    def explain(self, picture: Picture, output: str, question: Question, index: int) -> Map:
+    def explain(self, picture: Picture, output: str, question: ExplainOptions, index: int) -> RawMap:
         """The map of the class `index`."""
         graph, inputs = self._as_tensor(picture)
         layer, logits = mapped_layer(graph, output, question), logits_of(graph, output)
@@ -71,7 +71,7 @@ class Inspector:
         mapped = f"{layer.name}:output"
         scored = graph.ending_at({output: logits}, {mapped: layer})
         found = self._backward(scored, inputs, [seed], {layer.name: layer})
-        result = Map.of(question.method, index, layer.name, found[mapped][0], found[layer.name][0])
+        result = RawMap.of(question.method, index, layer.name, found[mapped][0], found[layer.name][0])
         self.finite("map", result.values, backward=True)
         return result
 

@@ -12,12 +12,11 @@ from benchmarks.processes import Record
 from benchmarks.report.measurements import MOST_PHOTOS, photo_files
 from benchmarks.report.settings import Settings
 from benchmarks.server.photos import read_photos
-from convserve.engine.pictures import GAVE_UP
 from convserve.engine.resizing import host
 from convserve.models.formats.readers import default_name, read_checkpoint
 from convserve.models.images import decoding
 from convserve.models.images.decoding import ImageError
-from convserve.models.model import Model
+from convserve.models.runner import Runner
 from convserve.models.tasks.classification import ClassOptions
 
 SECONDS = 2.0
@@ -40,8 +39,8 @@ def rates(settings: Settings) -> Iterator[Record]:
         yield {"note": "The host decodes with Pillow: simplejpeg, which is faster, is not installed."}
     for decoder in ("host", "device"):
         options = replace(options_for([batch_size], settings.tune), jpeg=decoder)
-        with closing(Model(name, checkpoint, options)) as model:
-            results = list(model.answer_all(files, ClassOptions()))
+        with closing(Runner(name, checkpoint, options)) as model:
+            results = list(model.predict_each(files, ClassOptions()))
             answers[decoder] = list(map(repr, results))
             good = [
                 file
@@ -53,7 +52,7 @@ def rates(settings: Settings) -> Iterator[Record]:
                 return
             pictures = [model.prepare_source(file).picture for file in good]
             taken = [picture for picture in pictures if picture.is_jpeg]
-            decoded = [picture for picture in taken if not model.compute([picture], ())[GAVE_UP][0]]
+            decoded = [picture for picture in taken if not model.compute([picture], ()).decode_failed]
             record = {
                 "decoder": decoder,
                 "batch": batch_size,
@@ -78,14 +77,14 @@ def _jpegs(settings: Settings) -> list[bytes]:
     return [path.read_bytes() for path in paths[:MOST_FILES]]
 
 
-def _rate(model: Model, files: Sequence[bytes]) -> float:
+def _rate(model: Runner, files: Sequence[bytes]) -> float:
     def call(_: int) -> int:
         def full_batches() -> Iterator[bytes]:
             endless = cycle(files)
             while perf_counter() < start + SECONDS:
                 yield from islice(endless, model.backend.max_batch_size)
 
-        return sum(1 for _ in model.answer_all(full_batches(), ClassOptions()))
+        return sum(1 for _ in model.predict_each(full_batches(), ClassOptions()))
 
     with ThreadPoolExecutor(model.backend.lanes) as callers:
         start = perf_counter()

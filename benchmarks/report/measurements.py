@@ -22,6 +22,7 @@ from convserve.engine.pictures import Picture
 from convserve.models.formats.readers import default_name, read_checkpoint
 from convserve.models.images.decoding import FORMATS, ImageError, open_image
 from convserve.models.model import Model
+from convserve.models.runner import Runner
 
 PACKAGES = ("torch", "timm", "triton", "onnxruntime", "pillow")
 MOST_PHOTOS = 64
@@ -100,7 +101,7 @@ def photos(settings: Settings) -> Iterator[Record]:
     batch_sizes = [size for size in settings.batch_sizes if size <= MOST_PHOTOS]
     files = photo_files(settings.photos) if settings.photos else read_photos(None)
     images: dict[str, Path | bytes] = {}
-    with closing(Model(name, checkpoint, Options("cpu", max(batch_sizes)))) as cpu:
+    with closing(Runner(name, checkpoint, Options("cpu", max(batch_sizes)))) as cpu:
         prepared = []
         for number, file in enumerate(files, 1):
             label = str(file.relative_to(settings.photos)) if settings.photos else f"drawn {number}"
@@ -116,9 +117,12 @@ def photos(settings: Settings) -> Iterator[Record]:
         if not images:
             raise SystemExit("none of the photos can be read")
         expected = _logits(cpu, [each.picture for each in prepared])
-        answers = [result.predictions[0] for result in cpu.classify(prepared, 1)]
+        answers = [
+            result.predictions[0]
+            for result in cpu.predict_batch(prepared, [cpu.task.options(1)] * len(prepared))
+        ]
 
-    with closing(Model(name, checkpoint, options_for(batch_sizes, settings.tune))) as gpu:
+    with closing(Runner(name, checkpoint, options_for(batch_sizes, settings.tune))) as gpu:
         prepared = list(gpu.prepare_all(images.values()))
         worst = np.zeros(len(images))
         for size in batch_sizes:
@@ -141,7 +145,7 @@ def photos(settings: Settings) -> Iterator[Record]:
                 "worst_error": float(errors.max()),
                 "ok": bool(errors.max() <= PHOTO_TOLERANCE),
             }
-        results = gpu.classify(prepared, 1)
+        results = gpu.predict_batch(prepared, [gpu.task.options(1)] * len(prepared))
     for label, result, answer, error in zip(images, results, answers, worst.tolist(), strict=True):
         yield {
             "table": "By photo",
@@ -159,8 +163,8 @@ def start(settings: Settings, kind: str, tune: bool) -> Iterator[Record]:
     before = _cache_contents()
     options = Options("cuda", settings.batch_sizes[-1] if settings.quick else Options.max_batch_size, tune)
     name = default_name(settings.resnet)
-    with closing(Model(name, read_checkpoint(settings.resnet), options)) as model:
-        model.predict([Image.new("RGB", (500, 375), "grey")])
+    with closing(Runner(name, read_checkpoint(settings.resnet), options)) as model:
+        Model(model).predict([Image.new("RGB", (500, 375), "grey")])
         seconds = seconds_since_launch()
         chosen_by = model.plan(options.max_batch_size).chosen_by
     kernels, timings = (now - then for now, then in zip(_cache_contents(), before, strict=True))
@@ -222,7 +226,7 @@ def _random_models(settings: Settings) -> list[Path]:
     return sorted(settings.random_models.glob("*"), reverse=True)  # the ResNet first
 
 
-def _logits(model: Model, pictures: Sequence[Picture]) -> np.ndarray:
+def _logits(model: Runner, pictures: Sequence[Picture]) -> np.ndarray:
     return next(iter(model.backend.run_pictures(pictures).values())).reshape(len(pictures), -1)
 
 

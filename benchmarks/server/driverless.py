@@ -14,7 +14,7 @@ import numpy as np
 from convserve.engine.cuda.device.lane import Lane
 from convserve.engine.cuda.device.runtime import Event, Stream
 from convserve.engine.cuda.kernels.jpeg import ENDED
-from convserve.models.model import Model
+from convserve.models.runner import Runner
 from convserve.service.cli import main
 
 REAL_PICTURES = 2
@@ -24,13 +24,13 @@ DRIVER_CALLS = ("upload", "download", "copy", "fill", "run", "replay", "wait_for
 
 class Replay:
     def __init__(self) -> None:
-        self._compute, self._fetch = Model.compute, Lane.fetch
+        self._compute, self._fetch = Runner.compute, Lane.fetch
         self._runs = 0
         self._seconds = 0.1
         self._rows: dict[str, np.ndarray] = {}  # what the last real run downloaded, by the result's name
         self._filled: set[tuple[int, int]] = set()
 
-    def compute(self, model: Model, *arguments: object) -> object:
+    def compute(self, model: Runner, *arguments: object) -> object:
         self._runs += 1
         if self._runs > REAL_PICTURES:
             is_full = len(arguments[0]) == model.backend.max_batch_size
@@ -69,6 +69,6 @@ def pretend_to_capture(stream: Stream, queue: Callable[[], object]) -> object:
 
 if __name__ == "__main__":
     replay = Replay()
-    Model.compute = lambda model, *arguments: replay.compute(model, *arguments)
+    Runner.compute = lambda model, *arguments: replay.compute(model, *arguments)
     Lane.fetch = lambda lane, *arguments: replay.fetch(lane, *arguments)
     sys.exit(main())

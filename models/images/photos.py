@@ -55,7 +55,7 @@ class Photo:
         return Prepared(stage(pixels, geometry.crop), geometry)
 
 
-def for_device(
+def prepare_for_device(
     file: bytes | memoryview, preprocessing: Preprocessing, intake: Intake, max_pixels: int = MAX_PIXELS
 ) -> Prepared | None:
     """The file, uncopied, as a JPEG that the device decodes, or None. It is quick enough for an event loop.

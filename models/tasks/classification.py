@@ -16,7 +16,7 @@ from convserve.models.checkpoint import Checkpoint, TaskName, vector_length
 from convserve.models.images.preprocessing import Box, Geometry
 from convserve.models.tasks.head import activation_maps, find_head
 from convserve.models.tasks.scores import probabilities
-from convserve.models.tasks.task import NUMBER_BYTES, Answer, Outputs, Task
+from convserve.models.tasks.task import NUMBER_BYTES, Outputs, Result, Task
 
 # The values on either side of the head's pool, under names that no exporter would give to an output.
 POOLED = "head:pooled"
@@ -54,10 +54,13 @@ class Heatmap:
 
 
 @dataclass(frozen=True)
-class Result(Answer):
+class Classified(Result):
     predictions: list[Prediction]
     embedding: Array | None = None
     heatmap: Heatmap | None = None
+
+    def to_python(self) -> list[Prediction]:
+        return self.predictions
 
 
 def with_head(checkpoint: Checkpoint) -> Graph:
@@ -68,12 +71,12 @@ def with_head(checkpoint: Checkpoint) -> Graph:
     return replace(checkpoint.graph, extras={POOLED: head.pool.output, **features})
 
 
-class Classification(Task[ClassOptions, Result]):
+class Classification(Task[ClassOptions, Classified]):
     """Scores one output. If the reader could not tell what that holds, `classes` is 0, and photos are refused."""
 
     name: ClassVar[TaskName] = "classification"
     options_type = ClassOptions
-    result_type = Result
+    result_type = Classified
 
     def __init__(self, model_name: str, checkpoint: Checkpoint) -> None:
         super().__init__(model_name, checkpoint)
@@ -109,7 +112,7 @@ class Classification(Task[ClassOptions, Result]):
                 f"{self.model_name} gives tensors but no answers, because {self._why_no_answers}"
             )
 
-    def check(self, options: ClassOptions) -> ClassOptions:
+    def check_options(self, options: ClassOptions) -> ClassOptions:
         self._require_classes()
         model, top_k = self.model_name, min(5, self.classes) if options.top_k is None else options.top_k
         if not 1 <= top_k <= self.classes:
@@ -122,7 +125,7 @@ class Classification(Task[ClassOptions, Result]):
             )
         return replace(options, top_k=top_k)
 
-    def needs(self, options: ClassOptions) -> tuple[str, ...]:
+    def needed_outputs(self, options: ClassOptions) -> tuple[str, ...]:
         for_heatmap = (self.output, FEATURES) * options.heatmap
         return (self._source(options),) + (POOLED,) * options.embedding + for_heatmap
 
@@ -130,7 +133,7 @@ class Classification(Task[ClassOptions, Result]):
         numbers = prod(self._extras[POOLED]) if options.embedding else 0
         if options.heatmap:
             numbers += 2 * prod(self._extras[FEATURES][2:])  # as Python's floats, which have twice the digits
-        fetched = 4 * self.classes if self.output in self.needs(options) else 0
+        fetched = 4 * self.classes if self.output in self.needed_outputs(options) else 0
         listed = self._listed(options) * self._entry_bytes
         return super().result_bytes(options) + fetched + listed + numbers * NUMBER_BYTES
 
@@ -144,19 +147,16 @@ class Classification(Task[ClassOptions, Result]):
             return {**outputs, FEATURES: activation_maps(outputs[FEATURES], head.weight[best])}
         return outputs
 
-    def gist(self, result: Result) -> list[Prediction]:
-        return result.predictions
-
     def _results(
         self, outputs: Outputs, geometries: Sequence[Geometry], options: Sequence[ClassOptions]
-    ) -> list[Result]:
+    ) -> list[Classified]:
         photos = zip(self._rankings(outputs, options), geometries, options, strict=True)
         return [
-            Result(
+            Classified(
                 [Prediction(index, self.labels[index], score) for index, score in ranking],
                 outputs[POOLED][row].ravel() if asked.embedding else None,
                 Heatmap(outputs[FEATURES][row].tolist(), geometry.box) if asked.heatmap else None,
-                **self.about(geometry),
+                **self.common_fields(geometry),
             )
             for row, (ranking, geometry, asked) in enumerate(photos)
         ]

@@ -21,9 +21,9 @@ from convserve.models.tasks.scores import probabilities
 from convserve.models.tasks.suppression import suppress, suppress_oriented
 from convserve.models.tasks.task import (
     NUMBER_BYTES,
-    Answer,
     Cutoff,
     Outputs,
+    Result,
     RunAgain,
     Task,
     fraction,
@@ -70,9 +70,12 @@ class Detection(Prediction):
 
 
 @dataclass(frozen=True)
-class Detected(Answer):
+class Detected(Result):
     detections: list[Detection]
     """Best first."""
+
+    def to_python(self) -> list[Detection]:
+        return self.detections
 
 
 class ObjectDetection(Task[DetectionOptions, Detected]):
@@ -139,7 +142,7 @@ class ObjectDetection(Task[DetectionOptions, Detected]):
             extras[ANGLES] = tracer.apply(ANGLES, Reshape((1, anchors)), rows(head, 4 + classes, 5 + classes))
         return tracer.graph(graph.outputs, extras)
 
-    def check(self, options: DetectionOptions) -> DetectionOptions:
+    def check_options(self, options: DetectionOptions) -> DetectionOptions:
         self.require_preprocessing()
         detector = self._detector
         limit = detector.max_detections if options.max_detections is None else options.max_detections
@@ -149,7 +152,7 @@ class ObjectDetection(Task[DetectionOptions, Detected]):
         threshold = fraction("threshold", options.threshold, detector.threshold)
         return DetectionOptions(threshold, None if detector.iou is None else iou, limit)
 
-    def needs(self, options: DetectionOptions) -> tuple[str, ...]:
+    def needed_outputs(self, options: DetectionOptions) -> tuple[str, ...]:
         return (self._source, ALL_CANDIDATES) + (ANGLES,) * self._detector.oriented
 
     def cutoff(self, options: DetectionOptions) -> Cutoff | None:
@@ -157,7 +160,9 @@ class ObjectDetection(Task[DetectionOptions, Detected]):
             (options.threshold or 0, self._most_candidates(options)) if self._source == CANDIDATES else None
         )
 
-    def complete(self, outputs: Outputs, cutoffs: Sequence[Cutoff | None], run_again: RunAgain) -> Outputs:
+    def complete_candidates(
+        self, outputs: Outputs, cutoffs: Sequence[Cutoff | None], run_again: RunAgain
+    ) -> Outputs:
         ranked = outputs[CANDIDATES]
         count, last_scores = ranked.shape[1], ranked[:, -1, _SCORE]
         every_anchor_is_ranked = count < _ranked_on_device(self._detector) or count == self._most_anchors
@@ -200,9 +205,6 @@ class ObjectDetection(Task[DetectionOptions, Detected]):
         defaults = {key: getattr(self._detector, key) for key in ("threshold", "iou", "max_detections")}
         return super().describe() | defaults
 
-    def gist(self, result: Detected) -> list[Detection]:
-        return result.detections
-
     def _results(
         self, outputs: Outputs, geometries: Sequence[Geometry], options: Sequence[DetectionOptions]
     ) -> list[Detected]:
@@ -241,7 +243,7 @@ class ObjectDetection(Task[DetectionOptions, Detected]):
             )
             for index, score, box in zip(indices, scores, boxes, strict=True)
         ]
-        return Detected(detections, **self.about(geometry))
+        return Detected(detections, **self.common_fields(geometry))
 
     def _corners(self, found: Array, angles: Array | None, size: Pair) -> Array:
         """Each candidate's left, top, right and bottom, in the input's pixels."""

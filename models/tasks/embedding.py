@@ -7,7 +7,7 @@ from math import prod
 from convserve.engine.ops import Array
 from convserve.models.checkpoint import Checkpoint
 from convserve.models.images.preprocessing import Geometry
-from convserve.models.tasks.task import NUMBER_BYTES, Answer, Outputs, Task
+from convserve.models.tasks.task import NUMBER_BYTES, Outputs, Result, Task
 
 
 @dataclass(frozen=True)
@@ -17,8 +17,11 @@ class EmbeddingOptions:
 
 
 @dataclass(frozen=True)
-class Embedded(Answer):
+class Embedded(Result):
     embedding: Array
+
+    def to_python(self) -> Array:
+        return self.embedding
 
 
 class Embedding(Task[EmbeddingOptions, Embedded]):
@@ -30,11 +33,11 @@ class Embedding(Task[EmbeddingOptions, Embedded]):
         super().__init__(model_name, checkpoint)
         self._length = prod(checkpoint.graph.outputs[self.output].shape)
 
-    def check(self, options: EmbeddingOptions) -> EmbeddingOptions:
+    def check_options(self, options: EmbeddingOptions) -> EmbeddingOptions:
         self.require_preprocessing()
         return options
 
-    def needs(self, options: EmbeddingOptions) -> tuple[str, ...]:
+    def needed_outputs(self, options: EmbeddingOptions) -> tuple[str, ...]:
         return (self.output,)
 
     def result_bytes(self, options: EmbeddingOptions) -> int:
@@ -43,11 +46,8 @@ class Embedding(Task[EmbeddingOptions, Embedded]):
     def describe(self) -> dict[str, object]:
         return super().describe() | {"embedding": self._preprocessing is not None}
 
-    def gist(self, result: Embedded) -> Array:
-        return result.embedding
-
     def _results(
         self, outputs: Outputs, geometries: Sequence[Geometry], options: Sequence[EmbeddingOptions]
     ) -> list[Embedded]:
         rows = zip(outputs[self.output], geometries, strict=True)
-        return [Embedded(row.ravel(), **self.about(geometry)) for row, geometry in rows]
+        return [Embedded(row.ravel(), **self.common_fields(geometry)) for row, geometry in rows]

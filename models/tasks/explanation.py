@@ -13,14 +13,14 @@ from convserve.engine.ops import Activation, Array, Reshape, Softmax
 from convserve.models.images.preprocessing import Box, Geometry
 from convserve.models.tasks.classification import Classification
 from convserve.models.tasks.head import find_head, stretched
-from convserve.models.tasks.task import Answer, Task
+from convserve.models.tasks.task import Result, Task
 
 Method = Literal["gradcam", "saliency"]
 
 
 @dataclass(frozen=True)
-class Question:
-    """What to explain. `ask` makes a checked one."""
+class ExplainOptions:
+    """What to explain. `explain_options` makes a checked one."""
 
     index: int | None
     """Of the class. None is each photo's own top class."""
@@ -29,7 +29,7 @@ class Question:
 
 
 @dataclass(frozen=True)
-class Explanation(Answer):
+class Explanation(Result):
     index: int
     label: str
     method: Method
@@ -42,7 +42,9 @@ class Explanation(Answer):
     box: Box
 
 
-def ask(task: Task[Any, Any], target: int | str | None, layer: str | None, method: Method) -> Question:
+def explain_options(
+    task: Task[Any, Any], target: int | str | None, layer: str | None, method: Method
+) -> ExplainOptions:
     """`target` is a class's index or its label. Raises InputError for what can be refused without the graph."""
     task.require_preprocessing()
     if not isinstance(task, Classification) or not task.classes:
@@ -51,7 +53,7 @@ def ask(task: Task[Any, Any], target: int | str | None, layer: str | None, metho
         raise InputError(f"the method must be gradcam or saliency, not {method!r}")
     if method == "saliency" and layer is not None:
         raise InputError("saliency is for the input's pixels, so it takes no layer")
-    return Question(None if target is None else _class_index(task.labels, target), layer, method)
+    return ExplainOptions(None if target is None else _class_index(task.labels, target), layer, method)
 
 
 def _class_index(labels: Sequence[str], target: int | str) -> int:
@@ -79,7 +81,7 @@ def logits_of(graph: Graph, output: str) -> Value:
                 return value
 
 
-def mapped_layer(graph: Graph, output: str, question: Question) -> Value:
+def mapped_layer(graph: Graph, output: str, question: ExplainOptions) -> Value:
     """By default, what the head pools, or else the last layer that has a height and a width."""
     if question.method == "saliency":
         return graph.inputs[0]
@@ -94,7 +96,7 @@ def mapped_layer(graph: Graph, output: str, question: Question) -> Value:
 
 
 @dataclass(frozen=True)
-class Map:
+class RawMap:
     """One photo's answer to a question, before it is stretched."""
 
     index: int
@@ -102,7 +104,7 @@ class Map:
     values: Array
 
     @classmethod
-    def of(cls, method: Method, index: int, layer: str, activation: Array, gradient: Array) -> "Map":
+    def of(cls, method: Method, index: int, layer: str, activation: Array, gradient: Array) -> "RawMap":
         """From the layer's output and the logit's gradient for it, both [channels, height, width].
 
         Grad-CAM (Selvaraju et al., 2017) weighs each channel by its mean gradient, and ends in a ReLU, which drops
@@ -115,4 +117,6 @@ class Map:
     def explanation(self, task: Task[Any, Any], method: Method, geometry: Geometry) -> Explanation:
         limits = float(self.values.min()), float(self.values.max())
         named = self.index, task.labels[self.index], method, self.layer
-        return Explanation(*named, stretched(self.values), limits, geometry.box, **task.about(geometry))
+        return Explanation(
+            *named, stretched(self.values), limits, geometry.box, **task.common_fields(geometry)
+        )

@@ -25,7 +25,7 @@ from convserve.engine.window import Pair
 from convserve.models.checkpoint import Checkpoint
 from convserve.models.images.preprocessing import Geometry
 from convserve.models.tasks.logit_scaling import PixelBox, edge_pixels, scaled_classes
-from convserve.models.tasks.task import Answer, Outputs, Task, fraction, ragged
+from convserve.models.tasks.task import Outputs, Result, Task, fraction, ragged
 
 MASK = "segmentation:mask"
 CHANNEL = "segmentation:channel"
@@ -55,7 +55,7 @@ class Segment:
 
 
 @dataclass(frozen=True)
-class Segmented(Answer):
+class Segmented(Result):
     mask: str = field(repr=False)
     """A palette PNG of the photo's size, in base64, whose values are class indices."""
     segments: list[Segment]
@@ -71,7 +71,7 @@ class Segmentation(Task[MaskOptions, Segmented]):
     """Takes each pixel's best channel or, of a single channel, class 1 where it exceeds a threshold."""
 
     name = "segmentation"
-    draws = True
+    postprocess_is_slow = True
     options_type = MaskOptions
     result_type = Segmented
 
@@ -118,7 +118,7 @@ class Segmentation(Task[MaskOptions, Segmented]):
         )
         return tracer.graph(graph.outputs, {MASK: tracer.apply(MASK, choice, scores)})
 
-    def check(self, options: MaskOptions) -> MaskOptions:
+    def check_options(self, options: MaskOptions) -> MaskOptions:
         self.require_preprocessing()
         if self._threshold is not None:
             return MaskOptions(fraction("threshold", options.threshold, self._threshold))
@@ -128,7 +128,7 @@ class Segmentation(Task[MaskOptions, Segmented]):
             )
         return options
 
-    def needs(self, options: MaskOptions) -> tuple[str, ...]:
+    def needed_outputs(self, options: MaskOptions) -> tuple[str, ...]:
         if not self._scales_logits:
             return (MASK,)
         return (MASK, self.output) if self._threshold is None else (CHANNEL,)
@@ -148,15 +148,12 @@ class Segmentation(Task[MaskOptions, Segmented]):
     def result_bytes(self, options: MaskOptions) -> int:
         return super().result_bytes(options) + self.classes * self._entry_bytes
 
-    def drawn_bytes(self, result: object) -> int:
+    def extra_result_bytes(self, result: object) -> int:
         """A mask's size depends on its photo and on how well it compresses. It is copied twice on its way out."""
         return 3 * len(result.mask) if isinstance(result, Segmented) else 0
 
     def describe(self) -> dict[str, object]:
         return super().describe() | {"threshold": self._threshold}
-
-    def gist(self, result: Segmented) -> Segmented:
-        return result
 
     def _results(
         self, outputs: Outputs, geometries: Sequence[Geometry], options: Sequence[MaskOptions]
@@ -183,7 +180,7 @@ class Segmentation(Task[MaskOptions, Segmented]):
         mask.putpalette(_PALETTE if warnings else _PALETTE[: 3 * self.classes])  # fewer colours, fewer bits
         mask.save(file := io.BytesIO(), "PNG", compress_level=1)
         return Segmented(
-            base64.b64encode(file.getbuffer()).decode(), segments, **self.about(geometry, *warnings)
+            base64.b64encode(file.getbuffer()).decode(), segments, **self.common_fields(geometry, *warnings)
         )
 
     def _scale_classes(

@@ -22,7 +22,7 @@ from convserve.models.images.preprocessing import Geometry, Preprocessing
 
 
 @dataclass(frozen=True, kw_only=True)
-class Answer:
+class Result:
     """What the result of every task has."""
 
     size: tuple[int, int]
@@ -30,13 +30,17 @@ class Answer:
     warnings: tuple[str, ...] | None = None
     """What was assumed or left out, if anything was."""
 
-    def parts(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, Any]:
         """The fields that a reply has: all that are not None."""
         return {name: part for name, part in vars(self).items() if part is not None}
 
+    def to_python(self) -> Any:
+        """What `Model.predict` returns for the photo."""
+        return self
 
-Options = TypeVar("Options")
-Result = TypeVar("Result", bound=Answer)
+
+OptionsType = TypeVar("OptionsType")
+ResultType = TypeVar("ResultType", bound=Result)
 Outputs = Mapping[str, Array]
 """A batch's results by their names in the graph, each with a row for every photo. Some are `ragged`."""
 Cutoff = tuple[float, int]
@@ -57,19 +61,19 @@ class OutputError(RuntimeError):
     """From `Model.run`, the whole batch's. Only the samples that the message lists are spoilt."""
 
 
-class Task(ABC, Generic[Options, Result]):
+class Task(ABC, Generic[OptionsType, ResultType]):
     """One kind of answer about a photo. It keeps no graph or weights, so it pickles small for another process."""
 
     name: ClassVar[TaskName]
-    draws: ClassVar[bool] = False
-    """Whether `finish` makes an image of the photo's size, which is slow however small the outputs are."""
+    postprocess_is_slow: ClassVar[bool] = False
+    """Whether `postprocess` makes an image of the photo's size, which is slow however small the outputs are."""
     reduces_in_place = False
     """Whether `reduce` gets borrowed arrays, since it keeps little of a large result. It must copy what it keeps."""
     max_output_bytes = 0
-    """About the most that one photo's outputs take on their way to `finish`, where `result_bytes` leaves them out."""
-    options_type: type[Options]
+    """An upper estimate of one photo's outputs before `postprocess`, if `result_bytes` doesn't count them."""
+    options_type: type[OptionsType]
     """A frozen dataclass of what a request may ask for. Each field has a default."""
-    result_type: type[Result]
+    result_type: type[ResultType]
     """A dataclass of one photo's answer. A field that was not asked for is None."""
     labels: tuple[str, ...] = ()
     """The name of each index that a result can have."""
@@ -94,7 +98,7 @@ class Task(ABC, Generic[Options, Result]):
         """The checkpoint's graph, with what this task reads beside its outputs as extras."""
         return checkpoint.graph
 
-    def options(self, top_k: int | None = None, **asked: object) -> Options:
+    def options(self, top_k: int | None = None, **asked: object) -> OptionsType:
         """Checked options, for a caller that has those of every task. One that is None or False is not asked for."""
         asked = {name: value for name, value in asked.items() if value is not None and value is not False}
         known = [field.name for field in fields(self.options_type)]  # type: ignore[arg-type]
@@ -102,26 +106,26 @@ class Task(ABC, Generic[Options, Result]):
             raise InputError(f"{self.model_name} has no {unknown[0]}: its task is {self.name}")
         if "top_k" in known and top_k is not None:
             asked["top_k"] = min(top_k, self.classes)
-        return self.check(self.options_type(**asked))
+        return self.check_options(self.options_type(**asked))
 
     @abstractmethod
-    def check(self, options: Options) -> Options:
+    def check_options(self, options: OptionsType) -> OptionsType:
         """The options with this model's defaults filled in. Raises InputError if it cannot meet them."""
 
     @abstractmethod
-    def needs(self, options: Options) -> tuple[str, ...]:
+    def needed_outputs(self, options: OptionsType) -> tuple[str, ...]:
         """The names of the graph's results from which an answer with these options is made."""
 
-    def cutoff(self, options: Options) -> Cutoff | None:
-        """What `complete` must deliver for these options, or None if one run always gives enough."""
+    def cutoff(self, options: OptionsType) -> Cutoff | None:
+        """What `complete_candidates` must deliver for these options, or None if one run always gives enough."""
         return None
 
-    def result_bytes(self, options: Options) -> int:
+    def result_bytes(self, options: OptionsType) -> int:
         """About the most memory that one photo's answer takes to make and send, as far as the options tell."""
         return _ENTRY_BYTES + 2 * sum(map(len, self.warnings))
 
-    def drawn_bytes(self, result: object) -> int:
-        """What a result takes beyond `result_bytes`, for a task that `draws`."""
+    def extra_result_bytes(self, result: object) -> int:
+        """What a result takes beyond `result_bytes`, for a task that `postprocess_is_slow`."""
         return 0
 
     @cached_property
@@ -134,25 +138,27 @@ class Task(ABC, Generic[Options, Result]):
         return {"task": self.name, "classes": self.classes, "warnings": self.warnings}
 
     def reduce(self, graph: Graph, outputs: Outputs) -> Outputs:
-        """Does any step after a run that needs the graph's weights, or that leaves less to send to `finish`."""
+        """Does any step after a run that needs the graph's weights, or that leaves less to send to `postprocess`."""
         return outputs
 
-    def complete(self, outputs: Outputs, cutoffs: Sequence[Cutoff | None], run_again: RunAgain) -> Outputs:
+    def complete_candidates(
+        self, outputs: Outputs, cutoffs: Sequence[Cutoff | None], run_again: RunAgain
+    ) -> Outputs:
         """Adds what the device's selection left out, for each photo whose cutoff reaches beyond it."""
         return outputs
 
-    def finish(
+    def postprocess(
         self,
         outputs: Outputs,
         geometries: Sequence[Geometry],
-        options: Sequence[Options],
+        options: Sequence[OptionsType],
         precision: Precision,
-    ) -> list[Result | OutputError]:
+    ) -> list[ResultType | OutputError]:
         """Each photo's answer to its checked options, or an error for it alone if its outputs are not finite."""
         errors = {}
         for name, array in outputs.items():
             for row in _spoilt_rows(array):
-                if name in self.needs(options[row]):
+                if name in self.needed_outputs(options[row]):
                     message = f"{self.model_name} gave a non-finite output (NaN or infinity)"
                     found = np.full(1, np.nan, np.float32) if array.dtype == np.uint8 else array[row]
                     errors[row] = OutputError(message + likely_cause(precision, found))
@@ -164,11 +170,7 @@ class Task(ABC, Generic[Options, Result]):
             for row, (geometry, asked) in enumerate(zip(geometries, options, strict=True))
         ]
 
-    @abstractmethod
-    def gist(self, result: Result) -> Any:
-        """The part of a result that `Model.predict` returns."""
-
-    def own_warnings(self, result: Result) -> tuple[str, ...]:
+    def photo_warnings(self, result: ResultType) -> tuple[str, ...]:
         """The warnings that are about one photo, without the model's, which every result has."""
         return (result.warnings or ())[len(self.warnings) :]
 
@@ -180,12 +182,12 @@ class Task(ABC, Generic[Options, Result]):
 
     @abstractmethod
     def _results(
-        self, outputs: Outputs, geometries: Sequence[Geometry], options: Sequence[Options]
-    ) -> list[Result]:
+        self, outputs: Outputs, geometries: Sequence[Geometry], options: Sequence[OptionsType]
+    ) -> list[ResultType]:
         """Each photo's answer, from outputs that are finite wherever its options need them."""
 
-    def about(self, geometry: Geometry, *warnings: str) -> dict[str, Any]:
-        """The fields of `Answer` for one photo, with any warnings of its own."""
+    def common_fields(self, geometry: Geometry, *warnings: str) -> dict[str, Any]:
+        """The fields of `Result` for one photo, with any warnings of its own."""
         return {"size": geometry.size, "warnings": self.warnings + warnings or None}
 
 

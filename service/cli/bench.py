@@ -7,7 +7,7 @@ from time import perf_counter
 import numpy as np
 from PIL import Image
 
-from convserve.models.model import Model
+from convserve.models.runner import Runner
 from convserve.service.cli.loading import loaded
 from convserve.service.cli.terminal import show
 
@@ -44,12 +44,12 @@ def bench(args: Namespace) -> int:
     return 0
 
 
-def _measure(model: Model, batch_size: int, seconds: float, on_photos: bool) -> dict[str, str]:
+def _measure(model: Runner, batch_size: int, seconds: float, on_photos: bool) -> dict[str, str]:
     random = np.random.default_rng(0)
     if on_photos:
         photos = [model.prepare(Image.fromarray(random.integers(0, 256, _PHOTO, np.uint8)))] * batch_size
         options = [model.task.options()] * batch_size
-        times = _time(lambda: model.answer(photos, options), seconds)
+        times = _time(lambda: model.predict_batch(photos, options), seconds)
     else:
         tensors = {
             name: random.standard_normal((batch_size, *shape[1:]), np.float32)

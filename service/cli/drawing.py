@@ -12,7 +12,7 @@ from PIL import Image, ImageColor, ImageDraw, ImageFont
 
 from convserve.engine.errors import InputError
 from convserve.models.images.decoding import decode, open_image
-from convserve.models.model import Model
+from convserve.models.runner import Runner
 from convserve.models.tasks.detection import Detected, Detection
 from convserve.models.tasks.segmentation import Segmented
 from convserve.service.cli.pictures import save_new_png
@@ -27,7 +27,7 @@ _LONGEST_LABEL = 40
 class Drawings:
     """A folder of PNGs, laid out as the photos are under their common folder. No file is ever replaced."""
 
-    def __init__(self, folder: Path, files: Sequence[str], model: Model) -> None:
+    def __init__(self, folder: Path, files: Sequence[str], model: Runner) -> None:
         if model.task.name not in ("detection", "segmentation"):
             raise InputError(f"--draw shows boxes and masks, but {model.name}'s task is {model.task.name}")
         folder.mkdir(parents=True, exist_ok=True)

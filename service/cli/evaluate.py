@@ -73,11 +73,11 @@ def evaluate(args: Namespace) -> int:
     with loaded(args, min(args.max_batch_size, len(folder_of))) as model:
         if model.task.name != "classification":
             raise InputError(f"eval takes a classifier, and the task of {model.name} is {model.task.name}")
-        options = model.task.check(ClassOptions())
+        options = model.task.check_options(ClassOptions())
         names = ClassNames(model.classes, model.checkpoint.labels, model.checkpoint.class_ids)
         readings = possible_readings(list(files), names)
         rankings = defaultdict(list)
-        results = model.answer_all(folder_of, options)
+        results = model.predict_each(folder_of, options)
         for file, result in zip(
             tqdm(folder_of, unit="image", leave=False, disable=None), results, strict=True
         ):

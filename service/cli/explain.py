@@ -9,6 +9,7 @@ from PIL import Image, ImageOps
 
 from convserve.engine.errors import InputError
 from convserve.models.images.decoding import ImageError, decode, open_image
+from convserve.models.model import Model
 from convserve.models.tasks.explanation import Explanation
 from convserve.service.cli.loading import loaded
 from convserve.service.cli.pictures import save_new_png
@@ -30,11 +31,11 @@ def explain(args: Namespace) -> int:
     except ImageError as error:
         raise ImageError(f"{args.image}: {error}") from None
     with loaded(args, max_batch_size=1) as model:
-        (found,) = model.explain([args.image], args.target, layer=args.layer, method=args.method)
+        (found,) = Model(model).explain([args.image], args.target, layer=args.layer, method=args.method)
         decode_options = model.require_preprocessing().decode_options
     if args.output:
         save_new_png(overlaid(decode(open_image(args.image), decode_options), found), args.output)
-    show(json.dumps(found.parts() | {"values": found.values.tolist()}) if args.json else _as_text(found))
+    show(json.dumps(found.to_json() | {"values": found.values.tolist()}) if args.json else _as_text(found))
     return 0
 
 

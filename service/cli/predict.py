@@ -11,8 +11,8 @@ import numpy as np
 from tqdm import tqdm
 
 from convserve.models.checkpoint import TaskName
-from convserve.models.tasks.classification import Result
-from convserve.models.tasks.task import Answer
+from convserve.models.tasks.classification import Classified
+from convserve.models.tasks.task import Result
 from convserve.service.cli.drawing import Drawings
 from convserve.service.cli.embeddings import saving_embeddings
 from convserve.service.cli.files import images_among
@@ -40,12 +40,12 @@ def predict(args: Namespace) -> int:
         )
         drawings = Drawings(args.draw, files, model) if args.draw else None
         spreadsheet = Spreadsheet(model.task.name)
-        for file, result in zip(progress, model.answer_all(files, options), strict=True):
+        for file, result in zip(progress, model.predict_each(files, options), strict=True):
             if isinstance(result, Exception):
                 notice(f"skipped {file}: {result}")
                 continue
             done += 1
-            for warning in model.task.own_warnings(result):
+            for warning in model.task.photo_warnings(result):
                 notice(f"{file}: {warning}")
             with tqdm.external_write_mode():
                 if args.csv:
@@ -63,9 +63,9 @@ def predict(args: Namespace) -> int:
     return 0 if done == len(files) else 1
 
 
-def _as_json(file: str, result: Answer) -> str:
-    parts = result.parts()
-    if isinstance(result, Result):  # a classifier's embedding is only for its own file
+def _as_json(file: str, result: Result) -> str:
+    parts = result.to_json()
+    if isinstance(result, Classified):  # a classifier's embedding is only for its own file
         parts.pop("embedding", None)
     return json.dumps({"file": file, **parts}, default=_plain)
 

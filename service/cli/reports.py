@@ -45,7 +45,7 @@ def trace(args: Namespace) -> int:
     try:
         open_image(args.image)  # a bad file is refused before a slow load
         with loaded(args, max_batch_size=1) as model:
-            steps = model.trace(model.prepare_source(args.image))
+            steps = model.trace_source(args.image)
     except ImageError as error:
         raise ImageError(f"{args.image}: {error}") from None
     if args.chrome:

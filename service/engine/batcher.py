@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from time import monotonic
 
 from convserve.engine.errors import DeviceError
-from convserve.models.model import Model
+from convserve.models.runner import Runner
 from convserve.service.engine.inbox import Inbox, Queue, by_origin, drop
 from convserve.service.scheduling.workers import Workers
 from convserve.service.shared.channel import portable
@@ -23,7 +23,7 @@ class Batcher(Workers[list[Item]]):
 
     def __init__(
         self,
-        model: Model,
+        model: Runner,
         number: int,
         inbox: Inbox,
         counting: threading.Lock,

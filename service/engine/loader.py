@@ -10,13 +10,13 @@ from convserve.engine.devices import Options
 from convserve.engine.errors import DeviceError, ModelError
 from convserve.models.formats.readers import read_checkpoint
 from convserve.models.formats.settings.sizes import join_sizes, warn_if_resized
-from convserve.models.model import Model
+from convserve.models.runner import Runner
 from convserve.service.settings import Settings
 
 log = logging.getLogger(__name__)
 
 
-def load_model(name: str, source: str, settings: Settings, device: str, tune: bool, convert: bool) -> Model:
+def load_model(name: str, source: str, settings: Settings, device: str, tune: bool, convert: bool) -> Runner:
     """Returns a model that is warm for every batch size."""
     log.info("loading %s from %s", name, source)
     began = monotonic()
@@ -36,7 +36,7 @@ def load_model(name: str, source: str, settings: Settings, device: str, tune: bo
     )
     try:
         checkpoint = join_sizes(checkpoint, others) if others else checkpoint
-        model = Model(name, checkpoint, options)
+        model = Runner(name, checkpoint, options)
     except (ModelError, DeviceError) as error:
         raise type(error)(f"cannot load {source}: {error}") from None
     log.info("loaded %s on %s in %.1f s", name, model.device, monotonic() - began)

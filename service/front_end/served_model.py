@@ -276,9 +276,9 @@ class ServedModel:
     ) -> None:
         self.decoders.note_finished(output_bytes)
         (result,) = results.result()
-        if self.model.task.draws and not sent.job.settled:
+        if self.model.task.postprocess_is_slow and not sent.job.settled:
             try:
-                sent.job.expect_reply(self.model.task.drawn_bytes(result))
+                sent.job.expect_reply(self.model.task.extra_result_bytes(result))
             except (ReplyTooLarge, Overloaded) as error:
                 result = error
         self._add_result(sent, started, result)

@@ -8,8 +8,8 @@ from typing import Any
 from convserve.engine.graph import find_layer
 from convserve.engine.pictures import Intake
 from convserve.models.images.photos import Prepared
-from convserve.models.tasks.explanation import Question
-from convserve.models.tasks.task import NUMBER_BYTES, Answer
+from convserve.models.tasks.explanation import ExplainOptions
+from convserve.models.tasks.task import NUMBER_BYTES, Result
 from convserve.service.front_end.served_model import ServedModel
 from convserve.service.scheduling.photos import FindFiles, PhotoJob, Upload
 from convserve.service.shared.messages import LAYER, Payload, Tensors
@@ -29,7 +29,7 @@ class _CroppedJob(PhotoJob):
 
 
 class ExplainJob(_CroppedJob):
-    def __init__(self, served: ServedModel, find_files: FindFiles, question: Question) -> None:
+    def __init__(self, served: ServedModel, find_files: FindFiles, question: ExplainOptions) -> None:
         super().__init__(served, find_files, None)
         task, self._question = served.model.task, question
         if question.layer is not None:
@@ -49,11 +49,11 @@ class ExplainJob(_CroppedJob):
 
 @dataclass(frozen=True)
 class WithActivations:
-    answer: Answer
+    answer: Result
     activations: Tensors
 
-    def parts(self) -> dict[str, Any]:
-        return self.answer.parts() | {"activations": self.activations}
+    def to_json(self) -> dict[str, Any]:
+        return self.answer.to_json() | {"activations": self.activations}
 
 
 class LayersJob(_CroppedJob):

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 
 from convserve.engine.errors import InputError
 from convserve.engine.pictures import GAVE_UP
-from convserve.models.images.photos import Photo, Prepared, for_device
+from convserve.models.images.photos import Photo, Prepared, prepare_for_device
 from convserve.models.images.preprocessing import Preprocessing
 from convserve.models.images.preview import preview
 from convserve.models.tasks.task import Task
@@ -79,7 +79,7 @@ class PhotoJob(Job[Any]):
         outputs = dict(content)
         gave_up = outputs.pop(GAVE_UP, None)
         uploads, geometries, options = zip(*[context for _, context in pieces], strict=True)
-        results = model.task.finish(outputs, geometries, options, model.precision)
+        results = model.task.postprocess(outputs, geometries, options, model.precision)
         if gave_up is not None:
             for row in gave_up.nonzero()[0]:
                 results[row] = Again((uploads[row], None))
@@ -87,7 +87,7 @@ class PhotoJob(Job[Any]):
 
     @staticmethod
     def finishes_slowly(model: ModelInfo, outputs: Tensors) -> bool:
-        return model.task.draws or any(
+        return model.task.postprocess_is_slow or any(
             rows.dtype == object or rows.nbytes > len(rows) * _SMALL_ROW_BYTES for rows in outputs.values()
         )
 
@@ -104,13 +104,13 @@ class PhotoJob(Job[Any]):
         return Again((upload, "slow")) if result is None else result
 
     def _for_device(self, upload: Upload, model: ModelInfo) -> Payload | None:
-        prepared = for_device(upload.data, self._recipe(), model.intake, self._settings.max_pixels)
+        prepared = prepare_for_device(upload.data, self._recipe(), model.intake, self._settings.max_pixels)
         return self._payload(upload, prepared, model) if prepared else None
 
     def _payload(self, upload: Upload, prepared: Prepared, model: ModelInfo) -> Payload:
         picture, context = prepared.picture, (upload, prepared.geometry, self._options)
         key = "photos", picture.input_size, picture.is_large
-        detail = model.task.needs(self._options), model.task.cutoff(self._options)
+        detail = model.task.needed_outputs(self._options), model.task.cutoff(self._options)
         return Payload(key, 1, detail, picture.parts(), context)
 
 

@@ -11,9 +11,8 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from convserve.engine.ops import Array
-from convserve.engine.pictures import GaveUp, Picture
-from convserve.models.model import Model, Prepared
-from convserve.models.trace import Trace
+from convserve.engine.pictures import DECODE_FAILED, Picture
+from convserve.models.runner import Runner, RunResult
 
 Kind = Literal["photos", "outputs", "tensors", "trace", "explain", "layers"]
 INSPECTIONS = "explain", "layers"
@@ -70,31 +69,36 @@ class Answer(NamedTuple):
     """Of the whole batch."""
 
 
-def run_batch(model: Model, items: Sequence[Item]) -> Any:
+def run_batch(model: Runner, items: Sequence[Item]) -> Any:
     match items[0].key[0]:
         case "photos":
             needs, cutoffs = zip(*[item.detail for item in items], strict=True)
             pictures = [Picture.from_buffer(item.data) for item in items]
-            return model.compute(pictures, set().union(*set(needs)), cutoffs)
+            return _flagged(model.compute(pictures, set().union(*set(needs)), cutoffs), len(items))
         case "outputs":
-            return model.own_outputs_for([Picture.from_buffer(item.data) for item in items])
+            return _flagged(
+                model.own_outputs_for([Picture.from_buffer(item.data) for item in items]), len(items)
+            )
         case "tensors":
             inputs = join_rows([_tensors(item) for item in items])
             return model.own_outputs(inputs, model.backend.run(model.checkpoint.graph_inputs(inputs)))
         case "trace":
-            try:
-                return model.trace(Prepared(Picture.from_buffer(items[0].data), items[0].detail))
-            except GaveUp:  # the front end has the file, and sends it again decoded
-                return Trace([])
+            return model.trace(Picture.from_buffer(items[0].data)).value
         case "explain":
             return model.explain_picture(Picture.from_buffer(items[0].data), items[0].detail)
         case "layers":
             picture, ((needs, cutoff), layers) = Picture.from_buffer(items[0].data), items[0].detail
             found = model.picture_activations(picture, layers)
             return {
-                **model.compute([picture], needs, [cutoff]),
+                **model.compute([picture], needs, [cutoff]).value,
                 **{LAYER + name: x[None] for name, x in found.items()},
             }
+
+
+def _flagged(run: RunResult[Any], rows: int) -> Any:
+    if not run.decode_failed:
+        return run.value
+    return {**run.value, DECODE_FAILED: np.isin(range(rows), run.decode_failed)}
 
 
 def tensor_payload(tensors: Tensors) -> Payload:

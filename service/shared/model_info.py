@@ -8,7 +8,7 @@ from convserve.engine.backend import Precision
 from convserve.engine.ops import Shape
 from convserve.engine.pictures import Intake
 from convserve.models.images.preprocessing import Preprocessing
-from convserve.models.model import Model
+from convserve.models.runner import Runner
 from convserve.models.tasks.task import Task
 from convserve.service.scheduling.fingerprint import fingerprint
 
@@ -33,7 +33,7 @@ class ModelInfo:
     fingerprint: str
 
     @classmethod
-    def of(cls, model: Model) -> Self:
+    def of(cls, model: Runner) -> Self:
         """Reads every weight, so call it off the event loop."""
         checkpoint, backend = model.checkpoint, model.backend
         return cls(

@@ -10,6 +10,7 @@ timm = pytest.importorskip("timm")
 transformers = pytest.importorskip("transformers")
 
 from benchmarks.random_weights import random_timm_model, randomize, save  # noqa: E402
+from tests.models.runners import runner_of  # noqa: E402
 
 SETTINGS = {"bit_depth": 12, "transparency": "drop"}
 
@@ -35,6 +36,6 @@ def test_a_timm_model_that_is_converted_on_loading_takes_them_in_its_own_config(
     folder = save(random_timm_model("test_byobnet", num_classes=3), tmp_path / "model")
     add(folder / "config.json", SETTINGS, "pretrained_cfg")
     model = assert_settings_apply(folder)
-    assert model.checkpoint.format == "onnx"
+    assert runner_of(model).checkpoint.format == "onnx"
     with pytest.raises(convserve.InputError, match=r'"bit_depth": 16 in "pretrained_cfg" in config\.json$'):
         model.predict([NARROWED.convert("I").point(lambda level: level * 257).convert("I;16")])

@@ -14,6 +14,7 @@ from convserve.engine import devices
 from convserve.models.inspection import KEPT_BACKENDS
 from convserve.models.model import OutputError
 from tests.models.checkpoints import save_tiny_mobilenet
+from tests.models.runners import classify, runner_of
 
 FILTER = "blocks.2.0.conv_dw.weight"
 PHOTO = Image.fromarray(np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8)).resize((120, 90))
@@ -44,7 +45,7 @@ def saved(path, text, **settings):
 
 
 def test_grad_cam_equals_the_heat_map_for_the_top_class(model):
-    (result,) = model.classify([model.prepare(PHOTO)], heatmap=True)
+    (result,) = classify(model, [runner_of(model).prepare(PHOTO)], heatmap=True)
     (found,) = model.explain([PHOTO])
     assert (found.index, found.layer, found.box) == (
         result.predictions[0].index,
@@ -56,7 +57,7 @@ def test_grad_cam_equals_the_heat_map_for_the_top_class(model):
 
 
 def test_a_map_at_the_head_is_each_places_positive_share_of_its_class_logit(model):
-    weight = model.checkpoint.graph.nodes[-1].op.weight
+    weight = runner_of(model).checkpoint.graph.nodes[-1].op.weight
     (layers,) = model.activations([PHOTO], ["bn2.act"])
     shares = np.einsum("kc,chw->khw", weight, layers["bn2.act"]) / 9
     assert shares.min() < 0 < shares.max()
@@ -180,15 +181,15 @@ def test_a_gpu_checks_its_plans_for_gradients_and_layers_and_counts_their_memory
     path = saved(tmp_path / "m.onnx", "m (float[N, 9] x) => (float[N, 9] y) { t = Tanh(x) y = Relu(t) }")
     inputs, before = {"x": np.ones((1, 9))}, emulator.memory_in_use()
     with closing(convserve.load(path, "cuda", tune=False)) as model:
-        seeds, layer, alone = model.run(inputs), model.summary().layers[0].name, model.device_bytes
+        seeds, layer, alone = model.run(inputs), model.summary().layers[0].name, runner_of(model).device_bytes
         with emulator.inject(corrupt="elementwise|activation_gradient"):
             with pytest.raises(convserve.ModelError, match="disagrees with the CPU"):
                 model.gradients(inputs, seeds, ["x"])
             with pytest.raises(convserve.ModelError, match="disagrees with the CPU"):
                 model.run(inputs, [layer])
-        assert model.device_bytes == alone
+        assert runner_of(model).device_bytes == alone
         model.gradients(inputs, seeds, ["x"])
-        assert alone < model.device_bytes <= emulator.memory_in_use() - before
+        assert alone < runner_of(model).device_bytes <= emulator.memory_in_use() - before
 
 
 @pytest.mark.matrix

@@ -20,9 +20,12 @@ from convserve.models.checkpoint import Checkpoint
 from convserve.models.images.decoding import ImageTooLarge, open_image
 from convserve.models.images.preprocessing import Preprocessing
 from convserve.models.model import Model, OutputError
+from convserve.models.runner import Runner
+from convserve.models.tasks.classification import ClassOptions
 from convserve.models.tasks.scores import probabilities, top_classes
 from tests.models.accuracy import preprocess
 from tests.models.checkpoints import save_tiny_resnet
+from tests.models.runners import runner_of
 
 UNCHANGED = Preprocessing((4, 4), (4, 4), "cover", "bilinear", (0, 0, 0), (1, 1, 1))
 
@@ -39,7 +42,7 @@ def chain(*ops, preprocessing=UNCHANGED, **fields):
     for index, op in enumerate(ops):
         value = tracer.apply(f"layer{index}", op, value)
     checkpoint = Checkpoint(tracer.graph({"output": value}), "onnx", preprocessing=preprocessing, **fields)
-    return Model("chain", checkpoint, Options("cpu"))
+    return Model(Runner("chain", checkpoint, Options("cpu")))
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +57,7 @@ def model(folder):
 
 def test_predictions_are_the_softmax_of_each_images_logits_in_order(model):
     images = photos(7)
-    logits = model.run({"input": preprocess(model.checkpoint.preprocessing, images)})["logits"]
+    logits = model.run({"input": preprocess(runner_of(model).checkpoint.preprocessing, images)})["logits"]
     expected = np.exp(logits.astype(float))
     expected /= expected.sum(1, keepdims=True)
     assert len(set(expected.argmax(1))) > 1
@@ -91,7 +94,7 @@ def test_top_k_stops_at_the_number_of_classes(model):
     assert len(model.predict(photos(1), top_k=11)[0]) == 10
     for top_k in (0, 11):
         with pytest.raises(convserve.InputError, match="from 1 to 10"):
-            model.require(top_k=top_k)
+            runner_of(model).task.check_options(ClassOptions(top_k))
     with pytest.raises(convserve.InputError, match="from 1 to 10"):
         model.predict(photos(1), top_k=0)
 
@@ -101,7 +104,7 @@ def test_a_sliver_is_refused_before_it_is_decoded(model, size, tmp_path, monkeyp
     Image.new("L", size).save(tmp_path / "sliver.png")
     monkeypatch.delattr(ImageFile.ImageFile, "load")
     with pytest.raises(ImageTooLarge, match="which resizing for this model makes"):
-        model.prepare(open_image(tmp_path / "sliver.png"), max_pixels=30_000_000)
+        runner_of(model).prepare(open_image(tmp_path / "sliver.png"), max_pixels=30_000_000)
 
 
 def test_a_single_pixel_is_classified_as_its_colour(model):
@@ -113,7 +116,7 @@ def test_a_single_pixel_is_classified_as_its_colour(model):
 def test_decoding_runs_only_a_batch_ahead(model, monkeypatch):
     monkeypatch.setattr("convserve.models.images.photos.available_cores", lambda: 2)
     sources = iter(photos(20))
-    next(model.prepare_all(sources))
+    next(runner_of(model).prepare_all(sources))
     assert len(list(sources)) == 16
 
 
@@ -175,7 +178,7 @@ def test_run_refuses_inputs_that_do_not_fit(model, inputs, cause):
 def test_inputs_must_share_a_batch_size():
     tracer = Tracer()
     total = tracer.apply("add", Arithmetic("Add"), tracer.input("a", (1, 2)), tracer.input("b", (1, 2)))
-    model = Model("sum", Checkpoint(tracer.graph({"total": total}), "onnx"), Options("cpu"))
+    model = Model(Runner("sum", Checkpoint(tracer.graph({"total": total}), "onnx"), Options("cpu")))
     with pytest.raises(convserve.InputError, match=r"one batch size, not \[1, 3\]"):
         model.run({"a": np.zeros((3, 2)), "b": np.zeros((1, 2))})
 

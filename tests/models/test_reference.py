@@ -12,6 +12,7 @@ from convserve.models.formats.labels import imagenet_labels
 from convserve.models.formats.readers import default_name, read_checkpoint
 from convserve.models.images.decoding import decode, open_image
 from tests.models.accuracy import assert_close
+from tests.models.runners import runner_of
 
 REFERENCE = Path(__file__).resolve().parents[3] / "shared" / "reference"
 pytestmark = pytest.mark.skipif(
@@ -26,7 +27,7 @@ def assert_matches_reference(source, device, photos, tolerance):
     with np.load(REFERENCE / "logits.npz") as reference:
         files, expected = reference["files"][photos], reference[default_name(source)][photos]
     with closing(convserve.load(source, device, max_batch_size=len(files), tune=False, check=False)) as model:
-        backend, preprocessing = model.backend, model.checkpoint.preprocessing
+        backend, preprocessing = runner_of(model).backend, runner_of(model).checkpoint.preprocessing
         images = [decode(open_image(REFERENCE / "photos" / file)) for file in files]
         pictures = [backend.prepare(image, preprocessing.crop(image.height, image.width)) for image in images]
         logits = backend.run_pictures(pictures)["logits"]

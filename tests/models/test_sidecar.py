@@ -11,6 +11,7 @@ from convserve import InputError, ModelError
 from convserve.models.formats.readers import read_checkpoint
 from tests.models.fuzzing import damage_bytes, damage_tree, refusals
 from tests.models.onnx.files import save
+from tests.models.runners import runner_of
 
 MEANS = "m = ReduceMean<axes=[2,3], keepdims=0>(x)"
 PLAIN = {"mean": 0, "std": 1}
@@ -44,7 +45,7 @@ def test_without_one_tensors_work_and_images_do_not(tmp_path):
 def test_a_model_that_no_image_would_suit_is_not_asked_for_settings(tmp_path):
     model = convserve.load(classifier(tmp_path, inputs="float[N,8,8,5] x"), "cpu")
     with pytest.raises(InputError, match=r"it takes \[8, 8, 5\], not one image of 1 or 3 channels"):
-        model.require_preprocessing()
+        runner_of(model).require_preprocessing()
 
 
 def test_it_gives_the_channel_order_statistics_and_labels(tmp_path):

@@ -15,9 +15,11 @@ from convserve.engine.backend import Options
 from convserve.models.formats.readers import read_checkpoint
 from convserve.models.formats.settings.sizes import warn_if_resized
 from convserve.models.model import Model
+from convserve.models.runner import Runner
 from convserve.service.cli import main
 from tests.models.checkpoints import save_tiny_resnet
 from tests.models.onnx.files import normal, save
+from tests.models.runners import runner_of
 from tests.service import scenes, servers
 from tests.service.servers import ServerThread, encode, picture
 
@@ -68,7 +70,7 @@ def test_each_photo_of_a_mixed_list_is_answered_at_the_size_nearest_its_shape(tm
     path = write(tmp_path)
     model = convserve.load(path, "cpu", max_batch_size=4)
     assert_answers_as_at_the_nearest_size(model, path, 1e-4)
-    assert model.trace(model.prepare(PHOTOS[1])).steps[0].input_shapes == [(1, 3, 16, 8)]
+    assert runner_of(model).trace_source(PHOTOS[1]).steps[0].input_shapes == [(1, 3, 16, 8)]
 
 
 def test_padding_that_depends_on_the_size_is_right_at_each(tmp_path):
@@ -93,8 +95,11 @@ def test_the_host_holds_the_weights_once(tmp_path, monkeypatch):
     monkeypatch.setattr(
         onnxruntime, "InferenceSession", lambda *a, **k: sessions.append(a) or session(*a, **k)
     )
-    model = Model("m", checkpoint, Options("cpu"))
-    arrays = [[id(w) for node in graph.nodes for w in node.op.parameters] for graph in model.graphs.values()]
+    model = Model(Runner("m", checkpoint, Options("cpu")))
+    arrays = [
+        [id(w) for node in graph.nodes for w in node.op.parameters]
+        for graph in runner_of(model).graphs.values()
+    ]
     assert arrays[0] == arrays[1] == arrays[2] != []
     assert len(sessions) == 1
 
@@ -102,15 +107,19 @@ def test_the_host_holds_the_weights_once(tmp_path, monkeypatch):
 @pytest.mark.parametrize("buckets", ["all", "on demand"])
 def test_a_gpu_answers_at_every_size(tmp_path, gpu, buckets):
     path = write(tmp_path)
-    with closing(Model("m", read_checkpoint(path), Options("cuda", 2, False, buckets=buckets))) as model:
+    with closing(
+        Model(Runner("m", read_checkpoint(path), Options("cuda", 2, False, buckets=buckets)))
+    ) as model:
         for _ in range(2):  # the largest size moves the arena under the plans that were made before it
             assert_answers_as_at_the_nearest_size(model, path, 2e-2)
 
 
 def test_more_sizes_take_no_more_of_a_gpu_than_the_largest_alone(tmp_path, gpu):
     def held(sizes):
-        with closing(Model("m", read_checkpoint(write(tmp_path, sizes)), Options("cuda", 1, False))) as model:
-            return model.backend.device_bytes
+        with closing(
+            Model(Runner("m", read_checkpoint(write(tmp_path, sizes)), Options("cuda", 1, False)))
+        ) as model:
+            return runner_of(model).backend.device_bytes
 
     smaller_weight = 2 * 64 * 3 * 3 * 3
     assert 0 <= held([[24, 24], [8, 16], [16, 8]]) - held([[24, 24]]) < smaller_weight
@@ -127,7 +136,7 @@ def test_a_fault_in_the_plans_of_a_later_size_alone_is_refused(tmp_path, gpu, mo
 
     monkeypatch.setattr(CudaBackend, "audit", wrong_when_tall)
     with pytest.raises(convserve.ModelError, match="for pictures at batch 2"):
-        Model("m", read_checkpoint(write(tmp_path)), Options("cuda", 2, False))
+        Model(Runner("m", read_checkpoint(write(tmp_path)), Options("cuda", 2, False)))
 
 
 @pytest.mark.parametrize(
@@ -208,8 +217,8 @@ def test_jpegs_that_the_device_decodes_go_to_their_own_sizes(tmp_path, gpu):
         write(tmp_path),
     )
     options = Options("cuda", 2, False, buckets="on demand", jpeg="device")
-    with closing(Model("m", read_checkpoint(path), options)) as model:
-        found, tall = model.predict(files, top_k=32), model.prepare_source(files[1])
+    with closing(Model(Runner("m", read_checkpoint(path), options))) as model:
+        found, tall = model.predict(files, top_k=32), runner_of(model).prepare_source(files[1])
         assert (tall.picture.is_jpeg, tall.picture.input_size) == (True, (16, 8))
     expected = convserve.load(path, "cpu").predict(files, top_k=32)
     np.testing.assert_allclose(list(map(scores, found)), list(map(scores, expected)), rtol=2e-2)

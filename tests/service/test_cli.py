@@ -15,6 +15,7 @@ from convserve.engine import devices
 from convserve.engine.cpu.backend import CpuBackend
 from convserve.service.cli import main
 from tests.models.checkpoints import save_tiny_resnet
+from tests.models.runners import classify, runner_of
 from tests.models.test_model import photos
 
 ROOT = Path(__file__).parents[2]
@@ -82,7 +83,8 @@ def test_embeddings_skip_and_report_bad_files(run, tiny, library, album, tmp_pat
     assert "classified 3 of 5 images" in err
     assert json.loads((tmp_path / "features.files.json").read_text()) == list(map(str, good))
     expected = [
-        result.embedding for result in library.classify(list(library.prepare_all(good)), embedding=True)
+        result.embedding
+        for result in classify(library, list(runner_of(library).prepare_all(good)), embedding=True)
     ]
     np.testing.assert_allclose(np.load(saved), expected, atol=1e-5, strict=True)
 

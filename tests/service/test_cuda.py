@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from convserve.models.images.decoding import open_image
+from tests.models.runners import classify, runner_of
 from tests.service.servers import (
     Gate,
     ServerProcess,
@@ -50,7 +51,9 @@ def test_predictions_tensors_and_traces_pass_through_the_kernels(tiny, library, 
         results = [reply.result().json()["results"][0] for reply in replies]
 
     for file, result in zip(files, results, strict=True):
-        (wanted,) = library.classify([library.prepare(open_image(file))], top_k=10, embedding=True)
+        (wanted,) = classify(
+            library, [runner_of(library).prepare(open_image(file))], top_k=10, embedding=True
+        )
         by_class = sorted(wanted.predictions, key=lambda prediction: prediction.index)
         assert_close(logs(scores(result)), logs([prediction.score for prediction in by_class]))
         assert_close(result["embedding"], wanted.embedding)
@@ -139,15 +142,15 @@ def test_the_device_option_picks_the_gpu_for_every_thread(tiny, library, tmp_pat
 
 TELLING_WHAT_IT_SEES = """
 from convserve.engine import devices
-from convserve.models.model import Model
+from convserve.models.runner import Runner
 from convserve.service.cli import main
 from tests import emulator
 
-def close(model, close=Model.close):
+def close(model, close=Runner.close):
     close(model)
     print(f"it saw {devices.gpu_count()} and used {sorted(emulator.contexts())}", flush=True)
 
-Model.close = close
+Runner.close = close
 raise SystemExit(main())
 """
 

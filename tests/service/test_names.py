@@ -11,6 +11,7 @@ import pytest
 import convserve
 from convserve.service.shared.logs import TextFormatter
 from tests.models.onnx.files import save
+from tests.models.runners import runner_of
 from tests.service.scenes import save_vector
 from tests.service.servers import ServerThread, png, refusal
 
@@ -72,4 +73,4 @@ def test_a_small_file_with_a_billion_outputs_is_refused(tmp_path, body, inputs, 
 
 
 def test_millions_of_outputs_are_not_named_one_by_one(tmp_path):
-    assert convserve.load(save(tmp_path, "y = Relu(x)", "float[N,5000000] x"), "cpu").classes == 0
+    assert runner_of(convserve.load(save(tmp_path, "y = Relu(x)", "float[N,5000000] x"), "cpu")).classes == 0

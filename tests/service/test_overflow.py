@@ -9,6 +9,7 @@ from PIL import Image
 import convserve
 from convserve.service.cli import main
 from tests.models.onnx import files
+from tests.models.runners import runner_of
 from tests.service.servers import ServerThread, encode, refusal, scores
 
 pytestmark = pytest.mark.usefixtures("gpu")
@@ -90,7 +91,7 @@ def test_the_commands_take_the_precision(bright, tmp_path, capsys):
     assert scores(json.loads(capsys.readouterr().out))[0] == pytest.approx(1 / (1 + np.exp(-1.2)), 1e-5)
     assert main(["plan", str(bright), *wide]) == 0
     assert "resnet_unit_fp32" in capsys.readouterr().out
-    assert "resnet_unit_fp32" in str(convserve.load(bright, "cpu", precision="fp32").plan())
+    assert "resnet_unit_fp32" in str(runner_of(convserve.load(bright, "cpu", precision="fp32")).plan())
 
 
 @pytest.mark.matrix

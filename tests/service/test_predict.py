@@ -14,6 +14,7 @@ from PIL import Image
 
 from convserve.models.images.decoding import open_image
 from convserve.service.front_end.http.schemas import PredictReply
+from tests.models.runners import classify, runner_of
 from tests.service.servers import PATIENCE, ROOT, ServerThread, encode, picture, png, refusal, scores
 
 PREDICT = "/v1/models/tiny/predict"
@@ -210,7 +211,9 @@ def test_a_model_that_takes_no_images_says_why(server):
 
 
 def test_embeddings_and_heat_maps_are_added_on_request(server, library):
-    wanted = library.classify([library.prepare(open_image(png()))], embedding=True, heatmap=True)[0]
+    wanted = classify(library, [runner_of(library).prepare(open_image(png()))], embedding=True, heatmap=True)[
+        0
+    ]
     reply = server.predict(png(), embedding=True, heatmap=True).json()
     PredictReply.model_validate(reply)
     np.testing.assert_allclose(reply["results"][0]["embedding"], wanted.embedding, atol=1e-6)
@@ -222,7 +225,7 @@ def test_embeddings_and_heat_maps_are_added_on_request(server, library):
 
 def test_a_trace_lists_every_layer_and_opens_in_perfetto(server, library):
     steps = server.post("/v1/models/tiny/trace", content=png()).json()["steps"]
-    layers = [node.name for node in library.checkpoint.graph.nodes]
+    layers = [node.name for node in runner_of(library).checkpoint.graph.nodes]
     assert [step["layers"] for step in steps] == [[name] for name in (*layers, "classification:top")]
     assert sum(step["ms"] for step in steps) > 0
     events = server.post("/v1/models/tiny/trace?format=chrome", content=png()).json()["traceEvents"]
@@ -248,7 +251,7 @@ def test_the_summary_comes_as_json_or_as_a_table(server, library):
 
 
 def test_a_server_on_the_cpu_shows_the_plan_for_a_gpu(server, library):
-    plan = library.plan(batch_size=2)
+    plan = runner_of(library).plan(batch_size=2)
     assert server.get("/v1/models/tiny/plan?batch_size=2").json() == json.loads(json.dumps(asdict(plan)))
     assert server.get("/v1/models/tiny/plan?batch_size=2&format=text").text == f"{plan}\n"
 

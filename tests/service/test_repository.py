@@ -29,7 +29,7 @@ def folder(tiny, tmp_path):
 def loads(monkeypatch):
     """Each load waits for `loads.allow.release()`, and leaves its options in `loads.options`."""
 
-    class Held(loader.Model):
+    class Held(loader.Runner):
         allow, options = threading.Semaphore(0), []
 
         def __init__(self, name, checkpoint, options):
@@ -37,7 +37,7 @@ def loads(monkeypatch):
             assert self.allow.acquire(timeout=PATIENCE)
             super().__init__(name, checkpoint, options)
 
-    monkeypatch.setattr(loader, "Model", Held)
+    monkeypatch.setattr(loader, "Runner", Held)
     return Held
 
 

@@ -22,6 +22,7 @@ from convserve.service.shared.channel import Channel
 from convserve.service.shared.counters import SharedCounters
 from convserve.service.shared.errors import UnknownModel
 from convserve.service.shared.messages import Answer, tensor_payload, unpack
+from tests.models.runners import runner_of
 from tests.service.servers import PATIENCE, Gate, ServerThread, png, wait_until
 
 TENSOR = np.random.default_rng(0).normal(size=(2, 3, 32, 32)).astype(np.float32)
@@ -33,7 +34,7 @@ def test_a_protocol_needs_only_to_unpack_its_files(tiny, library):
 
     async def complete(registry, name, files):
         with registry.get(name) as served:
-            job = PhotoJob(served, find_files, served.model.task.check(ClassOptions(top_k=3)))
+            job = PhotoJob(served, find_files, served.model.task.check_options(ClassOptions(top_k=3)))
             return await served.complete(job, files)
 
     with ServerThread(tiny) as server:
@@ -57,7 +58,9 @@ def test_a_protocol_needs_only_to_unpack_its_files(tiny, library):
 def inbox(library):
     """An engine's inbox for one front end, with the library's model as number 0."""
     inbox, faults = Inbox(SharedCounters(1, 1).slots), []
-    batcher = Batcher(library, 0, inbox, threading.Lock(), lambda _: None, lambda *_: None, faults.append)
+    batcher = Batcher(
+        runner_of(library), 0, inbox, threading.Lock(), lambda _: None, lambda *_: None, faults.append
+    )
     yield inbox
     batcher.close()
     inbox.close()
@@ -94,8 +97,10 @@ def test_every_item_is_answered_but_a_late_or_stray_one_does_not_run(inbox, libr
 
 
 def test_a_dead_front_ends_slots_stay_taken_while_its_items_run(inbox, library, monkeypatch):
-    monkeypatch.setattr(library.backend, "run", library.backend.run)  # so that the gate is removed again
-    gate, dead = Gate(library.backend, "run"), connect(inbox)
+    monkeypatch.setattr(
+        runner_of(library).backend, "run", runner_of(library).backend.run
+    )  # so that the gate is removed again
+    gate, dead = Gate(runner_of(library).backend, "run"), connect(inbox)
     send(dead, 0)
     wait_until(lambda: gate.calls)
     send(dead, 1)

@@ -19,7 +19,7 @@ from convserve.engine.cuda.launch import Launch
 from convserve.engine.pictures import Intake
 from convserve.engine.resizing.crop import image_of, pixels_of
 from convserve.models.images.decoding import decode, open_image
-from convserve.models.images.photos import for_device
+from convserve.models.images.photos import prepare_for_device
 from convserve.models.images.preprocessing import Preprocessing
 from tests.engine.cuda.harness import open_gpu
 
@@ -170,7 +170,7 @@ def by_device(gpu, picture, blocks=lambda each: each.blocks):
 def fate(gpu, file, preprocessing=None):
     """Where the file is decoded. Fails if that is the device, and Pillow refuses it or differs in any byte."""
     preprocessing = preprocessing or Whole()
-    if (prepared := for_device(file, preprocessing, INTAKE)) is None:
+    if (prepared := prepare_for_device(file, preprocessing, INTAKE)) is None:
         return "not taken"
     if (crop := by_device(gpu, prepared.picture)) is None:
         return "given up"

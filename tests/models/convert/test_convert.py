@@ -28,6 +28,7 @@ import transformers  # noqa: E402
 from benchmarks.random_weights import random_timm_model, randomize, save  # noqa: E402
 from convserve.models.convert.training import contents_of, read_saved  # noqa: E402
 from convserve.models.convert.weight_sets import pick_weights  # noqa: E402
+from tests.models.runners import runner_of  # noqa: E402
 
 nn = torch.nn
 ENCODER = {
@@ -46,7 +47,7 @@ def assert_scores(folder, logits, device="cpu", tolerance=1e-4):
     scores = [each.score for each in sorted(predictions, key=lambda each: each.index)]
     np.testing.assert_allclose(scores, logits.detach().softmax(1)[0], atol=tolerance, equal_nan=False)
     model.close()
-    return model.checkpoint.labels
+    return runner_of(model).checkpoint.labels
 
 
 def timm_logits(model):

@@ -9,6 +9,7 @@ from PIL import Image
 import convserve
 from convserve.models.formats.readers import read_checkpoint
 from tests.models.onnx.files import assert_matches_original, normal, original_outputs, save
+from tests.models.runners import runner_of
 
 WINDOWS = "r = Reshape(x, windows) {} y = Reshape(z, back)"
 FOLDED = {"windows": [-1, 2, 3, 5], "back": [-1, 4, 6, 5]}
@@ -107,7 +108,7 @@ def test_a_channels_last_input_of_bytes_takes_photos_and_tensors_in_its_own_layo
     model, (logits,) = convserve.load(path, "cpu"), original_outputs(path, {"x": PHOTO[None]})
     assert_scores(model, logits)
     np.testing.assert_allclose(model.run({"x": PHOTO[None]})["logits"], logits, rtol=1e-5, equal_nan=False)
-    assert "gather" not in str(model.plan())
+    assert "gather" not in str(runner_of(model).plan())
 
     with pytest.raises(convserve.ModelError, match="takes pixels as they are"):
         read_checkpoint(classifier(tmp_path, body, "uint8[N,6,5,3] x"))
@@ -128,6 +129,6 @@ def test_ranked_outputs_are_there_for_tensors_and_photos_are_scored_before_them(
     model, feeds = convserve.load(path, "cpu"), {"x": normal(4, 3, 6, 5)}
     assert_scores(model, logits)
     actual = model.run(feeds)
-    assert list(actual) == list(model.checkpoint.output_shapes) == outputs.split()
+    assert list(actual) == list(runner_of(model).checkpoint.output_shapes) == outputs.split()
     for ours, theirs in zip(actual.values(), original_outputs(path, feeds), strict=True):
         np.testing.assert_allclose(ours, theirs.astype(np.float32), atol=1e-6, equal_nan=False, strict=True)

@@ -12,6 +12,7 @@ import convserve
 from convserve.models.formats.readers import read_checkpoint
 from tests.models.onnx.files import assert_matches_original, model, normal
 from tests.models.onnx.test_reader import refusal
+from tests.models.runners import runner_of
 from tests.mounts import with_own_mounts
 
 
@@ -99,4 +100,4 @@ def test_a_weight_of_over_2_gib_runs_on_the_cpu_and_is_planned_for_a_gpu(tmp_pat
         expected[index] = np.vdot(weights.astype(np.float64), x)
     loaded = convserve.load(tmp_path / "model.onnx", "cpu")
     np.testing.assert_allclose(loaded.run({"x": x})["y"].ravel(), expected, rtol=1e-4)
-    assert "resnet_unit" in str(loaded.plan())
+    assert "resnet_unit" in str(runner_of(loaded).plan())

@@ -5,6 +5,7 @@ import pytest
 
 import convserve
 from tests.models.accuracy import loaded
+from tests.models.runners import runner_of
 from tests.models.tasks.test_detection import END_TO_END, SPLIT, SQUARE, TAIL, answer, assert_found
 from tests.models.tasks.tiny import SIDE, ULTRALYTICS, painted, planted, save
 
@@ -40,7 +41,7 @@ def crowd_in_bright_photos(folder, name="model"):
 
 def answer_on(device, path, **options):
     with loaded(path, device, check=False) as model:
-        (result,) = model.answer_all([SQUARE], model.task.options(**options))
+        (result,) = runner_of(model).predict_each([SQUARE], runner_of(model).task.options(**options))
     return result
 
 
@@ -61,7 +62,7 @@ def test_a_yolov7_of_one_class_is_scored_by_its_objectness_alone(tmp_path, devic
     rows, found = crowd(pile)
     head = np.c_[rows[:, :4], rows[:, 4:].max(1), np.full(len(rows), 0.5)]
     with loaded(planted(tmp_path, {"layout": "yolov7"}, y=head), device, max_batch_size=1) as model:
-        (result,) = model.answer_all([SQUARE], model.task.options())
+        (result,) = runner_of(model).predict_each([SQUARE], runner_of(model).task.options())
     assert_found(result, [(0, *rest) for _, *rest in found])
 
 
@@ -128,10 +129,10 @@ def test_a_crowded_jpeg_that_the_device_gives_up_on_the_second_time_goes_to_the_
 
     WHITE.save(file := tmp_path / "white.jpg")
     with loaded(crowd_in_bright_photos(tmp_path), "cuda", check=False, jpeg="device") as model:
-        calls, another = [], model.prepare(SQUARE).picture
+        calls, another = [], runner_of(model).prepare(SQUARE).picture
         monkeypatch.setattr(Cropper, "crop", crop)
         monkeypatch.setattr(Cropper, "gave_up", gave_up)
-        (result,) = model.answer_all([file], model.task.options())
+        (result,) = runner_of(model).predict_each([file], runner_of(model).task.options())
     assert calls[0][0].is_jpeg
     assert_found(result, FOUND)
 
@@ -146,9 +147,9 @@ def test_only_a_crowded_photo_brings_its_head_off_the_device(tmp_path, gpu, monk
     sizes, candidates, head = [], 2048 * 7 * 4, len(ROWS) * 8 * 2
     with loaded(crowd_in_bright_photos(tmp_path), "cuda", check=False, jpeg="host") as model:
         monkeypatch.setattr(Stream, "download", download)
-        batch = [model.prepare(photo) for photo in (SQUARE, WHITE, WHITE)]
-        usual, strict = model.task.options(), model.task.options(threshold=0.8)
-        results = model.answer(batch, [usual, strict, usual])
-        model.answer(batch[:1], [usual])
+        batch = [runner_of(model).prepare(photo) for photo in (SQUARE, WHITE, WHITE)]
+        usual, strict = runner_of(model).task.options(), runner_of(model).task.options(threshold=0.8)
+        results = runner_of(model).predict_batch(batch, [usual, strict, usual])
+        runner_of(model).predict_batch(batch[:1], [usual])
     assert [len(result.detections) for result in results] == [0, 0, len(FOUND)]
     assert sizes == [3 * candidates, head, candidates]

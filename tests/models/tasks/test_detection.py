@@ -6,6 +6,7 @@ import pytest
 import convserve
 from convserve.models.tasks.suppression import suppress, suppress_oriented
 from tests.models.onnx.files import original_outputs
+from tests.models.runners import runner_of
 from tests.models.tasks.tiny import SIDE, ULTRALYTICS, colour_finder, painted, planted, turned
 
 SQUARE = painted((SIDE, SIDE))
@@ -25,7 +26,7 @@ CORNERS = np.hstack([ANCHORS[:, :2] - ANCHORS[:, 2:4] / 2, ANCHORS[:, :2] + ANCH
 
 def answer(path, photo=SQUARE, **options):
     model = convserve.load(path, "cpu")
-    (result,) = model.answer_all([photo], model.task.options(**options))
+    (result,) = runner_of(model).predict_each([photo], runner_of(model).task.options(**options))
     return result
 
 
@@ -164,7 +165,7 @@ def test_a_file_that_chooses_its_boxes_gives_them_for_photos_and_tensors(tmp_pat
     assert_found(answer(path), expected)
     model, batch = convserve.load(path, "cpu"), {"x": np.zeros((2, 3, SIDE, SIDE), np.float32)}
     np.testing.assert_array_equal(model.run(batch)["y"], original_outputs(path, batch)[0], strict=True)
-    assert model.checkpoint.output_shapes == {"y": (1, 4, 6)}
+    assert runner_of(model).checkpoint.output_shapes == {"y": (1, 4, 6)}
 
 
 @pytest.mark.parametrize(

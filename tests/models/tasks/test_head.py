@@ -27,6 +27,7 @@ from convserve.models.tasks.head import find_head
 from tests.models.accuracy import assert_close, preprocess
 from tests.models.checkpoints import save_tiny_resnet
 from tests.models.onnx import files
+from tests.models.runners import classify, runner_of
 from tests.models.test_model import UNCHANGED, chain, photos
 
 WEIGHT = np.array([[1, -1, 0], [-1, 1, 0]], np.float32)  # red or green?
@@ -51,8 +52,11 @@ def test_each_heat_map_lies_on_its_images_top_class(head):
     model = chain(*head)
     pixels = np.zeros((2, 4, 4, 3), np.uint8)
     pixels[0, 0, 3, 0], pixels[0, 1, 1, 0], pixels[1, 2, 0, 1] = 255, 51, 255
-    results = model.classify(
-        [model.prepare(Image.fromarray(each)) for each in pixels], embedding=True, heatmap=True
+    results = classify(
+        model,
+        [runner_of(model).prepare(Image.fromarray(each)) for each in pixels],
+        embedding=True,
+        heatmap=True,
     )
     for index, result in enumerate(results):
         assert result.predictions[0].index == index
@@ -71,7 +75,7 @@ def test_what_speaks_against_a_class_is_as_cold_as_the_background(device, reques
     photo = np.zeros((4, 4, 3), np.uint8)
     photo[0, 0, 0], photo[1, 1, 0], photo[3, 3, 1] = 255, 51, 255
     with closing(convserve.load(path, device, tune=False, check=False, jpeg="host")) as model:
-        (result,) = model.classify([model.prepare(Image.fromarray(photo))], heatmap=True)
+        (result,) = classify(model, [runner_of(model).prepare(Image.fromarray(photo))], heatmap=True)
         red, absent = model.explain([photo, photo * np.uint8([0, 1, 1])], "red")
     np.testing.assert_allclose(result.heatmap.values, photo[..., 0] / 255, atol=1e-3)
     np.testing.assert_allclose(red.values, photo[..., 0] / 255, atol=1e-3)
@@ -81,9 +85,9 @@ def test_what_speaks_against_a_class_is_as_cold_as_the_background(device, reques
 
 def test_a_featureless_map_is_zero_and_nothing_is_given_unasked():
     model = chain(GLOBAL_AVERAGE, FLATTEN, CLASSIFIER)
-    batch = [model.prepare(Image.new("RGB", (4, 4), "red"))]
-    assert model.classify(batch, heatmap=True)[0].heatmap.values == [[0] * 4] * 4
-    (plain,) = model.classify(batch)
+    batch = [runner_of(model).prepare(Image.new("RGB", (4, 4), "red"))]
+    assert classify(model, batch, heatmap=True)[0].heatmap.values == [[0] * 4] * 4
+    (plain,) = classify(model, batch)
     assert (plain.embedding, plain.heatmap) == (None, None)
     assert list(model.run({"input": np.zeros((1, 3, 4, 4))})) == ["output"]
 
@@ -96,7 +100,7 @@ def test_the_box_is_the_crop_of_the_upright_photo(fit, box):
     model = chain(GLOBAL_AVERAGE, FLATTEN, CLASSIFIER, preprocessing=replace(UNCHANGED, fit=fit))
     (portrait,) = photos(1, size=(80, 40))
     portrait.getexif()[ExifTags.Base.Orientation] = 6
-    assert model.classify([model.prepare(portrait)], heatmap=True)[0].heatmap.box == box
+    assert classify(model, [runner_of(model).prepare(portrait)], heatmap=True)[0].heatmap.box == box
 
 
 @pytest.mark.parametrize(
@@ -105,15 +109,15 @@ def test_the_box_is_the_crop_of_the_upright_photo(fit, box):
 )
 def test_a_deeper_head_has_an_embedding_but_no_heat_map(layers):
     model = chain(GLOBAL_AVERAGE, FLATTEN, *layers)
-    assert model.classify([model.prepare(*photos(1))], embedding=True)[0].embedding.shape == (3,)
+    assert classify(model, [runner_of(model).prepare(*photos(1))], embedding=True)[0].embedding.shape == (3,)
     with pytest.raises(convserve.InputError, match="a head that pools and then applies one linear layer"):
-        model.require(heatmap=True)
+        runner_of(model).task.options(heatmap=True)
 
 
 def test_a_head_without_a_pool_has_no_embedding():
     model = chain(Reshape((1, 48)), Linear(np.ones((2, 48), np.float32), None))
     with pytest.raises(convserve.InputError, match="no global pool"):
-        model.require(embedding=True)
+        runner_of(model).task.options(embedding=True)
 
 
 def test_a_squeeze_and_excite_gate_is_not_taken_for_the_head():
@@ -133,10 +137,12 @@ def test_embeddings_and_heat_maps_match_torch(name, device, tolerance, tmp_path)
     network, images = random_timm_model(name, num_classes=10), photos(2, size=(150, 120))
     folder = save(network, tmp_path)
     with closing(convserve.load(folder, device, input_size=(3, 96, 96), tune=False)) as model:
-        results = model.classify([model.prepare(image) for image in images], embedding=True, heatmap=True)
+        results = classify(
+            model, [runner_of(model).prepare(image) for image in images], embedding=True, heatmap=True
+        )
     with torch.no_grad():
         features = network.forward_features(
-            torch.from_numpy(preprocess(model.checkpoint.preprocessing, images))
+            torch.from_numpy(preprocess(runner_of(model).checkpoint.preprocessing, images))
         )
         embeddings = network.forward_head(features, pre_logits=True).numpy()
         classifier = network.get_classifier()
@@ -156,8 +162,8 @@ def test_embeddings_and_heat_maps_match_torch(name, device, tolerance, tmp_path)
 
 def test_a_trace_covers_every_layer_as_a_table_and_as_a_timeline(tmp_path):
     model = convserve.load(save_tiny_resnet(tmp_path), "cpu")
-    trace = model.trace(model.prepare(*photos(1)))
-    layers = [*(node.name for node in model.checkpoint.graph.nodes), TOP]
+    trace = runner_of(model).trace_source(*photos(1))
+    layers = [*(node.name for node in runner_of(model).checkpoint.graph.nodes), TOP]
     header, *rows, total = str(trace).splitlines()
     assert header.split() == ["ms", "Share", "MACs", "Bytes", "Output", "Layers"]
     assert [row.split()[-1] for row in rows] == layers

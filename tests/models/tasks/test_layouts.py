@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import convserve
+from tests.models.runners import runner_of
 from tests.models.tasks.tiny import SIDE, painted, planted
 
 PHOTO = painted((SIDE, SIDE))
@@ -62,7 +63,7 @@ def test_values_that_fit_one_layout_give_its_boxes_without_a_warning(tmp_path, c
 def test_a_recognised_detector_sees_the_whole_photo_unless_its_settings_crop_it(tmp_path):
     def fit(**settings):
         path = planted(tmp_path, {"mean": 0, "std": 1} | settings, **SETTLED["yolov8"])
-        return convserve.load(path, "cpu").checkpoint.preprocessing.fit
+        return runner_of(convserve.load(path, "cpu")).checkpoint.preprocessing.fit
 
     assert (fit(), fit(crop="center"), fit(resize=40)) == ("letterbox", "cover", "cover")
 
@@ -121,10 +122,10 @@ def test_only_yolov7_scores_a_lone_class_by_its_objectness(tmp_path, layout, sco
 def test_a_named_layout_that_is_refused_keeps_its_preprocessing_for_tensors(tmp_path, mean):
     settings = {"layout": "yolov8", "channels": "BGR"} | mean
     model = convserve.load(planted(tmp_path, settings, **UNSETTLED["YOLOv8 with keypoints"]), "cpu")
-    assert model.checkpoint.preprocessing.fit == "letterbox"
+    assert runner_of(model).checkpoint.preprocessing.fit == "letterbox"
 
 
 @pytest.mark.parametrize("images", [{"channels": "BGR"}, {"mean": 0, "std": 1}], ids=["no mean", "no crop"])
 def test_a_detector_of_unknown_layout_loads_without_a_guess_at_its_preprocessing(tmp_path, images):
     model = convserve.load(planted(tmp_path, UNNAMED | images, **UNSETTLED["YOLOv8 transposed"]), "cpu")
-    assert model.checkpoint.preprocessing is None
+    assert runner_of(model).checkpoint.preprocessing is None

@@ -5,6 +5,7 @@ import pytest
 
 import convserve
 from convserve.models.formats.readers import read_checkpoint
+from tests.models.runners import runner_of
 from tests.models.tasks.tiny import SIDE, ULTRALYTICS, painted, save
 
 PHOTO = painted((SIDE, SIDE), red=(0, 0, SIDE, SIDE), green=(4, 8, 20, 12), blue=(16, 16, SIDE, 30))
@@ -93,7 +94,7 @@ def test_an_ultralytics_segmenter_sees_a_letterboxed_photo(tmp_path, settings):
     (result,) = model.predict([wide])
     np.testing.assert_array_equal(result.pixels, np.argmax(wide, 2))
     assert [each.label for each in result.segments] == ["red", "green", "blue"]
-    assert model.checkpoint.preprocessing.fit == "letterbox"
+    assert runner_of(model).checkpoint.preprocessing.fit == "letterbox"
 
 
 def test_a_segmenters_scores_must_be_a_known_function(tmp_path):

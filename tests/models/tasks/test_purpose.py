@@ -9,6 +9,7 @@ from safetensors.numpy import load_file, save_file
 
 import convserve
 from tests.models.checkpoints import save_tiny_mobilenet, save_tiny_resnet
+from tests.models.runners import runner_of
 from tests.models.tasks.tiny import NAMES, painted, save
 
 PLAIN = {"mean": 0, "std": 1}
@@ -47,8 +48,8 @@ def test_a_task_that_is_not_evident_is_said_to_be_assumed(
     tmp_path, caplog, ending, output, settings, task, assumed
 ):
     model = load(tmp_path, ending, PLAIN | settings, outputs=output)
-    (result,) = model.answer_all([PHOTO], model.task.options())
-    assert (model.task.name, bool(result.warnings)) == (task, assumed)
+    (result,) = runner_of(model).predict_each([PHOTO], runner_of(model).task.options())
+    assert (runner_of(model).task.name, bool(result.warnings)) == (task, assumed)
     for said in (*result.warnings, caplog.text) if assumed else ():
         assert f"assumed to be {task}" in said
         assert 'set "task" in model.convserve.json' in said
@@ -110,7 +111,7 @@ def test_an_ultralytics_classifier_needs_no_settings_file(tmp_path):
 @pytest.mark.parametrize("names", ["__import__('os')", "{", "[" * 999, "7"])
 def test_metadata_that_is_not_ultralytics_is_ignored(tmp_path, names):
     model = load(tmp_path, "y = Softmax(f)", metadata={"task": "detect", "names": names})
-    assert model.task.labels == ("0", "1", "2")
+    assert runner_of(model).task.labels == ("0", "1", "2")
 
 
 @pytest.mark.skipif(not CASES.exists(), reason="needs the shared cases")

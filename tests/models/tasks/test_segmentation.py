@@ -14,6 +14,7 @@ from convserve.models.tasks.segmentation import MASK, UNSEEN
 from convserve.models.tasks.task import OutputError
 from tests.models.accuracy import loaded
 from tests.models.onnx.files import model as onnx_model
+from tests.models.runners import runner_of
 from tests.models.tasks.tiny import painted, planted, save, turned
 
 SETTINGS = {"task": "segmentation", "mean": 0, "std": 1, "interpolation": "nearest"}
@@ -47,7 +48,10 @@ def test_what_a_crop_leaves_out_is_marked_and_said(tmp_path):
 
 def test_a_settings_file_that_names_no_task_keeps_its_crop(tmp_path):
     model = segmenter(tmp_path, task=None, labels=["r", "g", "b"])
-    assert (model.task.name, model.require_preprocessing().fit) == ("segmentation", "cover")
+    assert (runner_of(model).task.name, runner_of(model).require_preprocessing().fit) == (
+        "segmentation",
+        "cover",
+    )
 
 
 def test_a_coarse_output_is_scaled_up_before_its_classes_are_chosen(tmp_path):
@@ -68,7 +72,7 @@ def test_one_channel_is_cut_at_the_threshold(tmp_path, scores, threshold):
     probability = 1 / (1 + np.exp(-red)) if scores == "sigmoid" else red
     (result,) = model.predict([photo], threshold=threshold)
     np.testing.assert_array_equal(result.pixels, probability > (0.5 if threshold is None else threshold))
-    assert model.task.labels == ("background", "ink")
+    assert runner_of(model).task.labels == ("background", "ink")
 
 
 def test_several_channels_take_no_threshold(tmp_path):
@@ -78,11 +82,11 @@ def test_several_channels_take_no_threshold(tmp_path):
 
 def test_a_pixel_that_is_not_finite_fails_its_photo_alone(tmp_path):
     model = segmenter(tmp_path)
-    batch, options = [model.prepare(painted((8, 8)))] * 2, [model.task.options()] * 2
-    outputs = model.compute([each.picture for each in batch], [MASK])
+    batch, options = [runner_of(model).prepare(painted((8, 8)))] * 2, [runner_of(model).task.options()] * 2
+    outputs = runner_of(model).compute([each.picture for each in batch], [MASK]).value
     assert list(outputs) == [MASK]
     outputs[MASK][1, 5] = SPOILT
-    good, bad = model.task.finish(outputs, [each.geometry for each in batch], options, "fp16")
+    good, bad = runner_of(model).task.postprocess(outputs, [each.geometry for each in batch], options, "fp16")
     assert not good.pixels.any()
     assert isinstance(bad, OutputError)
     assert "overflow" in str(bad)
@@ -101,7 +105,7 @@ def test_classes_may_be_the_last_axis(tmp_path, device, body, scaling):
     with loaded(path, device, max_batch_size=1) as model:
         (result,) = model.predict([STRIPES])
     np.testing.assert_array_equal(result.pixels, np.argmax(STRIPES, 2))
-    assert model.classes == 3
+    assert runner_of(model).classes == 3
 
 
 @pytest.mark.parametrize("scaling", ["classes", "logits"])
@@ -203,7 +207,7 @@ def test_each_photo_of_a_batch_gets_its_own_edges_and_fails_alone(tmp_path, devi
     photos = [Image.fromarray(each).resize((96, 64), Image.Resampling.NEAREST) for each in blocks]
     where = device.replace("cuda", "cuda in fp32")
     with loaded(save(tmp_path, body, SETTINGS | {"mask_scaling": "logits"}), where, check=False) as model:
-        results = list(model.answer_all(photos, model.task.options()))
+        results = list(runner_of(model).predict_each(photos, runner_of(model).task.options()))
     assert isinstance(results[1], OutputError)
     for result, each in zip(results[::2], blocks[::2], strict=True):
         assert_best_classes(result.pixels, bilinear(np.log(each / 255).transpose(2, 0, 1), 96, 64))
@@ -212,10 +216,10 @@ def test_each_photo_of_a_batch_gets_its_own_edges_and_fails_alone(tmp_path, devi
 def test_150_classes_on_a_large_photo_take_a_few_bytes_a_pixel(tmp_path):
     logits = bilinear(noise(150, 4, 4), 32, 32)
     model = convserve.load(planted_logits(tmp_path, logits), "cpu")
-    batch, options = [model.prepare(painted((2000, 1500)))], [model.task.options()]
+    batch, options = [runner_of(model).prepare(painted((2000, 1500)))], [runner_of(model).task.options()]
     tracemalloc.start()
     try:
-        (result,) = model.answer(batch, options)
+        (result,) = runner_of(model).predict_batch(batch, options)
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
@@ -226,7 +230,10 @@ def test_150_classes_on_a_large_photo_take_a_few_bytes_a_pixel(tmp_path):
 def test_a_mask_that_is_fetched_alone_outlasts_the_next_batch(tmp_path, gpu):
     path = save(tmp_path, "y = Relu(x)", SETTINGS | {"mask_scaling": "logits"})
     with loaded(path, "cuda", check=False, max_batch_size=1) as model:
-        first, _ = (model.compute([model.prepare(x).picture], [MASK]) for x in (STRIPES, painted((32, 32))))
+        first, _ = (
+            runner_of(model).compute([runner_of(model).prepare(x).picture], [MASK]).value
+            for x in (STRIPES, painted((32, 32)))
+        )
         np.testing.assert_array_equal(first[MASK].reshape(32, 32), np.argmax(STRIPES, 2))
 
 
@@ -249,4 +256,4 @@ def test_a_segmenters_output_that_is_no_mask_refuses_photos_and_still_gives_tens
     with pytest.raises(convserve.InputError, match=r'up to 255 classes.* add another "task"'):
         model.predict([painted((32, 32))])
     np.testing.assert_array_equal(model.run({"x": np.zeros((1, 3, 32, 32))})["y"][0], np.ones(shape))
-    assert model.checkpoint.preprocessing.fit == "squash"
+    assert runner_of(model).checkpoint.preprocessing.fit == "squash"

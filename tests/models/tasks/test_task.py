@@ -12,6 +12,7 @@ from convserve.models.images.decoding import MAX_PIXELS, ImageError, open_image
 from convserve.models.images.photos import Photo
 from convserve.models.tasks.classification import FEATURES, TOP, ClassOptions
 from convserve.models.tasks.task import OutputError
+from tests.models.runners import runner_of
 from tests.models.test_model import UNCHANGED, chain, photos
 
 WEIGHT = np.random.default_rng(0).standard_normal((7, 3), np.float32)
@@ -24,18 +25,20 @@ def model():
 
 
 def computed(model, batch):
-    needs = {name for options in MIXED for name in model.task.needs(options)}
-    return model.compute([each.picture for each in batch], needs), [each.geometry for each in batch]
+    needs = {name for options in MIXED for name in runner_of(model).task.needed_outputs(options)}
+    return runner_of(model).compute([each.picture for each in batch], needs).value, [
+        each.geometry for each in batch
+    ]
 
 
 def test_a_pickled_task_gives_each_photo_of_a_batch_what_it_asked_for(model):
-    pickled = pickle.dumps((model.task, model.backend.intake))
+    pickled = pickle.dumps((runner_of(model).task, runner_of(model).backend.intake))
     assert b"numpy" not in pickled
     task, intake = pickle.loads(pickled)
     batch = [
         Photo(image, task.require_preprocessing(), MAX_PIXELS).prepare(intake.pixels) for image in photos(3)
     ]
-    results = task.finish(*computed(model, batch), MIXED, "fp32")
+    results = task.postprocess(*computed(model, batch), MIXED, "fp32")
     for prepared, options, result in zip(batch, MIXED, results, strict=True):
         pooled = prepared.picture.pixels.mean((0, 1)) / 255
         best = np.argsort(-WEIGHT @ pooled)[: options.top_k].tolist()
@@ -46,21 +49,21 @@ def test_a_pickled_task_gives_each_photo_of_a_batch_what_it_asked_for(model):
 
 @pytest.mark.filterwarnings("error")
 def test_a_non_finite_output_fails_only_the_photo_that_needs_it(model):
-    outputs, geometries = computed(model, [model.prepare(image) for image in photos(3)])
+    outputs, geometries = computed(model, [runner_of(model).prepare(image) for image in photos(3)])
     outputs[TOP][0, 1] = np.nan
     outputs[FEATURES][1] = np.nan
-    results = model.task.finish(outputs, geometries, MIXED, "fp32")
+    results = runner_of(model).task.postprocess(outputs, geometries, MIXED, "fp32")
     assert [isinstance(result, OutputError) for result in results] == [True, False, False]
 
 
 def test_the_default_is_five_classes_or_all_there_are(model):
-    assert model.task.check(ClassOptions()).top_k == 5
-    assert chain(GLOBAL_AVERAGE).task.check(ClassOptions()).top_k == 3
+    assert runner_of(model).task.check_options(ClassOptions()).top_k == 5
+    assert runner_of(chain(GLOBAL_AVERAGE)).task.check_options(ClassOptions()).top_k == 3
 
 
 def test_bad_files_keep_their_places_among_the_results(model):
     first, second = photos(2)
-    results = list(model.answer_all([b"", first, b"junk", second], ClassOptions()))
+    results = list(runner_of(model).predict_each([b"", first, b"junk", second], ClassOptions()))
     assert [isinstance(result, ImageError) for result in results] == [True, False, True, False]
     assert [result.predictions for result in results[1::2]] == model.predict([first, second])
 
@@ -71,7 +74,9 @@ def test_the_geometry_is_that_of_the_upright_photo(model, format):
     exif[ExifTags.Base.Orientation] = 6
     Image.new("RGB", (16, 8)).save(file, format, exif=exif.tobytes())
     geometry = (
-        Photo(open_image(file.getvalue()), UNCHANGED, MAX_PIXELS).prepare(model.backend.prepare).geometry
+        Photo(open_image(file.getvalue()), UNCHANGED, MAX_PIXELS)
+        .prepare(runner_of(model).backend.prepare)
+        .geometry
     )
     assert (geometry.size, geometry.box) == ((8, 16), (0, 0.25, 1, 0.75))
 
@@ -79,9 +84,11 @@ def test_the_geometry_is_that_of_the_upright_photo(model, format):
 @pytest.mark.parametrize("scores", ["softmax", "sigmoid"])
 def test_only_a_long_list_of_classes_fetches_the_whole_output(scores):
     model, options = chain(Reshape((1, 48, 1, 1)), scores=scores), [ClassOptions(10), ClassOptions(11)]
-    assert [model.task.needs(each) for each in options] == [(TOP,), ("output",)]
-    photo = model.prepare(Image.new("RGB", (4, 4), (10, 200, 30)))  # each value ties with fifteen others
-    assert list(model.compute([photo.picture], [TOP])) == [TOP]
-    short, long = (result.predictions for result in model.answer([photo] * 2, options))
+    assert [runner_of(model).task.needed_outputs(each) for each in options] == [(TOP,), ("output",)]
+    photo = runner_of(model).prepare(
+        Image.new("RGB", (4, 4), (10, 200, 30))
+    )  # each value ties with fifteen others
+    assert list(runner_of(model).compute([photo.picture], [TOP]).value) == [TOP]
+    short, long = (result.predictions for result in runner_of(model).predict_batch([photo] * 2, options))
     assert [each.index for each in long] == list(range(16, 27))
     assert [vars(each) for each in short] == [pytest.approx(vars(each)) for each in long[:10]]

@@ -8,7 +8,7 @@ from fastapi import APIRouter, Query, Request, Response
 from pydantic import BaseModel, Field
 
 from convserve.models.images.preprocessing import Box
-from convserve.models.tasks.explanation import Method, ask
+from convserve.models.tasks.explanation import Method, explain_options
 from convserve.service.front_end.http.jobs import complete, registry_of
 from convserve.service.front_end.http.schemas import FINGERPRINT, IMAGES_BODY
 from convserve.service.front_end.http.uploads import read_uploads
@@ -45,9 +45,9 @@ async def explain(
 ) -> Response:
     """Grad-CAM at a layer, or each pixel's saliency, for any class."""
     with registry_of(request).get(name) as served:
-        job = ExplainJob(served, read_uploads, ask(served.model.task, target, layer, method))
+        job = ExplainJob(served, read_uploads, explain_options(served.model.task, target, layer, method))
         results = await complete(served, job, request)
     # orjson holds the GIL, so the event loop runs between one result and the next.
-    written = (orjson.Fragment(orjson.dumps(x.parts(), option=orjson.OPT_SERIALIZE_NUMPY)) for x in results)
+    written = (orjson.Fragment(orjson.dumps(x.to_json(), option=orjson.OPT_SERIALIZE_NUMPY)) for x in results)
     reply = {"model": name, "results": await asyncio.to_thread(list, written)}
     return Response(orjson.dumps(reply), 200, {FINGERPRINT: served.model.fingerprint}, "application/json")

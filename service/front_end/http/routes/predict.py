@@ -12,7 +12,7 @@ from fastapi import APIRouter, Request, Response
 from pydantic import TypeAdapter, ValidationError
 from starlette.datastructures import QueryParams
 
-from convserve.models.tasks.task import Answer, Task
+from convserve.models.tasks.task import Result, Task
 from convserve.models.trace import Trace
 from convserve.service.front_end.http.errors import Refusal, describe_invalid
 from convserve.service.front_end.http.jobs import complete, registry_of
@@ -86,13 +86,13 @@ def _read_query(task: Task[Any, Any], text: bytes) -> tuple[object, list[str], s
         names = reprlib.repr(unknown)[1:-1]  # shortened, as every result repeats them
         warning = f"ignored {names} in the query: {task.name} takes {', '.join(known)}"
     try:
-        return task.check(_adapter(task.options_type).validate_python(query)), layers, warning
+        return task.check_options(_adapter(task.options_type).validate_python(query)), layers, warning
     except ValidationError as error:
         raise Refusal(400, describe_invalid(error.errors())) from None
 
 
-def _parts(result: Answer, warning: str | None) -> dict[str, Any]:
-    parts = result.parts()
+def _parts(result: Result, warning: str | None) -> dict[str, Any]:
+    parts = result.to_json()
     if warning:
         parts["warnings"] = [*parts.get("warnings", ()), warning]
     return parts

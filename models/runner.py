@@ -1,0 +1,319 @@
+"""Runs a checkpoint on a device, one step at a time: prepare photos, compute a batch, post-process its outputs.
+
+The server calls these steps from separate processes. `Model` and the CLI use `predict_each`, which chains them.
+"""
+
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import islice
+from math import prod
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike
+from PIL import Image
+
+from convserve.engine import devices
+from convserve.engine.backend import Backend, PlanReport
+from convserve.engine.cuda.checking.overflow import FORWARD_OVERFLOW, overflowed
+from convserve.engine.errors import InputError
+from convserve.engine.ops import Array
+from convserve.engine.pictures import DECODE_FAILED, DecodeFailed, Picture
+from convserve.engine.reports.summary import Summary, summarize
+from convserve.models.checkpoint import Checkpoint
+from convserve.models.images.decoding import MAX_PIXELS, ImageError, ImageSource, contents, open_image
+from convserve.models.images.photos import Photo, Prepared, prepare_ahead, prepare_for_device
+from convserve.models.images.preprocessing import Preprocessing
+from convserve.models.inspection import Inspector
+from convserve.models.tasks import choose_task
+from convserve.models.tasks.classification import POOLED
+from convserve.models.tasks.explanation import ExplainOptions, RawMap
+from convserve.models.tasks.task import Cutoff, OutputError, Outputs
+from convserve.models.tensors import as_floats, batch_size_of, checked_seeds
+from convserve.models.trace import Trace
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+class RunResult(NamedTuple, Generic[T]):
+    """What one run on a batch of pictures gave."""
+
+    value: T
+    decode_failed: tuple[int, ...] = ()
+    """The rows whose JPEG the GPU could not decode. Their values mean nothing: decode on the host, and run again."""
+
+
+class Runner:
+    """A checkpoint that is loaded on one device, with its task and its backend. Any thread may call it."""
+
+    def __init__(self, name: str, checkpoint: Checkpoint, options: devices.Options) -> None:
+        self.name = name
+        self.checkpoint = checkpoint
+        self.task, self._graph = choose_task(name, checkpoint)
+        self.classes = self.task.classes
+        self._normalization = checkpoint.preprocessing.normalization if checkpoint.preprocessing else None
+        graphs = [self._graph, *(choose_task(name, other)[1] for other in checkpoint.at_each_size()[1:])]
+        self.graphs = {graph.inputs[0].shape[2:]: graph for graph in graphs}
+        """The graph for each input height and width. Photos may use any of them, and tensors use the first."""
+        backends = devices.open_backends(graphs, self._normalization, options)
+        self._backends, self.backend = dict(zip(self.graphs, backends, strict=True)), backends[0]
+        self.device, self.precision = self.backend.device, self.backend.precision
+        self._inspector = Inspector(name, checkpoint, replace(options, device=self.device))
+        self._gpu_precision = options.precision
+        self._closed = False
+        for warning in self.task.warnings:
+            log.warning("%s: %s", name, warning)
+
+    @property
+    def device_bytes(self) -> int:
+        """The GPU memory that the model holds, including its plans for gradients and activations."""
+        return self.backend.device_bytes + self._inspector.device_bytes
+
+    @property
+    def embedding_size(self) -> int:
+        """The length of an embedding: a classifier's pooled features, or an embedder's whole output."""
+        return prod(self._graph.results.get(POOLED, self._graph.outputs[self.task.output]).shape)
+
+    def summary(self, batch_size: int = 1) -> Summary:
+        """See `Model.summary`."""
+        return summarize(self.checkpoint.graph, batch_size)
+
+    def plan(self, batch_size: int = 1) -> PlanReport:
+        """The fused kernel launches that run a batch on a GPU. It prints as a table."""
+        return devices.plan(
+            self._graph, self._normalization, batch_size, None, self._open_backend, self._gpu_precision
+        )
+
+    def close(self) -> None:
+        """Frees the device's memory. No call may be in flight."""
+        if not self._closed:
+            self._closed = True
+            self._inspector.close()
+            for backend in self._backends.values():
+                backend.close()
+
+    # Preparing photos on the host.
+
+    def require_preprocessing(self) -> Preprocessing:
+        """How images become the model's input. Raises InputError, saying what is missing, if that is unknown."""
+        return self.task.require_preprocessing()
+
+    def prepare(self, image: Image.Image, max_pixels: int = MAX_PIXELS) -> Prepared:
+        """Decodes an image from `open_image` on the host, with the GIL released."""
+        return Photo(image, self.require_preprocessing(), max_pixels).prepare(self._open_backend.prepare)
+
+    def prepare_all(self, sources: Iterable[ImageSource]) -> Iterator[Prepared | ImageError]:
+        """Decodes the sources on the host, in order. Threads work at most a batch ahead of the caller."""
+        return prepare_ahead(
+            sources, lambda each: self.prepare(open_image(each)), self.backend.max_batch_size
+        )
+
+    def prepare_source(self, source: ImageSource) -> Prepared:
+        """Like `prepare`, but leaves a JPEG undecoded if the GPU decodes JPEGs. Damage then shows when it runs."""
+        if isinstance(source, Image.Image | np.ndarray):
+            return self.prepare(open_image(source))
+        file, intake = contents(source), self._open_backend.intake
+        undecoded = prepare_for_device(file, self.require_preprocessing(), intake)
+        return undecoded or self.prepare(open_image(file))
+
+    # Running one batch of pictures, which all have the same input size.
+
+    def compute(
+        self, pictures: Sequence[Picture], needed: Collection[str], cutoffs: Sequence[Cutoff | None] = ()
+    ) -> RunResult[Outputs]:
+        """The `needed` outputs, for `task.postprocess`.
+
+        A detector runs a second time for any picture whose cutoff asks for more candidates than the device ranks.
+        """
+        outputs, decode_failed = self._run_and_reduce(pictures, needed)
+        if not any(cutoffs):
+            return RunResult(outputs, decode_failed)
+        failed = set(decode_failed)
+
+        def run_again(rows: Sequence[int], names: Collection[str]) -> Outputs:
+            again = self._run_and_reduce([pictures[row] for row in rows], names)
+            # This run may get the other lane, which can have too little memory to decode a large JPEG.
+            failed.update(rows[index] for index in again.decode_failed)
+            return again.value
+
+        outputs = self.task.complete_candidates(outputs, cutoffs, run_again)
+        return RunResult(outputs, tuple(sorted(failed)))
+
+    def own_outputs_for(self, pictures: Sequence[Picture]) -> RunResult[dict[str, Array]]:
+        """The outputs as the model's file defines them, for pictures of the first input size."""
+        outputs, decode_failed = _split_decode_failures(self._open_backend.run_pictures(pictures))
+        if self.checkpoint.tail and self.checkpoint.tail.reads_values:
+            raise InputError(f"{self.name} needs its input as a tensor, because its post-processing reads it")
+        placeholders = {
+            name: np.broadcast_to(np.float32(0), (len(pictures), *shape[1:]))
+            for name, shape in self.checkpoint.input_shapes.items()
+        }
+        return RunResult(self.own_outputs(placeholders, outputs), decode_failed)
+
+    def trace(self, picture: Picture) -> RunResult[Trace]:
+        """Runs one picture a step at a time, and times each step."""
+        try:
+            return RunResult(Trace(self._backend_for(picture).trace(picture)))
+        except DecodeFailed:
+            return RunResult(Trace([]), decode_failed=(0,))
+
+    def explain_picture(self, picture: Picture, options: ExplainOptions) -> RawMap:
+        """The Grad-CAM or saliency map for a picture that the host has decoded and cropped."""
+        output, index = self.task.output, options.index
+        if index is None:
+            scores = self.compute([picture], [output]).value[output]
+            index = int(self._inspector.finite("output", scores).argmax())
+        return self._open_inspector.explain(picture, output, options, index)
+
+    def picture_activations(self, picture: Picture, layers: Sequence[str]) -> dict[str, Array]:
+        """The named layers' outputs for a picture that the host has decoded and cropped."""
+        return self._open_inspector.picture_activations(picture, layers)
+
+    def _run_and_reduce(self, pictures: Sequence[Picture], needed: Collection[str]) -> RunResult[Outputs]:
+        graph, backend = self.graphs[pictures[0].input_size], self._backend_for(pictures[0])
+        extras = [name for name in graph.extras if name in needed]
+        outputs = [name for name in graph.outputs if name in needed]
+        if self.task.reduces_in_place:
+            with backend.borrow_results(pictures, extras, outputs) as borrowed:
+                arrays, decode_failed = _split_decode_failures(borrowed)
+                return RunResult(self.task.reduce(graph, arrays), decode_failed)
+        arrays, decode_failed = _split_decode_failures(backend.run_pictures(pictures, extras, outputs))
+        return RunResult(self.task.reduce(graph, arrays), decode_failed)
+
+    # From photos to results, all in this process.
+
+    def predict_each(self, sources: Iterable[ImageSource], options: object) -> Iterator[Any]:
+        """For any number of sources, yields each one's result in order, or its ImageError or OutputError."""
+        options = self.task.check_options(options)
+        photos = prepare_ahead(sources, self.prepare_source, self.backend.max_batch_size)
+        while batch := list(islice(photos, self.backend.max_batch_size)):
+            yield from self.predict_batch(batch, [options] * len(batch))
+
+    def predict_batch(self, batch: Sequence[Prepared | ImageError], options: Sequence[Any]) -> list[Any]:
+        """Each photo's result for its own checked options, or its ImageError or OutputError."""
+
+        def predict(photos: Mapping[int, Prepared]) -> RunResult[Sequence[Any]]:
+            asked = [options[row] for row in photos]
+            needed = {name for each in set(asked) for name in self.task.needed_outputs(each)}
+            cutoffs = [self.task.cutoff(each) for each in asked]
+            run = self.compute([photo.picture for photo in photos.values()], needed, cutoffs)
+            geometries = [photo.geometry for photo in photos.values()]
+            results = self.task.postprocess(run.value, geometries, asked, self.precision)
+            return RunResult(results, run.decode_failed)
+
+        results = self._run_with_host_fallback(dict(enumerate(batch)), predict)
+        return [results[row] for row in range(len(batch))]
+
+    def trace_source(self, source: ImageSource) -> Trace:
+        """`trace` for a file or an image. Raises ImageError if it cannot be decoded."""
+
+        def trace(photos: Mapping[int, Prepared]) -> RunResult[Sequence[Trace]]:
+            run = self.trace(photos[0].picture)
+            return RunResult([run.value], run.decode_failed)
+
+        result = self._run_with_host_fallback({0: self.prepare_source(source)}, trace)[0]
+        if isinstance(result, ImageError):
+            raise result
+        return result
+
+    def _run_with_host_fallback(
+        self,
+        photos: Mapping[int, Prepared | ImageError],
+        run: Callable[[Mapping[int, Prepared]], RunResult[Sequence[T]]],
+    ) -> dict[int, T | ImageError]:
+        """Calls `run` on the photos of each input size. JPEGs that the GPU fails on are decoded here and run again.
+
+        Photos and results are keyed by their row in the caller's batch. An ImageError is its row's result.
+        """
+        results: dict[int, T | ImageError] = {}
+        by_size: defaultdict[object, dict[int, Prepared]] = defaultdict(dict)
+        for row, photo in photos.items():
+            if isinstance(photo, ImageError):
+                results[row] = photo
+            else:
+                by_size[photo.picture.input_size][row] = photo
+        for group in by_size.values():
+            rows, (values, decode_failed) = list(group), run(group)
+            results.update(zip(rows, values, strict=True))
+            if failed := [rows[index] for index in decode_failed]:
+                decoded = self.prepare_all(bytes(group[row].file or b"") for row in failed)
+                results |= self._run_with_host_fallback(dict(zip(failed, decoded, strict=True)), run)
+        return results
+
+    # Running tensors.
+
+    def check_inputs(self, inputs: Mapping[str, ArrayLike]) -> int:
+        """The inputs' batch size. Raises InputError if their names or shapes are not the model's."""
+        return batch_size_of(self.name, self.checkpoint.input_shapes, inputs)
+
+    def own_outputs(self, inputs: Mapping[str, Array], outputs: dict[str, Array]) -> dict[str, Array]:
+        """The outputs as the model's file defines them: the backend's, after any post-processing in that file."""
+        return self.checkpoint.tail(inputs, outputs) if self.checkpoint.tail else outputs
+
+    def run(self, inputs: Mapping[str, ArrayLike], layers: Sequence[str] = ()) -> dict[str, Array]:
+        """See `Model.run`."""
+        arrays = {name: as_floats(name, array) for name, array in inputs.items()}
+        count, step = self.check_inputs(arrays), self.backend.max_batch_size
+        fed = self.checkpoint.graph_inputs(arrays)
+        parts = [
+            self._open_backend.run({name: array[start : start + step] for name, array in fed.items()})
+            for start in range(0, count, step)
+        ]
+        outputs = parts[0]
+        if len(parts) > 1:
+            outputs = {name: np.concatenate([part[name] for part in parts]) for name in outputs}
+        graph, found = self.checkpoint.graph, {}
+        if layers:
+            found = self._open_inspector.activations(graph, fed, layers)
+            graph = graph.ending_at({name: graph.find(name) for name in found} | dict(graph.outputs))
+        rows = overflowed(graph, fed, found | outputs) if self.precision == "fp16" else []
+        outputs = found | self.own_outputs(arrays, outputs)
+        if rows:
+            error = OutputError(f"{self.name} gave NaN for the samples {rows} because of {FORWARD_OVERFLOW}")
+            error.outputs = outputs
+            raise error
+        return outputs
+
+    def gradients(
+        self, inputs: Mapping[str, ArrayLike], output_gradients: Mapping[str, ArrayLike], wrt: Sequence[str]
+    ) -> dict[str, Array]:
+        """See `Model.gradients`."""
+        graph, arrays = self.checkpoint.graph, {name: as_floats(name, x) for name, x in inputs.items()}
+        if self.checkpoint.tail:
+            raise InputError(
+                f"{self.name} has no gradients: its file ends by choosing among boxes or classes"
+            )
+        seeds = checked_seeds(graph.outputs, self.check_inputs(arrays), output_gradients)
+        found = self._open_inspector.gradients(self.checkpoint.graph_inputs(arrays), seeds, wrt)
+        if self.checkpoint.channels_last:
+            found |= {name: found[name].transpose(0, 2, 3, 1) for name in found.keys() & arrays.keys()}
+        return found
+
+    def _backend_for(self, picture: Picture) -> Backend:
+        return self._backends.get(picture.input_size, self._open_backend)
+
+    @property
+    def _open_backend(self) -> Backend:
+        self._require_open()
+        return self.backend
+
+    @property
+    def _open_inspector(self) -> Inspector:
+        self._require_open()
+        return self._inspector
+
+    def _require_open(self) -> None:
+        if self._closed:
+            raise RuntimeError(f"{self.name} has been closed")
+
+
+def _split_decode_failures(arrays: dict[str, Array]) -> RunResult[dict[str, Array]]:
+    """Separates a backend's outputs from the flags that it returns beside them."""
+    if (flags := arrays.get(DECODE_FAILED)) is None:
+        return RunResult(arrays)
+    outputs = {name: array for name, array in arrays.items() if name != DECODE_FAILED}
+    return RunResult(outputs, tuple(flags.nonzero()[0].tolist()))
