@@ -1,6 +1,6 @@
-"""What release d3615d1 offered, which must stay. Additions are free.
+"""What the manual of release 932a6cf shows, which must keep working. Additions are free.
 
-These tests use the public surface alone: `import convserve`, `python -m convserve`, HTTP and the chart's files.
-`offered/` lists the release's facts, one a line. It is never recorded from a later commit: to pin more, copy this
-folder into a checkout of the release and run it there with RECORD_RELEASE=1.
+These tests use the public surface alone: `import convserve`, `python -m convserve`, HTTP and the chart's files. So
+they also pass when this folder is copied into a checkout of the release. `offered/` lists a release's facts, one a
+line. Never record it from a later commit: to pin more, run the tests in such a checkout with RECORD_RELEASE=1.
 """

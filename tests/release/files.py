@@ -4,11 +4,13 @@ import json
 
 import numpy as np
 import onnx
-from onnx import helper
+from onnx import helper, numpy_helper
 from PIL import Image
 from safetensors.numpy import save_file
 
 LABELS = ["hen", "wren", "owl", "jay", "tit", "rook"]
+YOLO_HEAD = [[[16, 17, 48], [16, 16, 48], [20, 20, 8], [20, 20, 8], [0.9, 0.8, 0], [0, 0, 0.4]]]
+"""Centre x and y, width, height, and two classes' scores, for three anchors. The first two boxes overlap."""
 
 
 def noise(width=47, height=30, seed=0):
@@ -21,11 +23,31 @@ def save_onnx(path, operators, shape, outputs, settings=None):
     nodes = [helper.make_node(op, [names[i]], [names[i + 1]], op) for i, op in enumerate(operators)]
     x = helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, ["batch", *shape])
     y = helper.make_tensor_value_info("y", onnx.TensorProto.FLOAT, ["batch", outputs])
-    graph = helper.make_graph(nodes, "tiny", [x], [y])
+    _save(helper.make_graph(nodes, "tiny", [x], [y]), path, settings)
+    return path
+
+
+def save_constant(path, output, settings):
+    """A model with its settings file, which gives the same `output` for every 64×64 image."""
+    output = np.asarray(output, np.float32)
+    nodes = [
+        helper.make_node("ReduceMean", ["x"], ["mean"], axes=[1, 2, 3]),
+        helper.make_node("Reshape", ["mean", "shape"], ["scalar"]),
+        helper.make_node("Mul", ["scalar", "zero"], ["nothing"]),
+        helper.make_node("Add", ["nothing", "output"], ["y"]),
+    ]
+    constants = {"shape": np.array([-1] + [1] * (output.ndim - 1)), "zero": np.float32(0), "output": output}
+    x = helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, ["batch", 3, 64, 64])
+    y = helper.make_tensor_value_info("y", onnx.TensorProto.FLOAT, ["batch", *output.shape[1:]])
+    weights = [numpy_helper.from_array(np.asarray(array), name) for name, array in constants.items()]
+    _save(helper.make_graph(nodes, "constant", [x], [y], weights), path, settings)
+    return path
+
+
+def _save(graph, path, settings):
     onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8), path)
     if settings is not None:
         path.with_suffix(".convserve.json").write_text(json.dumps(settings))
-    return path
 
 
 def save_resnet(folder):

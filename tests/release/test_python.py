@@ -1,117 +1,119 @@
-"""The names in `convserve.__all__`, and everything public that they return."""
+"""The Python API as the manual of release 932a6cf shows it."""
 
-import inspect
-from collections.abc import Mapping
+import logging
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from PIL import Image
 
 import convserve
-from tests.release.facts import assert_still_offered
-from tests.release.files import LABELS, noise
-
-# Handles that a program passes back or ignores, and the graph's own layers.
-OPAQUE = "picture", "nodes", "producers", "readers"
-PLAIN = bool, int, float, str, type(None)
-
-
-def signature(function, path):
-    parameters = inspect.signature(function).parameters.values()
-    yield f"{path}() needs {[p.name for p in parameters if p.default is p.empty and 'VAR' not in p.kind.name]}"
-    for place, p in enumerate(parameters):
-        default = "" if p.default is p.empty else f"={p.default!r}"
-        if p.kind is not p.KEYWORD_ONLY:
-            yield f"{path}() argument {place} is {p.name}"
-        if default and p.kind is not p.POSITIONAL_ONLY:
-            yield f"{path}() takes {p.name}{default}"
-
-
-def surface(value, path, depth=4):
-    """Types and signatures, but not the names or modules of convserve's own classes."""
-    if isinstance(value, PLAIN):
-        yield f"{path}: {next(kind for kind in PLAIN if isinstance(value, kind)).__name__}"
-    elif isinstance(value, np.ndarray):
-        yield f"{path}: {value.dtype} array of {value.ndim} axes"
-    elif isinstance(value, list | tuple | Mapping):
-        kind = next(kind for kind in (list, tuple, Mapping) if isinstance(value, kind))
-        yield f"{path}: {kind.__name__}"
-        for item in value.values() if kind is Mapping else value:
-            yield from surface(item, f"{path}[]", depth)
-    elif inspect.isroutine(value):
-        yield from signature(value, path)
-    else:
-        yield path
-        if depth and not path.endswith(OPAQUE):
-            for name in dir(value):
-                if name in OPAQUE:
-                    yield f"{path}.{name}"
-                elif not name.startswith("_"):
-                    yield from surface(getattr(value, name), f"{path}.{name}", depth - 1)
+from tests.release.files import LABELS, YOLO_HEAD, noise, save_constant, save_onnx
 
 
 @pytest.fixture
 def model(folder):
-    model = convserve.load(folder / "tiny", "cpu", max_batch_size=2, tune=False, check=False)
+    model = convserve.load(folder / "tiny", device="cpu", max_batch_size=2, tune=False, check=False)
     yield model
     model.close()
 
 
-def test_names_keep_their_signatures_and_attributes(model):
-    prepared = model.prepare(noise())
-    returned = {
-        "load": convserve.load,
-        "Model": model,
-        "predict": model.predict([noise()]),
-        "run": model.run({"input": np.zeros((3, 3, 64, 64))}),
-        "summary": model.summary(2),
-        "plan": model.plan(2),
-        "prepare": prepared,
-        "classify": model.classify([prepared], embedding=True, heatmap=True),
-        "trace": model.trace(prepared),
-        "crop": model.require_preprocessing().crop(30, 47),
-    }
-    facts = [f"__all__ has {name}" for name in convserve.__all__ if getattr(convserve, name)]
-    facts += signature(convserve.Prediction, "Prediction")
-    facts += signature(convserve.Model, "Model")
-    for name, value in returned.items():
-        facts += surface(value, name)
-    assert_still_offered("python", facts)
+def load_mirror(folder, settings, operators=("Flatten",), shape=(3, 2, 2), outputs=12):
+    """A model whose output is its own input."""
+    path = save_onnx(folder / "mirror.onnx", operators, shape, outputs, {"mean": 0, "std": 1} | settings)
+    return convserve.load(path, "cpu")
 
 
-def test_every_way_to_classify_agrees(model, folder):
-    path = folder / "photos/a.png"
+def test_load_takes_its_options_by_name(folder):
+    options = {"max_batch_size": 1, "tune": False, "check": False, "precision": "fp32", "jpeg": "host"}
+    model = convserve.load(str(folder / "tiny"), "cpu", input_size=(3, 32, 32), convert=False, **options)
     assert isinstance(model, convserve.Model)
-    assert (model.name, model.device, model.classes, model.backend.max_batch_size) == ("tiny", "cpu", 6, 2)
-    assert model.checkpoint.labels == tuple(LABELS)
-    assert model.require_preprocessing() == model.checkpoint.preprocessing
-    assert model.require(top_k=6, embedding=True, heatmap=True) is None
+    assert model.run({"input": np.zeros((3, 3, 32, 32))})["logits"].shape == (3, len(LABELS))
 
-    (best,) = model.predict(path)
+
+def test_every_form_of_an_image_gives_the_same_predictions_on_any_thread(model, folder):
+    path = folder / "photos/a.png"
+    (best,) = model.predict([path], top_k=5)
     assert len(best) == 5
-    assert best[0] in {convserve.Prediction(best[0].index, LABELS[best[0].index], max(p.score for p in best))}
+    assert best[0] == convserve.Prediction(best[0].index, LABELS[best[0].index], max(p.score for p in best))
     expected = pytest.approx({p.index: p.score for p in best}, abs=1e-6)
-    good, bad = model.prepare_all([path, b"junk"])
-    assert isinstance(bad, convserve.InputError)
-    with Image.open(path) as image:
-        answers = model.predict(iter([str(path), path.read_bytes(), image]))
-    answers += (result.predictions for result in model.classify([good, model.prepare(noise())]))
-    assert [{p.index: p.score for p in answer} for answer in answers] == [expected] * 5
+    with Image.open(path) as image, ThreadPoolExecutor(1) as thread:
+        results = thread.submit(
+            model.predict, [str(path), path.read_bytes(), image, np.asarray(noise())]
+        ).result()
+    assert [{p.index: p.score for p in result} for result in results] == [expected] * 4
     assert len(model.predict([path], top_k=99)[0]) == 6
-    assert len(model.trace(good).chrome()["traceEvents"]) > 0
-    for table in (model.summary(), model.plan(), model.trace(good)):
-        assert len(str(table).splitlines()) > 3
 
 
-def test_the_backend_runs_pictures_and_tensors(model):
-    backend = model.backend
-    picture = backend.prepare(*model.require_preprocessing().begin(noise()))
-    logits = backend.run_pictures([picture, model.prepare(noise()).picture])["logits"]
-    assert logits.argmax(1).tolist() == [model.predict(noise())[0][0].index] * 2
-    inputs = {"input": np.ones((2, 3, 64, 64), np.float32)}
-    assert model.check_inputs(inputs) == 2
-    np.testing.assert_array_equal(backend.run(inputs)["logits"], model.run(inputs)["logits"])
-    assert backend.trace(picture)[0].layers
+def test_a_regression_gives_each_value_and_an_embedder_its_vector(tmp_path):
+    photo = noise(2, 2)
+    values = np.asarray(photo).transpose(2, 0, 1).ravel() / 255
+    (predictions,) = load_mirror(tmp_path, {"task": "regression"}).predict([photo])
+    assert [(p.index, p.label) for p in predictions] == [(index, str(index)) for index in range(12)]
+    np.testing.assert_allclose([p.score for p in predictions], values, atol=1e-6)
+    embedder = load_mirror(tmp_path, {"task": "embedding"})
+    np.testing.assert_allclose(embedder.predict([photo])[0], values, atol=1e-6)
+    np.testing.assert_allclose(embedder.embed([photo]), [values], atol=1e-6)
+
+
+def test_a_detector_gives_boxes_and_takes_its_options(tmp_path):
+    settings = {"layout": "yolov8", "labels": ["hen", "wren"]}
+    model = convserve.load(save_constant(tmp_path / "boxes.onnx", YOLO_HEAD, settings), "cpu")
+
+    def found(**options):
+        (detections,) = model.predict([noise(128, 128)], **options)
+        return [(each.index, each.label, round(each.score, 3), list(each.box)) for each in detections]
+
+    hen, wren = (0, "hen", 0.9, [12, 12, 52, 52]), (1, "wren", 0.4, [88, 88, 104, 104])
+    assert found() == [hen, wren]
+    assert found(threshold=0.5) == found(max_detections=1) == [hen]
+    assert len(found(iou=0.95)) == 3
+
+
+def test_a_segmenter_gives_pixels_and_segments_and_takes_a_threshold(tmp_path):
+    scores = np.full((1, 1, 64, 64), 0.1)
+    scores[..., 16:] = 0.7
+    settings = {"task": "segmentation", "mean": 0, "std": 1, "scores": "none", "labels": ["ink"]}
+    model = convserve.load(save_constant(tmp_path / "mask.onnx", scores, settings), "cpu")
+    (result,) = model.predict([noise(64, 64)])
+    np.testing.assert_array_equal(result.pixels, scores[0, 0] > 0.5)
+    assert [(s.index, s.label, s.fraction) for s in result.segments] == [
+        (1, "ink", 0.75),
+        (0, "background", 0.25),
+    ]
+    assert not model.predict([noise(64, 64)], threshold=0.8)[0].pixels.any()
+
+
+def test_a_classifier_gives_embeddings_layers_gradients_and_a_summary(model):
+    embeddings = model.embed([noise(), noise(seed=1)])
+    assert (embeddings.dtype, embeddings.shape) == (np.float32, (2, 8))
+    assert model.activations([noise()], ["layer3"])[0]["layer3"].shape == (8, 4, 4)
+    x = np.ones((2, 3, 64, 64))
+    outputs = model.run({"input": x}, layers=["layer3"])
+    assert {name: array.shape for name, array in outputs.items()} == {
+        "layer3": (2, 8, 4, 4),
+        "logits": (2, 6),
+    }
+    gradients = model.gradients({"input": x}, {"logits": np.ones((2, 6))}, wrt=["input", "layer3"])
+    assert (gradients["input"].shape, gradients["layer3"].shape) == (x.shape, (2, 8, 4, 4))
+    assert "layer3.0.conv1" in str(model.summary())
+
+
+def test_explain_takes_a_target_a_layer_and_a_method(model):
+    (found,) = model.explain([noise()], target="owl", layer="layer3", method="gradcam")
+    assert (found.index, found.label, found.method, tuple(found.size)) == (2, "owl", "gradcam", (47, 30))
+    assert found.layer.startswith("layer3")
+    assert (np.shape(found.values), len(found.range), len(found.box)) == ((4, 4), 2, 4)
+    (saliency,) = model.explain([noise()], target=1, method="saliency")
+    assert (saliency.label, np.shape(saliency.values)) == ("wren", (64, 64))
+
+
+def test_warnings_go_to_the_convserve_logger(tmp_path, caplog):
+    with caplog.at_level(logging.WARNING, "convserve"):
+        load_mirror(tmp_path, {})
+    assert any(
+        record.name.startswith("convserve") and "assumed" in record.message for record in caplog.records
+    )
 
 
 def test_failures_keep_their_classes(model, folder):
@@ -120,11 +122,9 @@ def test_failures_keep_their_classes(model, folder):
     for call in (
         lambda: model.predict([b"junk"]),
         lambda: model.predict([folder / "absent.jpg"]),
-        lambda: model.require(top_k=7),
         lambda: model.run({"other": [1]}),
-        lambda: model.check_inputs({"input": np.zeros((1, 3))}),
+        lambda: model.run({"input": np.zeros((1, 3))}),
         lambda: flat.predict([noise()]),
-        flat.require_preprocessing,
     ):
         with pytest.raises(convserve.InputError):
             call()

@@ -1,11 +1,13 @@
 """What each setting of a `.convserve.json` means, seen through a model whose scores are its own input."""
 
+import json
+
 import numpy as np
 import pytest
 from PIL import Image
 
 import convserve
-from tests.release.files import noise, save_onnx
+from tests.release.files import YOLO_HEAD, noise, save_constant, save_onnx
 
 PHOTO = noise(47, 30)
 PLAIN = {"mean": 0, "std": 1}
@@ -31,6 +33,7 @@ def assert_scores(predictions, pixels, tolerance=1e-5):
 DEFAULT = pillow(12, 8, 2)
 MEAN, STD = [0.2, 0.4, 0.6], [0.5, 0.25, 2]
 BORDER = np.pad(pillow(8, 5)[:5] - MEAN, [(1, 2), (0, 0), (0, 0)])
+GREY = 114 / 255
 MEANINGS = {
     "defaults": ({}, DEFAULT),
     "one mean and std": ({"mean": 0.5, "std": 0.25}, (DEFAULT - 0.5) / 0.25),
@@ -44,6 +47,15 @@ MEANINGS = {
     "torchvision rounding": ({"resize": 10, "rounding": "torchvision"}, pillow(15, 10, 4, 1)),
     "paddle's longer side": ({"resize": 10, "rounding": "paddle"}, pillow(16, 10, 4, 1)),
     "paddle's offset": ({"resize": 11, "rounding": "paddle"}, pillow(17, 11, 4, 1)),
+    "transformers' offset": ({"resize": 11, "rounding": "transformers"}, pillow(17, 11, 4, 1)),
+    "letterbox": (
+        {"crop": "letterbox"},
+        np.pad(pillow(8, 5)[:5], [(1, 2), (0, 0), (0, 0)], constant_values=GREY),
+    ),
+    "top-left": (
+        {"crop": "top-left"},
+        np.pad(pillow(8, 5)[:5], [(0, 3), (0, 0), (0, 0)], constant_values=GREY),
+    ),
     **{name: ({"interpolation": name}, pillow(12, 8, 2, filter=name)) for name in FILTERS},
 }
 
@@ -105,3 +117,47 @@ def test_a_single_logit_gets_a_sigmoid(tmp_path):
 def test_labels_are_a_list_or_by_index(tmp_path, settings, labels):
     predictions = answer(tmp_path, PLAIN | settings, operators=["GlobalAveragePool", "Flatten"], outputs=3)
     assert [prediction.label for prediction in predictions] == list(labels)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("names.txt", "a\nb\nc\n"),
+        ("names.json", json.dumps({"b": 1, "a": 0, "c": 2})),
+        (
+            "names.json",
+            json.dumps({str(index): [f"n0000000{index}", name] for index, name in enumerate("abc")}),
+        ),
+    ],
+)
+def test_labels_may_be_in_a_file_beside_the_model(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    predictions = answer(
+        tmp_path, PLAIN | {"labels": name}, operators=["GlobalAveragePool", "Flatten"], outputs=3
+    )
+    assert [prediction.label for prediction in predictions] == list("abc")
+
+
+def test_each_photo_goes_to_the_nearest_of_several_sizes(tmp_path):
+    settings = PLAIN | {"task": "embedding", "output": "y", "sizes": [[4, 8], [8, 4]], "crop": "squash"}
+    model = convserve.load(save_onnx(tmp_path / "m.onnx", ["Flatten"], (3, "h", "w"), "n", settings), "cpu")
+    for photo, size in (noise(47, 30), (8, 4)), (noise(30, 47), (4, 8)):
+        pixels = np.asarray(photo.resize(size, Image.Resampling.BILINEAR)) / 255
+        np.testing.assert_allclose(model.embed([photo])[0], pixels.transpose(2, 0, 1).ravel(), atol=1e-5)
+
+
+def test_bit_depth_says_which_value_is_white(tmp_path):
+    Image.fromarray(np.full((2, 2), 2048, np.uint16)).save(tmp_path / "sensor.png")
+    settings = PLAIN | {"task": "embedding", "bit_depth": 12}
+    model = convserve.load(save_onnx(tmp_path / "m.onnx", ["Flatten"], (1, 2, 2), 4, settings), "cpu")
+    np.testing.assert_allclose(model.embed([tmp_path / "sensor.png"]), 0.5, atol=1 / 255)
+
+
+@pytest.mark.parametrize(
+    ("settings", "count"), [({}, 2), ({"threshold": 0.5}, 1), ({"iou": 0.95}, 3), ({"max_detections": 1}, 1)]
+)
+def test_a_detectors_settings_are_the_defaults_of_its_requests(tmp_path, settings, count):
+    path = save_constant(
+        tmp_path / "boxes.onnx", YOLO_HEAD, {"task": "detection", "layout": "yolov8"} | settings
+    )
+    assert len(convserve.load(path, "cpu").predict([PHOTO])[0]) == count
