@@ -6,7 +6,7 @@
 import io
 import struct
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from os import PathLike
 from pathlib import Path
@@ -66,13 +66,18 @@ _UPRIGHT = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class DecodeOptions:
-    """What a model's settings say about turning a file into 8-bit RGB. `Preprocessing` describes each field."""
+    """What a model's settings say about turning a file into 8-bit RGB."""
 
     bit_depth: int | None = None
+    """How many low bits of a 16-bit file's samples are in use, if the file itself does not say."""
     transparency: Transparency = "white"
-    settings_place: str = "the model's settings file"
+    """Whether an image with alpha is composited on white, or its alpha is dropped as by Pillow's `convert("RGB")`."""
+    settings_place: str = field(
+        default="the model's settings file", repr=False, compare=False, metadata={"exclude": True}
+    )
+    """Where the user can set `bit_depth`, for the error that asks for it. The API's model description omits it."""
 
 
 _DEFAULTS = DecodeOptions()

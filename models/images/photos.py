@@ -50,7 +50,7 @@ class Photo:
     def prepare(self, stage: Callable[[Pixels, Crop], Picture]) -> Prepared:
         """Decodes the photo, with the GIL released. `stage` is the `pixels` of a backend's intake."""
         recipe = self.preprocessing
-        pixels = recipe.arrange(decode_pixels(self.image, recipe.decode_options))
+        pixels = recipe.arrange(decode_pixels(self.image, recipe))
         geometry = recipe.geometry_of(*pixels.shape[:2])
         return Prepared(stage(pixels, geometry.crop), geometry)
 

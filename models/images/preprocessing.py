@@ -1,6 +1,6 @@
 """A checkpoint's own recipe for turning an image into its input."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from math import log
 from typing import Literal
@@ -14,7 +14,7 @@ from convserve.engine.pictures import Normalization
 from convserve.engine.resizing import opencv
 from convserve.engine.resizing.crop import Crop, Pixels, Resizer, image_of, pixels_of
 from convserve.engine.window import Pair
-from convserve.models.images.decoding import DecodeOptions, Transparency
+from convserve.models.images.decoding import DecodeOptions
 
 Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos", "box", "hamming"]
 Channels = Literal["RGB", "BGR", "L"]
@@ -59,7 +59,7 @@ class Geometry:
 
 
 @dataclass(frozen=True)
-class Preprocessing:
+class Preprocessing(DecodeOptions):
     """Resize, crop the centre or pad, normalise. Pairs are (height, width)."""
 
     size: Pair
@@ -79,14 +79,6 @@ class Preprocessing:
     resizer: Resizer = "pillow"
     sizes: tuple[Pair, ...] = ()
     """If the network takes several input sizes, all of them. `size` is then the first."""
-    bit_depth: int | None = None
-    """How many low bits of a 16-bit file's samples are in use, where the file does not say."""
-    transparency: Transparency = "white"
-    """Whether a picture with alpha is laid on white, or its alpha is dropped, as Pillow's `convert("RGB")` does."""
-    settings_place: str = field(
-        default=DecodeOptions.settings_place, repr=False, compare=False, metadata={"exclude": True}
-    )
-    """Where this model's `bit_depth` is set, for the refusal that asks for it. A model's description leaves it out."""
 
     def __post_init__(self) -> None:
         require(min(*self.size, *self.resize) > 0, f"images cannot be resized to {list(self.resize)}")
@@ -108,10 +100,6 @@ class Preprocessing:
     @property
     def normalization(self) -> Normalization:
         return Normalization(self.mean, self.std)
-
-    @property
-    def decode_options(self) -> DecodeOptions:
-        return DecodeOptions(self.bit_depth, self.transparency, self.settings_place)
 
     def geometry(self, image: Image.Image) -> Geometry:
         return self.geometry_of(image.height, image.width)

@@ -12,7 +12,7 @@ LONGEST_SIDE = 1280
 
 def preview(photo: Photo) -> bytes:
     """A JPEG of the whole upright photo, shrunk if a side is over `LONGEST_SIDE`."""
-    picture = decode(photo.image, photo.preprocessing.decode_options)
+    picture = decode(photo.image, photo.preprocessing)
     picture.thumbnail((LONGEST_SIDE, LONGEST_SIDE), Image.Resampling.BICUBIC)
     picture.info.clear()  # or a viewer might turn it again
     jpeg = io.BytesIO()

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from math import prod
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from convserve.models.checkpoint import Checkpoint, TaskName, vector_length
 from convserve.models.images.preprocessing import Box, Geometry
 from convserve.models.tasks.head import activation_maps, find_head
 from convserve.models.tasks.scores import probabilities
-from convserve.models.tasks.task import NUMBER_BYTES, Outputs, Result, Task
+from convserve.models.tasks.task import NUMBER_BYTES, Outputs, Result, Table, Task
 
 # The values on either side of the head's pool, under names that no exporter would give to an output.
 POOLED = "head:pooled"
@@ -62,6 +62,15 @@ class Classified(Result):
     def to_python(self) -> list[Prediction]:
         return self.predictions
 
+    def to_table(self) -> Table:
+        return Table(("index", "label", "score"), [(p.index, p.label, p.score) for p in self.predictions])
+
+    def to_text(self) -> list[str]:
+        return [f"{each.score:8.2%}  {each.label}" for each in self.predictions]
+
+    def without_extras(self) -> Self:
+        return replace(self, embedding=None, heatmap=None)
+
 
 def with_head(checkpoint: Checkpoint) -> Graph:
     """The checkpoint's graph with the values around its head's pool, if it has one, as extras."""
@@ -75,6 +84,7 @@ class Classification(Task[ClassOptions, Classified]):
     """Scores one output. If the reader could not tell what that holds, `classes` is 0, and photos are refused."""
 
     name: ClassVar[TaskName] = "classification"
+    produces = "labels"
     options_type = ClassOptions
     result_type = Classified
 
@@ -152,7 +162,7 @@ class Classification(Task[ClassOptions, Classified]):
     ) -> list[Classified]:
         photos = zip(self._rankings(outputs, options), geometries, options, strict=True)
         return [
-            Classified(
+            self.result_type(
                 [Prediction(index, self.labels[index], score) for index, score in ranking],
                 outputs[POOLED][row].ravel() if asked.embedding else None,
                 Heatmap(outputs[FEATURES][row].tolist(), geometry.box) if asked.heatmap else None,

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
+from PIL import Image
 
 from convserve.engine.errors import InputError
 from convserve.engine.graph import Graph, Value
@@ -15,6 +16,7 @@ from convserve.engine.selections import MAX_COUNT, Candidates
 from convserve.engine.tracer import Tracer
 from convserve.engine.window import Pair
 from convserve.models.checkpoint import Checkpoint, Detector
+from convserve.models.images.boxes import BoxPainter
 from convserve.models.images.preprocessing import Geometry
 from convserve.models.tasks.classification import Prediction
 from convserve.models.tasks.scores import probabilities
@@ -25,6 +27,7 @@ from convserve.models.tasks.task import (
     Outputs,
     Result,
     RunAgain,
+    Table,
     Task,
     fraction,
     ragged,
@@ -71,15 +74,31 @@ class Detection(Prediction):
 
 @dataclass(frozen=True)
 class Detected(Result):
+    can_draw = True
+
     detections: list[Detection]
     """Best first."""
 
     def to_python(self) -> list[Detection]:
         return self.detections
 
+    def to_table(self) -> Table:
+        rows = [(each.index, each.label, each.score, *each.box) for each in self.detections]
+        return Table(("index", "label", "score", "left", "top", "right", "bottom"), rows)
+
+    def to_text(self) -> list[str]:
+        return [f"{each.score:8.2%}  {each.label}  {[*map(round, each.box)]}" for each in self.detections]
+
+    def draw(self, photo: Image.Image) -> Image.Image:
+        painter = BoxPainter(drawing := photo.copy())
+        for each in reversed(self.detections):  # so that the best box is on top
+            painter.draw(each.box, each.index, each.label, each.score)
+        return drawing
+
 
 class ObjectDetection(Task[DetectionOptions, Detected]):
     name = "detection"
+    produces = "boxes"
     options_type = DetectionOptions
     result_type = Detected
 

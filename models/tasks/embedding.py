@@ -7,7 +7,7 @@ from math import prod
 from convserve.engine.ops import Array
 from convserve.models.checkpoint import Checkpoint
 from convserve.models.images.preprocessing import Geometry
-from convserve.models.tasks.task import NUMBER_BYTES, Outputs, Result, Task
+from convserve.models.tasks.task import NUMBER_BYTES, Outputs, Result, Table, Task
 
 
 @dataclass(frozen=True)
@@ -23,9 +23,18 @@ class Embedded(Result):
     def to_python(self) -> Array:
         return self.embedding
 
+    def to_table(self) -> Table:
+        """One row, with a column for each feature."""
+        return Table(list(map(str, range(len(self.embedding)))), [list(self.embedding)])
+
+    def to_text(self) -> list[str]:
+        start = ", ".join(f"{value:.4g}" for value in self.embedding[:4])
+        return [f"{len(self.embedding):8,}  values, starting {start}"]
+
 
 class Embedding(Task[EmbeddingOptions, Embedded]):
     name = "embedding"
+    produces = "embeddings"
     options_type = EmbeddingOptions
     result_type = Embedded
 

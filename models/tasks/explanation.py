@@ -6,6 +6,7 @@ from math import prod
 from typing import Any, Literal
 
 import numpy as np
+from PIL import Image, ImageOps
 
 from convserve.engine.errors import InputError
 from convserve.engine.graph import Graph, Node, Value
@@ -13,9 +14,13 @@ from convserve.engine.ops import Activation, Array, Reshape, Softmax
 from convserve.models.images.preprocessing import Box, Geometry
 from convserve.models.tasks.classification import Classification
 from convserve.models.tasks.head import find_head, stretched
-from convserve.models.tasks.task import Result, Task
+from convserve.models.tasks.task import Result, Table, Task
 
 Method = Literal["gradcam", "saliency"]
+
+_SHADES = " ░▒▓█"
+_SKETCH_COLUMNS = 28
+_OPACITY = 0.6
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,8 @@ class ExplainOptions:
 
 @dataclass(frozen=True)
 class Explanation(Result):
+    can_draw = True
+
     index: int
     label: str
     method: Method
@@ -40,6 +47,36 @@ class Explanation(Result):
     range: tuple[float, float]
     """The map's own least and greatest values. Both are 0 if no place speaks for the class."""
     box: Box
+
+    def to_table(self) -> Table:
+        """The map itself, row by row."""
+        return Table(list(map(str, range(self.values.shape[1]))), self.values.tolist())
+
+    def to_text(self) -> list[str]:
+        """A title, and a sketch of the map in shaded blocks."""
+        height, width = self.values.shape
+        lines = round(_SKETCH_COLUMNS * height / width / 2)  # a terminal's cells are twice as tall as wide
+        size = _SKETCH_COLUMNS, min(max(lines, 1), _SKETCH_COLUMNS)
+        cells = np.asarray(self._grey().resize(size, Image.Resampling.BILINEAR), int)
+        rows = ("".join(_SHADES[cell] for cell in row) for row in cells * len(_SHADES) // (cells.max() + 1))
+        method = "Saliency" if self.method == "saliency" else f"Grad-CAM at {self.layer}"
+        title = f"{method} for {self.label} (class {self.index}), {width}×{height}"
+        if self.method == "gradcam" and self.range[1] == 0:
+            title += ", and no part of the image supports this class"
+        return [title, *(f"│{row}│" for row in rows)]
+
+    def draw(self, photo: Image.Image) -> Image.Image:
+        """The photo is coloured by the map inside the model's crop, and darkened outside it."""
+        (height, width), (left, top, right, bottom) = self.values.shape, self.box
+        across, down = width / (right - left), height / (bottom - top)
+        whole_photo = -left * across, -top * down, (1 - left) * across, (1 - top) * down
+        heat = self._grey().transform(
+            photo.size, Image.Transform.EXTENT, whole_photo, Image.Resampling.BILINEAR
+        )
+        return Image.blend(photo, ImageOps.colorize(heat, "#000004", "#fcffa4", "#bc3754"), _OPACITY)
+
+    def _grey(self) -> Image.Image:
+        return Image.fromarray(np.round(255 * self.values).astype(np.uint8))
 
 
 def explain_options(

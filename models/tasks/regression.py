@@ -6,6 +6,7 @@ from convserve.engine.graph import Graph
 from convserve.models.checkpoint import Checkpoint
 from convserve.models.tasks.classification import (
     Classification,
+    Classified,
     ClassOptions,
     Ranking,
     with_head,
@@ -13,10 +14,19 @@ from convserve.models.tasks.classification import (
 from convserve.models.tasks.task import Outputs
 
 
+class Regressed(Classified):
+    """Its predictions' scores are the model's raw values."""
+
+    def to_text(self) -> list[str]:
+        return [f"{each.score:8.6g}  {each.label}" for each in self.predictions]
+
+
 class Regression(Classification):
     """Gives every value, in the model's order. Its head has an embedding and a heat map, as a classifier's has."""
 
     name = "regression"
+    produces = "values"
+    result_type = Regressed
 
     @staticmethod
     def graph_for(checkpoint: Checkpoint) -> Graph:

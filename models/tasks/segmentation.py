@@ -25,13 +25,14 @@ from convserve.engine.window import Pair
 from convserve.models.checkpoint import Checkpoint
 from convserve.models.images.preprocessing import Geometry
 from convserve.models.tasks.logit_scaling import PixelBox, edge_pixels, scaled_classes
-from convserve.models.tasks.task import Outputs, Result, Task, fraction, ragged
+from convserve.models.tasks.task import Outputs, Result, Table, Task, fraction, ragged
 
 MASK = "segmentation:mask"
 CHANNEL = "segmentation:channel"
 """The values of a model's only channel. They are flat, so that a GPU stores them without padding."""
 UNSEEN = 255
 """In a mask, a pixel that the model's crop left out."""
+_MASK_OPACITY = 0.5
 
 # Black for class 0, then hues a golden angle apart, so that neighbouring indices differ most.
 _PALETTE = bytes(3) + bytes(
@@ -56,6 +57,8 @@ class Segment:
 
 @dataclass(frozen=True)
 class Segmented(Result):
+    can_draw = True
+
     mask: str = field(repr=False)
     """A palette PNG of the photo's size, in base64, whose values are class indices."""
     segments: list[Segment]
@@ -64,13 +67,26 @@ class Segmented(Result):
     @property
     def pixels(self) -> NDArray[np.uint8]:
         """The mask as [height, width]."""
-        return np.asarray(Image.open(io.BytesIO(base64.b64decode(self.mask))))
+        return np.asarray(self._mask_image())
+
+    def to_table(self) -> Table:
+        return Table(("index", "label", "fraction"), [(s.index, s.label, s.fraction) for s in self.segments])
+
+    def to_text(self) -> list[str]:
+        return [f"{each.fraction:8.2%}  {each.label}" for each in self.segments]
+
+    def draw(self, photo: Image.Image) -> Image.Image:
+        return Image.blend(photo, self._mask_image().convert("RGB"), _MASK_OPACITY)
+
+    def _mask_image(self) -> Image.Image:
+        return Image.open(io.BytesIO(base64.b64decode(self.mask)))
 
 
 class Segmentation(Task[MaskOptions, Segmented]):
     """Takes each pixel's best channel or, of a single channel, class 1 where it exceeds a threshold."""
 
     name = "segmentation"
+    produces = "masks"
     postprocess_is_slow = True
     options_type = MaskOptions
     result_type = Segmented

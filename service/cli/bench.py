@@ -7,29 +7,21 @@ from time import perf_counter
 import numpy as np
 from PIL import Image
 
+from convserve.engine.errors import InputError
 from convserve.models.runner import Runner
 from convserve.service.cli.loading import loaded
 from convserve.service.cli.terminal import show
 
 _PHOTO = 375, 500, 3
-_ANSWERS = {
-    "classification": "labels",
-    "regression": "values",
-    "detection": "boxes",
-    "segmentation": "masks",
-    "embedding": "embeddings",
-}
 _LEAST_CALLS = 3
 _MOST_REPLAYS = 200
 
 
 def bench(args: Namespace) -> int:
     with loaded(args, max(args.batch_size)) as model:
-        on_photos = bool(
-            model.checkpoint.preprocessing and (model.classes or model.task.name != "classification")
-        )
+        on_photos = _predicts_photos(model)
         call = (
-            f"decoded {_PHOTO[1]}x{_PHOTO[0]} photos to {_ANSWERS[model.task.name]}"
+            f"decoded {_PHOTO[1]}x{_PHOTO[0]} photos to {model.task.produces}"
             if on_photos
             else "arrays to arrays"
         )
@@ -42,6 +34,15 @@ def bench(args: Namespace) -> int:
                 print(*(title.rjust(8) for title in row), sep="  ")
             print(*(cell.rjust(max(8, len(title))) for title, cell in row.items()), sep="  ", flush=True)
     return 0
+
+
+def _predicts_photos(model: Runner) -> bool:
+    """False for a model that only runs tensors, because its preprocessing or its output's meaning is unknown."""
+    try:
+        model.task.options()
+    except InputError:
+        return False
+    return True
 
 
 def _measure(model: Runner, batch_size: int, seconds: float, on_photos: bool) -> dict[str, str]:

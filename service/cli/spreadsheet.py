@@ -2,38 +2,20 @@
 
 import csv
 import sys
-from dataclasses import asdict
-from typing import Any
 
-from convserve.models.checkpoint import TaskName
+from convserve.models.tasks.task import Table
 from convserve.service.shared.text import printable
-
-_SCORED = ["index", "label", "score"]
-_LISTS = {
-    "classification": ("predictions", _SCORED),
-    "regression": ("predictions", _SCORED),
-    "detection": ("detections", [*_SCORED, "left", "top", "right", "bottom"]),
-    "segmentation": ("segments", ["index", "label", "fraction"]),
-}
-"""For each task, the field of its result that becomes rows, and their columns."""
 
 
 class Spreadsheet:
     """Writes CSV to stdout. An image in which nothing was found gets a row with only its file."""
 
-    def __init__(self, task: TaskName) -> None:
-        self._task, self._started = task, False
+    def __init__(self) -> None:
+        self._started = False
         self._writer = csv.writer(sys.stdout, lineterminator="\n")
 
-    def add(self, file: str, result: Any) -> None:
-        if self._task == "embedding":
-            columns, rows = list(map(str, range(len(result.embedding)))), [list(result.embedding)]
-        else:
-            field, columns = _LISTS[self._task]
-            entries = map(asdict, getattr(result, field))
-            rows = [
-                [*(entry[key] for key in columns if key in entry), *entry.get("box", ())] for entry in entries
-            ]
+    def add(self, file: str, table: Table) -> None:
+        columns, rows = table
         if not self._started:
             self._started = True
             self._writer.writerow(["file", *columns])

@@ -1,10 +1,13 @@
 """Results go to stdout and notices to stderr. File names and labels in either stay text."""
 
 import io
+import json
 import logging
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
+from typing import Any
 
 from tqdm import tqdm
 
@@ -14,6 +17,15 @@ from convserve.service.shared.text import printable
 def show(report: object) -> None:
     """A result of several lines."""
     print(*map(printable, str(report).split("\n")), sep="\n")
+
+
+def json_line(document: object) -> str:
+    """One line of JSON, for a document that may hold dataclasses and NumPy arrays."""
+
+    def plain(value: Any) -> object:
+        return value.tolist() if hasattr(value, "tolist") else asdict(value)
+
+    return json.dumps(document, default=plain)
 
 
 def notice(message: str) -> None:

@@ -1,7 +1,9 @@
 """The Python API, on the CPU backend."""
 
+import gc
 import subprocess
 import sys
+import weakref
 from dataclasses import replace
 from pathlib import Path
 
@@ -220,3 +222,36 @@ def test_the_library_and_the_commands_need_no_web_stack_gpu_or_heic_plugin(folde
     command = [sys.executable, "-c", program, "predict", folder, tmp_path / "photo.jpg"]
     done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2], timeout=120)
     assert (done.returncode, len(done.stdout.splitlines())) == (0, 6), done.stderr
+
+
+def test_a_with_block_closes_the_model_even_if_it_raises(folder):
+    with pytest.raises(convserve.InputError), convserve.load(folder, "cpu") as model:  # noqa: PT012
+        assert len(model.predict(photos(1))) == 1
+        model.predict([b"junk"])
+    with pytest.raises(RuntimeError, match="has been closed"):
+        model.predict(photos(1))
+
+
+def test_a_model_shows_only_its_documented_members(model):
+    shown = {name for name in dir(model) if not name.startswith("_")}
+    assert shown == {
+        "predict",
+        "embed",
+        "explain",
+        "activations",
+        "run",
+        "gradients",
+        "summary",
+        "close",
+        "device",
+    }
+
+
+def test_nothing_keeps_a_dropped_models_labels_alive(folder):
+    with convserve.load(folder, "cpu") as model:
+        model.predict(photos(2))
+        model.explain(photos(1))
+        holders = [weakref.ref(each) for each in (runner_of(model).task, runner_of(model).checkpoint)]
+    del model
+    gc.collect()
+    assert [holder() for holder in holders] == [None, None]

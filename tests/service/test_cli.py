@@ -80,7 +80,7 @@ def test_embeddings_skip_and_report_bad_files(run, tiny, library, album, tmp_pat
     assert (status, len(out.splitlines())) == (1, 3)
     assert f"skipped {album[1]}: the PNG file is cut off" in err
     assert "skipped gone.jpg: the file cannot be read" in err
-    assert "classified 3 of 5 images" in err
+    assert "processed 3 of 5 images" in err
     assert json.loads((tmp_path / "features.files.json").read_text()) == list(map(str, good))
     expected = [
         result.embedding

@@ -6,7 +6,6 @@ from PIL import Image
 
 from convserve.models.tasks.explanation import Explanation
 from convserve.service.cli import main
-from convserve.service.cli.explain import overlaid
 from tests.service import scenes
 
 
@@ -39,12 +38,12 @@ def test_the_map_is_sketched_and_saved_but_replaces_no_file(tiny, photo, tmp_pat
 def test_the_map_lies_where_the_network_saw_the_photo(box, hot):
     values = np.kron([[0, 1], [0, 0]], np.ones((50, 50))).astype(np.float32)
     found = Explanation(0, "", "gradcam", "", values, (0, 1), box, size=(100, 40))
-    drawn = overlaid(Image.new("RGB", found.size), found)
+    drawn = found.draw(Image.new("RGB", found.size))
     assert drawn.getchannel("G").point(lambda level: level > 100).getbbox() == hot
 
 
-def test_an_empty_map_says_that_nothing_speaks_for_the_class(tmp_path, capsys):
+def test_an_empty_map_says_that_nothing_supports_the_class(tmp_path, capsys):
     Image.new("RGB", (16, 32), "blue").save(tmp_path / "blue.png")
     model = scenes.save_vector(tmp_path, "classification")
     assert main(["explain", str(model), str(tmp_path / "blue.png"), "--target=0", "--device=cpu"]) == 0
-    assert "no place speaks for this class" in capsys.readouterr().out
+    assert "no part of the image supports this class" in capsys.readouterr().out
