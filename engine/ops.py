@@ -89,8 +89,11 @@ class _Quantizable(_Weighted):
     def integer_weight(self) -> NDArray[np.int8]:
         """In a quantised layer, the int8 values that `weight_scales` multiplies."""
         assert self.weight_scales is not None
-        scales = self.weight_scales.reshape(-1, *[1] * (self.weight.ndim - 1))
-        return np.rint(self.weight / scales).clip(-128, 127).astype(np.int8)
+        return self.weight_steps(self.weight_scales).clip(-128, 127).astype(np.int8)
+
+    def weight_steps(self, scales: Array) -> Array:
+        """Each weight as the nearest whole multiple of its output channel's scale."""
+        return np.rint(self.weight / scales.reshape(-1, *[1] * (self.weight.ndim - 1)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,6 +104,8 @@ class Conv(_Quantizable):
     groups: int = 1
     weight_scales: Array | None = None
     """In a quantised layer, one for each output channel, whose weights are int8 values times that scale."""
+    uint8_weight_scales: Array | None = None
+    """The same, for a file whose weights are uint8 values less a zero point. A GPU runs such a layer in float."""
 
     type = "Conv2D"
 
@@ -158,7 +163,8 @@ class Linear(_Quantizable):
     weight: Array  # [out_features, in_features]
     bias: Array | None
     weight_scales: Array | None = None
-    """As in `Conv`."""
+    uint8_weight_scales: Array | None = None
+    """Both are as in `Conv`."""
 
     def output_shape(self, *inputs: Shape) -> Shape:
         shape = inputs[0]
@@ -360,6 +366,19 @@ class Quantize(Op):
     def output_shape(self, *inputs: Shape) -> Shape:
         require(0 < self.scale < float("inf"), f"its scale is {self.scale}, not a positive number")
         require(0 <= self.zero_point <= 255, f"its zero point is {self.zero_point}, outside 0 to 255")
+        return inputs[0]
+
+
+@dataclass(frozen=True)
+class DynamicQuantize(Op):
+    """`Quantize`, with the scale and zero point that fit each sample's own range, widened to include zero.
+
+    This is ONNX's DynamicQuantizeLinear at batch 1. At larger batches that takes one range for all samples, which
+    would make a photo's answer depend on the others.
+    """
+
+    def output_shape(self, *inputs: Shape) -> Shape:
+        _inner_axis(1, inputs[0])
         return inputs[0]
 
 

@@ -18,7 +18,7 @@ from convserve.engine.cpu.session import Session
 from convserve.engine.errors import InputError
 from convserve.engine.forking import ForkSafeLock
 from convserve.engine.graph import Graph, Node
-from convserve.engine.ops import Array
+from convserve.engine.ops import Array, DynamicQuantize
 from convserve.engine.pictures import Normalization, Picture
 
 
@@ -38,6 +38,9 @@ class CpuBackend(Backend):
         self._normalization = normalization
         self._session: Session | None
         self._session, self._constants = shared or (Session(export(optimize(graph))), {})
+        # onnxruntime quantises dynamically over the whole batch, and a sample must not depend on the others.
+        is_dynamic = any(isinstance(node.op, DynamicQuantize) for node in graph.nodes)
+        self._one_at_a_time = is_dynamic and not graph.mixes_samples
         self._tracing = ForkSafeLock()
 
     @classmethod
@@ -105,6 +108,9 @@ class CpuBackend(Backend):
 
     def _run(self, inputs: Sequence[Array], results: Sequence[str]) -> dict[str, Array]:
         assert self._session, "no run may follow `close`"
+        if self._one_at_a_time and (count := len(inputs[0])) > 1:
+            runs = [self._run([x[row : row + 1] for x in inputs], results) for row in range(count)]
+            return {name: np.concatenate([run[name] for run in runs]) for name in results}
         arrays = self._session.run([result_name(name) for name in results], _feeds(inputs) | self._constants)
         return dict(zip(results, arrays, strict=True))
 

@@ -10,7 +10,15 @@ from onnx import helper
 from convserve.engine import ops
 from convserve.engine.cpu.onnx_gradients import activation_gradient, filter_gradient, layer_norm_gradient
 from convserve.engine.cpu.onnx_model import OnnxModel
-from convserve.engine.cpu.onnx_quantized import dequantized_weight, keep_in_float, layer_weights, quantize
+from convserve.engine.cpu.onnx_quantized import (
+    dequantized_weight,
+    dynamic_quantize,
+    is_float_layer,
+    keep_in_float,
+    layer_weights,
+    quantize,
+    rounding_of,
+)
 from convserve.engine.cpu.onnx_selections import export_selection
 from convserve.engine.cpu.onnx_writer import Writer
 from convserve.engine.gradients.ops import ActivationGradient, FilterGradient, LayerNormGradient
@@ -63,13 +71,16 @@ def export(graph: Graph, portable: bool = False) -> OnnxModel:
 
 def _export_node(write: Writer, x: str, *others: str) -> str:
     """Writes the ONNX nodes for one of our nodes, given its inputs' names, and returns the last one's output."""
-    if write.portable:
+    op = write.node.op
+    if write.portable and is_float_layer(op):
         x = keep_in_float(write, x)
-    match op := write.node.op:
+    match op:
         case ops.Conv():
-            return _conv(write, op, x)
+            return write("Conv", x, *layer_weights(write, op), group=op.groups, **_geometry(op.window))
         case ops.Quantize():
             return quantize(write, op, x)
+        case ops.DynamicQuantize():
+            return dynamic_quantize(write, x)
         case ops.BatchNorm(use_global_stats=False):
             return _normalize_by_batch(write, op, x)
         case ops.Moments():
@@ -131,14 +142,9 @@ def _geometry(window: Window) -> dict[str, Any]:
         "kernel_shape": window.size,
         "strides": window.stride,
         "pads": window.padding,
-        "dilations": window.dilation,
+        # onnxruntime's integer average pool refuses this attribute, whatever its value.
+        "dilations": None if window.dilation == (1, 1) else window.dilation,
     }
-
-
-def _conv(write: Writer, op: ops.Conv, x: str) -> str:
-    weights, bias = layer_weights(write, op)
-    y = write("Conv", x, *weights, group=op.groups, **_geometry(op.window))
-    return y if bias is None else write("Add", y, write.floats(bias[:, None, None]))
 
 
 def _conv_transpose(write: Writer, op: ops.ConvTranspose, x: str) -> str:
@@ -154,13 +160,13 @@ def _conv_transpose(write: Writer, op: ops.ConvTranspose, x: str) -> str:
 
 def _linear(write: Writer, op: ops.Linear, x: str) -> str:
     if op.weight_scales is None:
-        y, bias = write("MatMul", x, write.floats(op.weight.T)), op.bias
-    elif len(write.node.output.shape) == 2:
-        weights, bias = layer_weights(write, op)
-        y = write("Gemm", x, *weights, transB=1)
+        weight = write.floats(op.weight.T)
+    elif len(write.node.output.shape) == 2 and rounding_of(write.node.inputs[0], write.graph):
+        return write("Gemm", x, *layer_weights(write, op), transB=1)
     else:
-        y, bias = write("MatMul", x, dequantized_weight(write, op, transposed=True)), op.bias
-    return y if bias is None else write("Add", y, write.floats(bias))
+        weight = dequantized_weight(write, op, transposed=True)
+    y = write("MatMul", x, weight)
+    return y if op.bias is None else write("Add", y, write.floats(op.bias))
 
 
 def _softmax(write: Writer, op: ops.Softmax, x: str) -> str:
@@ -260,6 +266,8 @@ def _pool(write: Writer, op: ops.Pool, x: str) -> str:
     if accepted and op.kind == "Max":
         return write("MaxPool", x, **geometry)
     if accepted and not (op.count_padding and padded != after):
+        if window.dilation != (1, 1):
+            x = keep_in_float(write, x)
         return write("AveragePool", x, count_include_pad=int(op.count_padding), **geometry)
 
     geometry["pads"] = None

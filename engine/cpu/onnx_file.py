@@ -8,6 +8,7 @@ from onnx import helper
 
 from convserve.engine.cpu.onnx_export import export, input_name, result_name, source_node
 from convserve.engine.cpu.onnx_model import OnnxModel
+from convserve.engine.dynamic_quantization import expand_dynamic_quantization
 from convserve.engine.errors import require
 from convserve.engine.graph import Graph
 
@@ -28,7 +29,7 @@ def to_onnx(graph: Graph, metadata: Mapping[str, str] | None = None) -> bytes:
 
     Quantised layers are in the QDQ form, with uint8 activations and int8 weights. The graph's extras are left out.
     """
-    graph = graph.ending_at(graph.outputs)
+    graph = expand_dynamic_quantization(graph.ending_at(graph.outputs))
     model = export(graph, portable=True)
     size = sum(array.nbytes for array in model.constants.values())
     require(size <= _MAX_WEIGHT_BYTES, f"its weights take {size / 1e9:.1f} GB, and an ONNX file holds 2 GB")

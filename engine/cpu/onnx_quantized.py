@@ -3,15 +3,26 @@
 onnxruntime fuses a layer with the QDQ nodes around it into one integer kernel.
 """
 
+from dataclasses import dataclass, replace
+from typing import Any
+
 import numpy as np
 
 from convserve.engine.cpu.onnx_writer import Writer
 from convserve.engine.cpu.saturation import LARGEST_SAFE_WEIGHT, int8_weights_saturate
 from convserve.engine.graph import Graph, Node, Value
-from convserve.engine.ops import Array, Conv, ConvTranspose, Linear, Pool, Quantize, Reshape, Slice, Transpose
+from convserve.engine.ops import Conv, ConvTranspose, Linear, Op, Pool, Quantize, Reshape, Slice, Transpose
 
 _LARGEST_BIAS = 2**30
 """In units of the int32 sums, whose other half is left for the products."""
+
+
+@dataclass(frozen=True)
+class ClippedQuantize(Quantize):
+    """A `Quantize` whose integers are then clipped to a narrower range, in place of an activation before it."""
+
+    low: int
+    high: int
 
 
 def rounding_of(value: Value, graph: Graph) -> Quantize | None:
@@ -26,48 +37,64 @@ def rounding_of(value: Value, graph: Graph) -> Quantize | None:
 
 def quantize(write: Writer, op: Quantize, x: str) -> str:
     scale, zero_point = write.floats(op.scale), write.constant(op.zero_point, np.uint8)
-    return write("DequantizeLinear", write("QuantizeLinear", x, scale, zero_point), scale, zero_point)
+    integers = write("QuantizeLinear", x, scale, zero_point)
+    if isinstance(op, ClippedQuantize) and (op.low, op.high) != (0, 255):
+        integers = write(
+            "Clip", integers, write.constant(op.low, np.uint8), write.constant(op.high, np.uint8)
+        )
+    return write("DequantizeLinear", integers, scale, zero_point)
+
+
+def dynamic_quantize(write: Writer, x: str) -> str:
+    """Its range is that of the whole batch, so the backend runs such a model one sample at a time."""
+    return write("DequantizeLinear", *write.several(3, "DynamicQuantizeLinear", x))
+
+
+def is_float_layer(op: Op) -> bool:
+    """By default, onnxruntime rounds the weights of such a layer if it lies between two quantised tensors."""
+    return isinstance(op, ConvTranspose) or (isinstance(op, Conv | Linear) and op.weight_scales is None)
 
 
 def keep_in_float(write: Writer, x: str) -> str:
-    """The input of any node, guarded if the node is a float layer that reads a quantised tensor.
-
-    By default onnxruntime rounds the weights of such a layer, with one scale for them all. It doesn't if another node
-    lies in between, and a Sum of one term is one that it doesn't optimise away.
-    """
-    op = write.node.op
-    is_float = isinstance(op, ConvTranspose) or (isinstance(op, Conv | Linear) and op.weight_scales is None)
-    return write("Sum", x) if is_float and rounding_of(write.node.inputs[0], write.graph) else x
+    """Hides from onnxruntime that the node's input is quantised, with a Sum of one term, which it doesn't remove."""
+    return write("Sum", x) if rounding_of(write.node.inputs[0], write.graph) else x
 
 
-def layer_weights(write: Writer, op: Conv | Linear) -> tuple[list[str], Array | None]:
-    """The weight and bias inputs of a Conv or a Gemm, and the bias instead if it has to be added afterwards."""
+def layer_weights(write: Writer, op: Conv | Linear) -> list[str]:
+    """The weight and the bias of a Conv or a Gemm. An integer kernel adds the bias to its int32 sums."""
     if op.weight_scales is None:
-        return [write.floats(array) for array in op.parameters], None
-    weight = dequantized_weight(write, op)
-    if op.bias is None:
-        return [weight], None
-    if not (rounding := rounding_of(write.node.inputs[0], write.graph)):
-        return [weight, write.floats(op.bias)], None
-    scales = np.float32(rounding.scale) * op.weight_scales
-    steps = np.rint(op.bias / scales.astype(np.float64))
-    if not (np.abs(steps) <= _LARGEST_BIAS).all():
-        return [weight], op.bias
-    bias = write("DequantizeLinear", write.constant(steps, np.int32), write.floats(scales), axis=0)
-    return [weight, bias], None
+        return [write.floats(array) for array in op.parameters]
+    rounding = rounding_of(write.node.inputs[0], write.graph)
+    if op.bias is None or rounding is None:
+        return [dequantized_weight(write, op), *map(write.floats, op.parameters[1:])]
+    # A dead channel has such tiny weights that its bias would overflow. A coarser scale for them moves its output by
+    # about a millionth.
+    finest = (np.abs(op.bias) / np.float64(rounding.scale * _LARGEST_BIAS)).astype(np.float32)
+    scales = np.where(np.abs(op.weight_scales) < finest, finest, op.weight_scales)
+    steps = np.rint(op.bias / (rounding.scale * scales.astype(np.float64)))
+    bias = write.constant(steps, np.int32), write.floats(np.float32(rounding.scale) * scales)
+    return [
+        dequantized_weight(write, replace(op, weight_scales=scales)),
+        write("DequantizeLinear", *bias, axis=0),
+    ]
 
 
 def dequantized_weight(write: Writer, op: Conv | Linear, transposed: bool = False) -> str:
     """A quantised layer's weight, stored in eight bits. `transposed` puts the output channels last, for MatMul."""
     assert op.weight_scales is not None
-    integers, zero_points = op.integer_weight(), np.zeros(len(op.weight), np.int8)
-    large = max(int(integers.max()), -int(integers.min())) > LARGEST_SAFE_WEIGHT
-    if large and not write.portable and int8_weights_saturate():
-        integers, zero_points = (x.view(np.uint8) ^ 128 for x in (integers, zero_points))  # type: ignore[assignment]
+    steps = op.weight_steps(op.weight_scales)
+    lowest, highest = int(steps.min()), int(steps.max())
+    dtype: type[np.integer[Any]]
+    if lowest < -128 or highest > 127:
+        dtype, zero_point = np.uint8, max(-lowest, 0)
+    elif max(highest, -lowest) > LARGEST_SAFE_WEIGHT and not write.portable and int8_weights_saturate():
+        dtype, zero_point = np.uint8, 128
+    else:
+        dtype, zero_point = np.int8, 0
     return write(
         "DequantizeLinear",
-        write.constant(integers.T if transposed else integers, integers.dtype),
+        write.constant((steps.T if transposed else steps) + zero_point, dtype),
         write.floats(op.weight_scales),
-        write.constant(zero_points, integers.dtype),
+        write.constant(np.full(len(steps), zero_point), dtype),
         axis=int(transposed),
     )

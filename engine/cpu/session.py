@@ -21,12 +21,13 @@ _MOST_INLINE_BYTES = 4096
 """Constants up to this size stay in the model, where shape inference reads those that are shapes, axes or scales."""
 _MOST_OPTIMIZED_BYTES = 2**31 - 1
 """onnxruntime's optimisers pass a weight that they rewrite through protobuf, which holds no more than this."""
-_WRONG_OPTIMIZERS = [
+_DISABLED_OPTIMIZERS = [
     "Pad_Fusion",  # merges zero padding into a max pool, whose own padding is minus infinity
     "WeightBiasQuantization",  # rounds the weights of a float layer that lies between two quantised tensors
     "DoubleQDQPairsRemover",  # replaces two roundings in a row with one at a third scale
+    "QDQPropagationTransformer",  # moves the max pool after a float stem to an integer kernel that is ten times slower
 ]
-"""onnxruntime's optimisers that change a model's answer."""
+"""onnxruntime's optimisers that change a model's answer, or slow it."""
 
 
 class Session:
@@ -67,7 +68,7 @@ class Session:
                 self._model.serialize(external=self._weights),
                 options,
                 providers=["CPUExecutionProvider"],
-                disabled_optimizers=_WRONG_OPTIMIZERS,
+                disabled_optimizers=_DISABLED_OPTIMIZERS,
             )
         self._session, self._pid = never_free_in_forks(session), os.getpid()
 

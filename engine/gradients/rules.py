@@ -60,6 +60,8 @@ def input_gradient(emit: Emit, node: Node, index: int, dy: Value) -> Value:
             # The straight-through estimator: rounding passes the gradient on, and only clipping stops it.
             inside = ops.Activation("Clip", (-0.5 - zero_point) * scale, (255.5 - zero_point) * scale)
             return emit(ActivationGradient(inside), dy, x)
+        case ops.DynamicQuantize():  # its range holds every element, so none is clipped
+            return dy
         case ops.Reshape():
             return emit(ops.Reshape(x.shape), dy)
         case ops.Transpose(order):

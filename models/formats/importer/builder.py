@@ -189,12 +189,17 @@ class Builder(BatchTracer):
 
 
 def _with_weight_scales(op: ops.Conv | ops.Linear, scales: Array) -> Op:
-    """The layer as a quantised one, if its weights are int8 values times a scale for each output channel."""
+    """The layer as a quantised one, if its weights are eight-bit values times a scale for each output channel."""
     if scales.size not in (1, len(op.weight)) or not (scales > 0).all():
         return op
     scales = np.resize(scales, len(op.weight))
-    quantized = replace(op, weight_scales=scales)
-    return quantized if np.array_equal(quantized.integer_weight().T * scales, op.weight.T) else op
+    steps = op.weight_steps(scales)
+    if not np.array_equal(steps.T * scales, op.weight.T):
+        return op
+    lowest, highest = steps.min(initial=0), steps.max(initial=0)
+    if lowest >= -128 and highest <= 127:
+        return replace(op, weight_scales=scales)
+    return replace(op, uint8_weight_scales=scales) if highest - lowest <= 255 else op
 
 
 def _rank(x: Value | Sizes | float) -> int:

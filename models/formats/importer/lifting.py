@@ -54,8 +54,9 @@ def side_by_side(op: Op, count: int) -> Op:
     match op:
         case ops.Conv() | ops.ConvTranspose():
             bias = None if op.bias is None else np.tile(op.bias, count)
-            if isinstance(op, ops.Conv) and op.weight_scales is not None:
-                op = replace(op, weight_scales=np.tile(op.weight_scales, count))
+            if isinstance(op, ops.Conv):
+                scales = None if op.weight_scales is None else np.tile(op.weight_scales, count)
+                op = replace(op, weight_scales=scales, uint8_weight_scales=None)
             return replace(
                 op, weight=np.concatenate([op.weight] * count), bias=bias, groups=op.groups * count
             )

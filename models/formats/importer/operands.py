@@ -8,7 +8,7 @@ import numpy as np
 
 from convserve.engine.errors import require
 from convserve.engine.graph import Value
-from convserve.engine.ops import Array, Shape
+from convserve.engine.ops import Array, Quantize, Shape
 from convserve.engine.window import Pair
 from convserve.models.formats.importer.program import Constant
 
@@ -31,8 +31,20 @@ class Integers:
 
     real: Value
     """(integers - zero_point) * scale."""
-    scale: float
-    zero_point: int
+    rounding: Quantize
+    signed: bool
+    """Whether they are int8, and not uint8."""
+    just_rounded: bool = True
+    """Whether `real` is the output of `rounding` itself, with no move in between."""
+
+    @property
+    def zero_point(self) -> int:
+        """As the file states it."""
+        return self.rounding.zero_point - 128 * self.signed
+
+    def to_real(self, integers: Constant) -> Array:
+        """The numbers that some other integers stand for at this scale."""
+        return floats((floats(integers) - self.zero_point) * self.rounding.scale)
 
 
 Ints = Sequence[int]

@@ -18,7 +18,7 @@ from convserve.models.formats.importer.attention import restore_attention
 
 def restore_layers(graph: Graph) -> Graph:
     # Expansions hide the operands that the other rules look for, and a layer norm's bias is a bias like any.
-    for rule in (_broadcast, _activation, _layer_norm, _bias, _padding, restore_attention):
+    for rule in (_broadcast, _activation, _layer_norm, _bias, _padding, restore_attention, _shared_rounding):
         graph = Rewriter(graph).apply(rule)
     return graph
 
@@ -105,6 +105,15 @@ def _padding(node: Node, rewriter: Rewriter) -> Value | None:
             )
             return rewriter.emit(replace(conv, window=window), x, layers=node.layers)
     return None
+
+
+def _shared_rounding(node: Node, rewriter: Rewriter) -> Value | None:
+    """TensorRT's files round a tensor again for each of its readers. Equal roundings become one."""
+    if not isinstance(node.op, ops.Quantize):
+        return None
+    source = rewriter.original.producers[node.output].inputs[0]
+    first = next(reader for reader in rewriter.original.readers[source] if reader.op == node.op)
+    return first.output if first.output is not node.output else None
 
 
 def _with_constant(node: Node | None, operator: Operator) -> tuple[Value, Array] | None:

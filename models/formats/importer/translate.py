@@ -9,7 +9,7 @@ import inspect
 import reprlib
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from itertools import zip_longest
 from math import prod
@@ -35,6 +35,11 @@ from convserve.models.formats.importer.patterns import restore_layers
 from convserve.models.formats.importer.program import Call, Constant, Program
 
 Converter = Callable[..., Any]
+IntegerRule = Callable[..., Sequence[Operand]]
+"""A function `(builder, convert, *inputs)`, for a call that has `Integers` among its inputs.
+
+`convert(*inputs)` is the call's own converter, which takes floats.
+"""
 
 MALFORMED = (ArithmeticError, AttributeError, LookupError, MemoryError, RecursionError, TypeError, ValueError)
 """What code that trusts a file's structure raises on a damaged one."""
@@ -54,6 +59,7 @@ class Dialect:
     """Whether the format stores weights apart from literals, so that a summary can count even a scalar."""
     result_shapes: Callable[[Call, Sequence[Value | Constant | None]], Sequence[Shape | None]] | None = None
     """The shapes of any call's outputs, where the format can tell them, by which to go on past a refused call."""
+    integer_rules: Mapping[str, IntegerRule] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -88,6 +94,10 @@ def translate(program: Program, dialect: Dialect, shapes: Sequence[Shape]) -> Gr
     require(not walk.complaints, f"unsupported: {'; '.join(map(_located, walk.complaints.items()))}")
     outputs = {}
     for name, result in zip(program.outputs, results, strict=True):
+        require(
+            not isinstance(result, Integers),
+            f"output {name} holds quantised integers: export the model with float outputs",
+        )
         if not isinstance(result, Value):
             raise ModelError(f"output {name} is not computed from the values of the inputs")
         outputs[name] = builder.output(name, result)
@@ -136,7 +146,9 @@ class _Walk:
         constant = all(x.constant if isinstance(x, _Lost) else isinstance(x, Sizes | None) for x in operands)
         folder = self._dialect.folder(call) if constant else None
         converter = self._dialect.converters.get(call.type)
-        if folder:
+        on_integers = call.type in self._dialect.integer_rules and Integers in map(type, operands)
+        convert = self._convert_integers if on_integers else self._convert
+        if folder or on_integers:
             complaints = []
         elif converter:
             complaints = _attribute_complaints(call, converter)
@@ -144,7 +156,7 @@ class _Walk:
             complaints = [f"operator {call.type}"]
         if not complaints and not any(isinstance(x, _Lost) for x in operands):
             try:
-                return self._builder.fold(folder, *operands) if folder else self._convert(call, operands)
+                return self._builder.fold(folder, *operands) if folder else convert(call, *operands)
             except ModelError as error:
                 complaints = [f"{call.type}, because {str(error).removeprefix(f'layer {call.name}: ')}"]
             except MALFORMED as error:
@@ -170,7 +182,16 @@ class _Walk:
             call, [x.arrays[0] if isinstance(x, BatchDependent) else x for x in operands]
         )
 
-    def _convert(self, call: Call, operands: list[Any]) -> Sequence[Operand | _Lost]:
+    def _convert_integers(self, call: Call, *operands: Any) -> Sequence[Operand]:
+        def convert(*reals: Any) -> Sequence[Operand | _Lost]:
+            complaints = _attribute_complaints(call, self._dialect.converters[call.type])
+            require(not complaints, f"on integers there is no {' or '.join(complaints)}")
+            return self._convert(call, *reals)
+
+        self._builder.layer, self._builder.call = call.name, call
+        return self._dialect.integer_rules[call.type](self._builder, convert, *operands)
+
+    def _convert(self, call: Call, *operands: Any) -> Sequence[Operand | _Lost]:
         converter = self._dialect.converters[call.type]
         signature = _signature(converter)
         for name, given in signature.bind(self._builder, *operands, **call.attributes).arguments.items():

@@ -13,10 +13,12 @@ from onnx import AttributeProto, TensorProto, helper
 from convserve.engine.errors import ModelError, require
 from convserve.models.formats.importer.program import Call, Input, Program
 from convserve.models.formats.importer.translate import MALFORMED, Dialect
+from convserve.models.formats.onnx.dynamic import lower_dynamic
 from convserve.models.formats.onnx.external_data import ExternalData
 from convserve.models.formats.onnx.guards import without_nan_guards
 from convserve.models.formats.onnx.operators import dialect
 from convserve.models.formats.onnx.order import sort_nodes
+from convserve.models.formats.onnx.qlinear import lower_qlinear
 from convserve.models.formats.onnx.tail import cut_tail
 from convserve.models.sources.changes import unchanged
 
@@ -24,6 +26,7 @@ OLDEST_OPSET = 11
 """Of those that our converters read. ONNX's own converter brings older files up to it."""
 FLOAT_TYPES = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE)
 _MOVES = ("Gather", "Identity", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze")
+_READ_BYTES = ("Cast", "DequantizeLinear", "QLinearConv", "Shape")
 _STANDARD_DOMAINS = ("", "ai.onnx")
 
 
@@ -64,10 +67,12 @@ def _upgraded(model: onnx.ModelProto, opset: int) -> onnx.ModelProto:
 def _program(graph: onnx.GraphProto, data: ExternalData) -> Program:
     require(not graph.sparse_initializer, "sparse weights are not supported")
     constants = {_text(tensor.name): data.array(tensor) for tensor in graph.initializer}
+    calls = [step for node in graph.node for step in lower_qlinear(_call(node, data))]
+    calls = lower_dynamic(without_nan_guards(calls), [output.name for output in graph.output])
     return Program(
         inputs=[_input(declared, graph) for declared in graph.input if declared.name not in constants],
         constants=constants,
-        calls=without_nan_guards([_call(node, data) for node in graph.node]),
+        calls=calls,
         outputs={_text(output.name): output.name for output in graph.output},
     )
 
@@ -100,7 +105,7 @@ def _only_moved(name: str, graph: onnx.GraphProto) -> bool:
     """Whether nothing computes with an integer input as it is, where floats would give another result."""
     integers = {name}
     for node in graph.node:
-        if integers.intersection(node.input) and node.op_type not in ("Cast", "Shape"):
+        if integers.intersection(node.input) and node.op_type not in _READ_BYTES:
             if node.op_type not in _MOVES:
                 return False
             integers.update(node.output)

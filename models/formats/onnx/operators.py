@@ -7,8 +7,10 @@ from convserve.engine.ops import Activation
 from convserve.models.formats.importer.converters import applying, elu, identity, softmax
 from convserve.models.formats.importer.translate import Converter, Dialect
 from convserve.models.formats.onnx import arithmetic, quantized, shapes, weights, windows
+from convserve.models.formats.onnx.dynamic import DYNAMIC_QUANTIZE, dynamic_quantize
 from convserve.models.formats.onnx.einsum import einsum
 from convserve.models.formats.onnx.folding import folder, result_shapes
+from convserve.models.formats.onnx.integers import INTEGER_RULES
 from convserve.models.formats.onnx.resize import resize
 
 CONVERTERS: dict[str, Converter] = {
@@ -98,10 +100,11 @@ _BEFORE_OPSET_13: dict[str, Converter] = {
 
 
 def dialect(opset: int) -> Dialect:
-    converters = CONVERTERS | (_BEFORE_OPSET_13 if opset < 13 else {})
+    converters = CONVERTERS | {DYNAMIC_QUANTIZE: dynamic_quantize} | (_BEFORE_OPSET_13 if opset < 13 else {})
     return Dialect(
         converters,
         partial(folder, opset=opset),
         shape_operators=("Shape", "Size"),
         result_shapes=partial(result_shapes, opset=opset),
+        integer_rules=INTEGER_RULES,
     )

@@ -28,7 +28,9 @@ def quantize(
     if zero_point is None:
         zero_point = np.zeros((), helper.tensor_dtype_to_np_dtype(output_dtype or TensorProto.UINT8))
     if isinstance(x, Constant):  # a float weight, as quantisation-aware training exports it
-        require(zero_point.dtype.kind in "iu", f"it rounds a weight to {zero_point.dtype}")
+        require(
+            zero_point.dtype.kind in "iu", f"it rounds a weight to {zero_point.dtype}, which is not supported"
+        )
         scales, zeros = (_spread(each, x, axis, block_size) for each in (scale, zero_point))
         limits = np.iinfo(zero_point.dtype)
         return np.asarray(np.clip(np.rint(x / scales) + zeros, limits.min, limits.max), zero_point.dtype)
@@ -36,9 +38,9 @@ def quantize(
         zero_point.dtype in (np.uint8, np.int8),
         f"it rounds activations to {zero_point.dtype}, and only uint8 and int8 are supported",
     )
-    step, zero = _per_tensor(scale, zero_point)
-    op = ops.Quantize(step, zero + 128 * (zero_point.dtype == np.int8))
-    return Integers(b.apply(op, x), step, zero)
+    signed = zero_point.dtype == np.int8
+    rounding = _rounding(scale, zero_point, signed)
+    return Integers(b.apply(rounding, x), rounding, signed)
 
 
 def dequantize(
@@ -57,17 +59,21 @@ def dequantize(
         weight = floats((floats(x) - zeros) * scales)
         b.note_weight_scales(weight, floats(scale))
         return weight
-    step, zero = _per_tensor(scale, zero_point)
-    x = x if isinstance(x, Integers) else Integers(x, 1.0, 0)  # an image's bytes
-    return b.scale(x.real, step / x.scale, (x.zero_point - zero) * step)
+    if isinstance(x, Value):  # an input of bytes
+        x = Integers(x, ops.Quantize(1.0, 0), signed=False, just_rounded=False)
+    old, new = x.rounding, _rounding(scale, zero_point, x.signed)
+    if x.just_rounded and old == new:
+        return x.real
+    # Rounding again changes nothing, but it tells the next layer that its input is quantised.
+    return b.apply(new, b.scale(x.real, new.scale / old.scale, (old.zero_point - new.zero_point) * new.scale))
 
 
-def _per_tensor(scale: Constant, zero_point: Constant) -> tuple[float, int]:
+def _rounding(scale: Constant, zero_point: Constant, signed: bool) -> ops.Quantize:
     require(
         np.unique(scale).size == np.unique(zero_point).size == 1,
         "its activations have a scale for each channel or block, and only one for the whole tensor is supported",
     )
-    return float(scale.flat[0]), int(zero_point.flat[0])
+    return ops.Quantize(float(scale.flat[0]), int(zero_point.flat[0]) + 128 * signed)
 
 
 def _spread(parameter: Constant, x: Constant, axis: int, block_size: int) -> Constant:

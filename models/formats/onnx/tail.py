@@ -36,6 +36,8 @@ def _cut_boxes(model: onnx.ModelProto, program: Program) -> Program | None:
         # Every such tail begins by turning the concatenated boxes and scores to a row for each anchor.
         if call.type == "Transpose" and call.attributes.get("perm") == [0, 2, 1] and len(call.inputs) == 1:
             head, source = call.inputs[0], producers.get(call.inputs[0])
+            if source and source.type == "DequantizeLinear" and (rounding := producers.get(source.inputs[0])):
+                source = producers.get(rounding.inputs[0])
             after = _needed(program, [tensor], [head])
             kinds = {each.type for each in after}
             if source and source.type == "Concat" and kinds & {*_CHOOSERS} and not kinds & {*_LAYERS}:
@@ -52,9 +54,7 @@ def _cut_rankings(model: onnx.ModelProto, program: Program) -> Program | None:
     for call in program.calls:
         if chosen.intersection(call.inputs):
             chosen.update(filter(None, call.outputs))
-        elif call.type in _RANKERS and call.attributes.get(
-            "axis", call.type == "TopK"
-        ):  # not along the batch
+        elif call.type in _RANKERS and call.attributes.get("axis", call.type == "TopK"):  # not the batch axis
             ranked.append(call.inputs[0])
             chosen.update(filter(None, call.outputs))
     kept = {name: tensor for name, tensor in program.outputs.items() if tensor not in chosen}

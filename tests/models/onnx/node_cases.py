@@ -83,6 +83,11 @@ REASONS = {
     "empty tensors": ("size 0", "slice is empty", "cannot be split"),
     "no output computed from an input": ("not computed from the values",),
     "no product of two matrices": ("no product of two",),
+    "quantised outputs, or not eight bits a tensor": (
+        "quantised integers",
+        "only uint8 and int8",
+        "each channel or block",
+    ),
     "runtimes disagree": ("runtimes disagree",),
 }
 

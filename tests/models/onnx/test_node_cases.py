@@ -17,7 +17,7 @@ def test_every_case_passes_or_is_refused_for_a_documented_reason(outcomes):
 def test_every_operator_passes_a_case(outcomes):
     # These have no case that computes floats from floats, sample by sample. Other tests cover them.
     passed = set(map(node_cases.operator, outcomes["passed"]))
-    assert set(CONVERTERS) - passed == {"If", "Shape", "Size", "Tile"}
+    assert set(CONVERTERS) - passed == {"If", "QuantizeLinear", "Shape", "Size", "Tile"}
 
 
 def test_the_float_2d_cases_of_the_image_operators_all_pass(outcomes):

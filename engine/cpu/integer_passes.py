@@ -1,0 +1,138 @@
+"""Rewrites a quantised graph, without changing its answer, so that onnxruntime finds integer kernels for its layers.
+
+onnxruntime runs a convolution on integers only if a `Quantize` comes directly before it and directly after it.
+Files that were made for other runtimes, and those from quantisation-aware training, have other nodes in between.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from convserve.engine.cpu.onnx_quantized import ClippedQuantize, rounding_of
+from convserve.engine.graph import Graph, Node, Value
+from convserve.engine.ops import (
+    Activation,
+    BatchNorm,
+    Conv,
+    DynamicQuantize,
+    Linear,
+    Op,
+    Pool,
+    Quantize,
+    Slice,
+    Transpose,
+)
+from convserve.engine.rewriter import Rewriter
+
+
+def prepare_integer_layers(graph: Graph) -> Graph:
+    graph = Rewriter(graph).apply(_accept_uint8_weights)
+    if any(_is_quantized(node.op) for node in graph.nodes):
+        for rule in (
+            _fold_batch_norm,
+            _round_before_pooling,
+            _round_after_moving,
+            _clip_integers,
+            _choose_kernel,
+        ):
+            graph = Rewriter(graph).apply(rule)
+    return graph
+
+
+def _is_quantized(op: Op) -> bool:
+    return isinstance(op, Conv | Linear) and op.weight_scales is not None
+
+
+def _accept_uint8_weights(node: Node, rewriter: Rewriter) -> Value | None:
+    """onnxruntime multiplies uint8 weights too, so from here on they count as quantised like int8 ones."""
+    if not isinstance(op := node.op, Conv | Linear) or op.uint8_weight_scales is None:
+        return None
+    return rewriter.emit(replace(op, weight_scales=op.uint8_weight_scales), *node.inputs, layers=node.layers)
+
+
+def _fold_batch_norm(node: Node, rewriter: Rewriter) -> Value | None:
+    """A batch norm after a quantised convolution moves into its scales and bias. The integers stay as they are."""
+    match node.op, rewriter.absorbable(node.inputs[0]):
+        case BatchNorm(use_global_stats=True) as norm, Node(
+            Conv(weight_scales=np.ndarray() as scales) as conv, (x,)
+        ):
+            gain = norm.scale / np.sqrt(norm.variance + np.float32(norm.epsilon))
+            weight, scales = conv.weight * gain[:, None, None, None], scales * gain
+            bias = norm.bias + gain * (-norm.mean if conv.bias is None else conv.bias - norm.mean)
+            # A channel with a gain of zero has weights of zero, for which any scale will do.
+            folded = replace(
+                conv,
+                weight=weight,
+                bias=bias,
+                weight_scales=np.where(scales == 0, conv.weight_scales, scales),
+            )
+            return rewriter.emit(folded, x, layers=node.layers)
+    return None
+
+
+def _round_before_pooling(node: Node, rewriter: Rewriter) -> Value | None:
+    """Rounding keeps the order of values, so a quantised convolution can round before a max pool as well as after."""
+    match node.op, rewriter.absorbable(node.inputs[0]):
+        case Quantize(), Node(Pool("Max") as pool, (x,)):
+            source = rewriter.absorbable(x)
+            if source and isinstance(source.op, Activation):
+                source = rewriter.absorbable(source.inputs[0])
+            if source and _is_quantized(source.op):
+                pooled = rewriter.emit(pool, rewriter.emit(node.op, x))
+                return rewriter.emit(node.op, pooled, layers=node.layers)
+    return None
+
+
+def _round_after_moving(node: Node, rewriter: Rewriter) -> Value | None:
+    """Repeats a `Quantize` right before a quantised layer, if pools or reshapes lie between the two."""
+    x, graph = node.inputs[0], rewriter.original
+    if (
+        not (_is_quantized(node.op) and (rounding := rounding_of(x, graph)))
+        or graph.producers[x].op is rounding
+    ):
+        return None
+    return rewriter.emit(node.op, rewriter.emit(rounding, x), layers=node.layers)
+
+
+def _clip_integers(node: Node, rewriter: Rewriter) -> Value | None:
+    """A ReLU or a clip before a `Quantize` becomes a clip of the integers, as rounding keeps the order of values."""
+    match node.op, rewriter.absorbable(node.inputs[0]):
+        case Quantize(scale, zero_point), Node(Activation("ReLU" | "Clip" as function) as clip, (x,)):
+            bounds = np.float32((0, np.inf) if function == "ReLU" else (clip.alpha, clip.beta))
+            low, high = np.clip(np.rint(bounds / np.float32(scale)) + zero_point, 0, 255)
+            return rewriter.emit(
+                ClippedQuantize(scale, zero_point, int(low), int(high)), x, layers=node.layers
+            )
+    return None
+
+
+def _choose_kernel(node: Node, rewriter: Rewriter) -> Value | None:
+    """Deals with the quantised layers that have no integer kernel as they stand.
+
+    A 1×1 convolution becomes a matrix product, whose integer kernel can write floats. Any other layer gets float
+    weights, which onnxruntime would otherwise dequantise in every run.
+    """
+    op, graph, x = node.op, rewriter.original, node.inputs[0]
+    if not isinstance(op, Conv | Linear) or op.weight_scales is None:
+        return None
+    rounding, source, reader = rounding_of(x, graph), graph.producers.get(x), graph.sole_reader(node.output)
+    if isinstance(op, Linear) and (rounding or (source and isinstance(source.op, DynamicQuantize))):
+        return None
+    if isinstance(op, Conv) and rounding:
+        if reader and isinstance(reader.op, Quantize):
+            return None
+        if op.groups == 1 and op.window.size == (1, 1) and not any(op.window.padding):
+            return _as_matrix_product(node, op, rounding, rewriter)
+    return rewriter.emit(replace(op, weight_scales=None), x, layers=node.layers)
+
+
+def _as_matrix_product(node: Node, conv: Conv, rounding: Quantize, rewriter: Rewriter) -> Value:
+    """The transposes cancel those of the integer convolutions around it, which also keep their channels last."""
+    pixels = rewriter.emit(Transpose((0, 2, 3, 1)), *node.inputs)
+    if conv.window.stride != (1, 1):
+        steps = (1, *conv.window.stride, 1)
+        kept = tuple(range(0, size, step) for size, step in zip(pixels.shape, steps, strict=True))
+        pixels = rewriter.emit(Slice(kept), pixels)
+    pixels = rewriter.emit(Quantize(rounding.scale, rounding.zero_point), pixels)
+    y = rewriter.emit(Linear(conv.weight[:, :, 0, 0], conv.bias, conv.weight_scales), pixels)
+    return rewriter.emit(Transpose((0, 3, 1, 2)), y, layers=node.layers)
