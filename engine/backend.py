@@ -1,4 +1,4 @@
-"""What every backend offers: a graph in, a callable out."""
+"""The interface that the CPU and CUDA backends share, with their options and reports."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -8,13 +8,18 @@ from typing import Literal
 
 from PIL import Image
 
+from convserve.engine.graph import ComputeType, FloatType
 from convserve.engine.ops import Array, Shape
 from convserve.engine.pictures import Crop, Intake, Picture
 from convserve.engine.reports.tables import table
 from convserve.engine.resizing.crop import Pixels, pixels_of
 
-Precision = Literal["fp16", "fp32"]
-"""The type of the weights and the activations. Sums are always fp32."""
+Precision = Literal["auto", "fp16", "fp32"]
+"""The float type of a GPU's weights and activations. Sums are always fp32.
+
+`auto` is fp16, except for the layers that need fp32 on the start-up samples, and for a second run of any input that
+overflows.
+"""
 
 
 @dataclass(frozen=True)
@@ -26,15 +31,22 @@ class Options:
     check: bool = True
     """Refuse a GPU whose answer differs from the CPU's."""
     buckets: Literal["all", "on demand"] = "all"
-    """When a GPU tunes each batch size, and the CPU warms up: for a server at start-up, and otherwise as needed."""
+    """`all` makes every batch size's plan, or warms up the CPU, at start-up, as a server wants."""
     batch_sizes: tuple[int, ...] = ()
     """The buckets below the largest batch, for a benchmark that tunes only those that it times."""
     jpeg: Literal["auto", "device", "host"] = "auto"
     """Where a GPU's JPEGs are decoded. `auto` is the faster, or the device if `tune` is off."""
     precision: Precision = "fp16"
-    """Of a GPU. The kernels for gradients and for a batch's statistics have only fp16."""
+    """On a GPU. A graph that computes gradients or a batch's statistics needs `fp16`, as its kernels have no other."""
+    fp32_layers: frozenset[str] = frozenset()
+    """Layers that a GPU runs in fp32 whatever the precision."""
     check_each_launch: bool = False
     """Compare with the CPU launch by launch, as gradients need, and not at the outputs. For tensors only."""
+
+
+def default_float_type(precision: Precision) -> FloatType:
+    """The type of the float layers that are not singled out for fp32."""
+    return "fp32" if precision == "fp32" else "fp16"
 
 
 def bucket_sizes(max_batch_size: int) -> list[int]:
@@ -60,6 +72,8 @@ class Step:
     """The activations and weights that the step reads and writes, each once."""
     kernel: str | None = None
     config: dict[str, int] | None = None
+    compute_type: ComputeType | None = None
+    """None for a step that is no part of the network, such as decoding a JPEG."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +86,7 @@ class LaunchReport:
     shared_bytes: int
     activation_bytes: int
     """What the launch reads and writes for the whole batch: each byte once, with scratch, without weights."""
+    compute_type: ComputeType
 
 
 @dataclass(frozen=True)
@@ -83,13 +98,14 @@ class PlanReport:
     activation_bytes_per_image: int
     arena_bytes: int
     slices: int = 1
-    """Above 1, the batch that was asked for runs as so many batches of `batch_size`, which was timed faster."""
+    """Above 1, the requested batch runs as this many batches of `batch_size`, because that was timed as faster."""
 
     def __str__(self) -> str:
         rows = [
             {
                 "#": str(number),
                 "Kernel": launch.kernel,
+                "Type": launch.compute_type,
                 "Blocks": f"{launch.blocks:,}",
                 "MB/image": f"{launch.activation_bytes / self.batch_size / 1e6:.3f}",
                 "Layers": ", ".join(launch.layers),
@@ -114,6 +130,10 @@ class Backend(ABC):
     device: str
     """`cpu` or `cuda:N`."""
     precision: Precision = "fp32"
+    fp32_layers: frozenset[str] = frozenset()
+    """On a GPU, the layers that were kept in fp32 because fp16 would spoil the answer."""
+    layer_types: Mapping[str, ComputeType] | None = None
+    """On a GPU, the type that each layer computes in. The CPU keeps to `Graph.declared_type`."""
     max_batch_size: int
     lanes: int
     """How many concurrent runs keep the device busy: with two, one is staged while the other computes."""
@@ -131,7 +151,10 @@ class Backend(ABC):
         extras: Collection[str] = (),
         outputs: Collection[str] | None = None,
     ) -> dict[str, Array]:
-        """The graph's outputs, or only the named ones, and the named extras. With any JPEG, `GAVE_UP` too."""
+        """The graph's outputs, or only the named ones, and the named extras.
+
+        If the batch has JPEGs, `DECODE_FAILED` also says for each row whether the GPU failed to decode it.
+        """
 
     @contextmanager
     def borrow_results(
@@ -146,7 +169,7 @@ class Backend(ABC):
 
     @abstractmethod
     def trace(self, picture: Picture) -> list[Step]:
-        """Runs one picture a step at a time, and times each. Raises GaveUp for a JPEG that is the host's."""
+        """Runs one picture a step at a time, and times each. Raises DecodeFailed if the GPU cannot decode its JPEG."""
 
     @abstractmethod
     def close(self) -> None:
@@ -157,7 +180,7 @@ class Backend(ABC):
         return None
 
     def plan(self, batch_size: int) -> PlanReport | None:
-        """On a GPU, the launches that run a batch of this size, or would if one so large were allowed."""
+        """On a GPU, the launches that run a batch of this size, even if it exceeds `max_batch_size`."""
         return None
 
     @property

@@ -3,18 +3,12 @@
 import logging
 import re
 from collections.abc import Sequence
-from contextlib import ExitStack, closing
-from functools import partial
 from typing import TYPE_CHECKING
 
-from convserve.engine.backend import Backend, Options, PlanReport, Precision
+from convserve.engine.backend import Backend, Options, PlanReport, Precision, default_float_type
 from convserve.engine.cpu.backend import CpuBackend
-from convserve.engine.cuda.checking.batches import checker_for
-from convserve.engine.cuda.checking.check import CheckReport, Probes, with_logits
-from convserve.engine.cuda.checking.jpeg import device_decodes
-from convserve.engine.cuda.checking.launches import LaunchChecker
+from convserve.engine.cuda.checking.check import CheckReport, with_logits
 from convserve.engine.cuda.device import visibility
-from convserve.engine.cuda.device.intake import take_jpeg, take_pixels
 from convserve.engine.cuda.launch import Spec
 from convserve.engine.cuda.passes import fuse
 from convserve.engine.cuda.planning.plan import make_plan
@@ -23,10 +17,9 @@ from convserve.engine.cuda.planning.report import report
 from convserve.engine.cuda.targets import named_target
 from convserve.engine.errors import ModelError
 from convserve.engine.graph import Graph
-from convserve.engine.pictures import Intake, Normalization
+from convserve.engine.pictures import Normalization
 
 if TYPE_CHECKING:
-    from convserve.engine.cuda.backend import CudaBackend
     from convserve.engine.cuda.device.runtime import Gpu
 
 __all__ = ["Options", "check", "gpu_count", "hide_other_gpus", "open_backend", "open_backends", "plan"]
@@ -46,7 +39,8 @@ def open_backends(
 ) -> Sequence[Backend]:
     """A backend for one network's graph at each input size. They share weights, working memory and lanes.
 
-    Only the first is for tensors. They must be closed together.
+    Only the first takes tensors. They must be closed together. Any call on a GPU's backend raises DeviceError after
+    a fault that CUDA cannot recover from, and only a new process can then use that GPU.
     """
     gpu = _choose_gpu(options.device)
     if gpu is None:
@@ -55,25 +49,9 @@ def open_backends(
             for cpu_backend in cpu_backends:
                 cpu_backend.warm_up()
         return cpu_backends
-    graphs = [with_logits(graph) for graph in graphs]
-    with ExitStack() as on_failure:
-        on_failure.callback(gpu.close)
-        backends = _cuda_backends(graphs, normalization, gpu, options)
-        on_failure.callback(backends[0].close)
-        for graph, backend in zip(graphs, backends, strict=True):
-            if options.check and options.check_each_launch:
-                backend.check_plans(partial(LaunchChecker(graph).require, backend))
-            elif options.check:
-                backend.check_plans(partial(checker_for(graph, normalization).require, backend))
-            else:
-                backend.results(
-                    Probes(graph, normalization, 1).batch([0], bool(normalization)), graph.outputs
-                )
-        if normalization and device_decodes(backends[0], len(normalization.mean), options):
-            for backend in backends:
-                backend.intake = Intake(take_pixels, take_jpeg)
-        on_failure.pop_all()
-    return backends
+    from convserve.engine.cuda.checking import startup  # imports CuPy
+
+    return startup.open_backends(graphs, normalization, gpu, options)
 
 
 def check(graph: Graph, normalization: Normalization | None, options: Options) -> CheckReport:
@@ -81,12 +59,9 @@ def check(graph: Graph, normalization: Normalization | None, options: Options) -
     gpu = _choose_gpu("cuda" if options.device == "auto" else options.device)
     if gpu is None:
         raise ModelError("the check compares a GPU with the CPU, so it needs --device cuda")
-    graph = with_logits(graph)
-    with closing(gpu):
-        (backend,) = _cuda_backends([graph], normalization, gpu, options)
-        checker, size = checker_for(graph, normalization), options.max_batch_size
-        reports = (checker.check(backend, size, kind) for kind in dict.fromkeys([bool(normalization), False]))
-        return max(reports, key=lambda report: max(report.errors.values()))
+    from convserve.engine.cuda.checking import startup  # imports CuPy
+
+    return startup.check(graph, normalization, gpu, options)
 
 
 def plan(
@@ -97,16 +72,16 @@ def plan(
     backend: Backend | None = None,
     precision: Precision = "fp16",
 ) -> PlanReport:
-    """What a CUDA backend runs, or else what the cost model would choose for a common card of `arch`."""
+    """The launches that a CUDA `backend` runs. Without one, or with an `arch`, those that the cost model expects."""
     if backend and not arch and (actual := backend.plan(batch_size)):
         return actual
-    fused = fuse(with_logits(graph), precision)
+    fused = fuse(with_logits(graph), default_float_type(precision), backend.fp32_layers if backend else ())
     spec = Spec(named_target(arch or DEFAULT_ARCH), batch_size, normalization)
     return report(make_plan(fused, find_problems(fused, spec), timings={}))
 
 
 def hide_other_gpus(device: str) -> None:
-    """For a process that will use only this device, and has not used CUDA yet."""
+    """Keeps this process from taking memory on any GPU but `device`. Call it before the first use of CUDA."""
     if device != "cpu":
         visibility.keep_only(_gpu_index(device))
 
@@ -135,7 +110,7 @@ def _choose_gpu(device: str) -> "Gpu | None":
 
 
 def gpu_count() -> int:
-    """Counting starts the driver, which a process that is forked afterwards cannot use."""
+    """The number of usable GPUs. This starts the CUDA driver, so a process forked afterwards cannot use a GPU."""
     try:
         from convserve.engine.cuda.device.runtime import device_count
 
@@ -150,16 +125,10 @@ def _open_gpu(index: int) -> "Gpu":
 
         if visibility.ordinal(index) != index and not gpu_count():
             raise ModelError("this machine has no such GPU")
-        if visibility.ordinal(index) >= (count := device_count()):
+        if not (count := device_count()):
+            raise ModelError("this machine has no NVIDIA GPU")
+        if visibility.ordinal(index) >= count:
             raise ModelError(f"this machine has {count} GPU{'' if count == 1 else 's'}")
         return Gpu(index)
     except (ImportError, OSError, RuntimeError) as error:  # a missing library is a RuntimeError
         raise ModelError(f"CuPy cannot be used ({' '.join(str(error).split())[:200]})") from None
-
-
-def _cuda_backends(
-    graphs: Sequence[Graph], normalization: Normalization | None, gpu: "Gpu", options: Options
-) -> "list[CudaBackend]":
-    from convserve.engine.cuda.backend import CudaBackend
-
-    return CudaBackend.at_sizes(graphs, normalization, gpu, options)

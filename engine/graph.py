@@ -8,7 +8,20 @@ from functools import cached_property
 from typing import Literal
 
 from convserve.engine.errors import InputError, require
-from convserve.engine.ops import Concat, Constant, DType, Op, Shape
+from convserve.engine.ops import (
+    Concat,
+    Constant,
+    Conv,
+    DType,
+    Linear,
+    Op,
+    Pool,
+    Quantize,
+    Reshape,
+    Shape,
+    Slice,
+    Transpose,
+)
 
 FloatType = Literal["fp16", "fp32"]
 ComputeType = Literal["int8", "fp16", "fp32"]
@@ -127,6 +140,20 @@ class Graph:
             if affected.intersection(node.inputs) and not isinstance(node.op, Constant):
                 affected.add(node.output)
         return affected
+
+    def rounding_of(self, value: Value) -> Quantize | None:
+        """The `Quantize` whose levels a value holds, also after ops that only move or pick elements."""
+        match self.producers.get(value):
+            case Node(Quantize() as op):
+                return op
+            case Node(Reshape() | Transpose() | Slice() | Pool("Max"), (x,)):
+                return self.rounding_of(x)
+        return None
+
+    def declared_type(self, node: Node) -> ComputeType:
+        """The type that the CPU runs a layer in: int8 if its weights and its input are quantised, and else fp32."""
+        integer_weights = isinstance(node.op, Conv | Linear) and node.op.weight_scales is not None
+        return "int8" if integer_weights and self.rounding_of(node.inputs[0]) else "fp32"
 
     def sole_reader(self, value: Value) -> Node | None:
         """The one node that needs `value`, if there is just one: then the value need never be stored."""

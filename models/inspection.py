@@ -1,4 +1,4 @@
-"""Looks inside a model: its layers' outputs and their gradients, by graphs that are built when first asked for."""
+"""Computes a model's inner activations and gradients, with graphs that are built on first use."""
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from convserve.engine import devices
-from convserve.engine.backend import Backend, Precision
+from convserve.engine.backend import Backend
 from convserve.engine.cuda.checking.overflow import OVERFLOW, likely_cause
 from convserve.engine.errors import InputError
 from convserve.engine.forking import ForkSafeLock
@@ -21,13 +21,13 @@ from convserve.models.tasks.explanation import ExplainOptions, RawMap, logits_of
 from convserve.models.tasks.task import OutputError
 
 KEPT_BACKENDS = 4
-"""Each holds its own copy of the weights, so only the latest few stay open."""
+"""How many backends stay open. Each has its own copy of the weights."""
 LARGEST_BATCH = 8
-"""A backward pass keeps nearly every layer's output."""
+"""Smaller than a prediction's, because a backward pass keeps nearly every layer's output in memory."""
 
 
 class Inspector:
-    """Has backends of its own, so that predictions keep their plans and their memory. Calls take turns."""
+    """Opens backends of its own, so that predictions keep their plans and memory. It runs one call at a time."""
 
     def __init__(self, name: str, checkpoint: Checkpoint, options: devices.Options) -> None:
         self._name, self._checkpoint = name, checkpoint
@@ -35,16 +35,17 @@ class Inspector:
         self._options = replace(
             options, max_batch_size=size, tune=False, check_each_launch=True, buckets="on demand"
         )
-        on_cpu = options.device == "cpu"
-        self._forward_precision: Precision = "fp32" if on_cpu else options.precision
-        self._backward_precision: Precision = "fp32" if on_cpu else "fp16"
+        if options.device == "cpu":
+            self._options = self._backward_options = replace(self._options, precision="fp32")
+        else:  # the kernels for gradients have only fp16
+            self._backward_options = replace(self._options, precision="fp16", fp32_layers=frozenset())
         self._open: dict[Hashable, tuple[Graph, Backend]] = {}
         self._turn = ForkSafeLock()
 
     def activations(self, graph: Graph, inputs: Tensors, layers: Sequence[str]) -> dict[str, Array]:
         values = {name: graph.find(name) for name in _names(layers, "layers")}
         key = graph, frozenset(values.items())
-        with self._backend(key, lambda: graph.ending_at(values), self._forward_precision) as (_, backend):
+        with self._backend(key, lambda: graph.ending_at(values)) as (_, backend):
             return self._in_batches(backend.run, inputs)
 
     def picture_activations(self, picture: Picture, layers: Sequence[str]) -> dict[str, Array]:
@@ -63,7 +64,7 @@ class Inspector:
         return {name: self.finite(f"gradient for {name}", x, backward=True) for name, x in gradients.items()}
 
     def explain(self, picture: Picture, output: str, question: ExplainOptions, index: int) -> RawMap:
-        """The map of the class `index`."""
+        """The Grad-CAM or saliency map for the class `index`."""
         graph, inputs = self._as_tensor(picture)
         layer, logits = mapped_layer(graph, output, question), logits_of(graph, output)
         seed = np.zeros(logits.shape, np.float32)
@@ -76,19 +77,19 @@ class Inspector:
         return result
 
     def finite(self, what: str, array: Array, backward: bool = False) -> Array:
-        """The array, unless it has NaN or infinity: then it raises OutputError."""
+        """Returns the array, or raises OutputError if it has NaN or infinity."""
         if np.isfinite(array).all():
             return array
         cause = (
-            likely_cause(self._backward_precision, array, OVERFLOW)
+            likely_cause(self._backward_options.precision, array, OVERFLOW)
             if backward
-            else likely_cause(self._forward_precision, array)
+            else likely_cause(self._options.precision, array)
         )
         raise OutputError(f"{self._name} gave a non-finite {what} (NaN or infinity){cause}")
 
     @property
     def device_bytes(self) -> int:
-        """The GPU memory of the open backends. It does not wait for a call's turn."""
+        """The GPU memory of the open backends. It does not wait for a running call."""
         return sum(backend.device_bytes for _, backend in list(self._open.values()))
 
     def close(self) -> None:
@@ -111,10 +112,7 @@ class Inspector:
     ) -> dict[str, Array]:
         """The gradients for each sample, and the graph's extras."""
         key = tuple(graph.results.items()), frozenset(wrt.items())
-        with self._backend(key, lambda: differentiate(graph, wrt), self._backward_precision) as (
-            backward,
-            backend,
-        ):
+        with self._backend(key, lambda: differentiate(graph, wrt), backward=True) as (backward, backend):
             named = dict(zip((x.name for x in backward.inputs[len(graph.inputs) :]), seeds, strict=True))
             if backend.precision == "fp32":
                 return self._in_batches(backend.run, {**inputs, **named})
@@ -127,14 +125,15 @@ class Inspector:
 
     @contextmanager
     def _backend(
-        self, key: Hashable, build: Callable[[], Graph], precision: Precision
+        self, key: Hashable, build: Callable[[], Graph], backward: bool = False
     ) -> Iterator[tuple[Graph, Backend]]:
+        """Holds the lock, and yields the graph for `key` with its backend. Closes the least recently used if need be."""
         with self._turn:
             if key not in self._open:
                 graph = build()
                 if len(self._open) == KEPT_BACKENDS:
                     self._open.pop(next(iter(self._open)))[1].close()
-                options = replace(self._options, precision=precision)
+                options = self._backward_options if backward else self._options
                 self._open[key] = graph, devices.open_backend(graph, None, options)
             self._open[key] = self._open.pop(key)  # the latest is last
             yield self._open[key]

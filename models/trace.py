@@ -37,6 +37,7 @@ class Trace:
                 "MACs": f"{step.macs:,}",
                 "Bytes": f"{step.bytes:,}",
                 "Output": " ".join(str(list(shape)) for shape in step.output_shapes),
+                "Type": step.compute_type or "",
                 "Kernel": " ".join(
                     [step.kernel or "", *(f"{k}={v}" for k, v in (step.config or {}).items())]
                 ),

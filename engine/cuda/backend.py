@@ -1,16 +1,16 @@
 """Runs a graph on a GPU: a CUDA graph for each batch bucket and kind of input, all in one arena."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import pairwise
 from math import prod
-from typing import cast
+from typing import Protocol, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from convserve.engine.backend import Backend, Options, PlanReport, Step, bucket_sizes
+from convserve.engine.backend import Backend, Options, PlanReport, Step, bucket_sizes, default_float_type
 from convserve.engine.cuda import layout
 from convserve.engine.cuda.device.intake import take_pixels
 from convserve.engine.cuda.device.lane import Lane, Staged
@@ -24,10 +24,21 @@ from convserve.engine.cuda.workspace import Program, Workspace
 from convserve.engine.forking import ForkSafeLock
 from convserve.engine.graph import Graph, Value
 from convserve.engine.ops import Array
-from convserve.engine.pictures import GAVE_UP, GaveUp, Intake, Normalization, Picture
+from convserve.engine.pictures import DECODE_FAILED, DecodeFailed, Intake, Normalization, Picture
 from convserve.engine.sharing import share_weights
 
 Batch = Sequence[Picture] | Mapping[str, Array]
+
+
+class Recovery(Protocol):
+    """Replaces the rows of a batch's results that overflowed."""
+
+    def repair(self, size_index: int, batch: Batch, results: dict[str, Array]) -> dict[str, Array]: ...
+
+    @property
+    def device_bytes(self) -> int: ...
+
+    def close(self) -> None: ...
 
 
 class CudaBackend(Backend):
@@ -40,7 +51,11 @@ class CudaBackend(Backend):
         self._workspace, self._gpu = workspace, (gpu := workspace.gpu)
         self.device, self.max_batch_size = f"cuda:{gpu.index}", options.max_batch_size
         self._graph, self._normalization, self._tune = fused, normalization, options.tune
-        self.precision, self._planner = options.precision, Planner(self._graph, gpu)
+        self.precision, self.fp32_layers = options.precision, options.fp32_layers
+        self.layer_types = {layer: node.compute_type for node in fused.nodes for layer in node.layers}
+        self._planner = Planner(self._graph, gpu)
+        self._recovery: Recovery | None = None
+        self._size_index = 0
         smaller = () if fused.mixes_samples else options.batch_sizes or bucket_sizes(self.max_batch_size)
         self._buckets = sorted({*smaller, self.max_batch_size})
         self._check: Callable[[int, bool], None] | None = None
@@ -50,15 +65,25 @@ class CudaBackend(Backend):
 
     @classmethod
     def at_sizes(
-        cls, graphs: Sequence[Graph], normalization: Normalization | None, gpu: Gpu, options: Options
+        cls,
+        graphs: Sequence[Graph],
+        normalization: Normalization | None,
+        gpu: Gpu,
+        options: Options,
+        lanes: int = lanes,
     ) -> list["CudaBackend"]:
-        """A backend for each of one network's graphs, in one workspace. Closing any closes them all."""
-        fused = share_weights([fuse(graph, options.precision) for graph in graphs])
-        with gpu.active():
-            lanes = [
-                Lane(gpu, fused, options.max_batch_size, normalization is not None) for _ in range(cls.lanes)
-            ]
-            workspace = Workspace(gpu, lanes)
+        """A backend for each of one network's graphs, in one workspace.
+
+        Closing any of them closes them all, and `gpu`. So does a failure here.
+        """
+        with ExitStack() as on_failure, gpu.active():
+            on_failure.callback(gpu.close)
+            default = default_float_type(options.precision)
+            fused = share_weights([fuse(graph, default, options.fp32_layers) for graph in graphs])
+            pictures = normalization is not None
+            workspace = Workspace(
+                gpu, [Lane(gpu, fused, options.max_batch_size, pictures) for _ in range(lanes)]
+            )
             backends = [cls(graph, normalization, workspace, options) for graph in fused]
             for backend in backends if options.buckets == "all" else ():
                 sources = dict.fromkeys([normalization, None] if backend is backends[0] else [normalization])
@@ -67,6 +92,7 @@ class CudaBackend(Backend):
                 )
             if normalization:
                 gpu.function(resample.kernel(len(normalization.mean)))
+            on_failure.pop_all()
         return backends
 
     def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
@@ -86,14 +112,23 @@ class CudaBackend(Backend):
     ) -> Iterator[dict[str, Array]]:
         self._require_check(self._bucket(len(pictures)), pictures=True)
         with self._workspace.lane(self._graph) as lane:
-            yield self._run_on(lane, pictures, [*outputs, *extras], layout.view_of_storage)
+            yield self._repaired(
+                pictures, self._run_on(lane, pictures, [*outputs, *extras], layout.view_of_storage)
+            )
 
     def results(self, batch: Batch, names: Collection[str]) -> dict[str, Array]:
         self._require_check(self._bucket(_count(batch)), pictures=not isinstance(batch, Mapping))
-        return self._results(batch, names)
+        return self._repaired(batch, self._results(batch, names))
+
+    def recover_with(self, recovery: Recovery, size_index: int) -> None:
+        """Passes every batch's results through `recovery`, which knows this backend's input size by that index."""
+        self._recovery, self._size_index = recovery, size_index
+
+    def _repaired(self, batch: Batch, results: dict[str, Array]) -> dict[str, Array]:
+        return self._recovery.repair(self._size_index, batch, results) if self._recovery else results
 
     def check_plans(self, check: Callable[[int, bool], None]) -> None:
-        """Has `check(batch_size, pictures)` pass each plan: now the first and any built, the rest before use."""
+        """Calls `check(batch_size, pictures)` for the smallest plan and those built so far, and for others before use."""
         self._check = check
         self._require_check(self._buckets[0], pictures=self._normalization is not None)
         for spec in [spec for graph, spec in self._workspace.programs if graph is self._graph]:
@@ -101,7 +136,7 @@ class CudaBackend(Backend):
         self._last_source = self._normalization
 
     def audit(self, batch: Batch, names: Collection[str]) -> dict[str, Array]:
-        """For the check: results from an arena full of NaN, so that no earlier run can stand in for this one."""
+        """Results for the check. The arena is first filled with NaN, so that a value left unwritten shows."""
         return self._results(batch, names, wipe=True)
 
     def _require_check(self, size: int, pictures: bool) -> None:
@@ -134,10 +169,10 @@ class CudaBackend(Backend):
         lane.wait_for_end()
         results = {name: read(data, values[name]) for name, data in fetched.items()}
         gave_up = None if isinstance(batch, Mapping) else lane.cropper.gave_up()
-        return results if gave_up is None else {**results, GAVE_UP: cast(Array, gave_up)}
+        return results if gave_up is None else {**results, DECODE_FAILED: cast(Array, gave_up)}
 
     def time_crops(self, pictures: Sequence[Picture]) -> tuple[NDArray[np.uint8] | None, float]:
-        """The pictures' crops, of any one size, unless the device gave up on one; and their milliseconds."""
+        """The pictures' crops, or None if a JPEG failed to decode, and the milliseconds that they took."""
         shape = (len(pictures), *pictures[0].input_size, pictures[0].header.channels)
         with self._workspace.lane(self._graph) as lane:
             address, start = self._gpu.allocate(prod(shape)), lane.stream.mark(timed=True)
@@ -156,7 +191,7 @@ class CudaBackend(Backend):
             )
             lane.stream.finish()
             if np.any(lane.cropper.gave_up()):
-                raise GaveUp
+                raise DecodeFailed
             return [
                 Step(
                     layers=[each.label],
@@ -196,12 +231,13 @@ class CudaBackend(Backend):
                 bytes=launch.activation_bytes(1) + self._gpu.constant_bytes(launch),
                 kernel=launch.kernel.name,
                 config=configuration(launch),
+                compute_type=problem.span[0].compute_type,
             )
             steps.append(step)
         return steps
 
     def activations(self, batch: Batch, row: int) -> dict[Value, Array]:
-        """Every value that an audit stores for one row, in order."""
+        """For one row of the batch, every value that the plan stores in memory, in order."""
         stored = {}
         with self._workspace.lane(self._graph) as lane, self._loaded(lane, batch, wipe=True) as program:
             slice_index, row = divmod(row, program.plan.spec.batch_size)
@@ -221,7 +257,7 @@ class CudaBackend(Backend):
             return self._gpu.stream.time(program.graph, repeats)
 
     def time_launches(self, batch: Batch, repeats: int) -> list[LaunchTime]:
-        """Each launch of the batch's plan, repeated in a graph of its own so that the host's pace is no part of it."""
+        """Times each launch of the batch's plan, repeated in a CUDA graph so that launch overhead is left out."""
         times = []
         with self._workspace.lane(self._graph) as lane, self._loaded(lane, batch) as program:
             for (problem, launch), call in zip(program.plan.choices, program.calls[0], strict=True):
@@ -237,21 +273,23 @@ class CudaBackend(Backend):
 
     @property
     def device_bytes(self) -> int:
-        return self._gpu.allocated_bytes
+        return self._gpu.allocated_bytes + (self._recovery.device_bytes if self._recovery else 0)
 
     def close(self) -> None:
-        self._check = None
+        if self._recovery:
+            self._recovery.close()
+        self._check = self._recovery = None
         self._workspace.close()
 
     def _bucket(self, count: int) -> int:
-        """A bucket's spare samples compute on stale data, unread. A graph that would read them gets an exact plan."""
+        """The batch size of the plan for `count` samples. A graph that mixes its samples cannot be padded."""
         if self._graph.mixes_samples:
             return count
         return next(size for size in self._buckets if size >= count)
 
     @contextmanager
     def _loaded(self, lane: Lane, batch: Batch, wipe: bool = False) -> Iterator[Program]:
-        """Stages the batch, then holds the arena, with the batch in it, for what the block queues on the lane."""
+        """Uploads the batch and copies it into the arena, which is this lane's until the block's work is done."""
         staged: Staged
         if isinstance(batch, Mapping):
             source, staged = None, lane.stage_tensors(batch)

@@ -1,10 +1,11 @@
 """A model's layers as their author wrote them: `paddle.summary`'s table and totals, plus MACs."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from math import prod
 
 from convserve.engine.errors import InputError
-from convserve.engine.graph import Graph
+from convserve.engine.graph import ComputeType, Graph, Value
 from convserve.engine.ops import Array, Reshape, Shape
 from convserve.engine.reports.tables import table
 
@@ -22,6 +23,7 @@ class Layer:
     trainable_params: int
     non_trainable_params: int
     """The rest of `params`: a batch norm's moving means and variances."""
+    compute_type: ComputeType
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,7 @@ class Summary:
                 "Trainable": f"{layer.trainable_params:,}" if self.non_trainable_params else "",
                 "Statistics": f"{layer.non_trainable_params:,}" if layer.non_trainable_params else "",
                 "MACs": f"{layer.macs:,}",
+                "Compute": layer.compute_type,
             }
             for layer in self.layers
         ]
@@ -70,7 +73,10 @@ class Summary:
         return "\n".join(lines)
 
 
-def summarize(graph: Graph, batch_size: int = 1) -> Summary:
+def summarize(
+    graph: Graph, batch_size: int = 1, layer_types: Mapping[str, ComputeType] | None = None
+) -> Summary:
+    """`layer_types` are a GPU backend's. Without them, the types are those that the CPU computes in."""
     if batch_size < 1:
         raise InputError(f"the batch size must be at least 1, not {batch_size}")
     seen: set[tuple[int, int]] = set()
@@ -84,13 +90,24 @@ def summarize(graph: Graph, batch_size: int = 1) -> Summary:
     def batched(shape: Shape) -> list[int]:
         return [batch_size, *shape[1:]]
 
-    layers = []
+    layers, types = [], _compute_types(graph, layer_types)
     for node in graph.nodes:
         if isinstance(node.op, Reshape):  # it computes nothing, and frameworks have no layer for it
             continue
         stored, trained = count_new(node.op.statistics), count_new(node.op.parameters)
         shapes = [batched(shape) for shape in node.input_shapes], batched(node.output.shape)
-        layers.append(Layer(node.name, node.op.type, *shapes, trained + stored, node.macs, trained, stored))
+        layers.append(
+            Layer(
+                node.name,
+                node.op.type,
+                *shapes,
+                trained + stored,
+                node.macs,
+                trained,
+                stored,
+                types[node.output],
+            )
+        )
 
     total = sum(layer.params for layer in layers)
     statistics = sum(layer.non_trainable_params for layer in layers)
@@ -101,3 +118,13 @@ def summarize(graph: Graph, batch_size: int = 1) -> Summary:
     ]
     sizes = Sizes(*(round(4 * count / 2**20, 2) for count in (*elements, sum(elements))))
     return Summary(layers, total, total - statistics, statistics, sum(layer.macs for layer in layers), sizes)
+
+
+def _compute_types(graph: Graph, layer_types: Mapping[str, ComputeType] | None) -> dict[Value, ComputeType]:
+    if layer_types is None:
+        return {node.output: graph.declared_type(node) for node in graph.nodes}
+    first: ComputeType = next(iter(layer_types.values()), "fp16")
+    types = dict.fromkeys(graph.inputs, first)
+    for node in graph.nodes:  # a layer that fusion removed, such as a transpose, has its input's type
+        types[node.output] = layer_types.get(node.name, types[node.inputs[0]])
+    return types

@@ -28,6 +28,7 @@ def test_totals_count_moving_statistics_as_not_trainable(graph):
     summary = asdict(summarize(graph))
     assert [layer["name"] for layer in summary["layers"]] == ["conv", "bn", "fc"]
     assert summary.pop("layers")[0] == {
+        "compute_type": "fp32",
         "name": "conv",
         "type": "Conv2D",
         "input_shapes": [[1, 3, 256, 256]],
@@ -53,7 +54,7 @@ def test_each_row_tells_trainable_parameters_from_moving_statistics(graph):
 
 def test_a_model_without_statistics_prints_no_columns_for_them(graph):
     lines = str(summarize(graph.ending_at({"y": graph.nodes[0].output}))).splitlines()
-    assert lines[1].split()[-3:] == ["Param", "#", "MACs"]
+    assert lines[1].split()[-4:] == ["Param", "#", "MACs", "Compute"]
 
 
 def test_the_batch_size_scales_shapes_and_sizes_but_not_macs(graph):
@@ -79,7 +80,7 @@ def test_it_prints_as_a_table(graph):
     summary = summarize(graph)
     lines = [" ".join(line.split()) for line in str(summary).splitlines()]
     assert repr(summary) == str(summary)
-    assert lines[1] == "Layer (type) Input Shape Output Shape Param # Trainable Statistics MACs"
-    assert lines[3] == "conv (Conv2D) [[1, 3, 256, 256]] [1, 8, 64, 64] 384 384 1,572,864"
-    assert lines[4] == "bn (BatchNorm2D) [[1, 8, 64, 64]] [1, 8, 64, 64] 32 16 16 0"
+    assert lines[1] == "Layer (type) Input Shape Output Shape Param # Trainable Statistics MACs Compute"
+    assert lines[3] == "conv (Conv2D) [[1, 3, 256, 256]] [1, 8, 64, 64] 384 384 1,572,864 fp32"
+    assert lines[4] == "bn (BatchNorm2D) [[1, 8, 64, 64]] [1, 8, 64, 64] 32 16 16 0 fp32"
     assert {"Total params: 328,106", "Non-trainable params: 16", "Params size (MB): 1.25"} <= set(lines)

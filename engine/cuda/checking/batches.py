@@ -28,14 +28,14 @@ class BatchChecker(Checker):
     _can_widen = False
 
     def __init__(self, graph: Graph, normalization: Normalization | None) -> None:
-        self._graph, self._probes = graph, Probes(graph, normalization)
+        self._graph, self.probes = graph, Probes(graph, normalization)
 
     def check(self, backend: "CudaBackend", batch_size: int, pictures: bool) -> CheckReport:
         graph, rows = self._graph, np.arange(batch_size)
         seeds = (rows % SAMPLES).tolist()
         with closing(CpuBackend(graph, None, batch_size)) as cpu:
-            expected = cpu.run(self._probes.tensors(seeds))
-        actual: Mapping[str, Array] = backend.audit(self._probes.batch(seeds, pictures), graph.outputs)
+            expected = cpu.run(self.probes.tensors(seeds))
+        actual: Mapping[str, Array] = backend.audit(self.probes.batch(seeds, pictures), graph.outputs)
         unstable = _after_few_values(graph, batch_size)
         errors = {
             name: float(Yardstick(expected[name]).errors(actual[name], rows).max())

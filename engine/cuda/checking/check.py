@@ -16,7 +16,7 @@ from convserve.engine.cuda.checking.yardstick import TOLERANCE, Yardstick
 from convserve.engine.cuda.layout import LARGEST
 from convserve.engine.errors import ModelError
 from convserve.engine.graph import Graph, Node, Value
-from convserve.engine.ops import Activation, Array, Concat, Reshape, Shape, Slice, Softmax
+from convserve.engine.ops import Activation, Array, Concat, Quantize, Reshape, Shape, Slice, Softmax
 from convserve.engine.pictures import Normalization, Picture
 from convserve.engine.selections import LEVELS, Levels, Selection
 
@@ -25,6 +25,11 @@ if TYPE_CHECKING:
 
 SAMPLES = 8
 """The number of test samples. The CPU computes them once, whatever the number of plans and their batch sizes."""
+
+AUTO_TARGET = 1e-2
+"""The largest error that `--precision auto` leaves to fp16."""
+MAX_QUANTIZED_LIMIT = 0.5
+"""However unstable a quantised network is, a wrong kernel's error of about 1 must fail."""
 
 _LOGITS = "logits of "
 
@@ -38,10 +43,11 @@ class CheckReport:
     plan: str = ""
     """The plan that failed, in words."""
     precision: Precision = "fp16"
+    limit: float = TOLERANCE
 
     @property
     def passed(self) -> bool:
-        return max(self.errors.values()) <= TOLERANCE
+        return max(self.errors.values()) <= self.limit
 
     def __str__(self) -> str:
         errors = ", ".join(
@@ -50,16 +56,16 @@ class CheckReport:
         )
         where = f"; the first layer that is off is {self.first_layer_off!r}" if self.first_layer_off else ""
         verdict = "agrees" if self.passed else "disagrees"
-        overflows = self.precision == "fp16" and np.inf in self.errors.values()
+        overflows = self.precision != "fp32" and np.inf in self.errors.values()
         cause = f" The likeliest cause is {OVERFLOW}." if overflows else ""
         return (
-            f"{self.device} {verdict} with the CPU: output {errors} (the limit is {TOLERANCE:.0e})"
+            f"{self.device} {verdict} with the CPU: output {errors} (the limit is {self.limit:.0e})"
             f"{self.plan}{where}.{cause}"
         )
 
 
 def with_logits(graph: Graph) -> Graph:
-    """Keeps what each answer was before its tail, which the check judges apart from the network."""
+    """Adds as extras the inputs of each final softmax, sigmoid or selection, which the check compares instead."""
     inner = [x for value in _answers(graph).values() for x in _stages(graph, value)]
     extras = {
         _LOGITS + value.name: value
@@ -88,7 +94,7 @@ def _copies_output(graph: Graph, node: Node) -> bool:
 
 
 def _tail(graph: Graph, value: Value) -> tuple[Node, ...]:
-    """The nodes from a final softmax, sigmoid or selection to `value`. They would hide an error or magnify it."""
+    """The tail of `value`: the nodes from a final softmax, sigmoid or selection on, which can hide or magnify errors."""
     match node := graph.producers.get(value):
         case Node(Activation("Sigmoid"), (logits,)) if moves := _joining_levels(graph, logits):
             return (*moves, node)
@@ -170,14 +176,27 @@ def arrangements(batch_size: int) -> Iterator[NDArray[np.intp]]:
         place *= SAMPLES
 
 
+def _with_nudged_scales(graph: Graph) -> Graph:
+    """The quantised graph with each activation's scale changed by 2⁻¹⁰, up or down, as fp16 might change its values."""
+    random = np.random.default_rng(0)
+    nodes = (
+        replace(node, op=replace(op, scale=op.scale * (1 + float(random.choice((-1, 1))) * 2**-10)))
+        if isinstance(op := node.op, Quantize)
+        else node
+        for node in graph.nodes
+    )
+    return replace(graph, nodes=tuple(nodes))
+
+
 class Checker:
-    """Holds the CPU's answers to the samples, for any number of plans. `graph` is from `with_logits`."""
+    """Compares any number of plans with the CPU's answers to the samples. `graph` is from `with_logits`."""
 
     _can_widen = True
     """Whether the plans that it checks could be in fp32 instead."""
 
     def __init__(self, graph: Graph, normalization: Normalization | None) -> None:
-        self._graph, self._probes = graph, Probes(graph, normalization)
+        self._graph, self.probes = graph, Probes(graph, normalization)
+        self._takes_pictures = normalization is not None
         self._stages = {name: _stages(graph, value) for name, value in _answers(graph).items()}
         self._stored = {value: name for name, value in graph.results.items()}
         self._names = {
@@ -185,15 +204,49 @@ class Checker:
             for stages in self._stages.values()
             for value in stages
         }
-        logits = {name: value for value, name in self._names.items() if not _tail(graph, value)}
-        self._expected = self._on_cpu(logits, range(SAMPLES))
+        self.logits = {name: value for value, name in self._names.items() if not _tail(graph, value)}
+        """The values that are compared with the CPU's: each answer as it is before its tail."""
+        self.expected = self._on_cpu(graph.ending_at(self.logits), range(SAMPLES))
         self._use(np.arange(SAMPLES))
+        noise = self._quantization_noise()
+        self.limit = max(TOLERANCE, noise)
+        """The largest error with which a plan may answer."""
+        self.target = max(AUTO_TARGET, noise)
+        """The largest error with which `--precision auto` keeps no layer in fp32."""
 
     def _use(self, seeds: NDArray[np.intp]) -> None:
         self._seeds = seeds
-        self._yardsticks = {name: Yardstick(answers[seeds]) for name, answers in self._expected.items()}
+        self._yardsticks = {name: Yardstick(answers[seeds]) for name, answers in self.expected.items()}
+
+    def _quantization_noise(self) -> float:
+        """How far a right GPU may be from the CPU, in a graph that rounds its activations to eight bits.
+
+        A value near a tie rounds either way, by a whole step, and that tips more ties in every later layer. How much
+        this grows depends on the network. So the CPU measures it, against a copy of the graph in which other ties
+        tip, and twice its worst sample's distance is allowed.
+        """
+        if not any(isinstance(node.op, Quantize) for node in self._graph.nodes):
+            return 0.0
+        samples = [sample for sample in range(SAMPLES) if self.has_answer(sample)]
+        with closing(CpuBackend(_with_nudged_scales(self._graph.ending_at(self.logits)), None, 1)) as cpu:
+            distances = [self.distance(cpu.run(self.probes.tensors([n])), n) for n in samples]
+        return min(max([2 * distance for distance in distances] + [TOLERANCE]), MAX_QUANTIZED_LIMIT)
+
+    def has_answer(self, sample: int) -> bool:
+        """Whether the CPU's answer to the sample is free of NaN."""
+        return not any(np.isnan(answers[sample]).any() for answers in self.expected.values())
+
+    def distance(self, logits: Mapping[str, Array], sample: int) -> float:
+        """The error of the worst of `logits`, which are a batch of this one sample."""
+        return max(self._yardsticks[name].error(logits[name][0], sample) for name in self.logits)
+
+    def measure(self, backend: "CudaBackend", sample: int) -> float:
+        """The error of the backend's smallest plan on one sample."""
+        batch = self.probes.batch([sample], self._takes_pictures)
+        return self.distance(self._audit_stages(backend, batch), sample)
 
     def require(self, backend: "CudaBackend", batch_size: int, pictures: bool) -> None:
+        """Raises ModelError unless the plan passes."""
         if not (report := self.check(backend, batch_size, pictures)).passed:
             wider = "--precision fp32 or " if self._can_widen and backend.precision == "fp16" else ""
             raise ModelError(f"{report} Use {wider}--device cpu, or --no-check to run it anyway.")
@@ -203,17 +256,19 @@ class Checker:
         errors = dict.fromkeys(self._graph.outputs, 0.0)
         for samples in arrangements(batch_size):
             seeds = self._seeds[samples].tolist()
-            batch = self._probes.batch(seeds, pictures)
+            batch = self.probes.batch(seeds, pictures)
             by_row = self._errors(self._audit_stages(backend, batch), samples)
             for name, found in by_row.items():
-                if name in errors or found.max() > TOLERANCE:  # a task's own results are named only if off
+                if name in errors or found.max() > self.limit:  # a task's own results are named only if off
                     errors[name] = max(errors.get(name, 0.0), float(found.max()))
-            if max(errors.values()) <= TOLERANCE:
+            if max(errors.values()) <= self.limit:
                 continue
             row = int(np.max(list(by_row.values()), 0).argmax())
-            layers = self._on_cpu({node.name: node.output for node in self._graph.nodes}, [seeds[row]])
-            # A sample may overflow where photos do not. The first, which has no tint, must not, and stands in.
-            largest = LARGEST if backend.precision == "fp16" else np.finfo(np.float32).max
+            layers = self._on_cpu(
+                self._graph.ending_at({n.name: n.output for n in self._graph.nodes}), [seeds[row]]
+            )
+            # A tinted sample may overflow where no photo does. It is then replaced by the first, which must not.
+            largest = LARGEST if backend.precision != "fp32" else np.finfo(np.float32).max
             overflows = not all((np.abs(layer) <= largest).all() for layer in layers.values())
             if seeds[row] and overflows and np.inf in errors.values():
                 self._use(np.where(self._seeds == seeds[row], 0, self._seeds))
@@ -222,11 +277,11 @@ class Checker:
                 value.name
                 for value, actual in backend.activations(batch, row).items()
                 if value in self._graph.producers
-                and Yardstick(layers[value.name], by_channel=False).error(actual[0], 0) > TOLERANCE
+                and Yardstick(layers[value.name], by_channel=False).error(actual[0], 0) > self.limit
             )
             plan = f" for {'pictures' if pictures else 'tensors'} at batch {batch_size}"
-            return CheckReport(backend.device, errors, next(off, None), plan, backend.precision)
-        return CheckReport(backend.device, errors)
+            return CheckReport(backend.device, errors, next(off, None), plan, backend.precision, self.limit)
+        return CheckReport(backend.device, errors, limit=self.limit)
 
     def _audit_stages(self, backend: "CudaBackend", batch: "Batch") -> dict[str, Array]:
         """The GPU's values of every stage. One that is no result of its own is cut from the output that holds it."""
@@ -256,7 +311,7 @@ class Checker:
                 errors[value] = self._yardsticks[name].errors(actual[name], samples)
         return {name: np.max([errors[x] for x in stages], 0) for name, stages in self._stages.items()}
 
-    def _on_cpu(self, values: Mapping[str, Value], seeds: Sequence[int]) -> dict[str, Array]:
-        with closing(CpuBackend(self._graph.ending_at(values), None, 1)) as cpu:
-            runs = [cpu.run(self._probes.tensors([seed])) for seed in seeds]
-        return {name: np.concatenate([run[name] for run in runs]) for name in values}
+    def _on_cpu(self, graph: Graph, seeds: Sequence[int]) -> dict[str, Array]:
+        with closing(CpuBackend(graph, None, 1)) as cpu:
+            runs = [cpu.run(self.probes.tensors([seed])) for seed in seeds]
+        return {name: np.concatenate([run[name] for run in runs]) for name in graph.outputs}

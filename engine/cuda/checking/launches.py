@@ -30,7 +30,7 @@ class LaunchChecker(Checker):
     """For plans that take tensors."""
 
     def __init__(self, graph: Graph) -> None:
-        self._graph, self._probes = graph, Probes(graph, None)
+        self._graph, self.probes = graph, Probes(graph, None)
         self._seed_names = [seed.name for seed in seeds_of(graph)]
         self._gradients = graph.affected_by(seeds_of(graph))
         self._can_widen = not self._seed_names
@@ -79,9 +79,9 @@ class LaunchChecker(Checker):
             return runs[-1][1]
 
         if self._seed_names:
-            run_scaled(run, self._probes.tensors(samples), self._seed_names, self._graph.outputs)
+            run_scaled(run, self.probes.tensors(samples), self._seed_names, self._graph.outputs)
         else:
-            run(self._probes.tensors(samples))
+            run(self.probes.tensors(samples))
         return runs[-1]
 
 

@@ -1,4 +1,4 @@
-"""Describes a plan as plain data, which holds nothing of the GPU."""
+"""Describes a plan as plain data, with no reference to the GPU, so that it can be printed or sent to another process."""
 
 from dataclasses import dataclass
 from math import prod
@@ -35,6 +35,7 @@ def report(plan: Plan) -> PlanReport:
             launch.threads,
             launch.shared_bytes,
             launch.activation_bytes(batch_size),
+            problem.span[0].compute_type,
         )
         for problem, launch in plan.choices
     ]

@@ -149,10 +149,10 @@ def test_cuda_never_falls_back_and_auto_says_what_it_chose(monkeypatch, caplog):
         open_backend(GRAPH, IMAGENET, replace(OPTIONS, device="cuda:99"))
 
     monkeypatch.setattr("convserve.engine.cuda.device.runtime.device_count", lambda: 0)
-    with pytest.raises(ModelError, match="cannot use cuda: this machine has 0 GPUs"):
+    with pytest.raises(ModelError, match="cannot use cuda: this machine has no NVIDIA GPU"):
         open_backend(GRAPH, IMAGENET, OPTIONS)
     assert open_backend(GRAPH, IMAGENET, replace(OPTIONS, device="auto")).device == "cpu"
-    assert "using the CPU, because this machine has 0 GPUs" in caplog.text
+    assert "using the CPU, because this machine has no NVIDIA GPU" in caplog.text
 
 
 def test_a_thread_that_runs_on_another_gpu_never_selects_the_first(emulator, monkeypatch):

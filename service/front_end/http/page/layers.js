@@ -148,7 +148,7 @@ function layerRow(layer) {
 function cells(kind, layers) {
   const count = (field) => (sum(layers, field) ? compact(sum(layers, field)) : "");
   return [
-    element("span", "wide quiet", kind),
+    element("span", "wide quiet", [kind, ...new Set(layers.map((layer) => layer.compute_type))].filter(Boolean).join(" · ")),
     element("span", "wide quiet", shape(layers.at(-1)?.output_shape)),
     element("span", "wide number", count("trainable_params")),
     element("span", "wide number", count("non_trainable_params")),

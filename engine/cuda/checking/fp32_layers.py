@@ -1,0 +1,96 @@
+"""Finds the layers that a network must keep in fp32, if fp16 overflows or is too coarse on the check's samples.
+
+The CPU ranks the layers, and the GPU decides: every choice that is returned has been run on all the samples.
+"""
+
+import hashlib
+import json
+import logging
+from bisect import bisect_left
+from collections.abc import Callable, Collection, Sequence
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from convserve.engine.cuda.checking.check import Checker
+from convserve.engine.cuda.checking.sensitivity import FusedLayers, most_sensitive_first
+from convserve.engine.cuda.device import cache
+from convserve.engine.cuda.source import source_digest
+from convserve.engine.graph import Graph
+
+if TYPE_CHECKING:
+    from convserve.engine.cuda.backend import CudaBackend
+
+log = logging.getLogger(__name__)
+
+MAX_PRUNING_TRIALS = 32
+"""Each trial packs and uploads the model's weights. When the trials run out, the choice is sound but not minimal."""
+
+
+def choose_fp32_layers(
+    graph: Graph,
+    checker: Checker,
+    fp16_errors: dict[int, float],
+    open_trial: Callable[[frozenset[str]], "CudaBackend"],
+) -> frozenset[str]:
+    """As few layers as bring every sample's error within `checker.target`, or none if no choice does.
+
+    `fp16_errors` are each sample's with no layer in fp32. `open_trial` opens the graph with some layers in fp32.
+    """
+    samples = sorted(fp16_errors, key=lambda sample: -fp16_errors[sample])  # a bad choice then fails at once
+
+    def suffices(groups: Sequence[Collection[str]]) -> bool:
+        with closing(open_trial(frozenset().union(*groups))) as backend:
+            return all(checker.measure(backend, sample) <= checker.target for sample in samples)
+
+    path = _cache_path(graph, checker)
+    layers = _read(path)
+    if not (layers and suffices([layers])):
+        log.info("looking for the layers that need fp32")
+        ranked = most_sensitive_first(graph, checker, samples[0])
+        if not suffices(ranked):
+            return frozenset()  # fp16 is not the cause, and the check will say what is
+        layers = [layer for group in _fewest(ranked, suffices) for layer in group]
+        with suppress(OSError):
+            cache.replace_file(path, json.dumps(layers).encode())
+
+    chosen, error = frozenset(layers), fp16_errors[samples[0]]
+    log.warning(
+        "fp16 %s on the start-up samples, so these layers run in fp32: %s",
+        "overflows" if error == float("inf") else f"has an error of {error:.1e}",
+        ", ".join(repr(layer) for node in graph.nodes for layer in node.layers if layer in chosen),
+    )
+    return chosen
+
+
+def _fewest(ranked: list[FusedLayers], suffices: Callable[[list[FusedLayers]], bool]) -> list[FusedLayers]:
+    """Takes the shortest start of the ranking that suffices, then drops from it whatever is not needed.
+
+    The ranking is only an estimate, so a needed node may come late in it. Dropping long runs first, and then runs
+    of half the length, finds such a node in few trials.
+    """
+    kept = ranked[: bisect_left(range(len(ranked)), True, lo=1, key=lambda count: suffices(ranked[:count]))]
+    length, trials = len(kept), 0
+    while length > 1:
+        length = (length + 1) // 2
+        for start in reversed(range(0, len(kept), length)):
+            if trials < MAX_PRUNING_TRIALS and (fewer := kept[:start] + kept[start + length :]):
+                trials += 1
+                kept = fewer if suffices(fewer) else kept
+    return kept
+
+
+def _cache_path(graph: Graph, checker: Checker) -> Path:
+    """The CPU's answers to the samples identify the weights, and are far fewer bytes to hash."""
+    digest = hashlib.sha256(f"{source_digest()} {list(graph.values)}".encode())
+    for answers in checker.expected.values():
+        digest.update(answers.tobytes())
+    return cache.root() / "fp32-layers" / f"{digest.hexdigest()[:16]}.json"
+
+
+def _read(path: Path) -> list[str]:
+    """An earlier start's choice. A missing or damaged file only costs a new search."""
+    try:
+        return [str(layer) for layer in json.loads(path.read_bytes())]
+    except (OSError, ValueError, TypeError):
+        return []

@@ -1,0 +1,148 @@
+"""Opens a network on a GPU: chooses its layers' types, has its plans checked, and prepares for overflows."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from functools import partial
+
+from convserve.engine.backend import Options
+from convserve.engine.cuda.backend import CudaBackend
+from convserve.engine.cuda.checking.batches import checker_for
+from convserve.engine.cuda.checking.check import SAMPLES, Checker, CheckReport, Probes, with_logits
+from convserve.engine.cuda.checking.fp32_layers import choose_fp32_layers
+from convserve.engine.cuda.checking.jpeg import device_decodes
+from convserve.engine.cuda.checking.launches import LaunchChecker
+from convserve.engine.cuda.checking.rerun import Fp32Rerun
+from convserve.engine.cuda.device.intake import take_jpeg, take_pixels
+from convserve.engine.cuda.device.runtime import Gpu
+from convserve.engine.cuda.launch import Spec
+from convserve.engine.cuda.passes import fuse
+from convserve.engine.cuda.tuning.planner import Planner
+from convserve.engine.graph import Graph
+from convserve.engine.pictures import Intake, Normalization
+
+_ONE_SAMPLE = Options(max_batch_size=1, tune=False, buckets="on demand")
+"""For the backends that try a choice of types, or rerun a sample."""
+
+
+def open_backends(
+    graphs: Sequence[Graph], normalization: Normalization | None, gpu: Gpu, options: Options
+) -> list[CudaBackend]:
+    """A backend for one network's graph at each input size. They own `gpu`, which is closed if this fails."""
+    network = _Network(graphs, normalization, gpu.index, options)
+    backends = network.open(gpu)
+    with ExitStack() as on_failure:
+        on_failure.callback(backends[0].close)
+        network.attach_checks(backends)
+        if backends[0].precision == "auto":
+            network.attach_rerun(backends)
+        if normalization and device_decodes(backends[0], len(normalization.mean), options):
+            for backend in backends:
+                backend.intake = Intake(take_pixels, take_jpeg)
+        on_failure.pop_all()
+    return backends
+
+
+def check(graph: Graph, normalization: Normalization | None, gpu: Gpu, options: Options) -> CheckReport:
+    """The worse report of the two plans for `options.max_batch_size`: for pictures and for tensors. Closes `gpu`."""
+    network = _Network([graph], normalization, gpu.index, options)
+    with closing(network.open(gpu)[0]) as backend:
+        kinds = dict.fromkeys([bool(normalization), False])
+        reports = (network.checker(0).check(backend, options.max_batch_size, kind) for kind in kinds)
+        return max(reports, key=lambda report: max(report.errors.values()))
+
+
+class _Network:
+    """One network's graphs, one for each input size, and the CPU's answers to which all its backends are held."""
+
+    def __init__(
+        self, graphs: Sequence[Graph], normalization: Normalization | None, gpu_index: int, options: Options
+    ) -> None:
+        if options.precision == "auto" and graphs[0].mixes_samples:
+            options = replace(options, precision="fp16")  # a batch's statistics have no kernels in fp32
+        self._graphs = [with_logits(graph) for graph in graphs]
+        self._normalization, self._gpu_index, self._options = normalization, gpu_index, options
+        self._checkers: dict[int, Checker] = {}
+
+    def checker(self, size_index: int) -> Checker:
+        if size_index not in self._checkers:
+            graph = self._graphs[size_index]
+            self._checkers[size_index] = (
+                LaunchChecker(graph)
+                if self._options.check_each_launch
+                else checker_for(graph, self._normalization)
+            )
+        return self._checkers[size_index]
+
+    def open(self, gpu: Gpu) -> list[CudaBackend]:
+        """Opens the network as the options say. With `auto`, opens it again if some layers turn out to need fp32."""
+        options = self._options
+        backends = CudaBackend.at_sizes(self._graphs, self._normalization, gpu, options)
+        if options.precision != "auto" or not options.check or options.check_each_launch:
+            return backends
+        with ExitStack() as stack:
+            stack.callback(backends[0].close)
+            too_large = {
+                index: errors
+                for index, backend in enumerate(backends)
+                if (errors := self._errors_if_too_large(index, backend))
+            }
+            if not too_large:
+                stack.pop_all()
+                return backends
+        layers = options.fp32_layers.union(
+            *(
+                choose_fp32_layers(
+                    self._graphs[index], self.checker(index), errors, partial(self._trial, index)
+                )
+                for index, errors in too_large.items()
+            )
+        )
+        options = replace(options, fp32_layers=layers)
+        return CudaBackend.at_sizes(self._graphs, self._normalization, Gpu(self._gpu_index), options)
+
+    def attach_checks(self, backends: Sequence[CudaBackend]) -> None:
+        """Has each plan checked before its first use. With the check off, runs one sample to see that it can."""
+        for index, (graph, backend) in enumerate(zip(self._graphs, backends, strict=True)):
+            if self._options.check:
+                backend.check_plans(partial(self.checker(index).require, backend))
+            else:
+                sample = Probes(graph, self._normalization, 1).batch([0], bool(self._normalization))
+                backend.results(sample, graph.outputs)
+
+    def attach_rerun(self, backends: Sequence[CudaBackend]) -> None:
+        rerun = Fp32Rerun(self._graphs, self._open_in_fp32)
+        for index, backend in enumerate(backends):
+            backend.recover_with(rerun, index)
+        if self._options.buckets == "all":
+            # A server compiles the kernels now, so that no request waits for the compiler. Their weights can wait.
+            with closing(Gpu(self._gpu_index)) as gpu:
+                for graph in self._graphs:
+                    specs = [Spec(gpu.target, 1, source) for source in {self._normalization, None}]
+                    Planner(fuse(graph, "fp32"), gpu).plans(specs, may_tune=False)
+
+    def _errors_if_too_large(self, size_index: int, backend: CudaBackend) -> dict[int, float]:
+        """Each sample's error if any passes the target, and otherwise nothing."""
+        checker = self.checker(size_index)
+        errors = {
+            sample: checker.measure(backend, sample)
+            for sample in range(SAMPLES)
+            if checker.has_answer(sample)
+        }
+        return errors if any(error > checker.target for error in errors.values()) else {}
+
+    def _trial(self, size_index: int, fp32_layers: frozenset[str]) -> CudaBackend:
+        options = replace(_ONE_SAMPLE, fp32_layers=fp32_layers)
+        graphs = [self._graphs[size_index]]
+        return CudaBackend.at_sizes(graphs, self._normalization, Gpu(self._gpu_index), options, lanes=1)[0]
+
+    def _open_in_fp32(self) -> list[CudaBackend]:
+        options = replace(_ONE_SAMPLE, precision="fp32")
+        backends = CudaBackend.at_sizes(
+            self._graphs, self._normalization, Gpu(self._gpu_index), options, lanes=1
+        )
+        with ExitStack() as on_failure:
+            on_failure.callback(backends[0].close)
+            self.attach_checks(backends)
+            on_failure.pop_all()
+        return backends
