@@ -47,8 +47,10 @@ def _name_layers(model: OnnxModel, graph: Graph) -> None:
     for index, node in enumerate(graph.nodes):
         main = (part for part in parts[index] if part.op_type == _MAIN_OPERATORS.get(node.op.type))
         named = next(main, parts[index][-1])
+        # The steps into which a pass has expanded a layer share its name, and ONNX's names must be unique.
+        name = node.name if graph.values[node.name] is node.output else f"{node.name}:{index}"
         for number, part in enumerate(parts[index]):
-            part.name = node.name if part is named else f"{node.name}:{part.op_type}_{number}"
+            part.name = name if part is named else f"{name}:{part.op_type}_{number}"
 
 
 def _name_inputs_and_outputs(model: OnnxModel, graph: Graph) -> None:

@@ -21,7 +21,7 @@ _MOST_INLINE_BYTES = 4096
 """Constants up to this size stay in the model, where shape inference reads those that are shapes, axes or scales."""
 _MOST_OPTIMIZED_BYTES = 2**31 - 1
 """onnxruntime's optimisers pass a weight that they rewrite through protobuf, which holds no more than this."""
-_DISABLED_OPTIMIZERS = [
+DISABLED_OPTIMIZERS = [
     "Pad_Fusion",  # merges zero padding into a max pool, whose own padding is minus infinity
     "WeightBiasQuantization",  # rounds the weights of a float layer that lies between two quantised tensors
     "DoubleQDQPairsRemover",  # replaces two roundings in a row with one at a third scale
@@ -68,7 +68,7 @@ class Session:
                 self._model.serialize(external=self._weights),
                 options,
                 providers=["CPUExecutionProvider"],
-                disabled_optimizers=_DISABLED_OPTIMIZERS,
+                disabled_optimizers=DISABLED_OPTIMIZERS,
             )
         self._session, self._pid = never_free_in_forks(session), os.getpid()
 

@@ -1,6 +1,6 @@
 """An exported file's contents, in terms that every format shares."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,6 +22,22 @@ class Call:
     inputs: Sequence[str]
     outputs: Sequence[str]
     attributes: Mapping[str, Any]
+
+    @property
+    def reads(self) -> set[str]:
+        """The call's inputs, and whatever its branches read, if it is an If."""
+        branches = [value for value in self.attributes.values() if isinstance(value, Program)]
+        return set(self.inputs).union(*(inner.reads for branch in branches for inner in branch.calls))
+
+
+def needed_calls(calls: Sequence[Call], tensors: Iterable[str], given: Collection[str] = ()) -> list[Call]:
+    """The calls that compute these tensors, if the `given` ones are known already."""
+    wanted, needed = set(tensors), []
+    for call in reversed(calls):
+        if any(name and name in wanted and name not in given for name in call.outputs):
+            wanted.update(call.reads)
+            needed.append(call)
+    return needed[::-1]
 
 
 @dataclass(frozen=True)

@@ -10,12 +10,14 @@ from dataclasses import replace
 import numpy as np
 
 from convserve.engine import ops
+from convserve.engine.errors import ModelError
 from convserve.engine.graph import Value
 from convserve.models.formats.importer.builder import Builder
 from convserve.models.formats.importer.operands import floats
-from convserve.models.formats.importer.program import Call, Constant
+from convserve.models.formats.importer.program import Call, Constant, needed_calls
+from convserve.models.formats.importer.translate import Converter
 
-DYNAMIC_QUANTIZE = "DynamicQuantizeLinear and DequantizeLinear"
+_DYNAMIC_QUANTIZE = "DynamicQuantizeLinear and DequantizeLinear"
 """The type of a call that rounds a tensor and gives floats again. No file has it."""
 
 _LAYERS = {"ConvInteger": "Conv", "MatMulInteger": "MatMul"}
@@ -30,19 +32,23 @@ def dynamic_quantize(b: Builder, x: Value | Constant) -> Value | Constant:
     return floats((np.clip(np.rint(x / scale) + zero_point, 0, 255) - zero_point) * scale)
 
 
+def refuse_other_uses(b: Builder, x: Value | Constant) -> None:
+    """The converter for a DynamicQuantizeLinear that is still read once the layers have been lowered."""
+    raise ModelError("its outputs go elsewhere than into a ConvInteger or a MatMulInteger and its scaling")
+
+
+DYNAMIC_CONVERTERS: dict[str, Converter] = {
+    _DYNAMIC_QUANTIZE: dynamic_quantize,
+    "DynamicQuantizeLinear": refuse_other_uses,
+}
+
+
 def lower_dynamic(calls: Sequence[Call], outputs: Collection[str]) -> list[Call]:
     """The calls with each integer layer, and the scaling of its sums, replaced."""
     producers = {name: call for call in calls for name in call.outputs}
-    lowered: list[Call] = []
-    for call in calls:
-        lowered += _lower(call, producers) or [call]
-    # What the replaced calls alone needed is dropped, since it has no meaning of its own in the graph.
-    needed, kept = set(outputs), []
-    for call in reversed(lowered):
-        if needed.intersection(call.outputs) or not _is_part_of_layer(call, producers):
-            needed.update(call.inputs)
-            kept.append(call)
-    return kept[::-1]
+    lowered = [step for call in calls for step in _lower(call, producers) or [call]]
+    # What only the replaced calls read must go, or it would be refused.
+    return lowered if len(lowered) == len(calls) else needed_calls(lowered, outputs)
 
 
 def _lower(call: Call, producers: dict[str, Call]) -> list[Call] | None:
@@ -51,10 +57,18 @@ def _lower(call: Call, producers: dict[str, Call]) -> list[Call] | None:
 
     match call.type, list(call.inputs):
         case "DynamicQuantizeLinear", [x]:
-            return [Call(call.name, DYNAMIC_QUANTIZE, [x], [_real(call.outputs[0])], {}), call]
+            return [Call(call.name, _DYNAMIC_QUANTIZE, [x], [_real(call.outputs[0])], {}), call]
         case "DequantizeLinear", [x, *_] if source := made_by(x, "DynamicQuantizeLinear"):
             if list(source.outputs) == list(call.inputs):
                 return [Call(call.name, "Identity", [_real(x)], call.outputs, {})]
+        case kind, _ if kind in _LAYERS:
+            # Unless a Mul below takes its place, it gives its bare sums: the layer with scales of 1.
+            one = f"{call.outputs[0]}:one"
+            steps = _layer(call, [one, one], call.outputs, producers)
+            return steps and [
+                Call(call.name, "Constant", [], [one], {"value": np.ones((), np.float32)}),
+                *steps,
+            ]
         case "Mul", [first, second]:
             for sums, scales in ((first, second), (second, first)):
                 cast, product = made_by(sums, "Cast"), made_by(scales, "Mul")
@@ -66,7 +80,7 @@ def _lower(call: Call, producers: dict[str, Call]) -> list[Call] | None:
         case "com.microsoft.DynamicQuantizeMatMul", [x, *others]:
             rounded, weight = (f"{call.outputs[0]}:{role}" for role in ("input", "weight"))
             steps = [
-                Call(f"{call.name}.input", DYNAMIC_QUANTIZE, [x], [rounded], {}),
+                Call(f"{call.name}.input", _DYNAMIC_QUANTIZE, [x], [rounded], {}),
                 Call(call.name, "DequantizeLinear", others[:3], [weight], {"axis": -1}),
                 Call(call.name, "MatMul", [rounded, weight], call.outputs, {}),
             ]
@@ -102,13 +116,6 @@ def _with_bias(calls: list[Call] | None, bias: Sequence[str]) -> list[Call] | No
     product = f"{last.outputs[0]}:product"
     add = Call(f"{last.name}.bias", "Add", [product, *bias], last.outputs, {})
     return [*before, replace(last, outputs=[product]), add]
-
-
-def _is_part_of_layer(call: Call, producers: dict[str, Call]) -> bool:
-    """Whether the call is an integer layer, its input's quantiser, or a Cast or Mul of what one of those gives."""
-    types = {"DynamicQuantizeLinear", *_LAYERS}
-    sources = (producers[name].type for name in call.inputs if name in producers)
-    return call.type in types or (call.type in ("Cast", "Mul") and not types.isdisjoint(sources))
 
 
 def _real(integers: str) -> str:

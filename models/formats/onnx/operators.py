@@ -7,7 +7,7 @@ from convserve.engine.ops import Activation
 from convserve.models.formats.importer.converters import applying, elu, identity, softmax
 from convserve.models.formats.importer.translate import Converter, Dialect
 from convserve.models.formats.onnx import arithmetic, quantized, shapes, weights, windows
-from convserve.models.formats.onnx.dynamic import DYNAMIC_QUANTIZE, dynamic_quantize
+from convserve.models.formats.onnx.dynamic import DYNAMIC_CONVERTERS
 from convserve.models.formats.onnx.einsum import einsum
 from convserve.models.formats.onnx.folding import folder, result_shapes
 from convserve.models.formats.onnx.integers import INTEGER_RULES
@@ -99,8 +99,14 @@ _BEFORE_OPSET_13: dict[str, Converter] = {
 }
 
 
+_EXTENSIONS: dict[str, Converter] = {
+    "com.microsoft.MatMulNBits": quantized.matmul_n_bits,
+    **DYNAMIC_CONVERTERS,
+}
+
+
 def dialect(opset: int) -> Dialect:
-    converters = CONVERTERS | {DYNAMIC_QUANTIZE: dynamic_quantize} | (_BEFORE_OPSET_13 if opset < 13 else {})
+    converters = CONVERTERS | _EXTENSIONS | (_BEFORE_OPSET_13 if opset < 13 else {})
     return Dialect(
         converters,
         partial(folder, opset=opset),

@@ -1,4 +1,4 @@
-"""Converters for QuantizeLinear and DequantizeLinear, to which every other quantised operator is lowered."""
+"""Converters for QuantizeLinear and DequantizeLinear, to which most quantised operators are lowered."""
 
 from typing import Literal
 
@@ -66,6 +66,39 @@ def dequantize(
         return x.real
     # Rounding again changes nothing, but it tells the next layer that its input is quantised.
     return b.apply(new, b.scale(x.real, new.scale / old.scale, (old.zero_point - new.zero_point) * new.scale))
+
+
+def matmul_n_bits(
+    b: Builder,
+    x: Value,
+    packed: Constant,
+    scales: Constant,
+    zero_points: Constant | None = None,
+    g_idx: None = None,
+    bias: Constant | None = None,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    bits: Literal[2, 4, 8] = 4,
+    accuracy_level: int = 0,
+) -> Value:
+    """onnxruntime's linear layer with only its weights quantised, in blocks along each of their N rows of K."""
+
+    def unpack(array: Constant) -> Constant:
+        """Each byte holds several values, the first in its lowest bits."""
+        return floats(
+            (array.reshape(N, -1, 1) >> np.arange(0, 8, bits, dtype=np.uint8)) & (2**bits - 1)
+        ).reshape(N, -1)
+
+    integers, scales = unpack(packed)[:, :K], scales.reshape(N, -1)
+    if zero_points is None:
+        zero_points = np.asarray(2 ** (bits - 1))
+    else:
+        zero_points = unpack(zero_points) if zero_points.dtype == np.uint8 else zero_points.reshape(N, -1)
+    zeros, scales = (_spread(each, integers, 1, block_size) for each in (zero_points, scales))
+    y = b.matmul(x, ((integers - zeros) * scales).T)
+    return y if bias is None else b.arithmetic("Add", y, bias)
 
 
 def _rounding(scale: Constant, zero_point: Constant, signed: bool) -> ops.Quantize:

@@ -4,7 +4,7 @@ Such a tail sorts, gathers and suppresses, on integers and on shapes that depend
 a task does the same from the raw head. Tensors get the file's own outputs: onnxruntime runs the tail for them.
 """
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -14,7 +14,7 @@ from onnx import TensorProto, helper
 from convserve.engine.cpu.onnx_model import OnnxModel
 from convserve.engine.cpu.session import Session
 from convserve.engine.ops import Array
-from convserve.models.formats.importer.program import Call, Program
+from convserve.models.formats.importer.program import Call, Program, needed_calls
 
 _CHOOSERS = ("TopK", "NonMaxSuppression")
 _RANKERS = ("ArgMax", "ArgMin", "TopK")
@@ -38,12 +38,14 @@ def _cut_boxes(model: onnx.ModelProto, program: Program) -> Program | None:
             head, source = call.inputs[0], producers.get(call.inputs[0])
             if source and source.type == "DequantizeLinear" and (rounding := producers.get(source.inputs[0])):
                 source = producers.get(rounding.inputs[0])
-            after = _needed(program, [tensor], [head])
+            after = needed_calls(program.calls, [tensor], [head])
             kinds = {each.type for each in after}
             if source and source.type == "Concat" and kinds & {*_CHOOSERS} and not kinds & {*_LAYERS}:
                 outputs = {**program.outputs, name: head}
                 tail = OnnxTail(model, program, after, {name: head}, chooses_boxes=True)
-                return replace(program, calls=_needed(program, outputs.values()), outputs=outputs, tail=tail)
+                return replace(
+                    program, calls=needed_calls(program.calls, outputs.values()), outputs=outputs, tail=tail
+                )
     return None
 
 
@@ -58,7 +60,9 @@ def _cut_rankings(model: onnx.ModelProto, program: Program) -> Program | None:
             ranked.append(call.inputs[0])
             chosen.update(filter(None, call.outputs))
     kept = {name: tensor for name, tensor in program.outputs.items() if tensor not in chosen}
-    after = _needed(program, chosen.intersection(program.outputs.values()), [*ranked, *kept.values()])
+    after = needed_calls(
+        program.calls, chosen.intersection(program.outputs.values()), [*ranked, *kept.values()]
+    )
     if not after or any(call.type in _LAYERS for call in after):
         return None
     read = {name for call in after for name in call.inputs}
@@ -67,23 +71,7 @@ def _cut_rankings(model: onnx.ModelProto, program: Program) -> Program | None:
         outputs |= {name: tensor} if name in kept else {head: head for head in ranked if head in read}
     heads = {name: tensor for name, tensor in outputs.items() if tensor in read}
     tail = OnnxTail(model, program, after, heads, chooses_boxes=False)
-    return replace(program, calls=_needed(program, outputs.values()), outputs=outputs, tail=tail)
-
-
-def _needed(program: Program, tensors: Iterable[str], given: Collection[str] = ()) -> list[Call]:
-    """The calls that compute these tensors, if others are given."""
-    wanted, calls = set(tensors), []
-    for call in reversed(program.calls):
-        if (wanted - {"", *given}).intersection(call.outputs):
-            wanted.update(_reads(call))
-            calls.append(call)
-    return calls[::-1]
-
-
-def _reads(call: Call) -> set[str]:
-    """A call's inputs, and whatever the branches of an If read."""
-    branches = [value for value in call.attributes.values() if isinstance(value, Program)]
-    return set(call.inputs).union(*(_reads(inner) for branch in branches for inner in branch.calls))
+    return replace(program, calls=needed_calls(program.calls, outputs.values()), outputs=outputs, tail=tail)
 
 
 class OnnxTail:
@@ -97,7 +85,7 @@ class OnnxTail:
         heads: Mapping[str, str],
         chooses_boxes: bool,
     ) -> None:
-        read = set().union(*map(_reads, calls))
+        read = set().union(*(call.reads for call in calls))
         made = {name for call in calls for name in call.outputs if name}
         self.chooses_boxes = chooses_boxes
         self.iou = _constant(program, calls, "NonMaxSuppression", 3)
@@ -105,7 +93,7 @@ class OnnxTail:
         self._heads, self._names, self._batch = heads, list(program.outputs), program.batch_sizes()[0]
         self._outputs = [name for name in program.outputs if name in made]
         self._inputs = [declared.name for declared in program.inputs if declared.name in read]
-        self.reads_values = any(_reads(call) & {*self._inputs} for call in calls if call.type != "Shape")
+        self.reads_values = any(call.reads & {*self._inputs} for call in calls if call.type != "Shape")
         declared = {each.name: each.type.tensor_type.elem_type for each in model.graph.input}
         # A file converted to float16 may have kept its inputs and outputs in float32.
         halved = any(array.dtype == np.float16 for array in program.constants.values())

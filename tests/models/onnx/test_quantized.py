@@ -5,10 +5,12 @@ import onnx
 import pytest
 from onnxruntime.quantization import QuantFormat, QuantType
 
+import convserve
 from convserve.engine import ops
 from convserve.engine.cpu.backend import CpuBackend
+from convserve.engine.errors import ModelError
 from convserve.models.formats.readers import read_checkpoint
-from tests.models.onnx.files import normal, original_outputs, save
+from tests.models.onnx.files import model, normal, original_outputs, save
 from tests.models.onnx.quantized_files import operators, quantize_dynamic, quantize_static, weight
 
 IMAGES = normal(4, 4, 12, 12) * np.float32([1, 0.3, 2, 0.7]).reshape(-1, 1, 1, 1)
@@ -118,9 +120,9 @@ def test_a_file_from_onnxruntimes_quantiser_answers_as_onnxruntime_does(tmp_path
 @pytest.mark.parametrize("form", ["QDQ, int8", "QLinear, int8"])
 def test_quantised_files_of_old_and_new_opsets_load(tmp_path, form, opset):
     path = quantize_static(resnet(tmp_path, max(opset, 11)), IMAGES, **FORMS[form])
-    model = onnx.load(path)
-    next(each for each in model.opset_import if not each.domain).version = opset
-    onnx.save(model, path)
+    network = onnx.load(path)
+    next(each for each in network.opset_import if not each.domain).version = opset
+    onnx.save(network, path)
     assert all(quantized_layers(assert_answers_as_onnxruntime(path)))
 
 
@@ -138,3 +140,163 @@ def test_dynamic_quantisation_takes_each_samples_own_range(tmp_path, network, op
     path = quantize_dynamic(network(tmp_path), **options)
     assert {"ConvInteger", "MatMulInteger", "DynamicQuantizeLinear"} <= set(operators(path))
     assert_answers_as_onnxruntime(path)
+
+
+def test_the_same_photo_gets_the_same_answer_beside_any_other(tmp_path):
+    graph = read_checkpoint(quantize_dynamic(resnet(tmp_path))).graph
+    backend = CpuBackend(graph, None, 2)
+    alone, beside = (
+        backend.run({"x": x})["y"][0] for x in (IMAGES[:1], np.stack([IMAGES[0], 50 * IMAGES[1]]))
+    )
+    np.testing.assert_array_equal(beside, alone)
+
+
+@pytest.mark.parametrize("form", [QuantFormat.QDQ, QuantFormat.QOperator])
+def test_a_quantised_softmax_is_within_a_step_of_onnxruntimes(tmp_path, form):
+    path = save(tmp_path, "y = Softmax <axis = 1> (x)", "float[N,4,12,12] x", opset=13)
+    quantize_static(path, IMAGES, quant_format=form, **UINT8)
+    actual = CpuBackend(read_checkpoint(path).graph, None, 4).run({"x": IMAGES})["y"]
+    np.testing.assert_allclose(actual, original_outputs(path, {"x": IMAGES})[0], atol=1.01 / 255)
+
+
+INTEGERS = np.random.default_rng(0).integers(-64, 65, (6, 4, 3, 3)).astype(np.int8)
+CONSTANTS = {
+    "w": INTEGERS,
+    "matrix": INTEGERS.reshape(18, 12).T.copy(),
+    "turned": INTEGERS.reshape(18, 12),
+    "floats": weight(6, 4, 3, 3),
+    "scales": np.linspace(0.002, 0.004, 6),
+    "blocks": np.linspace(0.002, 0.004, 3 * 18).reshape(3, 18),
+    "zeros": np.zeros(6, np.int8),
+    "fine": 0.003,
+    "step": 0.03,
+    "coarse": 0.05,
+    "zero": np.int8(0),
+    "middle": np.uint8(120),
+    "top": np.uint8(200),
+    "gain": np.linspace(-1, 1.5, 6),
+    "bias": normal(6),
+    "offsets": normal(18),
+    "variance": np.linspace(0.5, 2, 6),
+}
+ROUNDED = "q = QuantizeLinear(x, step, middle)"
+# Each has its quantised layers' flags.
+HANDWRITTEN = {
+    "weights only": ("v = DequantizeLinear <axis = 0> (w, scales) y = Conv(x, v)", [True]),
+    "weights only, transposed": (
+        "v = DequantizeLinear(turned, fine) t = Transpose(v) y = MatMul(x, t)",
+        [True],
+    ),
+    "weights only, in blocks": (
+        "v = DequantizeLinear <axis = 0, block_size = 4> (matrix, blocks) y = MatMul(x, v)",
+        [False],
+    ),
+    "weights only, by Cast and Mul": ("c = Cast <to = 1> (w) v = Mul(c, fine) y = Conv(x, v)", [False]),
+    "quantisation-aware training": (
+        """q = QuantizeLinear(x, step, zero)  c = Cast <to = 3> (q)  d = DequantizeLinear(c, step, zero)
+        i = QuantizeLinear <axis = 0> (floats, scales, zeros)  v = DequantizeLinear <axis = 0> (i, scales, zeros)
+        e = Conv(d, v)  n = BatchNormalization(e, gain, bias, bias, variance)  r = Relu(n)
+        p = MaxPool <kernel_shape = [2, 2]> (r)  o = QuantizeLinear(p, coarse, zero)
+        y = DequantizeLinear(o, coarse, zero)""",
+        [True],
+    ),
+    "a float layer between roundings": (
+        f"""{ROUNDED}  d = DequantizeLinear(q, step, middle)  c = Conv(d, floats)
+        o = QuantizeLinear(c, step, middle)  y = DequantizeLinear(o, step, middle)""",
+        [False],
+    ),
+    "two roundings in a row": (
+        f"""{ROUNDED}  d = DequantizeLinear(q, step, middle)
+        o = QuantizeLinear(d, fine, top)  y = DequantizeLinear(o, fine, top)""",
+        [],
+    ),
+    "dequantised at another scale": (f"{ROUNDED} y = DequantizeLinear(q, coarse, top)", []),
+    "clipped and joined as integers": (
+        f"{ROUNDED} c = Clip(q, middle, top) j = Concat <axis = 1> (c, q) y = DequantizeLinear(j, step, middle)",
+        [],
+    ),
+    "integer layer with fixed scales": (
+        f"""{ROUNDED}  i = ConvInteger(q, w, middle)  c = Cast <to = 1> (i)
+        s = Mul(step, fine)  y = Mul(c, s)""",
+        [True],
+    ),
+    "integer layer with its scales multiplied": (
+        f"{ROUNDED} i = MatMulInteger(q, matrix, middle) c = Cast <to = 1> (i) y = Mul(c, fine)",
+        [True],
+    ),
+    "dynamic rounding alone": ("q, s, z = DynamicQuantizeLinear(x) y = DequantizeLinear(q, s, z)", []),
+    "DynamicQuantizeMatMul": (
+        "y = com.microsoft.DynamicQuantizeMatMul(x, matrix, fine, zero, offsets)",
+        [True],
+    ),
+    "MatMulIntegerToFloat": (
+        """q, s, z = DynamicQuantizeLinear(x)
+        y = com.microsoft.MatMulIntegerToFloat(q, matrix, s, fine, z, zero, offsets)""",
+        [True],
+    ),
+}
+
+
+def handwritten(folder, body, inputs="float[N,4,12,12] x", **constants):
+    network = model(body, inputs, opset=21, **CONSTANTS | constants)
+    network.ir_version = 10
+    network.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
+    onnx.save(network, folder / "model.onnx")
+    return folder / "model.onnx"
+
+
+@pytest.mark.parametrize("name", HANDWRITTEN)
+def test_the_forms_that_other_tools_write_answer_as_onnxruntime_does(tmp_path, name):
+    body, layers = HANDWRITTEN[name]
+    assert quantized_layers(assert_answers_as_onnxruntime(handwritten(tmp_path, body))) == layers
+
+
+@pytest.mark.parametrize("zero_points", ["", "packed_zeros", "float_zeros"])
+def test_weights_in_four_bits_answer_as_onnxruntime_does(tmp_path, zero_points):
+    random = np.random.default_rng(0)
+    constants = {
+        "rows": [0, -1, 36],
+        "packed": random.integers(0, 256, (5, 3, 8), np.uint8),
+        "block_scales": random.uniform(0.01, 0.02, (5, 3)),
+        "packed_zeros": random.integers(0, 256, (5, 2), np.uint8),
+        "float_zeros": random.uniform(6, 9, (5, 3)),
+    }
+    layer = "com.microsoft.MatMulNBits <K = 36, N = 5, bits = 4, block_size = 16>"
+    body = f"r = Reshape(x, rows) y = {layer} (r, packed, block_scales, {zero_points})".replace(", )", ")")
+    assert_answers_as_onnxruntime(handwritten(tmp_path, body, **constants))
+
+
+def test_an_input_of_bytes_may_be_dequantised(tmp_path):
+    body = "d = DequantizeLinear(x, step, middle) v = DequantizeLinear(w, fine) y = Conv(d, v)"
+    path = handwritten(tmp_path, body, "uint8[N,4,12,12] x")
+    assert_answers_as_onnxruntime(path, np.random.default_rng(0).integers(0, 256, IMAGES.shape, np.uint8))
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        ("q = QuantizeLinear(x, step, wide) y = DequantizeLinear(q, step, wide)", "activations to int16"),
+        ("q = QuantizeLinear(x, four) y = DequantizeLinear(q, four)", "a scale for each channel"),
+        ("q = QuantizeLinear(x, nothing) y = DequantizeLinear(q, nothing)", "its scale is 0.0"),
+        ("y = QuantizeLinear(x, step)", "output y holds quantised integers"),
+        (
+            f"{ROUNDED} a = Add(q, q) y = DequantizeLinear(a, step)",
+            "Add, because .* holds quantised integers",
+        ),
+        ("q, s, z = DynamicQuantizeLinear(x) y = Mul(x, s)", "DynamicQuantizeLinear, because its outputs"),
+    ],
+)
+def test_what_is_not_supported_is_refused_with_its_cause(tmp_path, body, cause):
+    path = handwritten(tmp_path, body, wide=np.int16(0), four=[0.1, 0.2, 0.3, 0.4], nothing=0.0)
+    with pytest.raises(ModelError, match=cause):
+        read_checkpoint(path)
+
+
+def test_gradients_pass_straight_through_a_rounding_except_where_it_clips(tmp_path):
+    path = handwritten(tmp_path, f"{ROUNDED} y = DequantizeLinear(q, step, middle)")
+    seed = normal(*IMAGES.shape[::-1]).T
+    actual = convserve.load(path, "cpu").gradients({"x": IMAGES}, {"y": seed}, ["x"])["x"]
+    levels = np.rint(IMAGES / np.float32(0.03)) + 120
+    inside = (levels >= 0) & (levels <= 255)
+    assert not inside.all()
+    np.testing.assert_array_equal(actual, seed * inside)

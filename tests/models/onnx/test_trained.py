@@ -9,10 +9,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from onnxruntime.quantization import QuantFormat, QuantType
 from PIL import Image, ImageDraw, ImageFont
 
-from tests.models.accuracy import assert_close, loaded
+from convserve.models.formats.readers import read_checkpoint
+from tests.models.accuracy import assert_close, loaded, preprocess
 from tests.models.onnx.files import original_outputs
+from tests.models.onnx.quantized_files import quantize_dynamic, quantize_static
 from tests.models.tasks.tiny import turned
 from tests.service.servers import ServerThread, encode
 
@@ -105,13 +108,33 @@ def test_the_text_detectors_mask_is_that_of_onnxruntime(fetch, page, device, agr
     assert [segment.label for segment in result.segments] == ["background", "text"]
 
 
-def test_a_trained_yolox_finds_each_rendered_letter_and_the_kernels_agree(fetch):
-    path, image = fetch(*LETTERS), Image.new("RGB", (500, 260), "white")
-    path.with_suffix(".convserve.json").write_text('{"layout": "yolox"}')
+def rendered_letters():
+    """A picture of four letters, and their boxes from left to right."""
+    image = Image.new("RGB", (500, 260), "white")
     draw, font, letters = ImageDraw.Draw(image), ImageFont.load_default(64), []
     for letter, corner in zip("AKRB", [(40, 30), (170, 150), (290, 40), (410, 140)], strict=True):
         draw.text(corner, letter, "navy", font)
         letters.append(draw.textbbox(corner, letter, font))
+    return image, letters
+
+
+@pytest.mark.parametrize("form", ["QDQ", "QOperator", "dynamic"])
+def test_a_trained_yolox_still_finds_each_letter_after_onnxruntimes_quantiser(fetch, form):
+    path, (image, letters) = fetch(*LETTERS), rendered_letters()
+    path.with_suffix(".convserve.json").write_text('{"task": "detection"}')
+    if form == "dynamic":
+        quantize_dynamic(path, weight_type=QuantType.QUInt8)
+    else:
+        samples = preprocess(read_checkpoint(path).preprocessing, [image, image.rotate(20)])
+        quantize_static(path, samples, quant_format=QuantFormat[form], activation_type=QuantType.QUInt8)
+    with loaded(path, "cpu") as model:
+        boxes = sorted(each.box for each in model.predict([image])[0])
+    np.testing.assert_allclose(boxes, letters, atol=10)
+
+
+def test_a_trained_yolox_finds_each_rendered_letter_and_the_kernels_agree(fetch):
+    path, (image, letters) = fetch(*LETTERS), rendered_letters()
+    path.with_suffix(".convserve.json").write_text('{"layout": "yolox"}')
 
     def rows(device):
         with loaded(path, device, check=False) as model:
