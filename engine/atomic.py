@@ -1,7 +1,7 @@
-"""The one way in which outputs are written: as a hidden draft, which is renamed once it is whole.
+"""Writes files and folders atomically: first under a hidden temporary name (the draft), then by renaming.
 
-A draft lies beside its output, or inside an output folder that exists, so that renaming never crosses file systems.
-An output that is a symlink is written through, and stays a link.
+The draft is created beside the output, or inside the output folder if that exists, so the rename never crosses file
+systems. If the output is a symlink, its target is replaced and the link stays.
 """
 
 import errno
@@ -19,13 +19,13 @@ from filelock import FileLock, Timeout
 from convserve.engine.errors import InputError, ModelError
 
 _PREFIX = ".convserve-"
-"""Of every draft, lock and set-aside file."""
+"""The start of the name of every draft, lock file and backup."""
 _NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @contextmanager
 def atomic_file(path: Path, replace: bool = True) -> Iterator[BinaryIO]:
-    """A file to write, which becomes `path` if the block ends without an exception. Of two writers, the later wins.
+    """Opens a file that becomes `path` if the block raises nothing. If two processes write it, the later one wins.
 
     Without `replace`, it raises FileExistsError if anything has that name by then, even a link.
     """
@@ -47,7 +47,7 @@ def atomic_file(path: Path, replace: bool = True) -> Iterator[BinaryIO]:
 
 @contextmanager
 def atomic_files(*paths: Path) -> Iterator[list[BinaryIO]]:
-    """Files that belong together: either all of them are replaced, or none. A second writer gets an InputError."""
+    """Opens files that are replaced together: all of them, or none. A concurrent writer gets an InputError."""
     with ExitStack() as stack:
         moves = {}
         for path in paths:
@@ -62,7 +62,7 @@ def atomic_files(*paths: Path) -> Iterator[list[BinaryIO]]:
 
 @contextmanager
 def atomic_folder(folder: Path, force: bool = False) -> Iterator[Path]:
-    """An empty folder to fill, whose files go to `folder` if the block ends without an exception.
+    """Yields an empty folder to fill. Its files move to `folder` if the block raises nothing.
 
     `folder` must be new or empty. With `force`, files of the same names are replaced, and others stay.
     A second writer gets an InputError.
@@ -110,9 +110,9 @@ def _file_target(path: Path) -> Path:
 
 @contextmanager
 def _exclusive_draft(output: Path, target: Path, parent: Path) -> Iterator[Path]:
-    """A free path in `parent` for the draft of `target`, under a lock that ends with the process.
+    """Yields the path in `parent` for the draft of `target`, under a lock that the OS frees if the process dies.
 
-    Every run picks the same path, and so clears away what a killed run has left there.
+    The path is the same in every run, so each run removes what a killed one left behind.
     """
     stem = _PREFIX + hashlib.sha256(os.fsencode(target.relative_to(parent))).hexdigest()[:16]
     draft, lock = parent / f"{stem}.partial", parent / f"{stem}.lock"
@@ -124,7 +124,7 @@ def _exclusive_draft(output: Path, target: Path, parent: Path) -> Iterator[Path]
                 raise InputError(
                     f"another run is writing {output}: wait for it, or use another name"
                 ) from None
-        # Removed while it is held. A run that has just opened it is turned away, as filelock checks for that.
+        # The lock file is deleted before it is released. filelock rejects a process that has just opened the old file.
         stack.callback(_remove, lock)
         stack.callback(_remove, draft)
         _remove(draft)
@@ -134,7 +134,7 @@ def _exclusive_draft(output: Path, target: Path, parent: Path) -> Iterator[Path]
 
 @contextmanager
 def _errors_naming(output: Path, hidden: Path) -> Iterator[None]:
-    """Has errors about a hidden file name the output that the user gave. Any others pass unchanged."""
+    """Rewrites errors about the hidden file to name the user's output instead. Other errors pass unchanged."""
     try:
         yield
     except OSError as error:
@@ -147,23 +147,23 @@ def _errors_naming(output: Path, hidden: Path) -> Iterator[None]:
 
 
 def _replace_together(moves: Mapping[Path, Path]) -> None:
-    """Moves each draft to its target, or puts everything back.
+    """Moves each draft to its target. On any failure, it restores all the old files.
 
-    All the old files leave before any new one arrives, so not even a crash leaves some of each. The largest, a
-    model's weights, leaves first and arrives last, so it is never there without its settings.
+    All old files are moved away before any new one is moved in, so even a crash never mixes the two. The largest
+    file, a model's weights, goes first and comes last, so it is never present without its settings.
     """
     drafts = sorted(moves, key=lambda draft: draft.stat().st_size)
-    set_aside = {}
+    backups = {}
     for draft in reversed(drafts):
         target = moves[draft]
         if target.is_dir():
             raise InputError(f"{target} is a folder, which a file cannot replace")
         _prepare_to_replace(draft, target)
         if os.path.lexists(target):
-            set_aside[target] = target.with_name(f"{_PREFIX}{secrets.token_hex(8)}.{target.name[-64:]}")
+            backups[target] = target.with_name(f"{_PREFIX}{secrets.token_hex(8)}.{target.name[-64:]}")
     try:
-        for target, aside in set_aside.items():
-            _move(target, aside)
+        for target, backup in backups.items():
+            _move(target, backup)
         for draft in drafts:
             moves[draft].parent.mkdir(parents=True, exist_ok=True)
             _move(draft, moves[draft])
@@ -171,18 +171,18 @@ def _replace_together(moves: Mapping[Path, Path]) -> None:
         for draft in drafts:
             if not draft.exists():
                 _remove(moves[draft])
-        for target, aside in reversed(set_aside.items()):
-            if os.path.lexists(aside):
-                _move(aside, target)
+        for target, backup in reversed(backups.items()):
+            if os.path.lexists(backup):
+                _move(backup, target)
         raise
     for parent in {target.parent for target in moves.values()}:
         _sync_folder(parent)
-    for aside in set_aside.values():
-        _remove(aside)
+    for backup in backups.values():
+        _remove(backup)
 
 
 def _prepare_to_replace(draft: Path, target: Path) -> None:
-    """Puts the draft on disk, with the permissions of the file that it replaces."""
+    """Flushes the draft to disk, and gives it the permissions of the file that it will replace."""
     _sync(draft)
     with suppress(OSError):  # there is no such file, or its file system has no permissions
         shutil.copymode(target, draft)
@@ -194,7 +194,7 @@ def _move(source: Path, destination: Path) -> None:
     except OSError as error:
         if error.errno != errno.EBUSY:
             raise
-        # A file that is mounted alone, as `docker -v` can, cannot be renamed or renamed over.
+        # A bind-mounted file, as from `docker -v`, cannot be renamed or replaced by a rename.
         shutil.copyfile(source, destination)
 
 
@@ -208,13 +208,13 @@ def _name_without_replacing(file: Path, path: Path) -> None:
 
 
 def _sync(file: Path) -> None:
-    """Without this, a power cut can keep a rename and lose the bytes."""
+    """Flushes a file to disk. Otherwise a power cut could keep the rename but lose the contents."""
     with file.open("rb+") as stream:
         os.fsync(stream.fileno())
 
 
 def _sync_folder(folder: Path) -> None:
-    with suppress(OSError):  # Windows and some network file systems cannot
+    with suppress(OSError):  # Windows and some network file systems cannot fsync a folder
         descriptor = os.open(folder, os.O_RDONLY)
         try:
             os.fsync(descriptor)

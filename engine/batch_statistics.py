@@ -11,16 +11,16 @@ from convserve.engine.graph import Graph, Node, Value
 from convserve.engine.ops import Array, BatchNorm, Moments
 
 Statistics = NDArray[np.float64]
-"""The channels' means, and in a second row their variances."""
+"""[2, channels]: the means, then the variances."""
 
 
 def batch_norms(graph: Graph) -> dict[str, BatchNorm]:
-    """By the layer's name, in the order in which they run."""
+    """The graph's batch norms by layer name, in execution order."""
     return {node.name: node.op for node in graph.nodes if isinstance(node.op, BatchNorm)}
 
 
 def measuring(graph: Graph) -> Graph:
-    """The graph with `use_global_stats=False`, whose outputs are each batch norm's `Moments`, under its name."""
+    """A copy of the graph whose batch norms use each batch's statistics, and output those under their names."""
     nodes, outputs = [], {}
     for node in graph.nodes:
         if isinstance(node.op, BatchNorm):
@@ -33,27 +33,28 @@ def measuring(graph: Graph) -> Graph:
 
 
 def smallest_batch(graph: Graph) -> int:
-    """The fewest samples that give every batch norm two values for each channel, and so a variance."""
+    """The smallest batch that gives every batch norm at least two values per channel, as a variance needs."""
     lone = (prod(node.output.shape[2:]) == 1 for node in graph.nodes if isinstance(node.op, BatchNorm))
     return 2 if any(lone) else 1
 
 
 @dataclass(frozen=True)
 class Drift:
-    """How far the batches' statistics lie from one layer's own, averaged over its channels."""
+    """How far the measured statistics are from those that a layer has stored, averaged over its channels."""
 
     layer: str
     channels: int
     mean_shift: float
-    """The distance between the means, in the layer's own standard deviations."""
+    """The distance between the means, in units of the stored standard deviation."""
     spread_factor: float
     """The larger standard deviation over the smaller, as a geometric mean. 1 if they are equal."""
 
 
 class MovingStatistics:
-    """moving = momentum × moving + (1 − momentum) × batch, with the unbiased variance, from the graph's own onwards.
+    """Updates each layer's stored statistics as moving = momentum × moving + (1 − momentum) × batch.
 
-    Layers that a file stores as one, with the same `stored_as`, update one average in turn.
+    The batch's variance is the unbiased one. Layers that share their statistics in the file (the same `stored_as`)
+    update one average in turn.
     """
 
     def __init__(self, graph: Graph, momentum: float) -> None:
@@ -67,7 +68,7 @@ class MovingStatistics:
         return self._moving[self._keys[layer]]
 
     def update(self, graph: Graph, outputs: Mapping[str, Array]) -> None:
-        """Takes in one batch, by the outputs of a `measuring` graph. It has at least the `smallest_batch`."""
+        """Adds one batch, given the outputs of a `measuring` graph. The batch must be at least `smallest_batch`."""
         for name in self._norms:
             samples, batch = len(outputs[name]), outputs[name][0].T.astype(float)
             count = samples * prod(graph.producers[graph.outputs[name]].inputs[0].shape[2:])
@@ -78,7 +79,7 @@ class MovingStatistics:
         self.batches += 1
 
     def drift(self) -> list[Drift]:
-        """Of the batches so far, each weighted by its size. The momentum plays no part."""
+        """Each layer's drift over all batches so far, weighted by batch size. It does not depend on the momentum."""
         drifts = []
         for name, op in self._norms.items():
             mean, variance = self._totals[name] / self.samples

@@ -1,4 +1,4 @@
-"""How many threads are worth starting."""
+"""Counts the CPU cores that this process can use."""
 
 import math
 import os

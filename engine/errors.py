@@ -1,4 +1,4 @@
-"""What can go wrong, by whose fault. Every message is one sentence that names the cause."""
+"""The exception classes, by what is at fault: the model, the input or the GPU."""
 
 
 class ModelError(Exception):
@@ -13,6 +13,6 @@ class DeviceError(RuntimeError):
     """The GPU has faulted. CUDA cannot recover from that, so only a new process can use it again."""
 
 
-def require(condition: bool, complaint: str) -> None:
+def require(condition: bool, message: str) -> None:
     if not condition:
-        raise ModelError(complaint)
+        raise ModelError(message)

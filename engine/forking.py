@@ -1,4 +1,4 @@
-"""What a forked child needs, since it inherits the parent's objects but none of its threads and not its GPU."""
+"""Keeps a forked child safe: it inherits the parent's objects, but not its threads or its CUDA context."""
 
 import ctypes
 import os
@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 
 class ForkSafeLock:
-    """A lock that a forked child finds free, even if one of the parent's threads held it."""
+    """A lock that is reset in a forked child, so it is free there even if one of the parent's threads held it."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -28,7 +28,7 @@ _parents_only: WeakSet[object] = WeakSet()
 
 
 def never_free_in_forks(owner: T) -> T:
-    """Keeps `owner`, and what it refers to, alive for the whole life of any forked child, and through its exit.
+    """Stops `owner` and everything it refers to from being freed in a forked child, even at exit.
 
     It is for objects whose destructors join threads or call the GPU's driver. This process frees them as usual.
     """
@@ -40,7 +40,7 @@ def _after_fork_in_child() -> None:
     for lock in _locks:
         lock._lock = threading.Lock()
     for owner in _parents_only:
-        # A reference from Python would not do: the interpreter drops those as it exits.
+        # A Python reference is not enough, because the interpreter drops those at exit.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))
 
 

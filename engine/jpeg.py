@@ -1,6 +1,6 @@
-"""Reads the markers of a baseline JPEG, up to its coded data, for a device that decodes the rest.
+"""Parses the header of a baseline JPEG, so that a GPU can decode its entropy-coded data.
 
-It takes only what is plainly well formed. Whatever libjpeg would skip, repair or refuse is left to libjpeg.
+Only clearly well-formed files are accepted. Any file that libjpeg would repair or refuse is left to libjpeg.
 """
 
 import struct
@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 MAX_SEGMENTS = 64
-"""Bounds the time that a file can take. A phone's photo has about 20."""
+"""Limits the time spent parsing one file. A phone's photo has about 20 segments."""
 MAX_TABLE_BYTES = 4096
-"""Likewise, as a segment can redefine a table thousands of times. Every table that a file can hold takes 2,444."""
+"""Also limits parsing time, since a segment can redefine a table many times. A full set of tables takes 2,444."""
 MAX_SIDE = 65_500
 """libjpeg's limit."""
 MAX_MCU_BLOCKS = 10
@@ -24,9 +24,9 @@ _SEGMENT, _FRAME = struct.Struct(">BBH"), struct.Struct(">BHHB")
 class Component(NamedTuple):
     across: int
     down: int
-    """Its blocks in an MCU, the unit in which the components are interleaved."""
+    """How many of its 8×8 blocks an MCU (minimum coded unit) has, horizontally and vertically."""
     quantizers: bytes
-    """In zigzag order."""
+    """Its quantisation table, in zigzag order."""
     dc: int
     ac: int
     """Indices into `Jpeg.huffman`."""
@@ -40,17 +40,17 @@ class Jpeg:
     huffman: list[bytes]
     """At most four tables: the number of codes of each length from 1 to 16, then their symbols."""
     restart_interval: int
-    """In MCUs, or zero."""
+    """The MCUs between restart markers, or zero if there are none."""
     ycc: bool
     """Whether the components are Y, Cb and Cr. Otherwise they are grey, or red, green and blue."""
     scan: memoryview
-    """The coded data, and all that follows it."""
+    """The entropy-coded data, up to the end of the file."""
     metadata: list[memoryview]
     """The application segments other than JFIF's and Adobe's."""
 
 
 def read_jpeg(data: bytes | memoryview) -> Jpeg | None:
-    """The file, if it has one Huffman-coded scan of one or three 8-bit components."""
+    """The parsed header, or None unless the file has one Huffman-coded scan of one or three 8-bit components."""
     if data[:2] != b"\xff\xd8":
         return None
     try:
@@ -107,7 +107,7 @@ def _read(data: memoryview) -> Jpeg | None:
         and len(frame) == 6 + 3 * count
         and len(set(names)) == count == scan[0]
         and scan[1:-3:2] == names
-        and scan[1 + 2 * count :] == b"\0\x3f\0"  # every coefficient, in full
+        and scan[1 + 2 * count :] == b"\0\x3f\0"  # one scan with all 64 coefficients
     ):
         return None
     dc, ac = [both >> 4 for both in scan[2:-3:2]], [_AC | both & 15 for both in scan[2:-3:2]]
@@ -141,7 +141,7 @@ def _read_quantizers(segment: bytes, tables: dict[int, bytes]) -> None:
 
 
 def _sampling(declared: bytes) -> list[tuple[int, int]]:
-    """Each component's blocks across and down an MCU. A lone component has one, whatever it declares."""
+    """Each component's sampling factors. A single component has one block per MCU, whatever it declares."""
     blocks = [divmod(both, 16) for both in declared]
     if not all(x in (1, 2, 4) and y in (1, 2, 4) for x, y in blocks):
         raise ValueError

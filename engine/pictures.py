@@ -1,4 +1,4 @@
-"""A photo on its way to a backend, as pixels or as a JPEG, and how its crop becomes a network's input."""
+"""`Picture`, the form in which a photo reaches a backend, and the normalisation that makes it a network's input."""
 
 import struct
 from collections.abc import Callable
@@ -18,23 +18,23 @@ from convserve.engine.resizing.host import resize
 from convserve.engine.window import Pair
 
 DECODE_FAILED = "convserve.decode_failed"
-"""Among a run's results if it had JPEGs: true for each row whose file is for the host to decode, or refuse."""
+"""A key among a backend's results if the batch had JPEGs: for each row, whether the GPU failed to decode it."""
 
 LARGE_SCRATCH = 32 << 20
-"""A picture that needs more of a GPU's memory than this, as a JPEG of over some 5 megapixels does, is large."""
+"""A picture is "large" if it needs more GPU memory than this, as a JPEG of over about 5 megapixels does."""
 
 Part = bytes | memoryview | NDArray[np.uint8]
 
 
 class DecodeFailed(Exception):
-    """From a trace: the device could not decode the JPEG, which is for the host to decode, or refuse."""
+    """Raised by a backend's `trace` if the GPU cannot decode the JPEG. The host must decode it instead."""
 
 
 GAVE_UP, GaveUp = DECODE_FAILED, DecodeFailed
 
 
 class Header(NamedTuple):
-    """The start of a flat picture, which the kernels read in place as the struct in `picture.cuh`."""
+    """The first bytes of a `Picture`. The kernels read them as the struct in `picture.cuh`."""
 
     nbytes: int
     scratch: int
@@ -46,7 +46,7 @@ class Header(NamedTuple):
     opencv: int
     cubic: int
     fill: int
-    # Down the upright photo. The crop reaches `lines` of its lines, and an output at most `line_taps`.
+    # The vertical axis. The crop reads `lines` lines of the upright photo, and each output at most `line_taps`.
     height: int
     resized_height: int
     top: int
@@ -54,7 +54,7 @@ class Header(NamedTuple):
     first_line: int
     lines: int
     line_taps: int
-    # And across it.
+    # The same for the horizontal axis.
     width: int
     resized_width: int
     left: int
@@ -65,7 +65,7 @@ class Header(NamedTuple):
 
     @classmethod
     def of(cls, height: int, width: int, channels: int, crop: Crop) -> "Header":
-        """The header of decoded pixels."""
+        """The header for a picture that the host has decoded."""
         opencv, cubic = crop.resizer == "opencv", crop.filter == Image.Resampling.BICUBIC
         down, across = _axis(crop, 0, height, opencv, cubic), _axis(crop, 1, width, opencv, cubic)
         tables = 4 * (crop.size[0] * (2 + down[-1]) + crop.size[1] * (2 + across[-1]))
@@ -82,7 +82,7 @@ HEADER_BYTES = _HEADER.size
 
 
 def _axis(crop: Crop, axis: int, length: int, opencv: bool, cubic: bool) -> tuple[int, ...]:
-    """One axis of a `Header`. The inputs that it counts as reached may include one more at either end."""
+    """The fields of a `Header` for one axis. The range of inputs may be one too wide at either end."""
     resized, shown = crop.resized[axis], crop.visible(axis)
     scale = length / resized
     support = 1.0 if opencv else (2 if cubic else 1) * max(scale, 1.0)
@@ -94,14 +94,15 @@ def _axis(crop: Crop, axis: int, length: int, opencv: bool, cubic: bool) -> tupl
 class Picture:
     """A photo that is ready for a backend, with any decoding and cropping that is left to the device.
 
-    It is flat: a `Header`, then pixels or a JPEG. So it crosses shared memory, and reaches a GPU, by one copy.
+    It is plain bytes: a `Header`, then pixels or a JPEG. So one copy moves it to shared memory or to a GPU.
     """
 
     __slots__ = ("_parts", "header")
 
     def __init__(self, pixels: Pixels, crop: Crop | None = None) -> None:
         height, width, channels = pixels.shape
-        crop = crop or Crop((height, width), (0, 0), (height, width), Image.Resampling.BILINEAR)  # it copies
+        # the identity
+        crop = crop or Crop((height, width), (0, 0), (height, width), Image.Resampling.BILINEAR)
         self.header = Header.of(height, width, channels, crop)
         self._parts: tuple[Part, ...] = self.header.pack(), np.ascontiguousarray(pixels).reshape(-1)
 
@@ -111,7 +112,7 @@ class Picture:
 
     @classmethod
     def cropped(cls, pixels: Pixels, crop: Crop) -> "Picture":
-        """The picture with nothing left for a device to do."""
+        """Resizes and crops on the host, which leaves no such work for the device."""
         return cls(resize(pixels, crop))
 
     @classmethod
@@ -123,12 +124,12 @@ class Picture:
 
     @classmethod
     def from_buffer(cls, view: Part) -> "Picture":
-        """Wraps another picture's joined `parts`, uncopied. Whatever follows them in the buffer is ignored."""
+        """A picture over a buffer that holds another's joined `parts`, without a copy. Trailing bytes are ignored."""
         header = Header._make(_HEADER.unpack_from(view))  # type: ignore[arg-type]
         return cls.from_parts(header, view[: header.nbytes])
 
     def parts(self) -> tuple[Part, ...]:
-        """Flat buffers of bytes, `nbytes` in all, which hold no address."""
+        """The picture's bytes, `nbytes` in all, as buffers to concatenate. They contain no pointers."""
         return self._parts
 
     @property
@@ -141,7 +142,7 @@ class Picture:
 
     @property
     def is_large(self) -> bool:
-        """Whether it would hold up a batch of ordinary photos."""
+        """Whether decoding it would noticeably delay a batch of ordinary photos."""
         return self.header.scratch > LARGE_SCRATCH
 
     @property
@@ -160,12 +161,15 @@ class Picture:
 
 @dataclass(frozen=True)
 class Intake:
-    """What a backend's device takes. It pickles small, for a process that prepares pictures and has no backend."""
+    """How to make pictures for a backend. It is small to pickle, so a process without the backend can use it."""
 
     pixels: Callable[[Pixels, Crop], Picture] = Picture.cropped
-    """Does the host's share of the work on upright pixels with the model's channels."""
+    """Makes a picture from upright pixels that have the model's channels, and crops it unless the device will."""
     jpeg: Callable[[Jpeg, int, str, Crop], Picture | None] | None = None
-    """From a file, its EXIF orientation and the model's channels: a picture, unless the device has no room for it."""
+    """Makes a picture from an undecoded JPEG, its EXIF orientation, the model's channels and the crop.
+
+    It returns None if the JPEG is too large for the device, and is itself None if the device decodes no JPEGs.
+    """
 
 
 @dataclass(frozen=True)

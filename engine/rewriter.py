@@ -8,7 +8,7 @@ from convserve.engine.graph import Graph, Node, Value
 from convserve.engine.ops import Op
 
 Rule = Callable[[Node, "Rewriter"], Value | None]
-"""Returns the value that stands for the node's output from now on, or None to keep the node."""
+"""Returns the value that replaces the node's output, or None to keep the node."""
 
 
 class Rewriter:
@@ -25,7 +25,7 @@ class Rewriter:
         return self._nodes.get(value)
 
     def absorbable(self, value: Value) -> Node | None:
-        """The producer of an input that nothing else needs. If a rule does its work instead, it disappears."""
+        """The node that produces `value`, if nothing else uses it. A rule that fuses that node makes it dead code."""
         return self.producer(value) if self._uses[value] <= 1 else None
 
     def position(self, value: Value) -> int:
@@ -39,7 +39,7 @@ class Rewriter:
         return output
 
     def amend(self, node: Node, op: Op) -> Value:
-        """Gives an absorbable node another op, and moves it to the current position. It keeps its name."""
+        """Replaces the op of an absorbable node, and moves the node to the current position. It keeps its name."""
         self._nodes[node.output] = replace(self._nodes.pop(node.output), op=op)
         return node.output
 
@@ -50,7 +50,7 @@ class Rewriter:
     def apply(self, rule: Rule) -> Graph:
         for node in self.original.nodes:
             if (inputs := tuple(map(self._current, node.inputs))) != node.inputs:
-                node = replace(node, inputs=inputs)  # which checks its shapes again, so it is slow
+                node = replace(node, inputs=inputs)  # only if needed: it checks shapes, which is slow
             self._emitted = None
             result = rule(node, self)
             if result is None:

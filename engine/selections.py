@@ -1,7 +1,7 @@
-"""The ops that a task appends to a network, so that only its answer has to leave the device.
+"""Ops that a task appends to a network (top-k, best boxes, argmax), so that less data is copied off the device.
 
-They are deterministic: of equal scores, the lower index ranks first. A score that is not finite, which is what
-an overflow leaves, is never ranked away. It spoils its own sample's result, and no other's.
+They are deterministic: among equal scores, the lower index ranks first. A NaN or infinite score, as an overflow leaves,
+is never silently dropped. It marks its own sample's result as invalid, and affects no other sample.
 """
 
 from dataclasses import dataclass
@@ -12,14 +12,14 @@ from convserve.engine.errors import require
 from convserve.engine.ops import DType, Op, Shape
 
 MAX_COUNT = 2048
-"""The most rows that a ranking can have: a block of the GPU sorts them in its shared memory."""
+"""The most rows that a ranking can have, because one thread block sorts them in shared memory."""
 LEVELS = 200
 SPOILT = 255
-"""Stands in a mask for a pixel with a score that is not finite."""
+"""The mask value of a pixel that has a NaN or infinite score."""
 
 
 class Selection(Op):
-    """An op whose result jumps at a near tie, so that two backends agree on it only given the same inputs."""
+    """An op whose result is discontinuous at ties, so two backends agree on it only if given identical inputs."""
 
     dtype: DType = "float32"
     reads_float32 = True
@@ -32,7 +32,7 @@ def _require_count(count: int, available: int) -> None:
 
 @dataclass(frozen=True)
 class TopK(Selection):
-    """The best classes of logits [1, classes], as rows of score and index. A spoilt sample's are all NaN."""
+    """The best classes of logits [1, classes], as rows of score and index. All are NaN if a logit is not finite."""
 
     count: int
     scores: Literal["softmax", "sigmoid", "none"] = "softmax"
@@ -48,7 +48,7 @@ class Candidates(Selection):
     """A detector's best boxes, as rows of the box's four numbers, its score, its class and its anchor.
 
     It takes boxes [1, 4, anchors], scores [1, classes, anchors] and optionally an objectness [1, 1, anchors],
-    which multiplies each anchor's scores. A spoilt sample's rows are all NaN.
+    which multiplies each anchor's scores. If any score is not finite, all of the sample's rows are NaN.
     """
 
     count: int
@@ -70,7 +70,7 @@ class Candidates(Selection):
 
 
 class Mask(Selection):
-    """A selection that gives a byte for each pixel. They are flat, so that a GPU stores them without padding."""
+    """A selection that gives one byte per pixel. The result is flattened, so that a GPU stores it without padding."""
 
     dtype = "uint8"
 
@@ -91,9 +91,9 @@ class ArgMax(Mask):
 
 @dataclass(frozen=True)
 class Levels(Mask):
-    """How many of the thresholds 0, 1 / LEVELS, 2 / LEVELS ... below 1 each pixel's one probability exceeds.
+    """Quantises each pixel's probability: counts the thresholds 0, 1 / LEVELS, 2 / LEVELS ... below 1 that it exceeds.
 
-    One result thus serves whichever of them a request asks for.
+    So one run serves a batch whose requests ask for different thresholds.
     """
 
     scores: Literal["sigmoid", "none"] = "none"

@@ -1,4 +1,4 @@
-"""Lets the graphs of one network at several input sizes hold each weight once."""
+"""Deduplicates the weights among the graphs of one network at several input sizes."""
 
 from collections.abc import Sequence
 from dataclasses import fields, is_dataclass, replace
@@ -11,9 +11,9 @@ from convserve.engine.graph import Graph
 
 
 def share_weights(graphs: Sequence[Graph]) -> list[Graph]:
-    """The graphs, with the first's own ops and arrays wherever a layer of the same name has equal ones.
+    """The graphs, each reusing the first graph's op and array objects wherever a layer of the same name is equal.
 
-    Ops with weights are compared by identity, so this is also what lets a GPU see that it holds them already.
+    Ops with weights are compared by identity, so this also lets the CUDA backend upload each weight only once.
     """
     first, *others = graphs
     ops = {node.name: node.op for node in first.nodes}
@@ -26,7 +26,7 @@ def share_weights(graphs: Sequence[Graph]) -> list[Graph]:
 
 
 def _shared(ours: Any, theirs: Any) -> Any:
-    """`theirs` if the two are equal. Otherwise `ours`, rebuilt around those of its parts that are."""
+    """`theirs` if the two are equal. Otherwise a copy of `ours` that reuses whichever parts of `theirs` are equal."""
     if ours is theirs or type(ours) is not type(theirs):
         return ours
     if isinstance(ours, np.ndarray):

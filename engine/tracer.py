@@ -15,14 +15,14 @@ class Tracer:
 
     @classmethod
     def after(cls, graph: Graph) -> "Tracer":
-        """A tracer that has recorded a graph, to which more can be applied."""
+        """A tracer that starts with an existing graph, in order to append ops to it."""
         tracer = cls()
         tracer._inputs, tracer._nodes = list(graph.inputs), list(graph.nodes)
         tracer._names = {value.name for value in (*graph.inputs, *graph.producers)}
         return tracer
 
     def input(self, name: str, shape: Shape) -> Value:
-        """Declares an input. `shape` starts with the batch, as 1."""
+        """Declares an input. The first axis of `shape` is the batch, and must be 1."""
         require(
             shape[:1] == (1,) and min(shape) > 0,
             f"input {name} needs a batch axis and positive sizes, not {list(shape)}",
@@ -31,7 +31,7 @@ class Tracer:
         return self._inputs[-1]
 
     def apply(self, name: str, op: Op, *inputs: Value) -> Value:
-        """Records `op` under its name in the checkpoint."""
+        """Records `op` under the layer's name in the checkpoint, and returns its output."""
         try:
             shape = op.output_shape(*(value.shape for value in inputs))
             require(min(shape) > 0, f"its input {list(inputs[0].shape)} is too small")
@@ -42,7 +42,7 @@ class Tracer:
         return output
 
     def graph(self, outputs: Mapping[str, Value], extras: Mapping[str, Value] | None = None) -> Graph:
-        """Everything recorded that the results depend on."""
+        """The graph of the recorded ops that these outputs and extras depend on."""
         return Graph(tuple(self._inputs), tuple(self._nodes), outputs).ending_at(outputs, extras)
 
     def _unique(self, name: str) -> str:

@@ -33,11 +33,11 @@ class Window:
 
     @property
     def span(self) -> Pair:
-        """The pixels from the first tap to the last."""
+        """The filter's extent in pixels, including the gaps of its dilation."""
         return (self.size[0] - 1) * self.dilation[0] + 1, (self.size[1] - 1) * self.dilation[1] + 1
 
     def under(self, tap: Sequence[int], positions: Sequence[int]) -> tuple[range, ...]:
-        """The lines and the columns of the padded image on which one tap falls, in so many positions."""
+        """The lines and columns of the padded image that one filter tap reads, for an output of size `positions`."""
         axes = zip(tap, positions, self.stride, self.dilation, strict=True)
         return tuple(range(at * gap, at * gap + (n - 1) * step + 1, step) for at, n, step, gap in axes)
 
@@ -46,10 +46,10 @@ class Window:
 
         def along(axis: int, length: int) -> int:
             before, after, stride = self.padding[axis], self.padding[axis + 2], self.stride[axis]
-            room = length + before + after - self.span[axis]
+            travel = length + before + after - self.span[axis]
             if not ceil_mode:
-                return room // stride + 1
-            last = -(-room // stride)
+                return travel // stride + 1
+            last = -(-travel // stride)
             return last if last * stride >= length + before else last + 1
 
         return along(0, height), along(1, width)

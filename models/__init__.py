@@ -1,1 +1,1 @@
-"""Checkpoints in, graphs with their preprocessing and labels out."""
+"""Reads model files, prepares images for them, and turns their outputs into results."""

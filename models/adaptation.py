@@ -24,13 +24,13 @@ from convserve.models.images.photos import Photo, Prepared, prepare_ahead
 
 log = logging.getLogger(__name__)
 
-_KEEP_THEM = (
+_FOLDED_ADVICE = (
     "adapt the checkpoint that it came from, or export that with `convserve convert`, which keeps them"
 )
 
 
 class Adaptation:
-    """Raises ModelError for a model that has nothing to adapt, or takes no photos."""
+    """One run of batch-norm adaptation. Raises ModelError if the model has no batch norms or takes no photos."""
 
     def __init__(self, checkpoint: Checkpoint, momentum: float) -> None:
         self._checkpoint = checkpoint = checkpoint.at_each_size()[0]
@@ -40,7 +40,7 @@ class Adaptation:
         self.statistics = MovingStatistics(checkpoint.graph, momentum)
 
     def run(self, files: Iterable[str], options: devices.Options) -> Iterator[ImageError | None]:
-        """Takes in the photos, in batches of `max_batch_size`. Yields for each, in turn, why it was skipped or None."""
+        """Measures the photos in batches of `max_batch_size`. Yields each file's error, or None if it had none."""
         recipe, size, least = (
             self._checkpoint.preprocessing,
             options.max_batch_size,
@@ -66,7 +66,7 @@ class Adaptation:
             if len(batch) >= least:
                 self._update(backend, batch)
             elif batch:
-                log.warning("left out the last photo, which alone in its batch has no variance")
+                log.warning("left out the last photo: a batch of one has no variance")
 
     def _update(self, backend: Backend, batch: list[Picture]) -> None:
         outputs = backend.run_pictures(batch)
@@ -91,7 +91,7 @@ class Adaptation:
         require_no_other_model(folder, copies, names_read_with(self._checkpoint.origin))
 
     def save(self, folder: Path, input_size: InputSize | None, force: bool = False) -> None:
-        """Writes to a new or empty folder, unless forced, and only what has been read back with the new statistics."""
+        """Saves the adapted model, after checking that it reads back. `folder` must be new or empty, unless forced."""
         assert self._checkpoint.origin
         norms = batch_norms(self._checkpoint.graph)
         updates = {op.stored_as: self.statistics[name].astype(np.float32) for name, op in norms.items()}
@@ -117,7 +117,7 @@ def _same_weights(first: Graph, second: Graph) -> bool:
 def _require_batch_norms(checkpoint: Checkpoint) -> None:
     graph, exported = checkpoint.graph, isinstance(checkpoint.origin, Path)
     norms = batch_norms(graph)
-    folded = f"; if it had any, they were folded into its convolutions at export: {_KEEP_THEM}"
+    folded = f"; if it had any, they were folded into its convolutions at export: {_FOLDED_ADVICE}"
     require(bool(norms), f"the model has no batch norm to adapt{folded if exported else ''}")
     for layer, op in norms.items():
         require(

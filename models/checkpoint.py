@@ -1,4 +1,4 @@
-"""A network as read from its files, in the same terms for every format."""
+"""`Checkpoint`: a model as read from its files, in one form for every file format."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -14,7 +14,7 @@ from convserve.engine.graph import Graph
 from convserve.engine.ops import Array, Shape
 from convserve.engine.window import Pair
 from convserve.models.images.preprocessing import Preprocessing
-from convserve.models.sources.repository import Repository
+from convserve.models.sources.model_files import ModelFiles
 
 InputSize = tuple[int, int, int]
 """Channels, height, width."""
@@ -22,7 +22,7 @@ Scores = Literal["softmax", "sigmoid", "none"]
 TaskName = Literal["classification", "regression", "detection", "segmentation", "embedding"]
 MaskScaling = Literal["classes", "logits"]
 Layout = Literal["yolov5", "yolov7", "yolov8", "yolov10", "yolox", "detr"]
-"""The forms of a detector's output, each named for the network that made it known. docs/models.md has them."""
+"""The layouts of a detector's output, each named after the network that introduced it."""
 MAX_CLASSES = 2**22
 
 
@@ -32,7 +32,7 @@ class Detector:
 
     layout: Layout
     classes: int
-    """0 if nothing tells, as an output of finished rows does not."""
+    """0 if unknown, as for an output that already holds final detections and no per-class scores."""
     corners: bool = False
     """Whether a box is left, top, right and bottom, and not a centre and a size."""
     oriented: bool = False
@@ -40,7 +40,7 @@ class Detector:
     every_class: bool = False
     """Whether an anchor may give a box for each class, and not only for its best."""
     objectness_alone: bool = False
-    """Whether a box's score is its objectness, as YOLOv7 has it for a lone class, whose own score it never trains."""
+    """Whether a box's score is its objectness alone. YOLOv7 never trains the class score of a one-class model."""
     across_classes: bool = False
     """Whether a box suppresses those of other classes too."""
     strides: tuple[int, ...] = ()
@@ -49,16 +49,19 @@ class Detector:
     """For DETR, the output that has the boxes."""
     threshold: float = 0.25
     iou: float | None = 0.7
-    """None for a network that was trained to need no suppression."""
+    """The IoU threshold of non-maximum suppression, or None for a network that was trained to need none."""
     max_detections: int = 300
 
 
 class Tail(Protocol):
-    """The end of a file that chooses among boxes or classes. It is not in the graph, and only tensors need it."""
+    """Post-processing at the end of an exported file, such as NMS or argmax, which is cut off the graph.
+
+    It runs on the host, and only for callers who want the file's own outputs. Tasks do their own post-processing.
+    """
 
     chooses_boxes: bool
     reads_values: bool
-    """Whether it reads more of the inputs than their shapes."""
+    """Whether it reads the values of the model's inputs, and not only their shapes."""
     threshold: float | None
     iou: float | None
 
@@ -72,21 +75,21 @@ class Checkpoint:
     format: Literal["timm", "transformers", "onnx", "paddle"]
     architecture: str | None = None
     preprocessing: Preprocessing | None = None
-    """Without it the model takes tensors, but no images."""
+    """If None, the model takes tensors but no images."""
     labels: tuple[str, ...] | None = None
     scores: Scores = "softmax"
-    """What turns the scored output into probabilities: none, if the graph has done so itself."""
+    """The function that turns the main output into probabilities: `none` if the graph has applied it already."""
     why_no_images: str = "it comes with no preprocessing"
     """For a model without preprocessing: what is missing, and where to put it."""
-    why_no_answers: str = ""
-    """For a model whose output cannot be read without a guess: what is unclear, and the setting that settles it."""
+    why_no_predictions: str = ""
+    """If the output's meaning is ambiguous: what is unclear, and which setting would resolve it."""
     other_sizes: tuple[Graph, ...] = ()
     """The graph at each of `preprocessing.sizes` after the first. They share their weights with `graph`."""
     own_size: Pair | None = None
-    """The height and width that the model's files give it, which a caller's input size may have replaced."""
+    """The input height and width that the model's files state, even if the caller chose another size."""
     task: TaskName = "classification"
     output: str | None = None
-    """The output from which answers are made, if it is not simply the first."""
+    """The name of the main output, if it is not the first."""
     detector: Detector | None = None
     tail: Tail | None = None
     channels_last: bool = False
@@ -99,30 +102,31 @@ class Checkpoint:
     class_ids: tuple[str, ...] = ()
     """What the data set calls each class, such as WordNet's ids, where the labels give that beside the names."""
     warnings: tuple[str, ...] = ()
-    """What the reader assumed, and what answers will leave out."""
-    origin: Repository | Path | None = field(default=None, compare=False)
-    """The files of a timm or transformers model, or the program of an exported one."""
+    """What was assumed while reading the files, and what results will leave out."""
+    origin: ModelFiles | Path | None = field(default=None, compare=False)
+    """The files of a timm or transformers model, or the path of an ONNX or Paddle program."""
 
     def __post_init__(self) -> None:
         if self.labels:
             object.__setattr__(self, "labels", tuple(map(encodable, self.labels)))
         object.__setattr__(self, "warnings", tuple(map(encodable, self.warnings)))
         object.__setattr__(self, "why_no_images", encodable(self.why_no_images))
-        object.__setattr__(self, "why_no_answers", encodable(self.why_no_answers))
+        object.__setattr__(self, "why_no_predictions", encodable(self.why_no_predictions))
         object.__setattr__(self, "architecture", self.architecture and encodable(self.architecture))
 
     @property
-    def scored(self) -> str:
+    def main_output(self) -> str:
+        """The name of the output from which results are made."""
         return self.output or next(iter(self.graph.outputs))
 
     @property
-    def scored_shape(self) -> Shape:
-        return self.graph.outputs[self.scored].shape
+    def main_output_shape(self) -> Shape:
+        return self.graph.outputs[self.main_output].shape
 
     @property
     def mask_shape(self) -> Shape:
         """A segmenter's output as [1, classes, height, width], whichever way the model gives it."""
-        shape = self.scored_shape
+        shape = self.main_output_shape
         if len(shape) == 3:
             return 1, *shape
         return (1, shape[3], *shape[1:3]) if self.classes_last else shape
@@ -141,7 +145,7 @@ class Checkpoint:
         }
 
     def graph_inputs(self, inputs: Mapping[str, Array]) -> Mapping[str, Array]:
-        """The graph's inputs, from the model's own."""
+        """The inputs in the graph's layout (channels first), from inputs in the model's own layout."""
         if not self.channels_last:
             return inputs
         return {name: np.ascontiguousarray(x.transpose(0, 3, 1, 2)) for name, x in inputs.items()}
@@ -157,7 +161,7 @@ class Checkpoint:
         return {name: array.shape for name, array in outputs.items()}
 
     def at_each_size(self) -> list["Checkpoint"]:
-        """A checkpoint of one input size for each that this one has."""
+        """One single-size checkpoint for each of this one's input sizes."""
         if not (recipe := self.preprocessing) or not recipe.sizes:
             return [self]
         return [
@@ -167,7 +171,7 @@ class Checkpoint:
 
 
 def vector_length(shape: Shape) -> int:
-    """How many numbers a sample has, if they all lie along one axis and are few enough to name. Otherwise 0."""
+    """The length of a shape that is a vector of at most MAX_CLASSES numbers, ignoring axes of size 1. Otherwise 0."""
     return prod(shape) if prod(shape) == max(shape) <= MAX_CLASSES else 0
 
 
@@ -177,5 +181,5 @@ def require_channels(size: InputSize | None, channels: int) -> None:
 
 
 def encodable(text: str) -> str:
-    """Text that a reply can carry. JSON allows half a surrogate pair, and a file's name any bytes."""
+    """Escapes what UTF-8 cannot encode: lone surrogates, which come from JSON files and from non-UTF-8 file names."""
     return text if text.isascii() else text.encode(errors="backslashreplace").decode()

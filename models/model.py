@@ -176,7 +176,7 @@ def load(
         input_size: channels, height and width, in place of the checkpoint's own.
         max_batch_size: the most images in one run; longer lists are split.
         tune: time the candidate kernels on this GPU, unless their timings are cached.
-        check: compare each of a GPU's plans with the CPU before it first answers, and refuse it if they differ.
+        check: compare each of a GPU's plans with the CPU before its first use, and refuse it if they differ.
         jpeg: where a GPU's JPEGs are decoded. `auto` times both, unless `tune` is off: then it is the device.
         precision: of a GPU's weights and activations. `fp32` is as exact as the CPU, and uses no tensor cores.
         convert: with the `convert` extra, convert a hub id or folder that isn't built in, once, into the cache.
@@ -195,7 +195,7 @@ def _describe(source: ImageSource, index: int) -> str:
 
 
 def _as_list(images: Iterable[ImageSource]) -> list[ImageSource]:
-    """The images in a list, even if only one was given. An array of four axes is a stack of them."""
+    """The images as a list, even if a single one was given. An array of four axes is a batch of images."""
     if isinstance(images, str | bytes | PathLike | Image.Image) or getattr(images, "ndim", 4) < 4:
         return [cast(ImageSource, images)]
     return list(images)

@@ -11,7 +11,7 @@ from convserve.engine.ops import Array, Shape
 
 
 def batch_size_of(model_name: str, expected: Mapping[str, Shape], inputs: Mapping[str, ArrayLike]) -> int:
-    """Raises InputError unless the inputs are one batch of samples with the expected names and shapes."""
+    """The inputs' batch size. Raises InputError unless they have the expected names and shapes, and one batch size."""
     if inputs.keys() != expected.keys():
         raise InputError(f"{model_name} takes the inputs {list(expected)}, not {list(inputs)}")
     shapes = {name: np.shape(array) for name, array in inputs.items()}
@@ -28,7 +28,7 @@ def batch_size_of(model_name: str, expected: Mapping[str, Shape], inputs: Mappin
 def checked_seeds(
     outputs: Mapping[str, Value], count: int, seeds: Mapping[str, ArrayLike]
 ) -> dict[str, Array]:
-    """Raises InputError unless the seeds are gradients of one or more of the outputs, for `count` samples."""
+    """The output gradients as float arrays. Raises InputError unless they match the outputs, for `count` samples."""
     if not seeds or not seeds.keys() <= outputs.keys():
         raise InputError(
             f"give the gradient of one or more of the outputs {list(outputs)}, not {list(seeds)}"

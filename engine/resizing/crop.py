@@ -13,7 +13,7 @@ from convserve.engine.window import Pair
 Resizer = Literal["pillow", "opencv"]
 
 Pixels = NDArray[np.uint8]
-"""[height, width, channels], with any strides: turning a photo or swapping its channels moves nothing."""
+"""[height, width, channels], with any strides, so rotating a photo or swapping its channels needs no copy."""
 
 
 def pixels_of(image: Image.Image) -> Pixels:
@@ -36,9 +36,9 @@ class Crop:
     resizer: Resizer = "pillow"
 
     def apply(self, image: Image.Image) -> Image.Image:
-        """Resizes and crops the plain way, which defines the right answer for every backend."""
+        """The reference implementation, which every backend must match."""
         (height, width), (top, left) = self.resized, self.corner
-        if self.is_two_passes(image.height, image.width):  # the second need not resize what is cut off
+        if self.is_two_passes(image.height, image.width):  # the vertical pass can skip the cropped columns
             right, bottom = left + self.size[1], top + self.size[0]
             lines = image.resize((width, image.height), self.filter).crop((left, 0, right, image.height))
             return lines.resize((lines.width, height), self.filter).crop((0, top, lines.width, bottom))
@@ -57,12 +57,12 @@ class Crop:
         return range(max(self.corner[axis], 0), min(self.corner[axis] + self.size[axis], self.resized[axis]))
 
     def is_two_passes(self, height: int, width: int) -> bool:
-        """Whether, for an image of this size, it is Pillow's pass along the lines, then one down, and no padding."""
+        """Whether an image of this size gets Pillow's horizontal pass, then its vertical pass, and no padding."""
         inside = all(len(self.visible(axis)) == self.size[axis] for axis in (0, 1))
         return inside and self.resizer == "pillow" and self.resizes_lines_first(height, width)
 
     def resizes_lines_first(self, height: int, width: int) -> bool:
-        """Whether an image of this size is sure to be resized along its lines, and only then down its columns.
+        """Whether an image of this size is certain to be resized horizontally first, and then vertically.
 
         Each pass rounds, so their order matters. Pillow 12 and 13 swap them for different tall images.
         """

@@ -1,4 +1,4 @@
-"""A crop as two tables of fixed-point weights, from which the GPU and the host both resize to the bit."""
+"""Turns a crop into two tables of fixed-point weights, with which the GPU and the host resize bit-exactly."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,9 +13,9 @@ from convserve.engine.resizing import opencv
 from convserve.engine.resizing.crop import Crop
 
 FRACTION_BITS = 22
-"""Of Pillow's weights."""
+"""The fractional bits of Pillow's fixed-point weights."""
 MAX_SIDE = 8192
-"""Bounds the size of the tables."""
+"""The longest image side that tables are made for, which limits their size."""
 
 Doubles = NDArray[np.float64]
 Table = NDArray[np.int32]
@@ -32,7 +32,7 @@ def _cubic(x: Doubles) -> Doubles:
     )
 
 
-_PILLOWS: dict[Resampling, tuple[int, Callable[[Doubles], Doubles]]] = {
+_PILLOW_FILTERS: dict[Resampling, tuple[int, Callable[[Doubles], Doubles]]] = {
     Resampling.BILINEAR: (1, _triangle),
     Resampling.BICUBIC: (2, _cubic),
 }
@@ -41,10 +41,10 @@ _PILLOWS: dict[Resampling, tuple[int, Callable[[Doubles], Doubles]]] = {
 
 @dataclass(frozen=True)
 class Filters:
-    """The filters for one axis of a crop, and the inputs that they reach."""
+    """The filter weights for one axis of a crop, and the range of input pixels that they read."""
 
     table: Table
-    """For each output: its first input, counted from `start`, its taps, and their weights. Padding has no taps.
+    """A row for each output pixel: its first input (from `start`), its number of taps (0 for padding), its weights.
 
     OpenCV's bilinear filter always has two weights. At an edge it has one tap, to which both apply.
     """
@@ -62,17 +62,17 @@ class Filters:
 
 def reproduces(crop: Crop, height: int, width: int, max_side: int = MAX_SIDE) -> bool:
     """Whether the tables give exactly what `crop.apply` does for an image of this size."""
-    known = crop.filter == Resampling.BILINEAR if crop.resizer == "opencv" else crop.filter in _PILLOWS
+    known = crop.filter == Resampling.BILINEAR if crop.resizer == "opencv" else crop.filter in _PILLOW_FILTERS
     shows = bool(crop.visible(0) and crop.visible(1))
     return known and shows and crop.resizes_lines_first(height, width) and max(height, width) <= max_side
 
 
 def filters_for(crop: Crop, height: int, width: int) -> tuple[Filters, Filters]:
-    """A crop's filters for an image of this size: those down the columns, then those along the lines."""
-    manner = crop.filter, crop.resizer == "opencv", crop.fill
+    """A crop's vertical and horizontal filters, for an image of this size."""
+    settings = crop.filter, crop.resizer == "opencv", crop.fill
     return (
-        _filters(height, crop.resized[0], crop.corner[0], crop.size[0], *manner),
-        _filters(width, crop.resized[1], crop.corner[1], crop.size[1], *manner),
+        _filters(height, crop.resized[0], crop.corner[0], crop.size[0], *settings),
+        _filters(width, crop.resized[1], crop.corner[1], crop.size[1], *settings),
     )
 
 
@@ -82,7 +82,9 @@ def _filters(
 ) -> Filters:
     outputs = np.arange(max(corner, 0), min(corner + size, resized))
     first, stop, weights = (
-        _opencvs(outputs, in_size, resized) if opencv else _pillows(outputs, in_size, resized, kind)
+        _opencv_weights(outputs, in_size, resized)
+        if opencv
+        else _pillow_weights(outputs, in_size, resized, kind)
     )
     table = np.zeros((size, 2 + weights.shape[1]), np.int32)
     shown = table[max(-corner, 0) :][: len(outputs)]
@@ -90,8 +92,10 @@ def _filters(
     return Filters(table, int(first[0]), int(stop[-1]), opencv, int.from_bytes(bytes(fill), "little"))
 
 
-def _pillows(outputs: NDArray[np.intp], in_size: int, resized: int, kind: Resampling) -> tuple[Table, ...]:
-    radius, weight_at = _PILLOWS[kind]
+def _pillow_weights(
+    outputs: NDArray[np.intp], in_size: int, resized: int, kind: Resampling
+) -> tuple[Table, ...]:
+    radius, weight_at = _PILLOW_FILTERS[kind]
     scale = in_size / resized
     stretch = max(scale, 1.0)  # shrinking widens the filter, which is what antialiases
     support = radius * stretch
@@ -105,6 +109,6 @@ def _pillows(outputs: NDArray[np.intp], in_size: int, resized: int, kind: Resamp
     return first, stop, (weights * (1 << FRACTION_BITS) + np.copysign(0.5, weights)).astype(np.int32)
 
 
-def _opencvs(outputs: NDArray[np.intp], in_size: int, resized: int) -> tuple[Table, ...]:
+def _opencv_weights(outputs: NDArray[np.intp], in_size: int, resized: int) -> tuple[Table, ...]:
     (first, last), weights = opencv.taps(outputs, in_size, resized, Resampling.BILINEAR)
     return first, last + 1, weights.T

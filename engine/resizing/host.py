@@ -14,7 +14,7 @@ native = import_module(_NAME) if find_spec(_NAME) else None
 
 
 def resize(pixels: Pixels, crop: Crop) -> Pixels:
-    """The bytes of `crop.apply`, for an image of one or three channels. It releases the GIL."""
+    """Gives the same bytes as `crop.apply`, for an image of one or three channels. It releases the GIL."""
     height, width, channels = pixels.shape
     if native is None or not reproduces(crop, height, width):
         return pixels_of(crop.apply(image_of(pixels)))
@@ -26,7 +26,7 @@ def resize(pixels: Pixels, crop: Crop) -> Pixels:
     result = np.empty((*crop.size, channels), np.uint8)
     unpadded = result[rows, columns]
     if unpadded.size < result.size:
-        result[:] = np.full(result.shape[1:], crop.fill[:channels], np.uint8)  # by lines, which is quick
+        result[:] = np.full(result.shape[1:], crop.fill[:channels], np.uint8)  # whole lines copy faster
     reached = pixels[down.start : down.stop, across.start : across.stop]
     native.resize(reached, down.table[rows], across.table[columns], unpadded, down.opencv)
     return result

@@ -1,7 +1,7 @@
 """`cv2.resize` for 8-bit images, without OpenCV.
 
 Unlike Pillow, it does not widen its filter when it shrinks an image, so a photo or a page comes out aliased.
-A model trained on that has to be served that.
+A model that was trained on such images needs the same aliasing when it is served.
 """
 
 import numpy as np
@@ -14,7 +14,7 @@ Integers = NDArray[np.int32]
 
 TAPS = {Resampling.NEAREST: 1, Resampling.BILINEAR: 2, Resampling.BICUBIC: 4, Resampling.LANCZOS: 8}
 """The filters that OpenCV has, under Pillow's names, and how many pixels each reads along an axis."""
-_BITS = 11  # of a weight's fraction
+_BITS = 11  # the fractional bits of a fixed-point weight
 
 
 def resize(

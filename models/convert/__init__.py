@@ -8,6 +8,6 @@ There are two ways in, and each builds an `original.Original`:
 - `api`, which is `convserve.export`, takes a live model to `from_module` and its transform to `transforms`, which
   may add a first layer from `grey`.
 
-`export` writes the folder, and keeps it only if `comparison` finds that it answers as the original does. `report` says
-so in plain words.
+`export` writes the folder, and keeps it only if `comparison` finds that its outputs match the original's. `report`
+describes the outcome for the user.
 """

@@ -37,7 +37,7 @@ def export(
 ) -> Report:
     """Writes a live PyTorch model and its transform as a folder that serves without PyTorch.
 
-    Nothing is written unless the folder answers as `module(transform(photo)[None])` does, on test pictures of several
+    Nothing is written unless the result matches `module(transform(photo)[None])` on test pictures of several
     shapes. The work is done on a copy of the module. Printing the result says what was chosen and compared.
 
     Args:
@@ -45,7 +45,7 @@ def export(
         transform: the one that validation uses: torchvision's or timm's, or a transformers image processor.
         output: a new or empty folder.
         labels: the classes' names: a sequence, names by index, indices by name, or the path of a file of them.
-        task: what the outputs are for. A vector that comes from a linear layer is taken for classification.
+        task: what the outputs are for. By default, a vector that comes from a linear layer means classification.
         scores: how logits become scores, which is by softmax unless there is only one. A multi-label head that gives
             logits needs "sigmoid". A module that ends in its own sigmoid or softmax needs nothing.
         force: whether to write into a folder that isn't empty, and replace the model there.
@@ -79,7 +79,7 @@ def export(
 def _names(labels: Labels, original: Original) -> Iterable[str]:
     from convserve.models.convert.training import without_numpy
 
-    require(original.classes > 0, "it gives embeddings, so labels has nothing to name")
+    require(original.classes > 0, "it gives embeddings, so it takes no labels")
     if isinstance(labels, str | PathLike):
         return read_labels_file(Path(labels), original.classes)
     require(isinstance(labels, Iterable), f"labels is {labels!r}, not the classes' names")

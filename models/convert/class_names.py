@@ -1,4 +1,7 @@
-"""Checks the labels that a checkpoint or a caller gives, and puts them in the classes' order."""
+"""Checks the labels that a checkpoint or a caller gives as Python objects, and puts them in class order.
+
+Unlike the labels in a file (`formats/labels.py`), these have typed keys, which tell an index from a numeric name.
+"""
 
 from typing import Any
 
@@ -6,7 +9,7 @@ from convserve.engine.errors import ModelError, require
 
 
 def class_names(labels: list[Any] | dict[Any, Any], classes: int, what: str) -> list[str]:
-    """From a list, indices by name, or names by index. `what` is how a refusal refers to them."""
+    """The names in class order, from a list, {name: index} or {index: name}. `what` names them in error messages."""
     require(
         (len(labels), classes) != (2, 1),
         f"{what} has 2 names, and the model gives one score, so name only the class whose target was 1",

@@ -14,37 +14,37 @@ from convserve.engine.ops import Array
 from convserve.engine.pictures import Picture
 from convserve.engine.window import Pair
 from convserve.models.checkpoint import Checkpoint
-from convserve.models.convert.original import Original, Transform, blamed
+from convserve.models.convert.original import Original, Transform, as_model_error
 from convserve.models.images.preprocessing import Preprocessing
 
 TOLERANCE = 1e-3
-"""For each output on the same input, in relative L2."""
+"""The largest relative L2 error allowed in each output, given the same input."""
 _PIXEL_TOLERANCE = 1.5
-"""Of 255. A transform that resizes tensors does not round as Pillow does, which is how we round."""
-_STRAY_SHARE = 1e-3
-"""The share of pixels that may be one level further off, only where torchvision resizes a tensor of bytes.
+"""The largest pixel difference allowed, out of 255. We round as Pillow does, and resizing a tensor doesn't."""
+_OUTLIER_FRACTION = 1e-3
+"""The fraction of pixels that may differ by one level more, if torchvision resizes a uint8 tensor.
 
-It and Pillow each round twice, once for each axis, and not alike.
+torchvision and Pillow both round after each axis, but differently.
 """
 _ROUNDED_TOLERANCE = 5e-2
-"""For each output, where the inputs differ by that rounding. A GPU's check allows fp16's rounding as much."""
+"""The error allowed in each output if the inputs differ by that rounding. The GPU check allows fp16 as much."""
 _SHAPES = ((375, 509), (642, 427), (300, 300), (45, 131))
 """Heights and widths: wide, tall and square, which leave odd margins to round, and one that must be enlarged."""
 
 
 class Disagreement(ModelError):
-    """The converted model loads, but does not answer as the original does."""
+    """The converted model loads, but its inputs or outputs differ from the original's."""
 
 
 @dataclass(frozen=True)
 class Differences:
-    """The largest that were seen."""
+    """The largest differences over all the test pictures."""
 
     pictures: int
     pixels: float | None
-    """Between the inputs, of 255. None if the original has no transform of its own."""
+    """The difference between the inputs, out of 255. None if the original has no transform of its own."""
     outputs: float
-    """In relative L2, with each side making its own input."""
+    """The outputs' relative L2 error, with each side using its own preprocessing."""
 
 
 def compare(original: Original, converted: Checkpoint) -> Differences:
@@ -54,7 +54,10 @@ def compare(original: Original, converted: Checkpoint) -> Differences:
     for checkpoint in converted.at_each_size():
         if (recipe := checkpoint.preprocessing) is None:
             raise ModelError(f"it would take no photos: {checkpoint.why_no_images}")
-        require(not checkpoint.why_no_answers, f"it would answer no photos, as {checkpoint.why_no_answers}")
+        require(
+            not checkpoint.why_no_predictions,
+            f"it would give no predictions for photos, because {checkpoint.why_no_predictions}",
+        )
         with closing(open_backend(checkpoint.graph, None, Options("cpu", 1))) as backend:
             for shape in [_shape_for(recipe.size)] if converted.other_sizes else _SHAPES:
                 picture = sample_picture(*shape)
@@ -62,7 +65,7 @@ def compare(original: Original, converted: Checkpoint) -> Differences:
                 ours, std = _network_input(transform, served_input, recipe.std)
                 theirs = ours
                 if transform.reference:
-                    with blamed("its transform fails on a test picture"):
+                    with as_model_error("its transform fails on a test picture"):
                         theirs = transform.reference(picture).float().numpy()[None]
                     pixel_errors.append(_compare_inputs(ours, theirs, std, transform.resizes_bytes))
                 outputs = backend.run({"input": served_input})
@@ -71,7 +74,7 @@ def compare(original: Original, converted: Checkpoint) -> Differences:
 
 
 def _shape_for(size: Pair) -> Pair:
-    """A model with several sizes has each for photos of that shape."""
+    """A test picture's shape that a model with several input sizes will route to `size`."""
     height, width = size
     return (480, 640) if height < width else (640, 480) if height > width else (480, 480)
 
@@ -82,32 +85,35 @@ def _our_input(recipe: Preprocessing, picture: Image.Image) -> Array:
 
 
 def _network_input(transform: Transform, x: Array, std: Sequence[float]) -> tuple[Array, Sequence[float]]:
-    """What reaches the original network of our input `x`, with the std by which that is normalised."""
+    """Our input `x` as the original network gets it, after any grey layer, and the std that it is normalised by."""
     if (layer := transform.grey_layer) is None:
         return x, std
     return layer(torch.tensor(x, device="cpu")).numpy(), (1 / layer.weight.sum((1, 2, 3))).tolist()
 
 
-def _compare_inputs(ours: Array, theirs: Array, std: Sequence[float], allow_strays: bool) -> float:
-    _agree(
-        ours.shape == theirs.shape, f"its transform makes an input of {theirs.shape}, and we of {ours.shape}"
+def _compare_inputs(ours: Array, theirs: Array, std: Sequence[float], allow_outliers: bool) -> float:
+    _require_agreement(
+        ours.shape == theirs.shape,
+        f"its transform makes an input of {theirs.shape}, and ours makes one of {ours.shape}",
     )
     levels = np.abs(ours - theirs) * np.reshape(std, (-1, 1, 1)) * 255
-    few_strays = allow_strays and np.mean(levels > _PIXEL_TOLERANCE) <= _STRAY_SHARE
-    _agree(
-        levels.max() <= _PIXEL_TOLERANCE + (1 if few_strays else 0),
+    few_outliers = allow_outliers and np.mean(levels > _PIXEL_TOLERANCE) <= _OUTLIER_FRACTION
+    _require_agreement(
+        levels.max() <= _PIXEL_TOLERANCE + (1 if few_outliers else 0),
         f"our preprocessing differs from its transform, by {levels.max():.1f} of 255",
     )
     return float(levels.max())
 
 
 def _compare_outputs(original: Original, outputs: Mapping[str, Array], ours: Array, theirs: Array) -> float:
-    """The error over the whole path. One above TOLERANCE must come from the inputs' rounding alone."""
+    """The end-to-end error. It may exceed TOLERANCE only if the inputs' rounding is the sole cause."""
     error, name = _largest_error(original, theirs, outputs)
     if error > TOLERANCE:
         own_error, own_name = _largest_error(original, ours, outputs)
-        _agree(own_error <= TOLERANCE, f"its {own_name} differs from the original's by {own_error:.1e}")
-        _agree(
+        _require_agreement(
+            own_error <= TOLERANCE, f"its {own_name} differs from the original's by {own_error:.1e}"
+        )
+        _require_agreement(
             error <= _ROUNDED_TOLERANCE,
             f"its {name} differs from the original's by {error:.1e}, because we round resized pixels to bytes "
             "and its transform does not",
@@ -116,16 +122,18 @@ def _compare_outputs(original: Original, outputs: Mapping[str, Array], ours: Arr
 
 
 def _largest_error(original: Original, x: Array, outputs: Mapping[str, Array]) -> tuple[float, str]:
-    """Against what the original gives for `x`, with the name of that output."""
-    with torch.no_grad(), blamed(f"it does not run on an input of {list(x.shape[1:])}"):
+    """The largest relative error against the original's outputs for `x`, and the name of that output."""
+    with torch.no_grad(), as_model_error(f"it does not run on an input of {list(x.shape[1:])}"):
         result = original.network(torch.tensor(x, device="cpu"))  # a copy, as a network may change its input
     tensors = result if isinstance(result, tuple | list) else [result]
     errors = []
     for name, tensor in zip(original.outputs, tensors, strict=False):
         actual, expected = outputs[name], tensor.double().numpy()
         require(bool(np.isfinite(expected).all()), f"the original's {name} holds NaN or infinity")
-        _agree(actual.shape == expected.shape, f"its {name} has shape {actual.shape}, not {expected.shape}")
-        _agree(
+        _require_agreement(
+            actual.shape == expected.shape, f"its {name} has shape {actual.shape}, not {expected.shape}"
+        )
+        _require_agreement(
             bool(np.isfinite(actual).all()), f"its {name} holds NaN or infinity, and the original's does not"
         )
         errors.append((float(np.linalg.norm(actual - expected) / (np.linalg.norm(expected) or 1)), name))
@@ -142,6 +150,6 @@ def sample_picture(height: int, width: int) -> Image.Image:
     return Image.blend(Image.blend(layers[0], layers[1], 0.5), layers[2], 0.3)
 
 
-def _agree(condition: bool, complaint: str) -> None:
+def _require_agreement(condition: bool, message: str) -> None:
     if not condition:
-        raise Disagreement(complaint)
+        raise Disagreement(message)

@@ -13,7 +13,7 @@ import torch
 from convserve.engine.atomic import atomic_folder
 from convserve.engine.errors import ModelError
 from convserve.models.convert.comparison import compare
-from convserve.models.convert.original import Original, blamed
+from convserve.models.convert.original import Original, as_model_error
 from convserve.models.convert.report import Report, report_on
 from convserve.models.formats.converted import MODEL, SETTINGS
 from convserve.models.formats.exported import read_exported
@@ -24,7 +24,7 @@ _OPSET = 18
 
 
 def export(original: Original, folder: Path, force: bool = False) -> Report:
-    """Writes nothing, and raises ModelError, unless the result answers as the original does."""
+    """Writes the folder if the result matches the original. Otherwise it raises ModelError and writes nothing."""
     original.network.eval()
     with atomic_folder(folder, force) as draft, torch.autocast("cpu", enabled=False):
         _write_settings(original, draft / SETTINGS)
@@ -51,14 +51,14 @@ def _write_settings(original: Original, path: Path) -> None:
 
 
 def _write_onnx(original: Original, path: Path, dynamo: bool) -> None:
-    """Exports at batch 1, from which the importer takes any batch. Several sizes leave the height and width open."""
+    """Exports at batch 1, which the importer generalises. With several input sizes, height and width are dynamic."""
     network, channels = original.network, original.channels
     if grey_layer := original.transform.grey_layer:
         network, channels = torch.nn.Sequential(grey_layer, network).eval(), grey_layer.in_channels
     example = torch.zeros(1, channels, *original.transform.sizes[0], dtype=torch.float32, device="cpu")
-    with torch.no_grad(), blamed(f"it does not run on an input of {list(example.shape[1:])}"):
+    with torch.no_grad(), as_model_error(f"it does not run on an input of {list(example.shape[1:])}"):
         network(example)
-    # The network is in evaluation mode already. Being told so, the tracer would fold away what `adapt` needs.
+    # The network is in eval mode already. TrainingMode.EVAL would also fold the batch norms, which `adapt` needs.
     options: dict[str, object] = {} if dynamo else {"training": torch.onnx.TrainingMode.PRESERVE}
     if len(original.transform.sizes) > 1:
         free = torch.export.Dim.DYNAMIC
@@ -72,7 +72,7 @@ def _write_onnx(original: Original, path: Path, dynamo: bool) -> None:
     torch.backends.mha.set_fastpath_enabled(False)
     try:
         with (
-            blamed("PyTorch cannot export it"),
+            as_model_error("PyTorch cannot export it"),
             warnings.catch_warnings(action="ignore"),
             torch.no_grad(),
             redirect_stdout(io.StringIO()),

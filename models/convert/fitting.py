@@ -1,4 +1,4 @@
-"""Loads a set of weights into a network. Each must fit, and none be left over."""
+"""Loads a set of weights into a network, and refuses any that are missing, misshapen or left over."""
 
 from collections.abc import Sequence
 
@@ -17,8 +17,8 @@ def classes_of(weights: Tensors, heads: Sequence[str]) -> int:
 
 def load_weights(network: torch.nn.Module, weights: Tensors, architecture: str) -> None:
     expected = {name: x for name, x in network.state_dict().items() if not name.endswith(COUNTERS)}
-    derived = dict(network.named_buffers()).keys() - expected.keys()  # which older versions saved
-    misfits = {
+    derived = dict(network.named_buffers()).keys() - expected.keys()  # buffers that old versions saved
+    mismatches = {
         "missing": [name for name in expected if name not in weights],
         "left over": [name for name in weights if name not in expected and name not in derived],
         "of another shape": [
@@ -28,10 +28,10 @@ def load_weights(network: torch.nn.Module, weights: Tensors, architecture: str) 
         ],
         "holding NaN": [name for name in expected if name in weights and weights[name].isnan().any()],
     }
-    complaints = [f"{what}: {some_of(names)}" for what, names in misfits.items() if names]
+    problems = [f"{what}: {some_of(names)}" for what, names in mismatches.items() if names]
     require(
-        not complaints,
-        f"its weights do not fit {architecture}; {'; '.join(complaints)}. If --arch is right and the model has "
+        not problems,
+        f"its weights do not fit {architecture}; {'; '.join(problems)}. If --arch is right and the model has "
         f"layers of its own, {USE_EXPORT}",
     )
     state = network.state_dict()  # which carries the layers' versions

@@ -1,4 +1,4 @@
-"""Takes a live model as it is, and runs a copy of it to find out what its outputs are."""
+"""Prepares a live PyTorch module for export, and runs a copy of it to find out what its outputs are."""
 
 import copy
 from collections.abc import Mapping
@@ -10,12 +10,12 @@ import torch
 from convserve.engine.errors import ModelError, require
 from convserve.models.checkpoint import vector_length
 from convserve.models.convert.comparison import sample_picture
-from convserve.models.convert.original import Original, Transform, blamed
+from convserve.models.convert.original import Original, Transform, as_model_error
 from convserve.models.convert.transforms import read_transform
 from convserve.models.sources.config import Config
 
 _MAIN_OUTPUTS = ("logits", "out")
-"""What transformers' models and torchvision's segmenters call their answer, among several outputs."""
+"""The keys under which transformers' models and torchvision's segmenters return their main output."""
 
 
 class _MainOutput(torch.nn.Module):  # type: ignore[misc]
@@ -44,7 +44,7 @@ class _Trial:
 
     output: torch.Tensor
     last_layer: torch.nn.Module | None
-    """The last to run of those with parameters."""
+    """The last layer with parameters that ran."""
     ends_at_last_layer: bool
     """Whether the output is that layer's, with nothing applied to it."""
 
@@ -56,7 +56,7 @@ class _Trial:
 def module_original(
     module: torch.nn.Module, live_transform: Any, task: str | None, labelled: bool
 ) -> Original:
-    """`task` is the caller's, and `labelled` says whether it has given labels."""
+    """Describes a live module. `task` is the caller's choice, if any, and `labelled` says whether it gave labels."""
     require(isinstance(module, torch.nn.Module), "it is not a torch.nn.Module: pass the model itself")
     require(
         not isinstance(module, torch.jit.ScriptModule), "it is TorchScript: pass the module that was scripted"
@@ -80,23 +80,23 @@ def module_original(
 
     network = _MainOutput(model).eval()
     try:
-        trial = _try(network, transform)
+        trial = _run_once(network, transform)
     except ModelError as error:
-        # A transform passes grey photos through, so only the model shows that it takes them.
+        # A transform accepts RGB and grey alike, so only running the model shows that it needs grey.
         try:
             transform = read_transform(live_transform, grey=True)
-            trial = _try(network, transform)
+            trial = _run_once(network, transform)
         except ModelError:
             raise error from None
     channels = 1 if transform.settings.get("channels") == "L" else 3
     channels = transform.grey_layer.out_channels if transform.grey_layer else channels
-    task = task or _evident_task(model, trial, labelled)
+    task = task or _infer_task(model, trial, labelled)
     if task == "embedding":
         return Original(network, transform, {"task": task}, 0, channels, ["embedding"])
     shape = tuple(trial.output.shape)
     classes = vector_length(shape) or (shape[1] if len(shape) == 4 else 1)
     settings = {"task": task}
-    # What comes straight from a linear layer is logits. Otherwise the loader tells whether it is probabilities.
+    # An output that comes straight from a linear layer is logits. For any other, the loader finds out later.
     gives_logits = trial.has_head and trial.ends_at_last_layer
     if gives_logits and task in ("classification", "segmentation"):
         settings["scores"] = "sigmoid" if classes == 1 else "softmax"
@@ -107,9 +107,9 @@ def module_original(
 
 
 def _copy_for_cpu(module: torch.nn.Module) -> torch.nn.Module:
-    """A copy in float32 and in evaluation mode, without what wrapped it for several GPUs or for torch.compile."""
-    with blamed("it cannot be copied"):
-        # Given these, deepcopy takes no GPU memory, and accepts tensors that have a gradient's history.
+    """A CPU copy in float32 and in eval mode, without DataParallel's or torch.compile's wrappers."""
+    with as_model_error("it cannot be copied"):
+        # With this memo, deepcopy uses no GPU memory, and accepts tensors that are not autograd leaves.
         copies = {}
         attributes = (value for layer in module.modules() for value in vars(layer).values())
         for tensor in (*module.parameters(), *module.buffers(), *filter(torch.is_tensor, attributes)):
@@ -127,9 +127,9 @@ def _copy_for_cpu(module: torch.nn.Module) -> torch.nn.Module:
     return model
 
 
-def _try(network: torch.nn.Module, transform: Transform) -> _Trial:
+def _run_once(network: torch.nn.Module, transform: Transform) -> _Trial:
     assert transform.reference
-    with blamed("its transform fails on a test picture"):
+    with as_model_error("its transform fails on a test picture"):
         x = transform.reference(sample_picture(480, 640)).float()[None]
     last: list[Any] = [None, None]
 
@@ -139,7 +139,7 @@ def _try(network: torch.nn.Module, transform: Transform) -> _Trial:
     leaves = (layer for layer in network.modules() if not list(layer.children()))
     hooks = [layer.register_forward_hook(remember) for layer in leaves if list(layer.parameters())]
     try:
-        with torch.no_grad(), blamed(f"it does not run on an input of {list(x.shape[1:])}"):
+        with torch.no_grad(), as_model_error(f"it does not run on an input of {list(x.shape[1:])}"):
             output = network(x)
     finally:
         for hook in hooks:
@@ -148,7 +148,7 @@ def _try(network: torch.nn.Module, transform: Transform) -> _Trial:
     return _Trial(output, layer, result is not None and torch.equal(result.flatten(), output.flatten()))
 
 
-def _evident_task(model: torch.nn.Module, trial: _Trial, labelled: bool) -> str:
+def _infer_task(model: torch.nn.Module, trial: _Trial, labelled: bool) -> str:
     shape = list(trial.output.shape)
     if not vector_length(tuple(shape)):
         require(
@@ -160,7 +160,7 @@ def _evident_task(model: torch.nn.Module, trial: _Trial, labelled: bool) -> str:
         return "classification"
     if hasattr(model, "get_classifier") and isinstance(model.get_classifier(), torch.nn.Identity):
         return "embedding"  # timm's, with num_classes=0
-    # A sure classifier's probabilities have unit length too, but they sum to 1.
+    # A confident classifier's probabilities have unit length too, but unlike an embedding they sum to 1.
     is_normalized = abs(trial.output.norm() - 1) < 1e-5 and abs(trial.output.sum() - 1) > 1e-2
     require(
         trial.has_head and not is_normalized,

@@ -10,8 +10,8 @@ import torch
 from convserve.engine.errors import ModelError, require
 from convserve.engine.window import Pair
 from convserve.models.convert.fitting import classes_of, load_weights
-from convserve.models.convert.original import Original, Transform, blamed
-from convserve.models.convert.training import Contents, Tensors, without_numpy
+from convserve.models.convert.original import Original, Transform, as_model_error
+from convserve.models.convert.training import CheckpointContents, Tensors, without_numpy
 from convserve.models.convert.weight_sets import pick_weights
 from convserve.models.convert.weightless import Ending, saved_ending
 from convserve.models.formats.decode_settings import stated_decode_settings
@@ -25,22 +25,22 @@ _PREPROCESSING = ("input_size", "crop_pct", "crop_mode", "interpolation", "mean"
 
 def timm_by_name(
     name: str,
-    contents: Contents,
+    contents: CheckpointContents,
     size: Pair | None,
     wanted: str | None,
     arguments: dict[str, Any],
     recorded: Config | None,
 ) -> Original:
-    """An architecture with a checkpoint's weights.
+    """Builds the named timm architecture, and loads a checkpoint's weights into it.
 
     Args:
         name: may have a tag, as in `resnet50.a1_in1k`, which chooses the pretrained weights' preprocessing.
-        size: that of training.
+        size: the height and width that it was trained at.
         arguments: for `timm.create_model`.
         recorded: the preprocessing of training, as a `pretrained_cfg`, to take in place of the pretrained weights'.
     """
     _require_known(name)
-    with blamed(f"timm has no {name}"):
+    with as_model_error(f"timm has no {name}"):
         pretrained = timm.models.get_pretrained_cfg(name)
     trained_size = size or (recorded and recorded.counts("input_size", (3, 224, 224))[1:])
     if trained_size and pretrained and pretrained.fixed_input_size:
@@ -56,21 +56,24 @@ def timm_by_config(config: Config, tensors: Tensors, size: Pair | None, wanted: 
     _require_known(name)
     arguments = {"global_pool": config.text("global_pool")} if "global_pool" in config else {}
     network, _ = _network(
-        name, arguments | dict(config.section("model_args").values), Contents(tensors, modules=[""]), wanted
+        name,
+        arguments | dict(config.section("model_args").values),
+        CheckpointContents(tensors, modules=[""]),
+        wanted,
     )
     if size and hasattr(network, "set_input_size"):
-        with blamed(f"timm cannot resize {name}"):
+        with as_model_error(f"timm cannot resize {name}"):
             network.set_input_size(img_size=size)
     return _original(network, config, size)
 
 
 def preprocessing_in(pretrained_cfg: dict[str, Any]) -> dict[str, Any]:
-    """The keys that settle an evaluation transform, as config.json would have them."""
+    """The keys of a `pretrained_cfg` that define the evaluation transform, in config.json's form."""
     return {key: without_numpy(pretrained_cfg.get(key)) for key in _PREPROCESSING}
 
 
 def _require_known(name: str) -> None:
-    """Also keeps out names such as `hf-hub:...`, for which timm would fetch and read other files."""
+    """Refuses unknown architectures, and names such as `hf-hub:...`, for which timm would download other files."""
     if ":" in name or not timm.is_model(name):
         near = difflib.get_close_matches(name, timm.list_models())
         advice = f"; it has {', '.join(near)}" if near else ""
@@ -78,13 +81,13 @@ def _require_known(name: str) -> None:
 
 
 def _network(
-    name: str, arguments: dict[str, Any], contents: Contents, wanted: str | None
+    name: str, arguments: dict[str, Any], contents: CheckpointContents, wanted: str | None
 ) -> tuple[torch.nn.Module, Ending | None]:
     """The network with its weights, and the function that the saved model applied to its logits, if any."""
 
     def create(**more: int) -> torch.nn.Module:
-        with blamed(f"timm cannot build {name}"):
-            # Given here, these cannot also come from a file's `model_args`, and name a pickle to read.
+        with as_model_error(f"timm cannot build {name}"):
+            # Passing these stops a file's `model_args` from setting them, which could make timm read a pickle.
             safe = {"pretrained": False, "checkpoint_path": None, "pretrained_cfg": None}
             return timm.create_model(name, **safe, **(arguments | more))
 

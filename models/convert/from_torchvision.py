@@ -13,8 +13,8 @@ from torchvision.transforms import InterpolationMode
 from convserve.engine.errors import ModelError, require
 from convserve.engine.window import Pair
 from convserve.models.convert.fitting import classes_of, load_weights
-from convserve.models.convert.original import Original, Transform, blamed
-from convserve.models.convert.training import Contents, script_arguments
+from convserve.models.convert.original import Original, Transform, as_model_error
+from convserve.models.convert.training import CheckpointContents, script_arguments
 from convserve.models.convert.weight_sets import pick_weights
 from convserve.models.convert.weightless import saved_ending
 from convserve.models.formats.labels import imagenet_labels
@@ -23,29 +23,30 @@ from convserve.models.sources.config import Config
 log = logging.getLogger(__name__)
 
 _AUXILIARY = {"inception_v3": ("AuxLogits.",), "googlenet": ("aux1.", "aux2.")}
-"""The classifiers that only training uses. These two networks also rescale their input, if they began pretrained."""
+"""The auxiliary heads, which only training uses. These two networks also rescale their input if pretrained."""
 _REFERENCE_KEYS = ("val_resize_size", "val_crop_size", "interpolation")
 _REFERENCE_STATISTICS = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 """The reference script has no arguments for these."""
 
 
 def reference_arguments(saved: Any) -> Config | None:
-    """Those of torchvision's references/classification/train.py, if that wrote the checkpoint."""
+    """The arguments of torchvision's references/classification/train.py, if that script wrote the checkpoint."""
     args = script_arguments(saved) or {}
-    if not all(args.get(key) for key in _REFERENCE_KEYS) or "mean" in args:  # the latter is a changed script
+    # only a modified script has a mean
+    if not all(args.get(key) for key in _REFERENCE_KEYS) or "mean" in args:
         return None
     return Config(args, "the arguments that torchvision's train.py saved in it")
 
 
 def torchvision_by_name(
     name: str,
-    contents: Contents,
+    contents: CheckpointContents,
     size: Pair | None,
     wanted: str | None,
     args: Config | None,
     as_recorded: bool,
 ) -> Original:
-    """An architecture with a checkpoint's weights.
+    """Builds the named torchvision architecture, and loads a checkpoint's weights into it.
 
     Args:
         name: may have its weights' name, as in `resnet50.IMAGENET1K_V1`, which chooses the preprocessing.
@@ -71,7 +72,7 @@ def torchvision_by_name(
     arguments: dict[str, Any] = {"image_size": side} if architecture.startswith("vit_") else {}
     if architecture in _AUXILIARY:
         arguments = {"aux_logits": False, "init_weights": False}
-    with blamed(f"torchvision cannot build {name}"):
+    with as_model_error(f"torchvision cannot build {name}"):
         network = models.get_model(architecture, weights=None, **arguments)
     layers = network.named_modules()
     *_, head = (key for key, layer in layers if isinstance(layer, torch.nn.Linear | torch.nn.Conv2d))
@@ -97,12 +98,12 @@ def _transforms_input(pickled: Mapping[str, Any], args: Config | None) -> bool:
         return bool(pickled["transform_input"])
     if args:
         return bool(args.values.get("weights") or args.values.get("pretrained"))
-    log.info("took it to have been fine-tuned from pretrained weights, so transform_input is on")
+    log.info("assumed that it was fine-tuned from pretrained weights, so transform_input is on")
     return True
 
 
 def _validation(args: Config) -> dict[str, Any]:
-    """The reference script's validation transform, as arguments for that of pretrained weights."""
+    """The reference script's validation transform, as arguments for a pretrained weights' `transforms` preset."""
     interpolation = args.choice("interpolation", "bilinear", ("nearest", "bilinear", "bicubic"))
     return {
         "resize_size": args.count("val_resize_size", 1),
@@ -113,7 +114,7 @@ def _validation(args: Config) -> dict[str, Any]:
 
 
 def _transform(make_preset: Callable[..., Any], source: str, size: Pair | None) -> Transform:
-    """One that resizes the shorter side and crops. At another size, it crops away the same share of a photo."""
+    """The preset's resize and centre crop. At another input size, it crops away the same fraction of a photo."""
     preset = make_preset()
     (side,), (resize,) = preset.crop_size, preset.resize_size
     height, width = size or (side, side)

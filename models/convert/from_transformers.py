@@ -10,7 +10,7 @@ from PIL import Image
 
 from convserve.engine.errors import ModelError, require
 from convserve.engine.window import Pair
-from convserve.models.convert.original import Original, Transform, blamed
+from convserve.models.convert.original import Original, Transform, as_model_error
 from convserve.models.convert.training import Tensors
 from convserve.models.formats.image_processor import read_image_processor
 from convserve.models.formats.labels import read_scores, read_task
@@ -24,7 +24,7 @@ _TASKS = {
     "VisionModelWithProjection": ("embedding", ["image_embeds"]),
     "Model": ("embedding", ["pooler_output"]),
 }
-"""The task and the outputs, by how a class's name ends."""
+"""The task and the outputs' names, by the suffix of the model's class name."""
 
 
 class _Outputs(torch.nn.Module):  # type: ignore[misc]
@@ -56,7 +56,7 @@ def transformers_by_config(config: Config, processor: Path, tensors: Tensors, si
     model = _model(getattr(transformers, name), config, tensors)
     channels = getattr(model.config, "num_channels", 3)
     require(channels in (1, 3), f"its input has {channels} channels, and an image has 1 or 3")
-    with blamed("transformers cannot load its image processor"):
+    with as_model_error("transformers cannot load its image processor"):
         prepare = transformers.AutoImageProcessor.from_pretrained(
             processor.parent, backend="pil", trust_remote_code=False, local_files_only=True
         )
@@ -75,9 +75,9 @@ def is_convertible(class_name: str) -> bool:
 def transformers_original(
     model: torch.nn.Module, config: Config, transform: Transform, channels: int, resized: bool = False
 ) -> Original:
-    """A model of a convertible class, with the task and the labels that its class and its configuration give it."""
+    """Describes a transformers model, taking its task from its class and its labels from its configuration."""
     task, outputs = next(_TASKS[ending] for ending in _TASKS if type(model).__name__.endswith(ending))
-    settings = {"task": task} if task == "embedding" else _meaning(task, config, model.config)
+    settings = {"task": task} if task == "embedding" else _output_settings(task, config, model.config)
     resizable = resized and "interpolate_pos_encoding" in inspect.signature(model.forward).parameters
     network = _Outputs(model, outputs, **({"interpolate_pos_encoding": True} if resizable else {}))
     return Original(network, transform, settings, len(settings.get("labels", ())), channels, outputs)
@@ -87,7 +87,7 @@ def _model(kind: Any, config: Config, tensors: Tensors) -> torch.nn.Module:
     # A file may name an attention kernel to fetch from the hub, or a quantiser. We use neither.
     require("quantization_config" not in config, "its weights are quantised")
     values = {key: value for key, value in config.values.items() if not key.endswith("_implementation")}
-    with blamed(f"transformers cannot load {kind.__name__}"):
+    with as_model_error(f"transformers cannot load {kind.__name__}"):
         model, report = kind.from_pretrained(
             None,
             config=kind.config_class.from_dict(values),
@@ -102,10 +102,10 @@ def _model(kind: Any, config: Config, tensors: Tensors) -> torch.nn.Module:
     return model
 
 
-def _meaning(task: str, config: Config, loaded: Any) -> dict[str, Any]:
+def _output_settings(task: str, config: Config, loaded: Any) -> dict[str, Any]:
     """The task, the labels, and how outputs become scores."""
     labels = [str(loaded.id2label.get(index, index)) for index in range(loaded.num_labels)]
-    if task == "detection":  # DETR's successors score each class alone, and have none for "no object"
+    if task == "detection":  # DETR's successors use sigmoids, with no "no object" class
         scores = "softmax" if config.text("model_type") in ("detr", "table-transformer") else "sigmoid"
         return {"task": task, "layout": "detr", "scores": scores, "labels": labels}
     task = read_task(config) if task == "classification" else task

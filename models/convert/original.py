@@ -1,4 +1,4 @@
-"""A model as its own library runs it."""
+"""`Original`: the PyTorch model and transform that are being converted."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,7 +14,7 @@ from convserve.engine.window import Pair
 USE_EXPORT = (
     "build the model in Python, and call convserve.export(model, transform, folder), which takes any head"
 )
-"""The way out of every refusal of a checkpoint's layers."""
+"""The advice that ends every error about a checkpoint's layers."""
 
 
 @dataclass(frozen=True)
@@ -24,11 +24,11 @@ class Transform:
     settings: dict[str, Any]
     """The settings file's keys for images."""
     source: str
-    """Where those come from, in words that can follow "from"."""
+    """Where the settings come from, worded to follow "from" in a report."""
     reference: Callable[[Image.Image], torch.Tensor] | None
-    """The library's own code for the same, from an RGB image to one sample, if there is any to compare with."""
+    """The library's own transform, from an RGB image to one sample, if there is one to compare with."""
     resizes_bytes: bool = False
-    """Whether `reference` has torchvision resize a tensor of bytes, which rounds otherwise than Pillow."""
+    """Whether `reference` resizes a uint8 tensor with torchvision, which rounds differently from Pillow."""
     grey_layer: torch.nn.Conv2d | None = None
     """The rest of the transform, if the settings cannot do all of it. It is exported in front of the network."""
 
@@ -55,8 +55,8 @@ class Original:
 
 
 @contextmanager
-def blamed(failure: str) -> Iterator[None]:
-    """Makes a ModelError of whatever a library raises, of which there are too many kinds to list."""
+def as_model_error(failure: str) -> Iterator[None]:
+    """Turns any exception in the block into a ModelError that starts with `failure`. Libraries raise many kinds."""
     try:
         yield
     except ModelError:

@@ -17,11 +17,11 @@ from convserve.models.formats.settings.sizes import read_sizes
 from convserve.models.sources.config import Config
 
 _NAMED = ("pretrained", "stretch", "crop")
-_CROP_SHARE = 0.875
+_CROP_FRACTION = 0.875
 
 
 class PreprocessFlag:
-    """The flag's value, if it was given. A file is read at once, as it may settle the size of the network."""
+    """The value of `--preprocess`, if any. A settings file is read at once, since it may set the input size."""
 
     def __init__(self, value: str | None) -> None:
         self._value = value
@@ -67,11 +67,11 @@ class PreprocessFlag:
 
 
 def _usual_transform(original: Original, crop: bool) -> Transform:
-    """One of the two that most training scripts use, at the architecture's size and with its mean and std."""
+    """The `stretch` or `crop` transform, at the architecture's input size and with its mean and std."""
     own, ((height, width), *other_sizes) = original.transform.settings, original.transform.sizes
     require(not other_sizes, "it takes several sizes: add --input-size 3,HEIGHT,WIDTH to choose one")
     require(not crop or height == width, "--preprocess crop makes a square: give a settings file instead")
-    resize = int(height / _CROP_SHARE) if crop else [height, width]
+    resize = int(height / _CROP_FRACTION) if crop else [height, width]
     settings: dict[str, Any] = {
         "size": [height, width],
         "resize": resize,
@@ -89,7 +89,7 @@ def _usual_transform(original: Original, crop: bool) -> Transform:
 
 
 def ask_for_flag(original: Original) -> str:
-    """The refusal of a checkpoint without the flag. It spells out each choice, to hold against the training code."""
+    """The error message for a checkpoint that needs the flag. It spells out each choice's transform."""
     pretrained, (height, width) = original.transform.settings, original.transform.sizes[0]
     rows, columns = pretrained["resize"]
     resize = rows if pretrained["crop"] == "center" and rows == columns else (rows, columns)
@@ -98,7 +98,7 @@ def ask_for_flag(original: Original) -> str:
         "it doesn't record how its photos were prepared, and a wrong guess changes the answers. Find the "
         "validation transform in the training code, and add "
         f"--preprocess stretch for Resize(({height}, {width})); "
-        f"--preprocess crop for Resize({int(height / _CROP_SHARE)}) then CenterCrop({height}); or "
+        f"--preprocess crop for Resize({int(height / _CROP_FRACTION)}) then CenterCrop({height}); or "
         f"--preprocess pretrained for that of {original.transform.source}, which is a "
         f"{pretrained['interpolation']} Resize({resize}) then CenterCrop({size}). "
         f"All three normalise by {mean_and_std(pretrained['mean'], pretrained['std'])}. "

@@ -1,4 +1,4 @@
-"""Finds out which library a SOURCE is from, and has it build the model. Only that library is imported."""
+"""Finds out which library a SOURCE is from, and builds the model with it. Only that library is imported."""
 
 import json
 import logging
@@ -16,10 +16,10 @@ from convserve.models.convert.training import Tensors, contents_of, labels_in, r
 from convserve.models.convert.weightless import UNKNOWN_ENDING
 from convserve.models.formats import image_processor
 from convserve.models.formats.labels import read_labels_file
-from convserve.models.formats.readers import open_repository
+from convserve.models.formats.readers import open_model_files
 from convserve.models.sources.changes import Watch, unchanged
 from convserve.models.sources.config import Config
-from convserve.models.sources.repository import Repository
+from convserve.models.sources.model_files import ModelFiles
 from convserve.models.sources.weights import ARCH_EXAMPLES, weight_files
 
 log = logging.getLogger(__name__)
@@ -59,7 +59,7 @@ def read_original(
     require_channels(input_size, original.channels)
     original = flag.applied_to(original)
     if labels:
-        require(original.classes > 0, "it has no classifier, so --labels has nothing to name")
+        require(original.classes > 0, "it has no classifier, so it takes no --labels")
         return original.with_settings(labels=read_labels_file(labels, original.classes))
     if "labels" in flag.settings or not (found := labels_in(saved)):
         return original
@@ -82,24 +82,24 @@ def _by_config(
     require(
         described or not path.is_file(), f"weights alone don't tell the architecture: add {ARCH_EXAMPLES}"
     )
-    repository = open_repository(source)
-    watch(config_file := repository.fetch("config.json"))
+    model_files = open_model_files(source)
+    watch(config_file := model_files.fetch("config.json"))
     config = Config.read(config_file)
     if "architecture" in config:
         from convserve.models.convert.from_timm import timm_by_config
 
-        return timm_by_config(config, _tensors(repository, pickles, watch), size, weights)
+        return timm_by_config(config, _tensors(model_files, pickles, watch), size, weights)
     require(
         "model_type" in config, "config.json has neither timm's `architecture` nor transformers' `model_type`"
     )
-    if not (processor := repository.find(image_processor.FILE)):
+    if not (processor := model_files.find(image_processor.FILE)):
         raise ModelError(
             f"it has no {image_processor.FILE}: save its image processor beside it with save_pretrained"
         )
     watch(processor)
     from convserve.models.convert.from_transformers import transformers_by_config
 
-    return transformers_by_config(config, processor, _tensors(repository, pickles, watch), size)
+    return transformers_by_config(config, processor, _tensors(model_files, pickles, watch), size)
 
 
 def _by_name(
@@ -138,11 +138,11 @@ def _by_name(
     return original
 
 
-def _tensors(repository: Repository, pickles: bool, watch: Watch) -> Tensors:
+def _tensors(model_files: ModelFiles, pickles: bool, watch: Watch) -> Tensors:
     try:
-        files = weight_files(repository)
+        files = weight_files(model_files)
     except ModelError:
-        if not (pickles and (pickle := repository.find("pytorch_model.bin"))):
+        if not (pickles and (pickle := model_files.find("pytorch_model.bin"))):
             raise
         files = [pickle]
     require(

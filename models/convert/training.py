@@ -14,7 +14,7 @@ import safetensors.torch
 import torch
 
 from convserve.engine.errors import require
-from convserve.models.convert.original import blamed
+from convserve.models.convert.original import as_model_error
 
 Tensors = dict[str, torch.Tensor]
 
@@ -29,28 +29,28 @@ _LABEL_KEYS = (
     "label_names",
 )
 _AVERAGED = re.compile(r"(?<![a-z])(?<!exp_)(ema|swa|averaged?|avg|shadow)(?![a-z])")
-"""Adam's `exp_avg` is an average of gradients, not of weights."""
+"""Matches the keys of averaged weights. It excludes Adam's `exp_avg`, which averages gradients."""
 _CLASS = "pickled class"
 """The attribute in which a stand-in keeps the name of what it stands for."""
 
 
 @dataclass(frozen=True)
-class Contents:
+class CheckpointContents:
     """What a checkpoint holds, under the keys that lead to it, joined by dots: `state_dict.module.fc.weight`."""
 
     tensors: Tensors
     layers: dict[str, str | None] = field(default_factory=dict)
     """The layers that hold no tensors and no other layers, in order, with their classes' full names.
 
-    A pickled model has the names. A state dict lists only where its layers are, and so they are None.
+    Only a pickled model has class names. A state dict lists just the layers' keys, so their values are None.
     """
     modules: list[str] = field(default_factory=list)
-    """The pickled modules that hold other layers, and the state dicts, each before those that it holds."""
+    """The keys of the state dicts and of the pickled modules that have children, outermost first."""
     attributes: dict[str, Mapping[str, Any]] = field(default_factory=dict)
-    """Those of every pickled module, such as a convolution's stride."""
+    """The attributes of every pickled module, such as a convolution's stride."""
 
     def model_around(self, prefix: str) -> str:
-        """The prefix of the outermost module or state dict that holds `prefix`. The rest is only saved beside it."""
+        """The prefix of the outermost module or state dict that holds `prefix`. Keys outside it are not the model's."""
         prefixes = (f"{key}." if key else "" for key in self.modules)
         return next((each for each in prefixes if prefix.startswith(each)), prefix)
 
@@ -77,12 +77,12 @@ class _NumpyValue:
 
 
 def _stand_in(name: str) -> type:
-    """What replaces a class or function that a pickle names."""
+    """A harmless replacement for a class or function that a pickle names."""
     if name.startswith("numpy"):
         return _NumpyValue
 
     class Inert:
-        """Makes a dictionary, which takes both items and attributes."""
+        """Constructs an OrderedDict, on which the unpickler can set both items and attributes."""
 
         def __new__(cls, *arguments: object) -> Any:
             instance: OrderedDict[object, object] = OrderedDict()
@@ -98,9 +98,11 @@ def read_saved(path: Path) -> Any:
         pointer = file.read(23) == b"version https://git-lfs"
     require(not pointer, f"{path.name} is a Git LFS pointer: fetch the weights with `git lfs pull`")
     if path.suffix.lower() == ".safetensors":
-        with blamed(f"{path.name} is cut off or is not a safetensors file"):
+        with as_model_error(f"{path.name} is cut off or is not a safetensors file"):
             return safetensors.torch.load(path.read_bytes())  # copying over a mapped file raises SIGBUS
-    with blamed(f"{path.name} is cut off, or is not a checkpoint that PyTorch reads with weights_only"):
+    with as_model_error(
+        f"{path.name} is cut off, or is not a checkpoint that PyTorch reads with weights_only"
+    ):
         named = []
         if zipfile.is_zipfile(path):  # PyTorch before 1.6 wrote a stream, whose names cannot be listed
             with zipfile.ZipFile(path) as archive:
@@ -118,8 +120,8 @@ def is_averaged(key: str) -> bool:
     return bool(_AVERAGED.search(words.lower()))
 
 
-def contents_of(saved: Any) -> Contents:
-    contents = Contents({})
+def contents_of(saved: Any) -> CheckpointContents:
+    contents = CheckpointContents({})
     for key, value in _walk(saved, (), set()):
         attributes = getattr(value, "__dict__", {})
         if isinstance(value, torch.Tensor):
@@ -139,19 +141,19 @@ def contents_of(saved: Any) -> Contents:
 
 
 def _own_tensors(attributes: Mapping[str, Any]) -> dict[str, torch.Tensor]:
-    """Those that a pickled module would put in its state dict."""
+    """The tensors that a pickled module would put in its state dict."""
     unsaved = attributes.get("_non_persistent_buffers_set", ())
     tensors = {**attributes.get("_parameters", {}), **attributes.get("_buffers", {})}
     return {name: tensor for name, tensor in tensors.items() if tensor is not None and name not in unsaved}
 
 
 def _joined(*keys: str) -> str:
-    """Leaves out the name under which torch.compile keeps a model."""
+    """Joins keys with dots, leaving out torch.compile's `_orig_mod`."""
     return ".".join(part for key in keys for part in str(key).split(".") if part not in ("", "_orig_mod"))
 
 
 def _walk(value: Any, keys: tuple[str, ...], above: set[int]) -> Iterator[tuple[str, Any]]:
-    """Every tensor and dictionary. `above` holds the containers on the way here, to which a pickle may point back."""
+    """Yields every tensor and dict with its key. `above` holds the ids of its ancestors, to stop at cycles."""
     if id(value) in above or len(keys) > _MAX_DEPTH:
         return
     if isinstance(value, torch.Tensor | Mapping):
@@ -182,15 +184,15 @@ def script_arguments(saved: Any) -> Mapping[str, Any] | None:
 
 
 def labels_in(saved: Any) -> tuple[str, Any] | None:
-    """The usual key under which a checkpoint has its classes' names, and those, in Python's own types."""
+    """The key under which a checkpoint stores its class names, and those names as plain Python values."""
     if not isinstance(saved, Mapping):
         return None
-    # The second is Lightning's, and the third has the attributes of a pickled model.
+    # Lightning keeps them in hyper_parameters, and a pickled model in its attributes.
     for place in (saved, saved.get("hyper_parameters"), getattr(saved, "__dict__", None)):
         if not isinstance(place, Mapping):
             continue
         for key in _LABEL_KEYS:
-            with blamed(f"its {key} cannot be read"):
+            with as_model_error(f"its {key} cannot be read"):
                 names = without_numpy(place.get(key))
             if isinstance(names, list | dict) and names:
                 return key, names
@@ -198,7 +200,7 @@ def labels_in(saved: Any) -> tuple[str, Any] | None:
 
 
 def without_numpy(value: Any) -> Any:
-    """Lists, dictionaries, strings and numbers, in place of tuples, and of NumPy's and PyTorch's arrays and scalars."""
+    """The value with tuples, arrays, tensors and NumPy scalars turned into plain lists, strings and numbers."""
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, Mapping):
         return {without_numpy(key): without_numpy(item) for key, item in value.items()}

@@ -29,7 +29,7 @@ _INTERPOLATIONS = {
 
 
 def read_transform(transform: Any, grey: bool = False) -> Transform:
-    """Raises ModelError, naming the step, if we cannot do the same. With `grey`, it is given grey photos."""
+    """Translates a transform, or raises ModelError naming a step that we can't reproduce. `grey` means grey input."""
     require(callable(transform), f"its transform is {transform!r}, which cannot be called on a photo")
     transform = getattr(transform, "image_processor", transform)  # of a processor that takes text too
     prepare: Callable[[Image.Image], torch.Tensor]
@@ -43,7 +43,7 @@ def read_transform(transform: Any, grey: bool = False) -> Transform:
         for step in steps:
             if _is_random(step):
                 _refuse(step, "is random: pass the transform that validation uses, not the training one")
-        # Without such a step, it is meant for the byte tensors that torchvision.io decodes.
+        # Without a step that makes a tensor, the transform expects the uint8 tensors that torchvision.io decodes.
         takes_tensors = not any(_name(step) in _TO_TENSOR for step in steps)
         pipeline = _Pipeline(steps, takes_tensors, grey)
         settings, resizes_bytes, layer = pipeline.settings, pipeline.resizes_bytes, pipeline.grey_layer
@@ -73,7 +73,7 @@ def _steps(transform: Any) -> Iterator[Any]:
 
 
 class _Pipeline:
-    """Follows the steps in order, and keeps what they have done to the photo so far."""
+    """Interprets a transform's steps in order, and collects their combined effect in `settings`."""
 
     def __init__(self, steps: list[Any], takes_tensors: bool, takes_grey: bool) -> None:
         self.settings: dict[str, Any] = {"channels": "L"} if takes_grey else {}
@@ -177,7 +177,7 @@ class _Pipeline:
 def _conversion(step: Any) -> str:
     """The mode, if a step is a function that does nothing but `image.convert("RGB")` or `image.convert("L")`.
 
-    Its code must show that. Running it cannot: a function that trims black borders changes no test picture.
+    This inspects the function's code. Running it would prove nothing: trimming black borders changes no test picture.
     """
     function = step.lambd if _library_class(step) == "Lambda" else step
     if not isinstance(function, FunctionType) or function.__closure__ or function.__defaults__:
@@ -212,7 +212,7 @@ def _name(step: object) -> str:
 
 
 def _refuse(step: object, reason: str) -> NoReturn:
-    """A class of another library is named in full, as it may share its name with one of torchvision's."""
+    """Raises ModelError for a step. A third-party class is named in full, as torchvision may have one of that name."""
     is_foreign = not _library_class(step) and not hasattr(step, "__name__")
     name = f"{type(step).__module__}.{_name(step)}" if is_foreign else _name(step)
     raise ModelError(f"the transform's step {name} {reason}")

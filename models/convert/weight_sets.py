@@ -1,4 +1,4 @@
-"""Finds the sets of a network's weights among a checkpoint's tensors, and picks one."""
+"""Finds the copies of a network's weights in a checkpoint, such as the plain and the EMA ones, and picks one."""
 
 import logging
 import re
@@ -10,42 +10,42 @@ import torch
 
 from convserve.engine.errors import ModelError, require
 from convserve.models.convert.original import USE_EXPORT
-from convserve.models.convert.training import Contents, Tensors, is_averaged
+from convserve.models.convert.training import CheckpointContents, Tensors, is_averaged
 from convserve.models.sources.weights import with_plain_head
 
 log = logging.getLogger(__name__)
 
 COUNTERS = ("num_batches_tracked", "n_averaged")
 """Buffers that only training reads."""
-_LIGHTNING_SPARES = re.compile(r"(^|\.)(current_model_state|average_model_state)\.")
-"""What Lightning's averaging callbacks keep in order to resume. The weights that it evaluates are in `state_dict`."""
+_LIGHTNING_RESUME_COPIES = re.compile(r"(^|\.)(current_model_state|average_model_state)\.")
+"""The copies that Lightning's averaging callbacks keep for resuming. It evaluates those in `state_dict`."""
 LOSS = re.compile(r"loss|crit|entropy|(?<![a-z])(b?ce|nll|xent)(?![a-z])", re.IGNORECASE)
-"""In the usual names and classes of a loss."""
+"""Matches the usual attribute names and class names of a loss."""
 _LAYER_TENSORS = ("weight", "bias", "mean", "std", "temperature", "logit_scale")
 """The names of tensors that a model's `forward` is likely to use."""
 
 
 @dataclass(frozen=True)
-class Chosen:
+class WeightSet:
     weights: Tensors
-    """Under the network's own names."""
+    """The tensors, under the network's own names."""
     prefix: str
-    """What the checkpoint has before those names."""
+    """The prefix that those names have in the checkpoint."""
     classifier: str | None
     """The checkpoint's key for the classifier's layer, if there is one."""
     others: tuple[str, ...]
     """The prefixes of what is not in use: other sets, and training's own layers."""
     alone: bool
-    """Whether --weights named this very set, and so left out any layer beside it."""
+    """Whether --weights named exactly this set, which tells us to ignore any layers outside it."""
 
 
 def pick_weights(
-    contents: Contents,
+    contents: CheckpointContents,
     network: torch.nn.Module,
     heads: Sequence[str],
     wanted: str | None,
     auxiliary: Sequence[str] = (),
-) -> Chosen:
+) -> WeightSet:
     """The set that `wanted` names, or else the averaged weights, as timm takes them, or else the only set.
 
     A whole set is under a prefix that has most of the network's names. Averages are often only of the parameters, by
@@ -63,7 +63,7 @@ def pick_weights(
         likeliest = max(_evaluated(whole), key=is_averaged)
         _refuse_layers_beside(contents, [*whole, *partial], likeliest, "", heads)
         chosen = _default(whole, partial)
-        _announce(chosen, [*whole, *partial])
+        _log_choice(chosen, [*whole, *partial])
     else:
         chosen = _named(wanted, [*whole, *partial])
     prefix = chosen if chosen in whole else _default(whole, [])
@@ -83,10 +83,12 @@ def pick_weights(
     own_names = dict(zip(saved, weights, strict=True))
     if chosen in partial:
         averages = _under(chosen, tensors)
-        weights = weights | _placed(averages, own_names, weights, network, auxiliary, chosen, prefix)
+        weights = weights | _averages_by_layer(
+            averages, own_names, weights, network, auxiliary, chosen, prefix
+        )
     classifiers = [key for key, name in own_names.items() if name.removesuffix(".weight") in heads]
     classifier = prefix + classifiers[-1].removesuffix(".weight") if classifiers else None
-    return Chosen(weights, prefix, classifier, others, alone=wanted == _shown(prefix))
+    return WeightSet(weights, prefix, classifier, others, alone=wanted == _shown(prefix))
 
 
 def _whole_sets(tensors: Tensors, names: Collection[str]) -> list[str]:
@@ -104,7 +106,7 @@ def _whole_sets(tensors: Tensors, names: Collection[str]) -> list[str]:
 
 
 def _partial_averages(tensors: Tensors, whole: Sequence[str], names: Collection[str]) -> list[str]:
-    """The prefixes of averaged weights that are no whole set."""
+    """The prefixes of averaged weights that cover only part of the network's state dict."""
 
     def in_whole_set(key: str) -> bool:
         rests = (key.removeprefix(prefix) for prefix in whole if key.startswith(prefix))
@@ -129,29 +131,29 @@ def _named(wanted: str, sets: list[str]) -> str:
 
 
 def _evaluated(whole: list[str]) -> list[str]:
-    return [prefix for prefix in whole if not _LIGHTNING_SPARES.search(prefix)] or whole
+    return [prefix for prefix in whole if not _LIGHTNING_RESUME_COPIES.search(prefix)] or whole
 
 
 def _default(whole: list[str], partial: list[str]) -> str:
     candidates = [*_evaluated(whole), *partial]
-    chosen, *rivals = [prefix for prefix in candidates if is_averaged(prefix)] or candidates
+    chosen, *others = [prefix for prefix in candidates if is_averaged(prefix)] or candidates
     listed = _listed([*whole, *partial])
-    require(not rivals, f"it has several sets of weights: choose among {listed} with --weights")
+    require(not others, f"it has several sets of weights: choose among {listed} with --weights")
     return chosen
 
 
-def _announce(chosen: str, sets: list[str]) -> None:
+def _log_choice(chosen: str, sets: list[str]) -> None:
     if others := " or ".join(_shown(prefix) for prefix in sets if prefix != chosen):
         which = "the averaged weights" if is_averaged(chosen) else "the weights that Lightning evaluates"
         log.info("took %s, %s; --weights %s takes the others", which, _shown(chosen), others)
 
 
 def _refuse_layers_beside(
-    contents: Contents, sets: Sequence[str], prefix: str, within: str, heads: Sequence[str]
+    contents: CheckpointContents, sets: Sequence[str], prefix: str, within: str, heads: Sequence[str]
 ) -> None:
-    """Refuses layers outside every set, whose part in the answer only the training code knows.
+    """Refuses layers that belong to no set of weights, since only the training code knows how they are connected.
 
-    Those outside `within` are what --weights has left out.
+    Layers outside the prefix `within` only get a warning, because --weights has excluded them.
     """
     tensors, model = contents.tensors, contents.model_around(prefix)
     headless = not any(key.startswith(prefix + head.partition(".")[0]) for key in tensors for head in heads)
@@ -160,12 +162,12 @@ def _refuse_layers_beside(
     def is_layer(key: str, tensor: torch.Tensor) -> bool:
         if key.startswith(("task_state.", "task_state_ema.")):  # what timm's distillation trains
             return False
-        # A vector may be the classes' weights in a loss, or a record that is only saved beside the model.
+        # A vector may be a loss's class weights, or a record that was only saved beside the model.
         if tensor.ndim < 2 and (LOSS.search(key) or not key.startswith(model)):
             return False
         if not (key.rpartition(".")[2] in _LAYER_TENSORS or (headless and tensor.ndim == 2)):
             return False
-        return not any(map(tensor.is_set_to, own))  # which is one of the architecture's, under a second name
+        return not any(map(tensor.is_set_to, own))  # not an alias of a known weight
 
     beside = [key for key, x in tensors.items() if not key.startswith(tuple(sets)) and is_layer(key, x)]
     if refused := [key for key in beside if key.startswith(within)]:
@@ -178,7 +180,7 @@ def _refuse_layers_beside(
         log.warning("left out %s, outside %s", some_of(beside), _shown(prefix))
 
 
-def _placed(
+def _averages_by_layer(
     averages: Tensors,
     own_names: dict[str, str],
     weights: Tensors,
@@ -221,7 +223,7 @@ def _under(prefix: str, tensors: Tensors) -> Tensors:
 
 
 def _prefixes(key: str, names: Collection[str]) -> list[str]:
-    """Whatever can be cut off the front of a key to leave one of the names, shortest first."""
+    """The prefixes whose removal turns `key` into one of `names`, shortest first."""
     starts = [0, *(dot.end() for dot in re.finditer(r"\.", key))]
     return [key[:start] for start in starts if key[start:] in names]
 

@@ -7,23 +7,23 @@ import torch
 
 from convserve.engine.errors import ModelError, require
 from convserve.models.convert.original import USE_EXPORT
-from convserve.models.convert.training import Contents, without_numpy
-from convserve.models.convert.weight_sets import LOSS, Chosen, some_of
+from convserve.models.convert.training import CheckpointContents, without_numpy
+from convserve.models.convert.weight_sets import LOSS, WeightSet, some_of
 
 Ending = Literal["softmax", "sigmoid", "unknown"]
 UNKNOWN_ENDING: Final = "unknown"
-"""A state dict suggests that a layer follows the classifier, but does not have its class."""
+"""Means that a state dict suggests a layer after the classifier, but does not record its class."""
 
 _ENDINGS: dict[str, Ending] = {"Sigmoid": "sigmoid", "Softmax": "softmax", "LogSoftmax": "softmax"}
 _WITHOUT_EFFECT = re.compile(r"Identity|Flatten|Sequential|ModuleList|.*Drop.*|StochasticDepth")
 """Layers that change no value at inference. The containers are empty ones."""
 _ACTIVATION = re.compile(r"(?<![a-z])(sig|sigm|sigmoid|act|activation)(?![a-z])", re.IGNORECASE)
-"""In the names under which a model keeps a last activation."""
+"""Matches the attribute names that models usually give to a final activation."""
 _SETTINGS = ("stride", "padding", "padding_mode", "dilation", "kernel_size", "ceil_mode", "eps", "num_heads")
-"""Attributes of layers that change the answer, and may leave no trace in the weights."""
+"""Attributes of layers that change the outputs but cannot be read from the weights."""
 
 
-def saved_ending(contents: Contents, chosen: Chosen, network: torch.nn.Module) -> Ending | None:
+def saved_ending(contents: CheckpointContents, chosen: WeightSet, network: torch.nn.Module) -> Ending | None:
     """The function that the saved model applies after the architecture, if any. Any other difference is refused."""
     layers = {key: kind for key, kind in contents.layers.items() if not key.startswith(chosen.others)}
     own = {
@@ -32,7 +32,7 @@ def saved_ending(contents: Contents, chosen: Chosen, network: torch.nn.Module) -
         if not list(layer.children()) and not layer.state_dict()
     }
     following = [key for key in layers if chosen.classifier and _follows(key, chosen.classifier)]
-    # What is pickled beside the model, a transform say, is no part of it.
+    # An object that is pickled beside the model, such as a transform, is not part of it.
     model = chosen.prefix if chosen.alone else contents.model_around(chosen.prefix)
     _require_same_settings(contents, chosen, network)
     listed = [
@@ -43,7 +43,9 @@ def saved_ending(contents: Contents, chosen: Chosen, network: torch.nn.Module) -
             f"it has a layer before the architecture (at {before[0]}), and a state dict doesn't say which. To serve "
             f"it, {USE_EXPORT}. To leave it out, add --weights {chosen.prefix.removesuffix('.')}"
         )
-    if any(_may_be_ending(key, chosen) for key in listed) or (not layers and _opens_a_head(chosen, network)):
+    if any(_may_be_ending(key, chosen) for key in listed) or (
+        not layers and _classifier_starts_a_sequential(chosen, network)
+    ):
         return UNKNOWN_ENDING
 
     classes = {
@@ -63,8 +65,8 @@ def saved_ending(contents: Contents, chosen: Chosen, network: torch.nn.Module) -
     )
 
 
-def _may_be_ending(key: str, chosen: Chosen) -> bool:
-    """Whether the place or the name of a layer that a state dict lists is that of a last activation."""
+def _may_be_ending(key: str, chosen: WeightSet) -> bool:
+    """Whether a layer's position or name in a state dict suggests that it is a final activation."""
     if chosen.classifier is None:
         return False
     if _follows(key, chosen.classifier):
@@ -74,13 +76,13 @@ def _may_be_ending(key: str, chosen: Chosen) -> bool:
     return bool(_ACTIVATION.search(key)) and not LOSS.search(key)
 
 
-def _opens_a_head(chosen: Chosen, network: torch.nn.Module) -> bool:
-    """Whether the classifier comes first in a Sequential of the user's, which is mostly made for what follows it."""
+def _classifier_starts_a_sequential(chosen: WeightSet, network: torch.nn.Module) -> bool:
+    """Whether the classifier is first in the user's own Sequential, which usually means that an activation follows."""
     name = (chosen.classifier or "").removeprefix(chosen.prefix)
     return name.endswith(".0") and f"{name}.weight" not in network.state_dict()
 
 
-def _require_same_settings(contents: Contents, chosen: Chosen, network: torch.nn.Module) -> None:
+def _require_same_settings(contents: CheckpointContents, chosen: WeightSet, network: torch.nn.Module) -> None:
     for name, layer in network.named_modules():
         saved = contents.attributes.get(chosen.prefix + name, {})
         for setting in _SETTINGS:

@@ -75,7 +75,7 @@ def _patches(module: Module, name: str, x: Value, size: int) -> Value:
 
 
 def _pointwise(module: Module, name: str, x: Value) -> Value:
-    """A 1×1 convolution, which the smaller networks save as such and the larger as a linear layer."""
+    """A 1×1 convolution. The small variants store it as a convolution, and the large ones as a linear layer."""
     weight = module[f"{name}.weight"]
     if weight.ndim == 2:
         weight = weight[:, :, None, None]

@@ -42,7 +42,7 @@ Padding = Literal["symmetric", "same", "none"]
 
 @dataclass(frozen=True)
 class Module:
-    """A place in the checkpoint's tree of names; `module / "name"` is the one below it."""
+    """A module in the checkpoint's hierarchy of names. `module / "name"` is its child."""
 
     tracer: Tracer
     weights: Weights
@@ -50,7 +50,7 @@ class Module:
     padding: Padding = "symmetric"
     prefix: str = ""
     headless: bool = False
-    """Whether the checkpoint was saved without a classifier, and so ends in the features that one would read."""
+    """Whether the checkpoint has no classifier, so that its output is the pooled features."""
 
     def __truediv__(self, name: str | int) -> "Module":
         return replace(self, prefix=f"{self.prefix}{name}.")

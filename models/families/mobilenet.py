@@ -12,7 +12,7 @@ from convserve.models.sources.config import Config
 
 @dataclass(frozen=True)
 class Stage:
-    """A run of like blocks, of which the first has the stride.
+    """A sequence of blocks of one kind. Only the first has the stride.
 
     inverted:   1×1 expansion, depthwise, linear 1×1 projection, and a residual where the shape allows
     separable:  the same without the expansion
@@ -36,7 +36,7 @@ class MobileNet:
     stages: tuple[Stage, ...]
     act_layer: str
     v3: bool = False
-    """MobileNetV3's manner: a hard squeeze-excite gate, and the last convolution after the global pool."""
+    """Whether it follows MobileNetV3: a hard-sigmoid SE gate, and the last convolution after the global pool."""
     depth_multiplier: float = 1.0
     fix_first_last: bool = False
     """Whether the first and last stages are exempt from `depth_multiplier`."""

@@ -1,4 +1,4 @@
-"""TensorFlow's rule for padding, which ONNX, Paddle and timm's ports all have."""
+"""TensorFlow's SAME padding, which ONNX, Paddle and timm's `tf_` models also use."""
 
 from collections.abc import Sequence
 

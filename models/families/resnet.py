@@ -15,7 +15,7 @@ SHORTCUT_POOL = Pool("Avg", Window((2, 2), (2, 2)), ceil_mode=True)
 
 @dataclass(frozen=True)
 class ResNet:
-    """One variant of ResNet. The fields are named as timm's arguments are."""
+    """One variant of ResNet. The fields are named after timm's arguments."""
 
     layers: tuple[int, ...]
     bottleneck: bool = True

@@ -1,4 +1,4 @@
-"""The timm architectures that load. A variant is a row; names that differ only in width share one."""
+"""The built-in timm architectures. Those that differ only in width share a row, as widths come from the weights."""
 
 from dataclasses import replace
 from functools import partial

@@ -1,4 +1,4 @@
-"""A hub id or folder that isn't built in is converted once, by a subprocess, into the cache."""
+"""Converts a hub id or folder whose architecture isn't built in, once, in a subprocess, and caches the result."""
 
 import hashlib
 import logging
@@ -19,7 +19,7 @@ from convserve.models.checkpoint import InputSize
 from convserve.models.formats import image_processor
 from convserve.models.formats.output_folder import require_no_other_model
 from convserve.models.formats.settings.sidecar import SUFFIX
-from convserve.models.sources.repository import NotBuiltIn, Repository
+from convserve.models.sources.model_files import ModelFiles, NotBuiltIn
 from convserve.models.sources.weights import weight_files
 
 log = logging.getLogger(__name__)
@@ -38,25 +38,25 @@ def can_convert() -> bool:
 
 
 def require_ready_to_convert(output: Path, force: bool) -> None:
-    """Refuses what can be refused before torch is imported."""
+    """Checks the output folder and the installation, before the slow import of torch."""
     require_empty(output, force)
     require_no_other_model(output, (MODEL, SETTINGS), ("config.json", image_processor.FILE))
     require(can_convert(), f"converting needs PyTorch and its model libraries: {INSTALL}")
 
 
 def conversion_command(source: str, *flags: str) -> str:
-    """What to type, to get a folder that loads."""
+    """Advice for an error message: the command that converts `source` into a folder that loads."""
     command = shlex.join(["convserve", "convert", source, "--output", "converted", *flags])
     return f"run `{command if can_convert() else f'{INSTALL} && {command}'}` and load that folder"
 
 
-def converted(repository: Repository, size: InputSize | None, reason: NotBuiltIn, convert: bool) -> Path:
-    """The folder of the repository's conversion. One that is not in the cache is made only if `convert` allows."""
+def converted(model_files: ModelFiles, size: InputSize | None, reason: NotBuiltIn, convert: bool) -> Path:
+    """The folder of the cached conversion. If there is none, it makes one if `convert` is set, and else raises."""
     flags = ["--input-size", ",".join(map(str, size))] if size else []
-    refusal = ModelError(f"{reason}: {conversion_command(repository.source, *flags)}")
+    refusal = ModelError(f"{reason}: {conversion_command(model_files.source, *flags)}")
     convert = convert and can_convert()
     try:
-        files = _files(repository if convert else repository.as_cached())  # a refusal costs no download
+        files = _files(model_files if convert else model_files.as_cached())  # don't download just to fail
     except ModelError as error:
         if convert and not isinstance(error, NotBuiltIn):
             raise
@@ -69,10 +69,10 @@ def converted(repository: Repository, size: InputSize | None, reason: NotBuiltIn
     folder = writable_folder(_CACHE) / key
     with FileLock(folder.with_suffix(".lock")):  # replicas may share the cache
         if not folder.is_dir():
-            log.info("%s, so %s is being converted, once, into %s", reason, repository.source, folder)
-            weights = files[0].with_name(repository.weights)
+            log.info("%s, so %s is being converted, once, into %s", reason, model_files.source, folder)
+            weights = files[0].with_name(model_files.weights)
             _convert(weights if weights.exists() else weights.parent, folder, size)
-            if _key(files, size) != key:  # it may be of the new files, and putting the old back would find it
+            if _key(files, size) != key:  # it may hold the new weights under the old files' key
                 shutil.rmtree(folder)
                 raise ModelError("its files changed while it was being converted: load it again")
     return folder
@@ -83,23 +83,26 @@ def _key(files: list[Path], size: InputSize | None) -> str:
     return hashlib.sha256(repr((_VERSION, size, stamps)).encode()).hexdigest()[:24]
 
 
-def _files(repository: Repository) -> list[Path]:
-    """All that a conversion reads, config.json first. The weights are safetensors."""
-    files = [repository.fetch("config.json"), *weight_files(repository)]
-    return [*files, processor] if (processor := repository.find(image_processor.FILE)) else files
+def _files(model_files: ModelFiles) -> list[Path]:
+    """The files that a conversion reads: config.json first, the safetensors, and any image processor."""
+    files = [model_files.fetch("config.json"), *weight_files(model_files)]
+    return [*files, processor] if (processor := model_files.find(image_processor.FILE)) else files
 
 
 def _convert(source: Path, folder: Path, size: InputSize | None) -> None:
-    """A subprocess writes the folder, whole or not at all, so torch stays out of this process.
+    """Converts in a subprocess, so that this process never imports torch. The folder is written atomically.
 
-    It finds modules where this one does, and needs no network.
+    The subprocess gets this process's module path, and runs offline.
     """
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "HF_HUB_OFFLINE": "1"}
     arguments = map(str, (source.absolute(), folder, *(size or ())))
     command = [sys.executable, "-P", "-m", "convserve.models.convert", *arguments]
-    reading, writing = os.pipe()  # it closes with this process, however that ends
-    with os.fdopen(reading, "rb") as lifeline, os.fdopen(writing, "wb"):
-        done = subprocess.run(command, stdin=lifeline, capture_output=True, env=environment)
-    said = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-    require(done.returncode >= 0, f"converting it was ended by signal {-done.returncode}: is memory short?")
-    require(done.returncode == 0, f"converting it failed: {said}")
+    reading, writing = os.pipe()  # the child exits when this pipe closes, as it does if we die
+    with os.fdopen(reading, "rb") as child_stdin, os.fdopen(writing, "wb"):
+        done = subprocess.run(command, stdin=child_stdin, capture_output=True, env=environment)
+    last_line = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+    require(
+        done.returncode >= 0,
+        f"converting it was ended by signal {-done.returncode}: it may have run out of memory",
+    )
+    require(done.returncode == 0, f"converting it failed: {last_line}")

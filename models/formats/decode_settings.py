@@ -6,13 +6,13 @@ from typing import get_args
 from convserve.models.images.decoding import Transparency
 from convserve.models.images.preprocessing import Preprocessing
 from convserve.models.sources.config import Config
-from convserve.models.sources.repository import Folder, Repository
+from convserve.models.sources.model_files import Folder, ModelFiles
 
 DECODE_SETTINGS = ("bit_depth", "transparency")
 
 
 def with_decode_settings(recipe: Preprocessing, config: Config, place: str) -> Preprocessing:
-    """The recipe with the `DECODE_SETTINGS` of `config`. `place` is where a refusal tells the user to put them."""
+    """The preprocessing with the `DECODE_SETTINGS` of `config`. Errors tell the user to set them in `place`."""
     return replace(
         recipe,
         bit_depth=config.choice("bit_depth", None, range(8, 17)),
@@ -26,9 +26,9 @@ def stated_decode_settings(config: Config) -> dict[str, object]:
     return {key: config.values[key] for key in DECODE_SETTINGS if key in config}
 
 
-def place_in(repository: Repository, config: Config) -> str:
-    """Where a user can edit `config`, which is one of the repository's files or config.json's `pretrained_cfg`."""
+def place_in(model_files: ModelFiles, config: Config) -> str:
+    """Describes where the user can edit `config`: one of the model's files, or `pretrained_cfg` in config.json."""
     place = '"pretrained_cfg" in config.json' if config.where == "pretrained_cfg" else config.where
-    if isinstance(repository, Folder):
+    if isinstance(model_files, Folder):
         return place
     return f"{place}, in a folder to which you have downloaded the model, and load that folder"

@@ -32,7 +32,7 @@ def exported_models(path: Path) -> list[Path]:
     files = sorted(file for file in path.iterdir() if not file.name.startswith("."))
     if path / "config.json" in files and any(file.suffix == ".safetensors" for file in files):
         return []
-    # Where a Paddle model was saved in both formats, the newer stands for it.
+    # If a Paddle model was saved in both formats, only the newer one counts.
     newer = [file for file in files if file.suffix == ".json" and file.with_suffix(".pdiparams") in files]
     older = [file for file in files if file.suffix == ".pdmodel" and file.with_suffix(".json") not in newer]
     return newer + older + [file for file in files if file.suffix.lower() == ".onnx"]
@@ -45,7 +45,7 @@ def read_exported(files: list[Path], input_size: InputSize | None) -> Checkpoint
     try:
         if onnx and files[0].with_name(image_processor.FILE).exists():
             return _read(files[0], program, dialect, input_size, saved_settings(files[0].parent))
-    except ModelError as error:  # those files are not ours, and must not cost the model its tensors
+    except ModelError as error:  # unsupported processor settings must not stop tensors from running
         return replace(_read(files[0], program, dialect, input_size, {}), why_no_images=str(error))
     return _read(files[0], program, dialect, input_size, {})
 
@@ -55,13 +55,13 @@ def _read(
 ) -> Checkpoint:
     onnx = file.suffix.lower() == ".onnx"
     sidecar = Sidecar(file, "onnx" if onnx else "paddle", input_size, program.metadata, saved)
-    turned = channels_first(program) if onnx and sidecar.describes_images else None
-    program = turned or program
+    transposed = channels_first(program) if onnx and sidecar.describes_images else None
+    program = transposed or program
 
     def read(size: InputSize | None) -> Checkpoint:
         graph = translate(program, dialect, program.input_shapes(size, sidecar.input_size))
         checkpoint = replace(
-            sidecar.checkpoint(graph, program.tail), channels_last=turned is not None, origin=file
+            sidecar.checkpoint(graph, program.tail), channels_last=transposed is not None, origin=file
         )
         if (recipe := checkpoint.preprocessing) and program.inputs[0].type == "uint8":
             require(

@@ -1,4 +1,4 @@
-"""Restates transformers' preprocessor_config.json as the settings of our own sidecar file.
+"""Translates transformers' preprocessor_config.json into the keys of our own settings file.
 
 The file names a class, and may leave out whatever that class has as a default. We follow the classes' Pillow backend.
 """
@@ -52,14 +52,14 @@ PROCESSORS: dict[str, dict[str, Any]] = {
     "Siglip": {},
     "ViT": _BILINEAR,
 }
-"""Each class's defaults, where they are not the usual ones."""
+"""Each processor class's defaults, where they differ from `_USUAL`."""
 
 _SQUASHED_FROM = 384
 """From this size on, ConvNeXt's processor stretches the image instead of cropping it."""
 
 
 def read_image_processor(file: Config, model_type: str = "", size: Pair | None = None) -> Config:
-    """The image settings. `model_type` stands in for an unnamed class, and `size` replaces its own."""
+    """Our image settings for a processor's file. `model_type` picks the class if the file doesn't; `size` overrides."""
     kind = _kind(file, model_type)
     defaults = _USUAL | PROCESSORS[kind]
     processor = Config(defaults | {key: file.values[key] for key in file.values if key in file}, file.where)
@@ -106,10 +106,10 @@ def _geometry(kind: str, processor: Config, defaults: dict[str, Any], size: Pair
     if kind == "PoolFormer" and isinstance(sides, tuple) and sides[0] == sides[1]:
         sides = sides[0]
     crop = "squash" if isinstance(sides, tuple) else "center"
-    share = 1.0
+    crop_fraction = 1.0
     if kind == "PoolFormer" or (kind == "Levit" and crop == "center"):
-        share = (processor if kind == "PoolFormer" else Config(defaults, "")).fraction("crop_pct", 1)
-    resize = [int(side / share) for side in _both(sides)]
+        crop_fraction = (processor if kind == "PoolFormer" else Config(defaults, "")).fraction("crop_pct", 1)
+    resize = [int(side / crop_fraction) for side in _both(sides)]
     cropped = kind != "Segformer" and processor.flag("do_center_crop", False)
     require(
         cropped or crop == "squash" or bool(size),
@@ -122,7 +122,7 @@ def _geometry(kind: str, processor: Config, defaults: dict[str, Any], size: Pair
 
 
 def _uncropped_sizes(processor: Config) -> list[list[int]]:
-    """What DETR's processor makes of a 4:3 photo, of one upright, and of a square. None if it has one size."""
+    """The sizes to which DETR's processor resizes a 4:3, a 3:4 and a square photo. Empty if it has one fixed size."""
     if isinstance(shorter := _sides(processor, "size", shorter=True), tuple):
         return []
     longest = processor.count("max_size", 1)

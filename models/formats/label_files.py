@@ -35,7 +35,7 @@ _OPENS_LITERAL = re.compile(
         )""",
     re.VERBOSE,
 )
-"""Tells a literal from a first name in brackets, such as `[UNK]` or the ages `(0, 2)`."""
+"""Matches the start of a JSON or Python literal, but not a first label such as `[UNK]` or the age range `(0, 2)`."""
 
 
 def read_names(path: Path, classes: int | None = None) -> Any:
@@ -58,7 +58,7 @@ def read_names(path: Path, classes: int | None = None) -> Any:
 
 
 def _parse_yaml(text: str, file: str) -> Any:
-    """Takes names as they are written, where YAML's types would make 8 of 010, and False of no."""
+    """Reads every scalar as text. YAML's own typing would turn `010` into 8 and `no` into False."""
 
     def value_of(node: Any) -> Any:
         if isinstance(node, yaml.MappingNode):
@@ -67,7 +67,7 @@ def _parse_yaml(text: str, file: str) -> Any:
         return list(map(value_of, node.value)) if isinstance(node, yaml.SequenceNode) else node.value
 
     try:
-        # Aliases are refused first, as a few of them can stand for a document of any size.
+        # Aliases are refused first, because a few of them can expand to a document of any size.
         if any(isinstance(token, yaml.AliasToken) for token in yaml.scan(text)):
             raise ModelError(f"{file} uses a YAML alias: write the names out")
         root = yaml.compose(text, yaml.BaseLoader)
@@ -85,19 +85,19 @@ def _parse_json_or_python(text: str, file: str) -> Any:
     try:
         return json.loads(text, object_pairs_hook=mapping)
     except (ValueError, RecursionError) as error:
-        complaint = str(error)
+        reason = str(error)
     try:
         return _parse_python(text, file)
     except SyntaxError as error:
         if not file.lower().endswith(".json"):
-            complaint = f"line {error.lineno}: {error.msg}"
+            reason = f"line {error.lineno}: {error.msg}"
     except (ValueError, RecursionError, MemoryError):
         pass
-    raise ModelError(f"{file} is cut off or is not JSON or a Python literal ({complaint})")
+    raise ModelError(f"{file} is cut off or is not JSON or a Python literal ({reason})")
 
 
 def _parse_python(text: str, file: str) -> Any:
-    """A literal, alone or assigned to a name, as JSON would give it. Nothing is run."""
+    """Parses a Python literal, alone or assigned to a name, into JSON's types. No code is run."""
 
     def value_of(node: ast.AST | None) -> Any:
         match node:
@@ -124,7 +124,7 @@ def _parse_python(text: str, file: str) -> Any:
 
 
 def _mapping(entries: list[tuple[Any, Any, int]], file: str) -> dict[str, Any]:
-    """From each key, value and line number. Parsers would let the later of two equal keys win."""
+    """Builds a dict from (key, value, line number). It refuses a repeated key, which parsers silently overwrite."""
     mapping: dict[str, Any] = {}
     for key, value, line in entries:
         if str(key) in mapping:

@@ -21,11 +21,11 @@ _NUMBERED = (
     re.compile(r"(?P<index>\d{1,7}) (?P<separator> \.\s+ | \)\s* ) (?P<name>.+)", re.VERBOSE),
     re.compile(rf"(?P<name>.+?) {_SEPARATOR} {_INDEX}", re.VERBOSE),
 )
-"""`0 cat` and its kin, `1. cat`, and `cat 0`."""
+"""The forms of a numbered line: `0 cat` or `0: cat`, `1. cat`, and `cat 0`."""
 _WITH_ID = re.compile(rf"""["']? (?P<id>{WORDNET_ID.pattern}) ["']? [\s:,;-]+ (?P<name>.+)""", re.VERBOSE)
 _COMMENT = re.compile(r"(#|//) ")
 _NAMES_A_COMMA = re.compile(r"(\d+[\s:,]+)?[,;]")
-"""A comma is one of the classes of an alphabet."""
+"""Matches a line whose label is itself a comma or a semicolon, as in a character recogniser's classes."""
 _EMPTY_CSV_ROW = re.compile(r"[,;][,;\s]+")
 _BULLET = re.compile(r"[-*•]\s+")
 _HEADING = re.compile(r"((class|label|category)[ _]?)?(class(es)?|labels?|names?|categor(y|ies))|.+:", re.I)
@@ -57,7 +57,7 @@ def read_lines(text: str, file: str, classes: int | None) -> list[str | list[str
         lines = _split(lines[0])
     if lines and len(lines) != classes and _is_heading(lines[0], lines[1:]):
         lines = lines[1:]
-    if all(_is_quoted(line.text) for line in lines):  # the way to keep a number in every name
+    if all(_is_quoted(line.text) for line in lines):  # quotes keep numbers in the names
         return [_entry(line.text) for line in lines]
     lines = [_Line(line.number, _unquoted(line.text)) for line in lines]
     return list(map(_entry, _by_number(lines, file) or [line.text for line in lines]))
@@ -67,12 +67,12 @@ def _from_table(rows: Sequence[Row], file: str) -> list[str | list[str]]:
     found = [_Numbered(_Line(number, name), index, name, True) for number, index, name in rows]
     if not (_are_indices(found) or _are_ascending(found)):
         line, fault = _first_fault(found, [each.line for each in found])
-        raise ModelError(f"{_naming(line, file)} {fault}. Number the rows from 0 to {len(rows) - 1}")
+        raise ModelError(f"{_describe_line(line, file)} {fault}. Number the rows from 0 to {len(rows) - 1}")
     return [_entry(each.name) for each in sorted(found, key=lambda each: each.value)]
 
 
 def _lines_of(text: str) -> list[_Line]:
-    """Without blank lines, comments, bullets and trailing commas."""
+    """The file's lines, without blank lines, comments, bullets and trailing commas."""
     stripped = (_Line(number, line.strip()) for number, line in enumerate(text.splitlines(), 1))
     lines = [line for line in stripped if line.text and not _COMMENT.match(line.text)]
     lines = [line for line in lines if not _EMPTY_CSV_ROW.fullmatch(line.text)]
@@ -102,28 +102,28 @@ def _is_heading(first: _Line, others: Sequence[_Line]) -> bool:
     return any(
         not form.fullmatch(first.text) and len(found) == len(others) and _are_indices(found)
         for form in _NUMBERED
-        if (found := _numbers_apart(others, form))
+        if (found := _split_numbers(others, form))
     )
 
 
 def _by_number(lines: Sequence[_Line], file: str) -> list[str] | None:
     """The names without their indices, in the indices' order. None if the lines have no indices."""
-    readings = [found for form in _NUMBERED if (found := _numbers_apart(lines, form))]
-    for found in readings:
+    candidates = [found for form in _NUMBERED if (found := _split_numbers(lines, form))]
+    for found in candidates:
         if len(found) == len(lines) and _are_indices(found):
             return [each.name for each in sorted(found, key=lambda each: each.value)]
-    for found in readings:
+    for found in candidates:
         if not _look_like_indices(found, len(lines)):
             continue
         if len(found) == len(lines) and _are_ascending(found):
             return [each.name for each in found]
         if any(later.value < earlier.value for earlier, later in pairwise(found)):
-            _refuse(found, lines, file)  # the lines say one order, and the numbers another
+            _refuse(found, lines, file)  # the numbers contradict the lines' order
     return None
 
 
-def _numbers_apart(lines: Sequence[_Line], form: re.Pattern[str]) -> list[_Numbered]:
-    """The lines that have this form, or none if the numbers are what tells the names apart, as in `grade 0`."""
+def _split_numbers(lines: Sequence[_Line], form: re.Pattern[str]) -> list[_Numbered]:
+    """Splits the lines that match `form`. Returns none if the numbers belong to the names, as in `grade 0`."""
     found = [
         _Numbered(line, int(match["index"]), match["name"], bool(match["separator"].strip(" ")))
         for line in lines
@@ -132,7 +132,7 @@ def _numbers_apart(lines: Sequence[_Line], form: re.Pattern[str]) -> list[_Numbe
     distinct = len({each.name.removesuffix("s") for each in found})
     if len(found) == 1:  # `0 cat` has an index, and `Model 1` none
         return found if found[0].line.text.startswith("0") or found[0].is_punctuated else []
-    # A few names may repeat beside real indices, as ImageNet's cranes do.
+    # A few names may repeat even with real indices: ImageNet has "crane" twice.
     often_repeats = distinct <= 0.75 * len(found) and not all(each.is_punctuated for each in found)
     return [] if distinct == 1 or often_repeats else found
 
@@ -142,12 +142,12 @@ def _are_indices(found: Sequence[_Numbered]) -> bool:
 
 
 def _are_ascending(found: Sequence[_Numbered]) -> bool:
-    """Whether the numbers agree with the lines' order, as those of a typed list do, or COCO's ids with their gaps."""
+    """Whether the numbers rise from line to line, as in a list numbered from 1, or in COCO's ids with their gaps."""
     return all(earlier.value < later.value for earlier, later in pairwise(found))
 
 
 def _look_like_indices(found: Sequence[_Numbered], lines: int) -> bool:
-    """Whether most lines have numbers that start at 0 or 1 and stay near their count, and are not such as `4:3`."""
+    """Whether most lines have a number, from 0 or 1 up to about the line count. Names such as `4:3` don't count."""
     numbers = [each.value for each in found if not each.name[0].isdigit()]
     return len(numbers) > lines / 2 and min(numbers) <= 1 and max(numbers) <= 2 * lines
 
@@ -155,12 +155,12 @@ def _look_like_indices(found: Sequence[_Numbered], lines: int) -> bool:
 def _refuse(found: Sequence[_Numbered], lines: Sequence[_Line], file: str) -> NoReturn:
     line, fault = _first_fault(found, lines)
     raise ModelError(
-        f"{_naming(line, file)} {fault}. Number the lines from 0 to {len(lines) - 1}, "
+        f"{_describe_line(line, file)} {fault}. Number the lines from 0 to {len(lines) - 1}, "
         "or put every line in quotes if the numbers belong to the names"
     )
 
 
-def _naming(line: _Line, file: str) -> str:
+def _describe_line(line: _Line, file: str) -> str:
     return f"line {line.number} of {file}, {line.text!r:.80},"
 
 
@@ -186,12 +186,12 @@ def _entry(text: str) -> str | list[str]:
 
 
 def _is_quoted(text: str) -> bool:
-    """Whether one pair of quotes holds the whole text, as it does not in `"0","cat"`."""
+    """Whether the whole text is one quoted string. `"0","cat"` is not."""
     return len(text) > 2 and _QUOTES.get(text[0]) == text[-1] and not _BETWEEN_QUOTED.search(text, 1)
 
 
 def _unquoted(text: str) -> str:
-    """Inside the quotes, a spreadsheet doubles a quote, and Python puts a backslash before it."""
+    """Removes the outer quotes, and unescapes inner ones, which a spreadsheet doubles and Python backslashes."""
     if not _is_quoted(text):
         return text
     quote = text[-1]

@@ -9,9 +9,9 @@ _NAME_HEADINGS = (
     re.compile(r"[a-z]*[ _]?names?", re.I),
     re.compile(r"class|label|category|description", re.I),
 )
-"""The first is preferred, as a column called `class` or `label` often holds the indices."""
+"""Headings of the names' column, best first. A column called `class` or `label` often holds the indices instead."""
 _INDEX_HEADING = re.compile(r"((class|label|category)[ _]?)?(id|idx|index|number)?", re.I)
-"""It may be empty, as pandas leaves it."""
+"""The heading of the indices' column. pandas leaves it empty."""
 _WHOLE_NUMBER = re.compile(r"\d{1,7}(\.0*)?")
 _MOST_TITLE_ROWS = 5
 
@@ -20,7 +20,7 @@ Row = tuple[int, int, str]
 
 
 def read_table(text: str, classes: int | None) -> list[Row] | None:
-    """The rows, or None unless a header stands above a full row for each class. A title may come before it."""
+    """The table's rows, or None unless the text is a header and a full row for each class, perhaps after a title."""
     for delimiter in ",;\t|":
         rows = list(_rows(text, delimiter))
         titles = len(rows) - 1 - classes if classes else 0
@@ -37,7 +37,7 @@ def read_table(text: str, classes: int | None) -> list[Row] | None:
 
 
 def _rows(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    """Each row that is more than empty cells or a rule, with its line's number."""
+    """Yields each row with its line number, skipping empty rows and horizontal rules."""
     reader = csv.reader(text.splitlines(keepends=True), delimiter=delimiter, skipinitialspace=True)
     try:
         for row in reader:
@@ -55,7 +55,7 @@ def _names(columns: Sequence[tuple[str, list[str]]]) -> list[str] | None:
 
 
 def _indices(columns: Sequence[tuple[str, list[str]]]) -> list[int] | None:
-    """A headed column is preferred to the row numbers that pandas adds."""
+    """The column of indices. One with a heading is preferred to the unnamed row numbers that pandas adds."""
     for heading, values in sorted(columns, key=lambda column: not column[0]):
         if _INDEX_HEADING.fullmatch(heading) and all(map(_WHOLE_NUMBER.fullmatch, values)):
             return [int(value.partition(".")[0]) for value in values]

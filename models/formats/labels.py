@@ -1,4 +1,4 @@
-"""What a classifier's outputs mean: their names, and how they become scores."""
+"""Reads a model's labels, and the function that turns its logits into scores."""
 
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -33,7 +33,7 @@ def read_labels(config: Config, key: str, classes: int, folder: Path | None = No
 
 
 def read_classes(config: Config, key: str, classes: int, folder: Path | None = None) -> list[NamedClass]:
-    """The same labels, each with any id that stands beside it. There are none if `key` is absent."""
+    """Like `read_labels`, with each class's id if the labels give one. Empty if `key` is absent."""
     if key not in config:
         return []
     if file := _file(config, key, folder):
@@ -73,11 +73,12 @@ def _classes_in_file(path: Path, classes: int) -> list[NamedClass]:
 
 
 def _fault(names: Any, classes: int) -> str:
-    """What to change in names that are enough in number, but give no label to some class."""
+    """The advice for labels that are enough in number, but leave some class without a name."""
     indices = _indices(classes)
     for entry in names.items() if isinstance(names, dict) else ():
         if any(str(part).isdecimal() and str(part) not in indices for part in entry):
-            # Numbers from 1 are often those of folders, which training sorts as text: 1, 10, 11, 2.
+            # Numbers from 1 are often folder names, which training sorts as text (1, 10, 11, 2), so we can't just shift
+            # them.
             return (
                 f"{entry[0]!r:.80}: {entry[1]!r:.80} has no such index. "
                 "Number them from 0, in the order of the model's outputs"
@@ -90,7 +91,7 @@ def _indices(classes: int) -> dict[str, int]:
 
 
 def _in_order(names: Any, classes: int) -> list[NamedClass] | None:
-    """Each class in turn, or None if `names` has no form that gives them."""
+    """The classes in index order, or None if `names` is in no form that we know."""
     indices = _indices(classes)
     if isinstance(names, list) and len(names) == classes:
         if all(isinstance(entry, dict) and "id" in entry for entry in names):

@@ -1,4 +1,4 @@
-"""Checks that a model which is forced into a folder with other files will load from there as it was written."""
+"""Checks that a model written with --force won't be mixed up with another model's files in the same folder."""
 
 from collections.abc import Collection, Iterable
 from pathlib import Path

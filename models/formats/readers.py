@@ -14,10 +14,10 @@ from convserve.models.formats.exported import exported_models, read_exported
 from convserve.models.formats.timm import pretrained_section, read_timm
 from convserve.models.formats.transformers import read_transformers
 from convserve.models.sources.config import Config
-from convserve.models.sources.repository import Folder, NotBuiltIn, Repository
+from convserve.models.sources.model_files import Folder, ModelFiles, NotBuiltIn
 from convserve.models.sources.weights import PICKLE_REFUSAL, PICKLE_SUFFIXES
 
-__all__ = ["InputSize", "default_name", "open_repository", "read_checkpoint"]
+__all__ = ["InputSize", "default_name", "open_model_files", "read_checkpoint"]
 
 _SUFFIXES = (".safetensors", ".onnx", ".pdmodel", ".pdiparams", ".json", *PICKLE_SUFFIXES)
 _NO_SUCH_PATH = "there is no such file or folder (a hub id looks like timm/resnet50.a1_in1k)"
@@ -37,24 +37,24 @@ def read_checkpoint(
             raise ModelError(f"the input size is {input_size}, not positive channels, height and width")
         if not _hub_id(source) and (exported := exported_models(_existing(source))):
             return read_exported(exported, input_size)
-        repository = open_repository(source)
+        model_files = open_model_files(source)
         try:
-            return replace(_read_repository(repository, input_size), origin=repository)
+            return replace(_read_library_model(model_files, input_size), origin=model_files)
         except NotBuiltIn as reason:
-            folder = converted(repository, input_size, reason, convert)
-        return _with_settings_in(repository, read_exported(exported_models(folder), None))
+            folder = converted(model_files, input_size, reason, convert)
+        return _with_settings_in(model_files, read_exported(exported_models(folder), None))
     except (ModelError, OSError) as error:
         raise ModelError(f"cannot load {source}: {' '.join(str(error).split())}") from None
 
 
-def _with_settings_in(repository: Repository, conversion: Checkpoint) -> Checkpoint:
-    """A conversion's own settings file lies in the cache, so users edit the files that it was made from."""
+def _with_settings_in(model_files: ModelFiles, conversion: Checkpoint) -> Checkpoint:
+    """Takes `bit_depth` and `transparency` from the source files, since users don't edit the cached conversion."""
     if conversion.preprocessing is None:
         return conversion
-    config = Config.read(repository.fetch("config.json"))
+    config = Config.read(model_files.fetch("config.json"))
     is_timm = "architecture" in config
-    source = pretrained_section(config) if is_timm else Config.read(repository.fetch(image_processor.FILE))
-    recipe = with_decode_settings(conversion.preprocessing, source, place_in(repository, source))
+    source = pretrained_section(config) if is_timm else Config.read(model_files.fetch(image_processor.FILE))
+    recipe = with_decode_settings(conversion.preprocessing, source, place_in(model_files, source))
     return replace(conversion, preprocessing=recipe)
 
 
@@ -80,7 +80,7 @@ def _existing(source: str | os.PathLike[str]) -> Path:
     return path
 
 
-def open_repository(source: str | os.PathLike[str]) -> Repository:
+def open_model_files(source: str | os.PathLike[str]) -> ModelFiles:
     """The files of a timm or transformers model: those of a hub id, of a folder, or beside a file."""
     if hub_id := _hub_id(source):
         from convserve.models.sources.hub import Hub  # slow to import, and local files do not need it
@@ -105,13 +105,13 @@ def open_repository(source: str | os.PathLike[str]) -> Repository:
     raise ModelError("it is not a .safetensors, .onnx, .pdmodel or Paddle .json file")
 
 
-def _read_repository(repository: Repository, input_size: InputSize | None) -> Checkpoint:
-    path = repository.find("config.json")
+def _read_library_model(model_files: ModelFiles, input_size: InputSize | None) -> Checkpoint:
+    path = model_files.find("config.json")
     if path is None:
         raise ModelError("there is no config.json, in which timm and transformers name the architecture")
     config = Config.read(path)
     if "architecture" in config:
-        return read_timm(repository, config, input_size)
+        return read_timm(model_files, config, input_size)
     if "model_type" in config:
-        return read_transformers(repository, config, input_size)
+        return read_transformers(model_files, config, input_size)
     raise ModelError("config.json has neither timm's `architecture` nor transformers' `model_type`")

@@ -17,18 +17,18 @@ from convserve.models.formats.paddle.binary import parameter_views
 from convserve.models.formats.paddle.reader import parse_paddle
 from convserve.models.formats.settings.sidecar import SUFFIX
 from convserve.models.sources.config import Config
-from convserve.models.sources.repository import Folder, Repository
+from convserve.models.sources.model_files import Folder, ModelFiles
 from convserve.models.sources.safetensors_file import read_safetensors
 from convserve.models.sources.weights import weight_files
 
 Updates = Mapping[tuple[str, ...], Array]
-"""By each batch norm's `stored_as`: its means, and in a second row its variances."""
+"""The new statistics, [2, channels] of means and variances, by each batch norm's `stored_as`."""
 
 _LIBRARY_SETTINGS = ("config.json", image_processor.FILE)
 
 
-def copy_with_statistics(origin: Repository | Path, updates: Updates, folder: Path) -> None:
-    if isinstance(origin, Repository):
+def copy_with_statistics(origin: ModelFiles | Path, updates: Updates, folder: Path) -> None:
+    if isinstance(origin, ModelFiles):
         _write_safetensors(origin, updates, folder)
     else:
         (_write_onnx if _is_onnx(origin) else _write_paddle)(origin, updates, folder)
@@ -36,10 +36,10 @@ def copy_with_statistics(origin: Repository | Path, updates: Updates, folder: Pa
         shutil.copyfile(file, folder / name)
 
 
-def source_files(origin: Repository | Path) -> dict[str, list[Path]]:
-    """The name of each file that a copy gets, and the files that it is made from, downloaded if need be."""
-    if isinstance(origin, Repository):
-        return {Repository.weights: weight_files(origin)} | _listed(_settings_files(origin))
+def source_files(origin: ModelFiles | Path) -> dict[str, list[Path]]:
+    """Maps each file name in the copy to the source files that it is made from, which are downloaded if need be."""
+    if isinstance(origin, ModelFiles):
+        return {ModelFiles.weights: weight_files(origin)} | _listed(_settings_files(origin))
     if _is_onnx(origin):
         weights = _external_files(origin, load_onnx(origin)[0].graph)
     else:
@@ -47,9 +47,9 @@ def source_files(origin: Repository | Path) -> dict[str, list[Path]]:
     return _listed({origin.name: origin} | weights | _settings_files(origin))
 
 
-def names_read_with(origin: Repository | Path) -> list[str]:
-    """The files that a load of the copy would read if they lay in its folder, whichever model they came with."""
-    return [Repository.weights, *_settings_names(origin)]
+def names_read_with(origin: ModelFiles | Path) -> list[str]:
+    """The names of all files that loading the copy would read, if they were in its folder."""
+    return [ModelFiles.weights, *_settings_names(origin)]
 
 
 def _listed(files: Mapping[str, Path]) -> dict[str, list[Path]]:
@@ -61,26 +61,26 @@ def _is_onnx(path: Path) -> bool:
 
 
 def _by_tensor(updates: Updates) -> dict[str, Array]:
-    """For the formats whose `stored_as` names the two tensors."""
+    """The updates by tensor name, for the formats whose `stored_as` names the mean and the variance tensors."""
     return {name: row for names, rows in updates.items() for name, row in zip(names, rows, strict=True)}
 
 
-def _write_safetensors(repository: Repository, updates: Updates, folder: Path) -> None:
-    """Shards become one file. Tensors keep their names, with whatever training put before them."""
+def _write_safetensors(model_files: ModelFiles, updates: Updates, folder: Path) -> None:
+    """Writes the weights as one file, even if they were sharded. Tensors keep their names, with any prefixes."""
     tensors: dict[str, Array] = {}
     metadata: dict[str, str] = {}
-    for path in weight_files(repository):
+    for path in weight_files(model_files):
         stored = read_safetensors(path)
         tensors |= stored.tensors
         metadata |= stored.metadata
     for name, row in _by_tensor(updates).items():
         tensors[min((stored for stored in tensors if stored.endswith(name)), key=len)] = row
     # `save_file` would make a file that only its owner can read.
-    (folder / Repository.weights).write_bytes(safetensors.numpy.save(tensors, metadata))
+    (folder / ModelFiles.weights).write_bytes(safetensors.numpy.save(tensors, metadata))
 
 
 def _write_onnx(path: Path, updates: Updates, folder: Path) -> None:
-    """Each node gets statistics of its own, since others may read the old ones."""
+    """Gives each batch norm new initializers, since other nodes may share the old ones."""
     graph = (model := load_onnx(path)[0]).graph
     types = {tensor.name: tensor.data_type for tensor in graph.initializer}
     replaced = set()
@@ -95,7 +95,7 @@ def _write_onnx(path: Path, updates: Updates, folder: Path) -> None:
         for index in reversed(range(len(listing))):
             if listing[index].name in unread:
                 del listing[index]
-    model.ir_version = max(model.ir_version, 4)  # the first that does not insist on it
+    model.ir_version = max(model.ir_version, 4)  # from 4 on, weights need not be inputs
     onnx.save(model, folder / path.name, "protobuf")
     for location, file in _external_files(path, graph).items():
         (folder / location).parent.mkdir(parents=True, exist_ok=True)
@@ -125,14 +125,14 @@ def _write_paddle(path: Path, updates: Updates, folder: Path) -> None:
     shutil.copyfile(path, folder / path.name)
 
 
-def _settings_files(origin: Repository | Path) -> dict[str, Path]:
+def _settings_files(origin: ModelFiles | Path) -> dict[str, Path]:
     """The files beside a model that say how to use it."""
-    files = origin if isinstance(origin, Repository) else Folder(origin.parent)
+    files = origin if isinstance(origin, ModelFiles) else Folder(origin.parent)
     return {name: file for name in _settings_names(origin) if (file := files.find(name))}
 
 
-def _settings_names(origin: Repository | Path) -> list[str]:
-    if isinstance(origin, Repository):
+def _settings_names(origin: ModelFiles | Path) -> list[str]:
+    if isinstance(origin, ModelFiles):
         return list(_LIBRARY_SETTINGS)
     names = [origin.stem + SUFFIX, "inference.yml", *_LIBRARY_SETTINGS]
     if (settings := origin.with_name(names[0])).exists():

@@ -13,7 +13,7 @@ from convserve.models.formats.decode_settings import place_in, with_decode_setti
 from convserve.models.formats.labels import NamedClass, imagenet_classes, read_labels, read_scores, read_task
 from convserve.models.images.preprocessing import FITS, Interpolation, Preprocessing
 from convserve.models.sources.config import Config
-from convserve.models.sources.repository import NotBuiltIn, Repository
+from convserve.models.sources.model_files import ModelFiles, NotBuiltIn
 from convserve.models.sources.weights import read_weights
 
 _CLASSIFIERS = ("fc", "classifier", "head.fc")
@@ -21,7 +21,7 @@ _DESCRIBED = "label_descriptions"
 _TRAINING_ARGS = ("drop_rate", "drop_path_rate", "drop_block_rate", "drop_connect_rate")
 
 
-def read_timm(repository: Repository, config: Config, input_size: InputSize | None) -> Checkpoint:
+def read_timm(model_files: ModelFiles, config: Config, input_size: InputSize | None) -> Checkpoint:
     pretrained = pretrained_section(config)
     args = config.section("model_args")
     architecture = config.text("architecture").partition(".")[0]
@@ -37,7 +37,7 @@ def read_timm(repository: Repository, config: Config, input_size: InputSize | No
     except ModelError as error:
         raise NotBuiltIn(error) from None
 
-    weights = read_weights(repository, f"{family.first_conv}.weight", _CLASSIFIERS)
+    weights = read_weights(model_files, f"{family.first_conv}.weight", _CLASSIFIERS)
     # Only recent versions of timm record in_chans.
     stem = weights[f"{family.first_conv}.weight"]
     channels = args.count("in_chans", stem.shape[1] if stem.ndim == 4 else 3)
@@ -61,7 +61,7 @@ def read_timm(repository: Repository, config: Config, input_size: InputSize | No
     preprocessing = None
     if channels in (1, 3):
         preprocessing = timm_preprocessing(pretrained, channels, height, width)
-        preprocessing = with_decode_settings(preprocessing, pretrained, place_in(repository, pretrained))
+        preprocessing = with_decode_settings(preprocessing, pretrained, place_in(model_files, pretrained))
     return Checkpoint(
         tracer.graph({"embedding" if headless else "logits": output}),
         "timm",
@@ -77,7 +77,7 @@ def read_timm(repository: Repository, config: Config, input_size: InputSize | No
 
 
 def pretrained_section(config: Config) -> Config:
-    """Where the preprocessing is. Before timm 0.8, it stood at the top of the file."""
+    """The part of config.json that has the preprocessing. Before timm 0.8, that was the top level."""
     return config.section("pretrained_cfg") if "pretrained_cfg" in config else config
 
 
@@ -107,12 +107,12 @@ def timm_labels(config: Config, classes: int) -> tuple[str, ...] | None:
 
 
 def _timm_classes(config: Config, classes: int) -> list[NamedClass]:
-    """timm's names are often WordNet's ids, with a description of each."""
+    """The classes that config.json names. Its names are often WordNet ids, with the labels as their descriptions."""
     pretrained = pretrained_section(config)
     for place, key in ((config, "label_names"), (pretrained, "label_names"), (config, "labels")):
         if place.values.get(key):
             descriptions = {**pretrained.section(_DESCRIBED).values, **config.section(_DESCRIBED).values}
             names = read_labels(place, key, classes) or ()
             return [NamedClass(name, str(descriptions.get(name) or name)) for name in names]
-    # Like timm's own inference script, take a head of 1000 classes for ImageNet's.
+    # Like timm's own inference script, assume that 1000 classes are ImageNet's.
     return imagenet_classes() if classes == 1000 else []

@@ -13,13 +13,13 @@ from convserve.models.formats.image_processor import read_image_processor
 from convserve.models.formats.labels import read_labels, read_scores, read_task
 from convserve.models.images.preprocessing import FITS, Preprocessing
 from convserve.models.sources.config import Config
-from convserve.models.sources.repository import NotBuiltIn, Repository
+from convserve.models.sources.model_files import ModelFiles, NotBuiltIn
 from convserve.models.sources.weights import read_weights
 
 _ACTIVATIONS = ("relu", "relu6", "leaky_relu", "silu", "swish", "mish", "gelu")
 
 
-def read_transformers(repository: Repository, config: Config, input_size: InputSize | None) -> Checkpoint:
+def read_transformers(model_files: ModelFiles, config: Config, input_size: InputSize | None) -> Checkpoint:
     model_type = config.text("model_type")
     if model_type != "resnet":
         raise NotBuiltIn(f"of transformers' architectures only 'resnet' is built in, not {model_type!r}")
@@ -36,15 +36,15 @@ def read_transformers(repository: Repository, config: Config, input_size: InputS
     require_channels(input_size, channels)
     size = input_size[1:] if input_size else None
     preprocessing = own_size = None
-    if channels in (1, 3) and (processor := repository.find("preprocessor_config.json")):
+    if channels in (1, 3) and (processor := model_files.find("preprocessor_config.json")):
         settings = Config.read(processor)
         preprocessing = _preprocessing(settings, channels, size)
-        preprocessing = with_decode_settings(preprocessing, settings, place_in(repository, settings))
+        preprocessing = with_decode_settings(preprocessing, settings, place_in(model_files, settings))
         with suppress(ModelError):  # a size that the caller has replaced need not be readable
             own_size = _preprocessing(settings, channels, None).size
         size = preprocessing.size
 
-    weights = read_weights(repository, "resnet.embedder.embedder.convolution.weight", ["classifier.1"])
+    weights = read_weights(model_files, "resnet.embedder.embedder.convolution.weight", ["classifier.1"])
     tracer = Tracer()
     logits = family.build(
         Module(tracer, weights), tracer.input("input", (1, channels, *(size or (224, 224))))

@@ -1,4 +1,4 @@
-"""Image files as people send them, to upright 8-bit RGB.
+"""Decodes image files to upright 8-bit RGB.
 
 `open_image` reads only the header, so that limits are enforced before `decode` does the work.
 """
@@ -24,11 +24,11 @@ from convserve.models.images import depth, png
 
 try:
     import simplejpeg
-except ImportError:  # Pillow gives the same pixels, later
+except ImportError:  # Pillow gives the same pixels, more slowly
     simplejpeg = None
 
-# glibc hands freed memory back to the system beyond twice the largest block that it has unmapped (mallopt(3)). Until
-# that is larger than a photo's arrays, each photo faults its pages in anew, which costs up to a fifth of its time.
+# Allocating and freeing 4 MB raises glibc's dynamic trim threshold (see mallopt(3)) above the size of a photo's
+# arrays. Otherwise every photo would background-fault its memory in again, which costs up to a fifth of its time.
 np.empty(4 << 20, np.uint8)
 
 ImageSource = bytes | str | PathLike[str] | Image.Image | NDArray[np.uint8]
@@ -41,7 +41,7 @@ MAX_SIDE = 65_535
 
 _STRIP_PIXELS = 1 << 19
 _MOST_SENSOR_BITS = 14
-"""A 16-bit picture that uses no more bits than this may be a sensor's, or just dark."""
+"""A 16-bit image that uses at most this many bits is ambiguous: it may be raw sensor data, or just dark."""
 
 FORMATS = {
     "JPEG": (".jpg", ".jpeg", ".jpe", ".jfif", ".mpo"),
@@ -84,11 +84,11 @@ _DEFAULTS = DecodeOptions()
 
 
 class _File(io.BytesIO):
-    """A file that `open_image` opened, and so one whose image no caller has drafted or changed."""
+    """Marks a file that `open_image` opened, so we know that no caller has changed or downscaled its image."""
 
 
 class ImageError(InputError):
-    """The file is empty, cut off, not an image in one of `FORMATS`, or has samples whose white is unknown."""
+    """The file is empty, truncated, in none of the `FORMATS`, or has samples whose full scale is unknown."""
 
 
 class ImageTooLarge(ImageError):
@@ -103,9 +103,9 @@ def open_image(source: ImageSource, max_pixels: int = MAX_PIXELS) -> Image.Image
                 f"an array must be uint8 [height, width, 3] in RGB order, not {source.dtype} {list(source.shape)}"
             )
         source = Image.fromarray(source)
-    elif isinstance(source, ImageFile) and source.fp and depth.is_wide(source) and _is_untouched(source):
+    elif isinstance(source, ImageFile) and source.fp and depth.is_16_bit(source) and _is_untouched(source):
         source.fp.seek(0)
-        source = source.fp.read()  # only the file has all of a colour's bits, and any declared depth
+        source = source.fp.read()  # Pillow would drop 16-bit colour's low bits, so reread the file
     image = source if isinstance(source, Image.Image) else _read_header(contents(source), max_pixels)
     _check_size(*image.size, max_pixels)
     return image
@@ -126,7 +126,7 @@ def _check_size(width: int, height: int, max_pixels: int) -> None:
 
 
 def decode(image: Image.Image, options: DecodeOptions = _DEFAULTS) -> Image.Image:
-    """The picture as upright 8-bit RGB. One that is so already is not copied."""
+    """The image as upright 8-bit RGB. If it is that already, it is not copied."""
     try:
         rgb = _to_rgb(_at_8_bits(image, options), options.transparency)
     except (MemoryError, ImageError):
@@ -139,16 +139,16 @@ def decode(image: Image.Image, options: DecodeOptions = _DEFAULTS) -> Image.Imag
 
 def _at_8_bits(image: Image.Image, options: DecodeOptions) -> Image.Image:
     if 2 in getattr(image, "tag_v2", {}).get(ExifTags.Base.SampleFormat, ()) or image.mode in ("I", "F"):
-        raise ImageError("signed, 32-bit or floating-point samples have no agreed white: use 8 or 16 bits")
+        raise ImageError("signed, 32-bit or floating-point samples have no standard range: use 8 or 16 bits")
     file = opened.getvalue() if isinstance(opened := getattr(image, "fp", None), _File) else None
-    if wide := depth.read_wide(image, file):
-        return wide.narrowed(wide.declared_bits or _undeclared_bits(wide.largest, options))
+    if samples := depth.read_16_bit(image, file):
+        return samples.to_8_bit(samples.declared_bits or _undeclared_bits(samples.largest, options))
     image.load()
     return image
 
 
 def _undeclared_bits(largest: int, options: DecodeOptions) -> int:
-    """How many low bits a 16-bit file uses, from its largest sample and the settings. Raises if that is in doubt."""
+    """How many bits a 16-bit file uses, from its largest sample and the settings. Raises ImageError if ambiguous."""
     used = largest.bit_length()
     likely = max(used + used % 2, 8)  # sensors have an even number
     if options.bit_depth is None and 0 < used <= _MOST_SENSOR_BITS:
@@ -167,7 +167,7 @@ def _undeclared_bits(largest: int, options: DecodeOptions) -> int:
 
 
 def _decode_jpeg(image: Image.Image) -> Pixels | None:
-    """The stored pixels of a sound RGB or grey JPEG, straight into an array. Pillow is to judge any other file."""
+    """Decodes an undamaged RGB or grey JPEG with simplejpeg, unrotated. None for other files, which Pillow decodes."""
     file = getattr(image, "fp", None)
     if simplejpeg is None or not isinstance(image, JpegImageFile) or not isinstance(file, _File):
         return None
@@ -184,7 +184,7 @@ def _decode_jpeg(image: Image.Image) -> Pixels | None:
 
 
 def decode_pixels(image: Image.Image, options: DecodeOptions = _DEFAULTS) -> Pixels:
-    """The pixels of `decode`. A JPEG's are never copied: it is turned upright as a view."""
+    """The same pixels as `decode`, as an array. A JPEG's are never copied: its rotation is a view."""
     if (pixels := _decode_jpeg(image)) is None:
         ours = isinstance(getattr(image, "fp", None), _File)
         upright = decode(image, options)
@@ -198,7 +198,7 @@ def decode_pixels(image: Image.Image, options: DecodeOptions = _DEFAULTS) -> Pix
 
 
 def _copy_out(image: Image.Image) -> Pixels:
-    """An RGB image's pixels. A large one goes in strips, as Pillow would hold two more copies of the whole."""
+    """Copies an RGB image into an array. A large one goes in strips, or Pillow would hold two more whole copies."""
     width, height = image.size
     if (lines := _STRIP_PIXELS // width) >= height:
         return pixels_of(image)
@@ -233,7 +233,7 @@ def enabled_formats() -> list[str]:
 
 
 def _read_header(data: bytes, max_pixels: int) -> Image.Image:
-    """Opens a file undecoded. `Image.open` would apply Pillow's pixel limit, and can't tell damaged from unknown."""
+    """Opens a file without decoding it. `Image.open` would apply Pillow's pixel limit, and hides why a file failed."""
     if not data:
         raise ImageError("the file is empty")
     # A few decoders consult Pillow's process-wide limit themselves. By default it is above ours, and stays.
@@ -250,7 +250,7 @@ def _read_header(data: bytes, max_pixels: int) -> Image.Image:
         if accepts and accepts(bytes(data[:16])) is True:
             try:
                 image = opener(_File(data), "")
-                # In one piece, a JPEG decodes a tenth sooner.
+                # A JPEG decodes about 10% faster when it is read in one piece.
                 image.decodermaxblock = max(image.decodermaxblock, len(data))
                 if hasattr(image, "dispose"):  # an animation's canvas, which only its second frame would use
                     image.dispose = None
@@ -267,7 +267,7 @@ def _damaged(format: str | None) -> ImageError:
 
 
 def orientation(image: Image.Image) -> int:
-    """How the image is stored, from 1 (upright) to 8 as EXIF counts."""
+    """The image's EXIF orientation, from 1 (upright) to 8."""
     # `ImageOps.exif_transpose` would copy every image, and fails to rewrite damaged metadata.
     try:
         tag = image.getexif().get(ExifTags.Base.Orientation, 1)
@@ -282,7 +282,7 @@ def _to_rgb(image: Image.Image, transparency: Transparency) -> Image.Image:
     if image.mode == "La":  # premultiplied, which converts to nothing else
         image = image.convert("LA")
     if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
-        with suppress(ImageCms.PyCMSError):  # ink amounts mean a colour only through the press's profile
+        with suppress(ImageCms.PyCMSError):  # CMYK values only define a colour together with their profile
             srgb = ImageCms.createProfile("sRGB")
             image = ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB") or image
     if not image.has_transparency_data:
@@ -290,6 +290,6 @@ def _to_rgb(image: Image.Image, transparency: Transparency) -> Image.Image:
     rgba = image if image.mode == "RGBA" else image.convert("RGBA")
     if transparency == "drop":
         return rgba.convert("RGB")
-    page = Image.new("RGB", image.size, "white")
-    page.paste(rgba, mask=rgba)
-    return page
+    background = Image.new("RGB", image.size, "white")
+    background.paste(rgba, mask=rgba)
+    return background

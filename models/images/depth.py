@@ -1,4 +1,4 @@
-"""Reads 16-bit samples whole, and narrows them to 8 bits.
+"""Reads all 16 bits of an image's samples, and reduces them to 8 bits.
 
 A sensor often fills only the low 10, 12 or 14 bits. Pillow keeps the top 8 of a colour sample, which are then black.
 """
@@ -19,7 +19,7 @@ _OTHER_BYTE_ORDER = {"B": "L", "L": "B", "N": "B" if np.little_endian else "L"}
 
 
 @dataclass(frozen=True)
-class WideImage:
+class Image16Bit:
     """An image with 16 bits a sample."""
 
     colours: list[Band]
@@ -34,12 +34,12 @@ class WideImage:
     premultiplied: bool
     white_is_zero: bool
 
-    def narrowed(self, bits: int) -> Image.Image:
+    def to_8_bit(self, bits: int) -> Image.Image:
         """An image with the top 8 of the low `bits` bits of each sample."""
         bands = [_top_byte(band, bits) for band in self.colours]
         if self.white_is_zero:
             bands = [~band for band in bands]
-        if self.alpha is not None:  # beside a sensor's colours, alpha may have their range or all 16 bits
+        if self.alpha is not None:  # alpha may have the colours' range, or use all 16 bits
             bands.append(_top_byte(self.alpha, 16 if int(self.alpha.max()) >> bits else bits))
         elif self.keyed is not None:
             bands.append(np.where(self.keyed, np.uint8(0), np.uint8(255)))
@@ -47,7 +47,7 @@ class WideImage:
         return Image.merge(mode, [Image.fromarray(band) for band in bands])
 
 
-def is_wide(image: Image.Image) -> bool:
+def is_16_bit(image: Image.Image) -> bool:
     """Whether an image has 16-bit samples to read. Colour that Pillow has decoded is 8-bit already.
 
     CMYK is left to Pillow: ink amounts come from no sensor, and fill all their bits.
@@ -61,9 +61,9 @@ def is_wide(image: Image.Image) -> bool:
     return 16 in getattr(image, "tag_v2", {}).get(ExifTags.Base.BitsPerSample, ())
 
 
-def read_wide(image: Image.Image, file: bytes | None) -> WideImage | None:
+def read_16_bit(image: Image.Image, file: bytes | None) -> Image16Bit | None:
     """The samples of a 16-bit image, or None for any other. `file` is its contents, if it is not yet decoded."""
-    if not is_wide(image):
+    if not is_16_bit(image):
         return None
     tags = getattr(image, "tag_v2", {})
     if image.mode.startswith("I;16"):
@@ -80,7 +80,7 @@ def read_wide(image: Image.Image, file: bytes | None) -> WideImage | None:
     if (key := image.info.get("transparency")) is not None:
         keyed = np.all([band == level for band, level in zip(bands, np.ravel(key), strict=True)], axis=0)
     largest = max(int(band.max(initial=0, where=True if keyed is None else ~keyed)) for band in bands)
-    return WideImage(
+    return Image16Bit(
         bands,
         alpha,
         keyed,
@@ -97,7 +97,7 @@ def _top_byte(band: Band, bits: int) -> NDArray[np.uint8]:
 
 
 def _interleaved_bands(image: Any, file: bytes) -> list[Band]:
-    """Pillow keeps each sample's high byte. Told the opposite byte order, it keeps the low one."""
+    """Reads 16-bit colour by decoding twice: Pillow keeps the high byte, or with the byte order swapped the low one."""
     (tile,) = image.tile
     stored, *others = (tile.args,) if image.format == "PNG" else tile.args
 
@@ -108,7 +108,7 @@ def _interleaved_bands(image: Any, file: bytes) -> list[Band]:
     if stored == "LA;16B":  # Pillow knows no other byte order for it, but its four bytes fit RGBA
         samples = decoded(image, "RGBA").view(">u2")
     else:
-        layout, order = stored[:-1].replace("RGBa", "RGBA"), stored[-1]  # `narrowed` divides by alpha
+        layout, order = stored[:-1].replace("RGBa", "RGBA"), stored[-1]  # `to_8_bit` divides by alpha
         low = decoded(type(image)(io.BytesIO(file)), layout + _OTHER_BYTE_ORDER[order])
         samples = decoded(image, layout + order).astype(np.uint16)
         samples <<= 8
@@ -119,7 +119,7 @@ def _interleaved_bands(image: Any, file: bytes) -> list[Band]:
 def _png_bits(file: bytes, colours: list[Band], largest: int) -> int | None:
     if not 8 <= (bits := png.significant_bits(file) or 16) < 16:
         return None
-    # PNG wants such samples scaled up to 16 bits, which leaves a dark one's low bits empty. Sensors often don't.
+    # The PNG spec scales such samples up to 16 bits, which leaves the low bits empty. Sensors' files often don't.
     low_bits = (1 << 16 - bits) - 1
     is_scaled_up = largest >> bits or all((band & low_bits).max() <= 1 for band in colours)
     return 16 if is_scaled_up else bits

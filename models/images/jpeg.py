@@ -1,4 +1,4 @@
-"""Which way up a JPEG goes, found without decoding it and in a time that suits an event loop."""
+"""Finds a JPEG's EXIF orientation without decoding it, quickly enough for an event loop."""
 
 import struct
 from typing import Literal
@@ -15,7 +15,7 @@ _BYTE_TYPES = 1, 2, 7
 
 
 def orientation_of(jpeg: Jpeg, data: bytes | memoryview, max_pixels: int) -> int | None:
-    """The EXIF orientation by which the host would turn the file, or None if it is for the host to judge.
+    """The EXIF orientation that the host's decoder would apply, or None if the host should decode this file itself.
 
     Pillow reads any metadata itself, so that the device and the host cannot disagree about a damaged tag.
     """
@@ -30,7 +30,7 @@ def orientation_of(jpeg: Jpeg, data: bytes | memoryview, max_pixels: int) -> int
 
 
 def _entries(segment: memoryview) -> int:
-    """At most how many tags or values Pillow reads in an application segment, on opening its file."""
+    """An upper bound on the tags and values that Pillow reads from an application segment when it opens the file."""
     name = bytes(segment[:9])
     if name.startswith(b"Exif\0\0"):
         return _directory_entries(segment[6:])
@@ -40,7 +40,7 @@ def _entries(segment: memoryview) -> int:
 
 
 def _directory_entries(tiff: memoryview) -> int:
-    """The tags of a TIFF's first directory and the values that they claim. A kilobyte of bytes counts as one.
+    """Counts the values that the tags of a TIFF's first directory declare. 1 KB of a byte type counts as one.
 
     The segment's length is no bound: tags can share their values, and Pillow joins a file's EXIF segments.
     """

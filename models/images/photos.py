@@ -1,4 +1,4 @@
-"""The host's share of the work on a photo, from an opened file to a picture that a backend can run."""
+"""Prepares photos on the host: from a file to a `Picture` that a backend can run."""
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
@@ -21,12 +21,12 @@ from convserve.models.images.preprocessing import Box, Geometry, Preprocessing
 
 @dataclass(frozen=True)
 class Prepared:
-    """A photo on which the host has done its share."""
+    """A photo that is ready to run, with the geometry that maps results back onto it."""
 
     picture: Picture
     geometry: Geometry
     file: bytes | memoryview | None = field(default=None, repr=False)
-    """Of a JPEG that is left to the device, in case the device gives up on it."""
+    """If the device is to decode the JPEG: its file, so that the host can take over if that fails."""
 
     @property
     def box(self) -> Box:
@@ -48,7 +48,7 @@ class Photo:
         """The size of the largest image that `prepare` will hold."""
 
     def prepare(self, stage: Callable[[Pixels, Crop], Picture]) -> Prepared:
-        """Decodes the photo, with the GIL released. `stage` is the `pixels` of a backend's intake."""
+        """Decodes the photo, with the GIL released. `stage` makes the picture: pass a backend's `intake.pixels`."""
         recipe = self.preprocessing
         pixels = recipe.arrange(decode_pixels(self.image, recipe))
         geometry = recipe.geometry_of(*pixels.shape[:2])
@@ -58,9 +58,9 @@ class Photo:
 def prepare_for_device(
     file: bytes | memoryview, preprocessing: Preprocessing, intake: Intake, max_pixels: int = MAX_PIXELS
 ) -> Prepared | None:
-    """The file, uncopied, as a JPEG that the device decodes, or None. It is quick enough for an event loop.
+    """Prepares a JPEG for the device to decode, without copying it. It is quick enough for an event loop.
 
-    It refuses nothing: any other file, and one that the device later gives up on, is for a `Photo` to judge.
+    It never raises. It returns None for any file that the host must decode, or refuse, through a `Photo`.
     """
     if intake.jpeg is None or (jpeg := read_jpeg(file)) is None or jpeg.height * jpeg.width > max_pixels:
         return None
@@ -70,7 +70,7 @@ def prepare_for_device(
     geometry = preprocessing.geometry_of(*(stored if orientation < 5 else stored[::-1]))
     as_stored = (
         geometry if orientation < 5 else preprocessing.geometry_of(*stored)
-    )  # by which a Photo is limited
+    )  # `Photo` applies its limit to this
     if prod(as_stored.crop.resized) > max_pixels:
         return None
     picture = intake.jpeg(jpeg, orientation, preprocessing.channels, geometry.crop)
@@ -80,25 +80,25 @@ def prepare_for_device(
 def prepare_ahead(
     sources: Iterable[ImageSource], prepare: Callable[[ImageSource], Prepared], batch_size: int
 ) -> Iterator[Prepared | ImageError]:
-    """Each source in order, or why it is bad. Threads work at most a batch ahead of the caller."""
+    """Yields each source prepared, or its ImageError, in order. Threads work about a batch ahead of the caller."""
 
-    def attempt(source: ImageSource, turn: AbstractContextManager[object]) -> Prepared | ImageError:
+    def attempt(source: ImageSource, lock: AbstractContextManager[object]) -> Prepared | ImageError:
         try:
-            with turn:
+            with lock:
                 return prepare(source)
         except ImageError as error:
             return error
 
-    if isinstance(sources, list) and len(sources) == 1:  # a thread would overlap nothing, and takes 0.4 ms
+    if isinstance(sources, list) and len(sources) == 1:  # starting a thread would only add 0.4 ms
         yield attempt(sources[0], nullcontext())
         return
     pool = ThreadPoolExecutor(available_cores(), "decode")
     ahead: deque[Future[Prepared | ImageError]] = deque()
-    locks: defaultdict[int, Lock] = defaultdict(Lock)  # a PIL image listed twice has only the one file
+    locks: defaultdict[int, Lock] = defaultdict(Lock)  # a PIL image that is listed twice has one file handle
     try:
         for source in sources:
-            turn = locks[id(source)] if isinstance(source, Image.Image) else nullcontext()
-            ahead.append(pool.submit(attempt, source, turn))
+            lock = locks[id(source)] if isinstance(source, Image.Image) else nullcontext()
+            ahead.append(pool.submit(attempt, source, lock))
             if len(ahead) > max(batch_size, available_cores()):
                 yield ahead.popleft().result()
         while ahead:

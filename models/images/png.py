@@ -1,4 +1,4 @@
-"""The chunks of a PNG file that Pillow refuses or does not show."""
+"""Handles the PNG chunks that Pillow rejects or doesn't expose."""
 
 import struct
 import zlib
@@ -24,7 +24,7 @@ def _chunks(data: bytes) -> Iterator[tuple[bytes, int, int]]:
 
 
 def without_bulky_metadata(data: bytes) -> bytes:
-    """The file less its colour profile and any text that may be compressed, unless that can turn the picture.
+    """The file without its colour profile and its compressible text chunks, except those that give an orientation.
 
     Pillow inflates all of these, and calls a file damaged if one passes a megabyte.
     """
@@ -43,7 +43,7 @@ def without_bulky_metadata(data: bytes) -> bytes:
 def _too_large(kind: bytes, body: bytes) -> bool:
     # iTXt has a flag, a method, a language and a translated keyword first, and the others only a method.
     stream = body[2:].split(b"\0", 2)[-1] if kind == b"iTXt" else body[1:]
-    with suppress(zlib.error):  # not compressed, or for Pillow to judge
+    with suppress(zlib.error):  # uncompressed, or damaged, which Pillow will report
         return len(zlib.decompressobj().decompress(stream, MAX_TEXT_CHUNK)) == MAX_TEXT_CHUNK
     return False
 

@@ -1,4 +1,4 @@
-"""A checkpoint's own recipe for turning an image into its input."""
+"""How a model's images are resized, cropped and normalised, and how coordinates map back to the photo."""
 
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -21,10 +21,10 @@ Channels = Literal["RGB", "BGR", "L"]
 Fit = Literal["cover", "squash", "contain", "letterbox", "top-left"]
 
 FITS: dict[str, Fit] = {"center": "cover", "squash": "squash", "border": "contain"}
-"""By timm's names for its crop modes, which the settings file uses too."""
+"""Each fit by timm's name for that crop mode, which the settings file uses too."""
 
 LETTERBOXES: tuple[Fit, ...] = ("letterbox", "top-left")
-"""How detectors contain a photo: Ultralytics rounds its sides and centres it, and YOLOX truncates them."""
+"""Detectors' padded fits. Ultralytics rounds the sides and centres the photo; YOLOX truncates and doesn't centre."""
 _LETTERBOX_GREY = 114
 
 Box = tuple[float, float, float, float]
@@ -39,7 +39,7 @@ class Geometry:
     """The upright photo's width and height."""
     crop: Crop
     gain: float | None = None
-    """The scale before the sides were truncated, by which YOLOX maps boxes back. Otherwise each axis has its own."""
+    """For YOLOX, the one scale that maps boxes back. If None, each axis has its own: resized side over photo's side."""
 
     @property
     def box(self) -> Box:
@@ -48,25 +48,25 @@ class Geometry:
         return left / width, top / height, (left + columns) / width, (top + rows) / height
 
     def to_photo(self, points: ArrayLike) -> NDArray[np.float64]:
-        """The input's coordinates as the upright photo's. The last axis has x and y in turn, as a box's corners do."""
+        """Maps points from the network's input to the upright photo. The last axis alternates x and y."""
         scale = self.gain or np.divide(self.crop.resized[::-1], self.size)
         pairs = np.asarray(points, np.float64).reshape(-1, 2)
         return np.reshape((pairs + self.crop.corner[::-1]) / scale, np.shape(points))
 
     def clip(self, points: ArrayLike) -> NDArray[np.float64]:
-        """The photo's coordinates, as `to_photo` gives them, with any that lie outside it moved to its edge."""
+        """Clamps points in the photo's coordinates, as `to_photo` gives them, to the photo's edges."""
         return np.reshape(np.asarray(points, np.float64).reshape(-1, 2).clip(0, self.size), np.shape(points))
 
 
 @dataclass(frozen=True)
 class Preprocessing(DecodeOptions):
-    """Resize, crop the centre or pad, normalise. Pairs are (height, width)."""
+    """The steps after decoding: resize, then crop the centre or pad, then normalise. Pairs are (height, width)."""
 
     size: Pair
     """The network's input."""
     resize: Pair
     fit: Fit
-    """Whether the image covers `resize`, is stretched to it, or lies inside it, as in the `LETTERBOXES` too."""
+    """How the image is resized to `resize`: to cover it, stretched to it, or to fit inside it with padding."""
     interpolation: Interpolation
     mean: tuple[float, ...]
     std: tuple[float, ...]
@@ -119,7 +119,7 @@ class Preprocessing(DecodeOptions):
         return Crop(resized, (top, left), self.size, self._filter, self._fill, self.resizer)
 
     def arrange(self, pixels: Pixels) -> Pixels:
-        """RGB pixels with the model's channels. Only grey is a copy."""
+        """Converts RGB pixels to the model's channels. Only the conversion to grey copies them."""
         if self.channels == "L":
             return pixels_of(image_of(pixels).convert("L"))
         return pixels[..., ::-1] if self.channels == "BGR" else pixels
@@ -139,14 +139,14 @@ class Preprocessing(DecodeOptions):
         return image, crop
 
     def at(self, size: Pair) -> "Preprocessing":
-        """This recipe for one input size alone, with the same share of the shorter side cropped away."""
+        """The preprocessing for a single input size, with the same fraction of the shorter side cropped away."""
         height, width = (side * min(self.resize) // min(self.size) for side in size)
         return replace(
             self, size=size, resize=self.resize if size == self.size else (height, width), sizes=()
         )
 
     def _nearest_size(self, height: int, width: int) -> Pair:
-        """The size nearest in the ratio of its sides to an image's, and of equals the nearest in area."""
+        """The input size whose aspect ratio is nearest to the image's. Ties go to the nearest in area."""
 
         def distance(size: Pair) -> tuple[float, float]:
             return abs(log(size[0] * width / (size[1] * height))), abs(

@@ -1,4 +1,4 @@
-"""A photo as the model's decoders read it, in a form that any browser shows."""
+"""Re-encodes a photo, as the model's decoder sees it, in a form that any browser can show."""
 
 import io
 
@@ -14,7 +14,7 @@ def preview(photo: Photo) -> bytes:
     """A JPEG of the whole upright photo, shrunk if a side is over `LONGEST_SIDE`."""
     picture = decode(photo.image, photo.preprocessing)
     picture.thumbnail((LONGEST_SIDE, LONGEST_SIDE), Image.Resampling.BICUBIC)
-    picture.info.clear()  # or a viewer might turn it again
+    picture.info.clear()  # or a viewer might rotate it again
     jpeg = io.BytesIO()
     picture.save(jpeg, "JPEG", quality=90, subsampling=0)
     return jpeg.getvalue()

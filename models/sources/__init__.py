@@ -1,1 +1,1 @@
-"""Where a checkpoint's files lie, in a folder or on the hub, and typed access to them."""
+"""Finds a model's files, in a folder or on the Hugging Face hub, and reads its configuration and weights."""

@@ -13,7 +13,7 @@ Watch = Callable[[Path], None]
 def unchanged(*files: Path) -> Iterator[Watch]:
     """Raises ModelError if any file changes during the block, in place of whatever error the change has caused.
 
-    The block gets a function with which to add a file, before it reads that.
+    It yields a function that adds a file to those watched. Call it before reading that file.
     """
     stamps = {file: _stamp(file) for file in files}
 
@@ -37,7 +37,7 @@ def unchanged(*files: Path) -> Iterator[Watch]:
 
 
 def _stamp(file: Path) -> tuple[int, int, int] | None:
-    """A copy may keep the size and the time of modification, but it cannot keep the inode's change time."""
+    """A file's size and times. `cp -p` can preserve the size and mtime, but never the ctime."""
     try:
         status = file.stat()
     except OSError:

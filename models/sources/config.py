@@ -1,4 +1,4 @@
-"""A checkpoint's settings, read by type, so that a wrong one is refused by name."""
+"""Typed access to a JSON configuration, with errors that name the setting and its file."""
 
 import json
 import reprlib
@@ -19,7 +19,7 @@ def _is_number(value: object) -> bool:
 
 
 def _is_count(value: Any) -> bool:
-    """Whether a value is a positive whole number. 256.0 counts, since Python writes 224 / 0.875 so."""
+    """Whether a value is a positive whole number. 256.0 counts, since that is how Python writes 224 / 0.875."""
     return (type(value) is int or (type(value) is float and value.is_integer())) and value > 0
 
 
@@ -79,12 +79,12 @@ class Config:
     def positive(self, key: str, default: float) -> float:
         return self.get(key, default, lambda value: _is_number(value) and value > 0, "a positive number")
 
-    def share(self, key: str, default: T) -> float | T:
+    def zero_to_one(self, key: str, default: T) -> float | T:
         return self.get(
             key, default, lambda value: _is_number(value) and 0 <= value <= 1, "a number from 0 to 1"
         )
 
-    def over(self, defaults: Mapping[str, Any]) -> "Config":
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "Config":
         """These settings, with `defaults` for those that are absent."""
         return Config(
             {**defaults, **{key: self.values[key] for key in self.values if key in self}}, self.where

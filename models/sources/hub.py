@@ -23,15 +23,15 @@ from huggingface_hub import constants, errors
 
 from convserve.engine.atomic import atomic_file
 from convserve.engine.errors import ModelError
-from convserve.models.sources.repository import Repository
+from convserve.models.sources.model_files import ModelFiles
 from convserve.models.sources.weights import weight_files
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-CACHED_PATIENCE = 3.0
-"""Seconds to wait for news of a checkpoint that is already in the cache."""
+CACHED_TIMEOUT = 3.0
+"""Seconds to wait for the hub's latest commit, when the cache already has a usable copy."""
 RETRY_WAITS = (1.0, 2.0, 4.0, 8.0, 15.0)
 """Seconds before each retry of a request that the hub answered with 429 or 5xx, unless it asks for longer."""
 RETRY_DEADLINE = 60.0
@@ -44,7 +44,7 @@ class _DownloadError(ModelError):
     """The hub did not deliver a file that the commit may well have."""
 
 
-class Hub(Repository):
+class Hub(ModelFiles):
     def __init__(self, repo_id: str, revision: str | None) -> None:
         self.repo_id = repo_id
         self.revision = revision
@@ -52,7 +52,7 @@ class Hub(Repository):
         self._commit: str | None = None
         """The commit that every file comes from."""
         self._failure: str | None = None
-        """Why only the cache serves."""
+        """Why the hub cannot be used, if only the cache is available."""
         self._missing: set[tuple[str | None, str]] = set()
         """Commits and names of files that the hub does not have."""
         try:
@@ -63,7 +63,7 @@ class Hub(Repository):
                     return
             can_start_offline = self._has_cached_weights()
             ask = partial(huggingface_hub.get_hf_file_metadata, url)
-            latest = (ask(timeout=CACHED_PATIENCE) if can_start_offline else _with_retries(ask)).commit_hash
+            latest = (ask(timeout=CACHED_TIMEOUT) if can_start_offline else _with_retries(ask)).commit_hash
             if not latest:
                 raise ValueError("its answer names no commit")
         except Exception as error:
@@ -111,7 +111,7 @@ class Hub(Repository):
             return False
 
     def _update_to(self, latest: str) -> None:
-        """Downloads a newer commit, and only then points the revision at it. If that fails, the older one serves."""
+        """Downloads a newer commit, and only then points the revision at it. If that fails, the older one is used."""
         older, self._commit = self._commit, latest
         try:
             config = self.fetch(_CONFIG)

@@ -1,7 +1,7 @@
 """Reads a safetensors file: eight bytes of length, a JSON header of that length, and the tensors end to end.
 
 The library maps the file, or at least its header, and copying over a mapped file kills the process with SIGBUS.
-Its way round that, `deserialize`, copies every byte twice. Plain reads into the arrays copy them once.
+The library's alternative, `deserialize`, copies every byte twice. Reading straight into arrays copies them once.
 """
 
 import json

@@ -1,4 +1,4 @@
-"""Named tensors from safetensors files. Each must be used, or the network is not the one that was saved."""
+"""Reads named tensors from safetensors files, and checks that the network uses every one of them."""
 
 import logging
 import re
@@ -13,7 +13,7 @@ from convserve.engine.errors import ModelError, require
 from convserve.engine.ops import Array
 from convserve.models.sources.changes import unchanged
 from convserve.models.sources.config import Config
-from convserve.models.sources.repository import NotBuiltIn, Repository
+from convserve.models.sources.model_files import ModelFiles, NotBuiltIn
 from convserve.models.sources.safetensors_file import DTYPES, read_safetensors
 
 log = logging.getLogger(__name__)
@@ -46,12 +46,12 @@ class Weights:
             raise ModelError(f"{architecture} does not use the weight {min(self._unused)!r}{others}")
 
 
-def read_weights(repository: Repository, first: str, heads: Sequence[str]) -> Weights:
-    """The tensors, under the network's own names. `first` is one of those, and `heads` its classifier's."""
-    files = weight_files(repository)
+def read_weights(model_files: ModelFiles, first: str, heads: Sequence[str]) -> Weights:
+    """The tensors, without wrappers' prefixes. `first` names the first layer's weight, and `heads` the classifiers."""
+    files = weight_files(model_files)
     with unchanged(*files):
         tensors = dict(chain.from_iterable(map(_float_tensors, files)))
-    # Whatever held the network in training, such as Lightning's `self.model`, is before every name.
+    # A wrapper from training, such as Lightning's `self.model`, prefixes every name.
     prefix = min((name.removesuffix(first) for name in tensors if name.endswith(first)), key=len, default="")
     if all(name.startswith(prefix) for name in tensors):
         tensors = {name.removeprefix(prefix): tensor for name, tensor in tensors.items()}
@@ -70,21 +70,24 @@ def with_plain_head(tensors: dict[str, T], head: str, known: Collection[str] = (
     found = [layer for layer in layers if re.sub(r"(\.\d+)+$", "", layer) in places]
     if f"{head}.weight" in tensors or len(found) != 1:
         return tensors
-    log.info("took %s for the classifier, and any layers beside it without weights for dropout", found[0])
+    log.info(
+        "assumed that %s is the classifier, and that any layers beside it without weights are dropout",
+        found[0],
+    )
     names = {f"{found[0]}.{part}": f"{head}.{part}" for part in ("weight", "bias")}
     return {names.get(name, name): tensor for name, tensor in tensors.items()}
 
 
-def weight_files(repository: Repository) -> list[Path]:
-    if path := repository.find(repository.weights):
+def weight_files(model_files: ModelFiles) -> list[Path]:
+    if path := model_files.find(model_files.weights):
         return [path]
-    if index := repository.find(f"{repository.weights}.index.json"):
+    if index := model_files.find(f"{model_files.weights}.index.json"):
         shards = Config.read(index).section("weight_map")
-        return [repository.fetch(name) for name in sorted({shards.text(key) for key in shards.values})]
-    pickles = [name for name in repository.names() if name.endswith(PICKLE_SUFFIXES)]
+        return [model_files.fetch(name) for name in sorted({shards.text(key) for key in shards.values})]
+    pickles = [name for name in model_files.names() if name.endswith(PICKLE_SUFFIXES)]
     if pickles:
-        raise NotBuiltIn(f"there is no {repository.weights}, and {min(pickles)} {PICKLE_REFUSAL}")
-    raise ModelError(f"there is no {repository.weights}")
+        raise NotBuiltIn(f"there is no {model_files.weights}, and {min(pickles)} {PICKLE_REFUSAL}")
+    raise ModelError(f"there is no {model_files.weights}")
 
 
 def _float_tensors(path: Path) -> Iterator[tuple[str, Array]]:

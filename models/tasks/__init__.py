@@ -1,4 +1,4 @@
-"""One kind of answer a file: from a network's outputs to a result."""
+"""The tasks, one per file. Each turns a network's outputs into a result for each photo."""
 
 from typing import Any
 

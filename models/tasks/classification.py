@@ -18,7 +18,7 @@ from convserve.models.tasks.head import activation_maps, find_head
 from convserve.models.tasks.scores import probabilities
 from convserve.models.tasks.task import NUMBER_BYTES, Outputs, Result, Table, Task
 
-# The values on either side of the head's pool, under names that no exporter would give to an output.
+# The values after and before the head's global pool, under names that cannot clash with a model's outputs.
 POOLED = "head:pooled"
 FEATURES = "head:features"
 TOP = "classification:top"
@@ -74,14 +74,14 @@ class Classified(Result):
 
 def with_head(checkpoint: Checkpoint) -> Graph:
     """The checkpoint's graph with the values around its head's pool, if it has one, as extras."""
-    if (head := find_head(checkpoint.graph, checkpoint.scored)) is None:
+    if (head := find_head(checkpoint.graph, checkpoint.main_output)) is None:
         return checkpoint.graph
     features = {} if head.weight is None else {FEATURES: head.pool.inputs[0]}
     return replace(checkpoint.graph, extras={POOLED: head.pool.output, **features})
 
 
 class Classification(Task[ClassOptions, Classified]):
-    """Scores one output. If the reader could not tell what that holds, `classes` is 0, and photos are refused."""
+    """Ranks the classes of one output. If its meaning is unknown, `classes` is 0 and photos are refused."""
 
     name: ClassVar[TaskName] = "classification"
     produces = "labels"
@@ -90,10 +90,10 @@ class Classification(Task[ClassOptions, Classified]):
 
     def __init__(self, model_name: str, checkpoint: Checkpoint) -> None:
         super().__init__(model_name, checkpoint)
-        self._why_no_answers = checkpoint.why_no_answers or (
-            f"its output {self.output} of shape {list(checkpoint.scored_shape)} is not one number for each class"
+        self._why_no_predictions = checkpoint.why_no_predictions or (
+            f"its output {self.output} of shape {list(checkpoint.main_output_shape)} is not one number for each class"
         )
-        if classes := 0 if checkpoint.why_no_answers else vector_length(checkpoint.scored_shape):
+        if classes := 0 if checkpoint.why_no_predictions else vector_length(checkpoint.main_output_shape):
             self.labels = checkpoint.labels or tuple(map(str, range(classes)))
             require(self.classes == classes, f"there are {self.classes} labels for {classes} classes")
         self._scores = checkpoint.scores
@@ -103,7 +103,7 @@ class Classification(Task[ClassOptions, Classified]):
     @staticmethod
     def graph_for(checkpoint: Checkpoint) -> Graph:
         graph = with_head(checkpoint)
-        tracer, logits = Tracer.after(graph), graph.outputs[checkpoint.scored]
+        tracer, logits = Tracer.after(graph), graph.outputs[checkpoint.main_output]
         if not (classes := vector_length(logits.shape)):
             return checkpoint.graph
         if logits.shape != (1, classes):
@@ -112,14 +112,14 @@ class Classification(Task[ClassOptions, Classified]):
         return tracer.graph(graph.outputs, {**graph.extras, TOP: top})
 
     def options(self, top_k: int | None = None, **asked: object) -> ClassOptions:
-        self._require_classes()  # whichever task's options the caller expected it to have
+        self._require_classes()  # first, since this explains more than an unknown option would
         return super().options(top_k, **asked)
 
     def _require_classes(self) -> None:
         self.require_preprocessing()
         if not self.classes:
             raise InputError(
-                f"{self.model_name} gives tensors but no answers, because {self._why_no_answers}"
+                f"{self.model_name} gives tensors but no predictions, because {self._why_no_predictions}"
             )
 
     def check_options(self, options: ClassOptions) -> ClassOptions:
@@ -131,7 +131,7 @@ class Classification(Task[ClassOptions, Classified]):
             raise InputError(f"{model} has no embedding: no global pool leads to its output")
         if options.heatmap and FEATURES not in self._extras:
             raise InputError(
-                f"{model} has no heat map: that takes a head that pools and then applies one linear layer"
+                f"{model} has no heat map: its head is not a global pool followed by one linear layer"
             )
         return replace(options, top_k=top_k)
 
@@ -142,9 +142,9 @@ class Classification(Task[ClassOptions, Classified]):
     def result_bytes(self, options: ClassOptions) -> int:
         numbers = prod(self._extras[POOLED]) if options.embedding else 0
         if options.heatmap:
-            numbers += 2 * prod(self._extras[FEATURES][2:])  # as Python's floats, which have twice the digits
+            numbers += 2 * prod(self._extras[FEATURES][2:])  # float64 prints twice the digits
         fetched = 4 * self.classes if self.output in self.needed_outputs(options) else 0
-        listed = self._listed(options) * self._entry_bytes
+        listed = self._prediction_count(options) * self._entry_bytes
         return super().result_bytes(options) + fetched + listed + numbers * NUMBER_BYTES
 
     def describe(self) -> dict[str, object]:
@@ -171,12 +171,12 @@ class Classification(Task[ClassOptions, Classified]):
             for row, (ranking, geometry, asked) in enumerate(photos)
         ]
 
-    def _listed(self, options: ClassOptions) -> int:
+    def _prediction_count(self, options: ClassOptions) -> int:
         """How many classes a result has."""
         return options.top_k or 1
 
     def _source(self, options: ClassOptions) -> str:
-        """The graph's result from which the classes are listed."""
+        """The name of the output from which the classes are listed: the device's top-k, or all the logits."""
         return TOP if (options.top_k or 1) <= _RANKED else self.output
 
     def _rankings(self, outputs: Outputs, options: Sequence[ClassOptions]) -> list[Ranking]:

@@ -1,6 +1,7 @@
-"""The objects in a photo, as boxes. The device ranks the anchors, and the host finishes the best.
+"""Object detection. The device ranks the candidate boxes, and the host suppresses overlaps among the best.
 
-A crowded photo has more candidates than the device ranks. It runs again for its whole head, which the host ranks.
+A "crowded" photo has more candidates above the threshold than the device ranks. It runs a second time to fetch the
+detector's whole output, which the host then ranks.
 """
 
 from collections.abc import Sequence
@@ -35,12 +36,12 @@ from convserve.models.tasks.task import (
 
 CANDIDATES = "detection:candidates"
 ALL_CANDIDATES = "detection:all candidates"
-"""Ragged, and only in a batch with a crowded photo: that photo's candidates, and no rows for any other."""
+"""A ragged output, only in a batch with a crowded photo: all of that photo's candidates, and none for the others."""
 ANGLES = "detection:angles"
 MAX_BEFORE_SUPPRESSION = 30_000
-"""Only so many of a photo's best candidates compete, as in Ultralytics and the original YOLOv5 and YOLOv7."""
+"""The most candidates that enter non-maximum suppression, as in Ultralytics and the original YOLOv5 and YOLOv7."""
 _SCORE, _CLASS, _ANCHOR = 4, 5, 6
-"""A candidate's columns after its box."""
+"""The columns of a candidate's row, after the four of its box."""
 _CANDIDATE_BYTES = 7 * 4
 _SWAP = Transpose((0, 2, 1))
 
@@ -120,10 +121,10 @@ class ObjectDetection(Task[DetectionOptions, Detected]):
         graph, detector = checkpoint.graph, _detector_of(checkpoint)
         if detector.layout == "yolov10":  # it gives its best candidates itself
             return graph
-        tracer, head, classes = Tracer.after(graph), graph.outputs[checkpoint.scored], detector.classes
+        tracer, head, classes = Tracer.after(graph), graph.outputs[checkpoint.main_output], detector.classes
 
         def rows(value: Value, start: int, stop: int) -> Value:
-            """Part of axis 1. Where a concatenation has just that part as an input, nothing has to move."""
+            """Slices axis 1. If the slice lies in one input of a concatenation, it reads that input, to save a copy."""
             if (start, stop) == (0, value.shape[1]):
                 return value
             if (node := graph.producers.get(value)) and node.op == Concat(1):
@@ -137,7 +138,7 @@ class ObjectDetection(Task[DetectionOptions, Detected]):
             )
 
         def by_anchor(value: Value) -> Value:
-            """Axes 1 and 2 swapped, or the value from which the network itself has made it by swapping them."""
+            """Swaps axes 1 and 2. If the network has just swapped them, it returns the value from before that."""
             node = graph.producers.get(value)
             return (
                 node.inputs[0] if node and node.op == _SWAP else tracer.apply("detection:swap", _SWAP, value)
@@ -202,11 +203,11 @@ class ObjectDetection(Task[DetectionOptions, Detected]):
         return {**outputs, ALL_CANDIDATES: ragged(candidates)}
 
     def _most_candidates(self, options: DetectionOptions) -> int:
-        """How many of the best an answer can depend on. Without suppression, those are the detections themselves."""
+        """How many of the best candidates a result can depend on. Without suppression, that is `max_detections`."""
         return (options.max_detections or 0) if options.iou is None else MAX_BEFORE_SUPPRESSION
 
     def _boxes_and_scores(self, outputs: Outputs) -> tuple[Array, Array]:
-        """[anchors, 4] and [anchors, classes] from one photo's outputs: what `graph_for` gives the device to rank."""
+        """One photo's boxes [anchors, 4] and scores [anchors, classes]: the host's version of `graph_for`."""
         detector, head = self._detector, outputs[self.output]
         if detector.layout == "yolov8":
             return head[:4].T, head[4 : 4 + detector.classes].T
@@ -274,7 +275,7 @@ class ObjectDetection(Task[DetectionOptions, Detected]):
             centres, sides = (centres + cells) * strides, np.exp(np.minimum(sides, 20)) * strides
         elif detector.layout == "detr":
             centres, sides = centres * size[::-1], sides * size[::-1]
-        elif angles is not None:  # the upright box around the turned one
+        elif angles is not None:  # the axis-aligned box around the rotated one
             sides = sides * np.abs(np.cos(angles))[:, None] + sides[:, ::-1] * np.abs(np.sin(angles))[:, None]
         return np.concatenate([centres - sides / 2, centres + sides / 2], axis=1, dtype=np.float32)
 
@@ -285,12 +286,12 @@ def _detector_of(checkpoint: Checkpoint) -> Detector:
 
 
 def _ranked_on_device(detector: Detector) -> int:
-    """How many rows leave the device. Without suppression, the default options read none past the last detection."""
+    """How many candidates the device ranks. Without suppression, the default `max_detections` is enough."""
     return MAX_COUNT if detector.iou is not None else min(detector.max_detections, MAX_COUNT)
 
 
 def _rank(boxes: Array, scores: Array, every_class: bool, threshold: float, count: int) -> Array:
-    """The rows that `Candidates` would give, for any count, of those that exceed the threshold."""
+    """The host's version of `Candidates`, for any count. It keeps only the rows that exceed the threshold."""
     if every_class:
         anchors, classes = np.nonzero(scores > threshold)
     else:
@@ -302,7 +303,7 @@ def _rank(boxes: Array, scores: Array, every_class: bool, threshold: float, coun
 
 
 def _cells(anchors: np.ndarray, strides: Sequence[int], size: Pair) -> tuple[Array, Array]:
-    """Each anchor's column and row in its grid, and that grid's stride. Anchors run through one grid after another."""
+    """Each anchor's column and row in its grid, and that grid's stride. Anchors are numbered grid by grid."""
     steps = np.array(strides)
     heights, widths = -(-size[0] // steps), -(-size[1] // steps)
     ends = np.cumsum(heights * widths)

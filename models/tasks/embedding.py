@@ -1,4 +1,4 @@
-"""A model's own output for a photo, as one vector."""
+"""Embedding: a model's output for a photo, as one vector."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from convserve.models.tasks.task import NUMBER_BYTES, Outputs, Result, Table, Ta
 @dataclass(frozen=True)
 class EmbeddingOptions:
     embedding: bool = False
-    """Changes nothing. With it, one request gets an embedding from a classifier and an embedder alike."""
+    """Ignored. It is accepted so that the same request gets an embedding from a classifier and from an embedder."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Which parts of a photo speak for a class: Grad-CAM at a layer, or each pixel's saliency."""
+"""Maps which parts of a photo support a class: Grad-CAM at a layer, or each pixel's saliency."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -25,10 +25,10 @@ _OPACITY = 0.6
 
 @dataclass(frozen=True)
 class ExplainOptions:
-    """What to explain. `explain_options` makes a checked one."""
+    """What to explain. Use `explain_options` to get checked ones."""
 
     index: int | None
-    """Of the class. None is each photo's own top class."""
+    """The class's index, or None for each photo's top class."""
     layer: str | None
     method: Method
 
@@ -43,9 +43,9 @@ class Explanation(Result):
     layer: str
     """The layer whose output is mapped or, for saliency, the input."""
     values: Array
-    """[height, width]: the map over `box`, stretched from `range` to [0, 1]."""
+    """[height, width]: the map over `box`, rescaled from `range` to [0, 1]."""
     range: tuple[float, float]
-    """The map's own least and greatest values. Both are 0 if no place speaks for the class."""
+    """The map's minimum and maximum before rescaling. Both are 0 if no part of the image supports the class."""
     box: Box
 
     def to_table(self) -> Table:
@@ -82,10 +82,10 @@ class Explanation(Result):
 def explain_options(
     task: Task[Any, Any], target: int | str | None, layer: str | None, method: Method
 ) -> ExplainOptions:
-    """`target` is a class's index or its label. Raises InputError for what can be refused without the graph."""
+    """Checks a request as far as is possible without the graph. `target` is a class's index or its label."""
     task.require_preprocessing()
     if not isinstance(task, Classification) or not task.classes:
-        raise InputError(f"only a classifier's answers can be explained, and {task.model_name} is none")
+        raise InputError(f"{task.model_name} is not a classifier, so it has no Grad-CAM or saliency map")
     if method not in ("gradcam", "saliency"):
         raise InputError(f"the method must be gradcam or saliency, not {method!r}")
     if method == "saliency" and layer is not None:
@@ -94,7 +94,7 @@ def explain_options(
 
 
 def _class_index(labels: Sequence[str], target: int | str) -> int:
-    """Digits are an index before they are a label, so that every class can be reached."""
+    """The index of the class that `target` names. Digits are tried as an index first, so every class can be named."""
     text = str(target)
     found = [index for index in range(len(labels)) if str(index) == text]
     found = found or [index for index, label in enumerate(labels) if label == target]
@@ -119,7 +119,7 @@ def logits_of(graph: Graph, output: str) -> Value:
 
 
 def mapped_layer(graph: Graph, output: str, question: ExplainOptions) -> Value:
-    """By default, what the head pools, or else the last layer that has a height and a width."""
+    """The layer to map. By default it is the input of the head's pool, or else the last layer with spatial axes."""
     if question.method == "saliency":
         return graph.inputs[0]
     if question.layer is not None:
@@ -134,7 +134,7 @@ def mapped_layer(graph: Graph, output: str, question: ExplainOptions) -> Value:
 
 @dataclass(frozen=True)
 class RawMap:
-    """One photo's answer to a question, before it is stretched."""
+    """One photo's map, before it is rescaled to [0, 1]."""
 
     index: int
     layer: str
@@ -142,10 +142,10 @@ class RawMap:
 
     @classmethod
     def of(cls, method: Method, index: int, layer: str, activation: Array, gradient: Array) -> "RawMap":
-        """From the layer's output and the logit's gradient for it, both [channels, height, width].
+        """Computes the map from the layer's output and the logit's gradient for it, both [channels, height, width].
 
-        Grad-CAM (Selvaraju et al., 2017) weighs each channel by its mean gradient, and ends in a ReLU, which drops
-        what speaks against the class. Saliency (Simonyan et al., 2014) is a pixel's steepest channel.
+        Grad-CAM (Selvaraju et al., 2017) weights each channel by its mean gradient, then applies a ReLU to drop the
+        evidence against the class. Saliency (Simonyan et al., 2014) is each pixel's largest absolute gradient.
         """
         if method == "saliency":
             return cls(index, layer, np.abs(gradient).max(0))

@@ -46,14 +46,14 @@ def find_head(graph: Graph, output: str | None = None) -> Head | None:
 def activation_maps(features: Array, weights: Array) -> Array:
     """Each position's share of one class's logit (Zhou et al., 2016), stretched to [0, 1].
 
-    A negative share speaks against the class, and counts as 0. This makes the map equal to Grad-CAM at the same layer.
+    A negative share is evidence against the class, and counts as 0. This makes the map equal to Grad-CAM there.
     Takes [batch, channels, height, width], and that class's row of the head's weight for each image.
     """
     return stretched(np.einsum("nchw,nc->nhw", features, weights).clip(min=0))
 
 
 def stretched(maps: Array) -> Array:
-    """Each map of the last two axes, from 0 to 1. A flat one is all 0."""
+    """Rescales each map in the last two axes to [0, 1]. A constant map becomes all 0."""
     maps = maps - maps.min(axis=(-2, -1), keepdims=True)
     maps /= np.maximum(maps.max(axis=(-2, -1), keepdims=True), np.finfo(np.float32).tiny)
     return np.ascontiguousarray(maps, np.float32)

@@ -1,4 +1,4 @@
-"""The best class at each pixel of logits that are scaled bilinearly, without ever scaling them all.
+"""Computes the argmax of bilinearly upsampled logits, without upsampling all of them.
 
 The result is that of torch's `interpolate(logits, size, mode="bilinear", align_corners=False).argmax(1)`.
 
@@ -43,7 +43,7 @@ def _mixed_cells(classes: NDArray[Any]) -> NDArray[np.bool_]:
 
 @dataclass(frozen=True)
 class _Axis:
-    """The result's rows or columns, in **runs** that each lie in one cell. A run of both kinds makes a **tile**."""
+    """The mask's rows or columns, split into **runs** that each lie in one cell. Two crossing runs make a **tile**."""
 
     cell_of_line: Indices
     ends: Indices
@@ -51,7 +51,7 @@ class _Axis:
     lines: Indices
     """[longest run, runs]. A shorter run repeats its last line."""
     weights: Array
-    """[2, longest run, runs]: what each of the two ends counts for in each line."""
+    """[2, longest run, runs]: the interpolation weights of the two ends, for each line."""
 
     @classmethod
     def of(cls, start: float, stop: float, size: int) -> Self:
@@ -111,7 +111,7 @@ def _best_of_all(logits: Array, row_weights: Array, column_weights: Array) -> Cl
 
 
 def _contenders(logits: Array, winners: Classes) -> NDArray[np.bool_]:
-    """[tiles, classes]: the corners' winners, and the classes that beat each of those at some corner.
+    """[tiles, classes]: the classes that can win in a tile. Such a class wins a corner, or beats each winner at one.
 
     `logits` is [2, 2, tiles, classes], and `winners` is [2, 2, tiles].
     """

@@ -1,4 +1,4 @@
-"""A model's raw values for a photo, each under its label."""
+"""Regression: a model's raw output values for a photo, each with its label."""
 
 from collections.abc import Sequence
 

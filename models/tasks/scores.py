@@ -10,7 +10,7 @@ from convserve.models.checkpoint import Scores
 def top_classes(logits: Array, count: int) -> NDArray[np.intp]:
     """Each row's `count` best classes, best first, found without sorting every class.
 
-    Ties, which fp16 makes common, go to the lower index, so that an answer doesn't depend on `count`.
+    Ties, which fp16 makes common, go to the lower index, so that the order doesn't depend on `count`.
     """
     cutoff = np.partition(logits, -count, axis=1)[:, -count, None]
     rows, classes = np.nonzero(logits >= cutoff)
@@ -24,5 +24,5 @@ def probabilities(logits: Array, function: Scores) -> Array:
         powers = np.exp(logits - logits.max(axis=1, keepdims=True))
         return np.asarray(powers / powers.sum(axis=1, keepdims=True))
     if function == "sigmoid":
-        return np.asarray(np.exp(-np.logaddexp(0, -logits)))  # which overflows for no logit
+        return np.asarray(np.exp(-np.logaddexp(0, -logits)))  # a sigmoid that cannot overflow
     return logits

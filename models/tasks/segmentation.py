@@ -1,4 +1,4 @@
-"""A class for each pixel of a photo.
+"""Semantic segmentation: a class for each pixel of a photo.
 
 The device chooses the classes at the model's own size. The host then scales that mask to the photo or, if the model's
 library scales the logits first, chooses again along the mask's edges (`logit_scaling.py`).
@@ -29,7 +29,7 @@ from convserve.models.tasks.task import Outputs, Result, Table, Task, fraction, 
 
 MASK = "segmentation:mask"
 CHANNEL = "segmentation:channel"
-"""The values of a model's only channel. They are flat, so that a GPU stores them without padding."""
+"""The output of a one-channel model, flattened so that a GPU stores it without padding."""
 UNSEEN = 255
 """In a mask, a pixel that the model's crop left out."""
 _MASK_OPACITY = 0.5
@@ -52,7 +52,7 @@ class Segment:
     index: int
     label: str
     fraction: float
-    """Its share of the photo's pixels."""
+    """The fraction of the photo's pixels that have this class."""
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ class Segmented(Result):
 
 
 class Segmentation(Task[MaskOptions, Segmented]):
-    """Takes each pixel's best channel or, of a single channel, class 1 where it exceeds a threshold."""
+    """Gives each pixel its best channel. With one channel, a pixel is class 1 if it exceeds a threshold."""
 
     name = "segmentation"
     produces = "masks"
@@ -114,7 +114,7 @@ class Segmentation(Task[MaskOptions, Segmented]):
     @staticmethod
     def graph_for(checkpoint: Checkpoint) -> Graph:
         graph, size = checkpoint.graph, checkpoint.graph.inputs[0].shape[2:]
-        tracer, scores = Tracer.after(graph), graph.outputs[checkpoint.scored]
+        tracer, scores = Tracer.after(graph), graph.outputs[checkpoint.main_output]
         shape = checkpoint.mask_shape
         if shape[1] == 1 and checkpoint.mask_scaling == "logits":
             flat = tracer.apply(CHANNEL, Reshape((1, prod(shape))), scores)
@@ -150,7 +150,7 @@ class Segmentation(Task[MaskOptions, Segmented]):
         return (MASK, self.output) if self._threshold is None else (CHANNEL,)
 
     def reduce(self, graph: Graph, outputs: Outputs) -> Outputs:
-        """Keeps only the logits along each mask's edges, as [pixels, classes]. No others can change the answer."""
+        """Keeps only the logits along each mask's edges, as [pixels, classes]. The others cannot change the mask."""
         if not self.reduces_in_place:
             return outputs
         kept = {name: array.copy() for name, array in outputs.items() if name != self.output}
@@ -180,8 +180,8 @@ class Segmentation(Task[MaskOptions, Segmented]):
         ]
 
     def _segment(self, outputs: Outputs, geometry: Geometry, threshold: float | None) -> Segmented:
-        """One photo's answer, from its own row of each output."""
-        seen, source = _shared_part(geometry)
+        """One photo's result, from its own row of each output."""
+        seen, source = _visible_region(geometry)
         size = seen[2] - seen[0], seen[3] - seen[1]
         scale = self._scale_logits if self._scales_logits else self._scale_classes
         mask = scale(outputs, threshold, geometry.crop.size, source, size)
@@ -202,7 +202,7 @@ class Segmentation(Task[MaskOptions, Segmented]):
     def _scale_classes(
         self, outputs: Outputs, threshold: float | None, input_size: Shape, source: PixelBox, size: Pair
     ) -> Image.Image:
-        """The mask of the input's part `source`, at a width and height, by nearest neighbours."""
+        """Resizes the part `source` of the input's mask to `size` (width, height), by nearest neighbours."""
         classes: NDArray[Any] = outputs[MASK].reshape(input_size)
         if threshold is not None:
             classes = (classes > floor(threshold * LEVELS + 1e-6)).view(np.uint8)
@@ -211,14 +211,14 @@ class Segmentation(Task[MaskOptions, Segmented]):
     def _scale_logits(
         self, outputs: Outputs, threshold: float | None, input_size: Shape, source: PixelBox, size: Pair
     ) -> Image.Image:
-        """The same, with the classes chosen after the logits are scaled."""
+        """Like `_scale_classes`, but resizes the logits bilinearly and then picks the classes."""
         height, width = self._logit_sizes[input_size]
         if threshold is None:
             classes, at_edges = (
                 np.asarray(outputs[MASK], np.uint8).reshape(height, width),
                 outputs[self.output],
             )
-        else:  # the channel less its threshold competes with a background of zeros
+        else:  # as two classes: 0 for the background, and the channel minus its threshold
             least = threshold if self._scores == "none" else _logit(threshold)
             margins = outputs[CHANNEL].reshape(height, width) - np.float32(least)
             classes = (margins > 0).view(np.uint8)
@@ -233,8 +233,8 @@ def _logit(probability: float) -> float:
     return log(probability / (1 - probability))
 
 
-def _shared_part(geometry: Geometry) -> tuple[tuple[int, int, int, int], PixelBox]:
-    """What the photo and the input both show, as a box in the photo's pixels and as one in the input's."""
+def _visible_region(geometry: Geometry) -> tuple[tuple[int, int, int, int], PixelBox]:
+    """The part of the photo that the network sees, as a box in the photo's pixels and as one in the input's."""
     (height, width), (top, left), (rows, columns) = (
         geometry.crop.resized,
         geometry.crop.corner,

@@ -1,4 +1,4 @@
-"""Keeps the best of the boxes that overlap. Boxes come best first, and only those of one group compete."""
+"""Non-maximum suppression. Boxes must come best first, and only boxes of the same group suppress each other."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,8 +9,8 @@ Indices = NDArray[np.intp]
 
 _BLOCK = 128
 """Boxes are compared this many at a time: the usual photo takes one step, and a crowded one can stop early."""
-_RIVALS = 2048
-"""A block of turned boxes meets this many better ones at a time, which bounds the memory that their pairs take."""
+_COMPARED_AT_ONCE = 2048
+"""A block of rotated boxes is compared with this many better ones at a time, which limits the memory for pairs."""
 
 
 def suppress(corners: Array, groups: Array, iou: float, limit: int) -> Indices:
@@ -18,13 +18,13 @@ def suppress(corners: Array, groups: Array, iou: float, limit: int) -> Indices:
     kept = np.zeros(0, np.intp)
     for start in range(0, len(corners), _BLOCK):
         block = np.arange(start, min(start + _BLOCK, len(corners)))
-        rivals = np.concatenate([kept, block])
-        apart = ~_overlap(corners[rivals], corners[block], iou) | (groups[rivals, None] != groups[block])
+        others = np.concatenate([kept, block])
+        apart = ~_overlap(corners[others], corners[block], iou) | (groups[others, None] != groups[block])
         alive = apart[: len(kept)].all(0)
-        spares = apart[len(kept) :] | np.tri(len(block), dtype=bool)  # a box can only remove a worse one
-        for index in np.flatnonzero(~spares.all(1)).tolist():
+        keeps = apart[len(kept) :] | np.tri(len(block), dtype=bool)  # a box can only remove a worse one
+        for index in np.flatnonzero(~keeps.all(1)).tolist():
             if alive[index]:
-                alive &= spares[index]
+                alive &= keeps[index]
         kept = np.concatenate([kept, block[alive]])
         if len(kept) >= limit:
             break
@@ -41,9 +41,9 @@ def _overlap(rows: Array, columns: Array, iou: float) -> NDArray[np.bool_]:
 
 
 def suppress_oriented(boxes: Array, angles: Array, groups: Array, iou: float, limit: int) -> Indices:
-    """The first `limit` turned boxes, given by centre and size, that no better one overlaps, kept or not.
+    """The first `limit` rotated boxes, given by centre and size, that no better one overlaps, kept or not.
 
-    Overlap is ProbIoU (Llerena et al., 2021): one less the Hellinger distance between the Gaussians that have
+    Overlap is ProbIoU (Llerena et al., 2021): one minus the Hellinger distance between the Gaussians that have
     the boxes' means and covariances.
     """
     x, y, along, across = boxes.astype(np.float64).T
@@ -68,14 +68,14 @@ def suppress_oriented(boxes: Array, angles: Array, groups: Array, iou: float, li
     for start in range(0, len(boxes), _BLOCK):
         stop = min(start + _BLOCK, len(boxes))
         alive = np.arange(start, stop)
-        for first in range(0, stop, _RIVALS):
-            rivals, own = slice(first, min(first + _RIVALS, stop)), alive[:, None]
-            near = (left[own] <= right[rivals]) & (left[rivals] <= right[own])
-            near &= (top[own] <= bottom[rivals]) & (top[rivals] <= bottom[own])
-            near &= groups[own] == groups[rivals]
+        for first in range(0, stop, _COMPARED_AT_ONCE):
+            others, own = slice(first, min(first + _COMPARED_AT_ONCE, stop)), alive[:, None]
+            near = (left[own] <= right[others]) & (left[others] <= right[own])
+            near &= (top[own] <= bottom[others]) & (top[others] <= bottom[own])
+            near &= groups[own] == groups[others]
             rows, columns = np.divmod(np.flatnonzero(near), near.shape[1])
-            box, rival = alive[rows], first + columns
-            alive = np.delete(alive, rows[(rival < box) & (overlap(rival, box) > iou)])
+            box, other = alive[rows], first + columns
+            alive = np.delete(alive, rows[(other < box) & (overlap(other, box) > iou)])
             if not len(alive):
                 break
         kept += alive.tolist()

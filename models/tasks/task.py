@@ -111,7 +111,7 @@ class Task(ABC, Generic[OptionsType, ResultType]):
 
     def __init__(self, model_name: str, checkpoint: Checkpoint) -> None:
         self.model_name = model_name
-        self.output = checkpoint.scored
+        self.output = checkpoint.main_output
         """The name of the model's output from which results are made."""
         graphs = checkpoint.graph, *checkpoint.other_sizes
         largest = max(graphs, key=lambda graph: prod(graph.inputs[0].shape))

@@ -1,4 +1,4 @@
-"""`convserve adapt`: reports how far unlabelled photos lie from a model's batch norms, and moves those toward them."""
+"""`convserve adapt`: re-estimates a model's batch-norm statistics on unlabelled photos, and reports their drift."""
 
 import json
 import random
@@ -22,7 +22,7 @@ from convserve.service.shared.text import printable
 
 
 def adapt(args: Namespace) -> int:
-    """Goes on past a bad file, and then returns 1."""
+    """Skips files that cannot be read, and returns 1 if there were any."""
     if not args.dry_run:
         _require_usable_output(args.output, Path(args.model), args.force)
     files = images_among(args.images)

@@ -72,8 +72,8 @@ def _measure(model: Runner, batch_size: int, seconds: float, on_photos: bool) ->
 
 
 def _time(call: Callable[[], object], seconds: float) -> list[float]:
-    """Each call's milliseconds."""
-    call()  # on a GPU, the first of each size tunes and captures
+    """Calls `call` repeatedly for about `seconds`, and returns each call's time in milliseconds."""
+    call()  # on a GPU, the first call tunes the kernels and captures a CUDA graph
     times: list[float] = []
     end = perf_counter() + seconds
     while (start := perf_counter()) < end or len(times) < _LEAST_CALLS:

@@ -14,17 +14,17 @@ _PREFIXED = re.compile(rf"(?P<prefix>{WORDNET_ID.pattern}|\d+)[\W_]+(?P<name>\D.
 
 
 class ClassNames:
-    """A model's `labels`, or None if it has none, and any `ids` that stand beside them."""
+    """Looks classes up by name. `labels` is None for a model without any, and `ids` are such as WordNet's."""
 
     def __init__(self, count: int, labels: Sequence[str] | None, ids: Sequence[str]) -> None:
         self.count = count
         self.labels = labels or tuple(map(str, range(count)))
         self.are_given = any(label != f"LABEL_{index}" for index, label in enumerate(labels or ()))
-        """Whether the labels say anything. transformers calls unnamed classes LABEL_0 and so on."""
+        """Whether the labels are real names, and not transformers' placeholders LABEL_0, LABEL_1 and so on."""
         whole = [*enumerate(labels or ()), *((index, id) for index, id in enumerate(ids) if id)]
         synonyms = [(index, part) for index, label in enumerate(labels or ()) for part in label.split(",")]
         self._tables: list[tuple[Callable[[str], str], dict[str, set[int]]]] = []
-        """From the strictest way of comparing names to the loosest."""
+        """A normalising function with its table of names, from the strictest to the loosest."""
         for spelling, names in ((str, whole), (_plain, whole + synonyms), (_unpunctuated, whole + synonyms)):
             table = defaultdict(set)
             for index, name in names:
@@ -49,7 +49,7 @@ class ClassNames:
         )
 
     def _find_in_imagenet(self, id: str) -> set[int]:
-        """For a model whose labels have no ids: by ImageNet's order if it has that, and otherwise by its names."""
+        """Finds a WordNet id among labels that have none: by ImageNet's order if the model has it, or else by name."""
         if id not in self._imagenet:
             return set()
         index, label = self._imagenet[id]
@@ -64,7 +64,7 @@ class ClassNames:
 
     @cached_property
     def _has_imagenets_order(self) -> bool:
-        """Whether the classes are ImageNet-1k's, perhaps after TensorFlow's background. Lists word some differently."""
+        """Whether the classes are ImageNet-1k's, perhaps after a background class. Half must match, as lists vary."""
         if not self.are_given or self.count not in (1000, 1001):
             return self.count == 1000
         first = self.count - 1000
@@ -74,13 +74,13 @@ class ClassNames:
 
 
 def _plain(name: str) -> str:
-    """A name without what file systems and habit change: case, underscores, and how accents are encoded."""
+    """Normalises a name's case, underscores, leading zeros and Unicode form."""
     plain = " ".join(unicodedata.normalize("NFC", name).casefold().replace("_", " ").split())
     return (plain.lstrip("0") or "0") if plain.isdecimal() else plain
 
 
 def _unpunctuated(name: str) -> str:
-    """Without spaces and punctuation too, except where they tell names apart: in 1.5 and 15, -1 and 1, A- and A#."""
+    """Like `_plain`, and drops spaces and punctuation unless they matter, as in 1.5 and 15, -1 and 1, or A- and A#."""
     plain = _plain(name)
 
     def matters(at: int, character: str) -> bool:

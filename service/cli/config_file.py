@@ -1,7 +1,7 @@
 """The file that `--config` names: the server's options, and a list of models with options of their own.
 
-Each value goes to its flag's parser as the text that was written. So YAML's guesses at a type, which make 83 of the
-key `0123`, play no part, and a value means the same in a flag, a variable and the file.
+Each value is passed to its flag's parser as the text that was written. So YAML's own typing, which would turn the
+API key `0123` into 83, plays no part, and a value means the same in a flag, a variable and the file.
 """
 
 import difflib
@@ -22,8 +22,8 @@ _NULL = _STANDARD_TAG + "null"
 _OPTIONS = {flag(option.name)[2:]: option for option in OPTIONS if option.name != "config"}
 
 
-def over_config(given: dict[str, Any]) -> dict[str, Any]:
-    """The fields of `Settings` that flags and variables have `given`, and the file's for the rest."""
+def merge_config_file(given: dict[str, Any]) -> dict[str, Any]:
+    """The fields of `Settings`: those `given` by flags and variables, and the file's values for the rest."""
     path = given["config"]
     try:
         root = yaml.compose(path.read_bytes(), yaml.SafeLoader)
@@ -38,16 +38,16 @@ def over_config(given: dict[str, Any]) -> dict[str, Any]:
 
 
 class _Value:
-    """A node of the document, and the key by which a complaint names it, such as `models[1].timeout`."""
+    """A node of the YAML document, with the key that names it in errors, such as `models[1].timeout`."""
 
     def __init__(self, node: yaml.Node, key: str, path: Path) -> None:
         self._node, self._key, self._path = node, key, path
         self.is_list = isinstance(node, yaml.SequenceNode)
         self.is_mapping = isinstance(node, yaml.MappingNode)
 
-    def refuse(self, complaint: str) -> NoReturn:
+    def refuse(self, problem: str) -> NoReturn:
         line = self._node.start_mark.line + 1
-        raise SettingsError(f"{self._path}:{line}: {self._key or 'the file'} {complaint}")
+        raise SettingsError(f"{self._path}:{line}: {self._key or 'the file'} {problem}")
 
     def text(self) -> str:
         if not isinstance(self._node, yaml.ScalarNode):
@@ -59,7 +59,7 @@ class _Value:
         return str(self._node.value).strip()
 
     def parsed(self, parse: Parse, listed: bool = False) -> Any:
-        """With `listed`, a list may stand for what the flag separates with commas."""
+        """Parses the value as its flag would. With `listed`, a YAML list may replace the comma-separated form."""
         text = ",".join(item.text() for item in self.items()) if listed and self.is_list else self.text()
         try:
             return parse(text)
@@ -122,7 +122,7 @@ def _server(root: _Value, given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _model(item: _Value) -> tuple[str, str | None, dict[str, Any]]:
-    """Its name, its source if the file gives one, and its own fields of `Settings`."""
+    """One entry of `models`: its name, its source if the file gives one, and its own fields of `Settings`."""
     if not item.is_mapping:
         return *named(item.text()), {}
     entries = item.entries(["name", "source", *_MODEL_OPTIONS])

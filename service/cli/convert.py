@@ -27,6 +27,6 @@ def convert(args: Namespace) -> int:
         raise ModelError(f"cannot convert {args.source}: {failure}") from None
     show(report)
     if args.preprocess:
-        show("The check cannot tell whether training used this preprocessing: that rests on --preprocess.")
+        show("The check cannot tell whether training used this preprocessing: it trusts --preprocess.")
     show(f"Serve it with: convserve serve {shlex.quote(str(args.output))}")
     return 0

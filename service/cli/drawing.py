@@ -1,4 +1,4 @@
-"""`convserve predict --draw`: each upright photo with its boxes or its mask, as the page shows them."""
+"""`convserve predict --draw`: saves each photo with its result drawn on it."""
 
 import os
 from collections.abc import Sequence

@@ -29,7 +29,7 @@ class EmbeddingRows:
         self.files.append(file)
 
     def write_header(self) -> None:
-        """Over the earlier one: numpy pads a header so that the first axis can grow in place."""
+        """Writes the .npy header, or overwrites it. NumPy pads a header so that the first axis can grow in place."""
         self._stream.seek(0)
         shape = len(self.files), self.width
         write_array_header_1_0(self._stream, {"descr": "<f4", "fortran_order": False, "shape": shape})

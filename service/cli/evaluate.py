@@ -12,7 +12,7 @@ from tqdm import tqdm
 from convserve.engine.errors import InputError
 from convserve.engine.reports.tables import table
 from convserve.models.tasks.classification import ClassOptions
-from convserve.service.cli.class_folders import possible_readings, settle, subfolders
+from convserve.service.cli.class_folders import candidate_mappings, choose_mapping, subfolders
 from convserve.service.cli.class_names import ClassNames
 from convserve.service.cli.files import images_in
 from convserve.service.cli.loading import loaded
@@ -40,7 +40,7 @@ class Confusion:
 class Accuracy:
     images: int
     skipped: int
-    """Files that gave no answer. They count in no share."""
+    """The files that could not be classified. They are left out of the accuracies."""
     top_1: float
     top_5: float
     classes: list[ClassAccuracy]
@@ -65,7 +65,7 @@ class Accuracy:
 
 
 def evaluate(args: Namespace) -> int:
-    """Goes on past a bad file, and then returns 1."""
+    """Skips files that cannot be read, and returns 1 if there were any."""
     files = {folder: found for folder in subfolders(Path(args.folder)) if (found := images_in(folder))}
     if not files:
         raise InputError(f"{args.folder} has no subfolder with images: it needs one for each class")
@@ -75,7 +75,7 @@ def evaluate(args: Namespace) -> int:
             raise InputError(f"eval takes a classifier, and the task of {model.name} is {model.task.name}")
         options = model.task.check_options(ClassOptions())
         names = ClassNames(model.classes, model.checkpoint.labels, model.checkpoint.class_ids)
-        readings = possible_readings(list(files), names)
+        mappings = candidate_mappings(list(files), names)
         rankings = defaultdict(list)
         results = model.predict_each(folder_of, options)
         for file, result in zip(
@@ -88,25 +88,25 @@ def evaluate(args: Namespace) -> int:
     if not rankings:
         raise InputError(f"no image in {args.folder} could be classified")
     top_classes = {folder: Counter(best[0] for best in found) for folder, found in rankings.items()}
-    reading = settle(readings, top_classes)
-    if reading.how:
-        notice(f"no subfolder is named for a label, so they are taken {reading.how}")
-    answers = [(reading.classes[folder], best) for folder, found in rankings.items() for best in found]
-    accuracy = _accuracy(answers, names.labels, skipped=len(folder_of) - len(answers))
+    mapping = choose_mapping(mappings, top_classes)
+    if mapping.how:
+        notice(f"no subfolder is named for a label, so they are taken {mapping.how}")
+    ranked = [(mapping.classes[folder], best) for folder, found in rankings.items() for best in found]
+    accuracy = _accuracy(ranked, names.labels, skipped=len(folder_of) - len(ranked))
     show(json.dumps(asdict(accuracy)) if args.json else accuracy)
     return 1 if accuracy.skipped else 0
 
 
-def _accuracy(answers: Sequence[tuple[int, list[int]]], labels: Sequence[str], skipped: int) -> Accuracy:
-    """`answers` has each image's true class, and its five best."""
-    images = Counter(actual for actual, _ in answers)
-    pairs = Counter((actual, best[0]) for actual, best in answers)
+def _accuracy(ranked: Sequence[tuple[int, list[int]]], labels: Sequence[str], skipped: int) -> Accuracy:
+    """`ranked` has each image's true class, and its five best predicted classes."""
+    images = Counter(actual for actual, _ in ranked)
+    pairs = Counter((actual, best[0]) for actual, best in ranked)
     classes = [ClassAccuracy(i, labels[i], count, pairs[i, i] / count) for i, count in images.items()]
     return Accuracy(
-        len(answers),
+        len(ranked),
         skipped,
-        sum(pairs[index, index] for index in images) / len(answers),
-        sum(actual in best for actual, best in answers) / len(answers),
+        sum(pairs[index, index] for index in images) / len(ranked),
+        sum(actual in best for actual, best in ranked) / len(ranked),
         sorted(classes, key=lambda each: (each.top_1, -each.images)),
         [Confusion(labels[a], labels[b], count) for (a, b), count in pairs.most_common() if a != b],
     )

@@ -1,4 +1,4 @@
-"""`convserve explain`: which parts of a photo speak for a class."""
+"""`convserve explain`: shows which parts of a photo support a class."""
 
 import os
 from argparse import Namespace

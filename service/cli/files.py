@@ -20,11 +20,11 @@ def images_among(paths: Sequence[str]) -> list[str]:
 
 
 def images_in(folder: str | Path) -> list[str]:
-    """A folder's images at any depth, by name. Hidden files, such as macOS's `._` twins, don't count."""
+    """A folder's images at any depth, sorted. Hidden files, such as macOS's `._` files, are ignored."""
     images: list[str] = []
     others: list[str] = []
     seen = set()
-    # A folder that can't be listed stands in for its files, and is reported as unreadable in its turn.
+    # A folder that can't be listed is returned as if it were an image, so the caller reports it as unreadable.
     walk = os.walk(folder, onerror=lambda error: images.append(error.filename), followlinks=True)
     for parent, folders, names in walk:
         if (real := os.path.realpath(parent)) in seen:  # a link has led back to it

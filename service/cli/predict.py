@@ -1,4 +1,4 @@
-"""`convserve predict`: files and folders in, the answers of the model's task out."""
+"""`convserve predict`: runs a model on image files and folders, and prints each result."""
 
 import sys
 from argparse import Namespace
@@ -16,7 +16,7 @@ from convserve.service.shared.text import printable
 
 
 def predict(args: Namespace) -> int:
-    """Goes on past a bad file, and then returns 1."""
+    """Skips files that cannot be read, and returns 1 if there were any."""
     files = images_among(args.images)
     done = 0
     with (

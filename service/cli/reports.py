@@ -55,7 +55,7 @@ def trace(args: Namespace) -> int:
 
 
 def _as_served(args: Namespace) -> list[tuple[Graph, Normalization | None]]:
-    """What a backend is given for each of the model's input sizes."""
+    """The graph and the normalisation that a backend gets, for each of the model's input sizes."""
     checkpoint = read_checkpoint(args.model, args.input_size, convert=True)
     normalization = checkpoint.preprocessing.normalization if checkpoint.preprocessing else None
     return [(choose_task(args.model, sized)[1], normalization) for sized in checkpoint.at_each_size()]

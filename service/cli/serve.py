@@ -24,12 +24,12 @@ def serve(args: Namespace) -> int:
 
 
 def read_settings(flags: Mapping[str, Any], environment: Mapping[str, str]) -> Settings:
-    """Flags win over variables, those over a model's entry in the file, and that over the rest of the file."""
+    """Precedence: flags, then environment variables, then a model's entry in the file, then the rest of the file."""
     values = given(flags, environment)
     if "config" in values:
-        from convserve.service.cli.config_file import over_config  # it imports the model readers
+        from convserve.service.cli.config_file import merge_config_file  # it imports the model readers
 
-        values = over_config(values)
+        values = merge_config_file(values)
     if not (values.get("models") or "model_dir" in values):
         values["models"] = [DEFAULT_MODEL]
     return Settings(**values)

@@ -23,7 +23,7 @@ class Spreadsheet:
 
 
 def _cell(value: object) -> object:
-    """Text stays text: a spreadsheet would run one that starts like a formula."""
+    """Escapes text with a leading apostrophe if a spreadsheet would otherwise run it as a formula."""
     if not isinstance(value, str):
         return value
     return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + printable(value)

@@ -1,4 +1,4 @@
-"""Results go to stdout and notices to stderr. File names and labels in either stay text."""
+"""Prints results to stdout and notices to stderr, escaping any control characters in file names and labels."""
 
 import io
 import json
@@ -15,7 +15,7 @@ from convserve.service.shared.text import printable
 
 
 def show(report: object) -> None:
-    """A result of several lines."""
+    """Prints a result, which may have several lines."""
     print(*map(printable, str(report).split("\n")), sep="\n")
 
 
@@ -39,7 +39,7 @@ class _Notices(logging.Handler):
 
 @contextmanager
 def attached() -> Iterator[None]:
-    """Shows the library's log as notices."""
+    """Within the block, shows the library's log messages as notices."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for labels that the locale cannot spell
     log, handler = logging.getLogger("convserve"), _Notices()

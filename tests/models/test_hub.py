@@ -136,7 +136,7 @@ def test_a_new_commit_is_followed_unless_the_revision_is_pinned(hub, tmp_path):
 @pytest.mark.parametrize("outage", ["refused", "silent", "failing", "forbidden"])
 def test_a_cached_model_starts_without_the_hub(hub, point_at, unanswered, monkeypatch, outage):
     assert classes("acme/tiny") == 3
-    monkeypatch.setattr(hub_module, "CACHED_PATIENCE", 0.1)
+    monkeypatch.setattr(hub_module, "CACHED_TIMEOUT", 0.1)
     if outage == "failing":
         hub.refusal = 503, ""
     elif outage == "forbidden":

@@ -239,7 +239,7 @@ def test_premultiplied_grey_shows_a_white_page():
 
 
 def test_signed_bytes_are_refused():
-    with pytest.raises(ImageError, match="no agreed white"):
+    with pytest.raises(ImageError, match="no standard range"):
         pixels(tiff("<", (1, 2, 1), bytes([1, 255]), 8, 1, {339: 2}))
 
 
@@ -250,7 +250,7 @@ def test_a_scanners_inverted_or_twelve_bit_tiff_keeps_its_tones():
 
 @pytest.mark.parametrize("dtype", [np.float32, np.int32])
 def test_samples_with_no_agreed_range_are_refused(dtype):
-    with pytest.raises(ImageError, match="no agreed white"):
+    with pytest.raises(ImageError, match="no standard range"):
         pixels(save(GREY.astype(dtype), "TIFF"))
 
 

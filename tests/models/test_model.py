@@ -137,7 +137,7 @@ def test_the_model_gets_its_own_channels(channels, expected):
 def test_a_model_that_cannot_classify_images_says_why():
     with pytest.raises(convserve.InputError, match="takes tensors but no images"):
         chain(GLOBAL_AVERAGE, preprocessing=None).predict(photos(1))
-    with pytest.raises(convserve.InputError, match=r"no answers, because .* shape \[1, 3, 4, 4\]"):
+    with pytest.raises(convserve.InputError, match=r"no predictions, because .* shape \[1, 3, 4, 4\]"):
         chain(RELU).predict(photos(1))
 
 

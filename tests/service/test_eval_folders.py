@@ -124,7 +124,7 @@ def test_a_few_of_the_numbered_folders_may_have_been_sorted_as_text_too(evaluate
 def test_an_order_that_the_answers_leave_open_is_refused_with_a_line_that_settles_it(evaluate):
     answers = dict.fromkeys(TWELVE, 2)
     reason = evaluate(answers, classes=12)
-    assert "order is in doubt" in reason
+    assert "order is ambiguous" in reason
     labels = json.loads(reason.partition('"labels": ')[2].partition(" in its settings")[0])
     assert labels == sorted(TWELVE)
     assert evaluate(answers, labels) == 1 / 12
@@ -139,4 +139,4 @@ def test_numeric_labels_and_indices_are_not_mixed(evaluate):
 
 
 def test_sorted_order_is_refused_if_it_passes_over_the_labels_and_the_answers_disagree(evaluate):
-    assert "do not bear out their sorted order" in evaluate({"chat": 1, "chien": 0}, ["dog", "cat"])
+    assert "do not confirm their sorted order" in evaluate({"chat": 1, "chien": 0}, ["dog", "cat"])

@@ -17,7 +17,7 @@ from convserve.models.formats.importer.program import Constant
 def combine(
     operator: ops.Operator, b: Builder, x: Value | Constant, y: Value | Constant, *, axis: int = -1
 ) -> Value:
-    """Elementwise arithmetic. In legacy files, the operand with fewer axes lines up at `axis`."""
+    """Elementwise arithmetic. In legacy files, the operand with fewer axes is broadcast starting from `axis`."""
 
     def aligned(operand: Value | Constant) -> Value | Constant:
         missing = max(len(x.shape), len(y.shape)) - len(operand.shape)

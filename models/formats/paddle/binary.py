@@ -77,7 +77,7 @@ _HEADER = struct.Struct("<IQII")  # version, levels of sequence offsets, version
 def read_parameters(path: Path, shapes: Mapping[str, Shape]) -> dict[str, Constant]:
     require(path.is_file() or not shapes, f"its weights, {path.name}, are not beside it")
     views = parameter_views(path.read_bytes() if shapes else b"", path, shapes)
-    return {name: view.copy() for name, view in views.items()}  # aligned
+    return {name: view.copy() for name, view in views.items()}  # the copies are aligned
 
 
 def parameter_views(data: bytes | bytearray, path: Path, shapes: Mapping[str, Shape]) -> dict[str, Constant]:

@@ -1,4 +1,4 @@
-"""Collects a Paddle program's inputs and calls, as both parsers need to."""
+"""Collects a Paddle program's inputs, constants and operator calls, for the parsers of both formats."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -28,7 +28,7 @@ class Calls:
     def add(
         self, kind: str, inputs: Sequence[str], outputs: Sequence[str], attributes: Mapping[str, Any]
     ) -> None:
-        """Records and names a call. One with weights is named for them, as `conv2d_3` for `conv2d_3.w_0`."""
+        """Records an operator call. One with weights is named after them: `conv2d_3` for `conv2d_3.w_0`."""
         weights = [self._parameter_names[tensor] for tensor in inputs if tensor in self._parameter_names]
         name = weights[0].rsplit(".", 1)[0] if weights and ".b_" not in weights[0] else None
         self.calls.append(Call(name or f"{kind}_{self._counts[kind]}", kind, inputs, outputs, attributes))
@@ -45,6 +45,6 @@ class Calls:
         return name
 
     def program(self, inputs: Sequence[Input], outputs: Mapping[int, tuple[str, str]]) -> Program:
-        """`outputs` has the name and the tensor of each column."""
+        """The finished program. `outputs` maps each fetch op's column to the output's name and its tensor."""
         ordered = dict(outputs[column] for column in sorted(outputs))
         return Program(inputs, self.constants, self.calls, ordered, stored_names=self._parameter_names)

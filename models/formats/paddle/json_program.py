@@ -31,9 +31,9 @@ def parse(path: Path, weights: Path) -> Program:
     for op in ops:
         if op["#"] in ("p", "0.combine", "0.split"):
             continue
-        kind = op["#"].removeprefix("1.").removesuffix("_")  # the dialect, and the mark of working in place
+        kind = op["#"].removeprefix("1.").removesuffix("_")  # the dialect's prefix and the in-place suffix
         attributes = {each["N"]: _value(each["AT"]) for each in op["A"] if each["N"] not in _BOOKKEEPING}
-        if kind == "mish" and "lambda" in attributes:  # which no Python function can take by that name
+        if kind == "mish" and "lambda" in attributes:  # a keyword in Python
             attributes["threshold"] = attributes.pop("lambda")
         operands, results = list(map(_tensor, op["I"])), list(map(_tensor, op["O"]))
         if kind == "data":
@@ -51,7 +51,7 @@ def parse(path: Path, weights: Path) -> Program:
 
 
 def _tensor(reference: dict[str, Any]) -> str:
-    """The name of a numbered tensor, or "" for number 0, which is an input that is left out."""
+    """The name of a numbered tensor, or "" for number 0, which marks an omitted input."""
     return f"%{reference['%']}" if reference["%"] else ""
 
 

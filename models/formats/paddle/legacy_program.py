@@ -14,11 +14,14 @@ from convserve.models.formats.paddle.operators import CONVERTERS
 
 
 @dataclass(frozen=True)
-class Legacy:
-    successor: str
+class LegacyOp:
+    paddle3_name: str
     inputs: str = "X"
-    """The successor's, in order. `A|B|c` is the first that is present of two slots and an attribute, and
-    `*A` is all the tensors of a slot."""
+    """The Paddle 3 op's inputs, in order, named by the legacy op's slots.
+
+    `A|B|c` takes the first that is present of the slots A and B and the attribute c. `*A` takes all of a slot's
+    tensors.
+    """
     output: str = "Out"
     renamed: Mapping[str, str] = field(default_factory=dict)
 
@@ -27,65 +30,65 @@ _UNCHANGED = """
     abs assign channel_shuffle elu erf exp gelu log log_softmax mish pad relu relu6 sigmoid silu softmax
     softplus sqrt square swish tanh
 """.split()  # noqa: SIM905
-_CONV = Legacy("conv2d", "Input Filter", "Output")
-_CONV_TRANSPOSE = Legacy("conv2d_transpose", "Input Filter output_size", "Output")
-_BATCH_NORM = Legacy("batch_norm", "X Mean Variance Scale Bias", "Y")
+_CONV = LegacyOp("conv2d", "Input Filter", "Output")
+_CONV_TRANSPOSE = LegacyOp("conv2d_transpose", "Input Filter output_size", "Output")
+_BATCH_NORM = LegacyOp("batch_norm", "X Mean Variance Scale Bias", "Y")
 _INTERPOLATION = "X OutSize SizeTensor Scale"
 
 OPERATORS = {
-    **{name: Legacy(name) for name in _UNCHANGED},
-    "assign_value": Legacy(
+    **{name: LegacyOp(name) for name in _UNCHANGED},
+    "assign_value": LegacyOp(
         "assign_value", "", renamed=dict.fromkeys(("fp32_values", "int32_values", "int64_values"), "values")
     ),
     "batch_norm": _BATCH_NORM,
-    "bilinear_interp_v2": Legacy("bilinear_interp", _INTERPOLATION),
-    "brelu": Legacy("hardtanh"),
-    "cast": Legacy("cast", renamed={"out_dtype": "dtype"}),
-    "clip": Legacy("clip", "X Min|min Max|max"),
-    "concat": Legacy("concat", "AxisTensor|axis *X"),
+    "bilinear_interp_v2": LegacyOp("bilinear_interp", _INTERPOLATION),
+    "brelu": LegacyOp("hardtanh"),
+    "cast": LegacyOp("cast", renamed={"out_dtype": "dtype"}),
+    "clip": LegacyOp("clip", "X Min|min Max|max"),
+    "concat": LegacyOp("concat", "AxisTensor|axis *X"),
     "conv2d": _CONV,
     "conv2d_transpose": _CONV_TRANSPOSE,
     "depthwise_conv2d": _CONV,
     "depthwise_conv2d_transpose": _CONV_TRANSPOSE,
-    "dropout": Legacy("dropout", "X Seed dropout_prob", renamed={"dropout_implementation": "mode"}),
-    "elementwise_add": Legacy("add", "X Y"),
-    "elementwise_div": Legacy("divide", "X Y"),
-    "elementwise_floordiv": Legacy("floor_divide", "X Y"),
-    "elementwise_max": Legacy("maximum", "X Y"),
-    "elementwise_min": Legacy("minimum", "X Y"),
-    "elementwise_mul": Legacy("multiply", "X Y"),
-    "elementwise_pow": Legacy("elementwise_pow", "X Y"),
-    "elementwise_sub": Legacy("subtract", "X Y"),
-    "fill_constant": Legacy("full", ""),
-    "flatten_contiguous_range": Legacy("flatten"),
-    "hard_sigmoid": Legacy("hardsigmoid"),
-    "hard_swish": Legacy("hardswish"),
-    "layer_norm": Legacy("layer_norm", "X Scale Bias", "Y"),
-    "leaky_relu": Legacy("leaky_relu", renamed={"alpha": "negative_slope"}),
-    "matmul": Legacy("matmul", "X Y", renamed={"transpose_X": "transpose_x", "transpose_Y": "transpose_y"}),
-    "matmul_v2": Legacy("matmul", "X Y", renamed={"trans_x": "transpose_x", "trans_y": "transpose_y"}),
-    "max_pool2d_with_index": Legacy("max_pool2d_with_index", renamed={"ksize": "kernel_size"}),
-    "mul": Legacy("matmul_with_flatten", "X Y"),
-    "nearest_interp_v2": Legacy("nearest_interp", _INTERPOLATION),
-    "pad3d": Legacy("pad3d", "X Paddings|paddings", renamed={"value": "pad_value"}),
-    "pool2d": Legacy("pool2d", "X ksize"),
-    "pow": Legacy("pow", renamed={"factor": "y"}),
-    "prelu": Legacy("prelu", "X Alpha"),
-    "reduce_max": Legacy("max", "X dim"),
-    "reduce_mean": Legacy("mean", "X dim"),
-    "reduce_sum": Legacy("sum", "X dim"),
-    "reshape2": Legacy("reshape", "X ShapeTensor|Shape|shape"),
-    "scale": Legacy("scale", "X ScaleTensor|scale"),
-    "shape": Legacy("shape", "Input"),
-    SIZES: Legacy(SIZES),
-    "slice": Legacy("slice", "Input StartsTensor|StartsTensorList|starts EndsTensor|EndsTensorList|ends"),
-    "split": Legacy("split", "X SectionsTensorList|sections AxisTensor|axis"),
-    "squeeze2": Legacy("squeeze", "X axes"),
-    "stack": Legacy("stack", "*X", "Y"),
-    "sum": Legacy("add_n", "*X"),
+    "dropout": LegacyOp("dropout", "X Seed dropout_prob", renamed={"dropout_implementation": "mode"}),
+    "elementwise_add": LegacyOp("add", "X Y"),
+    "elementwise_div": LegacyOp("divide", "X Y"),
+    "elementwise_floordiv": LegacyOp("floor_divide", "X Y"),
+    "elementwise_max": LegacyOp("maximum", "X Y"),
+    "elementwise_min": LegacyOp("minimum", "X Y"),
+    "elementwise_mul": LegacyOp("multiply", "X Y"),
+    "elementwise_pow": LegacyOp("elementwise_pow", "X Y"),
+    "elementwise_sub": LegacyOp("subtract", "X Y"),
+    "fill_constant": LegacyOp("full", ""),
+    "flatten_contiguous_range": LegacyOp("flatten"),
+    "hard_sigmoid": LegacyOp("hardsigmoid"),
+    "hard_swish": LegacyOp("hardswish"),
+    "layer_norm": LegacyOp("layer_norm", "X Scale Bias", "Y"),
+    "leaky_relu": LegacyOp("leaky_relu", renamed={"alpha": "negative_slope"}),
+    "matmul": LegacyOp("matmul", "X Y", renamed={"transpose_X": "transpose_x", "transpose_Y": "transpose_y"}),
+    "matmul_v2": LegacyOp("matmul", "X Y", renamed={"trans_x": "transpose_x", "trans_y": "transpose_y"}),
+    "max_pool2d_with_index": LegacyOp("max_pool2d_with_index", renamed={"ksize": "kernel_size"}),
+    "mul": LegacyOp("matmul_with_flatten", "X Y"),
+    "nearest_interp_v2": LegacyOp("nearest_interp", _INTERPOLATION),
+    "pad3d": LegacyOp("pad3d", "X Paddings|paddings", renamed={"value": "pad_value"}),
+    "pool2d": LegacyOp("pool2d", "X ksize"),
+    "pow": LegacyOp("pow", renamed={"factor": "y"}),
+    "prelu": LegacyOp("prelu", "X Alpha"),
+    "reduce_max": LegacyOp("max", "X dim"),
+    "reduce_mean": LegacyOp("mean", "X dim"),
+    "reduce_sum": LegacyOp("sum", "X dim"),
+    "reshape2": LegacyOp("reshape", "X ShapeTensor|Shape|shape"),
+    "scale": LegacyOp("scale", "X ScaleTensor|scale"),
+    "shape": LegacyOp("shape", "Input"),
+    SIZES: LegacyOp(SIZES),
+    "slice": LegacyOp("slice", "Input StartsTensor|StartsTensorList|starts EndsTensor|EndsTensorList|ends"),
+    "split": LegacyOp("split", "X SectionsTensorList|sections AxisTensor|axis"),
+    "squeeze2": LegacyOp("squeeze", "X axes"),
+    "stack": LegacyOp("stack", "*X", "Y"),
+    "sum": LegacyOp("add_n", "*X"),
     "sync_batch_norm": _BATCH_NORM,
-    "transpose2": Legacy("transpose", renamed={"axis": "perm"}),
-    "unsqueeze2": Legacy("unsqueeze", "X AxesTensor|AxesTensorList|axes"),
+    "transpose2": LegacyOp("transpose", renamed={"axis": "perm"}),
+    "unsqueeze2": LegacyOp("unsqueeze", "X AxesTensor|AxesTensorList|axes"),
 }
 _RENAMED = {"data_layout": "data_format", "keep_dim": "keepdim"}
 
@@ -138,15 +141,15 @@ def _add(
     attributes = {renamed.get(name, name): value for name, value in attributes.items() if value != []}
     if "dtype" in attributes:
         attributes["dtype"] = DTYPES.get(attributes["dtype"])
-    if row.successor in CONVERTERS:
+    if row.paddle3_name in CONVERTERS:
         # Ops carry dozens of hints for kernels, of which only the fusions change a result.
-        known = attribute_types(CONVERTERS[row.successor])
+        known = attribute_types(CONVERTERS[row.paddle3_name])
         attributes = {
             name: value
             for name, value in attributes.items()
             if name in known or (name[:4] == "fuse" and value)
         }
-    # An input that the successor lacks is refused, as an attribute that it doesn't take.
+    # Slots that Paddle 3's op doesn't have are passed on as attributes, so that its converter refuses them.
     others = [x for name, slot in results.items() if name != row.output for x in slot]
     others = [x for x in others if x not in calls.constants]  # batch norm "writes" its own statistics
     calls.add(kind, operands, [*results[row.output], *others], attributes | slots)

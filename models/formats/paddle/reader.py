@@ -23,7 +23,7 @@ def parse_paddle(path: Path) -> tuple[Program, Dialect]:
         names = {name: name for name in (*CONVERTERS, *FOLDERS)}
     else:
         parse = legacy_program.parse
-        names = {old: row.successor for old, row in legacy_program.OPERATORS.items()}
+        names = {old: row.paddle3_name for old, row in legacy_program.OPERATORS.items()}
     weights = path.with_suffix(".pdiparams")
     try:
         with unchanged(path, weights):
@@ -33,7 +33,7 @@ def parse_paddle(path: Path) -> tuple[Program, Dialect]:
 
 
 def _dialect(names: Mapping[str, str]) -> Dialect:
-    """The converters and folders under the file's own op names, which `names` maps to Paddle 3's."""
+    """The converters and constant-folding functions, by the file's own op names. `names` maps those to Paddle 3's."""
 
     def folder(call: Call) -> Callable[..., Any] | None:
         function = FOLDERS.get(names.get(call.type, ""))

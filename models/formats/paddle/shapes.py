@@ -13,7 +13,7 @@ from convserve.models.formats.importer.operands import Ints, Sizes, integers, pa
 from convserve.models.formats.importer.program import Constant
 
 Layout = Literal["NCHW", "AnyLayout", "NC", "NCL", "NCDHW"]
-"""Those with the channels first."""
+"""The data formats that have the channels first."""
 
 
 def shape(b: Builder, x: Value) -> Sizes:

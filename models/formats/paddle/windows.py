@@ -89,8 +89,8 @@ def pool2d(
         return _adaptive_pool(b, x, kind, (1, 1) if global_pooling else pair(integers(size)))
     window = _window(x, integers(size), strides, paddings, padding_algorithm)
     if ceil_mode:
-        room = np.add(image, window.padding[:2]) + window.padding[2:] - window.size
-        positions = tuple(-(-room // window.stride) + 1)
+        travel = np.add(image, window.padding[:2]) + window.padding[2:] - window.size
+        positions = tuple(-(-travel // window.stride) + 1)
         require(positions == window.positions(*image, True), "its last window holds nothing but padding")
     return b.pool(x, ops.Pool(kind, window, ceil_mode, count_padding=not exclusive))
 

@@ -1,1 +1,1 @@
-"""What an exported graph does not say of itself: its preprocessing, task, sizes and labels."""
+"""Works out what an ONNX or Paddle graph does not record: its preprocessing, task, input sizes and labels."""

@@ -1,4 +1,4 @@
-"""The layouts of detectors' outputs: what each has, and what its makers do before and after the network."""
+"""The layouts of detectors' outputs, with each family's default preprocessing and post-processing settings."""
 
 from dataclasses import replace
 from math import ceil
@@ -10,7 +10,7 @@ from convserve.engine.errors import ModelError, require
 from convserve.engine.graph import Graph
 from convserve.engine.ops import Activation
 from convserve.models.checkpoint import Checkpoint, Detector, Layout, Tail
-from convserve.models.formats.settings.ultralytics import LETTERBOX, Export
+from convserve.models.formats.settings.ultralytics import LETTERBOX, UltralyticsMetadata
 from convserve.models.sources.config import Config
 
 SETTINGS = ("layout", "threshold", "iou", "max_detections")
@@ -43,9 +43,9 @@ IMAGE_SETTINGS: dict[Layout, dict[str, Any]] = {
 _PYRAMIDS = (8, 16, 32), (8, 16, 32, 64), (4, 8, 16, 32)
 
 
-def exported(checkpoint: Checkpoint, export: Export) -> Layout | None:
+def exported(checkpoint: Checkpoint, export: UltralyticsMetadata) -> Layout | None:
     """The layout of a file that has Ultralytics' metadata."""
-    shape = checkpoint.scored_shape
+    shape = checkpoint.main_output_shape
     if not export.classes or len(shape) != 3:
         return None
     if checkpoint.box_tail or shape[1] == 4 + export.classes:
@@ -55,47 +55,54 @@ def exported(checkpoint: Checkpoint, export: Export) -> Layout | None:
     return "yolov10" if shape[2] == 6 else "yolov8"
 
 
-def read_detector(checkpoint: Checkpoint, layout: Layout, settings: Config, export: Export) -> Detector:
-    graph, shape = checkpoint.graph, checkpoint.scored_shape
-    if layout == "yolov10" and checkpoint.box_tail:  # what remains is the head before it
+def read_detector(
+    checkpoint: Checkpoint, layout: Layout, settings: Config, export: UltralyticsMetadata
+) -> Detector:
+    graph, shape = checkpoint.graph, checkpoint.main_output_shape
+    if layout == "yolov10" and checkpoint.box_tail:  # without its NMS, this is YOLOv8's head
         layout = "yolov8"
-    misfit = f"its output {checkpoint.scored} has shape {list(shape)}, but the layout {layout} is {_SHAPES[layout]}"
-    require(len(shape) == 3, misfit)
+    mismatch = (
+        f"its output {checkpoint.main_output} has shape {list(shape)}, "
+        f"but the layout {layout} is {_SHAPES[layout]}"
+    )
+    require(len(shape) == 3, mismatch)
     if layout == "yolox" and decodes_sizes(graph):
         detector = Detector("yolov5", shape[2] - 5, iou=0.45)  # exported with its boxes decoded
     elif layout == "yolox":
         detector = Detector(layout, shape[2] - 5, strides=pyramid_strides(graph, shape[1]), iou=0.45)
-        require(bool(detector.strides), misfit)
+        require(bool(detector.strides), mismatch)
     elif layout == "detr":
-        # DETR's successors score each class alone, and have no class for nothing.
+        # DETR's successors apply a sigmoid to each class, and have no "no object" class.
         independent = checkpoint.scores == "sigmoid"
         classes, boxes = shape[2] - (not independent), boxes_beside(checkpoint)
         detector = Detector(layout, classes, boxes=boxes, every_class=independent, threshold=0.5, iou=None)
-        require(bool(boxes), misfit)
+        require(bool(boxes), mismatch)
     elif layout == "yolov10":
-        require(shape[2] >= 6, misfit)
+        require(shape[2] >= 6, mismatch)
         detector = Detector(layout, export.classes, corners=True, iou=None)
     else:
-        room = shape[1] - 4 - export.oriented if layout == "yolov8" else shape[2] - 5
-        require(export.classes <= room, f"{misfit}, and its metadata names {export.classes} classes")
-        detector = Detector(layout, export.classes or room, oriented=export.oriented)
+        class_columns = shape[1] - 4 - export.oriented if layout == "yolov8" else shape[2] - 5
+        require(
+            export.classes <= class_columns, f"{mismatch}, and its metadata names {export.classes} classes"
+        )
+        detector = Detector(layout, export.classes or class_columns, oriented=export.oriented)
         if layout == "yolov5":  # the defaults of each one's detect.py
             detector = replace(detector, iou=0.45, max_detections=1000)
         elif layout == "yolov7":
             detector = replace(detector, iou=0.45, objectness_alone=detector.classes == 1)
-    require(detector.classes > 0 or layout == "yolov10", misfit)
+    require(detector.classes > 0 or layout == "yolov10", mismatch)
     if checkpoint.box_tail:
-        detector = _as_tail_does(detector, graph, checkpoint.scored, checkpoint.box_tail)
+        detector = _with_tail_settings(detector, graph, checkpoint.main_output, checkpoint.box_tail)
     return replace(
         detector,
-        threshold=settings.share("threshold", detector.threshold),
-        iou=settings.share("iou", detector.iou),
+        threshold=settings.zero_to_one("threshold", detector.threshold),
+        iou=settings.zero_to_one("iou", detector.iou),
         max_detections=settings.count("max_detections", detector.max_detections),
     )
 
 
-def _as_tail_does(detector: Detector, graph: Graph, output: str, tail: Tail) -> Detector:
-    """Finds out how a file chooses its boxes, by showing its tail two anchors that have the same box."""
+def _with_tail_settings(detector: Detector, graph: Graph, output: str, tail: Tail) -> Detector:
+    """Copies the settings of the file's own NMS, found by running it on two anchors that have the same box."""
     head, box = np.zeros(graph.outputs[output].shape, np.float32), [10, 20, 30, 60]
     require(head.shape[2] > 1, "it has only one anchor to choose from")
     last = 3 + detector.classes
@@ -120,12 +127,12 @@ def _as_tail_does(detector: Detector, graph: Graph, output: str, tail: Tail) -> 
 
 
 def decodes_sizes(graph: Graph) -> bool:
-    """Whether a graph takes an exponential, as YOLOX does of its boxes' sizes, and no other layout here."""
+    """Whether the graph has an Exp. Of the supported layouts, only YOLOX has one, to decode its boxes' sizes."""
     return any(node.op == Activation("Exp") for node in graph.nodes)
 
 
 def pyramid_strides(graph: Graph, cells: float) -> tuple[int, ...]:
-    """The strides of the usual pyramid whose grids have this many cells on the graph's input, if there is one."""
+    """The strides of the standard feature pyramid that has this many cells at the graph's input size, if any."""
     size = graph.inputs[0].shape[2:]
     for strides in _PYRAMIDS if len(size) == 2 else ():
         if sum(ceil(size[0] / stride) * ceil(size[1] / stride) for stride in strides) == cells:
@@ -134,9 +141,10 @@ def pyramid_strides(graph: Graph, cells: float) -> tuple[int, ...]:
 
 
 def boxes_beside(checkpoint: Checkpoint) -> str:
-    """The name of another output that has a box for each row of the scored one, or ""."""
+    """The name of another output that has a box for each row of the main output, or ""."""
     outputs = checkpoint.graph.outputs
-    shape = (*outputs[checkpoint.scored].shape[:2], 4)
+    shape = (*outputs[checkpoint.main_output].shape[:2], 4)
     return next(
-        (name for name, value in outputs.items() if name != checkpoint.scored and value.shape == shape), ""
+        (name for name, value in outputs.items() if name != checkpoint.main_output and value.shape == shape),
+        "",
     )

@@ -1,4 +1,4 @@
-"""What the last layers of a graph reveal about an output: that it is a probability, or a vector of unit length."""
+"""Inspects the ops after a graph's last trained layers (its "ending"): do they give probabilities, or a unit vector?"""
 
 from math import inf, isclose
 
@@ -23,7 +23,7 @@ def final_function(graph: Graph, output: Value) -> Scores | None:
 class OutputRange:
     """The values that an output takes when the ops after the last trained layers are fed tiny to huge inputs.
 
-    Logits then leave any bounds. So it doesn't matter how a softmax or sigmoid is spelled, or what averages, groups
+    Logits grow without bound, and probabilities don't, however the softmax or sigmoid is written and whatever averages
     or resizes its results. Sums are taken along `class_axis`, or else over the whole sample.
     """
 
@@ -37,7 +37,7 @@ class OutputRange:
             if (sample < -ROUNDING).any():
                 self._lowest = -inf
                 break
-            if not np.isfinite(sample).all():  # a softmax that is spelled out overflows on some
+            if not np.isfinite(sample).all():  # a hand-written softmax overflows on large inputs
                 continue
             first = sample if first is None else first
             sums = sample.sum(axis, np.float64)
@@ -48,7 +48,7 @@ class OutputRange:
 
     @property
     def is_probability(self) -> bool:
-        """Cosines, or logits that are scaled down, may stay in [0, 1] too. But they don't reach both of its ends."""
+        """Whether the values are probabilities. Cosines and scaled logits may stay in [0, 1] too, but don't span it."""
         if not -ROUNDING <= self._lowest <= self._highest <= 1 + ROUNDING:
             return False
         if _is_squashed(self._ending) or self.adds_up_to_one:
@@ -66,14 +66,14 @@ class OutputRange:
 
     @property
     def constant_sum(self) -> float | None:
-        """What the values always add up to, if they are never negative, and shift widely within that sum."""
+        """The sum that the values always have, if they are never negative and vary widely. Otherwise None."""
         total = float(self._highest_sum)
         is_constant = isclose(self._lowest_sum, total, rel_tol=2 * ROUNDING)
         return total if is_constant and self._lowest >= -ROUNDING and self._shift > total / 10 else None
 
 
 def _is_squashed(ending: Graph) -> bool:
-    """Whether every path to the output has a softmax or a sigmoid on it, or a function that spells one."""
+    """Whether every path to the output passes through a softmax, a sigmoid, or an op that those are built from."""
     raw = set(ending.inputs)
     for node in ending.nodes:
         match node.op:
@@ -95,7 +95,7 @@ def is_normalized(graph: Graph, output: Value) -> bool:
             case Activation("Sqrt") | Arithmetic("Pow"):
                 return True
             case Activation("Clip") | Arithmetic("Add" | "Max" | "Mul") | Concat():
-                length = node.inputs[0]  # past whatever keeps it from zero, or broadcasts it
+                length = node.inputs[0]  # skip the epsilon, or a broadcast
             case _:
                 break
     return False

@@ -1,4 +1,4 @@
-"""Restates the inference.yml that PaddleClas exports as the settings of our own sidecar file."""
+"""Translates the inference.yml that PaddleClas exports into the keys of our own settings file."""
 
 import logging
 from collections.abc import Hashable
@@ -28,11 +28,11 @@ _IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 class _Unsupported(Exception):
-    """A step that is sound, but that we don't reproduce."""
+    """A preprocessing step that is valid, but that we don't reproduce."""
 
 
 class _Loader(yaml.SafeLoader):
-    """Takes labels as they are written, where YAML would make 8 of 010, and False of no."""
+    """Reads labels as text. YAML's own typing would turn `010` into 8 and `no` into False."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         for key, value in node.value:

@@ -8,17 +8,17 @@ import numpy as np
 
 from convserve.engine.ops import Array
 from convserve.models.checkpoint import Checkpoint, Layout
+from convserve.models.formats.settings.ambiguous import AmbiguousOutput
 from convserve.models.formats.settings.detectors import LAYOUTS, boxes_beside, decodes_sizes, pyramid_strides
 from convserve.models.formats.settings.trial_runs import ROUNDING, outputs_for_noise
-from convserve.models.formats.settings.unclear import Unclear
 from convserve.models.sources.config import Config
 
 
 def recognize(checkpoint: Checkpoint, settings: Config, labels: int) -> Layout:
-    """The one layout that fits an output of three axes. Raises Unclear if none does, or several."""
+    """The one layout that fits an output of three axes. Raises AmbiguousOutput if none does, or several."""
     outputs = outputs_for_noise(checkpoint.graph)
-    output = outputs[checkpoint.scored]
-    if checkpoint.box_tail:  # which tells how its boxes are written, but not what follows the classes
+    output = outputs[checkpoint.main_output]
+    if checkpoint.box_tail:  # the file's NMS shows the boxes' format, so only the scores need checking
         fitting: list[Layout] = ["yolov8"] if _are_fractions(output[4:]) else []
     elif boxes := boxes_beside(checkpoint):
         fitting = _with_separate_boxes(output, outputs[boxes], "scores" in settings, labels)
@@ -28,21 +28,21 @@ def recognize(checkpoint: Checkpoint, settings: Config, labels: int) -> Layout:
         return fitting[0]
     if fitting:
         choices = " or ".join(f'"layout": "{layout}"' for layout in fitting)
-        raise Unclear("has values that fit several layouts of a detector", choices)
-    raise Unclear(
+        raise AmbiguousOutput("has values that fit several layouts of a detector", choices)
+    raise AmbiguousOutput(
         "has values that fit no layout of a detector for certain",
         f'"layout" ({", ".join(LAYOUTS)}) if the model has one of those, or else its "task"',
     )
 
 
 def require_probabilities(checkpoint: Checkpoint, layout: Layout) -> None:
-    """Raises Unclear if a YOLO layout that the settings name would take keypoints, masks or logits for scores.
+    """Raises AmbiguousOutput if a YOLO layout that the settings name would take keypoints, masks or logits for scores.
 
-    The settings are trusted over a score that is a little below 0, which no threshold lets through.
+    A score slightly below 0 is tolerated, since no threshold would let it through.
     """
-    output = outputs_for_noise(checkpoint.graph)[checkpoint.scored]
+    output = outputs_for_noise(checkpoint.graph)[checkpoint.main_output]
     if not _are_fractions(np.abs(output[4:] if layout == "yolov8" else output[:, 4:])):
-        raise Unclear(
+        raise AmbiguousOutput(
             f"has values outside [0, 1] where the layout {layout} has its scores",
             'another "layout", or export the model again with its metadata',
         )
@@ -51,11 +51,11 @@ def require_probabilities(checkpoint: Checkpoint, layout: Layout) -> None:
 def _with_separate_boxes(logits: Array, boxes: Array, scores_known: bool, labels: int) -> list[Layout]:
     if not _are_fractions(boxes) or _are_corners(boxes):
         return []
-    # In a picture of nothing, DETR's last class, "no object", wins. Its successors have no such class.
+    # On noise, DETR's last class, "no object", wins. Its successors have no such class.
     finds_nothing = np.mean((logits.argmax(1) == logits.shape[1] - 1) & (logits[:, -1] > 0)) > 0.5
     if not (scores_known or finds_nothing or 0 < labels == logits.shape[1] - 1):
-        raise Unclear(
-            "may be DETR's, whose last class is no object, or that of a successor, which scores each class alone",
+        raise AmbiguousOutput(
+            "may be DETR's, whose last class means no object, or a successor's, with a sigmoid for each class",
             '"layout": "detr", and "scores": "softmax" for DETR or "sigmoid" for a successor',
         )
     return ["detr"]
@@ -76,7 +76,7 @@ def _with_boxes_inside(output: Array, checkpoint: Checkpoint) -> list[Layout]:
         return fitting
     boxes, scores = output[:, :4], output[:, 4:]
     if pyramid_strides(graph, rows / 3) and _are_fractions(scores) and are_centres_in_pixels(boxes):
-        # The two differ only in how they score a lone class.
+        # YOLOv5 and YOLOv7 differ only in how they score a one-class model.
         fitting += ["yolov5", "yolov7"] if columns == 6 else ["yolov5"]
     if (strides := pyramid_strides(graph, rows)) and _are_fractions(scores):
         width = -(-graph.inputs[0].shape[3] // strides[0])

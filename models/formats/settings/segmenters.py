@@ -1,4 +1,4 @@
-"""Works out how to read a segmenter's output, and whether a map that nothing describes is one."""
+"""Works out how to read a segmenter's output, and whether an undescribed 4-D output is a segmenter's at all."""
 
 from dataclasses import replace
 from typing import get_args
@@ -16,60 +16,62 @@ from convserve.engine.ops import (
 )
 from convserve.engine.selections import SPOILT
 from convserve.models.checkpoint import Checkpoint, MaskScaling
+from convserve.models.formats.settings.ambiguous import AmbiguousOutput
 from convserve.models.formats.settings.endings import OutputRange
-from convserve.models.formats.settings.unclear import Unclear
 from convserve.models.sources.config import Config
 
 SETTINGS = ("classes_last", "mask_scaling")
 
 
 def read_segmenter(checkpoint: Checkpoint, settings: Config) -> Checkpoint:
-    shape, size = checkpoint.scored_shape, checkpoint.graph.inputs[0].shape[2:]
+    shape, size = checkpoint.main_output_shape, checkpoint.graph.inputs[0].shape[2:]
     forms = f"[batch, height, width] or that with an axis of up to {SPOILT} classes, second or last"
-    require(len(shape) in (3, 4), f"its output {checkpoint.scored} has shape {list(shape)}, not {forms}")
+    require(len(shape) in (3, 4), f"its output {checkpoint.main_output} has shape {list(shape)}, not {forms}")
     checkpoint = replace(checkpoint, classes_last=len(shape) == 4 and _classes_last(checkpoint, settings))
     is_map = len(shape) == 4 or _has_proportions(shape[1:], size, within=4)
     if not is_map or checkpoint.mask_shape[1] > SPOILT:
-        raise Unclear(f"is not {forms}", 'another "task" or "output"')
-    # transformers, which names its output so, scales logits. So must any library whose logits are coarse.
+        raise AmbiguousOutput(f"is not {forms}", 'another "task" or "output"')
+    # transformers names its output "logits", and resizes those before the argmax. So must any model with coarse logits.
     coarse = checkpoint.mask_shape[2:] != size
-    scaling: MaskScaling = "logits" if coarse or checkpoint.scored == "logits" else "classes"
+    scaling: MaskScaling = "logits" if coarse or checkpoint.main_output == "logits" else "classes"
     return replace(
         checkpoint,
         mask_scaling=settings.choice("mask_scaling", scaling, get_args(MaskScaling)),
-        mask_threshold=settings.share("threshold", checkpoint.mask_threshold),
+        mask_threshold=settings.zero_to_one("threshold", checkpoint.mask_threshold),
     )
 
 
 def is_evident(checkpoint: Checkpoint, settings: Config, labels: int) -> bool:
-    """Whether an output of four axes surely has classes, and not depths, colours, flows or features."""
+    """Whether a 4-D output certainly holds class scores, and not depths, colours, flows or features."""
     if any(key in settings for key in (*SETTINGS, "threshold")):
         return True
     axis = 3 if _classes_last(checkpoint, settings) else 1
-    channels = checkpoint.scored_shape[axis]
+    channels = checkpoint.main_output_shape[axis]
     if channels == 1:  # even a sigmoid may give a matte or a disparity
         return labels in (1, 2)
     if channels > SPOILT:
         return False
-    if labels == channels or checkpoint.scored == "logits":
+    if labels == channels or checkpoint.main_output == "logits":
         return True
-    if checkpoint.tail and checkpoint.scored not in checkpoint.output_shapes:
+    if checkpoint.tail and checkpoint.main_output not in checkpoint.output_shapes:
         return True  # the file itself chooses classes
-    return OutputRange(checkpoint.graph, checkpoint.graph.outputs[checkpoint.scored], axis).adds_up_to_one
+    return OutputRange(
+        checkpoint.graph, checkpoint.graph.outputs[checkpoint.main_output], axis
+    ).adds_up_to_one
 
 
 def _classes_last(checkpoint: Checkpoint, settings: Config) -> bool:
-    """As the settings say, or else where the last convolution's channels have gone, or else as the shape shows."""
+    """Whether the class axis is last: by the settings, else by the last convolution's channels, else by the shape."""
     if "classes_last" in settings:
         return settings.flag("classes_last", False)
     if (axis := _channel_axis(checkpoint)) in (1, 3):
         return axis == 3
-    shape, size = checkpoint.scored_shape, checkpoint.graph.inputs[0].shape[2:]
+    shape, size = checkpoint.main_output_shape, checkpoint.graph.inputs[0].shape[2:]
     first, last = (_has_proportions(sides, size, within=1.25) for sides in (shape[2:], shape[1:3]))
     if first == last and min(shape[1], shape[3]) <= SPOILT < max(shape[1], shape[3]):
         return shape[3] <= SPOILT
     if first == last:
-        raise Unclear(
+        raise AmbiguousOutput(
             "may have its classes on the second axis or on the last",
             '"task": "segmentation", and "classes_last": false or true',
         )
@@ -79,7 +81,7 @@ def _classes_last(checkpoint: Checkpoint, settings: Config) -> bool:
 def _channel_axis(checkpoint: Checkpoint) -> int | None:
     """The output's axis that has the last convolution's channels, if they can be followed there."""
     graph, axes = checkpoint.graph, [0, 1, 2, 3]
-    node = graph.producers.get(graph.outputs[checkpoint.scored])
+    node = graph.producers.get(graph.outputs[checkpoint.main_output])
     while node and len(node.output.shape) == 4:
         match node.op:
             case Conv() | ConvTranspose() | Resize():

@@ -1,4 +1,4 @@
-"""What an exported file doesn't say of itself, from a file beside it: preprocessing, task and labels."""
+"""Reads the settings file beside an ONNX or Paddle model: its preprocessing, task and labels."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -9,10 +9,10 @@ from convserve.engine.errors import ModelError, require
 from convserve.engine.graph import Graph
 from convserve.models.checkpoint import Checkpoint, InputSize, Tail
 from convserve.models.formats.decode_settings import DECODE_SETTINGS, with_decode_settings
-from convserve.models.formats.settings import purpose
+from convserve.models.formats.settings import task_inference
 from convserve.models.formats.settings.inference_yml import read_inference_yml
 from convserve.models.formats.settings.sizes import read_sizes
-from convserve.models.formats.settings.ultralytics import read_export
+from convserve.models.formats.settings.ultralytics import read_metadata
 from convserve.models.images.preprocessing import FITS, LETTERBOXES, Channels, Interpolation, Preprocessing
 from convserve.models.sources.config import Config
 
@@ -36,9 +36,9 @@ _FITS = FITS | {fit: fit for fit in LETTERBOXES}
 
 
 class Sidecar:
-    """The settings beside one model. They are read before its graph, whose input size they may settle.
+    """The settings beside one model. They are read before its graph, because they may set its input size.
 
-    `saved` are those of the library that trained it, for a model whose own say nothing of images.
+    `saved` holds the training library's settings, which apply if the settings file says nothing about images.
     """
 
     def __init__(
@@ -52,22 +52,24 @@ class Sidecar:
         self._format, self._folder, self._resized = format, model.parent, input_size is not None
         path = model.with_name(model.stem + SUFFIX)
         self._own = own = Config.read(path) if path.exists() else Config({}, path.name)
-        known = (*_IMAGE_SETTINGS, *DECODE_SETTINGS, "sizes", *purpose.SETTINGS)
+        known = (*_IMAGE_SETTINGS, *DECODE_SETTINGS, "sizes", *task_inference.SETTINGS)
         if unknown := [key for key in own.values if key not in known]:
             raise ModelError(f"{path.name} has no setting {unknown[0]!r}: there are {', '.join(known)}")
         if saved and not _describes_images(
             own
-        ):  # a size there is the training's, which the export may have replaced
-            self._own = own = own.over({k: v for k, v in saved.items() if k != "sizes" or "size" not in own})
+        ):  # the saved size is that of training, and the export may have another
+            self._own = own = own.with_defaults(
+                {k: v for k, v in saved.items() if k != "sizes" or "size" not in own}
+            )
             self._resized = True
         self.sizes = read_sizes(own)
 
-        self._export = read_export(metadata)
+        self._export = read_metadata(metadata)
         self._image, self._labels = own, own if "labels" in own else self._export.settings
-        paddles = model.with_name("inference.yml")
+        paddle_file = model.with_name("inference.yml")
         complete = _describes_images(own) and "labels" in own
-        if (format == "paddle" or model.stem == "inference") and paddles.exists() and not complete:
-            inherited = read_inference_yml(paddles)
+        if (format == "paddle" or model.stem == "inference") and paddle_file.exists() and not complete:
+            inherited = read_inference_yml(paddle_file)
             self._image = own if _describes_images(own) else inherited
             self._labels = own if "labels" in own else inherited
         if (
@@ -88,11 +90,15 @@ class Sidecar:
 
     def checkpoint(self, graph: Graph, tail: Tail | None) -> Checkpoint:
         plain = Checkpoint(graph, self._format, why_no_images=self._advice(graph), tail=tail)
-        files = purpose.Files(self._own, self._labels, self._folder, self._export, self.describes_images)
-        checkpoint, implied = purpose.with_purpose(plain, files)
+        files = task_inference.ModelDescription(
+            self._own, self._labels, self._folder, self._export, self.describes_images
+        )
+        checkpoint, implied = task_inference.with_task(plain, files)
         if implied is None or not (_describes_images(self._image) or "mean" in implied):
             return checkpoint
-        return replace(checkpoint, preprocessing=self._preprocessing(self._image.over(implied), graph))
+        return replace(
+            checkpoint, preprocessing=self._preprocessing(self._image.with_defaults(implied), graph)
+        )
 
     def _advice(self, graph: Graph) -> str:
         match [list(value.shape[1:]) for value in graph.inputs]:
@@ -137,13 +143,13 @@ class Sidecar:
             resizer=config.choice("resizer", "pillow", ("pillow", "opencv")),
         )
         stated = with_decode_settings(stated, self._own, f"{self._own.where} beside the model")
-        # At another input size, the same share of the image is cropped away.
+        # At another input size, the same fraction of the image is cropped away.
         resize = stated.resize[0] * height // size[0], stated.resize[1] * width // size[1]
         return replace(stated, size=(height, width), resize=resize)
 
 
 def _describes_images(config: Config) -> bool:
-    """Whether a file says how to prepare images. A size alone only settles the input's."""
+    """Whether the settings say how to prepare images. `size` alone doesn't: it only sets the input's size."""
     return any(key in config for key in _IMAGE_SETTINGS if key != "size")
 
 

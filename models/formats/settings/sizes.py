@@ -15,11 +15,11 @@ from convserve.models.sources.config import Config
 log = logging.getLogger(__name__)
 
 MAX_SIZES = 8
-"""Each size is tuned and checked at every batch bucket, and takes photos away from the others' batches."""
+"""Each size must be tuned and checked at every batch size, and more sizes mean emptier batches."""
 
 
 def read_sizes(settings: Config) -> list[Pair]:
-    """Each height and width once, in order. A number alone is a square's side."""
+    """The distinct sizes in the `sizes` setting, in order. A single number is a square's side."""
     expected = f"a list of at most {MAX_SIZES} sizes, such as [[384, 640], [640, 384], 640]"
     listed: list[object] = settings.get(
         "sizes", [], lambda value: isinstance(value, list) and 0 < len(value) <= MAX_SIZES, expected
@@ -70,8 +70,9 @@ def join_sizes(first: Checkpoint, others: Iterable[Checkpoint]) -> Checkpoint:
     for other in others:
         height, width = other.graph.inputs[0].shape[2:]
         require(
-            _values(other) == _values(first),
-            f"it cannot be resized to {[height, width]}: it then gives {_values(other)} values, not {_values(first)}",
+            _vector_length(other) == _vector_length(first),
+            f"it cannot be resized to {[height, width]}: "
+            f"it then gives {_vector_length(other)} values, not {_vector_length(first)}",
         )
         sizes.append((height, width))
         graphs.append(share_weights([first.graph, other.graph])[1])
@@ -79,14 +80,14 @@ def join_sizes(first: Checkpoint, others: Iterable[Checkpoint]) -> Checkpoint:
     return replace(first, preprocessing=preprocessing, other_sizes=tuple(graphs), own_size=sizes[0])
 
 
-def _values(checkpoint: Checkpoint) -> int:
-    """The length of an answer that is a vector, which must not depend on the size. Otherwise 0."""
+def _vector_length(checkpoint: Checkpoint) -> int:
+    """The length of a vector output, which must be the same at every input size. 0 for boxes and masks."""
     spatial = checkpoint.task in ("detection", "segmentation")
-    return 0 if spatial else prod(checkpoint.graph.outputs[checkpoint.scored].shape)
+    return 0 if spatial else prod(checkpoint.graph.outputs[checkpoint.main_output].shape)
 
 
 def warn_if_resized(name: str, checkpoint: Checkpoint) -> None:
-    """Says so if --input-size, which applies to every model of a server, has replaced this one's own size."""
+    """Warns if --input-size, which applies to every model of a server, has replaced this model's own size."""
     size = checkpoint.graph.inputs[0].shape[2:]
     if checkpoint.own_size and checkpoint.own_size != size:
         log.warning(

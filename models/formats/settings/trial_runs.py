@@ -15,11 +15,11 @@ ROUNDING = 1e-3
 _SPREADS = (3.0, 1000.0, 0.3, 30.0, 1.0, 100.0, 0.001, 10.0)
 """The standard deviations of the values that `outputs_of_ending` tries. The large ones saturate any sigmoid."""
 _LARGE = 2**20
-"""An ending with a tensor of more values than this tries only the first two spreads: each pixel is a sample."""
+"""An ending with a tensor larger than this tries only the first two spreads, since it has many samples anyway."""
 
 
 def outputs_for_noise(graph: Graph) -> dict[str, Array]:
-    """One sample's outputs, without the batch axis, for a picture of noise in [0, 1]: one that has no object in it."""
+    """The outputs, without the batch axis, for one image of uniform noise, which has no object in it."""
     random = np.random.default_rng(0)
     with closing(CpuBackend(graph, None, 1)) as backend:
         outputs = backend.run({x.name: random.random(x.shape, np.float32) for x in graph.inputs})
@@ -27,7 +27,7 @@ def outputs_for_noise(graph: Graph) -> dict[str, Array]:
 
 
 def ending_of(graph: Graph, output: Value) -> Graph:
-    """All that is done to the outputs of the last trained layers. It has no nodes if `output` is one of those."""
+    """The subgraph from the last trained layers to `output`. It has no nodes if such a layer produces `output`."""
     needed, nodes = {output: None}, []  # a set that keeps its order
     for node in reversed(graph.nodes):
         if node.output in needed and not _is_trained_layer(node.op):
@@ -54,7 +54,7 @@ def outputs_of_ending(ending: Graph) -> Iterator[Array]:
 
 
 def _is_trained_layer(op: Op) -> bool:
-    """Layers that only pick, merge or average their inputs have whole numbers for weights, or none below zero."""
+    """Whether an op has learnt weights. One that only selects or averages has whole or non-negative weights."""
     if not isinstance(op, Conv | ConvTranspose | Linear):
         return False
     if (op.bias is None or not op.bias.any()) and op.weight.min() >= 0:
@@ -63,7 +63,7 @@ def _is_trained_layer(op: Op) -> bool:
 
 
 def _noise(random: np.random.Generator, value: Value) -> Array:
-    """A sum of one random vector along each axis. That is quick to make, and no mean over other axes flattens it."""
+    """A sum of one random vector along each axis. It is quick to make, and still varies after a mean over any axes."""
     noise = np.zeros((), np.float32)
     for length in value.shape:
         noise = noise[..., None] + random.standard_normal(length, np.float32)

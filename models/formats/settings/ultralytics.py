@@ -9,7 +9,7 @@ from convserve.engine.ops import Shape
 from convserve.models.sources.config import Config
 
 LETTERBOX = {"crop": "letterbox", "resizer": "opencv", "mean": 0, "std": 1}
-"""How its predictor prepares photos for every task but classification."""
+"""How Ultralytics' predictor prepares photos for every task but classification."""
 _LEFT_OUT = {
     "pose": "it is a pose model: these are its boxes, without their keypoints",
     "segment": "it is an instance segmentation model: these are its boxes, without their masks",
@@ -18,11 +18,11 @@ _LEFT_OUT = {
 
 
 @dataclass(frozen=True)
-class Export:
-    """What a file says of itself. For a file from any other exporter, it is empty."""
+class UltralyticsMetadata:
+    """An ONNX file's metadata. It is empty for a file from any other exporter."""
 
     settings: Config = field(default_factory=lambda: Config({}, "its metadata"))
-    """In the terms of our own settings file, which takes precedence key by key."""
+    """The metadata as keys of our own settings file, which overrides it key by key."""
     classes: int = 0
     oriented: bool = False
     warnings: tuple[str, ...] = ()
@@ -34,12 +34,12 @@ class Export:
         return {"mean": 0, "std": 1, "crop": "center" if len(set(input_shape[2:])) == 1 else "squash"}
 
 
-def read_export(metadata: Mapping[str, str]) -> Export:
+def read_metadata(metadata: Mapping[str, str]) -> UltralyticsMetadata:
     names, task = _literal(metadata.get("names")), metadata.get("task")
     if isinstance(names, dict):
         names = {str(index): name for index, name in names.items()}
     if not isinstance(names, dict | list):
-        return Export()
+        return UltralyticsMetadata()
     settings: dict[str, Any] = {"labels": names}
     if task == "classify":
         settings["task"] = "classification"
@@ -48,11 +48,11 @@ def read_export(metadata: Mapping[str, str]) -> Export:
     elif task == "detect" or task in _LEFT_OUT:
         settings["task"] = "detection"
     elif task or "stride" not in metadata:  # the original YOLOv5 writes only the names and the stride
-        return Export()
+        return UltralyticsMetadata()
     if size := _literal(metadata.get("imgsz")):
         settings["size"] = list(size) if isinstance(size, tuple) else size
     warnings = (_LEFT_OUT[task],) if task in _LEFT_OUT else ()
-    return Export(Config(settings, "its metadata"), len(names), task == "obb", warnings)
+    return UltralyticsMetadata(Config(settings, "its metadata"), len(names), task == "obb", warnings)
 
 
 def _literal(text: str | None) -> object:

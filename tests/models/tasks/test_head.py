@@ -110,7 +110,7 @@ def test_the_box_is_the_crop_of_the_upright_photo(fit, box):
 def test_a_deeper_head_has_an_embedding_but_no_heat_map(layers):
     model = chain(GLOBAL_AVERAGE, FLATTEN, *layers)
     assert classify(model, [runner_of(model).prepare(*photos(1))], embedding=True)[0].embedding.shape == (3,)
-    with pytest.raises(convserve.InputError, match="a head that pools and then applies one linear layer"):
+    with pytest.raises(convserve.InputError, match="not a global pool followed by one linear layer"):
         runner_of(model).task.options(heatmap=True)
 
 

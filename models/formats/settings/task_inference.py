@@ -1,4 +1,4 @@
-"""Works out what an exported network is for: its task, the output that is read, and that output's labels."""
+"""Works out an exported network's task, its main output, and that output's labels."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -10,9 +10,9 @@ from convserve.engine.errors import require
 from convserve.models.checkpoint import Checkpoint, Layout, Scores, TaskName, vector_length
 from convserve.models.formats.labels import count_labels, read_classes, read_labels
 from convserve.models.formats.settings import detectors, layout_recognition, segmenters
+from convserve.models.formats.settings.ambiguous import AmbiguousOutput
 from convserve.models.formats.settings.endings import OutputRange, final_function, is_normalized
-from convserve.models.formats.settings.ultralytics import LETTERBOX, Export
-from convserve.models.formats.settings.unclear import Unclear
+from convserve.models.formats.settings.ultralytics import LETTERBOX, UltralyticsMetadata
 from convserve.models.sources.config import Config
 
 SETTINGS = ("task", "output", "labels", "scores", *detectors.SETTINGS, *segmenters.SETTINGS)
@@ -24,36 +24,37 @@ _EMBEDDING_NAMES = (*_POOLED_NAMES, "embedding", "embeddings", "features")
 
 
 @dataclass(frozen=True)
-class Files:
-    """What is written about a model, beside it and in it."""
+class ModelDescription:
+    """What the model's metadata and the files beside it say about it."""
 
     own: Config
     """Our settings file."""
-    labelling: Config
-    """Whichever has the labels."""
+    label_source: Config
+    """The settings that hold the labels: ours, PaddleClas's or the file's metadata."""
     folder: Path
-    export: Export
+    export: UltralyticsMetadata
     describe_images: bool
     """Whether they say how photos are prepared."""
 
     def labels(self, classes: int) -> tuple[str, ...] | None:
-        return read_labels(self.labelling, "labels", classes, self.folder)
+        return read_labels(self.label_source, "labels", classes, self.folder)
 
     @cached_property
     def label_count(self) -> int:
-        return count_labels(self.labelling, "labels", self.folder)
+        return count_labels(self.label_source, "labels", self.folder)
 
 
 ImageSettings = dict[str, Any]
 """What a task implies of the preprocessing, in the settings file's terms. The file's own keys take precedence."""
 _WHOLE_PHOTO: ImageSettings = {"crop": "squash"}
-"""A segmenter's, so that no part of a photo is left without a mask."""
+"""A segmenter's default, so that no part of a photo is cropped away and left without a mask."""
 
 
-def with_purpose(checkpoint: Checkpoint, files: Files) -> tuple[Checkpoint, ImageSettings | None]:
-    """What the files don't say is found by running the model. If two readings remain, photos are refused.
+def with_task(checkpoint: Checkpoint, files: ModelDescription) -> tuple[Checkpoint, ImageSettings | None]:
+    """The checkpoint with its task, and the image settings that the task implies.
 
-    The image settings are None for a detector of unknown layout, since that leaves its preprocessing unknown too.
+    What the files don't say is found by running the model. If the output's meaning is still ambiguous, the model
+    refuses photos. The image settings are None for a detector of unknown layout, whose preprocessing is unknown too.
     """
     own, export = files.own, files.export
     task: Any = own.choice("task", export.settings.values.get("task"), get_args(TaskName))
@@ -64,25 +65,25 @@ def with_purpose(checkpoint: Checkpoint, files: Files) -> tuple[Checkpoint, Imag
     implied: ImageSettings | None
     try:
         checkpoint, implied = _for_task(checkpoint, task, files) if task else _without_task(checkpoint, files)
-    except Unclear as unclear:
-        checkpoint, implied = _without_answers(checkpoint, task, files, unclear)
-    if implied and "resize" in own:  # which has a default crop of its own
+    except AmbiguousOutput as ambiguity:
+        checkpoint, implied = _without_predictions(checkpoint, task, files, ambiguity)
+    if implied and "resize" in own:  # `resize` has its own default crop
         implied = {key: value for key, value in implied.items() if key != "crop"}
     return checkpoint, implied
 
 
-def _without_answers(
-    checkpoint: Checkpoint, task: TaskName | None, files: Files, unclear: Unclear
+def _without_predictions(
+    checkpoint: Checkpoint, task: TaskName | None, files: ModelDescription, ambiguity: AmbiguousOutput
 ) -> tuple[Checkpoint, ImageSettings | None]:
-    """A checkpoint whose output cannot be read, so that `predict` refuses photos.
+    """Marks a checkpoint whose output is ambiguous, so that `predict` refuses photos.
 
     /v2 still returns its raw outputs for a photo, which is prepared as the stated task or layout implies.
     """
     own = files.own
-    why = f"{_the_output(checkpoint)} {unclear.doubt}: in {own.where}, add {unclear.remedy}"
-    classes = vector_length(checkpoint.scored_shape)
-    labels = files.labels(classes) if classes else None  # for the protocol's own ranking of a tensor
-    checkpoint = replace(checkpoint, labels=labels, why_no_answers=why, warnings=(why,))
+    why = f"{_the_output(checkpoint)} {ambiguity.problem}: in {own.where}, add {ambiguity.remedy}"
+    classes = vector_length(checkpoint.main_output_shape)
+    labels = files.labels(classes) if classes else None  # for /v2's classification extension
+    checkpoint = replace(checkpoint, labels=labels, why_no_predictions=why, warnings=(why,))
     if task != "detection":
         return checkpoint, _WHOLE_PHOTO if task == "segmentation" else {}
     if "layout" in own:
@@ -90,7 +91,9 @@ def _without_answers(
     return replace(checkpoint, why_no_images=why), None
 
 
-def _for_task(checkpoint: Checkpoint, task: TaskName, files: Files) -> tuple[Checkpoint, ImageSettings]:
+def _for_task(
+    checkpoint: Checkpoint, task: TaskName, files: ModelDescription
+) -> tuple[Checkpoint, ImageSettings]:
     checkpoint = replace(checkpoint, task=task)
     if task == "detection":
         return _detector(checkpoint, files)
@@ -100,8 +103,8 @@ def _for_task(checkpoint: Checkpoint, task: TaskName, files: Files) -> tuple[Che
     return _vector(checkpoint, files), implied
 
 
-def _without_task(checkpoint: Checkpoint, files: Files) -> tuple[Checkpoint, ImageSettings]:
-    shape, own = checkpoint.scored_shape, files.own
+def _without_task(checkpoint: Checkpoint, files: ModelDescription) -> tuple[Checkpoint, ImageSettings]:
+    shape, own = checkpoint.main_output_shape, files.own
     if vector_length(shape):
         return _vector_without_task(checkpoint, files), {}
     if not files.describe_images:  # it takes only tensors, so nothing reads its output
@@ -110,17 +113,17 @@ def _without_task(checkpoint: Checkpoint, files: Files) -> tuple[Checkpoint, Ima
         return _for_task(checkpoint, "detection", files)
     if len(shape) == 4 and segmenters.is_evident(checkpoint, own, files.label_count):
         return _segmenter(replace(checkpoint, task="segmentation"), files), {}
-    raise Unclear(
+    raise AmbiguousOutput(
         "may hold the classes of pixels, or something else, such as depths or colours",
         '"task": "segmentation" if it holds classes',
     )
 
 
-def _vector_without_task(checkpoint: Checkpoint, files: Files) -> Checkpoint:
-    graph, name = checkpoint.graph, checkpoint.scored.lower()
-    if "labels" in files.labelling or "scores" in files.own or name in _CLASS_NAMES:
+def _vector_without_task(checkpoint: Checkpoint, files: ModelDescription) -> Checkpoint:
+    graph, name = checkpoint.graph, checkpoint.main_output.lower()
+    if "labels" in files.label_source or "scores" in files.own or name in _CLASS_NAMES:
         return _vector(checkpoint, files)
-    value = graph.outputs[checkpoint.scored]
+    value = graph.outputs[checkpoint.main_output]
     if is_normalized(graph, value) or (name in _EMBEDDING_NAMES and not final_function(graph, value)):
         checkpoint = replace(checkpoint, task="embedding")
     checkpoint = _vector(checkpoint, files)
@@ -133,25 +136,25 @@ def _vector_without_task(checkpoint: Checkpoint, files: Files) -> Checkpoint:
     return replace(checkpoint, warnings=(*checkpoint.warnings, warning))
 
 
-def _vector(checkpoint: Checkpoint, files: Files) -> Checkpoint:
-    shape = checkpoint.scored_shape
+def _vector(checkpoint: Checkpoint, files: ModelDescription) -> Checkpoint:
+    shape = checkpoint.main_output_shape
     if checkpoint.task == "embedding":
         return replace(checkpoint, scores="none")
     if checkpoint.task == "regression":
         require(
             vector_length(shape) > 0,
-            f"its output {checkpoint.scored} has shape {list(shape)}, not [batch, values]",
+            f"its output {checkpoint.main_output} has shape {list(shape)}, not [batch, values]",
         )
         return replace(checkpoint, labels=files.labels(prod(shape)), scores="none")
     if not vector_length(shape):  # the task refuses photos, and says why
         return checkpoint
     scores = _scores(checkpoint, files.own, "sigmoid" if prod(shape) == 1 else "softmax")
-    named = read_classes(files.labelling, "labels", prod(shape), files.folder)
+    named = read_classes(files.label_source, "labels", prod(shape), files.folder)
     labels, ids = tuple(each.label for each in named), tuple(each.id for each in named)
     return replace(checkpoint, labels=labels or None, class_ids=ids if any(ids) else (), scores=scores)
 
 
-def _segmenter(checkpoint: Checkpoint, files: Files) -> Checkpoint:
+def _segmenter(checkpoint: Checkpoint, files: ModelDescription) -> Checkpoint:
     checkpoint = segmenters.read_segmenter(checkpoint, files.own)
     if (channels := checkpoint.mask_shape[1]) > 1:  # the best class is the same with a softmax or without
         files.own.choice("scores", None, get_args(Scores))  # but a misspelt value is still refused
@@ -160,11 +163,11 @@ def _segmenter(checkpoint: Checkpoint, files: Files) -> Checkpoint:
     return replace(checkpoint, labels=labels, scores=_scores(checkpoint, files.own, "sigmoid"))
 
 
-def _detector(checkpoint: Checkpoint, files: Files) -> tuple[Checkpoint, ImageSettings]:
-    own, export, shape = files.own, files.export, checkpoint.scored_shape
+def _detector(checkpoint: Checkpoint, files: ModelDescription) -> tuple[Checkpoint, ImageSettings]:
+    own, export, shape = files.own, files.export, checkpoint.main_output_shape
     require(
         len(shape) == 3,
-        f"its output {checkpoint.scored} has shape {list(shape)}, but a detector's has three axes",
+        f"its output {checkpoint.main_output} has shape {list(shape)}, but a detector's has three axes",
     )
     if "layout" in own:
         layout = _named_layout(own)
@@ -186,8 +189,8 @@ def _named_layout(own: Config) -> Layout:
     return detectors.LAYOUTS[own.choice("layout", "", detectors.LAYOUTS)]
 
 
-def _likeliest_output(checkpoint: Checkpoint, task: TaskName | None, files: Files) -> str:
-    """The first, unless the names show that it is only there beside another."""
+def _likeliest_output(checkpoint: Checkpoint, task: TaskName | None, files: ModelDescription) -> str:
+    """The name of the main output: the first, unless the outputs' names show that another is meant."""
     outputs = checkpoint.graph.outputs
     first = next(iter(outputs))
     length = vector_length(outputs[first].shape)
@@ -210,14 +213,13 @@ def _likeliest_output(checkpoint: Checkpoint, task: TaskName | None, files: File
 
 
 def _the_output(checkpoint: Checkpoint) -> str:
-    return (
-        f"its output {checkpoint.scored} of shape [batch, {', '.join(map(str, checkpoint.scored_shape[1:]))}]"
-    )
+    sizes = ", ".join(map(str, checkpoint.main_output_shape[1:]))
+    return f"its output {checkpoint.main_output} of shape [batch, {sizes}]"
 
 
 def _scores(checkpoint: Checkpoint, own: Config, usual: Scores) -> Scores:
-    """What is still to be applied to the output: nothing, if it holds such probabilities already."""
-    graph, value = checkpoint.graph, checkpoint.graph.outputs[checkpoint.scored]
+    """The function that still has to be applied to the output: `none` if it holds probabilities already."""
+    graph, value = checkpoint.graph, checkpoint.graph.outputs[checkpoint.main_output]
     stated: Scores | None = own.choice("scores", None, get_args(Scores))
     applied = final_function(graph, value)
     if applied and stated not in (None, applied, "none"):
@@ -229,7 +231,9 @@ def _scores(checkpoint: Checkpoint, own: Config, usual: Scores) -> Scores:
         return "none"
     remedy = '"scores": "none" to get its values as they are'
     if not stated and usual == "softmax" and (total := values.constant_sum):
-        raise Unclear(f"always adds up to {total:.3g}, so it holds neither logits nor probabilities", remedy)
+        raise AmbiguousOutput(
+            f"always adds up to {total:.3g}, so it holds neither logits nor probabilities", remedy
+        )
     if not stated and checkpoint.task == "classification" and values.is_percentage:
-        raise Unclear("ranges up to 100, so it holds neither logits nor probabilities", remedy)
+        raise AmbiguousOutput("ranges up to 100, so it holds neither logits nor probabilities", remedy)
     return stated or usual

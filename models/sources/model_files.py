@@ -1,4 +1,4 @@
-"""The files of one checkpoint, wherever they lie."""
+"""The files of one timm or transformers model, whether in a folder or on the hub."""
 
 from abc import ABC, abstractmethod
 from pathlib import Path
@@ -7,10 +7,10 @@ from convserve.engine.errors import ModelError
 
 
 class NotBuiltIn(ModelError):
-    """No reader of ours takes this checkpoint, but `convserve convert` may."""
+    """This checkpoint's architecture or format isn't built in, but `convserve convert` may handle it."""
 
 
-class Repository(ABC):
+class ModelFiles(ABC):
     weights = "model.safetensors"
     source: str
     """The hub id or the path, as a command takes it."""
@@ -23,22 +23,22 @@ class Repository(ABC):
     def names(self) -> list[str]:
         """Every file's name."""
 
-    def as_cached(self) -> "Repository":
+    def as_cached(self) -> "ModelFiles":
         """Only those of the files that are already on this machine."""
         return self
 
     def fetch(self, name: str) -> Path:
-        """A file that must exist, at the top of the checkpoint."""
+        """Like `find`, but raises ModelError if the file is missing or is not at the top level."""
         if Path(name).name == name and (path := self.find(name)):
             return path
         raise ModelError(f"there is no file {name!r}")
 
 
-class Folder(Repository):
-    def __init__(self, path: Path, weights: str = Repository.weights) -> None:
+class Folder(ModelFiles):
+    def __init__(self, path: Path, weights: str = ModelFiles.weights) -> None:
         self.path = path
         self.weights = weights
-        self.source = str(path if weights == Repository.weights else path / weights)
+        self.source = str(path if weights == ModelFiles.weights else path / weights)
 
     def find(self, name: str) -> Path | None:
         return self.path / name if (self.path / name).is_file() else None
