@@ -10,7 +10,7 @@ from PIL import Image, ImageOps
 
 from convserve.engine.errors import InputError
 from convserve.engine.graph import Graph, Node, Value
-from convserve.engine.ops import Activation, Array, Reshape, Softmax
+from convserve.engine.ops import Activation, Array, Quantize, Reshape, Softmax
 from convserve.models.images.preprocessing import Box, Geometry
 from convserve.models.tasks.classification import Classification
 from convserve.models.tasks.head import find_head, stretched
@@ -110,7 +110,7 @@ def logits_of(graph: Graph, output: str) -> Value:
     value = graph.outputs[output]
     while True:
         match graph.producers.get(value):
-            case Node(Reshape(), (before,)):
+            case Node(Reshape() | Quantize(), (before,)):
                 value = before
             case Node(Softmax() | Activation("Sigmoid"), (logits,)):
                 return logits

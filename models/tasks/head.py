@@ -10,9 +10,11 @@ from convserve.engine.ops import (
     Arithmetic,
     Array,
     Conv,
+    DynamicQuantize,
     Linear,
     Op,
     Pool,
+    Quantize,
     Reduce,
     Reshape,
     Softmax,
@@ -85,4 +87,4 @@ def _keeps_the_map(op: Op) -> bool:
     if isinstance(op, Arithmetic) and op.constant is not None:
         scales = op.operator == "Mul" and op.constant.size == 1 and op.constant.item() > 0
         return scales or op.operator == "Add"
-    return isinstance(op, Reshape)
+    return isinstance(op, Reshape | Quantize | DynamicQuantize)

@@ -5,7 +5,7 @@ from math import inf, isclose
 import numpy as np
 
 from convserve.engine.graph import Graph, Node, Value
-from convserve.engine.ops import Activation, Arithmetic, Concat, Reshape, Slice, Softmax, Transpose
+from convserve.engine.ops import Activation, Arithmetic, Concat, Quantize, Reshape, Slice, Softmax, Transpose
 from convserve.models.checkpoint import Scores
 from convserve.models.formats.settings.trial_runs import ROUNDING, ending_of, outputs_of_ending
 
@@ -103,6 +103,6 @@ def is_normalized(graph: Graph, output: Value) -> bool:
 
 def _last_computation(graph: Graph, value: Value) -> Node | None:
     node = graph.producers.get(value)
-    while node and isinstance(node.op, Reshape | Slice | Transpose):
+    while node and isinstance(node.op, Quantize | Reshape | Slice | Transpose):
         node = graph.producers.get(node.inputs[0])
     return node

@@ -10,6 +10,7 @@ from convserve.engine.ops import (
     BatchNorm,
     Conv,
     ConvTranspose,
+    Quantize,
     Resize,
     Softmax,
     Transpose,
@@ -88,7 +89,7 @@ def _channel_axis(checkpoint: Checkpoint) -> int | None:
                 return axes.index(1)
             case Transpose(order):
                 axes = [order[axis] for axis in axes]
-            case Activation() | Arithmetic() | BatchNorm() | Softmax():
+            case Activation() | Arithmetic() | BatchNorm() | Quantize() | Softmax():
                 pass
             case _:
                 break

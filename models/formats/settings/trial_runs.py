@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import closing
+from dataclasses import replace
 from math import prod
 
 import numpy as np
 
 from convserve.engine.cpu.backend import CpuBackend
 from convserve.engine.graph import Graph, Value
-from convserve.engine.ops import Array, Conv, ConvTranspose, Linear, Op
+from convserve.engine.ops import Array, Conv, ConvTranspose, Linear, Op, Quantize, Reshape
 
 ROUNDING = 1e-3
 """How far a probability, or a sum of them, may be off: enough for constants that were stored in fp16."""
@@ -31,7 +32,9 @@ def ending_of(graph: Graph, output: Value) -> Graph:
     needed, nodes = {output: None}, []  # a set that keeps its order
     for node in reversed(graph.nodes):
         if node.output in needed and not _is_trained_layer(node.op):
-            nodes.append(node)
+            # Rounding would clip the trial's extreme values, and spoil the sums of probabilities.
+            is_rounding = isinstance(node.op, Quantize)
+            nodes.append(replace(node, op=Reshape(node.output.shape)) if is_rounding else node)
             del needed[node.output]
             needed |= dict.fromkeys(node.inputs)
     return Graph(tuple(needed), tuple(reversed(nodes)), {"output": output})
