@@ -166,7 +166,7 @@ def load(
     tune: bool = True,
     check: bool = True,
     jpeg: Literal["auto", "device", "host"] = "auto",
-    precision: Precision = "fp16",
+    precision: Precision = "auto",
     convert: bool = True,
 ) -> Model:
     """Loads a Hugging Face id (`ID@REVISION` pins it), a folder or a file, or raises ModelError.
@@ -178,12 +178,13 @@ def load(
         tune: time the candidate kernels on this GPU, unless their timings are cached.
         check: compare each of a GPU's plans with the CPU before its first use, and refuse it if they differ.
         jpeg: where a GPU's JPEGs are decoded. `auto` times both, unless `tune` is off: then it is the device.
-        precision: of a GPU's weights and activations. `fp32` is as exact as the CPU, and uses no tensor cores.
+        precision: of a GPU's weights and activations. `auto` is fp16, with fp32 for the layers and inputs that need it.
+            With `fp16`, an overflow is an error. `fp32` is as exact as the CPU, and several times slower.
         convert: with the `convert` extra, convert a hub id or folder that isn't built in, once, into the cache.
     """
     require(max_batch_size > 0, f"max_batch_size must be at least 1, not {max_batch_size}")
     require(jpeg in ("auto", "device", "host"), f"jpeg must be auto, device or host, not {jpeg!r}")
-    require(precision in ("fp16", "fp32"), f"precision must be fp16 or fp32, not {precision!r}")
+    require(precision in ("auto", "fp16", "fp32"), f"precision must be auto, fp16 or fp32, not {precision!r}")
     options = devices.Options(
         device, max_batch_size, tune, check, "on demand", jpeg=jpeg, precision=precision
     )

@@ -62,7 +62,8 @@ class Runner:
         backends = devices.open_backends(graphs, self._normalization, options)
         self._backends, self.backend = dict(zip(self.graphs, backends, strict=True)), backends[0]
         self.device, self.precision = self.backend.device, self.backend.precision
-        self._inspector = Inspector(name, checkpoint, replace(options, device=self.device))
+        as_opened = replace(options, device=self.device, fp32_layers=self.backend.fp32_layers)
+        self._inspector = Inspector(name, checkpoint, as_opened)
         self._gpu_precision = options.precision
         self._closed = False
         for warning in self.task.warnings:
@@ -80,7 +81,7 @@ class Runner:
 
     def summary(self, batch_size: int = 1) -> Summary:
         """See `Model.summary`."""
-        return summarize(self.checkpoint.graph, batch_size)
+        return summarize(self.checkpoint.graph, batch_size, self.backend.layer_types)
 
     def plan(self, batch_size: int = 1) -> PlanReport:
         """The fused kernel launches that run a batch on a GPU. It prints as a table."""
@@ -270,7 +271,7 @@ class Runner:
         if layers:
             found = self._open_inspector.activations(graph, fed, layers)
             graph = graph.ending_at({name: graph.find(name) for name in found} | dict(graph.outputs))
-        rows = overflowed(graph, fed, found | outputs) if self.precision == "fp16" else []
+        rows = overflowed(graph, fed, found | outputs) if self.precision != "fp32" else []
         outputs = found | self.own_outputs(arrays, outputs)
         if rows:
             error = OutputError(f"{self.name} gave NaN for the samples {rows} because of {FORWARD_OVERFLOW}")
