@@ -127,7 +127,7 @@ class Inspector:
     def _backend(
         self, key: Hashable, build: Callable[[], Graph], backward: bool = False
     ) -> Iterator[tuple[Graph, Backend]]:
-        """Holds the lock, and yields the graph for `key` with its backend. Closes the least recently used if need be."""
+        """Holds the lock, and yields the graph for `key` with its backend, which may displace the oldest."""
         with self._turn:
             if key not in self._open:
                 graph = build()

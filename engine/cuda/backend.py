@@ -128,7 +128,7 @@ class CudaBackend(Backend):
         return self._recovery.repair(self._size_index, batch, results) if self._recovery else results
 
     def check_plans(self, check: Callable[[int, bool], None]) -> None:
-        """Calls `check(batch_size, pictures)` for the smallest plan and those built so far, and for others before use."""
+        """Calls `check(batch_size, pictures)` for the smallest plan and any built so far, and for others before use."""
         self._check = check
         self._require_check(self._buckets[0], pictures=self._normalization is not None)
         for spec in [spec for graph, spec in self._workspace.programs if graph is self._graph]:

@@ -94,7 +94,7 @@ def _copies_output(graph: Graph, node: Node) -> bool:
 
 
 def _tail(graph: Graph, value: Value) -> tuple[Node, ...]:
-    """The tail of `value`: the nodes from a final softmax, sigmoid or selection on, which can hide or magnify errors."""
+    """The nodes from a final softmax, sigmoid or selection up to `value`. Such a tail can hide or magnify errors."""
     match node := graph.producers.get(value):
         case Node(Activation("Sigmoid"), (logits,)) if moves := _joining_levels(graph, logits):
             return (*moves, node)

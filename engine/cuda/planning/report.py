@@ -1,4 +1,4 @@
-"""Describes a plan as plain data, with no reference to the GPU, so that it can be printed or sent to another process."""
+"""Describes a plan as plain data that can be printed or sent to another process."""
 
 from dataclasses import dataclass
 from math import prod

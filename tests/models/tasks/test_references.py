@@ -1,6 +1,7 @@
 """Masks and boxes from other people's networks, against what their own libraries make of the same photos."""
 
 import json
+from copy import deepcopy
 
 import numpy as np
 import pytest
@@ -85,6 +86,14 @@ class Centred(nn.Module):
         return self.network(x)["out"] - self.median
 
 
+def masks_of(batch, photos):
+    masks = (scores.argmax(0) if len(scores) > 1 else scores[0].sigmoid() > 0.5 for scores in batch)
+    return [
+        np.asarray(Image.fromarray(mask.byte().numpy()).resize(photo.size, Image.Resampling.NEAREST))
+        for photo, mask in zip(photos, masks, strict=False)
+    ]
+
+
 @pytest.fixture(scope="module")
 def photos():
     return [yolo.photo("zidane").resize((413, 233)), yolo.photo("bus").resize((271, 359))]
@@ -92,7 +101,7 @@ def photos():
 
 @pytest.fixture(scope="module", params=["LR-ASPP", "DeepLabV3", NEAR_TIES, "U-Net", "U-Net of one channel"])
 def masks(request, tmp_path_factory, photos):
-    """An exported network, and its masks in torch."""
+    """An exported network, and its masks in torch: in fp32, and in torch's own fp16."""
     torch.manual_seed(0)
     others = [photo.rotate(40) for photo in photos]
     if request.param == "DeepLabV3":  # it normalises a global pool, where each image is only one sample
@@ -103,26 +112,23 @@ def masks(request, tmp_path_factory, photos):
     with torch.no_grad():
         network = Centred(settle(segmenter(request.param), batch), batch).eval()
         torch.onnx.export(network, (batch[:1],), path, dynamo=False)
-        expected = []
-        for photo, scores in zip(photos, network(batch), strict=False):
-            mask = scores.argmax(0) if len(scores) > 1 else scores[0].sigmoid() > 0.5
-            expected.append(Image.fromarray(mask.byte().numpy()).resize(photo.size, Image.Resampling.NEAREST))
+        expected = masks_of(network(batch), photos)
+        halved = masks_of(deepcopy(network).half()(batch[: len(photos)].half()), photos)
     path.with_suffix(".convserve.json").write_text(json.dumps({"task": "segmentation", **IMAGENET}))
-    return path, expected
+    return path, expected, halved
 
 
 @pytest.mark.parametrize("device", AGREEMENT)
 def test_masks_are_those_of_torch(request, masks, photos, device):
-    if request.node.callspec.params == {"masks": NEAR_TIES, "device": "cuda"}:
-        request.applymarker(
-            pytest.mark.xfail(reason="rounding to fp16 alone moves 1% of its pixels, in torch too")
-        )
-    path, expected = masks
+    path, expected, halved = masks
     with loaded(path, device, check=False) as model:
         results = model.predict([photos[0], turned(photos[1])])
-    for result, mask in zip(results, expected, strict=True):
+    for result, mask, in_fp16 in zip(results, expected, halved, strict=True):
+        allowed = 1 - AGREEMENT[device]
+        if request.node.callspec.params == {"masks": NEAR_TIES, "device": "cuda"}:
+            allowed = 2 * np.mean(in_fp16 != mask)  # any rounding to fp16 tips this network's near ties
         assert result.segments[0].fraction < 0.9
-        assert np.mean(result.pixels == mask) >= AGREEMENT[device]
+        assert np.mean(result.pixels != mask) <= allowed
 
 
 @pytest.mark.parametrize(

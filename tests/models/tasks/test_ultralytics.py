@@ -5,6 +5,7 @@ from functools import cache
 import numpy as np
 import onnx
 import pytest
+from PIL import Image, ImageOps
 
 import convserve
 from convserve.engine import devices
@@ -95,14 +96,11 @@ def assert_all_among(rows, others, pixels, score):
         (name, device, SIZE)
         for name in ("v8", "original v5", "11", "26", "v8 with suppression", "oriented")
         for device in ("cuda", "cuda in fp32")
+        if (name, device) != ("11", "cuda")  # it has a test of its own
     ]
     + [("11", "cuda", 640)],
 )
-def test_the_boxes_are_those_of_ultralytics(request, exported, photos, name, device, size):
-    if (name, device, size) == ("11", "cuda", SIZE):
-        request.applymarker(
-            pytest.mark.xfail(reason="in fp16 a score is 0.026 off, on a photo that saturates most others")
-        )
+def test_the_boxes_are_those_of_ultralytics(exported, photos, name, device, size):
     with loaded(exported(name, size), device, check=False) as model:
         answers = [model.predict([photo])[0] for photo in photos]
     for photo, found in zip(photos, answers, strict=True):
@@ -114,6 +112,29 @@ def test_the_boxes_are_those_of_ultralytics(request, exported, photos, name, dev
         assert_all_among(expected, actual, *TOLERANCES[device])
         if name != "masks":  # Ultralytics drops a box whose mask is empty
             assert_all_among(actual, expected, *TOLERANCES[device])
+
+
+def test_a_detector_with_near_ties_is_within_twice_the_error_of_torch_in_fp16(exported, photos):
+    """In one photo an anchor's two best classes are 0.004 apart, which is less than any fp16 can tell."""
+    import torch
+
+    letterbox = yolo.library().data.augment.LetterBox((SIZE, SIZE))
+    pixels = [letterbox(image=np.asarray(ImageOps.exif_transpose(Image.open(photo)))) for photo in photos]
+    batch = torch.from_numpy(np.stack(pixels)).permute(0, 3, 1, 2) / 255
+    network = yolo.build("yolo11n", SIZE).model.fuse(verbose=False)
+    with torch.no_grad():
+        exact, halved = network(batch)[0].numpy(), network.half()(batch.half())[0].float().numpy()
+
+    with loaded(exported("11"), "cuda", check=False) as model:
+        ours, answers = model.run({"images": batch.numpy()})["output0"], model.predict(photos)
+    for rows in slice(4), slice(4, None):  # every anchor's box, and then its score for every class
+        assert np.abs(ours - exact)[:, rows].max() <= 2 * np.abs(halved - exact)[:, rows].max()
+    for photo, found in zip(photos, answers, strict=True):
+        expected = predicted(exported("11"), photo, THRESHOLD, SIZE)
+        actual = np.array([(*each.box, each.score, 0) for each in found])
+        expected[:, 5] = 0  # the scores above settle the classes, as far as fp16 can
+        assert_all_among(expected, actual, *TOLERANCES["cuda"])
+        assert_all_among(actual, expected, *TOLERANCES["cuda"])
 
 
 def kernels_to_candidates(path):

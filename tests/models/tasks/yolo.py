@@ -30,8 +30,8 @@ def photo(name):
     return Image.open(library().utils.ASSETS / f"{name}.jpg")
 
 
-def export(folder, architecture, size, names=NAMES, stem=None, high_share=0.01, **options):
-    """An ONNX file of a network, such as `yolo11n-pose`, whose random weights find a few boxes in photos."""
+def build(architecture, size, names=NAMES, high_share=0.01):
+    """A network, such as `yolo11n-pose`, whose seeded random weights find a few boxes in photos."""
     import torch
 
     torch.manual_seed(0)
@@ -42,8 +42,14 @@ def export(folder, architecture, size, names=NAMES, stem=None, high_share=0.01, 
         yolo.task,
         {"imgsz": size, "data": None},
     )
-    network.pt_path = str(Path(folder, f"{stem or architecture}.pt"))
     _calibrate(network, int(np.max(size)), high_share)
+    return yolo
+
+
+def export(folder, architecture, size, names=NAMES, stem=None, high_share=0.01, **options):
+    """An ONNX file of what `build` gives."""
+    yolo = build(architecture, size, names, high_share)
+    yolo.model.pt_path = str(Path(folder, f"{stem or architecture}.pt"))
     return Path(yolo.export(format="onnx", imgsz=size, **options))
 
 
