@@ -30,18 +30,24 @@ def weighted_layers(graph: Graph) -> list[Node]:
     return [node for node in graph.nodes if isinstance(node.op, Conv | Linear)]
 
 
+def output_layers(graph: Graph) -> list[Node]:
+    """The last convolutions and matrix products: those that give the logits, boxes or embeddings."""
+    feeds_a_layer: set[Value] = set()
+    for node in reversed(graph.nodes):
+        if node.macs or node.output in feeds_a_layer:
+            feeds_a_layer.update(node.inputs)
+    return [node for node in graph.nodes if node.macs and node.output not in feeds_a_layer]
+
+
 def always_float(graph: Graph) -> dict[Node, str]:
     """The layers that stay in float whatever the photos show, each with its kind.
 
     They hold few of the MACs, and rounding them changes answers most.
     """
-    feeds_a_layer: set[Value] = set()
-    for node in reversed(graph.nodes):
-        if node.macs or node.output in feeds_a_layer:
-            feeds_a_layer.update(node.inputs)
+    last = set(output_layers(graph))
 
     def kind(node: Node, weight_shape: tuple[int, ...]) -> str | None:
-        if node.output not in feeds_a_layer:
+        if node in last:
             return "output layer"
         if prod(node.output.shape) == weight_shape[0]:
             return "after a global pool"
@@ -51,6 +57,12 @@ def always_float(graph: Graph) -> dict[Node, str]:
 
     kinds = {node: kind(node, node.op.parameters[0].shape) for node in weighted_layers(graph)}
     return {node: kind for node, kind in kinds.items() if kind}
+
+
+def int8_candidates(graph: Graph) -> list[Node]:
+    """The layers that run in int8 unless they change the answers too much."""
+    excluded = always_float(graph)
+    return [layer for layer in weighted_layers(graph) if layer not in excluded]
 
 
 def rounded_values(graph: Graph, layers: Iterable[Node]) -> set[Value]:

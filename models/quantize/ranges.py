@@ -8,6 +8,9 @@ _BINS = 1 << 16
 _BIN_VALUES = (np.arange(_BINS, dtype=np.uint32) << 16).view(np.float32)
 _SHRINKS = np.geomspace(1, 1 / 32, 61)
 """The shares of the largest value that are tried as the end of a range."""
+_CLIPPING_WEIGHT = 8
+"""Clipping counts this many times as much as rounding. Its errors all have one sign, so they add up in the next layer,
+and they hit the strongest features."""
 
 
 class Histogram:
@@ -19,10 +22,10 @@ class Histogram:
     def add(self, values: Array) -> None:
         self._counts += np.bincount((values.view(np.uint32) >> 16).ravel(), minlength=_BINS)
 
-    def best_rounding(self, floor: float = -np.inf) -> Quantize:
-        """Clipping rare large values makes the steps finer for all others. Values under `floor` count as `floor`."""
+    def best_rounding(self) -> Quantize:
+        """Clipping rare large values makes the steps finer for all others."""
         seen = (self._counts > 0) & np.isfinite(_BIN_VALUES)
-        values, counts = _BIN_VALUES[seen].astype(np.float64).clip(min=floor), self._counts[seen]
+        values, counts = _BIN_VALUES[seen].astype(np.float64), self._counts[seen]
         lowest, highest = values.min(initial=0), values.max(initial=0)
         if highest - lowest < 255 * np.finfo(np.float32).tiny:
             return Quantize(1.0, 0)
@@ -31,7 +34,7 @@ class Histogram:
             inside = values.clip(low, high)
             # Rounding leaves an error of step² / 12 on average, but never more than the value itself.
             rounding = np.minimum(inside**2, ((high - low) / 255) ** 2 / 12)
-            return float(counts @ ((values - inside) ** 2 + rounding))
+            return float(counts @ (_CLIPPING_WEIGHT * (values - inside) ** 2 + rounding))
 
         low, high = lowest, highest
         for _ in range(2):  # each end in turn

@@ -1,4 +1,4 @@
-"""Every command and its flags."""
+"""The command line: every subcommand with its flags and help texts."""
 
 import argparse
 from collections.abc import Sequence
@@ -23,6 +23,8 @@ _arch = matching(r"sm_[0-9]{2,3}", "an architecture such as sm_90")
 # Insisting on the suffix keeps `--embeddings *.jpg` from overwriting a photo.
 _npy_file = matching(r".+\.npy", "a file name that ends in .npy", Path)
 _png_file = matching(r".+\.png", "a file name that ends in .png", Path)
+_one_device = matching(r"auto|cpu|cuda(:[0-9]+)?", "auto, cpu, cuda or cuda:N")
+_agreement = matching(r"0?\.[0-9]{0,14}[1-9]0*", "a number above 0 and below 1, such as 0.98", float)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -32,7 +34,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    """Also takes flags between a command's images or models, where argparse would end the list."""
+    """Unlike plain argparse, this allows flags in the middle of a command's list of images or models."""
     args, others = (top := parser()).parse_known_args(argv)
     name = next((name for name in ("images", "models") if name in args), None)
     if name and not any(other.startswith("-") for other in others):
@@ -43,154 +45,239 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 def parser() -> argparse.ArgumentParser:
-    """The parser of every command. What it parses has `run`, the name of the command's function."""
-    top = _Parser(prog="convserve", description="Serve a convolutional network from fused CUDA kernels.")
+    """The parser for all commands. The arguments that it returns include `run`, the name of the function to call."""
+    top = _Parser(prog="convserve", description="Serve vision models from fused CUDA kernels.")
     top.add_argument("--version", action="version", version=f"convserve {VERSION}")
     commands = top.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
     def command(name: str, run: str, help: str) -> argparse.ArgumentParser:
         added = commands.add_parser(name, help=help, description=f"{help[0].upper()}{help[1:]}.")
-        added.set_defaults(run=f"convserve.service.cli.{run}:{name}")
+        added.set_defaults(run=f"convserve.service.cli.{run}")
         return added
 
-    def model_command(name: str, module: str, help: str, *options: str) -> argparse.ArgumentParser:
-        added = command(name, module, help)
+    def model_command(name: str, run: str, help: str, *options: str) -> argparse.ArgumentParser:
+        added = command(name, run, help)
         added.add_argument("model", metavar="MODEL", help="a Hugging Face id (ID[@REVISION]), folder or file")
         _add_options(added, "input_size", *options)
         return added
 
-    running = "device", "precision", "jpeg", "no_tune", "no_check"
+    startup = "device", "no_tune", "no_check"
+    running = *startup, "precision", "jpeg"
+    batching = *running, "max_batch_size"
 
-    serve = command("serve", "serve", "serve models over HTTP")
-    serve.epilog = "Every option is also a variable: CONVSERVE_MODELS, CONVSERVE_MAX_QUEUE, and so on."
-    sources = f"a Hugging Face id, a folder or a file (default: {DEFAULT_MODEL})"
-    serve.add_argument("models", nargs="*", metavar="[NAME=]MODEL", help=sources)
-    _add_options(serve, *(option.name for option in OPTIONS), defaults=False)  # a variable may still set them
+    _serve(command("serve", "serve:serve", "serve models over HTTP and gRPC"))
+    _predict(
+        model_command(
+            "predict", "predict:predict", "find classes, boxes, masks or embeddings in images", *batching
+        )
+    )
+    _evaluate(
+        model_command(
+            "eval", "evaluate:evaluate", "measure a classifier's accuracy on labelled images", *batching
+        )
+    )
+    _quantize(
+        model_command(
+            "quantize", "quantize:quantize", "make an int8 model, and check its answers on held-out photos"
+        )
+    )
+    _adapt(
+        model_command(
+            "adapt", "adapt:adapt", "update a model's batch norm statistics from unlabelled photos", *startup
+        )
+    )
+    _explain(
+        model_command(
+            "explain", "explain:explain", "show which parts of a photo support a class", *startup, "precision"
+        )
+    )
+    _convert(
+        command(
+            "convert", "convert:convert", "convert a PyTorch model to a folder that serves without PyTorch"
+        )
+    )
 
-    predict = model_command(
-        "predict", "predict", "find classes, boxes, masks or embeddings in images", *running, "max_batch_size"
+    summary = model_command(
+        "summary", "reports:summary", "list a model's layers, shapes, parameters and MACs"
     )
-    predict.add_argument("images", nargs="+", metavar="IMAGE_OR_FOLDER", help="subfolders are searched too")
-    predict.add_argument("--top-k", type=count, default=5, metavar="K", help="classes shown (default: 5)")
-    predict.add_argument(
-        "--threshold", type=float, metavar="SCORE", help="that a box, or a pixel of a mask, must exceed"
+    plan = model_command(
+        "plan", "reports:plan", "list the kernel launches that a GPU would run (needs no GPU)", "precision"
     )
-    predict.add_argument("--iou", type=float, help="of two boxes that overlap by more, the worse is dropped")
-    predict.add_argument("--max-detections", type=count, metavar="N", help="boxes for each image, at most")
-    forms = predict.add_mutually_exclusive_group()
-    forms.add_argument("--json", action="store_true", help="a line of JSON for each image")
-    forms.add_argument("--csv", action="store_true", help="a row of CSV for each class, box or segment")
-    predict.add_argument(
-        "--draw", type=Path, metavar="DIR", help="also save each photo with its boxes or mask"
-    )
-    predict.add_argument(
-        "--embeddings",
-        type=_npy_file,
-        metavar="NAME.npy",
-        help="also save the embeddings, a row for each image, and the rows' files in NAME.files.json",
-    )
-
-    evaluate = model_command(
-        "eval", "evaluate", "measure a classifier's accuracy", *running, "max_batch_size"
-    )
-    evaluate.set_defaults(run="convserve.service.cli.evaluate:evaluate")
-    evaluate.add_argument("folder", metavar="FOLDER", help="with a subfolder of images for each class")
-    evaluate.add_argument("--json", action="store_true", help="JSON in place of the tables")
-
-    adapt = model_command(
-        "adapt", "adapt", "fit a model's batch norms to unlabelled photos", "device", "no_tune", "no_check"
-    )
-    adapt.add_argument("images", nargs="+", metavar="IMAGE_OR_FOLDER", help="subfolders are searched too")
-    adapt.add_argument(
-        "--output", type=Path, metavar="DIR", help="a new or empty folder, for the adapted model"
-    )
-    adapt.add_argument("--force", action="store_true", help="replace the model in a folder that is not empty")
-    adapt.add_argument("--dry-run", action="store_true", help="only report the drift")
-    adapt.add_argument("--batch-size", type=count, default=32, metavar="N", help="(default: 32)")
-    adapt.add_argument(
-        "--momentum",
-        type=fraction,
-        default=0.9,
-        help="the old statistics' share at each batch (default: 0.9)",
-    )
-    adapt.add_argument("--shuffle", action="store_true", help="mix the photos, for a folder sorted by class")
-    adapt.add_argument("--json", action="store_true", help="JSON in place of the table")
-
-    explain = model_command(
-        "explain",
-        "explain",
-        "map the parts of a photo that speak for a class",
+    plan.add_argument("--arch", type=_arch, default="sm_90", help="the GPU's architecture (default: sm_90)")
+    check = model_command(
+        "check",
+        "reports:check",
+        "compare this GPU's results with the CPU's",
         "device",
         "precision",
         "no_tune",
-        "no_check",
     )
-    explain.set_defaults(jpeg="host")
-    explain.add_argument("image", metavar="IMAGE")
-    explain.add_argument("--target", metavar="CLASS", help="an index or a label (default: the top class)")
-    explain.add_argument(
-        "--layer", help="a layer or block of the summary (default: the last before the head)"
-    )
-    explain.add_argument(
-        "--method", choices=["gradcam", "saliency"], default="gradcam", help="(default: gradcam)"
-    )
-    explain.add_argument(
-        "--output", type=_png_file, metavar="NAME.png", help="also save the map over the photo"
-    )
-    explain.add_argument("--json", action="store_true", help="JSON in place of the sketch")
+    for report in (summary, plan, check):
+        report.add_argument(
+            "--batch-size", type=count, default=1, metavar="N", help="images in a batch (default: 1)"
+        )
+    for report in (summary, plan):
+        _add_json(report)
 
-    convert = command("convert", "convert", "convert a PyTorch model to a folder that serves without PyTorch")
-    convert.add_argument(
+    _bench(model_command("bench", "bench:bench", "measure latency and throughput on this machine", *running))
+    _trace(model_command("trace", "reports:trace", "time each step of running one image", *running))
+    return top
+
+
+def _serve(command: argparse.ArgumentParser) -> None:
+    command.epilog = (
+        "Environment variables set these options too: CONVSERVE_MODELS, CONVSERVE_MAX_QUEUE, and so on."
+    )
+    sources = f"a Hugging Face id, a folder or a file (default: {DEFAULT_MODEL})"
+    command.add_argument("models", nargs="*", metavar="[NAME=]MODEL", help=sources)
+    # A flag that is not given stays unset, so that a variable or the --config file can set it.
+    _add_options(command, *(option.name for option in OPTIONS), defaults=False)
+
+
+def _predict(command: argparse.ArgumentParser) -> None:
+    _add_images(command)
+    add = command.add_argument
+    add("--top-k", type=count, default=5, metavar="K", help="how many classes to show (default: 5)")
+    add("--threshold", type=float, metavar="SCORE", help="keep boxes or mask pixels that score above this")
+    add("--iou", type=float, help="drop a box if its IoU with a better one is above this")
+    add("--max-detections", type=count, metavar="N", help="keep at most this many boxes for each image")
+    formats = command.add_mutually_exclusive_group()
+    formats.add_argument("--json", action="store_true", help="print a line of JSON for each image")
+    formats.add_argument("--csv", action="store_true", help="print a CSV row for each class, box or segment")
+    add("--draw", type=Path, metavar="DIR", help="also save each photo with its boxes or mask drawn on it")
+    add(
+        "--embeddings",
+        type=_npy_file,
+        metavar="NAME.npy",
+        help="also save the embeddings, one row for each image, and the images' names in NAME.files.json",
+    )
+
+
+def _evaluate(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "folder", metavar="FOLDER", help="a folder with a subfolder of images for each class"
+    )
+    _add_json(command)
+
+
+def _quantize(command: argparse.ArgumentParser) -> None:
+    command.epilog = (
+        "The photos need no labels, and should be like those that the model will see. A few hundred are best. "
+        "If the int8 model does not reach --agreement, nothing is written."
+    )
+    _add_images(command)
+    _add_output(command, "the int8 model", required=True)
+    add = command.add_argument
+    add(
+        "--agreement",
+        type=_agreement,
+        default=0.98,
+        metavar="SHARE",
+        help="how far its answers must agree with the original's: the share of top classes, boxes or mask pixels, "
+        "an embedding's cosine, or a regression's R² (default: 0.98)",
+    )
+    add(
+        "--device",
+        type=_one_device,
+        default="auto",
+        help="where to time both models: auto, cpu, cuda or cuda:N. All else runs on the CPU (default: auto)",
+    )
+    _add_json(command)
+
+
+def _adapt(command: argparse.ArgumentParser) -> None:
+    _add_images(command)
+    _add_output(command, "the adapted model", required=False)
+    add = command.add_argument
+    add("--dry-run", action="store_true", help="only report how far the statistics have drifted")
+    add("--batch-size", type=count, default=32, metavar="N", help="images in a batch (default: 32)")
+    add(
+        "--momentum",
+        type=fraction,
+        default=0.9,
+        help="the share of the old statistics that each batch keeps (default: 0.9)",
+    )
+    add("--shuffle", action="store_true", help="shuffle the photos; use it if they are sorted by class")
+    _add_json(command)
+
+
+def _explain(command: argparse.ArgumentParser) -> None:
+    command.set_defaults(jpeg="host")
+    add = command.add_argument
+    add("image", metavar="IMAGE", help="the photo to explain")
+    add("--target", metavar="CLASS", help="the class's index or label (default: the top class)")
+    add("--layer", help="a layer or block that `convserve summary` lists (default: the last before the head)")
+    add(
+        "--method",
+        choices=["gradcam", "saliency"],
+        default="gradcam",
+        help="Grad-CAM at a layer, or the gradient at the input's pixels (default: gradcam)",
+    )
+    add("--output", type=_png_file, metavar="NAME.png", help="also save the heat map drawn over the photo")
+    _add_json(command)
+
+
+def _convert(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add(
         "source",
         metavar="SOURCE",
         help="a timm or transformers hub id or folder, or a checkpoint with --arch",
     )
-    convert.add_argument("--output", type=Path, required=True, metavar="DIR", help="the folder to write")
-    convert.add_argument("--arch", metavar="LIBRARY/NAME", help="timm/NAME or torchvision/NAME")
-    convert.add_argument("--labels", type=Path, metavar="FILE", help="the classes' names, as text or JSON")
-    convert.add_argument(
-        "--weights", metavar="KEY", help="which to take, if a checkpoint has several (default: the averaged)"
+    _add_output(command, "the converted model", required=True)
+    add("--arch", metavar="LIBRARY/NAME", help="the checkpoint's architecture: timm/NAME or torchvision/NAME")
+    add("--labels", type=Path, metavar="FILE", help="the class names, as text or JSON")
+    add(
+        "--weights",
+        metavar="KEY",
+        help="which weights to take, if the checkpoint has several sets (default: the averaged ones)",
     )
-    convert.add_argument(
+    add(
         "--preprocess",
         metavar="HOW",
         help="how training prepared its photos, if the checkpoint doesn't record it: stretch for Resize((s, s)), "
         "crop for Resize(s / 0.875) then CenterCrop(s), pretrained for the library's own, or a SETTINGS.json",
     )
-    convert.add_argument(
-        "--force", action="store_true", help="replace the model in a folder that isn't empty"
-    )
-    _add_options(convert, "input_size")
+    _add_options(command, "input_size")
 
-    summary = model_command("summary", "reports", "list a model's layers, shapes, parameters and MACs")
-    plan = model_command(
-        "plan", "reports", "list the fused launches that a GPU would run; needs no GPU", "precision"
-    )
-    plan.add_argument("--arch", type=_arch, default="sm_90", help="the GPU's architecture (default: sm_90)")
-    check = model_command(
-        "check", "reports", "compare this GPU's results with the CPU's", "device", "precision", "no_tune"
-    )
-    for report in (summary, plan, check):
-        report.add_argument("--batch-size", type=count, default=1, metavar="N", help="(default: 1)")
-    for report in (summary, plan):
-        report.add_argument("--json", action="store_true", help="JSON in place of the table")
 
-    bench = model_command("bench", "bench", "time each batch size on this machine", *running)
-    bench.add_argument(
-        "--batch-size", type=counts, default=[1, 8, 32], metavar="N,N,...", help="(default: 1,8,32)"
+def _bench(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add(
+        "--batch-size",
+        type=counts,
+        default=[1, 8, 32],
+        metavar="N,N,...",
+        help="the sizes to time (default: 1,8,32)",
     )
-    bench.add_argument("--seconds", type=count, default=2, metavar="N", help="for each size (default: 2)")
+    add("--seconds", type=count, default=2, metavar="N", help="how long to time each size (default: 2)")
 
-    trace = model_command("trace", "reports", "time each step of one image's run", *running)
-    trace.add_argument("image", metavar="IMAGE")
-    formats = trace.add_mutually_exclusive_group()
-    formats.add_argument("--json", action="store_true", help="JSON in place of the table")
-    formats.add_argument("--chrome", action="store_true", help="a timeline that Perfetto opens")
-    return top
+
+def _trace(command: argparse.ArgumentParser) -> None:
+    command.add_argument("image", metavar="IMAGE", help="the photo to run")
+    formats = command.add_mutually_exclusive_group()
+    formats.add_argument("--json", action="store_true", help="print JSON instead of text")
+    formats.add_argument("--chrome", action="store_true", help="print a Chrome trace, which Perfetto opens")
+
+
+def _add_images(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "images", nargs="+", metavar="IMAGE_OR_FOLDER", help="image files, or folders to search at any depth"
+    )
+
+
+def _add_output(command: argparse.ArgumentParser, contents: str, required: bool) -> None:
+    add = command.add_argument
+    add("--output", type=Path, required=required, metavar="DIR", help=f"a new or empty folder for {contents}")
+    add("--force", action="store_true", help="if the folder is not empty, replace the model in it")
+
+
+def _add_json(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--json", action="store_true", help="print JSON instead of text")
 
 
 def _add_options(command: argparse.ArgumentParser, *names: str, defaults: bool = True) -> None:
-    """Adds flags from `Settings`, so that each means the same in every command."""
+    """Adds flags that `Settings` defines, so that each has the same meaning and help in every command."""
     for option in (option for option in OPTIONS if option.name in names):
         parse, metavar, help = (option.metadata[key] for key in ("parse", "metavar", "help"))
         default = option.default if defaults else argparse.SUPPRESS

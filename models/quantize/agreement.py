@@ -1,0 +1,198 @@
+"""How far two models give the same answers, in each task's own terms. 1 is full agreement."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from convserve.models.checkpoint import Checkpoint
+from convserve.models.formats.settings.endings import final_function
+from convserve.models.tasks.classification import Classified
+from convserve.models.tasks.detection import Detected, Detection
+from convserve.models.tasks.embedding import Embedded
+from convserve.models.tasks.segmentation import UNSEEN, Segmented
+from convserve.models.tasks.task import Task
+
+R = TypeVar("R")
+Floats = NDArray[np.float64]
+
+
+class Score(NamedTuple):
+    value: float
+    samples: int
+    """How many photos, boxes or pixels it was measured on."""
+
+
+class Agreement(ABC, Generic[R]):
+    """Compares the float model's results, which are `expected`, with the int8 model's for the same photos."""
+
+    measure: ClassVar[str]
+    unit: ClassVar[str] = "photos"
+
+    def __init__(self, task: Task[Any, Any]) -> None:
+        self.options = task.options(top_k=task.classes)
+        """What to ask of both models."""
+
+    @abstractmethod
+    def score(self, expected: Sequence[R], actual: Sequence[R]) -> Score:
+        """The agreement on these photos."""
+
+    def estimate(self, expected: Sequence[R], actual: Sequence[R]) -> float:
+        """The agreement to expect on other photos. It must change smoothly, since it steers the search."""
+        return self.score(expected, actual).value
+
+
+class TopClasses(Agreement[Classified]):
+    measure = "same top class"
+
+    def __init__(self, task: Task[Any, Any]) -> None:
+        self.options = task.options(top_k=10)
+
+    def score(self, expected: Sequence[Classified], actual: Sequence[Classified]) -> Score:
+        same = [
+            a.predictions[0].index == b.predictions[0].index for a, b in zip(expected, actual, strict=True)
+        ]
+        return Score(float(np.mean(same)), len(same))
+
+    def estimate(self, expected: Sequence[Classified], actual: Sequence[Classified]) -> float:
+        """Few photos change their class, so their count is noisy. This uses how far every photo moves instead.
+
+        If margins are spread evenly around zero, the mean change in the top class's probability against its closest
+        rival equals the share of photos that change their class.
+        """
+        changes = [
+            abs(_lead(a, a.predictions[0].index) - _lead(b, a.predictions[0].index))
+            for a, b in zip(expected, actual, strict=True)
+        ]
+        return 1 - float(np.mean(changes))
+
+
+def _lead(result: Classified, index: int) -> float:
+    """The probability of a class, if only it and the best of the others were possible."""
+    scores = {each.index: each.score for each in result.predictions}
+    own, rival = scores.pop(index, 0), max(scores.values(), default=0)
+    return own / (own + rival) if own > 0 and rival >= 0 else float(own > rival)
+
+
+class Labels(Agreement[Classified]):
+    """For a classifier that scores each label alone, or has only one. Its top class says too little, or nothing."""
+
+    measure = "same labels over 0.5"
+
+    def score(self, expected: Sequence[Classified], actual: Sequence[Classified]) -> Score:
+        a, b = _values(expected), _values(actual)
+        same = ((a > 0.5) == (b > 0.5)).all(axis=1) & (a.argmax(axis=1) == b.argmax(axis=1))
+        return Score(float(same.mean()), len(same))
+
+    def estimate(self, expected: Sequence[Classified], actual: Sequence[Classified]) -> float:
+        """As for top classes, the mean change of a probability stands for the share that cross 0.5."""
+        return 1 - float(np.abs(_values(expected) - _values(actual)).max(axis=1).mean())
+
+
+class Values(Agreement[Classified]):
+    measure = "R² of the worst value"
+
+    def score(self, expected: Sequence[Classified], actual: Sequence[Classified]) -> Score:
+        a, b = _values(expected), _values(actual)
+        error, variance = np.square(a - b).mean(axis=0), a.var(axis=0)
+        return Score(max(0, 1 - float((error / variance.clip(min=1e-30)).max())), len(a))
+
+
+def _values(results: Sequence[Classified]) -> Floats:
+    """[photos, classes], from results that list every class."""
+    by_index = (sorted(result.predictions, key=lambda each: each.index) for result in results)
+    return np.array([[each.score for each in predictions] for predictions in by_index])
+
+
+class Cosine(Agreement[Embedded]):
+    measure = "mean cosine"
+
+    def score(self, expected: Sequence[Embedded], actual: Sequence[Embedded]) -> Score:
+        a, b = (np.array([each.embedding for each in side], np.float64) for side in (expected, actual))
+        lengths = np.linalg.norm(a, axis=1) * np.linalg.norm(b, axis=1)
+        return Score(float(((a * b).sum(axis=1) / lengths.clip(min=1e-300)).mean()), len(a))
+
+
+class MaskPixels(Agreement[Segmented]):
+    """Class 0 is left out, since on most photos a mask of nothing but background would agree almost wholly."""
+
+    measure = "same class outside the background"
+    unit = "mask pixels"
+
+    def score(self, expected: Sequence[Segmented], actual: Sequence[Segmented]) -> Score:
+        same = total = 0
+        for first, second in zip(expected, actual, strict=True):
+            a, b = first.pixels, second.pixels
+            for mask in (a, b):
+                foreground = (mask != 0) & (mask != UNSEEN)
+                same += int((foreground & (a == b)).sum())
+                total += int(foreground.sum())
+        return _share(same, total)
+
+
+class MatchedBoxes(Agreement[Detected]):
+    """Each box of either model needs one of its class in the other's answer, so lost and added boxes both count."""
+
+    measure = "matched boxes"
+    unit = "boxes"
+    _MIN_IOU = 0.5
+    _SLACK = 0.8
+    """A match may score as low as this share of the threshold. Otherwise any noise would fail the boxes near it."""
+
+    def __init__(self, task: Task[Any, Any]) -> None:
+        self._threshold = task.options().threshold
+        self.options = task.options(threshold=self._threshold * self._SLACK)
+
+    def score(self, expected: Sequence[Detected], actual: Sequence[Detected]) -> Score:
+        matched = total = 0
+        for a, b in zip(expected, actual, strict=True):
+            for own, others in (a.detections, b.detections), (b.detections, a.detections):
+                wanted = [each for each in own if each.score > self._threshold]
+                matched += self._matches(wanted, others)
+                total += len(wanted)
+        return _share(matched, total)
+
+    def _matches(self, boxes: Sequence[Detection], others: Sequence[Detection]) -> int:
+        """How many of the boxes find a match, if the best choose first and no match is used twice."""
+        corners = np.array([each.box for each in others]).reshape(-1, 4)
+        classes = np.array([each.index for each in others])
+        free = np.ones(len(others), bool)
+        for each in boxes:
+            overlaps = _iou(np.array(each.box), corners) * (free & (classes == each.index))
+            if overlaps.max(initial=0) >= self._MIN_IOU:
+                free[overlaps.argmax()] = False
+        return int((~free).sum())
+
+
+def _iou(box: Floats, others: Floats) -> Floats:
+    """Boxes that were clipped to no area at the photo's edge overlap only if they are equal."""
+    sides = np.minimum(box[2:], others[:, 2:]) - np.maximum(box[:2], others[:, :2])
+    shared = sides.clip(min=0).prod(axis=1)
+    union = (box[2:] - box[:2]).prod() + (others[:, 2:] - others[:, :2]).prod(axis=1) - shared
+    return np.divide(shared, union, out=(box == others).all(axis=1).astype(np.float64), where=union > 0)
+
+
+def _share(agreeing: int, total: int) -> Score:
+    """From counts over both models, in which a box or pixel that both have appears twice."""
+    return Score(agreeing / total if total else 1.0, (total + 1) // 2)
+
+
+def agreement_for(checkpoint: Checkpoint, task: Task[Any, Any]) -> Agreement[Any]:
+    match checkpoint.task:
+        case "classification":
+            return Labels(task) if task.classes == 1 or _has_sigmoid_scores(checkpoint) else TopClasses(task)
+        case "regression":
+            return Values(task)
+        case "embedding":
+            return Cosine(task)
+        case "segmentation":
+            return MaskPixels(task)
+        case "detection":
+            return MatchedBoxes(task)
+
+
+def _has_sigmoid_scores(checkpoint: Checkpoint) -> bool:
+    graph = checkpoint.graph
+    return "sigmoid" in (checkpoint.scores, final_function(graph, graph.outputs[checkpoint.scored]))

@@ -1,0 +1,161 @@
+"""The steps of `convserve quantize`, from a checkpoint and some photos to a folder that has been proved."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from convserve.engine.atomic import atomic_folder
+from convserve.engine.backend import Options
+from convserve.engine.errors import InputError, require
+from convserve.engine.graph import Graph, Node
+from convserve.engine.ops import Conv, Linear, Quantize
+from convserve.models.checkpoint import Checkpoint
+from convserve.models.images.photos import Prepared
+from convserve.models.quantize.agreement import Agreement, agreement_for
+from convserve.models.quantize.calibration import Calibration
+from convserve.models.quantize.folder import write_folder
+from convserve.models.quantize.folding import fold_into_convolutions
+from convserve.models.quantize.photos import samples_needed, split_photos
+from convserve.models.quantize.placement import always_float, int8_candidates, weighted_layers
+from convserve.models.quantize.progress import progress
+from convserve.models.quantize.report import SENSITIVE, Proof, Report, percent
+from convserve.models.quantize.search import choose_layers
+from convserve.models.quantize.speed import compare_speed
+from convserve.models.runner import Runner
+from convserve.models.tasks import choose_task
+
+MIN_INT8_SHARE = 0.25
+"""With a smaller share of the MACs in int8, a model would be hardly faster."""
+_SEARCH_BUDGET = 0.75
+"""The share of the allowed disagreement that the search may use. The rest is room for chance in the proof."""
+_RANKING_PHOTOS = 8
+_ON_CPU = Options("cpu", max_batch_size=1, buckets="on demand")
+
+
+def quantize(
+    name: str,
+    original: Checkpoint,
+    files: Sequence[str],
+    output: Path,
+    *,
+    required: float,
+    device: str,
+    force: bool,
+) -> Report:
+    """Writes the int8 model to `output` if its agreement with the original is at least `required`.
+
+    Otherwise it writes nothing, and raises ModelError or InputError with the reason. `device` is where it is timed.
+    """
+    _require_supported(original)
+    task, _ = choose_task(name, original)
+    agreement, preprocessing = agreement_for(original, task), task.require_preprocessing()
+    original = replace(original, warnings=())  # which every Runner would log again
+    graph = fold_into_convolutions(original.graph)
+    _require_enough_int8(graph, int8_candidates(graph), "most of its work is in layers that stay in float")
+
+    photos = split_photos(files, preprocessing, required)
+    pictures = [photo.picture for photo in photos.tuning]
+    expected = _predict(name, original, photos.tuning, agreement, "Running the original")
+
+    def is_close_enough(trial: Graph) -> bool:
+        actual = _predict(name, replace(original, graph=trial), photos.tuning, agreement, "Trying int8")
+        return 1 - agreement.estimate(expected, actual) <= (1 - required) * _SEARCH_BUDGET
+
+    # Half of the tuning photos set no range, so that the search sees what clipping does to new photos.
+    calibration = Calibration(graph, preprocessing.normalization, pictures[: len(pictures) // 2])
+    layers = choose_layers(
+        calibration, preprocessing.normalization, pictures[-_RANKING_PHOTOS:], is_close_enough
+    )
+    _require_enough_int8(
+        graph, layers, f"the others change its answers too much for an agreement of {required:g}"
+    )
+
+    with atomic_folder(output, force) as draft:
+        written = replace(write_folder(original, calibration.quantized(layers), draft), warnings=())
+        proof = _prove(name, original, written, photos.proof, agreement, required)
+        speed = compare_speed(name, original, written, pictures, device)
+
+    reasons = always_float(calibration.graph)
+    in_float = (layer for layer in weighted_layers(calibration.graph) if layer not in layers)
+    return Report(
+        agreement=proof,
+        int8_share=_share_of_macs(graph, layers),
+        int8_layers=len(layers),
+        float_layers={layer.name: reasons.get(layer, SENSITIVE) for layer in in_float},
+        speed=speed,
+        tuning_photos=len(pictures),
+        copies=photos.copies,
+        unreadable=photos.unreadable,
+    )
+
+
+def _prove(
+    name: str,
+    original: Checkpoint,
+    written: Checkpoint,
+    files: Sequence[str],
+    agreement: Agreement[Any],
+    required: float,
+) -> Proof:
+    """There is no second attempt: choosing among attempts would tune the model on these photos."""
+    expected = _predict(name, original, files, agreement, "Proving: the original")
+    actual = _predict(name, written, files, agreement, "Proving: int8")
+    value, samples = agreement.score(expected, actual)
+    if samples < samples_needed(required):
+        raise InputError(
+            f"too few {agreement.unit} to tell whether int8 keeps an agreement of {required:g}: that takes "
+            f"{samples_needed(required):,}, and the model finds {samples:,} in the {len(files):,} held-out photos"
+        )
+    proof = Proof(agreement.measure, value, required, samples, agreement.unit, len(files))
+    require(
+        value >= required,
+        f"int8 reaches an agreement of only {proof}, where {percent(required)} is required. "
+        "Give it more photos, or accept a lower --agreement",
+    )
+    return proof
+
+
+def _predict(
+    name: str, checkpoint: Checkpoint, photos: Sequence[Prepared | str], agreement: Agreement[Any], step: str
+) -> list[Any]:
+    """Each photo's result on the CPU, as a server would give it."""
+    results = []
+    with closing(Runner(name, checkpoint, _ON_CPU)) as runner:
+        for photo in progress(photos, step, "photo"):
+            prepared = photo if isinstance(photo, Prepared) else runner.prepare_source(photo)
+            (result,) = runner.predict_batch([prepared], [agreement.options])
+            if isinstance(result, Exception):
+                raise result
+            results.append(result)
+    return results
+
+
+def _require_supported(checkpoint: Checkpoint) -> None:
+    ops = [node.op for node in checkpoint.graph.nodes]
+    require(
+        not any(isinstance(op, Quantize) for op in ops)
+        and not any(isinstance(op, Conv | Linear) and op.weight_scales is not None for op in ops),
+        "it is quantised already: serve it as it is, or quantise the float model that it was made from",
+    )
+    if checkpoint.other_sizes:
+        size = ",".join(map(str, checkpoint.graph.inputs[0].shape[1:]))
+        require(
+            False,
+            f"it has several input sizes, and an int8 file has one: choose it, as in --input-size {size}",
+        )
+    require(
+        checkpoint.tail is None,
+        "its file ends by choosing boxes or classes (NMS, TopK or ArgMax), which the int8 file would lack. "
+        "Export it without that step, which convserve does itself for photos",
+    )
+
+
+def _require_enough_int8(graph: Graph, layers: Iterable[Node], reason: str) -> None:
+    share = _share_of_macs(graph, layers)
+    require(share >= MIN_INT8_SHARE, f"only {share:.0%} of its MACs can run in int8, because {reason}")
+
+
+def _share_of_macs(graph: Graph, layers: Iterable[Node]) -> float:
+    return sum(layer.macs for layer in layers) / max(sum(node.macs for node in graph.nodes), 1)
