@@ -23,11 +23,11 @@ class Drawings:
         if not model.task.result_type.can_draw:
             raise InputError(f"--draw shows boxes and masks, but {model.name}'s task is {model.task.name}")
         folder.mkdir(parents=True, exist_ok=True)
-        self._folder, self._decode_options = folder, model.require_preprocessing()
+        self._folder, self._preprocessing = folder, model.require_preprocessing()
         self._common = os.path.commonpath([Path(os.path.abspath(file)).parent for file in files])  # noqa: PTH100
 
     def save(self, file: str, result: Result) -> None:
-        picture = result.draw(decode(open_image(file), self._decode_options))
+        picture = result.draw(decode(open_image(file), self._preprocessing))
         wanted = (self._folder / os.path.relpath(file, self._common)).with_suffix(".png")
         wanted.parent.mkdir(parents=True, exist_ok=True)
         path = _save_under_free_name(picture, wanted)

@@ -18,7 +18,19 @@ ON_CPU = "--device", "cpu", "--no-tune", "--no-check"
 
 def test_commands_keep_their_flags_and_defaults(folder):
     facts = []
-    for command in ("serve", "predict", "summary", "plan", "check", "bench", "trace"):
+    for command in (
+        "serve",
+        "predict",
+        "summary",
+        "plan",
+        "check",
+        "bench",
+        "trace",
+        "eval",
+        "adapt",
+        "convert",
+        "explain",
+    ):
         for entry in re.split(r"\n +(?=--)", run(folder, command, "--help").stdout)[1:]:
             facts.append(flag := f"{command} {entry.split()[0].rstrip(',')}")
             if default := re.search(r"default: (\S+?)(\.0)?[)\]]", entry.partition("\n\n")[0]):
