@@ -195,4 +195,4 @@ def agreement_for(checkpoint: Checkpoint, task: Task[Any, Any]) -> Agreement[Any
 
 def _has_sigmoid_scores(checkpoint: Checkpoint) -> bool:
     graph = checkpoint.graph
-    return "sigmoid" in (checkpoint.scores, final_function(graph, graph.outputs[checkpoint.scored]))
+    return "sigmoid" in (checkpoint.scores, final_function(graph, graph.outputs[checkpoint.main_output]))

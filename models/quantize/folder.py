@@ -17,7 +17,7 @@ from convserve.models.images.preprocessing import FITS, Preprocessing
 
 _KEPT = (
     "task",
-    "scored",
+    "main_output",
     "input_shapes",
     "output_shapes",
     "preprocessing",
@@ -94,7 +94,7 @@ def _rounding(recipe: Preprocessing) -> str:
 def _task_settings(checkpoint: Checkpoint) -> dict[str, object]:
     settings: dict[str, object] = {
         "task": checkpoint.task,
-        "output": checkpoint.scored,
+        "output": checkpoint.main_output,
         "scores": checkpoint.scores,
     }
     if detector := checkpoint.detector:

@@ -10,7 +10,7 @@ from convserve.engine.atomic import atomic_folder
 from convserve.engine.backend import Options
 from convserve.engine.errors import InputError, require
 from convserve.engine.graph import Graph, Node
-from convserve.engine.ops import Conv, Linear, Quantize
+from convserve.engine.ops import Conv, DynamicQuantize, Linear, Op, Quantize
 from convserve.models.checkpoint import Checkpoint
 from convserve.models.images.photos import Prepared
 from convserve.models.quantize.agreement import Agreement, agreement_for
@@ -133,10 +133,8 @@ def _predict(
 
 
 def _require_supported(checkpoint: Checkpoint) -> None:
-    ops = [node.op for node in checkpoint.graph.nodes]
     require(
-        not any(isinstance(op, Quantize) for op in ops)
-        and not any(isinstance(op, Conv | Linear) and op.weight_scales is not None for op in ops),
+        not any(_is_quantized(node.op) for node in checkpoint.graph.nodes),
         "it is quantised already: serve it as it is, or quantise the float model that it was made from",
     )
     if checkpoint.other_sizes:
@@ -150,6 +148,12 @@ def _require_supported(checkpoint: Checkpoint) -> None:
         "its file ends by choosing boxes or classes (NMS, TopK or ArgMax), which the int8 file would lack. "
         "Export it without that step, which convserve does itself for photos",
     )
+
+
+def _is_quantized(op: Op) -> bool:
+    if isinstance(op, Conv | Linear):
+        return op.weight_scales is not None or op.uint8_weight_scales is not None
+    return isinstance(op, Quantize | DynamicQuantize)
 
 
 def _require_enough_int8(graph: Graph, layers: Iterable[Node], reason: str) -> None:
