@@ -21,8 +21,13 @@ What it catches
     something waits for, so pinned memory that is reused early or read early holds the wrong data.
     What CUDA itself refuses (too much shared memory, a call that breaks a capture) raises CuPy's own error.
 
+mma
+    It knows m16n8k16 and m16n8k8 of fp16, and m16n8k32 and m8n8k16 of u8 by s8, whose sums are exact.
+    test_fragments.py proves their layouts on CuTe's.
+
 wgmma
-    It knows m64nNk16.f32.f16.f16, in PTX for sm_90a. test_triton.py proves its layouts on Triton's PTX.
+    It knows m64nNk16.f32.f16.f16, and m64nNk32.s32 of u8 or s8 by s8 with both in shared memory, in PTX for
+    sm_90a. test_triton.py proves its layouts on Triton's PTX.
     It refuses a swizzled matrix with a base offset, or one that starts past the first row of its pattern.
     Shared memory is aligned no better than declared, so the 128-byte swizzle needs `__align__(1024)`.
     These are errors too:
@@ -50,8 +55,8 @@ Warp specialisation
 The driver's own calls
     `driver_library()` stands for libcuda, and convserve's `driver.library()` returns it. Its calls return the
     driver's statuses, and need sm_90 for any of the following.
-    - `cuTensorMapEncodeTiled` and `cuTensorMapEncodeIm2col`, for fp16 with no interleave and zero fill. Rows
-      must be as wide as their swizzle.
+    - `cuTensorMapEncodeTiled` and `cuTensorMapEncodeIm2col`, for uint8 or fp16 with no interleave and zero
+      fill. Rows must be as wide as their swizzle.
     - `cuLaunchKernelEx` with programmatic stream serialization. Until its own `griddepcontrol.wait`, a thread
       may write no global memory, and may only prefetch from an allocation that any kernel has written to.
       Some thread of every block must wait.

@@ -9,7 +9,7 @@ import ctypes
 from tests.emulator.errors import INVALID_VALUE, EmulatorError, driver_error
 from tests.emulator.native import TENSOR_MAP_SIGNATURE, TensorMap
 
-_FLOAT16, _ELEMENT_BYTES = 6, 2
+_ELEMENT_BYTES = {0: 1, 6: 2}  # by data type: uint8 and fp16
 _SWIZZLE_BYTES = [0, 32, 64, 128]
 _MAP_BYTES, _MAP_ALIGNMENT = 128, 64
 
@@ -25,9 +25,9 @@ def describe(
     """The part of a map that both modes have. The lists are C pointers."""
     _require(data_type in range(16) and rank in range(1, 6) and interleave in range(3))
     _require(swizzle in range(7) and l2_promotion in range(4) and fill in range(2))
-    if data_type != _FLOAT16 or rank not in (2, 3, 4) or interleave or swizzle > 3 or fill:
+    if data_type not in _ELEMENT_BYTES or rank not in (2, 3, 4) or interleave or swizzle > 3 or fill:
         raise EmulatorError(
-            "the only tensor maps known have fp16, 2 to 4 axes, no interleave, a plain swizzle and zero fill"
+            "the only tensor maps known have uint8 or fp16, 2 to 4 axes, no interleave, a plain swizzle and zero fill"
         )
     sizes, strides, element_strides = sizes[:rank], strides[: rank - 1], element_strides[:rank]
     _require(bool(address) and address % 16 == 0)
@@ -39,7 +39,7 @@ def describe(
         rank=rank,
         signature=TENSOR_MAP_SIGNATURE,
         sizes=(*sizes,),
-        strides=(_ELEMENT_BYTES, *strides),
+        strides=(_ELEMENT_BYTES[data_type], *strides),
         element_strides=(1, *element_strides[1:]),  # the hardware ignores the first
         swizzle_bytes=_SWIZZLE_BYTES[swizzle],
     )
@@ -68,7 +68,7 @@ def im2col(tensor: TensorMap, lower, upper, channels: int, pixels: int) -> Tenso
 
 
 def _check_row(tensor: TensorMap, elements: int) -> None:
-    row_bytes, swizzle = elements * _ELEMENT_BYTES, tensor.swizzle_bytes
+    row_bytes, swizzle = elements * tensor.strides[0], tensor.swizzle_bytes
     _require(row_bytes % 16 == 0 and (not swizzle or row_bytes <= swizzle))
     if row_bytes < swizzle:
         raise EmulatorError(

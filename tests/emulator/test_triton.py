@@ -35,6 +35,16 @@ def gemm(a, b, c, k, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, A: tl.co
     tl.store(c + rows * N + columns, sums)
 
 
+@triton.jit
+def integer_gemm(a, b, c, k, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr):
+    rows, columns, depth = tl.arange(0, M)[:, None], tl.arange(0, N)[None, :], tl.arange(0, K)
+    sums = tl.zeros((M, N), tl.int32)
+    for start in range(0, k, K):
+        left = tl.load(a + rows * k + start + depth[None, :])
+        sums = tl.dot(left, tl.load(b + columns * k + start + depth[:, None]), sums, out_dtype=tl.int32)
+    tl.store(c + rows * N + columns, sums)
+
+
 @gluon.jit
 def product(a, b, c, k, A: gl.constexpr, B: gl.constexpr):
     """Of 64 x 64 matrices, in Triton's lower-level dialect, where a program chooses its layouts."""
@@ -137,6 +147,21 @@ def test_tritons_gemm_matches_numpy(m, n, k, a, b, warps, stages, swizzle):
     assert forms(ptx) == ({swizzle}, {(a, b)})
     assert ("cp.async" in ptx) == (stages > 1)
     check(ptx, shared_bytes, m, n, STEPS * k, a, b)
+
+
+@pytest.mark.parametrize("left", ["s8", "u8"])
+@pytest.mark.parametrize(("m", "n", "k", "warps"), [(128, 128, 128, 8), (64, 256, 64, 4), (64, 32, 32, 4)])
+def test_tritons_integer_gemm_equals_numpy(m, n, k, warps, left):
+    """Triton multiplies only signed bytes. Unsigned ones lie in the same places, so only the opcode changes."""
+    types = {"a": "*i8", "b": "*i8", "c": "*i32", "k": "i32"}
+    ptx, shared_bytes = compiled(integer_gemm, {"M": m, "N": n, "K": k}, warps, 3, types)
+    assert re.search(r"wgmma\S*k32\.s32\.s8\.s8", ptx)
+    random = np.random.default_rng(0)
+    a, b = (random.integers(-128, 128, (rows, STEPS * k), np.int8) for rows in (m, n))
+    a, c = a.view(np.uint8) if left == "u8" else a, cupy.empty((m, n), np.int32)
+    arguments = to_device(a), to_device(b), c, np.int32(STEPS * k), *NO_SCRATCH
+    launch_ptx(ptx.replace(".s8.s8", f".{left}.s8"), "integer_gemm", 32 * warps, arguments, shared_bytes)
+    np.testing.assert_array_equal(c.get(), a.astype(int) @ b.T)
 
 
 @pytest.mark.parametrize("k_major", [True, False])

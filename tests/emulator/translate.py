@@ -272,6 +272,9 @@ class _Translator:
 
     def on_cvt(self, words, result, *sources) -> None:
         *modifiers, to, source_type = words[1:]
+        if "pack" in modifiers:
+            self.emit(".".join(words), result, *sources)
+            return
         if to == "f16x2":
             for index, source in enumerate(sources):
                 self.on_cvt(["cvt", *modifiers, "f16", source_type], SINK + index, source)
@@ -470,12 +473,18 @@ class _Translator:
         if words[1] != "mma_async":
             self.emit(".".join(words), immediates=(literal(operands[0]) if operands else 0, 0))
             return
-        form = re.fullmatch(r"m64n(\d+)k16\.f32\.f16\.f16", ".".join(words[2:]))
+        form = re.fullmatch(r"m64n(\d+)(?:k16\.f32\.f16\.f16|k32\.s32\.([su])8\.s8)", ".".join(words[2:]))
         if not form:
-            raise NotImplementedError("the only wgmma known is m64nNk16.f32.f16.f16")
+            raise NotImplementedError("the only wgmma known are k16.f32.f16.f16, k32.s32.u8.s8 and k32.s32.s8.s8")
         sums, a, b, scale_d, *options = operands
         columns, in_registers = int(form[1]), isinstance(a, list)
-        if in_registers:
+        if integer := bool(form[2]):
+            if in_registers:
+                raise NotImplementedError("an integer wgmma whose A is in registers")
+            if options or (columns > 32 and columns % 16):
+                raise ValueError("an integer wgmma has no scales or transpositions, and fewer shapes")
+            options = ["1", "1", "0", "0"]
+        elif in_registers:
             options.insert(2, "0")
         scale_a, scale_b, transposed_a, transposed_b = (int(option, 0) for option in options)
         if columns not in range(8, 257, 8) or len(sums) != columns // 2 or (in_registers and len(a) != 4):
@@ -483,10 +492,12 @@ class _Translator:
         if not ({scale_a, scale_b} <= {1, -1} and {transposed_a, transposed_b} <= {0, 1}):
             raise ValueError("a scale must be 1 or -1, and a transposition 0 or 1")
         flags = (scale_a != scale_b) | transposed_a << 1 | transposed_b << 2 | in_registers << 3
+        flags |= integer << 4 | (form[2] == "s") << 5
         sources = (ZERO, b, scale_d, *a) if in_registers else (a, b, scale_d)
         self.emit("wgmma.start", *sources, immediates=(columns, flags))
+        name = "wgmma.continue.s32" if integer else "wgmma.continue.f32"
         for index in range(columns // 8):
-            self.emit("wgmma.continue", *sums[4 * index : 4 * index + 4], immediates=(columns, index))
+            self.emit(name, *sums[4 * index : 4 * index + 4], immediates=(columns, index))
 
     def on_setmaxnreg(self, words, count) -> None:
         if literal(count) not in range(24, 257, 8):

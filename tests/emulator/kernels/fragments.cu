@@ -19,6 +19,30 @@ __device__ void multiply(const unsigned* a, const unsigned* b, float* c) {
 extern "C" __global__ void m16n8k8(const unsigned* a, const unsigned* b, float* c) { multiply<8>(a, b, c); }
 extern "C" __global__ void m16n8k16(const unsigned* a, const unsigned* b, float* c) { multiply<16>(a, b, c); }
 
+extern "C" __global__ void m8n8k16(const unsigned* a, const unsigned* b, int* c) {
+  c += threadIdx.x * 2;
+  asm("mma.sync.aligned.m8n8k16.row.col.s32.u8.s8.s32 {%0,%1}, {%2}, {%3}, {%0,%1};"
+      : "+r"(c[0]), "+r"(c[1])
+      : "r"(a[threadIdx.x]), "r"(b[threadIdx.x]));
+}
+
+#if __CUDA_ARCH__ >= 800
+extern "C" __global__ void m16n8k32(const unsigned* a, const unsigned* b, int* c) {
+  a += threadIdx.x * 4, b += threadIdx.x * 2, c += threadIdx.x * 4;
+  asm("mma.sync.aligned.m16n8k32.row.col.s32.u8.s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+}
+#endif
+
+// Four integers to four saturated bytes, in the operand order of CUTLASS's NumericArrayConverter.
+extern "C" __global__ void pack_bytes(const int4* integers, unsigned* bytes) {
+  const int4 x = integers[threadIdx.x];
+  asm("{ .reg .u32 high; cvt.pack.sat.u8.s32.b32 high, %4, %3, 0; cvt.pack.sat.u8.s32.b32 %0, %2, %1, high; }"
+      : "=r"(bytes[threadIdx.x])
+      : "r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w));
+}
+
 // Each lane points at the row that it brought. The rows lie in reverse, so that only the pointers order them.
 #define LDMATRIX(name, modifiers, registers)                                               \
   extern "C" __global__ void name(const uint4* rows, uint4* fragments) {                   \

@@ -241,6 +241,7 @@ constexpr Operation ARITHMETIC_OPERATIONS[] = {
   SAME("brev.b32", u32, reversed(a))
   SAME("bfind.u32", u32, a ? 31 - __builtin_clz(a) : ~0u)
   SAME("bfind.shiftamt.u32", u32, a ? __builtin_clz(a) : ~0u)
+  SAME("cvt.pack.sat.u8.s32.b32", s32, u32(c) << 16 | saturate<u8>(a) << 8 | saturate<u8>(b))
   SAME("pack.b16", u32, (a & 0xffff) | b << 16)
   FROM("pack.b32", u64, u32, a | u64(b) << 32)
   FROM("extend.s8", s32, s8, a)

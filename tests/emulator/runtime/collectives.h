@@ -9,6 +9,7 @@
 #include "memory.h"
 
 using RowOrder = s32 __attribute__((vector_size(32)));
+using RowBits = u32 __attribute__((vector_size(32)));
 
 inline void unpack_matrix(const Register& packed, Row* rows) {
 #ifdef __F16C__
@@ -19,6 +20,17 @@ inline void unpack_matrix(const Register& packed, Row* rows) {
   for (int index = 0; index < 64; ++index)
     reinterpret_cast<f32*>(rows)[index] = from_half(reinterpret_cast<const u16*>(packed.lane)[index]);
 #endif
+}
+
+// A register of packed bytes is an 8x16 matrix, which becomes two: its even columns and its odd ones. A
+// product takes both operands apart alike, and its sums of 32 products of bytes are exact in f32.
+inline void unpack_bytes(const Register& packed, bool is_signed, Matrix& even, Matrix& odd) {
+  const u16* pairs = reinterpret_cast<const u16*>(packed.lane);
+  const s32 sign = is_signed ? 128 : 0;
+  for (int index = 0; index < 64; ++index) {
+    reinterpret_cast<f32*>(even.rows)[index] = ((pairs[index] & 0xff) ^ sign) - sign;
+    reinterpret_cast<f32*>(odd.rows)[index] = ((pairs[index] >> 8) ^ sign) - sign;
+  }
 }
 
 // Three perfect shuffles transpose an 8x8 matrix.
@@ -38,11 +50,14 @@ inline void transpose(Row* rows) {
 
 // D = A x B + C for 16 rows and 8 columns. D is operands 0 to 3, and C the four from operand `C`: of each, 0
 // and 1 are the even and odd columns of the top 8 rows, and 2 and 3 those of the bottom 8. B has k down its
-// rows.
-template <int STEPS>
+// rows. With HALVES = 1 there are only the top 8. Integer sums wrap.
+template <int STEPS, bool INTEGER = false, int HALVES = 2>
 inline void accumulate(Warp& warp, const Instruction& in, const Matrix* a, const Matrix* b, int C) {
   Row result[4][4];
-  for (int half = 0; half < 2; ++half) {
+  const auto add = [](Row to, Row x) {
+    return INTEGER ? Row(RowBits(to) + RowBits(__builtin_convertvector(x, RowOrder))) : to + x;
+  };
+  for (int half = 0; half < HALVES; ++half) {
     const Row* even = reinterpret_cast<const Row*>(warp.operand(in, C + 2 * half).lane);
     const Row* odd = reinterpret_cast<const Row*>(warp.operand(in, C + 2 * half + 1).lane);
     Row sum[8] = {};
@@ -50,20 +65,20 @@ inline void accumulate(Warp& warp, const Instruction& in, const Matrix* a, const
       for (int k = 0; k < 8; ++k) {
 #pragma GCC unroll 8
         for (int row = 0; row < 8; ++row)
-          sum[row] += reinterpret_cast<const f32*>(&a[2 * step + half].rows[row])[k] * b[step].rows[k];
+          sum[row] += reinterpret_cast<const f32*>(&a[HALVES * step + half].rows[row])[k] * b[step].rows[k];
       }
     }
 #pragma GCC unroll 4
     for (int pair = 0; pair < 4; ++pair) {
       const Row upper = sum[2 * pair], lower = sum[2 * pair + 1];
       result[2 * half][pair] =
-          even[pair] + __builtin_shuffle(upper, lower, RowOrder{0, 2, 4, 6, 8, 10, 12, 14});
+          add(even[pair], __builtin_shuffle(upper, lower, RowOrder{0, 2, 4, 6, 8, 10, 12, 14}));
       result[2 * half + 1][pair] =
-          odd[pair] + __builtin_shuffle(upper, lower, RowOrder{1, 3, 5, 7, 9, 11, 13, 15});
+          add(odd[pair], __builtin_shuffle(upper, lower, RowOrder{1, 3, 5, 7, 9, 11, 13, 15}));
     }
   }
-  for (int index = 0; index < 4; ++index) memcpy(&warp.operand(in, index), result[index], sizeof(Register));
-  if (SiteCounts* site = warp.site(in)) site->macs += 16 * 8 * 8 * STEPS;
+  for (int index = 0; index < 2 * HALVES; ++index) memcpy(&warp.operand(in, index), result[index], sizeof(Register));
+  if (SiteCounts* site = warp.site(in)) site->macs += 8 * HALVES * 8 * 8 * STEPS;
 }
 
 // Operands: D (4), A (2 for every 8 of k), B (1 for every 8 of k), C (4).
@@ -75,6 +90,20 @@ void multiply(Warp& warp, const Instruction& in, u32) {
   for (int step = 0; step < STEPS; ++step)
     unpack_matrix(warp.operand(in, B + step), b[step].rows), transpose(b[step].rows);
   accumulate<STEPS>(warp, in, a, b, C);
+}
+
+// The same for unsigned bytes times signed ones. Each register of A or B holds 16 of k.
+template <int M, int K>
+void multiply_bytes(Warp& warp, const Instruction& in, u32) {
+  constexpr int HALVES = M / 8, PARTS = K / 16, A = 2 * HALVES, B = A + HALVES * PARTS, C = B + PARTS;
+  Matrix a[2 * PARTS][HALVES], b[2 * PARTS];
+  for (int part = 0; part < PARTS; ++part) {
+    for (int half = 0; half < HALVES; ++half)
+      unpack_bytes(warp.operand(in, A + HALVES * part + half), false, a[2 * part][half], a[2 * part + 1][half]);
+    unpack_bytes(warp.operand(in, B + part), true, b[2 * part], b[2 * part + 1]);
+  }
+  for (Matrix& matrix : b) transpose(matrix.rows);
+  accumulate<2 * PARTS, true, HALVES>(warp, in, a[0], b, C);
 }
 
 // Each group of eight lanes points at the rows of one matrix.
@@ -140,6 +169,8 @@ inline void elect(Warp& warp, const Instruction& in, u32 lanes) {
 constexpr Operation COLLECTIVE_OPERATIONS[] = {
   {"mma.m16n8k16.row.col.f32.f16.f16.f32", Kind::COLLECTIVE, multiply<16>},
   {"mma.m16n8k8.row.col.f32.f16.f16.f32", Kind::COLLECTIVE, multiply<8>},
+  {"mma.m16n8k32.row.col.s32.u8.s8.s32", Kind::COLLECTIVE, multiply_bytes<16, 32>},
+  {"mma.m8n8k16.row.col.s32.u8.s8.s32", Kind::COLLECTIVE, multiply_bytes<8, 16>},
   {"ldmatrix.m8n8.b16", Kind::COLLECTIVE, move_matrices<READ, false>},
   {"ldmatrix.m8n8.trans.b16", Kind::COLLECTIVE, move_matrices<READ, true>},
   {"stmatrix.m8n8.b16", Kind::COLLECTIVE, move_matrices<WRITE, false>},

@@ -241,7 +241,7 @@ struct WgmmaState {
   u32 proxy_fenced_until;
   VectorClock proxy_fenced;
   std::vector<RegisterUse> registers;
-  Matrix a[4];  // of the wgmma being issued
+  Matrix a[8];  // of the wgmma being issued
 };
 
 // What a blocked warp waits for. It is put into words only if the block deadlocks.

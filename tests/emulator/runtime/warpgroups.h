@@ -51,10 +51,14 @@ inline Warpgroup& warpgroup_of(Warp& warp) {
   return warp.block->warpgroups[index];
 }
 
-// Reads an operand's core matrices, two for every 8 of `extent`, each with K down its rows or along them.
+enum class Operand { HALVES, UNSIGNED_BYTES, SIGNED_BYTES };
+
+// Reads an operand's core matrices, two for every 8 of `extent`, each with K down its rows or along them. A
+// core matrix of bytes becomes two.
 inline void read_matrix(Warp& warp, Step& step, const Descriptor& matrix, u32 extent, bool k_down,
-                        Matrix* to) {
+                        Operand type, std::vector<Matrix>& to) {
   Block& block = *warp.block;
+  to.resize(type == Operand::HALVES ? extent / 4 : extent / 2);
   u32* read_until = warpgroup_of(warp).read_until.data();
   for (u32 index = 0; index < extent / 4; ++index) {
     const u32 core = matrix.core(index / 2, index % 2);
@@ -68,9 +72,13 @@ inline void read_matrix(Warp& warp, Step& step, const Descriptor& matrix, u32 ex
       read_until[address / 16] = warp.wgmma.committed + 1;
       memcpy(&packed[4 * row], &block.shared[address], 16);
     }
-    unpack_matrix(packed, to[index].rows);
-    if (k_down == matrix.k_major) transpose(to[index].rows);
+    if (type == Operand::HALVES)
+      unpack_matrix(packed, to[index].rows);
+    else
+      unpack_bytes(packed, type == Operand::SIGNED_BYTES, to[2 * index], to[2 * index + 1]);
   }
+  if (k_down == matrix.k_major)
+    for (Matrix& core : to) transpose(core.rows);
 }
 
 inline u32 blocked_by_warpgroup(Warp& warp, const Instruction&, u32 lanes) {
@@ -121,7 +129,8 @@ inline void lend_register(Warp& warp, u16 slot, u32 columns) {
   use.group = state.committed + 1, use.lent_at = state.fences, use.columns = columns;
 }
 
-enum WgmmaFlag { NEGATED = 1, TRANSPOSED_A = 2, TRANSPOSED_B = 4, A_IN_REGISTERS = 8 };  // as in translate.py
+// As in translate.py. With INTEGER, B is signed bytes.
+enum WgmmaFlag { NEGATED = 1, TRANSPOSED_A = 2, TRANSPOSED_B = 4, A_IN_REGISTERS = 8, INTEGER = 16, SIGNED_A = 32 };
 
 // Operands: the descriptors of A and B, scale-d, and A's four registers. Immediates: N, and the flags.
 inline void start_product(Warp& warp, const Instruction& in, u32) {
@@ -133,19 +142,21 @@ inline void start_product(Warp& warp, const Instruction& in, u32) {
   Step& step = warpgroup_of(warp).step(state.steps - 1);
   if (first) {
     step.writes.clear(), step.copies.clear();
-    step.a.resize(16), step.b.resize(columns / 4);
+    const Operand b = flags & INTEGER ? Operand::SIGNED_BYTES : Operand::HALVES;
+    const Operand a = flags & INTEGER && !(flags & SIGNED_A) ? Operand::UNSIGNED_BYTES : b;
     if (!(flags & A_IN_REGISTERS))
-      read_matrix(warp, step, {issue.a, bool(flags & TRANSPOSED_A)}, 64, false, &step.a[0]);
-    read_matrix(warp, step, {issue.b, bool(flags & TRANSPOSED_B)}, columns, true, &step.b[0]);
+      read_matrix(warp, step, {issue.a, bool(flags & TRANSPOSED_A)}, 64, false, a, step.a);
+    read_matrix(warp, step, {issue.b, bool(flags & TRANSPOSED_B)}, columns, true, b, step.b);
   }
   check_async_reads(warp, step);
 
-  for (int index = 0; index < 4; ++index) {
+  const int steps = flags & INTEGER ? 4 : 2, first_half = warp.first_thread % WARPGROUP_SIZE / WARP_SIZE * 2;
+  for (int index = 0; index < 2 * steps; ++index) {
     if (flags & A_IN_REGISTERS) {
       lend_register(warp, in.operand[3 + index], 0);
       unpack_matrix(warp.operand(in, 3 + index), state.a[index].rows);
     } else {
-      state.a[index] = step.a[warp.first_thread % WARPGROUP_SIZE / WARP_SIZE * 4 + index % 2 * 2 + index / 2];
+      state.a[index] = step.a[(first_half + index % 2) * steps + index / 2];
     }
     if (flags & NEGATED)
       for (Row& row : state.a[index].rows) row = -row;
@@ -153,13 +164,14 @@ inline void start_product(Warp& warp, const Instruction& in, u32) {
 }
 
 // Eight columns of the wgmma just started. Operands: their accumulators. Immediates: N, and which eight.
-inline void continue_product(Warp& warp, const Instruction& in, u32) {
+template <int STEPS, bool INTEGER_SUMS>
+void continue_product(Warp& warp, const Instruction& in, u32) {
   const Step& step = warpgroup_of(warp).step(warp.wgmma.steps - 1);
   for (int index = 0; index < 4; ++index) {
     lend_register(warp, in.operand[index], in.immediate[0]);
     if (!step.issue.adds) warp.operand(in, index) = {};
   }
-  accumulate<2>(warp, in, warp.wgmma.a, &step.b[2 * in.immediate[1]], 0);
+  accumulate<STEPS, INTEGER_SUMS>(warp, in, warp.wgmma.a, &step.b[STEPS * in.immediate[1]], 0);
 }
 
 // Completes all but the newest `immediate[0]` groups: the least that the hardware promises.
@@ -256,7 +268,8 @@ constexpr Operation step_operation(const char* name, Act act, Blocked blocked = 
 
 constexpr Operation WARPGROUP_OPERATIONS[] = {
     step_operation("wgmma.start", start_product),
-    {"wgmma.continue", Kind::ACCESS, continue_product},
+    {"wgmma.continue.f32", Kind::ACCESS, continue_product<2, false>},
+    {"wgmma.continue.s32", Kind::ACCESS, continue_product<4, true>},
     step_operation("wgmma.fence", COUNTING(fences)),
     step_operation("wgmma.commit_group", COUNTING(committed)),
     step_operation("wgmma.wait_group", wait_for_products),
