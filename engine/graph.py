@@ -40,6 +40,8 @@ class Value:
     first_channel: int = 0
     original: "Value | None" = None
     """What this value was before a pass gave it another type or place."""
+    quantization: Quantize | None = None
+    """For a value that a GPU stores in eight bits, what its bytes stand for."""
 
     @property
     def traced(self) -> "Value":

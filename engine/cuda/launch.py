@@ -88,7 +88,7 @@ Fields = Mapping[str, Any]
 class Work:
     """What one block does, for the cost model."""
 
-    macs: float = 0
+    macs: float = 0  # in fp16; an int8 one counts as half
     instructions: float = 0  # besides mma, summed over the threads
     shared_traffic: float = 0  # bytes
     l2_traffic: float = 0  # bytes: every block reads the weights again

@@ -1,7 +1,8 @@
 """How an activation lies in GPU memory: [image][pixel][channel], whatever its rank and its type.
 
 Axis 1 is the channels, padded to whole chunks of eight, and the axes after it are flattened into pixels.
-A view has some of the chunks in each of its buffer's pixels.
+A view has some of the chunks in each of its buffer's pixels. A quantised value's pixels start at multiples of 16
+channels, because the tensor-core kernels copy 16 bytes at a time.
 """
 
 from math import prod
@@ -43,9 +44,19 @@ def pitch(shape: Shape) -> int:
     return ceil_div(channels(shape), CHUNK)
 
 
+def alignment(value: Value) -> int:
+    """A value's pixels start at multiples of this many channels."""
+    return CHUNK_BYTES if value.quantization else CHUNK
+
+
+def aligned_pitch(value: Value) -> int:
+    """The chunks that a pixel takes up, with those that only align the next."""
+    return round_up(channels(value.shape), alignment(value)) // CHUNK
+
+
 def spacing(value: Value) -> int:
     """The chunks from one of a value's pixels to the next."""
-    return pitch((value.buffer or value).shape)
+    return aligned_pitch(value.buffer or value)
 
 
 def as_image(shape: Shape) -> Shape:
@@ -63,7 +74,7 @@ def element(value: Value) -> str:
 
 
 def image_bytes(value: Value) -> int:
-    return pixels(value.shape) * pitch(value.shape) * chunk_bytes(value)
+    return pixels(value.shape) * aligned_pitch(value) * chunk_bytes(value)
 
 
 def offset(value: Value) -> int:
@@ -80,9 +91,11 @@ def to_storage(array: NDArray[Any]) -> NDArray[Any]:
 
 
 def from_storage(data: NDArray[np.uint8], value: Value) -> NDArray[Any]:
-    """A copy of the value, from images of its buffer, in the source model's layout and with fp16 as float32."""
-    dtype = "float32" if value.dtype == "float16" else value.dtype
-    return view_of_storage(data, value).astype(dtype, order="C")
+    """A copy of the value, from images of its buffer, in the source model's layout. Real numbers become float32."""
+    stored = view_of_storage(data, value)
+    if rounding := value.quantization:
+        return (stored.astype(np.float32, order="C") - rounding.zero_point) * np.float32(rounding.scale)
+    return stored.astype("float32" if value.dtype == "float16" else value.dtype, order="C")
 
 
 def view_of_storage(data: NDArray[np.uint8], value: Value) -> NDArray[Any]:

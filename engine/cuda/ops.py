@@ -5,7 +5,18 @@ from math import prod
 
 from convserve.engine.cuda.indexing import IndexMap
 from convserve.engine.cuda.layout import CHUNK, as_image, ceil_div, channels, pixels, round_up
-from convserve.engine.ops import Activation, Arithmetic, Array, BatchNorm, Concat, Conv, Moments, Op, Shape
+from convserve.engine.ops import (
+    Activation,
+    Arithmetic,
+    Array,
+    BatchNorm,
+    Concat,
+    Conv,
+    Moments,
+    Op,
+    Quantize,
+    Shape,
+)
 from convserve.engine.selections import Selection
 from convserve.engine.window import Pair, Window
 
@@ -25,11 +36,11 @@ class Residual:
     """Adds a ResNetUnit's residual at this point of its epilogue, rather than before it."""
 
 
-EpilogueStep = Activation | Affine | Residual
+EpilogueStep = Activation | Affine | Quantize | Residual
 Epilogue = tuple[EpilogueStep, ...]
 """Elementwise steps that a kernel applies to its result before storing it."""
 
-MAX_EPILOGUE_STEPS = 4
+MAX_EPILOGUE_STEPS = 6
 MAX_GATHER_INPUTS = 8
 MAX_GATHER_AXES = 24
 MAX_LEVELS = 8
@@ -48,6 +59,10 @@ class ResNetUnit(Op):
     residual: bool = False
     shortcut: Conv | None = None
     epilogue: Epilogue = ()
+    integer: bool = False
+    """Whether it multiplies bytes by int8 weights. Its shortcut then joins wherever a residual would."""
+    shortcut_rounding: Quantize | None = None
+    """In an integer unit, what rounds the shortcut's result before it is added."""
 
     def output_shape(self, *inputs: Shape) -> Shape:
         # A linear layer is a pointwise convolution, of an input of any rank.
@@ -292,6 +307,7 @@ class Ingest(Op):
 
     patch: Pair = (1, 1)
     """Each patch of this size becomes one pixel, whose channels run by input channel, line and column."""
+    rounding: Quantize | None = None
 
     def output_shape(self, *inputs: Shape) -> Shape:
         if self.patch == (1, 1):

@@ -475,7 +475,9 @@ class _Translator:
             return
         form = re.fullmatch(r"m64n(\d+)(?:k16\.f32\.f16\.f16|k32\.s32\.([su])8\.s8)", ".".join(words[2:]))
         if not form:
-            raise NotImplementedError("the only wgmma known are k16.f32.f16.f16, k32.s32.u8.s8 and k32.s32.s8.s8")
+            raise NotImplementedError(
+                "the only wgmma known are k16.f32.f16.f16, k32.s32.u8.s8 and k32.s32.s8.s8"
+            )
         sums, a, b, scale_d, *options = operands
         columns, in_registers = int(form[1]), isinstance(a, list)
         if integer := bool(form[2]):

@@ -14,7 +14,8 @@ from convserve.engine.cuda.launch import Launch, TensorMap
 
 # From cuda.h.
 _PROGRAMMATIC_STREAM_SERIALIZATION = 6
-_FLOAT16, _NO_INTERLEAVE, _PROMOTE_TO_128_BYTES, _FILL_WITH_ZEROS = 6, 0, 2, 0
+_DATA_TYPES = {"uint8": 0, "float16": 6}
+_NO_INTERLEAVE, _PROMOTE_TO_128_BYTES, _FILL_WITH_ZEROS = 0, 2, 0
 _SWIZZLES = {32: 1, 64: 2, 128: 3}
 _MAP_BYTES, _MAP_ALIGNMENT = 128, 128
 
@@ -51,15 +52,15 @@ def launch_early(function: int, launch: Launch, params: NDArray[np.void], stream
 def encode_tensor_map(source: TensorMap, address: int) -> tuple[int, bytes]:
     """The status, and the bytes of a kernel's `TensorMap`. The driver lists axes from the innermost outwards."""
     _, _, height, width = layout.as_image(source.value.shape)
-    channels = layout.pitch(source.value.shape) * layout.CHUNK
-    pixel_bytes = layout.spacing(source.value) * layout.CHUNK_BYTES
+    channels = layout.aligned_pitch(source.value) * layout.CHUNK
+    pixel_bytes = layout.spacing(source.value) * layout.chunk_bytes(source.value)
     window = source.window
     top, left, bottom, right = window.padding
     buffer = ctypes.create_string_buffer(_MAP_BYTES + _MAP_ALIGNMENT)
     encoded = layout.round_up(ctypes.addressof(buffer), _MAP_ALIGNMENT)
     status = library().cuTensorMapEncodeIm2col(
         c_void_p(encoded),
-        _FLOAT16,
+        _DATA_TYPES[source.value.dtype],
         4,
         c_void_p(address),
         (c_uint64 * 4)(channels, width, height, source.batch_size),
@@ -71,7 +72,7 @@ def encode_tensor_map(source: TensorMap, address: int) -> tuple[int, bytes]:
         source.tile_pixels,
         (c_uint * 4)(1, window.stride[1], window.stride[0], 1),
         _NO_INTERLEAVE,
-        _SWIZZLES[2 * source.tile_channels],
+        _SWIZZLES[source.tile_channels * np.dtype(source.value.dtype).itemsize],
         _PROMOTE_TO_128_BYTES,
         _FILL_WITH_ZEROS,
     )

@@ -38,12 +38,11 @@ _ANY_TYPE = (
     constant.launches,
     ingest.launches,
 )
+_INT8 = (resnet_unit.launches, resnet_unit_tma.launches, stem.launches, bottleneck.launches)
+"""The fp16 kernels that can also read or write bytes."""
 _FP16 = (
-    resnet_unit.launches,
-    resnet_unit_tma.launches,
+    *_INT8,
     depthwise.launches,
-    stem.launches,
-    bottleneck.launches,
     inverted_residual.launches,
     products.launches,
     batch_norm.launches,
@@ -54,7 +53,7 @@ _FP32 = (resnet_unit_fp32.launches, products.fp32_launches)
 
 def launches(span: Span, spec: Spec) -> Iterator[Launch]:
     """Every way to compute a span in one launch."""
-    first = span[0]
-    widened = first.output.dtype != first.op.dtype
-    for launcher in (*(_FP32 if widened else _FP16), *_ANY_TYPE):
+    quantized = any(value.quantization for node in span for value in (*node.inputs, node.output))
+    typed = _FP32 if span[0].compute_type == "fp32" else _INT8 if quantized else _FP16
+    for launcher in (*typed, *_ANY_TYPE):
         yield from launcher(span, spec)

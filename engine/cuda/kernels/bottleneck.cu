@@ -7,20 +7,29 @@
 // Only the first convolution looks at neighbouring pixels, so nothing is computed twice. A block owns TILE_M
 // pixels and a warp all the channels of its share, which lets each product's result stay in the registers
 // that the next one reads. `wide` is made, stored and consumed one slab at a time.
+//
+// All three convolutions read Operands: fp16 or quantised bytes. In int8 the shortcut has sums and scales of
+// its own, and joins as the residual would, as in resnet_unit.cu.
 #include "convolution.cuh"
 
 // TILE_M, WARPS, STAGES, WIDE_STAGES, MIDDLE_SLABS, SHORTCUT_SLABS, NEXT_SLABS, STASHED, SHARED_BYTES,
-// activations
+// the three activations, and the types Operand, Addend (of the residual), Wide and Next
 #include "config.cuh"
 
-using Gemm = ImplicitGemm<Tiling<TILE_M, 32 * MIDDLE_SLABS, 32, WARPS, 1>, STAGES>;
-constexpr int ROWS = Gemm::ROWS, HELD_SLABS = MIDDLE_SLABS + SHORTCUT_SLABS;
+using Gemm =
+    ImplicitGemm<Tiling<Operand, TILE_M, 32 * MIDDLE_SLABS, 4 * CHUNK_CHANNELS<Operand>, WARPS, 1>, STAGES>;
+using Sum = SumOf<Operand>;
+constexpr int ROWS = Gemm::ROWS, SLAB_RUNS = 16 / CHUNK_CHANNELS<Operand>;
+constexpr int MIDDLE_RUNS = MIDDLE_SLABS * SLAB_RUNS, HELD_RUNS = MIDDLE_RUNS + SHORTCUT_SLABS * SLAB_RUNS;
+constexpr bool SHORTCUT_APART = Gemm::QUANTIZED && SHORTCUT_SLABS > 0;
 
-// What one slab of `wide` needs, in one run of memory: its weights, its bias, and its weights into `next`.
-constexpr int WIDE_BIAS = HELD_SLABS * 2 * SLAB_WEIGHTS;
-constexpr int NEXT_WEIGHTS = WIDE_BIAS + 2 * SLAB_CHUNKS;
-constexpr int BUNDLE_CHUNKS = NEXT_WEIGHTS + NEXT_SLABS * 2 * SLAB_WEIGHTS;
-constexpr int STASH_CHUNKS = STASHED ? HELD_SLABS * ROWS * Gemm::THREADS : 0;
+// A bundle is all that one slab of `wide` needs: its weights, its tables, and its weights into `next`. A
+// table has a float for each channel: the bias, then in int8 the scales, and then the same two for the
+// shortcut.
+constexpr int TABLES = HELD_RUNS * SLAB_WEIGHTS, TABLE_CHUNKS = 2 * SLAB_CHUNKS;
+constexpr int NEXT_WEIGHTS = TABLES + (SHORTCUT_APART ? 4 : Gemm::QUANTIZED ? 2 : 1) * TABLE_CHUNKS;
+constexpr int BUNDLE_CHUNKS = NEXT_WEIGHTS + NEXT_SLABS * SLAB_RUNS * SLAB_WEIGHTS;
+constexpr int STASH_CHUNKS = STASHED ? HELD_RUNS * ROWS / 2 * Gemm::THREADS : 0;
 static_assert(fits(Gemm::SHARED_CHUNKS, SHARED_BYTES));
 static_assert(fits(WIDE_STAGES* BUNDLE_CHUNKS + STASH_CHUNKS, SHARED_BYTES));
 
@@ -29,14 +38,14 @@ struct Params {
   Rows rows;
   Sweep shortcut;
   const Chunk* bundles;
-  Output middle, wide, next;
+  Output middle, wide, next, projected;
 };
 
 // A thread's share of the widening product's input: `middle`, and then the shortcut's input. Where the
 // registers cannot hold it, it is STASHED in shared memory behind the bundles, which no other thread reads.
 struct Held {
   Fragment* stash;
-  Fragment registers[ROWS / 2][2 * HELD_SLABS];
+  Fragment registers[ROWS / 2][HELD_RUNS];
 
   INLINE Fragment& at(int m, int k) {
     return STASHED ? stash[(k * ROWS / 2 + m) * Gemm::THREADS] : registers[m][k];
@@ -44,11 +53,30 @@ struct Held {
 
   template <class Chunks>
   INLINE void put(int slab, Chunks chunk_of) {
-    Chunk x[ROWS];
+    Stored<Operand> x[ROWS];
 #pragma unroll
     for (int row = 0; row < ROWS; ++row) x[row] = chunk_of(row);
 #pragma unroll
-    for (int i = 0; i < ROWS; ++i) at(i / 2, 2 * slab + i % 2) = held_fragment(x, i / 2, i % 2);
+    for (int i = 0; i < ROWS / 2 * SLAB_RUNS; ++i) {
+      at(i / SLAB_RUNS, SLAB_RUNS * slab + i % SLAB_RUNS) = held_fragment(x, i / SLAB_RUNS, i % SLAB_RUNS);
+    }
+  }
+
+  // Sets `y` to this thread's chunks of runs [BEGIN, END) times a bundle's weights, plus the bias in
+  // `tables`.
+  template <int BEGIN, int END>
+  INLINE void project(Vector (&y)[ROWS], const Chunk* bundle, const Chunk* tables) {
+    Accumulator<ROWS, 1, Sum> sums;
+    if constexpr (!Gemm::QUANTIZED) sums.start_at(load_floats(tables, own_chunk()));
+#pragma unroll
+    for (int k = BEGIN; k < END; ++k)
+      sums.multiply([&](int m) { return at(m, k); }, bundle + k * SLAB_WEIGHTS);
+#pragma unroll
+    for (int row = 0; row < ROWS; ++row) {
+      y[row] = sums.result(row, 0);
+      if constexpr (Gemm::QUANTIZED)
+        y[row] = y[row] * load_floats(tables + TABLE_CHUNKS, own_chunk()) + load_floats(tables, own_chunk());
+    }
   }
 };
 
@@ -61,7 +89,7 @@ extern "C" __global__ void __launch_bounds__(Gemm::THREADS, RESIDENT)
   const int own = blockIdx.x * TILE_M + Gemm::warp_row() + own_row();
   const auto pixel = [&](int row) { return own + 8 * row < p.rows.count ? own + 8 * row : -1; };
   const int wide_slabs = ceil_div(p.wide.pitch, SLAB_CHUNKS);
-  prefetch_weights<Gemm::K>(p.convolution);
+  prefetch_weights<Gemm::PITCH>(p.convolution);
   prefetch_together(p.bundles, wide_slabs * BUNDLE_CHUNKS);
   wait_for_previous_launch();
 
@@ -69,12 +97,13 @@ extern "C" __global__ void __launch_bounds__(Gemm::THREADS, RESIDENT)
   {
     Gemm::Sums sums;
     Gemm::accumulate(sums, shared, p.convolution, p.rows, blockIdx.x * TILE_M, 0, 0, p.convolution.steps);
+    auto&& floats = sums.as_floats(p.middle, 0);
 #pragma unroll
     for (int slab = 0; slab < MIDDLE_SLABS; ++slab) {
       const int chunk = slab * SLAB_CHUNKS + own_chunk();
       const Vector bias = load_floats(p.middle.bias, chunk);
       held.put(slab, [&](int row) {
-        return MiddleActivation::finish(sums.result(row, slab) + bias, p.middle.epilogue, chunk);
+        return activated<MiddleActivation, Operand>(floats.result(row, slab) + bias, p.middle, chunk);
       });
     }
   }
@@ -87,24 +116,27 @@ extern "C" __global__ void __launch_bounds__(Gemm::THREADS, RESIDENT)
     held.put(MIDDLE_SLABS + slab, [&](int row) {
       const auto [image, y, x] = locate(max(pixel(row), 0), p.rows);
       const int source = (image * z.height + y * z.stride_y) * z.width + x * z.stride_x;
-      return pixel(row) >= 0 && chunk < z.pitch ? __ldg(z.pixels + (source * z.spacing + chunk)) : Chunk{};
+      const auto from = reinterpret_cast<const Stored<Operand>*>(z.pixels) + (source * z.spacing + chunk);
+      return pixel(row) >= 0 && chunk < z.pitch ? __ldg(from) : Stored<Operand>{};
     });
   }
 
   // Each slab's residual is asked for as soon as the one before has been used, a whole step ahead.
-  Chunk residual[ROWS] = {};
-  const auto load_residual = [&](int slab) {
+  Stored<Addend> residual[ROWS] = {};
+  const auto load_residual = [&](auto slab) {
     const int chunk = slab * SLAB_CHUNKS + own_chunk();
 #pragma unroll
     for (int row = 0; row < ROWS; ++row) {
-      if (SHORTCUT_SLABS == 0 && p.wide.residual && pixel(row) >= 0 && chunk < p.wide.pitch) {
-        residual[row] = __ldg(p.wide.residual + (pixel(row) * p.wide.residual_spacing + chunk));
+      if constexpr (SHORTCUT_SLABS == 0) {
+        const auto pixels = reinterpret_cast<const Stored<Addend>*>(p.wide.residual);
+        if (pixels && pixel(row) >= 0 && chunk < p.wide.pitch)
+          residual[row] = __ldg(pixels + (pixel(row) * p.wide.residual_spacing + chunk));
       }
     }
   };
   load_residual(0);
 
-  Accumulator<ROWS, NEXT_SLABS ? NEXT_SLABS : 1> next;
+  Accumulator<ROWS, NEXT_SLABS ? NEXT_SLABS : 1, Sum> next;
   const auto load = [&](int slab, Chunk* stage, bool needed) {
     if (!needed) return;
     spread<BUNDLE_CHUNKS, Gemm::THREADS>(
@@ -112,22 +144,24 @@ extern "C" __global__ void __launch_bounds__(Gemm::THREADS, RESIDENT)
   };
   const auto compute = [&](int slab, const Chunk* bundle, auto refill) {
     refill();
-    Accumulator<ROWS, 1> sums;
-    sums.start_at(load_floats(bundle + WIDE_BIAS, own_chunk()));
+    Vector sums[ROWS];
+    if constexpr (SHORTCUT_APART) {
+      held.project<MIDDLE_RUNS, HELD_RUNS>(sums, bundle, bundle + TABLES + 2 * TABLE_CHUNKS);
 #pragma unroll
-    for (int k = 0; k < 2 * HELD_SLABS; ++k) {
-      sums.multiply([&](int m) { return held.at(m, k); }, bundle + k * SLAB_WEIGHTS);
+      for (int row = 0; row < ROWS; ++row)
+        residual[row] = activated<Chain<>, Addend>(sums[row], p.projected, 0);
     }
+    held.project<0, SHORTCUT_APART ? MIDDLE_RUNS : HELD_RUNS>(sums, bundle, bundle + TABLES);
 
     const int chunk = slab * SLAB_CHUNKS + own_chunk();
-    Chunk wide[ROWS];
+    Stored<Wide> wide[ROWS];
 #pragma unroll
     for (int row = 0; row < ROWS; ++row) {
-      const Vector sum = sums.result(row, 0);
-      wide[row] = SHORTCUT_SLABS ? WideActivation::finish(sum, p.wide.epilogue, chunk)
-                                 : WideActivation::finish(sum, residual[row], p.wide.epilogue, chunk);
+      wide[row] = SHORTCUT_SLABS && !SHORTCUT_APART
+                      ? activated<WideActivation, Wide>(sums[row], p.wide, chunk)
+                      : activated_sum<WideActivation, Wide>(sums[row], residual[row], p.wide, chunk);
       if (pixel(row) >= 0 && chunk < p.wide.pitch) {
-        p.wide.pixels[pixel(row) * p.wide.spacing + chunk] = wide[row];
+        reinterpret_cast<Stored<Wide>*>(p.wide.pixels)[pixel(row) * p.wide.spacing + chunk] = wide[row];
       }
     }
     load_residual(slab + 1);
@@ -135,5 +169,9 @@ extern "C" __global__ void __launch_bounds__(Gemm::THREADS, RESIDENT)
   };
   pipeline<WIDE_STAGES, BUNDLE_CHUNKS>(shared, 0, wide_slabs, load, compute);
 
-  if constexpr (NEXT_SLABS > 0) next.finish<NextActivation, /*MAY_HAVE_RESIDUAL=*/false>(p.next, 0, pixel);
+  if constexpr (NEXT_SLABS > 0) {
+    auto&& floats = next.as_floats(p.next, 0);
+    floats.add_bias(p.next, 0);
+    floats.store<NextActivation, Next, __half>(p.next, 0, pixel, {}, false);
+  }
 }

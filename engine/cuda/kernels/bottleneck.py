@@ -8,13 +8,21 @@ from numpy.typing import NDArray
 
 from convserve.engine.cuda import layout
 from convserve.engine.cuda.kernels import packing, structs
-from convserve.engine.cuda.kernels.convolution import Tile, convolution, rows
-from convserve.engine.cuda.kernels.packing import SLAB, SLAB_CHUNKS, SLAB_WEIGHTS, slabs
+from convserve.engine.cuda.kernels.convolution import (
+    Tile,
+    activation,
+    addend,
+    convolution,
+    layer_output,
+    rows,
+    shortcut_output,
+)
+from convserve.engine.cuda.kernels.packing import SLAB, slabs
 from convserve.engine.cuda.launch import Launch, Packed, Span, Spec, Work
 from convserve.engine.cuda.ops import POINTWISE, ResNetUnit
 from convserve.engine.cuda.source import Kernel
 from convserve.engine.graph import Node
-from convserve.engine.ops import Conv
+from convserve.engine.ops import Conv, Quantize
 from convserve.engine.window import Window
 
 TILES = ((256, 8), (128, 4), (128, 8), (64, 4))
@@ -22,6 +30,7 @@ TILES = ((256, 8), (128, 4), (128, 8), (64, 4))
 STAGES = 3
 MAX_MIDDLE_CHANNELS = 128
 """Wider layers are bound by their arithmetic, and the registers could not hold them."""
+_IN_BUNDLES = {"bias": None, "scales": None}
 
 
 def launches(span: Span, spec: Spec) -> Iterator[Launch]:
@@ -29,7 +38,7 @@ def launches(span: Span, spec: Spec) -> Iterator[Launch]:
         case [ResNetUnit(plain=True) as first, ResNetUnit() as wide] if _fusable(first, wide):
             yield from _launches(span, first, wide, None, spec)
         case [ResNetUnit(plain=True) as first, ResNetUnit() as wide, ResNetUnit(plain=True) as following] if (
-            _fusable(first, wide) and following.conv.window == POINTWISE
+            _fusable(first, wide) and following.conv.window == POINTWISE and following.integer == wide.integer
         ):
             yield from _launches(span, first, wide, following, spec)
 
@@ -38,6 +47,7 @@ def _fusable(first: ResNetUnit, wide: ResNetUnit) -> bool:
     shortcut = wide.shortcut
     return (
         first.conv.window.taps > 1
+        and first.integer == wide.integer
         and len(first.conv.weight) <= MAX_MIDDLE_CHANNELS
         and (wide.conv.window, wide.conv.groups, wide.gated) == (POINTWISE, 1, False)
         and (
@@ -55,14 +65,20 @@ def _launches(
     shortcut_slabs = slabs(z.shape[1]) if wide.shortcut else 0
     next_slabs = slabs(span[2].output.shape[1]) if following else 0
     bundle_slabs = middle_slabs + shortcut_slabs + next_slabs
-    bundle_bytes = layout.CHUNK_BYTES * (bundle_slabs * 2 * SLAB_WEIGHTS + 2 * SLAB_CHUNKS)
+    channel_bytes = 1 if wide.integer else 2
+    tables = (4 if wide.shortcut else 2) if wide.integer else 1
+    bundle_bytes = SLAB * (bundle_slabs * SLAB * channel_bytes + 4 * tables)
+    roundings = (head.output.quantization, z.quantization) if wide.integer else (None, None)
+    bundles = Packed.by(_pack, wide.conv, wide.shortcut, following and following.conv, *roundings)
 
     for pixels, warps in TILES:
-        tile = Tile(pixels, SLAB * middle_slabs, SLAB, warps, 1, STAGES).on(spec.target)
+        tile = Tile(pixels, SLAB * middle_slabs, SLAB, warps, 1, STAGES).on(spec.target, wide.integer)
         wide_stages = tile.stages if tile.stages * bundle_bytes <= 56 * 1024 else 2
         thread_rows, held_slabs = pixels // warps // 8, middle_slabs + shortcut_slabs
         # For each of its rows, a thread has `next`'s sums, one slab of `wide`'s, and a chunk of the residual.
-        registers, held = 56 + thread_rows * (8 * next_slabs + 12), 4 * thread_rows * held_slabs
+        # An integer shortcut's results take up to a slab more.
+        registers = 56 + thread_rows * (8 * next_slabs + 12 + 8 * bool(wide.integer and wide.shortcut))
+        held = 2 * channel_bytes * thread_rows * held_slabs
         stash_bytes = 4 * held * tile.threads if registers + held > structs.REGISTER_BUDGET else 0
         conv = convolution(first.conv, head.inputs[0], head.output, tile)
         if conv is None or registers > structs.REGISTER_BUDGET:
@@ -78,26 +94,31 @@ def _launches(
             NEXT_SLABS=next_slabs,
             STASHED=stash_bytes > 0,
             SHARED_BYTES=max(tile.shared_bytes(), wide_stages * bundle_bytes + stash_bytes),
-            MiddleActivation=structs.chain(first.epilogue),
-            WideActivation=structs.chain(wide.epilogue),
-            NextActivation=structs.chain(following.epilogue if following else ()),
+            MiddleActivation=activation(first, head),
+            WideActivation=activation(wide, span[1]),
+            NextActivation=activation(following, span[2]) if following else structs.chain(()),
+            Operand=layout.element(head.inputs[0]),
+            Addend=addend(wide, span[1]),
+            Wide=layout.element(y),
+            Next=layout.element(span[-1].output),
         )
         params = {
             "convolution": conv,
             "rows": rows(y, spec),
             "shortcut": wide.shortcut and structs.sweep(z, wide.shortcut.window, y),
-            "bundles": Packed.by(_pack, wide.conv, wide.shortcut, following and following.conv),
-            "middle": {**structs.output(head.output, first.epilogue, first.conv), "pixels": None},
-            "wide": structs.output(y, wide.epilogue, residual=z if wide.residual else None),
-            "next": following and structs.output(span[2].output, following.epilogue, following.conv),
+            "bundles": bundles,
+            "middle": {**layer_output(first, head), "pixels": None},
+            "wide": {**layer_output(wide, span[1]), **_IN_BUNDLES},
+            "next": following and layer_output(following, span[2]),
+            "projected": (projected := shortcut_output(wide, span[1])) and {**projected, **_IN_BUNDLES},
         }
         front = tile.work(conv["steps"])
         weights, results = wide_slabs * bundle_bytes, pixels * SLAB * (wide_slabs + next_slabs)
         work = Work(
-            macs=front.macs + pixels * SLAB * wide_slabs * SLAB * bundle_slabs,
+            macs=front.macs + pixels * SLAB * wide_slabs * SLAB * bundle_slabs * channel_bytes / 2,
             instructions=front.instructions + weights * (warps + 3) / layout.CHUNK_BYTES + 5 * results,
             shared_traffic=front.shared_traffic + weights * (warps + 1) + wide_slabs * stash_bytes,
-            l2_traffic=front.l2_traffic + weights + 2 * results,
+            l2_traffic=front.l2_traffic + weights + channel_bytes * results,
             round_trips=front.round_trips + wide_slabs,
             registers=max(registers + (0 if stash_bytes else held), front.registers),
         )
@@ -105,9 +126,24 @@ def _launches(
         yield Launch(kernel, params, (blocks,), tile.threads, work)
 
 
-def _pack(wide: Conv, shortcut: Conv | None, following: Conv | None) -> NDArray[np.uint8]:
-    widening = [packing.fragments(packing.pointwise_matrix(c), held=True) for c in (wide, shortcut) if c]
-    parts: list[NDArray[Any]] = [np.concatenate(widening).swapaxes(0, 1), packing.bias(wide, shortcut)]
+def _pack(
+    wide: Conv,
+    shortcut: Conv | None,
+    following: Conv | None,
+    middle_rounding: Quantize | None,
+    shortcut_input_rounding: Quantize | None,
+) -> NDArray[np.uint8]:
+    """The kernel's bundles. The roundings are those of the first two convolutions' inputs, or None in fp16."""
+
+    def held(conv: Conv) -> packing.Words:
+        return packing.fragments(packing.pointwise_matrix(conv, middle_rounding is not None), held=True)
+
+    parts: list[NDArray[Any]] = [np.concatenate([held(c) for c in (wide, shortcut) if c]).swapaxes(0, 1)]
+    for conv, rounding in (wide, middle_rounding), (shortcut, shortcut_input_rounding):
+        if conv and rounding:
+            parts += [packing.integer_bias(conv, rounding), packing.sum_scales(conv, rounding)]
+    if not middle_rounding:
+        parts.append(packing.bias(wide, shortcut))
     if following:
-        parts.append(packing.fragments(packing.pointwise_matrix(following), held=True))
+        parts.append(held(following))
     return packing.bundles(slabs(len(wide.weight)), parts)

@@ -15,16 +15,11 @@ struct Params {
   int count;
 };
 
-INLINE Vector read(const Chunk* chunks, int index) {
-  if constexpr (sizeof(Element) > 1) return load<Element>(chunks, index);
-  return each([&](int i) { return float(reinterpret_cast<const unsigned char*>(chunks)[8 * index + i]); });
-}
-
 extern "C" __global__ void compare(const __grid_constant__ Params p) {
   float maxima[2] = {};
 #pragma unroll 1
   for (int index = blockIdx.x * blockDim.x + threadIdx.x; index < p.count; index += gridDim.x * blockDim.x) {
-    const Vector expected = read(p.expected, index), actual = read(p.actual, index);
+    const Vector expected = load<Element>(p.expected, index), actual = load<Element>(p.actual, index);
     const int first = index * (sizeof(Element) / 2);
     if (sizeof(Element) > 1 && p.expected[first].x == UNWRITTEN && p.actual[first].x != UNWRITTEN) {
       maxima[0] = infinity();

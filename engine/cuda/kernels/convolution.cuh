@@ -1,7 +1,8 @@
 // Convolution as an implicit GEMM: [output pixels] × [taps · input channels] × [output channels].
 //
 // The left matrix is never built. A step covers TILE_K channels of one tap, so each of its rows is a run of
-// chunks in the input, or zeros where the tap falls in the padding.
+// chunks in the input, or zeros where the tap falls in the padding. In a quantised input, zero is the zero
+// point. Pitches and spacings here count 16-byte chunks, which hold 16 channels of such an input.
 #pragma once
 #include "tiles.cuh"
 
@@ -24,33 +25,41 @@ INLINE Position locate(int row, const Rows& rows) {
 struct Convolution {
   Sweep input;
   const Chunk* gate;     // [image][chunk]: scales the input, in a GATED kernel
-  const Chunk* weights;  // [tap][16 input channels][slab]
+  const Chunk* weights;  // [tap][run of input channels][slab]
   int slabs, steps;
   Divisor steps_per_tap, filter_width;
   // A block's slabs lie in one group, and it reads only that group's input channels.
   Divisor slabs_per_group;
   int group_pitch;
+  unsigned zero_points;  // of a quantised input, in each of the four bytes
 };
+
+INLINE Chunk quantized_zeros(const Convolution& conv) {
+  return {conv.zero_points, conv.zero_points, conv.zero_points, conv.zero_points};
+}
 
 INLINE int first_input_chunk(const Convolution& conv, int slab) {
   return divide(slab, conv.slabs_per_group).quotient * conv.group_pitch;
 }
 
-template <int TILE_K>
+// PITCH is the chunks of input channels in a step.
+template <int PITCH>
 INLINE void prefetch_weights(const Convolution& conv) {
-  prefetch_together(conv.weights, conv.steps * conv.slabs * (TILE_K / 16 * SLAB_WEIGHTS));
+  prefetch_together(conv.weights, conv.steps * conv.slabs * (PITCH / 2 * SLAB_WEIGHTS));
 }
 
 // A block's TILE_M × TILE_N share of the product, divided among WARPS_M × WARPS_N warps, and the copies that
 // bring in its operands. Each kind of GEMM adds its SHARED_CHUNKS, and an `accumulate` that adds steps
 // [begin, end) of the tile at (first_row, first_slab) to the sums.
-template <int TILE_M, int TILE_N, int TILE_K, int WARPS_M, int WARPS_N>
+template <class Operand, int TILE_M, int TILE_N, int TILE_K, int WARPS_M, int WARPS_N>
 struct Tiling {
-  static constexpr int M = TILE_M, N = TILE_N, K = TILE_K, THREADS = 32 * WARPS_M * WARPS_N;
+  static constexpr int M = TILE_M, N = TILE_N, THREADS = 32 * WARPS_M * WARPS_N;
   static constexpr int ROWS = M / WARPS_M / 8, SLABS = N / WARPS_N / 32;
-  static constexpr int PITCH = K / 8, INPUT_CHUNKS = M * PITCH, WEIGHT_CHUNKS = N * PITCH;
+  static constexpr int PITCH = TILE_K / CHUNK_CHANNELS<Operand>, RUNS = PITCH / 2;
+  static constexpr int INPUT_CHUNKS = M * PITCH, WEIGHT_CHUNKS = N * PITCH;
   static constexpr int ALIGNMENT = sizeof(Chunk);  // of the shared memory
-  using Sums = Accumulator<ROWS, SLABS>;
+  static constexpr bool QUANTIZED = sizeof(Operand) == 1;
+  using Sums = Accumulator<ROWS, SLABS, SumOf<Operand>>;
 
   // Where this warp's sums lie in the block's tile.
   static INLINE int warp_row() { return warp() / WARPS_N * 8 * ROWS; }
@@ -92,17 +101,21 @@ struct Tiling {
         const bool valid = needed & (chunk < in.pitch) & within(top[i] + down, in.height) &
                            within(left[i] + across, in.width);
         Chunk* to = tile.from_row(i * SPACING).at(threadIdx.x / PITCH, threadIdx.x % PITCH);
-        copy(to, in.pixels + (origin[i] + offset), valid);
+        if constexpr (QUANTIZED) {
+          copy(to, in.pixels + (origin[i] + offset), valid, quantized_zeros(conv));
+        } else {
+          copy(to, in.pixels + (origin[i] + offset), valid);
+        }
         if constexpr (GATED) copy(to + INPUT_CHUNKS, conv.gate + (gate[i] + chunk), valid);
       }
     }
   };
 
-  // A step's weights, which lie in one run of all the slabs for each 16 input channels.
+  // A step's weights, which have all the slabs side by side for each run of input channels.
   template <class Copy>
   static INLINE void load_weights(const Convolution& conv, int first_slab, int step, Chunk* to, bool needed,
                                   Copy copy) {
-    constexpr int RUNS = K / 16, RUN = WEIGHT_CHUNKS / RUNS;
+    constexpr int RUN = WEIGHT_CHUNKS / RUNS;
     const int pitch = conv.slabs * SLAB_WEIGHTS;
     spread<WEIGHT_CHUNKS, THREADS>([&](unsigned i) {
       const int run = step * RUNS + i / RUN, column = first_slab * SLAB_WEIGHTS + i % RUN;
@@ -110,11 +123,11 @@ struct Tiling {
     });
   }
 
-  // Adds a step with mma. fragment(m, k) is this warp's pixels 16m onwards, at channels 16k onwards.
+  // Adds a step with mma. fragment(m, k) is run k of this warp's pixels 16m onwards.
   template <class Fragments, class Refill>
   static INLINE void multiply(Sums& sums, Fragments fragment, const Chunk* weights, Refill refill) {
 #pragma unroll
-    for (int k = 0; k < K / 16; ++k) {
+    for (int k = 0; k < RUNS; ++k) {
       sums.multiply([&](int m) { return fragment(m, k); },
                     weights + (k * N / 32 + warp_slab()) * SLAB_WEIGHTS);
       // Here, and with no branch, its address arithmetic overlaps with the mma instead of holding them up.
@@ -125,6 +138,12 @@ struct Tiling {
 
 struct AsyncCopy {
   INLINE void operator()(Chunk* to, const Chunk* from, bool valid) const { copy_async(to, from, valid); }
+
+  // cp.async can fill in only zeros. The barrier that publishes the copies publishes this store too.
+  INLINE void operator()(Chunk* to, const Chunk* from, bool valid, Chunk padding) const {
+    if (valid) copy_async(to, from);
+    if (!valid) *to = padding;
+  }
 };
 
 // Any convolution, with mma. A stage holds a tile of inputs, one of gates if GATED, and the weights.

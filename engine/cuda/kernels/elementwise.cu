@@ -11,6 +11,7 @@ enum class Operator { First, Add, Sub, Mul, Div, Max, Min, Pow, PReLU };
 struct Operand {
   const Chunk* data;
   int image_pitch, pixel_pitch;
+  Quantization quantization;
 };
 
 struct Params {
@@ -19,12 +20,14 @@ struct Params {
   Epilogue epilogue;
   int count, channels, spacing;
   Divisor pitch, pixels;
+  Quantization quantization;
 };
 
 template <class Element, bool CONSTANT = false>
 INLINE Vector read(const Operand& operand, int image, int pixel, int chunk) {
   const int index = image * operand.image_pitch + pixel * operand.pixel_pitch + chunk;
-  return CONSTANT ? load_floats(operand.data, index) : load<Element>(operand.data, index);
+  return CONSTANT ? load_floats(operand.data, index)
+                  : load<Element>(operand.data, index, operand.quantization);
 }
 
 INLINE float operate(float a, float b) {
@@ -54,5 +57,5 @@ extern "C" __global__ void elementwise(const __grid_constant__ Params p) {
   if (p.residual.data) x = x + read<Residual>(p.residual, image, pixel, chunk);
   // Padding channels must stay finite, whatever a division or a logarithm made of them.
   store<Element>(p.output, row * p.spacing + chunk, Activation::apply(x, p.epilogue, chunk),
-                 p.channels - 8 * chunk);
+                 p.channels - 8 * chunk, p.quantization);
 }

@@ -17,6 +17,7 @@ def launches(span: Span, spec: Spec) -> Iterator[Launch]:
     match span:
         case (Node(Elementwise(arithmetic, residual, epilogue), inputs, y),):
             values = inputs[:-1] if residual else inputs
+            epilogue = structs.before_storing(epilogue, y)
             operands = [_activation(value) for value in values]
             constant_at = None
             if arithmetic and arithmetic.constant is not None:
@@ -45,6 +46,7 @@ def launches(span: Span, spec: Spec) -> Iterator[Launch]:
                 "channels": layout.channels(y.shape),
                 "pitch": structs.divisor(layout.pitch(y.shape)),
                 "pixels": structs.divisor(layout.pixels(y.shape)),
+                "quantization": structs.quantization(y.quantization),
             }
             yield structs.flat_launch(kernel, params, count, reads=len(inputs))
 
@@ -55,13 +57,19 @@ def _activation(value: Value) -> Fields:
         "data": Region.whole(value),
         "image_pitch": pixels * spacing,
         "pixel_pitch": spacing if pixels > 1 else 0,
+        "quantization": structs.quantization(value.quantization),
     }
 
 
 def _constant(op: Arithmetic, own: Shape, output: Shape) -> Fields:
     varies = layout.pixels(own) > 1
     data = Packed.by(_pack, op, output if varies else (*output[:2], *own[2:]))
-    return {"data": data, "image_pitch": 0, "pixel_pitch": layout.pitch(output) if varies else 0}
+    return {
+        "data": data,
+        "image_pitch": 0,
+        "pixel_pitch": layout.pitch(output) if varies else 0,
+        "quantization": None,
+    }
 
 
 def _pack(op: Arithmetic, shape: Shape) -> Array:

@@ -6,6 +6,7 @@
 enum class Function {
   Affine,
   Residual,  // adds the residual here, rather than before the first step
+  Quantize,
   ReLU,
   Clip,
   WideClip,  // with a bound beyond fp16
@@ -32,10 +33,11 @@ enum class Function {
 struct Constants {
   float alpha, beta;
   const Chunk* affine;  // fp32: for each chunk, eight scales and then eight shifts
+  Quantization quantization;
 };
 
 struct Epilogue {
-  Constants steps[4];
+  Constants steps[6];
 };
 
 INLINE float clip(float x, float low, float high) { return minimum(maximum(x, low), high); }
@@ -125,19 +127,12 @@ struct Chain {
     }
   }
 
-  // The same, for a sum that has a residual to be added.
-  static INLINE Chunk finish(const Vector& x, Chunk residual, const Epilogue& epilogue, int chunk) {
-    if constexpr (ADDS_RESIDUAL) {
-      return mark_overflow(rounded(apply<true>(x, epilogue, chunk, widen(residual))));
-    } else {
-      return finish(x + widen(residual), epilogue, chunk);
-    }
-  }
-
   template <Function F, bool APPROXIMATE>
   static INLINE Vector step(const Vector& x, const Constants& constants, int chunk, const Vector& residual) {
     if constexpr (F == Function::Residual) {
       return x + residual;
+    } else if constexpr (F == Function::Quantize) {
+      return each([&](int i) { return requantize(x[i], constants.quantization); });
     } else if constexpr (F == Function::Affine) {
       const Vector scale = load_floats(constants.affine, 2 * chunk);
       const Vector shift = load_floats(constants.affine, 2 * chunk + 1);
@@ -150,11 +145,34 @@ struct Chain {
   }
 };
 
-// Where a layer's sums go: pixels = activation(sums + bias + residual).
+// Where a layer's sums go: pixels = activation(sums · scales + bias + residual).
 struct Output {
   Chunk* pixels;
   const Chunk* residual;  // or null
   const Chunk* bias;      // fp32
   int pitch, spacing, residual_spacing;
   Epilogue epilogue;
+  const Chunk* scales;  // fp32, for integer sums only
+  Quantization quantization, residual_quantization;
 };
+
+// A chunk of sums that have their bias, through the activation and converted to an Element.
+template <class Activation, class Element>
+INLINE Stored<Element> activated(const Vector& x, const Output& out, int chunk, const Vector& residual = {}) {
+  if constexpr (sizeof(Element) == 2 && !Activation::ADDS_RESIDUAL) {
+    return Activation::finish(x, out.epilogue, chunk);
+  } else {
+    const Vector y = Activation::template apply<true>(x, out.epilogue, chunk, residual);
+    if constexpr (sizeof(Element) == 1) return quantize_quickly(y, out.quantization);
+    if constexpr (sizeof(Element) == 2) return mark_overflow(rounded(y));
+    if constexpr (sizeof(Element) == 4) return y;
+  }
+}
+
+// The same with a residual, which is added first unless the activation has a step for it.
+template <class Activation, class Element, class Residual>
+INLINE Stored<Element> activated_sum(const Vector& x, const Residual& residual, const Output& out,
+                                     int chunk) {
+  const Vector addend = widen(residual, out.residual_quantization);
+  return activated<Activation, Element>(Activation::ADDS_RESIDUAL ? x : x + addend, out, chunk, addend);
+}

@@ -3,7 +3,7 @@
 // channel. It works out where that comes from, as indexing.py describes. The grid is (elements, images).
 #include "vectors.cuh"
 
-#include "config.cuh"  // WHOLE, Element
+#include "config.cuh"  // WHOLE, READS_BYTES, Element
 
 // The axes of each index map, innermost first. The last of a map adds its offset.
 struct Axis {
@@ -17,6 +17,7 @@ struct Source {
   const Chunk* data;
   Divisor pixels;
   int spacing, is_float, first, length;
+  Quantization quantization;  // with a scale of zero, unless it is bytes
 };
 
 struct Params {
@@ -28,6 +29,7 @@ struct Params {
   int pixels, channels, spacing;
   Divisor per_pixel;  // threads
   float fill;
+  Quantization quantization;
 };
 
 // The index in the joined inputs that an index in the output reads, or -1 for the fill.
@@ -54,6 +56,11 @@ INLINE Vector read(int image, int index, const Params& p) {
   const Source& source = p.sources[which];
   const auto [channel, pixel] = divide(runs * source.length + within_run - source.first, source.pixels);
   const int chunk = (image * source.pixels.value + pixel) * source.spacing + channel / 8;
+  if (READS_BYTES && source.quantization.scale) {
+    if constexpr (WHOLE) return load<Byte>(source.data, chunk, source.quantization);
+    const Byte byte = __ldg(reinterpret_cast<const Byte*>(source.data) + (8 * chunk + channel % 8));
+    return each([&](int) { return (byte - source.quantization.zero_point) * source.quantization.scale; });
+  }
   if constexpr (WHOLE)
     return source.is_float ? load<float>(source.data, chunk) : load<__half>(source.data, chunk);
   const int at = 8 * chunk + channel % 8;
@@ -75,8 +82,8 @@ extern "C" __global__ void gather(const __grid_constant__ Params p) {
   }
   const int first = (image * p.pixels + pixel) * p.spacing;
   if constexpr (WHOLE) {
-    store<Element>(p.output, first + slot, x, p.channels - channel);
+    store<Element>(p.output, first + slot, x, p.channels - channel, p.quantization);
   } else {
-    store_channel<Element>(p.output, 8 * first + channel, x[0]);
+    store_channel<Element>(p.output, 8 * first + channel, x[0], p.quantization);
   }
 }

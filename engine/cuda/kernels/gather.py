@@ -19,7 +19,9 @@ from convserve.engine.graph import Node
 def launches(span: Span, spec: Spec) -> Iterator[Launch]:
     match span:
         case (Node(Gather() as op, inputs, y) as node,):
-            require(all("float" in x.dtype for x in inputs), f"layer {y.name} moves integers")
+            require(
+                all("float" in x.dtype or x.quantization for x in inputs), f"layer {y.name} moves integers"
+            )
             whole = op.whole_chunks or op.first_channel(*node.input_shapes) is not None
             pixels, per_pixel = layout.pixels(y.shape), layout.pitch(y.shape) * (1 if whole else layout.CHUNK)
             lengths = [prod(x.shape[op.axis :]) for x in inputs]
@@ -35,6 +37,7 @@ def launches(span: Span, spec: Spec) -> Iterator[Launch]:
                         "is_float": x.dtype == "float32",
                         "first": end - length,
                         "length": length,
+                        "quantization": structs.quantization(x.quantization),
                     }
                     for x, length, end in zip(inputs, lengths, accumulate(lengths), strict=True)
                 ],
@@ -47,8 +50,14 @@ def launches(span: Span, spec: Spec) -> Iterator[Launch]:
                 "spacing": layout.spacing(y),
                 "per_pixel": structs.divisor(per_pixel),
                 "fill": op.fill,
+                "quantization": structs.quantization(y.quantization),
             }
-            kernel = Kernel.of("gather", WHOLE=whole, Element=layout.element(y))
+            kernel = Kernel.of(
+                "gather",
+                WHOLE=whole,
+                READS_BYTES=any(x.quantization for x in inputs),
+                Element=layout.element(y),
+            )
             yield structs.flat_launch(kernel, params, pixels * per_pixel, spec.batch_size)
 
 

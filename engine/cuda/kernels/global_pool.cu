@@ -9,7 +9,8 @@
 struct Params {
   const Chunk* input;
   Chunk* output;
-  int pixels, pitch, spacing;
+  int pixels, pitch, spacing, output_spacing;
+  Quantization input_quantization, quantization;
 };
 
 INLINE float combine(float a, float b) { return MAX ? maximum(a, b) : a + b; }
@@ -25,7 +26,8 @@ extern "C" __global__ void __launch_bounds__(LANES* SLICES) global_pool(const __
   if (chunk < p.pitch) {
 #pragma unroll 4
     for (int pixel = slice; pixel < p.pixels; pixel += SLICES) {
-      const Vector x = load<Input>(p.input, (image * p.pixels + pixel) * p.spacing + chunk);
+      const Vector x =
+          load<Input>(p.input, (image * p.pixels + pixel) * p.spacing + chunk, p.input_quantization);
       own = each([&](int i) { return combine(own[i], x[i]); });
     }
   }
@@ -37,6 +39,6 @@ extern "C" __global__ void __launch_bounds__(LANES* SLICES) global_pool(const __
   float result = partial[0][c / 8][c % 8];
 #pragma unroll
   for (int other = 1; other < SLICES; ++other) result = combine(result, partial[other][c / 8][c % 8]);
-  store_channel<Element>(p.output, size_t(image) * 8 * p.pitch + channel,
-                         MAX ? result : __fdividef(result, p.pixels));
+  store_channel<Element>(p.output, size_t(image) * 8 * p.output_spacing + channel,
+                         MAX ? result : __fdividef(result, p.pixels), p.quantization);
 }

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from convserve.engine.cuda import layout
+from convserve.engine.cuda.kernels import structs
 from convserve.engine.cuda.launch import Launch, Region, Span, Spec, Work
 from convserve.engine.cuda.source import Kernel
 from convserve.engine.graph import Node
@@ -22,6 +23,9 @@ def launches(span: Span, spec: Spec) -> Iterator[Launch]:
                 "pixels": pixels,
                 "pitch": pitch,
                 "spacing": layout.spacing(x),
+                "output_spacing": layout.spacing(y),
+                "input_quantization": structs.quantization(x.quantization),
+                "quantization": structs.quantization(y.quantization),
             }
             for chunks, slices in BLOCKS:
                 # LANES counts chunks. It keeps its name because plans report it, as `config.lanes`.

@@ -2,14 +2,14 @@
 // thread owns one chunk. Threads run along the pixels, or along a patch's lines, as the input does.
 #include "inputs.cuh"
 
-#include "config.cuh"  // BYTES, PATCH_HEIGHT, PATCH_WIDTH, Element
+#include "config.cuh"  // BYTES, ROUNDED, PATCH_HEIGHT, PATCH_WIDTH, Element
 
 constexpr unsigned PATCH = PATCH_HEIGHT * PATCH_WIDTH;
 
 struct Params {
   Input input;
   Chunk* output;
-  int count, in_width;
+  int count, in_width, spacing;
   Divisor image_chunks, pixels, pitch, width;  // of the output
 };
 
@@ -24,8 +24,8 @@ extern "C" __global__ void ingest(const __grid_constant__ Params p) {
   const int corner = y * PATCH_HEIGHT * p.in_width + x * PATCH_WIDTH;
   const Vector values = each([&](int i) {
     const unsigned channel = 8 * chunk + i, tap = channel % PATCH;
-    return read_input<BYTES>(p.input, image, corner + tap / PATCH_WIDTH * p.in_width + tap % PATCH_WIDTH,
-                             channel / PATCH);
+    return read_input<BYTES, ROUNDED>(
+        p.input, image, corner + tap / PATCH_WIDTH * p.in_width + tap % PATCH_WIDTH, channel / PATCH);
   });
-  store<Element>(p.output, (image * p.pixels.value + pixel) * p.pitch.value + chunk, values);
+  store<Element>(p.output, (image * p.pixels.value + pixel) * p.spacing + chunk, values, 8, p.input.rounding);
 }

@@ -12,13 +12,14 @@ from convserve.engine.graph import Node
 
 def launches(span: Span, spec: Spec) -> Iterator[Launch]:
     match span:
-        case (Node(Ingest(patch), (x,), y),):
+        case (Node(Ingest(patch, rounding), (x,), y),):
             count = structs.chunk_count(y, spec)
             pixels, pitch = layout.pixels(y.shape), layout.pitch(y.shape)
             params = {
-                "input": structs.network_input(x, spec),
+                "input": structs.network_input(x, rounding, spec),
                 "output": Region.whole(y),
                 "count": count,
+                "spacing": layout.spacing(y),
                 "in_width": layout.as_image(x.shape)[3],
                 "image_chunks": structs.divisor(pixels * pitch),
                 "pixels": structs.divisor(pixels),
@@ -28,6 +29,7 @@ def launches(span: Span, spec: Spec) -> Iterator[Launch]:
             kernel = Kernel.of(
                 "ingest",
                 BYTES=spec.normalization is not None,
+                ROUNDED=rounding is not None,
                 PATCH_HEIGHT=patch[0],
                 PATCH_WIDTH=patch[1],
                 Element=layout.element(y),

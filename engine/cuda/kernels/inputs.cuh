@@ -7,11 +7,12 @@ struct Input {
   const void* data;
   int channels, pixels;
   float scale[4], shift[4];
+  Quantization rounding;  // for a model that quantises its input
 };
 
 // Zero for a negative `pixel`, or a channel that does not exist. It loads something even then, because a
 // branch round each load would make a thread wait for its loads one by one.
-template <bool BYTES>
+template <bool BYTES, bool ROUNDED>
 INLINE float read_input(const Input& input, int image, int pixel, int channel) {
   const size_t first = size_t(image) * input.channels * input.pixels;
   const unsigned at = max(pixel, 0), plane = min(channel, input.channels - 1);
@@ -23,5 +24,6 @@ INLINE float read_input(const Input& input, int image, int pixel, int channel) {
   } else {
     value = __ldg(static_cast<const float*>(input.data) + first + (plane * input.pixels + at));
   }
+  if constexpr (ROUNDED) value = requantize(value, input.rounding);
   return (pixel >= 0) & (channel < input.channels) ? value : 0.0f;
 }

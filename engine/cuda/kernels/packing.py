@@ -7,15 +7,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convserve.engine.cuda.layout import CHUNK, LARGEST, ceil_div, round_up
-from convserve.engine.ops import Array, Conv, ConvTranspose
+from convserve.engine.ops import Array, Conv, ConvTranspose, Quantize
 
 SLAB = 32
 """Output channels come in slabs, and every per-channel array is padded to whole ones."""
 SLAB_CHUNKS = SLAB // CHUNK
 SLAB_WEIGHTS = 16 * SLAB // CHUNK
-"""The chunks of weights for one slab and 16 input channels."""
+"""The chunks of weights for one slab and one run of input channels: 16 in fp16, or 32 in int8."""
 
 Halves = NDArray[np.float16]
+Words = NDArray[np.uint16]
+"""Weights for the tensor cores. Each element is one fp16 weight, or two int8 ones."""
 
 
 def slabs(channels: int) -> int:
@@ -32,15 +34,26 @@ def halves(array: NDArray[Any]) -> Halves:
     return np.where(np.abs(array) <= LARGEST, array, np.nan).astype(np.float16)
 
 
-def fragments(matrix: NDArray[Any], held: bool = False) -> Halves:
-    """[output, input channels] as [16 input channels][slab][SLAB_WEIGHTS chunks], for `Accumulator::multiply`.
+def weights(conv: Conv, integer: bool) -> NDArray[Any]:
+    return conv.integer_weight() if integer else conv.weight
+
+
+def _words(matrix: NDArray[Any], multiple: int) -> Words:
+    """A matrix padded to whole slabs of rows, and to a multiple of words. Any type but int8 becomes fp16."""
+    stored = matrix if matrix.dtype == np.int8 else halves(matrix)
+    return np.ascontiguousarray(padded(stored, SLAB, 2 * multiple // stored.itemsize)).view(np.uint16)
+
+
+def fragments(matrix: NDArray[Any], held: bool = False) -> Words:
+    """[output, input channels] as [run of input channels][slab][SLAB_WEIGHTS chunks], for `Accumulator::multiply`.
 
     `held` is for `multiply_held`, whose input channels are shuffled within each slab as results are.
     """
-    matrix = padded(halves(matrix), SLAB, SLAB if held else 16)
+    runs = 2 if held and matrix.dtype != np.int8 else 1  # in a slab
+    matrix = _words(matrix, 16 * runs)
     outputs, inputs = matrix.shape
-    if held:  # lane q holds channels 8q to 8q + 7: two steps' low and high pairs
-        matrix = matrix.reshape(outputs, -1, 4, 2, 2, 2).transpose(0, 1, 3, 4, 2, 5)
+    if held:  # lane q holds channels 8q to 8q + 7: each run's low and high pairs of words
+        matrix = matrix.reshape(outputs, -1, 4, runs, 2, 2).transpose(0, 1, 3, 4, 2, 5)
     # Lane 4g + q supplies column g of an mma. The sums of columns 2p and 2p + 1 end up in the lanes with q = p,
     # so in mma j of the four that make a slab, those columns are given channels 8p + 2j and 8p + 2j + 1.
     slab, p, load, mma, odd, step, high, q, pair = range(9)  # j = 2 load + mma
@@ -49,28 +62,28 @@ def fragments(matrix: NDArray[Any], held: bool = False) -> Halves:
     return ordered.reshape(inputs // 16, outputs // SLAB, -1)
 
 
-def swizzled_rows(matrix: NDArray[Any], pitch: int) -> Halves:
+def swizzled_rows(matrix: NDArray[Any], pitch: int) -> Words:
     """[output, input channels] as [step][output][`pitch` chunks], where each step is a `Tile` for wgmma."""
-    matrix = padded(halves(matrix), SLAB, pitch * CHUNK)
+    matrix = _words(matrix, pitch * CHUNK)
     # As in `fragments`, column 8j + 2p + odd of a slab is given channel 8p + 2j + odd.
     rows = matrix.reshape(-1, 4, 4, 2, matrix.shape[1]).swapaxes(1, 2).reshape(len(matrix), -1, pitch, CHUNK)
     row, chunk = np.ogrid[: len(rows), :pitch]
     return rows.swapaxes(0, 1)[:, row, chunk ^ row // (8 // pitch) % pitch]
 
 
-def block_diagonal(conv: Conv, merged: int, multiple: int) -> Array:
+def block_diagonal(conv: Conv, merged: int, multiple: int, integer: bool = False) -> NDArray[Any]:
     """Weights as [output, taps · input channels], with `merged` groups as one, and its inputs padded to a multiple."""
     out_channels, inputs = conv.weight.shape[:2]
-    taps = conv.weight.reshape(out_channels, inputs, -1).swapaxes(1, 2)
-    matrix = np.zeros((out_channels, conv.window.taps, round_up(merged * inputs, multiple)), np.float32)
+    taps = weights(conv, integer).reshape(out_channels, inputs, -1).swapaxes(1, 2)
+    matrix = np.zeros((out_channels, conv.window.taps, round_up(merged * inputs, multiple)), taps.dtype)
     place = np.arange(out_channels) // (out_channels // conv.groups) % merged
     for group in range(merged):
         matrix[place == group, :, group * inputs : (group + 1) * inputs] = taps[place == group]
     return matrix.reshape(out_channels, -1)
 
 
-def pointwise_matrix(conv: Conv) -> Array:
-    return conv.weight[:, :, 0, 0]
+def pointwise_matrix(conv: Conv, integer: bool = False) -> NDArray[Any]:
+    return weights(conv, integer)[:, :, 0, 0]
 
 
 def filter_taps(conv: Conv | ConvTranspose, multiple: int) -> Halves:
@@ -83,6 +96,22 @@ def bias(*convs: Conv | None) -> Array:
     present = [conv for conv in convs if conv]
     total = np.zeros(len(present[0].weight), np.float32)
     return padded(sum((conv.bias for conv in present if conv.bias is not None), total), SLAB)
+
+
+def sum_scales(conv: Conv, input_rounding: Quantize) -> Array:
+    """What one unit of each channel's integer sum stands for."""
+    assert conv.weight_scales is not None
+    return padded(conv.weight_scales.astype(np.float64) * input_rounding.scale, SLAB).astype(np.float32)
+
+
+def integer_bias(conv: Conv, input_rounding: Quantize) -> Array:
+    """The bias, less what the input's zero point adds to each channel's sum.
+
+    That is the same at every pixel, because the kernels pad with the zero point.
+    """
+    totals = padded(conv.integer_weight().reshape(len(conv.weight), -1).sum(1, np.int64), SLAB)
+    offset = input_rounding.zero_point * totals * sum_scales(conv, input_rounding).astype(np.float64)
+    return (bias(conv) - offset).astype(np.float32)
 
 
 def scales_and_shifts(scale: Array, shift: Array) -> Array:

@@ -24,7 +24,7 @@ struct PatchGemm : T {
     const int reach = in.width + 1, first_chunk = first_input_chunk(conv, first_slab);
     const int lane_row = T::warp_row() + lane() % 16;  // that this lane points ldmatrix at
     const auto patch = [&](int part) { return Tile<T::PITCH>{shared + PATCHES + part % 2u * PATCH_CHUNKS}; };
-    if (threadIdx.x < 8) shared[ZEROS + threadIdx.x] = {};
+    if (threadIdx.x < 8) shared[ZEROS + threadIdx.x] = T::QUANTIZED ? quantized_zeros(conv) : Chunk{};
 
     unsigned in_image[T::ROWS / 2];  // a bit for each tap
 #pragma unroll

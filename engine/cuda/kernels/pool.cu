@@ -11,6 +11,7 @@ struct Params {
   Chunk* output;
   int count, spacing;
   Divisor pitch, out_height, out_width;
+  Quantization input_quantization, quantization;
 };
 
 extern "C" __global__ void pool(const __grid_constant__ Params p) {
@@ -35,10 +36,11 @@ extern "C" __global__ void pool(const __grid_constant__ Params p) {
       // one.
       const bool inside = within(y, in.height) & within(x, in.width);
       const int source = image * in.height * in.width + (inside ? y * in.width + x : 0);
-      const Vector v = load<Input>(in.pixels, source * in.spacing + chunk);
+      const Vector v = load<Input>(in.pixels, source * in.spacing + chunk, p.input_quantization);
       if (inside) result = each([&](int i) { return MAX ? maximum(result[i], v[i]) : result[i] + v[i]; });
     }
   }
   result = result * (MAX ? 1.0f : __fdividef(1.0f, taps));
-  store<Element, /*MAY_OVERFLOW=*/sizeof(Input) != 2>(p.output, pixel * p.spacing + chunk, result);
+  store<Element, /*MAY_OVERFLOW=*/sizeof(Input) != 2>(p.output, pixel * p.spacing + chunk, result, 8,
+                                                      p.quantization);
 }

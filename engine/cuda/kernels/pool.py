@@ -28,6 +28,8 @@ def launches(span: Span, spec: Spec) -> Iterator[Launch]:
                 "pitch": structs.divisor(layout.pitch(y.shape)),
                 "out_height": structs.divisor(y.shape[2]),
                 "out_width": structs.divisor(y.shape[3]),
+                "input_quantization": structs.quantization(x.quantization),
+                "quantization": structs.quantization(y.quantization),
             }
             kernel = Kernel.of(
                 "pool",

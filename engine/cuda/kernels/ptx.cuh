@@ -7,8 +7,12 @@
 // Eight fp16 channels: the 16 bytes in which everything is addressed, loaded and stored.
 using Chunk = uint4;
 
-// A warp's 16×16 left operand. With g = lane / 4 and q = lane % 4, a thread's words hold columns 2q and
-// 2q + 1 of rows g and g + 8, then columns 2q + 8 and 2q + 9 of the same rows.
+// One channel of a quantised activation.
+using Byte = unsigned char;
+
+// A warp's left operand: 16 rows of two chunks, which is 16 fp16 columns or 32 bytes. With g = lane / 4 and
+// q = lane % 4, a thread holds word q of the first chunk of rows g and g + 8, then that of their second
+// chunk.
 struct alignas(16) Fragment {
   unsigned words[4];
 };
@@ -26,8 +30,8 @@ INLINE void copy_async(Chunk* to, const Chunk* from, bool valid = true) {
 #endif
 }
 
-INLINE void prefetch_to_l2(const Chunk* chunk) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(chunk)));
+INLINE void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(address)));
 }
 
 [[maybe_unused]] constexpr bool LAUNCHES_OVERLAP = __CUDA_ARCH__ >= 900;
@@ -97,11 +101,37 @@ INLINE void mma(float (&sums)[4], const Fragment& a, unsigned b_low, unsigned b_
 #endif
 }
 
+// sums (16×8) += a (16×32, unsigned bytes) · b (32×8, signed bytes). The words lie as they do for fp16.
+INLINE void mma(int (&sums)[4], const Fragment& a, unsigned b_low, unsigned b_high) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile(
+      "mma.sync.aligned.m16n8k32.row.col.s32.u8.s8.s32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
+      : "r"(a.words[0]), "r"(a.words[1]), "r"(a.words[2]), "r"(a.words[3]), "r"(b_low), "r"(b_high));
+#else
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    asm volatile("mma.sync.aligned.m8n8k16.row.col.s32.u8.s8.s32 {%0, %1}, {%2}, {%3}, {%0, %1};"
+                 : "+r"(sums[i % 2 * 2]), "+r"(sums[i % 2 * 2 + 1])
+                 : "r"(a.words[i]), "r"(i / 2 ? b_high : b_low));
+  }
+#endif
+}
+
+// Four integers, each clipped to 0 to 255, as the bytes of a word from the lowest up.
+INLINE unsigned pack_bytes(int a, int b, int c, int d) {
+  unsigned word;
+  asm("cvt.pack.sat.u8.s32.b32 %0, %1, %2, 0;" : "=r"(word) : "r"(d), "r"(c));
+  asm("cvt.pack.sat.u8.s32.b32 %0, %1, %2, %0;" : "+r"(word) : "r"(b), "r"(a));
+  return word;
+}
+
 // Hopper's wgmma, which needs sm_90a. The four warps of a warpgroup start a product together, and the tensor
 // cores then read its operands from shared memory and update the sums in the background.
 
-// Describes 16 columns of a matrix that lies in shared memory as a Tile<PITCH> does, at a multiple of 1024
-// bytes. `corner` is where the first row's columns would be without the swizzle.
+// Describes two chunks' columns of a matrix that lies in shared memory as a Tile<PITCH> does, at a multiple
+// of 1024 bytes. `corner` is where the first row's columns would be without the swizzle.
 template <int PITCH>
 INLINE unsigned long long describe_matrix(const Chunk* corner) {
   static_assert(PITCH == 8 || PITCH == 4 || PITCH == 2);
@@ -129,38 +159,46 @@ INLINE void pin(float (&sums)[COUNT]) {
   for (int i = 0; i < COUNT; ++i) asm volatile("" : "+f"(sums[i])::"memory");
 }
 
+template <int COUNT>
+INLINE void pin(int (&sums)[COUNT]) {
+#pragma unroll
+  for (int i = 0; i < COUNT; ++i) asm volatile("" : "+r"(sums[i])::"memory");
+}
+
+template <class Sum>
+constexpr bool IS_INTEGER = Sum(0.5f) == 0;
+
 // clang-format off
 #define TEN(t) "%" #t "0, %" #t "1, %" #t "2, %" #t "3, %" #t "4, %" #t "5, %" #t "6, %" #t "7, %" #t "8, %" #t "9, "
-#define SUMS_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
-#define SUMS_16(i) SUMS_4(i), SUMS_4(i + 4), SUMS_4(i + 8), SUMS_4(i + 12)
-#define SUMS_32(i) SUMS_16(i), SUMS_16(i + 16)
-#define WGMMA_OF(n, operands, ...)                                                                   \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.f16.f16 " operands ", 1, 1, 1, 0, 0;" \
-               : __VA_ARGS__ : "l"(a), "l"(b) : "memory")
+#define SUMS_4(c, i) c(sums[i]), c(sums[i + 1]), c(sums[i + 2]), c(sums[i + 3])
+#define SUMS_16(c, i) SUMS_4(c, i), SUMS_4(c, i + 4), SUMS_4(c, i + 8), SUMS_4(c, i + 12)
+#define SUMS_OF_32(c) SUMS_16(c, 0)
+#define SUMS_OF_64(c) SUMS_OF_32(c), SUMS_16(c, 16)
+#define SUMS_OF_96(c) SUMS_OF_64(c), SUMS_16(c, 32)
+#define SUMS_OF_128(c) SUMS_OF_96(c), SUMS_16(c, 48)
+#define SUMS_OF_192(c) SUMS_OF_128(c), SUMS_16(c, 64), SUMS_16(c, 80)
+#define SUMS_OF_256(c) SUMS_OF_192(c), SUMS_16(c, 96), SUMS_16(c, 112)
+#define WGMMA_OF(n, operands)                                                                          \
+  if constexpr (N == n && IS_INTEGER<Sum>)                                                             \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k32.s32.u8.s8 " operands ", 1;"               \
+                 : SUMS_OF_##n("+r") : "l"(a), "l"(b) : "memory");                                     \
+  else if constexpr (N == n)                                                                           \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.f16.f16 " operands ", 1, 1, 1, 0, 0;" \
+                 : SUMS_OF_##n("+f") : "l"(a), "l"(b) : "memory")
 
-// Starts sums (64×N) += a (64×16) · bᵀ (16×N), of two described matrices. Warp w of the warpgroup holds rows 16w
-// onwards, as N / 8 of mma's results side by side.
-template <int N>
-INLINE void wgmma(float (&sums)[N / 2], unsigned long long a, unsigned long long b) {
-  if constexpr (N == 32) {
-    WGMMA_OF(32, "{" TEN() "%10, %11, %12, %13, %14, %15}, %16, %17", SUMS_16(0));
-  } else if constexpr (N == 96) {
-    WGMMA_OF(96, "{" TEN() TEN(1) TEN(2) TEN(3) "%40, %41, %42, %43, %44, %45, %46, %47}, %48, %49",
-             SUMS_32(0), SUMS_16(32));
-  } else if constexpr (N == 192) {
-    WGMMA_OF(192, "{" TEN() TEN(1) TEN(2) TEN(3) TEN(4) TEN(5) TEN(6) TEN(7) TEN(8)
-             "%90, %91, %92, %93, %94, %95}, %96, %97", SUMS_32(0), SUMS_32(32), SUMS_32(64));
-  } else if constexpr (N == 64) {
-    WGMMA_OF(64, "{" TEN() TEN(1) TEN(2) "%30, %31}, %32, %33", SUMS_32(0));
-  } else if constexpr (N == 128) {
-    WGMMA_OF(128, "{" TEN() TEN(1) TEN(2) TEN(3) TEN(4) TEN(5) "%60, %61, %62, %63}, %64, %65",
-             SUMS_32(0), SUMS_32(32));
-  } else {
-    static_assert(N == 256);
-    WGMMA_OF(256, "{" TEN() TEN(1) TEN(2) TEN(3) TEN(4) TEN(5) TEN(6) TEN(7) TEN(8) TEN(9) TEN(10) TEN(11)
-             "%120, %121, %122, %123, %124, %125, %126, %127}, %128, %129",
-             SUMS_32(0), SUMS_32(32), SUMS_32(64), SUMS_32(96));
-  }
+// Starts sums (64×N) += a · bᵀ, of two described matrices: of fp16 for float sums, and of unsigned and signed
+// bytes for integer sums. Warp w of the warpgroup holds rows 16w onwards, as N / 8 of mma's results side by side.
+template <int N, class Sum>
+INLINE void wgmma(Sum (&sums)[N / 2], unsigned long long a, unsigned long long b) {
+  static_assert(N == 32 || N == 64 || N == 96 || N == 128 || N == 192 || N == 256);
+  WGMMA_OF(32, "{" TEN() "%10, %11, %12, %13, %14, %15}, %16, %17");
+  WGMMA_OF(64, "{" TEN() TEN(1) TEN(2) "%30, %31}, %32, %33");
+  WGMMA_OF(96, "{" TEN() TEN(1) TEN(2) TEN(3) "%40, %41, %42, %43, %44, %45, %46, %47}, %48, %49");
+  WGMMA_OF(128, "{" TEN() TEN(1) TEN(2) TEN(3) TEN(4) TEN(5) "%60, %61, %62, %63}, %64, %65");
+  WGMMA_OF(192, "{" TEN() TEN(1) TEN(2) TEN(3) TEN(4) TEN(5) TEN(6) TEN(7) TEN(8)
+           "%90, %91, %92, %93, %94, %95}, %96, %97");
+  WGMMA_OF(256, "{" TEN() TEN(1) TEN(2) TEN(3) TEN(4) TEN(5) TEN(6) TEN(7) TEN(8) TEN(9) TEN(10) TEN(11)
+           "%120, %121, %122, %123, %124, %125, %126, %127}, %128, %129");
 }
 // clang-format on
 

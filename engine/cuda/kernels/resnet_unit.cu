@@ -1,11 +1,16 @@
 // output = activation(conv(x) + bias + r), where r is nothing, a residual, or a second convolution of another
-// input (the projection shortcut) that adds to the same sums. Batch norm is folded into weights and bias.
+// input (the projection shortcut). Batch norm is folded into weights and bias.
+//
+// The convolutions read Operands, the residual is of Addends, and the output of Elements. In fp16 a shortcut
+// adds to the same sums. In int8 it has scales of its own, so it is computed first (SHORTCUT_APART) and waits
+// in registers as the residual: as bytes if the model rounds it, and otherwise as floats.
 //
 // Block x owns a tile of TILE_M output pixels and TILE_N channels; consecutive blocks share their pixels,
 // which therefore come from L2. With SPLIT_K, gridDim.y blocks divide a tile's steps among them.
 #include "patch_gemm.cuh"
 
-// TILE_M, TILE_N, TILE_K, WARPS_M, WARPS_N, STAGES, SPLIT_K, GATED, PATCH, STAGED, SHARED_BYTES, Activation
+// TILE_M, TILE_N, TILE_K, WARPS_M, WARPS_N, STAGES, SPLIT_K, GATED, PATCH, STAGED, SHORTCUT_APART,
+// SHARED_BYTES, Activation, Operand, Addend, Element
 #include "config.cuh"
 
 template <class T>
@@ -14,8 +19,15 @@ __device__ auto choose_gemm() {
   if constexpr (!PATCH) return ImplicitGemm<T, STAGES, GATED, STAGED>();
 }
 
-using Gemm = decltype(choose_gemm<Tiling<TILE_M, TILE_N, TILE_K, WARPS_M, WARPS_N>>());
+using Gemm = decltype(choose_gemm<Tiling<Operand, TILE_M, TILE_N, TILE_K, WARPS_M, WARPS_N>>());
 static_assert(fits(Gemm::SHARED_CHUNKS, SHARED_BYTES));
+
+float4 four(float);
+int4 four(int);
+using Sum = SumOf<Operand>;
+using FourSums = decltype(four(Sum()));
+using Floats = Accumulator<Gemm::ROWS, Gemm::SLABS>;
+static_assert(!(SPLIT_K && SHORTCUT_APART));
 
 struct Params {
   Convolution convolutions[2];
@@ -23,15 +35,16 @@ struct Params {
   Rows rows;
   Divisor column_tiles;
   Output output;
-  float4* partial_sums;  // [tile][split][four sums][thread]
-  unsigned* arrivals;    // [tile]
+  FourSums* partial_sums;  // [tile][split][four sums][thread]
+  unsigned* arrivals;      // [tile]
+  Output shortcut;
 };
 
 // Every split publishes its sums, and the last to finish adds them all up in the order of the splits. The
 // result thus does not depend on which finished when. Returns whether this block holds it.
 INLINE bool combine_splits(Gemm::Sums& accumulator, const Params& p) {
-  constexpr int COUNT = sizeof(accumulator.sums) / sizeof(float4);
-  auto& sums = reinterpret_cast<float (&)[COUNT][4]>(accumulator.sums);
+  constexpr int COUNT = sizeof(accumulator.sums) / sizeof(FourSums);
+  auto& sums = reinterpret_cast<Sum(&)[COUNT][4]>(accumulator.sums);
   const auto slot = [&](int split, int i) {
     return p.partial_sums + ((blockIdx.x * gridDim.y + split) * COUNT + i) * Gemm::THREADS + threadIdx.x;
   };
@@ -44,16 +57,16 @@ INLINE bool combine_splits(Gemm::Sums& accumulator, const Params& p) {
   for (int split = 0; split < gridDim.y; ++split) {
 #pragma unroll
     for (int i = 0; i < COUNT; ++i) {
-      const float4 part = __ldcg(slot(split, i));
+      const FourSums part = __ldcg(slot(split, i));
       sums[i][0] += part.x, sums[i][1] += part.y, sums[i][2] += part.z, sums[i][3] += part.w;
     }
   }
   return true;
 }
 
-// Left to choose, ptxas spills a few registers of a gated kernel to fit one more block. Zero leaves it to
+// Left to choose, ptxas spills a few registers of these kernels to fit one more block. Zero leaves it to
 // choose.
-constexpr int RESIDENT = GATED ? 1 : 0;
+constexpr int RESIDENT = GATED || SHORTCUT_APART ? 1 : 0;
 
 extern "C" __global__ void __launch_bounds__(Gemm::THREADS, RESIDENT)
     resnet_unit(const __grid_constant__ Params p) {
@@ -63,7 +76,7 @@ extern "C" __global__ void __launch_bounds__(Gemm::THREADS, RESIDENT)
   const int split = SPLIT_K ? blockIdx.y : 0, splits_log2 = SPLIT_K ? 31 - __clz(gridDim.y) : 0;
 
 #pragma unroll 1
-  for (int i = 0; i < p.convolution_count; ++i) prefetch_weights<TILE_K>(p.convolutions[i]);
+  for (int i = 0; i < p.convolution_count; ++i) prefetch_weights<Gemm::PITCH>(p.convolutions[i]);
   wait_for_previous_launch();
 
   // There are no registers to hold the residual until the end, but it can wait in L2.
@@ -71,22 +84,39 @@ extern "C" __global__ void __launch_bounds__(Gemm::THREADS, RESIDENT)
     spread<TILE_M * TILE_N / 32, Gemm::THREADS>([&](unsigned i) {
       const int row = first_row + i / (TILE_N / 32), chunk = (first_slab + i % (TILE_N / 32)) * SLAB_CHUNKS;
       if (row < p.rows.count && chunk < out.pitch)
-        prefetch_to_l2(out.residual + (row * out.residual_spacing + chunk));
+        prefetch_to_l2(reinterpret_cast<const Stored<Addend>*>(out.residual) +
+                       (row * out.residual_spacing + chunk));
     });
   }
 
-  Gemm::Sums sums;
-#pragma unroll 1
-  for (int i = 0; i < p.convolution_count; ++i) {
-    const Convolution& conv = p.convolutions[i];
+  const auto multiply = [&](Gemm::Sums& sums, const Convolution& conv) {
     const int begin = conv.steps * split >> splits_log2, end = conv.steps * (split + 1) >> splits_log2;
     Gemm::accumulate(sums, shared, conv, p.rows, first_row, first_slab, begin, end);
+  };
+  Floats::Chunks<Addend> shortcut;
+  if constexpr (SHORTCUT_APART) {
+    Gemm::Sums sums;
+    multiply(sums, p.convolutions[0]);
+    shortcut = sums.as_residual<Addend>(p.shortcut, first_slab + Gemm::warp_slab());
+  }
+  Gemm::Sums sums;
+  if constexpr (Gemm::QUANTIZED) {
+    multiply(sums, p.convolutions[SHORTCUT_APART]);
+  } else {
+#pragma unroll 1
+    for (int i = 0; i < p.convolution_count; ++i) multiply(sums, p.convolutions[i]);
   }
   if constexpr (SPLIT_K) {
     if (gridDim.y > 1 && !combine_splits(sums, p)) return;
   }
 
-  const int own = first_row + Gemm::warp_row() + own_row();
-  sums.finish<Activation>(p.output, first_slab + Gemm::warp_slab(),
-                          [&](int row) { return own + 8 * row < p.rows.count ? own + 8 * row : -1; });
+  const int own = first_row + Gemm::warp_row() + own_row(), own_slab = first_slab + Gemm::warp_slab();
+  const auto pixel = [&](int row) { return own + 8 * row < p.rows.count ? own + 8 * row : -1; };
+  auto&& floats = sums.as_floats(p.output, own_slab);
+  if constexpr (SHORTCUT_APART) {
+    floats.add_bias(p.output, own_slab);
+    floats.store<Activation, Element>(p.output, own_slab, pixel, shortcut, true);
+  } else {
+    floats.finish<Activation, Element, Addend>(p.output, own_slab, pixel);
+  }
 }

@@ -4,7 +4,17 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from convserve.engine.cuda.kernels import structs
-from convserve.engine.cuda.kernels.convolution import PATCH_REACH, Tile, convolution, rows
+from convserve.engine.cuda.kernels.convolution import (
+    PATCH_REACH,
+    Tile,
+    convolution,
+    layer_output,
+    products,
+    rows,
+    shortcut_output,
+    shortcut_registers,
+    unit_config,
+)
 from convserve.engine.cuda.kernels.packing import SLAB
 from convserve.engine.cuda.launch import Launch, Scratch, Span, Spec
 from convserve.engine.cuda.layout import ceil_div, round_up
@@ -44,6 +54,8 @@ TRIAL_TILES = (
 
 SPLITS = (1, 2, 4, 8, 16)
 """Powers of two, so that the kernel divides its steps with a shift."""
+MOST_HELD = 128
+"""The most registers that a thread can spare for its sums and an integer shortcut's results."""
 
 
 def launches(span: Span, spec: Spec) -> Iterator[Launch]:
@@ -51,11 +63,15 @@ def launches(span: Span, spec: Spec) -> Iterator[Launch]:
         case (Node(ResNetUnit() as unit) as node,):
             for tile in TILES + TRIAL_TILES:
                 if _suits(tile, unit, node, spec):
-                    yield from _launches(unit, node, tile.on(spec.target), spec, tile in TRIAL_TILES)
+                    yield from _launches(
+                        unit, node, tile.on(spec.target, unit.integer), spec, tile in TRIAL_TILES
+                    )
 
 
 def _suits(tile: Tile, unit: ResNetUnit, node: Node, spec: Spec) -> bool:
     if tile.n > SLAB and tile.n >= 2 * round_up(node.output.shape[1], SLAB):
+        return False
+    if tile.sums_per_thread + shortcut_registers(unit, tile.sums_per_thread) > MOST_HELD:
         return False
     match tile.method:
         case "staged":
@@ -67,10 +83,8 @@ def _suits(tile: Tile, unit: ResNetUnit, node: Node, spec: Spec) -> bool:
 
 
 def _launches(unit: ResNetUnit, node: Node, tile: Tile, spec: Spec, needs_timing: bool) -> Iterator[Launch]:
-    x, z, y = node.inputs[0], node.inputs[-1], node.output
-    convolutions = [convolution(unit.conv, x, y, tile, gate=node.inputs[1] if unit.gated else None)]
-    if unit.shortcut:
-        convolutions.append(convolution(unit.shortcut, z, y, tile))
+    y, gate, config = node.output, node.inputs[1] if unit.gated else None, unit_config(unit, node)
+    convolutions = [convolution(conv, x, y, tile, gate) for conv, x in products(unit, node)]
     if None in convolutions:
         return
     steps = sum(conv["steps"] for conv in convolutions if conv)
@@ -79,7 +93,7 @@ def _launches(unit: ResNetUnit, node: Node, tile: Tile, spec: Spec, needs_timing
     tiles = ceil_div(pixels["count"], tile.m) * column_tiles
 
     # The last block alone reads every split's sums.
-    can_split = tile.sums_per_thread <= 32 and tile.method != "patch"
+    can_split = tile.sums_per_thread <= 32 and tile.method != "patch" and not config["SHORTCUT_APART"]
     kernel = Kernel.of(
         "resnet_unit",
         TILE_M=tile.m,
@@ -93,16 +107,15 @@ def _launches(unit: ResNetUnit, node: Node, tile: Tile, spec: Spec, needs_timing
         PATCH=tile.method == "patch",
         STAGED=tile.method == "staged",
         SHARED_BYTES=tile.shared_bytes(unit.gated),
-        Activation=structs.chain(unit.epilogue),
+        **config,
     )
     params = {
         "convolutions": convolutions,
         "convolution_count": len(convolutions),
         "rows": pixels,
         "column_tiles": structs.divisor(column_tiles),
-        "output": structs.output(
-            y, unit.epilogue, unit.conv, unit.shortcut, residual=z if unit.residual else None
-        ),
+        "output": layer_output(unit, node),
+        "shortcut": shortcut_output(unit, node),
         "partial_sums": None,
         "arrivals": None,
     }

@@ -9,15 +9,21 @@
 //
 // A stage is one step: a Tile of inputs, with a row for each pixel and TILE_K channels of one tap, and a Tile
 // of weights, with a row for each output channel. The copy engine gathers, pads and swizzles the inputs. The
-// weights come swizzled from the host, with their rows shuffled as tiles.cuh describes.
+// weights come swizzled from the host, with their rows shuffled as tiles.cuh describes. The copy engine pads
+// with zero bytes, so a quantised input that is padded must have a zero point of 0.
 #include "convolution.cuh"
 
-#include "config.cuh"  // TILE_M, TILE_N, TILE_K, WARPGROUPS, TEAMS, STAGES, SHARED_BYTES, Activation
+// TILE_M, TILE_N, TILE_K, WARPGROUPS, TEAMS, STAGES, SHORTCUT_APART, SHARED_BYTES, Activation, Operand,
+// Addend, Element
+#include "config.cuh"
 
 constexpr int CONSUMERS = WARPGROUPS * TEAMS, THREADS = 128 * (1 + CONSUMERS);
-constexpr int PITCH = TILE_K / 8, INPUT_CHUNKS = TILE_M * PITCH, STAGE_CHUNKS = (TILE_M + TILE_N) * PITCH;
+constexpr int PITCH = TILE_K / CHUNK_CHANNELS<Operand>;
+constexpr int INPUT_CHUNKS = TILE_M * PITCH, STAGE_CHUNKS = (TILE_M + TILE_N) * PITCH;
 constexpr int PRODUCTS = TILE_M / WARPGROUPS / 64;  // of a warpgroup, each for 64 pixels
-using Sums = Accumulator<2 * PRODUCTS, TILE_N / 32>;
+using Sum = SumOf<Operand>;
+using Sums = Accumulator<2 * PRODUCTS, TILE_N / 32, Sum>;
+using Floats = Accumulator<2 * PRODUCTS, TILE_N / 32>;
 
 struct Params {
   TensorMap inputs[2];
@@ -26,7 +32,7 @@ struct Params {
   Rows rows;
   int tiles;
   Divisor column_tiles;
-  Output output;
+  Output output, shortcut;
 };
 
 // The block's steps are numbered through all its tiles. Step s goes through stage s % STAGES.
@@ -71,7 +77,7 @@ INLINE void produce_inputs(Ring& ring, const Params& p) {
     const Sweep& in = conv.input;
     const Position first = locate(corner.row, p.rows);
     const int top = first.y * in.stride_y - in.pad_top, left = first.x * in.stride_x - in.pad_left;
-    const int first_channel = 8 * first_input_chunk(conv, corner.slab);
+    const int first_channel = CHUNK_CHANNELS<Operand> * first_input_chunk(conv, corner.slab);
     const int parts = conv.steps_per_tap.value, filter_width = conv.filter_width.value;
     int part = 0, tap_y = 0, tap_x = 0;
     wait_for_previous_launch();
@@ -105,7 +111,7 @@ INLINE void produce_weights(Ring& ring, const Params& p) {
 
 // Starts a step's products for the warpgroup whose pixels begin at `first_row` of the tile.
 INLINE void multiply(Sums& accumulator, const Chunk* stage, int first_row) {
-  auto& sums = reinterpret_cast<float (&)[PRODUCTS][TILE_N / 2]>(accumulator.sums);
+  auto& sums = reinterpret_cast<Sum(&)[PRODUCTS][TILE_N / 2]>(accumulator.sums);
   const auto inputs = describe_matrix<PITCH>(stage + first_row * PITCH);
   const auto weights = describe_matrix<PITCH>(stage + INPUT_CHUNKS);
   begin_products();
@@ -118,11 +124,29 @@ INLINE void multiply(Sums& accumulator, const Chunk* stage, int first_row) {
   commit_products();
 }
 
-INLINE void consume(Ring& ring, const Params& p, int consumer) {
-  const int team = consumer / WARPGROUPS, first_row = consumer % WARPGROUPS * 64 * PRODUCTS;
+INLINE void pin(Sums& sums) { pin(reinterpret_cast<Sum(&)[PRODUCTS * TILE_N / 2]>(sums.sums)); }
+
+// Adds steps [begin, end) to the sums, and frees their stages. `started()` runs once the last has started.
+template <class F>
+INLINE void accumulate(Sums& sums, Ring& ring, unsigned begin, unsigned end, int first_row, F started) {
   const auto release = [&](unsigned step) {
     if (lane() == 0) ring.empty[step % STAGES].arrive();
   };
+#pragma unroll 1
+  for (unsigned step = begin; step < end; ++step) {
+    ring.full[step % STAGES].wait(step / STAGES);
+    multiply(sums, ring.stages[step % STAGES], first_row);
+    wait_for_products<1>();
+    if (step > begin) release(step - 1);
+  }
+  started();
+  wait_for_products<0>();
+  pin(sums);
+  release(end - 1);
+}
+
+INLINE void consume(Ring& ring, const Params& p, int consumer) {
+  const int team = consumer / WARPGROUPS, first_row = consumer % WARPGROUPS * 64 * PRODUCTS;
 #pragma unroll 1
   for (int count = team; blockIdx.x + count * gridDim.x < p.tiles; count += TEAMS) {
     const Corner corner = corner_of(blockIdx.x + count * gridDim.x, p);
@@ -131,27 +155,29 @@ INLINE void consume(Ring& ring, const Params& p, int consumer) {
       return index < p.rows.count ? index : -1;
     };
     Sums sums;
-    auto& registers = reinterpret_cast<float (&)[PRODUCTS * TILE_N / 2]>(sums.sums);
-    sums.add_bias(p.output, corner.slab);
+    if constexpr (!IS_INTEGER<Sum>) sums.add_bias(p.output, corner.slab);
     wait_for_previous_launch();
-    const Sums::Chunks residual =
-        Sums::load_residual(p.output, corner.slab, pixel);  // lands during the products
-    pin(registers);
+    Floats::Chunks<Addend> residual;  // lands during the products
+    if constexpr (!SHORTCUT_APART) residual = Floats::load_residual<Addend>(p.output, corner.slab, pixel);
+    pin(sums);
 
     if (TEAMS > 1 && count > 0) ring.turn[team].wait((count - 1) / TEAMS);
-    const unsigned begin = count * p.steps, end = begin + p.steps;
-#pragma unroll 1
-    for (unsigned step = begin; step < end; ++step) {
-      ring.full[step % STAGES].wait(step / STAGES);
-      multiply(sums, ring.stages[step % STAGES], first_row);
-      wait_for_products<1>();
-      if (step > begin) release(step - 1);
+    unsigned begin = count * p.steps;
+    const unsigned end = begin + p.steps;
+    if constexpr (SHORTCUT_APART) {
+      accumulate(sums, ring, begin, begin + p.convolutions[0].steps, first_row, [] {});
+      begin += p.convolutions[0].steps;
+      residual = sums.as_residual<Addend>(p.shortcut, corner.slab);
+      sums = {};
+      pin(sums);
     }
-    if (TEAMS > 1 && lane() == 0) ring.turn[(team + 1) % TEAMS].arrive();
-    wait_for_products<0>();
-    pin(registers);
-    release(end - 1);
-    sums.store<Activation>(p.output, corner.slab, pixel, residual);
+    accumulate(sums, ring, begin, end, first_row, [&] {
+      if (TEAMS > 1 && lane() == 0) ring.turn[(team + 1) % TEAMS].arrive();
+    });
+    auto&& floats = sums.as_floats(p.output, corner.slab);
+    if constexpr (IS_INTEGER<Sum>) floats.add_bias(p.output, corner.slab);
+    floats.store<Activation, Element>(p.output, corner.slab, pixel, residual,
+                                      SHORTCUT_APART || p.output.residual);
   }
 }
 
@@ -167,7 +193,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, CONSUMERS > 1 ? 1 : 2)
 #pragma unroll 1
   for (int i = 0; i < p.convolution_count; ++i) {
     if (threadIdx.x == 32) prefetch(p.inputs[i]);
-    prefetch_weights<TILE_K>(p.convolutions[i]);
+    prefetch_weights<PITCH>(p.convolutions[i]);
   }
   __syncthreads();
 

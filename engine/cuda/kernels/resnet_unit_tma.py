@@ -4,10 +4,20 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from convserve.engine.cuda.kernels import packing, structs
-from convserve.engine.cuda.kernels.convolution import geometry, group_inputs, groups_to_merge, rows
+from convserve.engine.cuda.kernels.convolution import (
+    geometry,
+    group_inputs,
+    groups_to_merge,
+    layer_output,
+    products,
+    rows,
+    shortcut_output,
+    shortcut_registers,
+    unit_config,
+)
 from convserve.engine.cuda.kernels.packing import SLAB
 from convserve.engine.cuda.launch import Fields, Launch, Packed, Span, Spec, TensorMap, Work
-from convserve.engine.cuda.layout import CHUNK, ceil_div, round_up
+from convserve.engine.cuda.layout import alignment, ceil_div, round_up
 from convserve.engine.cuda.ops import ResNetUnit
 from convserve.engine.cuda.source import Kernel
 from convserve.engine.graph import Node, Value
@@ -22,6 +32,15 @@ class Tile:
     n: int
     warpgroups: int = 1
     teams: int = 1
+
+    @property
+    def sums_per_thread(self) -> int:
+        return self.m * self.n // (128 * self.warpgroups)
+
+    @property
+    def spare_registers(self) -> int:
+        """The most that a consumer's thread can use for its sums and an integer shortcut's results."""
+        return 160 if self.warpgroups * self.teams == 2 else 80
 
     @property
     def blocks_per_multiprocessor(self) -> int:
@@ -62,31 +81,35 @@ LARGEST_STRIDE, LARGEST_REACH = 8, 127
 def launches(span: Span, spec: Spec) -> Iterator[Launch]:
     match span:
         case (Node(ResNetUnit(gated=False) as unit) as node,) if spec.target.sm == 90:
-            convs = [(unit.conv, node.inputs[0])]
-            if unit.shortcut:
-                convs.append((unit.shortcut, node.inputs[-1]))
-            if all(_can_map(conv) for conv, _ in convs):
+            convs = products(unit, node)
+            if all(_can_map(conv, x) for conv, x in convs):
                 outputs = round_up(node.output.shape[1], SLAB)
                 tiles = [tile for tile in TILES if tile.n < outputs + min(outputs, 2 * SLAB)]
                 tiles += [tile for tile in NARROW_TILES if tile.n == outputs]
-                yield from (_launch(unit, node, convs, tile, spec) for tile in tiles)
+                for tile in tiles:
+                    sums = tile.sums_per_thread
+                    if sums + shortcut_registers(unit, sums) <= tile.spare_registers:
+                        yield _launch(unit, node, convs, tile, spec)
 
 
-def _can_map(conv: Conv) -> bool:
+def _can_map(conv: Conv, x: Value) -> bool:
     window = conv.window
+    if x.quantization and x.quantization.zero_point and any(window.padding):
+        return False  # the copy engine can pad only with zero bytes
     return max(window.stride) <= LARGEST_STRIDE and max(*window.span, *window.padding) <= LARGEST_REACH
 
 
-def _depth(inputs: int) -> int:
-    """The input channels in a step: 64, unless much of the steps would then be padding."""
-    return 16 if inputs <= 16 else 32 if round_up(inputs, 32) in (32, 96) else 64
+def _step_bytes(input_bytes: int) -> int:
+    """The size of one pixel's inputs in a step: 128 bytes, unless much of the steps would then be padding."""
+    return 32 if input_bytes <= 32 else 64 if round_up(input_bytes, 64) in (64, 192) else 128
 
 
 def _launch(
     unit: ResNetUnit, node: Node, convs: Sequence[tuple[Conv, Value]], tile: Tile, spec: Spec
 ) -> Launch:
-    y, k = node.output, _depth(max(group_inputs(conv, tile.n) for conv, _ in convs))
-    stage_bytes = 2 * k * (tile.m + tile.n)
+    y, channel_bytes = node.output, 1 if unit.integer else 2
+    step_bytes = _step_bytes(channel_bytes * max(group_inputs(conv, x, tile.n) for conv, x in convs))
+    k, stage_bytes = step_bytes // channel_bytes, step_bytes * (tile.m + tile.n)
     room = spec.target.shared_bytes // tile.blocks_per_multiprocessor - RESERVED_BYTES
     stages = min(room // stage_bytes, MOST_STAGES)
     kernel = Kernel.of(
@@ -98,7 +121,7 @@ def _launch(
         TEAMS=tile.teams,
         STAGES=stages,
         SHARED_BYTES=stages * stage_bytes + 16 * (stages + 1),
-        Activation=structs.chain(unit.epilogue),
+        **unit_config(unit, node),
     )
     convolutions = [_convolution(conv, x, y, tile.n, k) for conv, x in convs]
     steps = sum(conv["steps"] for conv in convolutions)
@@ -115,14 +138,13 @@ def _launch(
         "rows": pixels,
         "tiles": tiles,
         "column_tiles": structs.divisor(column_tiles),
-        "output": structs.output(
-            y, unit.epilogue, unit.conv, unit.shortcut, residual=node.inputs[-1] if unit.residual else None
-        ),
+        "output": layer_output(unit, node),
+        "shortcut": shortcut_output(unit, node),
     }
     blocks = min(tiles, spec.target.multiprocessors * tile.blocks_per_multiprocessor)
     each = ceil_div(tiles, blocks)
     work = Work(
-        macs=each * steps * tile.m * tile.n * k / WGMMA_GAIN,
+        macs=each * steps * tile.m * tile.n * step_bytes / 2 / WGMMA_GAIN,
         instructions=each * 4 * tile.m * tile.n,
         l2_traffic=each * steps * stage_bytes / 2,  # timed: the copy engine gets about twice the usual rate
         round_trips=1,
@@ -133,9 +155,16 @@ def _launch(
 
 
 def _convolution(conv: Conv, x: Value, output: Value, tile_n: int, tile_k: int) -> Fields:
-    weights = Packed.by(_pack, conv, groups_to_merge(conv, tile_n), tile_k)
+    weights = Packed.by(
+        _pack,
+        conv,
+        groups_to_merge(conv, x, tile_n),
+        tile_k,
+        tile_k // alignment(x),
+        x.quantization is not None,
+    )
     return {**geometry(conv, x, output, tile_n, tile_k), "gate": None, "weights": weights}
 
 
-def _pack(conv: Conv, merged: int, tile_k: int) -> packing.Halves:
-    return packing.swizzled_rows(packing.block_diagonal(conv, merged, tile_k), tile_k // CHUNK)
+def _pack(conv: Conv, merged: int, tile_k: int, pitch: int, integer: bool) -> packing.Words:
+    return packing.swizzled_rows(packing.block_diagonal(conv, merged, tile_k, integer), pitch)

@@ -9,7 +9,8 @@
 #include "inputs.cuh"
 #include "tiles.cuh"
 
-// BYTES, WARPS, LINES, SLABS, FILTER_HEIGHT, STEPS, STRIDE, POOL, POOL_STRIDE, SHARED_BYTES, Activation
+// BYTES, ROUNDED, WARPS, LINES, SLABS, FILTER_HEIGHT, STEPS, STRIDE, POOL, POOL_STRIDE, SHARED_BYTES,
+// Activation, Element
 #include "config.cuh"
 
 constexpr int THREADS = 32 * WARPS, TILE_HEIGHT = WARPS * LINES, TILE_WIDTH = 16;
@@ -49,7 +50,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) stem(const __grid_constant
     patch[i] = mark_overflow(rounded(each([&](int element) {
       const int x = STRIDE * left - p.pad_left + 2 * (i % PATCH_PITCH) + element / 4;
       const bool valid = within(y, p.height) & within(x, p.width);  // padding is zero after normalising
-      return read_input<BYTES>(p.input, image, valid ? y * p.width + x : -1, element % 4);
+      return read_input<BYTES, ROUNDED>(p.input, image, valid ? y * p.width + x : -1, element % 4);
     })));
   });
   wait_for_copies<0>();
@@ -95,7 +96,13 @@ extern "C" __global__ void __launch_bounds__(THREADS) stem(const __grid_constant
     for (int tap = 1; tap < POOL * POOL; ++tap) {
       largest = maximum(largest, window[(tap / POOL * TILE_WIDTH + tap % POOL) * SLAB_CHUNKS]);
     }
-    out.pixels[((image * p.out_height + first_y + y) * p.out_width + first_x + x) * out.spacing + chunk] =
-        largest;
+    const int index =
+        ((image * p.out_height + first_y + y) * p.out_width + first_x + x) * out.spacing + chunk;
+    if constexpr (sizeof(Element) ==
+                  1) {  // the activation has rounded it, and fp16 keeps the 256 levels apart
+      reinterpret_cast<Bytes*>(out.pixels)[index] = quantize_quickly(widen(largest), out.quantization);
+    } else {
+      out.pixels[index] = largest;
+    }
   });
 }

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from convserve.engine.cuda.kernels import packing, structs
 from convserve.engine.cuda.kernels.packing import SLAB, SLAB_WEIGHTS
 from convserve.engine.cuda.launch import Launch, Packed, Span, Spec, Work
-from convserve.engine.cuda.layout import CHUNK_BYTES, ceil_div
+from convserve.engine.cuda.layout import CHUNK_BYTES, ceil_div, element
 from convserve.engine.cuda.ops import POINTWISE, Ingest, ResNetUnit
 from convserve.engine.cuda.source import Kernel
 from convserve.engine.ops import Conv, Pool
@@ -22,12 +22,12 @@ POOLS = [((size, size), (2, 2), (1, 1)) for size in (2, 3)]
 
 def launches(span: Span, spec: Spec) -> Iterator[Launch]:
     match [node.op for node in span]:
-        case [Ingest(), ResNetUnit(plain=True) as unit] if _is_stem(unit.conv):
-            yield from _launches(span, unit, POINTWISE, spec)
-        case [Ingest(), ResNetUnit(plain=True) as unit, Pool("Max", pool)] if (
+        case [Ingest() as ingest, ResNetUnit(plain=True) as unit] if _is_stem(unit.conv):
+            yield from _launches(span, ingest, unit, POINTWISE, spec)
+        case [Ingest() as ingest, ResNetUnit(plain=True) as unit, Pool("Max", pool)] if (
             _is_stem(unit.conv) and (pool.size, pool.stride, pool.dilation) in POOLS
         ):
-            yield from _launches(span, unit, pool, spec)
+            yield from _launches(span, ingest, unit, pool, spec)
 
 
 def _is_stem(conv: Conv) -> bool:
@@ -40,12 +40,12 @@ def _is_stem(conv: Conv) -> bool:
     )
 
 
-def _launches(span: Span, unit: ResNetUnit, pool: Window, spec: Spec) -> Iterator[Launch]:
+def _launches(span: Span, ingest: Ingest, unit: ResNetUnit, pool: Window, spec: Spec) -> Iterator[Launch]:
     x, convolved, y = span[0].inputs[0], span[1].output, span[-1].output
     window, slabs = unit.conv.window, packing.slabs(y.shape[1])
     filter_height, steps = window.size[0], ceil_div(window.size[1] * PIXEL_CHANNELS, 16)
     params = {
-        "input": structs.network_input(x, spec),
+        "input": structs.network_input(x, ingest.rounding, spec),
         "height": x.shape[2],
         "width": x.shape[3],
         "pad_top": window.padding[0],
@@ -70,6 +70,7 @@ def _launches(span: Span, unit: ResNetUnit, pool: Window, spec: Spec) -> Iterato
         kernel = Kernel.of(
             "stem",
             BYTES=spec.normalization is not None,
+            ROUNDED=ingest.rounding is not None,
             WARPS=warps,
             LINES=lines,
             SLABS=slabs,
@@ -80,6 +81,7 @@ def _launches(span: Span, unit: ResNetUnit, pool: Window, spec: Spec) -> Iterato
             POOL_STRIDE=pool.stride[0],
             SHARED_BYTES=max(weights + patch, tile),
             Activation=structs.chain(unit.epilogue),
+            Element=element(y),
         )
         work = Work(
             macs=height * TILE_WIDTH * depth * SLAB * slabs,
@@ -92,6 +94,6 @@ def _launches(span: Span, unit: ResNetUnit, pool: Window, spec: Spec) -> Iterato
         yield Launch(kernel, params, grid, 32 * warps, work)
 
 
-def _pack(conv: Conv) -> packing.Halves:
+def _pack(conv: Conv) -> packing.Words:
     taps = packing.padded(conv.weight.transpose(0, 2, 3, 1), 1, 1, 16 // PIXEL_CHANNELS, PIXEL_CHANNELS)
     return packing.fragments(taps.reshape(len(taps), -1))

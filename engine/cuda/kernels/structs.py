@@ -10,7 +10,7 @@ from convserve.engine.cuda.launch import Fields, Launch, Packed, Region, Spec, W
 from convserve.engine.cuda.ops import Affine, Epilogue, EpilogueStep
 from convserve.engine.cuda.source import Kernel
 from convserve.engine.graph import Value
-from convserve.engine.ops import Activation, Array, Conv
+from convserve.engine.ops import RELU, Activation, Array, Conv, Quantize
 from convserve.engine.window import Window
 
 REGISTER_BUDGET = 240
@@ -28,7 +28,7 @@ def sweep(value: Value, window: Window, output: Value) -> Fields:
     _, _, out_height, out_width = layout.as_image(output.shape)
     covered = _covered(window, 0, height, out_height) * _covered(window, 1, width, out_width)
     return {
-        "pixels": Region(value, covered * layout.pitch(value.shape) * layout.chunk_bytes(value)),
+        "pixels": Region(value, covered * layout.aligned_pitch(value) * layout.chunk_bytes(value)),
         "height": height,
         "width": width,
         "pitch": layout.pitch(value.shape),
@@ -50,6 +50,19 @@ def _covered(window: Window, axis: int, size: int, positions: int) -> int:
     return int(np.isin(np.arange(size), taps).sum())
 
 
+def quantization(rounding: Quantize | None) -> Fields | None:
+    if not rounding:
+        return None
+    return {"scale": rounding.scale, "inverse_scale": 1 / rounding.scale, "zero_point": rounding.zero_point}
+
+
+def before_storing(epilogue: Epilogue, value: Value) -> Epilogue:
+    """The epilogue without its last steps, where storing the value as bytes does what they would."""
+    if not (rounding := value.quantization) or epilogue[-1:] != (rounding,):
+        return epilogue
+    return epilogue[:-2] if rounding.zero_point == 0 and epilogue[-2:-1] == (RELU,) else epilogue[:-1]
+
+
 def chain(epilogue: Epilogue) -> str:
     """The C++ type that applies an epilogue."""
     return f"Chain<{', '.join(f'Function::{_function(step)}' for step in epilogue)}>"
@@ -67,11 +80,14 @@ def constants(epilogue: Epilogue) -> Fields:
 
 
 def _constants(step: EpilogueStep) -> Fields | None:
+    unused: Fields = dict.fromkeys(("alpha", "beta", "affine", "quantization"))
     match step:
         case Activation(_, alpha, beta):
-            return {"alpha": alpha, "beta": beta, "affine": None}
+            return {**unused, "alpha": alpha, "beta": beta}
         case Affine():
-            return {"alpha": None, "beta": None, "affine": Packed.by(_pack_affine, step)}
+            return {**unused, "affine": Packed.by(_pack_affine, step)}
+        case Quantize():
+            return {**unused, "quantization": quantization(step)}
     return None
 
 
@@ -88,6 +104,9 @@ def output(value: Value, epilogue: Epilogue, *convs: Conv | None, residual: Valu
         "spacing": layout.spacing(value),
         "residual_spacing": residual and layout.spacing(residual),
         "epilogue": constants(epilogue),
+        "scales": None,
+        "quantization": quantization(value.quantization),
+        "residual_quantization": quantization(residual.quantization) if residual else None,
     }
 
 
@@ -96,7 +115,7 @@ def arrivals(count: int) -> Packed:
     return Packed.by(np.zeros, count, np.uint32)
 
 
-def network_input(value: Value, spec: Spec) -> Fields:
+def network_input(value: Value, rounding: Quantize | None, spec: Spec) -> Fields:
     scale, shift = [], []
     if spec.normalization:
         mean, std = np.array(spec.normalization.mean), np.array(spec.normalization.std)
@@ -107,6 +126,7 @@ def network_input(value: Value, spec: Spec) -> Fields:
         "pixels": layout.pixels(value.shape),
         "scale": scale,
         "shift": shift,
+        "rounding": quantization(rounding),
     }
 
 

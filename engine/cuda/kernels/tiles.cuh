@@ -4,11 +4,24 @@
 // the order in which lanes read them (packing.py), and shuffles each slab's channels so that the eight sums a
 // thread holds for a row are eight consecutive channels. Lane 4g + q thus owns chunk q of rows g, g + 8, ...,
 // and can store it with one 16-byte write or feed it to another product, without going through shared memory.
+//
+// The left operand is fp16, with fp16 weights and float sums, or quantised bytes, with int8 weights and
+// integer sums. Either way an mma takes two 16-byte chunks of each row (a "run" of 16 or 32 channels), so
+// tiles, fragments and copies are the same for both.
 #pragma once
 #include "epilogue.cuh"
 
 constexpr int SLAB_CHUNKS = 4;    // of one pixel
-constexpr int SLAB_WEIGHTS = 64;  // the chunks of weights for one slab and 16 input channels
+constexpr int SLAB_WEIGHTS = 64;  // the chunks of weights for one slab and one run of input channels
+
+template <class Operand>
+constexpr int CHUNK_CHANNELS = sizeof(Chunk) / sizeof(Operand);
+
+// The type of the sums, for each type of operand.
+float sum_of(__half);
+int sum_of(Byte);
+template <class Operand>
+using SumOf = decltype(sum_of(Operand()));
 
 __device__ constexpr bool fits(int chunks, int bytes) { return chunks * sizeof(Chunk) <= bytes; }
 
@@ -31,13 +44,13 @@ struct Tile {
   // The swizzle repeats every eight rows, so for a multiple of eight this is a constant offset.
   INLINE Tile from_row(int row) const { return {chunks + row * PITCH}; }
 
-  // Rows 16m onwards, channels 16k onwards.
+  // Run k of rows 16m onwards.
   INLINE Fragment fragment(int m, int k) const {
     return load_fragment(from_row(16 * m).at(lane() % 16, 2 * k + lane() / 16));
   }
 };
 
-// Pixels 16m onwards of a slab of results, as the input of another product: its first (k = 0) or second step.
+// Pixels 16m onwards of a slab of results, as the input of another product: its first (k = 0) or second run.
 // The channels are out of order, so that product's weights must have been shuffled to match.
 template <int ROWS>
 INLINE Fragment held_fragment(const Chunk (&x)[ROWS], int m, int k) {
@@ -45,11 +58,17 @@ INLINE Fragment held_fragment(const Chunk (&x)[ROWS], int m, int k) {
   return k == 0 ? Fragment{upper.x, lower.x, upper.y, lower.y} : Fragment{upper.z, lower.z, upper.w, lower.w};
 }
 
-// A warp's fp32 sums for SLABS slabs of 8 · ROWS pixels: each thread holds ROWS of the product's rows.
-template <int ROWS, int SLABS>
+// A slab of bytes is a single run.
+template <int ROWS>
+INLINE Fragment held_fragment(const Bytes (&x)[ROWS], int m, int) {
+  return {x[2 * m].x, x[2 * m + 1].x, x[2 * m].y, x[2 * m + 1].y};
+}
+
+// A warp's sums for SLABS slabs of 8 · ROWS pixels: each thread holds ROWS of the product's rows.
+template <int ROWS, int SLABS, class Sum = float>
 struct Accumulator {
   static_assert(ROWS % 2 == 0, "an mma covers 16 pixels");
-  float sums[ROWS / 2][SLABS][4][4] = {};
+  Sum sums[ROWS / 2][SLABS][4][4] = {};
 
   // Starting at the bias, where it is at hand, saves adding it.
   INLINE void start_at(const Vector& bias) {
@@ -58,8 +77,8 @@ struct Accumulator {
     for (int i = 0; i < 8 * ROWS; ++i) sums[i / 16][0][i / 4 % 4][i % 4] = bias[i / 4 % 4 * 2 + i % 2];
   }
 
-  // Adds 16 input channels. `fragment(m)` gives pixels 16m onwards; `weights` are SLABS slabs, in shared
-  // memory.
+  // Adds a run of input channels. `fragment(m)` gives pixels 16m onwards; `weights` are SLABS slabs, in
+  // shared memory.
   template <class Fragments>
   INLINE void multiply(Fragments fragment, const Chunk* weights) {
     Fragment a[ROWS / 2];
@@ -77,16 +96,17 @@ struct Accumulator {
   }
 
   // Adds a slab of input channels that the threads hold as they would their results.
-  INLINE void multiply_held(const Chunk (&x)[ROWS], const Chunk* weights) {
+  template <class Held>
+  INLINE void multiply_held(const Held (&x)[ROWS], const Chunk* weights) {
 #pragma unroll
-    for (int k = 0; k < 2; ++k) {
+    for (int k = 0; k < sizeof(Held) / 8; ++k) {
       multiply([&](int m) { return held_fragment(x, m, k); }, weights + k * SLABS * SLAB_WEIGHTS);
     }
   }
 
   // This thread's chunk of pixel 8 row + own_row().
   INLINE Vector result(int row, int slab) const {
-    return each([&](int i) { return sums[row / 2][slab][i / 2][row % 2 * 2 + i % 2]; });
+    return each([&](int i) { return float(sums[row / 2][slab][i / 2][row % 2 * 2 + i % 2]); });
   }
 
   // Slabs past the layer's last are computed like its last, so that nothing branches, and are never stored.
@@ -97,6 +117,25 @@ struct Accumulator {
   INLINE void add(int row, int slab, const Vector& x) {
 #pragma unroll
     for (int i = 0; i < 8; ++i) sums[row / 2][slab][i / 2][row % 2 * 2 + i % 2] += x[i];
+  }
+
+  // The numbers that the sums stand for, as the methods below need them. Float sums are those already.
+  INLINE decltype(auto) as_floats(const Output& out, int first_slab) {
+    if constexpr (IS_INTEGER<Sum>) {
+      Accumulator<ROWS, SLABS> floats;
+#pragma unroll
+      for (int slab = 0; slab < SLABS; ++slab) {
+        const Vector scales = load_floats(out.scales, chunk_of(first_slab + slab, out));
+#pragma unroll
+        for (int i = 0; i < 8 * ROWS; ++i) {
+          floats.sums[i / 16][slab][i / 4 % 4][i % 4] =
+              sums[i / 16][slab][i / 4 % 4][i % 4] * scales[i / 4 % 4 * 2 + i % 2];
+        }
+      }
+      return floats;
+    } else {
+      return *this;
+    }
   }
 
   INLINE void add_bias(const Output& out, int first_slab) {
@@ -125,57 +164,75 @@ struct Accumulator {
     }
   }
 
-  // A thread's share of a tile of fp16 values.
+  // A thread's share of a tile of values.
+  template <class Element>
   struct Chunks {
-    Chunk at[ROWS][SLABS];
+    Stored<Element> at[ROWS][SLABS];
   };
 
-  template <class Pixels>
-  static INLINE Chunks load_residual(const Output& out, int first_slab, Pixels pixel) {
-    Chunks residual = {};
-    if (out.residual) {
-      for_each_chunk(out.residual, out.pitch, out.residual_spacing, first_slab, pixel,
-                     [&](int row, int slab, const Chunk* from) { residual.at[row][slab] = __ldg(from); });
+  template <class Addend, class Pixels>
+  static INLINE Chunks<Addend> load_residual(const Output& out, int first_slab, Pixels pixel) {
+    Chunks<Addend> residual = {};
+    if constexpr (sizeof(Addend) <= 2) {  // floats come only from a shortcut, never from memory
+      if (const auto pixels = reinterpret_cast<const Stored<Addend>*>(out.residual)) {
+        for_each_chunk(pixels, out.pitch, out.residual_spacing, first_slab, pixel,
+                       [&](int row, int slab, auto from) { residual.at[row][slab] = __ldg(from); });
+      }
     }
     return residual;
   }
 
-  INLINE void add(const Chunks& x) {
+  template <class Addend>
+  INLINE void add(const Chunks<Addend>& x, const Quantization& q) {
 #pragma unroll
-    for (int i = 0; i < ROWS * SLABS; ++i) add(i / SLABS, i % SLABS, widen(x.at[i / SLABS][i % SLABS]));
+    for (int i = 0; i < ROWS * SLABS; ++i) add(i / SLABS, i % SLABS, widen(x.at[i / SLABS][i % SLABS], q));
   }
 
-  // Finishes and writes sums that have their bias. No load can move ahead of a store, so the stores come
-  // last.
-  template <class Activation, class Pixels>
-  INLINE void store(const Output& out, int first_slab, Pixels pixel, const Chunks& residual) {
-    if (!Activation::ADDS_RESIDUAL && out.residual) add(residual);
-    Chunks y;
+  // Applies the activation to sums that have their bias. It adds the residual only if it has a step for that.
+  template <class Activation, class Element, class Addend = __half>
+  INLINE Chunks<Element> activate(const Output& out, int first_slab,
+                                  const Chunks<Addend>& residual = {}) const {
+    Chunks<Element> y;
 #pragma unroll
     for (int slab = 0; slab < SLABS; ++slab) {
       const int chunk = chunk_of(first_slab + slab, out);
 #pragma unroll
       for (int row = 0; row < ROWS; ++row) {
-        y.at[row][slab] =
-            Activation::ADDS_RESIDUAL
-                ? Activation::finish(result(row, slab), residual.at[row][slab], out.epilogue, chunk)
-                : Activation::finish(result(row, slab), out.epilogue, chunk);
+        const Vector addend = widen(residual.at[row][slab], out.residual_quantization);
+        y.at[row][slab] = activated<Activation, Element>(result(row, slab), out, chunk, addend);
       }
     }
-    for_each_chunk(out.pixels, out.pitch, out.spacing, first_slab, pixel,
-                   [&](int row, int slab, Chunk* to) { *to = y.at[row][slab]; });
+    return y;
+  }
+
+  // The results of a projection shortcut, in the form in which another product's epilogue adds them.
+  template <class Addend>
+  INLINE auto as_residual(const Output& shortcut, int first_slab) {
+    auto&& floats = as_floats(shortcut, first_slab);
+    floats.add_bias(shortcut, first_slab);
+    return floats.template activate<Chain<>, Addend>(shortcut, first_slab);
+  }
+
+  // Finishes and writes sums that have their bias. No load can move ahead of a store, so the stores come
+  // last.
+  template <class Activation, class Element, class Addend, class Pixels>
+  INLINE void store(const Output& out, int first_slab, Pixels pixel, const Chunks<Addend>& residual,
+                    bool has_residual) {
+    if (!Activation::ADDS_RESIDUAL && has_residual) add(residual, out.residual_quantization);
+    const Chunks<Element> y = activate<Activation, Element>(out, first_slab, residual);
+    for_each_chunk(reinterpret_cast<Stored<Element>*>(out.pixels), out.pitch, out.spacing, first_slab, pixel,
+                   [&](int row, int slab, auto to) { *to = y.at[row][slab]; });
   }
 
   // The whole epilogue, for a kernel that has no registers to hold the residual any earlier.
-  template <class Activation, bool MAY_HAVE_RESIDUAL = true, class Pixels>
+  template <class Activation, class Element = __half, class Addend = __half, class Pixels>
   INLINE void finish(Output out, int first_slab, Pixels pixel) {
-    if constexpr (!MAY_HAVE_RESIDUAL) out.residual = nullptr;
     add_bias(out, first_slab);
     if constexpr (!Activation::ADDS_RESIDUAL) {  // added as it arrives, it holds its registers the least
-      if (out.residual) add(load_residual(out, first_slab, pixel));
+      if (out.residual) add(load_residual<Addend>(out, first_slab, pixel), out.residual_quantization);
       out.residual = nullptr;
     }
-    store<Activation>(out, first_slab, pixel, load_residual(out, first_slab, pixel));
+    store<Activation, Element>(out, first_slab, pixel, load_residual<Addend>(out, first_slab, pixel), false);
   }
 };
 
@@ -225,15 +282,16 @@ INLINE void staged_pipeline(Chunk* ring, int begin, int end, Load load, Compute 
   Chunk held[COPIES];
   const auto fetch = [&](int step) {
     int i = 0;
-    load(step, ring, step < end,
-         [&](Chunk*, const Chunk* from, bool valid) { held[i++] = valid ? *from : Chunk{}; });
+    load(step, ring, step < end, [&](Chunk*, const Chunk* from, bool valid, Chunk padding = {}) {
+      held[i++] = valid ? *from : padding;
+    });
   };
   fetch(begin);
 #pragma unroll 1
   for (int step = begin; step < end; ++step) {
     Chunk* const buffer = ring + (step & 1) * STAGE_CHUNKS;
     int i = 0;
-    load(step, buffer, true, [&](Chunk* to, const Chunk*, bool) { *to = held[i++]; });
+    load(step, buffer, true, [&](Chunk* to, const Chunk*, bool, Chunk = {}) { *to = held[i++]; });
     // Plain loads cannot cross the barrier. After it, or as __ldg, ptxas puts them off behind the arithmetic.
     fetch(step + 1);
     __syncthreads();

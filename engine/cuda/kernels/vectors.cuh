@@ -1,7 +1,7 @@
-// What every kernel needs. Activations are [image][pixel][chunk]: NHWC fp16 or fp32, with the channels padded
-// to whole chunks. A `pitch` is the number of chunks in a pixel, and a `spacing` the number from one pixel to
-// the next, which is larger in a view of some of a buffer's channels. Padding channels may hold any finite
-// value.
+// What every kernel needs. Activations are [image][pixel][chunk]: NHWC fp16, fp32 or quantised bytes, with
+// the channels padded to whole chunks of eight. A `pitch` is the number of chunks in a pixel, and a `spacing`
+// the number from one pixel to the next, which is larger in a view of some of a buffer's channels. Padding
+// channels may hold any finite value.
 //
 // A value that overflows fp16 becomes NaN, which every function, pool and product passes on to the image's
 // output. As infinity, it would leave a later clip, sigmoid or division looking like an answer.
@@ -84,10 +84,61 @@ INLINE Vector load_floats(const Chunk* floats, int chunk) {
   return {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
 }
 
-// A chunk of an activation whose channels are of type Element: __half, float or int.
+// Eight channels of a quantised activation.
+using Bytes = uint2;
+
+// A byte stands for (byte - zero_point) · scale. Kernels ignore this for values of any other type.
+struct Quantization {
+  float scale, inverse_scale, zero_point;
+};
+
+// x / scale, rounded to the nearest integer with ties to even. Adding 1.5 · 2²³ leaves no bits for a
+// fraction, and is several times as fast as a conversion. It is inexact only far beyond a byte's range.
+INLINE float steps_from_zero(float x, const Quantization& q) {
+  constexpr float NO_FRACTION = 12582912.0f;
+  return fmaf(x, q.inverse_scale, NO_FRACTION) - NO_FRACTION;
+}
+
+// Rounds each channel to an integer, and clips it to 0 to 255.
+INLINE Bytes nearest_bytes(const Vector& v) {
+  const auto at = [&](int i) { return __float2int_rn(v[i]); };
+  return {pack_bytes(at(0), at(1), at(2), at(3)), pack_bytes(at(4), at(5), at(6), at(7))};
+}
+
+INLINE Bytes quantize(const Vector& v, const Quantization& q) {
+  return nearest_bytes(each([&](int i) { return steps_from_zero(v[i], q) + q.zero_point; }));
+}
+
+// The same in half the instructions. With an odd zero point, an exact tie goes to the other neighbour.
+INLINE Bytes quantize_quickly(const Vector& v, const Quantization& q) {
+  return nearest_bytes(each([&](int i) { return fmaf(v[i], q.inverse_scale, q.zero_point); }));
+}
+
+// A byte in the lowest bits of the float 2²³ adds its value to that, so no conversion is needed.
+INLINE Vector widen(Bytes bytes, const Quantization& q) {
+  constexpr float OFFSET = 8388608.0f;
+  return each([&](int i) {
+    const unsigned bits = __byte_perm(i < 4 ? bytes.x : bytes.y, __float_as_uint(OFFSET), 0x7440 + i % 4);
+    return (__uint_as_float(bits) - (OFFSET + q.zero_point)) * q.scale;
+  });
+}
+
+INLINE Vector widen(Chunk chunk, const Quantization&) { return widen(chunk); }
+INLINE Vector widen(const Vector& v, const Quantization&) { return v; }
+
+// What holds eight channels of type Element.
+Bytes stored_form(Byte);
+Chunk stored_form(__half);
+Vector stored_form(float);
 template <class Element>
-INLINE Vector load(const Chunk* chunks, int index) {
-  if constexpr (sizeof(Element) == 2) {
+using Stored = decltype(stored_form(Element()));
+
+// A chunk of an activation whose channels are of type Element: Byte, __half, float or int.
+template <class Element>
+INLINE Vector load(const Chunk* chunks, int index, const Quantization& q = {1, 1, 0}) {
+  if constexpr (sizeof(Element) == 1) {
+    return widen(__ldg(reinterpret_cast<const Bytes*>(chunks) + index), q);
+  } else if constexpr (sizeof(Element) == 2) {
     return widen(__ldg(chunks + index));
   } else {
     const Chunk low = __ldg(chunks + 2 * index), high = __ldg(chunks + 2 * index + 1);
@@ -98,9 +149,12 @@ INLINE Vector load(const Chunk* chunks, int index) {
 
 // Stores the first `channels` of a chunk as Elements, and zeros for its padding.
 template <class Element, bool MAY_OVERFLOW = true>
-INLINE void store(Chunk* chunks, int index, const Vector& v, int channels = 8) {
+INLINE void store(Chunk* chunks, int index, const Vector& v, int channels = 8,
+                  const Quantization& q = {1, 1, 0}) {
   const Vector x = each([&](int i) { return i < channels ? v[i] : 0.0f; });
-  if constexpr (sizeof(Element) == 2) {
+  if constexpr (sizeof(Element) == 1) {
+    reinterpret_cast<Bytes*>(chunks)[index] = quantize(x, q);
+  } else if constexpr (sizeof(Element) == 2) {
     chunks[index] = MAY_OVERFLOW ? narrow(x) : rounded(x);
   } else {
     const auto word = [&](int i) { return bits_as<unsigned>(Element(x[i])); };
@@ -111,12 +165,19 @@ INLINE void store(Chunk* chunks, int index, const Vector& v, int channels = 8) {
 
 // Stores one channel, for a kernel whose threads do not own whole chunks.
 template <class Element>
-INLINE void store_channel(Chunk* chunks, size_t index, float x) {
-  if constexpr (sizeof(Element) == 2) {
+INLINE void store_channel(Chunk* chunks, size_t index, float x, const Quantization& q = {1, 1, 0}) {
+  if constexpr (sizeof(Element) == 1) {
+    reinterpret_cast<Byte*>(chunks)[index] = quantize({x}, q).x;
+  } else if constexpr (sizeof(Element) == 2) {
     reinterpret_cast<unsigned short*>(chunks)[index] = narrow({x}).x;
   } else {
     reinterpret_cast<Element*>(chunks)[index] = x;
   }
+}
+
+// Rounds to eight bits and back, for a value that stays a float. A NaN stays one.
+INLINE float requantize(float x, const Quantization& q) {
+  return minimum(maximum(steps_from_zero(x, q), -q.zero_point), 255.0f - q.zero_point) * q.scale;
 }
 
 INLINE float infinity() { return __int_as_float(0x7f800000); }

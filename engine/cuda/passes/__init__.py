@@ -14,10 +14,12 @@ from convserve.engine.cuda.passes.fuse_epilogues import fuse_epilogues
 from convserve.engine.cuda.passes.fuse_gates import fuse_gates
 from convserve.engine.cuda.passes.fuse_residuals import fuse_residuals
 from convserve.engine.cuda.passes.fuse_yolo_heads import fuse_yolo_heads
+from convserve.engine.cuda.passes.hoist_roundings import hoist_roundings
 from convserve.engine.cuda.passes.ingest_inputs import ingest_inputs
 from convserve.engine.cuda.passes.ingest_patches import ingest_patches
 from convserve.engine.cuda.passes.lower_batch_norms import lower_batch_norms
 from convserve.engine.cuda.passes.lower_candidates import lower_candidates
+from convserve.engine.cuda.passes.lower_integer_units import lower_integer_units
 from convserve.engine.cuda.passes.lower_moves import lower_moves
 from convserve.engine.cuda.passes.lower_ops import lower_fp32_transposed, lower_ops
 from convserve.engine.cuda.passes.lower_products import lower_products
@@ -25,6 +27,7 @@ from convserve.engine.cuda.passes.move_to_channels import move_to_channels
 from convserve.engine.cuda.passes.place_views import place_views
 from convserve.engine.cuda.passes.sink_transposes import sink_transposes
 from convserve.engine.cuda.passes.split_phases import split_phases
+from convserve.engine.cuda.passes.store_bytes import store_bytes
 from convserve.engine.cuda.passes.widen_values import widen_values
 from convserve.engine.graph import FloatType, Graph
 
@@ -35,6 +38,7 @@ def fuse(graph: Graph, precision: FloatType = "fp16", fp32_layers: Collection[st
     passes: tuple[Callable[[Graph], Graph], ...] = (
         lower_candidates,
         ingest_inputs,
+        hoist_roundings,  # before the moves merge, which a rounding between them would prevent
         ingest_patches,
         move_to_channels,  # adds transposes, which in a channels-last block undo the author's own ...
         sink_transposes,  # ... once they meet
@@ -53,7 +57,9 @@ def fuse(graph: Graph, precision: FloatType = "fp16", fp32_layers: Collection[st
         fuse_gates,  # after those, so that a product which absorbed anything else stays a node of its own
         partial(assign_types, assignment=assignment),  # to the fused nodes, each of which has one type
         widen_values,
+        lower_integer_units,  # of those that are not wanted in fp32
         insert_casts,
+        store_bytes,
         place_views,  # last: types and places are those of the values that remain
     )
     for apply in passes:

@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import numpy as np
+
 from convserve.engine.cuda.ops import Affine, Depthwise, Elementwise, ResNetUnit, TransposedUnit
 from convserve.engine.graph import Node, Value
 from convserve.engine.rewriter import Rewriter, graph_pass
@@ -15,6 +17,10 @@ def fold_affines(node: Node, rewriter: Rewriter) -> Value | None:
         ) as first:
             weight = op.conv.weight * scale[:, None, None, None]
             bias = shift if op.conv.bias is None else op.conv.bias * scale + shift
-            folded = replace(op, conv=replace(op.conv, weight=weight, bias=bias))
+            if (scales := op.conv.weight_scales) is not None:
+                scales = scales * np.where(
+                    scale == 0, np.float32(1), scale
+                )  # any scale suits weights of zero
+            folded = replace(op, conv=replace(op.conv, weight=weight, bias=bias, weight_scales=scales))
             return rewriter.emit(folded, *first.inputs, layers=first.layers + node.layers)
     return None

@@ -41,8 +41,17 @@ def fuse_epilogues(node: Node, rewriter: Rewriter) -> Value | None:
 
 
 def _add_last(node: Node, rewriter: Rewriter) -> Value | None:
-    """Fuses z + activation(conv(x)), which is how Darknet's and YOLO's blocks end."""
-    for term, z in node.inputs, node.inputs[::-1]:
+    """Fuses z + activation(conv(x)), which is how Darknet's and YOLO's blocks end, and a quantised ResNet's."""
+
+    def input_position(term: Value) -> int:
+        producer = rewriter.producer(term)
+        return (
+            rewriter.position(producer.inputs[0]) if producer and isinstance(producer.op, ResNetUnit) else 0
+        )
+
+    # Of two convolutions, the one that reaches further back is the shortcut, and the other takes the sum.
+    terms = sorted(node.inputs, key=input_position, reverse=True)
+    for term, z in terms, terms[::-1]:
         match rewriter.absorbable(term):
             case Node(ResNetUnit(residual=False, shortcut=None) as unit) as first if (
                 term.shape == z.shape

@@ -17,9 +17,11 @@ LARGEST_STEM_STRIDE = 4
 @graph_pass
 def ingest_patches(node: Node, rewriter: Rewriter) -> Value | None:
     match node.op, rewriter.absorbable(node.inputs[0]):
-        case Conv(weight, _, window, 1) as conv, Node(Ingest(), (x,)) if (
+        case Conv(weight, _, window, 1) as conv, Node(Ingest() as ingest, (x,)) if (
             window == Window(window.size, window.size) and min(window.size) > LARGEST_STEM_STRIDE
         ):
             pointwise = replace(conv, weight=weight.reshape(len(weight), -1, 1, 1), window=POINTWISE)
-            return rewriter.emit(pointwise, rewriter.emit(Ingest(window.size), x), layers=node.layers)
+            return rewriter.emit(
+                pointwise, rewriter.emit(replace(ingest, patch=window.size), x), layers=node.layers
+            )
     return None

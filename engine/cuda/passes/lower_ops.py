@@ -40,7 +40,7 @@ def lower_ops(node: Node, rewriter: Rewriter) -> Value | None:
         case ops.BatchNorm():
             scale = op.scale / np.sqrt(op.variance + np.float32(op.epsilon))
             return emit(Elementwise(epilogue=(Affine(scale, op.bias - op.mean * scale),)), x)
-        case ops.Activation():
+        case ops.Activation() | ops.Quantize():
             return emit(Elementwise(epilogue=(op,)), x)
         case ops.Arithmetic():
             if not is_mask(op.constant) and (affine := _as_affine(op, x.shape)):

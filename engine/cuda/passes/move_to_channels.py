@@ -22,8 +22,9 @@ def move_to_channels(node: Node, rewriter: Rewriter) -> Value | None:
         return rewriter.emit(Transpose(tuple(map(order.index, range(rank)))), y)
 
     match op := node.op:
-        case Linear(weight, bias):
-            return on_channels(ResNetUnit(Conv(weight[..., None, None], bias, POINTWISE)), rank - 1)
+        case Linear(weight, bias, scales):
+            conv = Conv(weight[..., None, None], bias, POINTWISE, weight_scales=scales)
+            return on_channels(ResNetUnit(conv), rank - 1)
         case LayerNorm() | Softmax():
             return on_channels(replace(op, axis=1), op.axis)
         case Reduce(kind, axes) if (rank, axes) != (4, (2, 3)):

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 
-from convserve.engine.cuda.layout import CHUNK, channels
+from convserve.engine.cuda.layout import CHUNK, alignment, channels
 from convserve.engine.cuda.ops import (
     MAX_GATHER_INPUTS,
     Depthwise,
@@ -64,10 +64,15 @@ def place_views(graph: Graph) -> Graph:
 def _first_channel(node: Node) -> int | None:
     """If the node gives whole chunks of its one input, or all of several, as they lie: where it starts."""
     op, y = node.op, node.output
-    if not isinstance(op, Gather) or any(x.dtype != y.dtype for x in node.inputs):
+    if not isinstance(op, Gather) or any(
+        (x.dtype, x.quantization) != (y.dtype, y.quantization) for x in node.inputs
+    ):
         return None
     first = op.first_channel(*node.input_shapes)
     if first is None or not op.keeps_pixels(*node.input_shapes):
+        return None
+    edges = first, *(channels(x.shape) for x in node.inputs[:-1])
+    if any(edge % alignment(y) for edge in edges):
         return None
     end, available = first + channels(y.shape), sum(channels(x.shape) for x in node.inputs)
     if len(node.inputs) > 1:
@@ -172,5 +177,5 @@ def _in_stages(node: Node) -> Iterator[Node]:
 
 def _concatenation(parts: Sequence[Value], axis: int, whole: Node) -> Node:
     shape = Concat(axis).output_shape(*(part.shape for part in parts))
-    output = Value(whole.name, shape, whole.output.dtype)
+    output = Value(whole.name, shape, whole.output.dtype, quantization=whole.output.quantization)
     return Node(Gather(shape, axis=axis), tuple(parts), output, whole.layers)

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from convserve.engine.graph import Node, Value
-from convserve.engine.ops import Activation, Arithmetic, Concat, Constant, Op, Transpose
+from convserve.engine.ops import Activation, Arithmetic, Concat, Constant, Op, Quantize, Transpose
 from convserve.engine.rewriter import Rewriter, graph_pass
 
 
@@ -38,7 +38,11 @@ def sink_transposes(node: Node, rewriter: Rewriter) -> Value | None:
         return source if order == unchanged else rewriter.emit(Transpose(order), source, layers=node.layers)
     if isinstance(op, Concat):
         return _join_tokens(node, op, sources, orders, rewriter)
-    if isinstance(op, Activation | Arithmetic) and len(set(orders)) == 1 and orders[0] != unchanged:
+    if (
+        isinstance(op, Activation | Arithmetic | Quantize)
+        and len(set(orders)) == 1
+        and orders[0] != unchanged
+    ):
         if isinstance(op, Arithmetic) and op.constant is not None:
             op = replace(op, constant=op.constant.transpose(np.argsort(orders[0])))
         return rewriter.emit(Transpose(orders[0]), rewriter.emit(op, *sources, layers=node.layers))

@@ -12,6 +12,7 @@ from convserve.engine.cuda.ops import Ingest, View
 from convserve.engine.cuda.planning.cost import estimate_cycles
 from convserve.engine.errors import require
 from convserve.engine.graph import Graph, Node, Value
+from convserve.engine.ops import Quantize
 
 LONGEST_SPAN = 3
 MAX_ELEMENTS = 2**31 - 2**20  # kernels index with 32 bits, and a last block may overshoot
@@ -58,7 +59,7 @@ def find_problems(graph: Graph, spec: Spec) -> list[Problem]:
             made = {earlier.output for earlier in span}
             if span and (node.inputs[0] is not span[-1].output or made.intersection(node.inputs[1:])):
                 break
-            if span and node.compute_type != span[0].compute_type:
+            if span and (node.compute_type == "fp32") != (span[0].compute_type == "fp32"):
                 break
             span += (node,)
             needed = {node.output, *(value for value in made if not graph.sole_reader(value))}
@@ -88,7 +89,7 @@ def _require_addressable(graph: Graph, batch_size: int) -> None:
 
 
 def _stored_elements(value: Value) -> int:
-    return layout.pixels(value.shape) * layout.pitch(value.shape) * layout.CHUNK
+    return layout.pixels(value.shape) * layout.aligned_pitch(value) * layout.CHUNK
 
 
 def _storage(node: Node) -> str:
@@ -96,12 +97,16 @@ def _storage(node: Node) -> str:
     values = *node.inputs, node.output
     if all(v.dtype == "float16" and layout.spacing(v) == layout.pitch(v.shape) for v in values):
         return ""
-    return f" as {', '.join(f'{v.dtype} every {layout.spacing(v)}' for v in values)}"
+    return f" as {', '.join(f'{_describe(v.quantization or v.dtype)} every {layout.spacing(v)}' for v in values)}"
 
 
 def _describe(item: object) -> str:
     if isinstance(item, np.ndarray):
         return str(list(item.shape))
+    if isinstance(
+        item, Quantize
+    ):  # its scale is like a weight, and only a zero point of 0 changes the kernel
+        return f"Quantize({'signed' if item.zero_point else 'unsigned'})"
     if isinstance(item, tuple):
         return f"({', '.join(map(_describe, item))})"
     if is_dataclass(item):

@@ -14,7 +14,8 @@ from convserve.engine.cuda.planning.plan import Verdict
 from convserve.engine.cuda.planning.problems import Problem
 from convserve.engine.cuda.source import Kernel
 from convserve.engine.errors import ModelError
-from convserve.engine.graph import Value
+from convserve.engine.graph import Node, Value
+from convserve.engine.ops import Quantize
 
 TOLERANCE = 1e-2
 """The error allowed, as a share of the largest expected value. Candidates differ only in the order of sums."""
@@ -110,7 +111,11 @@ class Testbed:
                 gpu.stream.fill(address, 0xFF, _size(value, problem))
         for call in calls:
             gpu.stream.run(call)
-        right = all(self._agree(v, expected[v], actual[v], _size(v, problem), maxima) for v in written)
+        right = all(
+            self._agree(node, expected[y], actual[y], _size(y, problem), maxima)
+            for node in problem.span
+            if (y := node.output) in written
+        )
         return calls[-1] if right else None
 
     def _place(self, sizes: Sequence[int]) -> list[int]:
@@ -129,7 +134,8 @@ class Testbed:
             self._gpu.stream.copy(address + done, address, min(done, size - done))
             done *= 2
 
-    def _agree(self, value: Value, expected: int, actual: int, size: int, maxima: int) -> bool:
+    def _agree(self, node: Node, expected: int, actual: int, size: int, maxima: int) -> bool:
+        value = node.output
         count, threads = size // layout.chunk_bytes(value), 256
         params = {"expected": expected, "actual": actual, "maxima": maxima, "count": count}
         blocks = min(layout.ceil_div(count, threads), 4 * self._gpu.target.multiprocessors)
@@ -137,7 +143,15 @@ class Testbed:
         stream.fill(maxima, 0, 8)
         stream.run(self._gpu.call(Launch(compare_kernel(value), params, (blocks,), threads)))
         difference, magnitude = stream.read(maxima, 8).view(np.float32)
-        return bool(difference <= TOLERANCE * magnitude)
+        return bool(difference <= TOLERANCE * magnitude + _rounding_allowance(node))
+
+
+def _rounding_allowance(node: Node) -> float:
+    """How far two right outputs can differ, as stored, when each rounding to eight bits tips the other way."""
+    steps = (*getattr(node.op, "epilogue", ()), getattr(node.op, "shortcut_rounding", None))
+    allowance = sum(step.scale for step in steps if isinstance(step, Quantize))
+    stored = node.output.quantization
+    return max(allowance / stored.scale, 1) if stored else allowance
 
 
 def compare_kernel(value: Value) -> Kernel:

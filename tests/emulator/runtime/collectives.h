@@ -77,7 +77,8 @@ inline void accumulate(Warp& warp, const Instruction& in, const Matrix* a, const
           add(odd[pair], __builtin_shuffle(upper, lower, RowOrder{1, 3, 5, 7, 9, 11, 13, 15}));
     }
   }
-  for (int index = 0; index < 2 * HALVES; ++index) memcpy(&warp.operand(in, index), result[index], sizeof(Register));
+  for (int index = 0; index < 2 * HALVES; ++index)
+    memcpy(&warp.operand(in, index), result[index], sizeof(Register));
   if (SiteCounts* site = warp.site(in)) site->macs += 8 * HALVES * 8 * 8 * STEPS;
 }
 
@@ -99,7 +100,8 @@ void multiply_bytes(Warp& warp, const Instruction& in, u32) {
   Matrix a[2 * PARTS][HALVES], b[2 * PARTS];
   for (int part = 0; part < PARTS; ++part) {
     for (int half = 0; half < HALVES; ++half)
-      unpack_bytes(warp.operand(in, A + HALVES * part + half), false, a[2 * part][half], a[2 * part + 1][half]);
+      unpack_bytes(warp.operand(in, A + HALVES * part + half), false, a[2 * part][half],
+                   a[2 * part + 1][half]);
     unpack_bytes(warp.operand(in, B + part), true, b[2 * part], b[2 * part + 1]);
   }
   for (Matrix& matrix : b) transpose(matrix.rows);

@@ -130,7 +130,14 @@ inline void lend_register(Warp& warp, u16 slot, u32 columns) {
 }
 
 // As in translate.py. With INTEGER, B is signed bytes.
-enum WgmmaFlag { NEGATED = 1, TRANSPOSED_A = 2, TRANSPOSED_B = 4, A_IN_REGISTERS = 8, INTEGER = 16, SIGNED_A = 32 };
+enum WgmmaFlag {
+  NEGATED = 1,
+  TRANSPOSED_A = 2,
+  TRANSPOSED_B = 4,
+  A_IN_REGISTERS = 8,
+  INTEGER = 16,
+  SIGNED_A = 32
+};
 
 // Operands: the descriptors of A and B, scale-d, and A's four registers. Immediates: N, and the flags.
 inline void start_product(Warp& warp, const Instruction& in, u32) {

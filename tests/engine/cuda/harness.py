@@ -72,12 +72,14 @@ def check_candidates(
     precision="fp16",
     where=lambda launch: True,
     multiprocessors=None,
+    exact=False,
 ):
     """Checks every candidate whose kernel's name matches `kernel` (by default, any), and returns them.
 
     `where` narrows them down. With `multiprocessors`, they are those for a card that has only so many.
     """
     stored, tolerance = (np.float16, TOLERANCE) if precision == "fp16" else (np.float32, FP32_TOLERANCE)
+    tolerance = 0 if exact else tolerance
     if normalization:
         ((name, (_, channels, *size)),) = ((value.name, value.shape) for value in graph.inputs)
         sent = {name: np.random.default_rng(1).integers(0, 256, (batch_size, *size, channels), np.uint8)}

@@ -106,6 +106,8 @@ def _apply(op, shape, x, *others):
         case ops.LayerNorm(axis=axis):
             normal = (x - x.mean(axis, keepdims=True)) / np.sqrt(x.var(axis, keepdims=True) + op.epsilon)
             return normal * along(axis, op.scale) + along(axis, op.bias)
+        case ops.Quantize(scale, zero_point):
+            return (np.clip(np.rint(x / scale) + zero_point, 0, 255) - zero_point) * scale
         case ops.Activation(function, alpha, beta):
             return FUNCTIONS[function](x, alpha, beta)
         case ops.Arithmetic(operator, constant, constant_first):

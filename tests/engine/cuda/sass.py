@@ -90,7 +90,7 @@ class Binary:
         # Behind the last EXIT lie the retries of waits at mbarriers, which jump back into the code proper.
         end = self.find("EXIT")[-1]
         jumps = ((index, self.instructions[index].target) for index in self.find("BRA") if index < end)
-        loops, products = [range(to, index + 1) for index, to in jumps if to <= index], self.find("HG?MMA")
+        loops, products = [range(to, index + 1) for index, to in jumps if to <= index], self.find("[HI]G?MMA")
         return [loop for loop in loops if any(index in loop for index in products)]
 
     def main_loops(self):
@@ -101,7 +101,7 @@ class Binary:
 
     def loads_after_the_first_store(self):
         """The global loads that can run after `Accumulator::store` has written, and before the next tile."""
-        stores = [i for i in self.find("STG") if "store<Activation>(" in self.instructions[i].source]
+        stores = [i for i in self.find("STG") if re.search(r"store<\w*Activation,", self.instructions[i].source)]
         assert stores
         next_tile = {loop[0] for loop in self.tensor_core_loops()}
         return [each for each in self._reachable(stores, next_tile) if each.matches(_GLOBAL_LOAD)]

@@ -113,7 +113,7 @@ def test_a_tile_with_tma_loads_after_the_previous_launch_and_before_its_own_stor
 
 @pytest.mark.parametrize(
     ("following", "load"),
-    [("    const Sums::Chunks residual", "LDG"), ("#pragma unroll 1", "UTMALDG")],
+    [("    Floats::Chunks<Addend> residual", "LDG"), ("#pragma unroll 1", "UTMALDG")],
     ids=["residual", "input"],
 )
 def test_an_activation_that_is_loaded_before_the_wait_would_be_seen(following, load):

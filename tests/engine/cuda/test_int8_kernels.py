@@ -1,0 +1,128 @@
+"""Every int8 candidate against float64 numpy. The networks' scales are powers of two, so each must be exact."""
+
+import numpy as np
+import pytest
+
+from convserve.engine import ops
+from convserve.engine.cuda.kernels.resnet_unit import SPLITS
+from tests.engine.cuda.harness import check_candidates, config, open_gpu
+from tests.engine.cuda.networks import Network, window
+from tests.engine.cuda.quantized_networks import PLACEMENTS, QuantizedNetwork
+
+slow = pytest.mark.matrix
+placements = pytest.mark.parametrize("placement", PLACEMENTS)
+
+
+def check(device, graph, kernel="resnet_unit(_tma)?", **options):
+    def is_integer(launch):
+        return config(launch)["Operand"] == "unsigned char"
+
+    return check_candidates(device, graph, kernel, where=is_integer, exact=True, **options)
+
+
+def types(launches, name):
+    return {config(launch)[name] for launch in launches}
+
+
+@pytest.mark.parametrize("zero_point", [0, pytest.param(101, marks=slow)])
+def test_the_integer_sums_of_every_tile_and_split_equal_numpys(device, zero_point):
+    """The output is the sums themselves. To fit fp16, the second half of the channels nearly cancels the first.
+
+    Bytes and weights span their ranges, so a single product that is missing or misplaced shows.
+    """
+    net = Network()
+    first = net.random.integers(-126, 128, (136, 192, 3, 3))
+    second = (net.random.random(first.shape) < 0.002) - first
+    weight = np.concatenate([first, second], 1).astype(np.float32)
+    conv = ops.Conv(weight, None, window(3), weight_scales=np.ones(136, np.float32))
+    graph = net.graph(net(conv, net(ops.Quantize(1.0, zero_point), net.input(384, 5, 5))))
+    x = np.tile(net.random.integers(0, 256, (2, 192, 5, 5)) - zero_point, (1, 2, 1, 1)).astype(np.float32)
+    launches = check(device, graph, inputs={"input0": x})
+    assert {launch.grid[1] for launch in launches if launch.kernel.name == "resnet_unit"} == set(SPLITS)
+    with open_gpu(device) as gpu:
+        has_wgmma = gpu.target.sm == 90 and zero_point == 0
+    assert any(launch.kernel.name == "resnet_unit_tma" for launch in launches) == has_wgmma
+
+
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "zero_point"),
+    [(24, 33, 101), *(pytest.param(*c, marks=slow) for c in [(16, 7, 0), (72, 88, 0)])],
+)
+def test_bytes_in_and_out_with_channels_that_fill_no_tile(device, inputs, outputs, zero_point):
+    net = QuantizedNetwork()
+    y = net.unit(net.input(inputs, 9, 10, zero_point=zero_point), outputs, 3)
+    assert types(check(device, net.graph(net.through_bytes(y))), "Element") == {"unsigned char"}
+
+
+@slow
+@pytest.mark.parametrize("zero_point", [0, 255])
+def test_padding_reads_as_the_zero_point_at_any_stride_and_dilation(device, zero_point):
+    net = QuantizedNetwork()
+    x = net.input(40, 13, 11, zero_point=zero_point)
+    y = net.unit(x, 24, 3, stride=(2, 1), padding=(4, 0, 1, 3), dilation=(1, 2))
+    check(device, net.graph(net.through_bytes(y)))
+
+
+@slow
+@pytest.mark.parametrize(("inputs", "outputs", "groups"), [(128, 128, 32), (48, 64, 2)])
+def test_groups(device, inputs, outputs, groups):
+    net = QuantizedNetwork()
+    y = net.unit(net.input(inputs, 6, 7, zero_point=0), outputs, 3, groups=groups)
+    check(device, net.graph(net.through_bytes(y)))
+
+
+@pytest.mark.parametrize("placement", [PLACEMENTS[0], pytest.param(PLACEMENTS[1], marks=slow)])
+def test_a_residual_in_bytes_joins_after_any_rounding_of_the_convolution(device, placement):
+    net = QuantizedNetwork(placement)
+    y = net.ending(net.unit(net.input(64, 7, 11), 40, act=None), net.input(40, 7, 11))
+    assert types(check(device, net.graph(net.through_bytes(y))), "Addend") == {"unsigned char"}
+
+
+@slow
+@placements
+def test_a_projection_shortcut_has_its_own_scales_and_rounding(device, placement):
+    net = QuantizedNetwork(placement)
+    z = net.input(128, 13, 11, zero_point=7)
+    y = net.ending(net.unit(net.input(128, 7, 6), 200, act=None), z, stride=2)
+    launches = check(device, net.graph(net.through_bytes(y)))
+    assert types(launches, "Addend") == {"unsigned char" if placement == "onnxruntime" else "float"}
+
+
+def test_an_fp16_layer_writes_bytes_for_an_integer_one_which_adds_and_writes_fp16(device):
+    net = QuantizedNetwork()
+    y = net.conv(net.unit(net.input(8, 5, 6), 24, 3), 24)
+    graph = net.graph(net.add(y, net(ops.Quantize(2.0**-4, 9), Network.input(net, 24, 5, 6))))
+    launches = check_candidates(device, graph, "resnet_unit")
+    pairs = {(config(launch)["Operand"], config(launch)["Element"]) for launch in launches}
+    assert pairs == {("__half", "unsigned char"), ("unsigned char", "__half")}
+
+
+@pytest.mark.parametrize(
+    ("placement", "width", "shortcut", "stride", "following"),
+    [
+        ("onnxruntime", 24, 40, 2, 24),
+        *(
+            pytest.param(*case, marks=slow)
+            for case in [
+                ("onnxruntime", 64, 256, 1, 128),
+                ("onnxruntime", 128, 256, 2, 128),
+                ("tensorrt", 64, 64, 1, 64),
+                ("tensorrt", 24, 96, 1, 24),
+            ]
+        ),
+    ],
+)
+def test_a_bottleneck_hands_bytes_on_in_registers(device, placement, width, shortcut, stride, following):
+    net = QuantizedNetwork(placement)
+    wide = net.bottleneck_tail(net.input(width, 9, 10), net.input(shortcut, 9, 10), 4 * width, stride)
+    graph = net.graph(net.through_bytes(net.unit(wide, following)), net.through_bytes(wide))
+    assert len(types(check(device, graph, "bottleneck"), "NEXT_SLABS")) == 2
+
+
+@placements
+def test_a_stem_rounds_its_input_and_pools_into_bytes(device, placement):
+    net = QuantizedNetwork(placement)
+    x = net(ops.Pool("Max", window(3, 2)), net.unit(net.input(3, 21, 23), 24, 7, stride=2))
+    launches = check_candidates(device, net.graph(net.through_bytes(x)), "stem", exact=True)
+    assert types(launches, "POOL") == {1, 3}
+    assert types(launches, "Element") == {"unsigned char"}
