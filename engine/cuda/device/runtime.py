@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 
 _cuda, _driver = cupy.cuda.runtime, cupy.cuda.driver
 _CUDA_ERRORS = (_cuda.CUDARuntimeError, _driver.CUDADriverError)
-_OUT_OF_MEMORY = 2  # in both APIs
+_OUT_OF_MEMORY, _NO_DEVICE = 2, 100  # in both APIs
 
 # Freeing memory or loading a kernel may synchronise the device, which could invalidate another thread's capture.
 _no_capture = ForkSafeLock()
@@ -64,10 +64,13 @@ def _check(status: int) -> None:
 
 
 def device_count() -> int:
+    """Zero on a machine with no NVIDIA driver or no GPU. Raises ModelError if there is a driver that does not work."""
     try:
         return int(_cuda.getDeviceCount())
     except _CUDA_ERRORS as error:
-        raise ModelError(f"CUDA found no driver or no GPU ({error})") from None
+        if error.status == _NO_DEVICE or not _cuda.driverGetVersion():
+            return 0
+        raise ModelError(f"CUDA cannot start ({error})") from None
 
 
 @dataclass(frozen=True)

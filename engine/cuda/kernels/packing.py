@@ -111,7 +111,7 @@ def integer_bias(conv: Conv, input_rounding: Quantize) -> Array:
     """
     totals = padded(conv.integer_weight().reshape(len(conv.weight), -1).sum(1, np.int64), SLAB)
     offset = input_rounding.zero_point * totals * sum_scales(conv, input_rounding).astype(np.float64)
-    return (bias(conv) - offset).astype(np.float32)
+    return np.asarray(bias(conv) - offset, np.float32)
 
 
 def scales_and_shifts(scale: Array, shift: Array) -> Array:

@@ -29,6 +29,7 @@ from convserve.engine.cuda.passes.sink_transposes import sink_transposes
 from convserve.engine.cuda.passes.split_phases import split_phases
 from convserve.engine.cuda.passes.store_bytes import store_bytes
 from convserve.engine.cuda.passes.widen_values import widen_values
+from convserve.engine.dynamic_quantization import expand_dynamic_quantization
 from convserve.engine.graph import FloatType, Graph
 
 
@@ -36,6 +37,7 @@ def fuse(graph: Graph, precision: FloatType = "fp16", fp32_layers: Collection[st
     """The graph as the kernels run it. Its float layers compute in `precision`, except for `fp32_layers`."""
     assignment = Assignment(precision, fp32_layers)
     passes: tuple[Callable[[Graph], Graph], ...] = (
+        expand_dynamic_quantization,
         lower_candidates,
         ingest_inputs,
         hoist_roundings,  # before the moves merge, which a rounding between them would prevent

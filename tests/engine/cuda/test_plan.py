@@ -57,6 +57,7 @@ def test_parameters_are_laid_out_as_the_source_declares_them():
         "is_float": 24,
         "first": 28,
         "length": 32,
+        "quantization": 36,
     }
     assert struct_type("gather", "Params").fields["fill"][0] == np.float32
 

@@ -92,7 +92,7 @@ MISTAKES = {
         "race: .* starts a bulk copy",
     ),
     "no wait on full": ("ring.full[step % STAGES].wait(step / STAGES);", "", "race"),
-    "an early release": (f"{WAIT}\n      {RELEASE}", f"{RELEASE} {WAIT}", "race: .* a wgmma may read"),
+    "an early release": (f"{WAIT}\n    {RELEASE}", f"{RELEASE} {WAIT}", "race: .* a wgmma may read"),
     "no turn": ("TEAMS > 1 &&", "false &&", "could pass too early"),
     "too many bytes expected": (
         "acquire(ring, step, bytes)",
@@ -100,7 +100,7 @@ MISTAKES = {
         "deadlock: .* 16 bytes",
     ),
     "no wgmma fence": ("  begin_products();", "", "wgmma.fence"),
-    "no wait for the last product": ("    wait_for_products<0>();", "", "before the wait for its wgmma"),
+    "no wait for the last product": ("  wait_for_products<0>();", "", "before the wait for its wgmma"),
     "no wait for the previous launch": (
         "wait_for_previous_launch();\n#pragma",
         "\n#pragma",
