@@ -75,13 +75,15 @@ class CpuBackend(Backend):
         return self._run([inputs[value.name] for value in self._graph.inputs], list(self._graph.outputs))
 
     def trace(self, picture: Picture) -> list[Step]:
-        """Times each layer in a session without optimisations, so that every layer appears.
+        """Times each layer in a session without fusions, so that every layer appears.
 
-        A session yields one profile in its life, so each trace makes its own and then frees it.
+        A quantised model is fused all the same, or its layers would run in float. Each trace opens a session of its
+        own, because a session can be profiled only once.
         """
+        is_quantized = any(self._graph.declared_type(node) == "int8" for node in self._graph.nodes)
         feeds = _feeds([self._normalize([picture])])
         with self._tracing, tempfile.TemporaryDirectory() as folder:
-            session = Session(export(self._graph), profile=Path(folder, "profile"))
+            session = Session(export(self._graph), profile=Path(folder, "profile"), fuse=is_quantized)
             session.run(None, feeds)  # a warm-up
             session.run(None, feeds)
             events = json.loads(session.end_profiling().read_bytes())
@@ -94,7 +96,7 @@ class CpuBackend(Backend):
         # Steps are laid end to end in the graph's order: the gaps between them are the profiler's own work.
         steps, clock = [], 0.0
         for index, node in enumerate(self._graph.nodes):
-            steps.append(_step(node, clock, durations[index]))
+            steps.append(_step(self._graph, node, clock, durations[index]))
             clock += durations[index]
         return steps
 
@@ -119,7 +121,7 @@ def _feeds(inputs: Sequence[Array]) -> dict[str, Array]:
     return {input_name(index): np.ascontiguousarray(array, np.float32) for index, array in enumerate(inputs)}
 
 
-def _step(node: Node, start_ms: float, ms: float) -> Step:
+def _step(graph: Graph, node: Node, start_ms: float, ms: float) -> Step:
     activations = sum(prod(value.shape) for value in {*node.inputs, node.output})
     weights = sum(array.size for array in (*node.op.parameters, *node.op.statistics))
     return Step(
@@ -130,4 +132,5 @@ def _step(node: Node, start_ms: float, ms: float) -> Step:
         ms=ms,
         macs=node.macs,
         bytes=4 * (activations + weights),
+        compute_type=graph.declared_type(node),
     )

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from convserve.engine.cpu.onnx_quantized import ClippedQuantize, rounding_of
+from convserve.engine.cpu.onnx_quantized import ClippedQuantize, ConvToFloats
 from convserve.engine.graph import Graph, Node, Value
 from convserve.engine.ops import (
     Activation,
@@ -87,7 +87,7 @@ def _round_after_moving(node: Node, rewriter: Rewriter) -> Value | None:
     """Repeats a `Quantize` right before a quantised layer, if pools or reshapes lie between the two."""
     x, graph = node.inputs[0], rewriter.original
     if (
-        not (_is_quantized(node.op) and (rounding := rounding_of(x, graph)))
+        not (_is_quantized(node.op) and (rounding := graph.rounding_of(x)))
         or graph.producers[x].op is rounding
     ):
         return None
@@ -107,22 +107,24 @@ def _clip_integers(node: Node, rewriter: Rewriter) -> Value | None:
 
 
 def _choose_kernel(node: Node, rewriter: Rewriter) -> Value | None:
-    """Deals with the quantised layers that have no integer kernel as they stand.
+    """Deals with the quantised layers that onnxruntime would not fuse, and whose weights it would dequantise each run.
 
-    A 1×1 convolution becomes a matrix product, whose integer kernel can write floats. Any other layer gets float
-    weights, which onnxruntime would otherwise dequantise in every run.
+    A convolution whose output stays float becomes a matrix product if it is 1×1, and otherwise a ConvInteger. A layer
+    gets float weights if its input is float, or if it has groups, for which ConvInteger is very slow.
     """
     op, graph, x = node.op, rewriter.original, node.inputs[0]
     if not isinstance(op, Conv | Linear) or op.weight_scales is None:
         return None
-    rounding, source, reader = rounding_of(x, graph), graph.producers.get(x), graph.sole_reader(node.output)
-    if isinstance(op, Linear) and (rounding or (source and isinstance(source.op, DynamicQuantize))):
-        return None
-    if isinstance(op, Conv) and rounding:
-        if reader and isinstance(reader.op, Quantize):
+    source, reader = graph.producers.get(x), graph.sole_reader(node.output)
+    if source and isinstance(rounding := source.op, Quantize | DynamicQuantize):
+        is_static = isinstance(rounding, Quantize)
+        if isinstance(op, Linear) or (is_static and reader and isinstance(reader.op, Quantize)):
             return None
-        if op.groups == 1 and op.window.size == (1, 1) and not any(op.window.padding):
-            return _as_matrix_product(node, op, rounding, rewriter)
+        if op.groups == 1:
+            if isinstance(rounding, Quantize) and op.window.size == (1, 1) and not any(op.window.padding):
+                return _as_matrix_product(node, op, rounding, rewriter)
+            conv = ConvToFloats(op.weight, op.bias, op.window, weight_scales=op.weight_scales)
+            return rewriter.emit(conv, x, layers=node.layers)
     return rewriter.emit(replace(op, weight_scales=None), x, layers=node.layers)
 
 

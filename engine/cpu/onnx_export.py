@@ -11,13 +11,14 @@ from convserve.engine import ops
 from convserve.engine.cpu.onnx_gradients import activation_gradient, filter_gradient, layer_norm_gradient
 from convserve.engine.cpu.onnx_model import OnnxModel
 from convserve.engine.cpu.onnx_quantized import (
+    ConvToFloats,
+    conv_to_floats,
     dequantized_weight,
     dynamic_quantize,
     is_float_layer,
     keep_in_float,
     layer_weights,
     quantize,
-    rounding_of,
 )
 from convserve.engine.cpu.onnx_selections import export_selection
 from convserve.engine.cpu.onnx_writer import Writer
@@ -66,7 +67,16 @@ def export(graph: Graph, portable: bool = False) -> OnnxModel:
         if (result := result_name(name)) != names[value]:  # an input, or a value with several names
             target.node.append(helper.make_node("Identity", [names[value]], [result], result))
         target.output.append(helper.make_empty_tensor_value_info(result))
+    _drop_unread_floats(target)
     return model
+
+
+def _drop_unread_floats(graph: onnx.GraphProto) -> None:
+    """ConvInteger reads the integers behind a DequantizeLinear, which onnxruntime would still run."""
+    read = {name for node in graph.node for name in node.input} | {output.name for output in graph.output}
+    for index, node in reversed(list(enumerate(graph.node))):
+        if node.op_type == "DequantizeLinear" and node.output[0] not in read:
+            del graph.node[index]
 
 
 def _export_node(write: Writer, x: str, *others: str) -> str:
@@ -75,6 +85,8 @@ def _export_node(write: Writer, x: str, *others: str) -> str:
     if write.portable and is_float_layer(op):
         x = keep_in_float(write, x)
     match op:
+        case ConvToFloats():
+            return conv_to_floats(write, op, x, group=op.groups, **_geometry(op.window))
         case ops.Conv():
             return write("Conv", x, *layer_weights(write, op), group=op.groups, **_geometry(op.window))
         case ops.Quantize():
@@ -161,7 +173,7 @@ def _conv_transpose(write: Writer, op: ops.ConvTranspose, x: str) -> str:
 def _linear(write: Writer, op: ops.Linear, x: str) -> str:
     if op.weight_scales is None:
         weight = write.floats(op.weight.T)
-    elif len(write.node.output.shape) == 2 and rounding_of(write.node.inputs[0], write.graph):
+    elif len(write.node.output.shape) == 2 and write.graph.rounding_of(write.node.inputs[0]):
         return write("Gemm", x, *layer_weights(write, op), transB=1)
     else:
         weight = dequantized_weight(write, op, transposed=True)

@@ -7,11 +7,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
+from onnx import TensorProto
 
 from convserve.engine.cpu.onnx_writer import Writer
 from convserve.engine.cpu.saturation import LARGEST_SAFE_WEIGHT, int8_weights_saturate
-from convserve.engine.graph import Graph, Node, Value
-from convserve.engine.ops import Conv, ConvTranspose, Linear, Op, Pool, Quantize, Reshape, Slice, Transpose
+from convserve.engine.ops import Conv, ConvTranspose, Linear, Op, Quantize
 
 _LARGEST_BIAS = 2**30
 """In units of the int32 sums, whose other half is left for the products."""
@@ -25,14 +26,8 @@ class ClippedQuantize(Quantize):
     high: int
 
 
-def rounding_of(value: Value, graph: Graph) -> Quantize | None:
-    """The `Quantize` whose levels a value holds, also after ops that only move or pick elements."""
-    match graph.producers.get(value):
-        case Node(Quantize() as op):
-            return op
-        case Node(Reshape() | Transpose() | Slice() | Pool("Max"), (x,)):
-            return rounding_of(x, graph)
-    return None
+class ConvToFloats(Conv):
+    """A quantised convolution that reads a rounding directly, and whose own output is not rounded."""
 
 
 def quantize(write: Writer, op: Quantize, x: str) -> str:
@@ -57,14 +52,14 @@ def is_float_layer(op: Op) -> bool:
 
 def keep_in_float(write: Writer, x: str) -> str:
     """Hides from onnxruntime that the node's input is quantised, with a Sum of one term, which it doesn't remove."""
-    return write("Sum", x) if rounding_of(write.node.inputs[0], write.graph) else x
+    return write("Sum", x) if write.graph.rounding_of(write.node.inputs[0]) else x
 
 
 def layer_weights(write: Writer, op: Conv | Linear) -> list[str]:
     """The weight and the bias of a Conv or a Gemm. An integer kernel adds the bias to its int32 sums."""
     if op.weight_scales is None:
         return [write.floats(array) for array in op.parameters]
-    rounding = rounding_of(write.node.inputs[0], write.graph)
+    rounding = write.graph.rounding_of(write.node.inputs[0])
     if op.bias is None or rounding is None:
         return [dequantized_weight(write, op), *map(write.floats, op.parameters[1:])]
     # A dead channel has such tiny weights that its bias would overflow. A coarser scale for them moves its output by
@@ -82,19 +77,39 @@ def layer_weights(write: Writer, op: Conv | Linear) -> list[str]:
 def dequantized_weight(write: Writer, op: Conv | Linear, transposed: bool = False) -> str:
     """A quantised layer's weight, stored in eight bits. `transposed` puts the output channels last, for MatMul."""
     assert op.weight_scales is not None
-    steps = op.weight_steps(op.weight_scales)
-    lowest, highest = int(steps.min()), int(steps.max())
-    dtype: type[np.integer[Any]]
-    if lowest < -128 or highest > 127:
-        dtype, zero_point = np.uint8, max(-lowest, 0)
-    elif max(highest, -lowest) > LARGEST_SAFE_WEIGHT and not write.portable and int8_weights_saturate():
-        dtype, zero_point = np.uint8, 128
-    else:
-        dtype, zero_point = np.int8, 0
+    integers, zero_point = _stored_weight(write, op, unsigned=False)
     return write(
         "DequantizeLinear",
-        write.constant((steps.T if transposed else steps) + zero_point, dtype),
+        write.constant(integers.T if transposed else integers, integers.dtype),
         write.floats(op.weight_scales),
-        write.constant(np.full(len(steps), zero_point), dtype),
+        write.constant(np.full(len(integers), zero_point), integers.dtype),
         axis=int(transposed),
     )
+
+
+def conv_to_floats(write: Writer, op: ConvToFloats, x: str, **attributes: Any) -> str:
+    assert op.weight_scales is not None
+    integers, scale, zero_point = write.inputs_of(x)  # which is a DequantizeLinear's output
+    weight, weight_zero = (
+        write.constant(each, np.uint8) for each in _stored_weight(write, op, unsigned=True)
+    )
+    sums = write("ConvInteger", integers, weight, zero_point, weight_zero, **attributes)
+    scales = write("Mul", scale, write.floats(op.weight_scales[:, None, None]))
+    y = write("Mul", write("Cast", sums, to=TensorProto.FLOAT), scales)
+    return y if op.bias is None else write("Add", y, write.floats(op.bias[:, None, None]))
+
+
+def _stored_weight(write: Writer, op: Conv | Linear, unsigned: bool) -> tuple[NDArray[Any], int]:
+    """The weight's integers and their zero point. They are int8, which is faster, wherever that is exact."""
+    assert op.weight_scales is not None
+    steps = op.weight_steps(op.weight_scales)
+    lowest, highest = int(steps.min()), int(steps.max())
+    if lowest < -128 or highest > 127:
+        zero_point = max(-lowest, 0)
+    elif unsigned or (
+        max(highest, -lowest) > LARGEST_SAFE_WEIGHT and not write.portable and int8_weights_saturate()
+    ):
+        zero_point = 128
+    else:
+        return steps.astype(np.int8), 0
+    return (steps + zero_point).astype(np.uint8), zero_point

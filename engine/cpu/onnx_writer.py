@@ -34,6 +34,12 @@ class Writer:
         numbers = self("Where", self("IsNaN", x), self.floats(0), x)
         return self.several(2, "TopK", numbers, self.ints([count]))
 
+    def inputs_of(self, tensor: str) -> list[str]:
+        """The inputs of the ONNX node that has computed a tensor."""
+        return next(
+            list(node.input) for node in reversed(self._target.proto.graph.node) if tensor in node.output
+        )
+
     def floats(self, values: ArrayLike) -> str:
         return self.constant(values, np.float32)
 

@@ -31,13 +31,16 @@ DISABLED_OPTIMIZERS = [
 
 
 class Session:
-    """Raises ModelError for whatever onnxruntime refuses. With `profile`, it times each node, and fuses none.
+    """Raises ModelError for whatever onnxruntime refuses. With `profile`, it records each node's time there.
 
     A forked child has none of onnxruntime's threads, and may have inherited its locks while they were held. So the
     child leaves the parent's session alone, and opens its own when it first runs.
     """
 
-    def __init__(self, model: OnnxModel, profile: Path | None = None, threads: int | None = None) -> None:
+    def __init__(
+        self, model: OnnxModel, profile: Path | None = None, threads: int | None = None, fuse: bool = True
+    ) -> None:
+        self._fuse = fuse
         constants = {
             name: np.require(array, requirements=["C", "ALIGNED"]) for name, array in model.constants.items()
         }
@@ -60,7 +63,7 @@ class Session:
         if self._profile:
             options.enable_profiling = True
             options.profile_file_prefix = str(self._profile)
-        if self._profile or any(x.nbytes > _MOST_OPTIMIZED_BYTES for x in self._model.constants.values()):
+        if not self._fuse or any(x.nbytes > _MOST_OPTIMIZED_BYTES for x in self._model.constants.values()):
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.add_external_initializers(list(self._weights), list(self._weights.values()))
         with _as_model_error():

@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+from PIL import Image
 
 from convserve.engine import ops
 from convserve.engine.cpu.backend import CpuBackend
@@ -15,8 +16,9 @@ from convserve.engine.cpu.onnx_file import to_onnx
 from convserve.engine.cpu.passes import optimize
 from convserve.engine.cpu.saturation import int8_weights_saturate
 from convserve.engine.cpu.session import DISABLED_OPTIMIZERS
+from convserve.engine.pictures import Picture
 from convserve.models.formats.readers import read_checkpoint
-from tests.engine.cuda.networks import Network, window
+from tests.engine.cuda.networks import IMAGENET, Network, window
 from tests.models.onnx.files import original_outputs
 
 
@@ -58,7 +60,7 @@ def trained_for_tensorrt():
 
     x = net(ops.Pool("Max", window(3, 2)), net(ops.RELU, unit(net.input(3, 12, 12), 3)))
     x = net(ops.Quantize(2**-5, 128), x)
-    y = unit(net(ops.RELU6, unit(x, 3, stride=2)), 1)
+    y = unit(net(ops.RELU6, unit(x, 3, stride=2)), 3)
     return net.graph(net(ops.RELU, net.add(y, unit(x, 1, stride=2))))
 
 
@@ -96,13 +98,16 @@ def extreme_sums(kind, largest):
         x, weight = np.full((2, 64, 2, 2), 255, np.float32), np.full((64, 1, 2, 2), largest, np.float32)
         conv = ops.Conv(weight, None, window(2, padding=0), 64, np.ones(64, np.float32))
         sums = np.full((2, 64, 1, 1), 4 * 255 * largest)
+    elif kind == "Conv to floats":
+        conv = ops.Conv(integers.reshape(4, 16, 2, 2), None, window(2, padding=0), weight_scales=scales)
+        return run(net.graph(net(conv, net.channels(y, 0, 16))), x), sums[..., :1, :1]
     else:
         conv = ops.Conv(integers[..., None, None], None, window(1), weight_scales=scales)
     return run(net.graph(net(ops.Quantize(2.0**15, 128), net(conv, y))), x) / 2**15, np.rint(sums / 2**15)
 
 
 @pytest.mark.parametrize("largest", [64, 65, 127])
-@pytest.mark.parametrize("kind", ["Conv", "depthwise", "Linear"])
+@pytest.mark.parametrize("kind", ["Conv", "Conv to floats", "depthwise", "Linear"])
 def test_the_largest_products_do_not_saturate(kind, largest):
     np.testing.assert_array_equal(*extreme_sums(kind, largest))
 
@@ -133,11 +138,26 @@ def test_a_resnet_runs_wholly_on_integer_kernels(tmp_path, largest):
 def test_tensorrts_placement_runs_on_integer_kernels_with_the_same_answer(tmp_path):
     graph = trained_for_tensorrt()
     found = backend_kernels(graph, tmp_path)
-    assert (found["QLinearConv"], found["MatMulIntegerToFloat"], found["Conv"]) == (2, 2, 0)
+    assert [found[kind] for kind in ("QLinearConv", "ConvInteger", "MatMulIntegerToFloat", "Conv")] == [
+        2,
+        1,
+        1,
+        0,
+    ]
     (expected,) = original_outputs(written(graph, tmp_path), {"input0": IMAGES})
     errors = np.abs(run(graph, IMAGES) - expected)
     assert errors.max() < 2**-5  # where a rounding has gone the other way
     assert np.median(errors) < 1e-3
+
+
+def test_a_trace_shows_the_integer_kernels_and_not_the_roundings_that_they_absorb():
+    graph = resnet()
+    backend = CpuBackend(graph, IMAGENET, 1)
+    steps = backend.trace(Picture.of(Image.new("RGB", (12, 12), "red")))
+    convolutions = [step for step in steps if step.layers[0].startswith("Conv")]
+    assert [step.compute_type for step in convolutions] == ["int8"] * 3
+    assert all(step.ms > 0 for step in convolutions)
+    assert [step.ms for step in steps if step.layers[0].startswith("ReLU")] == [0] * 3
 
 
 def test_a_dead_channels_bias_does_not_overflow_the_sums(tmp_path):

@@ -1,5 +1,6 @@
 """Converters for QuantizeLinear and DequantizeLinear, to which most quantised operators are lowered."""
 
+from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -9,13 +10,13 @@ from convserve.engine import ops
 from convserve.engine.errors import require
 from convserve.engine.graph import Value
 from convserve.models.formats.importer.builder import Builder
-from convserve.models.formats.importer.operands import Integers, floats
+from convserve.models.formats.importer.operands import Integers, Sizes, floats
 from convserve.models.formats.importer.program import Constant
 
 
 def quantize(
     b: Builder,
-    x: Value | Constant,
+    x: Value | Sizes,
     scale: Constant,
     zero_point: Constant | None = None,
     *,
@@ -24,16 +25,14 @@ def quantize(
     output_dtype: int = 0,
     precision: Literal[0, 1] = 0,
     saturate: int = 1,
-) -> Integers | Constant:
+) -> Integers | list[Sizes]:
     if zero_point is None:
         zero_point = np.zeros((), helper.tensor_dtype_to_np_dtype(output_dtype or TensorProto.UINT8))
-    if isinstance(x, Constant):  # a float weight, as quantisation-aware training exports it
+    if not isinstance(x, Value):  # a class token, or a float weight as quantisation-aware training exports it
         require(
             zero_point.dtype.kind in "iu", f"it rounds a weight to {zero_point.dtype}, which is not supported"
         )
-        scales, zeros = (_spread(each, x, axis, block_size) for each in (scale, zero_point))
-        limits = np.iinfo(zero_point.dtype)
-        return np.asarray(np.clip(np.rint(x / scales) + zeros, limits.min, limits.max), zero_point.dtype)
+        return b.fold(partial(_quantize_constant, axis=axis, block_size=block_size), x, scale, zero_point)
     require(
         zero_point.dtype in (np.uint8, np.int8),
         f"it rounds activations to {zero_point.dtype}, and only uint8 and int8 are supported",
@@ -45,20 +44,22 @@ def quantize(
 
 def dequantize(
     b: Builder,
-    x: Integers | Value | Constant,
+    x: Integers | Value | Sizes,
     scale: Constant,
     zero_point: Constant | None = None,
     *,
     axis: int = 1,
     block_size: int = 0,
     output_dtype: Literal[0, 1, 10] = 0,
-) -> Value | Constant:
+) -> Value | Sizes:
     zero_point = np.zeros((), np.uint8) if zero_point is None else zero_point
-    if isinstance(x, Constant):
-        scales, zeros = (_spread(each, x, axis, block_size) for each in (scale, zero_point))
-        weight = floats((floats(x) - zeros) * scales)
-        b.note_weight_scales(weight, floats(scale))
-        return weight
+    if not isinstance(x, Integers | Value):
+        (real,) = b.fold(
+            partial(_dequantize_constant, axis=axis, block_size=block_size), x, scale, zero_point
+        )
+        if isinstance(real, Constant):
+            b.note_weight_scales(real, floats(scale))
+        return real
     if isinstance(x, Value):  # an input of bytes
         x = Integers(x, ops.Quantize(1.0, 0), signed=False, just_rounded=False)
     old, new = x.rounding, _rounding(scale, zero_point, x.signed)
@@ -107,6 +108,21 @@ def _rounding(scale: Constant, zero_point: Constant, signed: bool) -> ops.Quanti
         "its activations have a scale for each channel or block, and only one for the whole tensor is supported",
     )
     return ops.Quantize(float(scale.flat[0]), int(zero_point.flat[0]) + 128 * signed)
+
+
+def _quantize_constant(
+    x: Constant, scale: Constant, zero_point: Constant, axis: int, block_size: int
+) -> Constant:
+    scales, zeros = (_spread(each, x, axis, block_size) for each in (scale, zero_point))
+    limits = np.iinfo(zero_point.dtype)
+    return np.asarray(np.clip(np.rint(x / scales) + zeros, limits.min, limits.max), zero_point.dtype)
+
+
+def _dequantize_constant(
+    x: Constant, scale: Constant, zero_point: Constant, axis: int, block_size: int
+) -> Constant:
+    scales, zeros = (_spread(each, x, axis, block_size) for each in (scale, zero_point))
+    return floats((floats(x) - zeros) * scales)
 
 
 def _spread(parameter: Constant, x: Constant, axis: int, block_size: int) -> Constant:

@@ -13,6 +13,7 @@ from onnx import TensorProto, helper
 
 from convserve.engine.cpu.onnx_model import OnnxModel
 from convserve.engine.cpu.session import Session
+from convserve.engine.errors import require
 from convserve.engine.ops import Array
 from convserve.models.formats.importer.program import Call, Program, needed_calls
 
@@ -36,11 +37,17 @@ def _cut_boxes(model: onnx.ModelProto, program: Program) -> Program | None:
         # Every such tail begins by turning the concatenated boxes and scores to a row for each anchor.
         if call.type == "Transpose" and call.attributes.get("perm") == [0, 2, 1] and len(call.inputs) == 1:
             head, source = call.inputs[0], producers.get(call.inputs[0])
-            if source and source.type == "DequantizeLinear" and (rounding := producers.get(source.inputs[0])):
-                source = producers.get(rounding.inputs[0])
+            is_rounded = False
+            while source and source.type in ("QuantizeLinear", "DequantizeLinear"):
+                is_rounded, source = True, producers.get(source.inputs[0])
             after = needed_calls(program.calls, [tensor], [head])
             kinds = {each.type for each in after}
             if source and source.type == "Concat" and kinds & {*_CHOOSERS} and not kinds & {*_LAYERS}:
+                require(
+                    not is_rounded,
+                    "its boxes and scores are quantised at one scale, which wipes out the scores: "
+                    "quantise it again without the nodes after its last convolutions",
+                )
                 outputs = {**program.outputs, name: head}
                 tail = OnnxTail(model, program, after, {name: head}, chooses_boxes=True)
                 return replace(

@@ -266,6 +266,24 @@ def test_weights_in_four_bits_answer_as_onnxruntime_does(tmp_path, zero_points):
     assert_answers_as_onnxruntime(handwritten(tmp_path, body, **constants))
 
 
+@pytest.mark.parametrize("form", ["QDQ, uint8", "QLinear, uint8"])
+def test_a_class_token_that_is_repeated_for_the_batch_may_be_quantised(tmp_path, form):
+    body = """r = Reshape(x, rows)  n = Shape <end = 1> (x)  s = Concat <axis = 0> (n, ones)  t = Expand(token, s)
+        a = Add(r, r)  j = Concat <axis = 1> (t, a)  y = MatMul(j, w)"""
+    constants = {"rows": [0, 48, 12], "ones": [1, 1], "token": normal(1, 1, 12), "w": weight(12, 5)}
+    path = save(tmp_path, body, "float[N,4,12,12] x", **constants)
+    assert_answers_as_onnxruntime(quantize_static(path, IMAGES, **FORMS[form]))
+
+
+@pytest.mark.parametrize("form", ["QDQ, uint8", "QLinear, uint8"])
+def test_a_detector_that_chooses_among_scores_rounded_with_its_boxes_is_refused(tmp_path, form):
+    body = """c = Conv(x, w)  r = Reshape(c, rows)  s = Sigmoid(r)  b = Mul(r, r)  head = Concat <axis = 1> (b, s)
+        t = Transpose <perm = [0, 2, 1]> (head)  y, anchors = TopK <axis = 1> (t, count)"""
+    path = save(tmp_path, body, "float[N,4,12,12] x", w=weight(4, 4, 1, 1), rows=[0, 4, -1], count=[10])
+    with pytest.raises(ModelError, match="boxes and scores are quantised at one scale"):
+        read_checkpoint(quantize_static(path, IMAGES, **FORMS[form]))
+
+
 def test_an_input_of_bytes_may_be_dequantised(tmp_path):
     body = "d = DequantizeLinear(x, step, middle) v = DequantizeLinear(w, fine) y = Conv(d, v)"
     path = handwritten(tmp_path, body, "uint8[N,4,12,12] x")
