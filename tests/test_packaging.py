@@ -88,7 +88,8 @@ import json, sys
 sys.modules.update(dict.fromkeys(["fastapi", "starlette", "pydantic", "uvicorn", "cupy", "torch"]))
 import convserve
 model = convserve.load("tiny")
-print(json.dumps([convserve.__file__, model.device, model.predict(["photo.png"])[0][0].index, str(model.plan())]))
+plan = str(model._runner.plan())
+print(json.dumps([convserve.__file__, model.device, model.predict(["photo.png"])[0][0].index, plan]))
 """
     environment = {**os.environ, "PYTHONPATH": str(installed)}
     result = subprocess.run(

@@ -36,7 +36,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--interfaces", nargs="+", choices=[LOAD, *INTERFACES], default=[LOAD, *INTERFACES])
     parser.add_argument("--device", default="cpu", help="cpu, cuda or cuda:N (default: cpu)")
     parser.add_argument("--rival-device", help="(default: the same, which on a GPU takes onnxruntime-gpu)")
-    parser.add_argument("--precision", choices=["fp16", "fp32"], default="fp16", help="ours, on a GPU")
+    parser.add_argument(
+        "--precision", choices=["auto", "fp16", "fp32"], default="auto", help="ours, on a GPU"
+    )
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=0.3, help="of each side's turn in a round")
     parser.add_argument(

@@ -1,4 +1,4 @@
-"""The ways to get an answer for a photo, from convserve and from its rival.
+"""The interfaces that are timed (Python, command, HTTP, gRPC), for convserve and for its rival.
 
 Every call ends with the answer as `Predictor.predict` returns it: a mask, for one, is an array.
 """

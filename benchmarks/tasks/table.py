@@ -12,7 +12,7 @@ class Row:
     model: str
     interface: str
     timings: dict[str, Timing]
-    """By photo."""
+    """The timing for each photo."""
 
 
 def markdown(rows: Sequence[Row]) -> str:

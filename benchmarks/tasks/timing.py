@@ -6,7 +6,7 @@ from statistics import median
 from time import perf_counter, sleep
 
 PAUSE_SECONDS = 0.1
-"""Before each turn. onnxruntime's threads spin for a while after a run, and would slow the other side."""
+"""The pause before each turn. onnxruntime's threads spin after a run, and would slow the other side."""
 
 
 @dataclass(frozen=True)
