@@ -106,8 +106,11 @@ class Settings:
         "WHERE",
         "auto, device or host: what decodes JPEGs for a GPU",
     )
-    precision: Literal["fp16", "fp32"] = _option(
-        "fp16", _one_of("fp16", "fp32"), "TYPE", "fp16, or fp32, which on a GPU is exact but slower"
+    precision: Literal["auto", "fp16", "fp32"] = _option(
+        "auto",
+        _one_of("auto", "fp16", "fp32"),
+        "TYPE",
+        "on a GPU: fp16, fp32 (exact but slower), or auto, which is fp16 with fp32 where fp16 would fail",
     )
     input_size: tuple[int, int, int] | None = _option(
         None, _shape, "C,H,W", "in place of the checkpoints' own"

@@ -1,96 +1,117 @@
-"""Forms one model's batches in an engine and runs them. It sees only items, and nothing of the requests behind them."""
+"""The threads that run one model's batches. They see only items, and nothing of the requests behind them."""
 
+import logging
 import threading
 from collections.abc import Callable, Mapping
 from time import monotonic
 
 from convserve.engine.errors import DeviceError
-from convserve.models.runner import Runner
-from convserve.service.engine.inbox import Inbox, Queue, by_origin, drop
-from convserve.service.scheduling.workers import Workers
+from convserve.models.runner import Runner, RunResult
+from convserve.service.engine.inbox import Inbox, Queue, by_front_end, report_dropped
+from convserve.service.engine.operations import Item, run_batch
 from convserve.service.shared.channel import portable
-from convserve.service.shared.messages import ALONE, Item, pack_rows, run_batch
+from convserve.service.shared.counters import CountTable, ModelGauges
+from convserve.service.shared.messages import RunDone, pack, slice_rows
+from convserve.service.shared.statistics import add_batch
+
+log = logging.getLogger(__name__)
+
+_counting = threading.Lock()  # during a reload, two batchers write the same counters
 
 
-class Batcher(Workers[list[Item]]):
-    """A runner thread for each of the backend's lanes. A free one takes whatever waits: there is no timer.
+class Batcher:
+    """Has a thread for each of the backend's lanes, and one for inspections.
 
-    One more runs the inspections, so that no prediction waits behind the building of a plan.
-
-    `on_running` is told of each change in the number of requests that are running, and `on_batch` of each run's
-    rows and seconds. Their calls take turns by `counting`.
+    A free thread takes whatever is waiting, with no timer. One that meets a device fault calls `on_fault` and ends.
+    `process` is the engine's number in the shared counters.
     """
 
     def __init__(
         self,
-        model: Runner,
-        number: int,
+        runner: Runner,
+        model_id: int,
         inbox: Inbox,
-        counting: threading.Lock,
-        on_running: Callable[[int], object],
-        on_batch: Callable[[int, float], object],
+        process: int,
+        gauges: ModelGauges,
+        counts: CountTable,
         on_fault: Callable[[str], object],
     ) -> None:
-        self.model, self._number, self._inbox = model, number, inbox
-        self._counting, self._on_running, self._on_batch = counting, on_running, on_batch
-        main, inspections = inbox.open_queues(number)
-        self._queues = [*[main] * model.backend.lanes, inspections]
-        super().__init__("run", len(self._queues), on_fault)
+        self.runner, self._model_id, self._inbox, self._on_fault = runner, model_id, inbox, on_fault
+        self._process, self.gauges, self._counts = process, gauges, counts
+        self._running_since: dict[int, float] = {}  # by thread
+        main, inspections = inbox.open_queues(model_id, runner.backend.max_batch_size)
+        self._threads = [
+            threading.Thread(target=self._work, name="run", args=(queue,), daemon=True)
+            for queue in [*[main] * runner.backend.lanes, inspections]
+        ]
+        for thread in self._threads:
+            thread.start()
 
-    def _next(self, worker: int) -> list[Item] | None:
-        return self._inbox.next_batch(self._queues[worker], self._take)
-
-    def _stop(self) -> None:
-        self._inbox.close_queues(self._number)
-
-    def _take(self, queue: Queue) -> list[Item]:
-        """The oldest item, and every later one with its key that fits."""
-        first, *later = queue.items
-        room = 0 if first.key[0] in ALONE else self.model.backend.max_batch_size - first.rows
-        batch, left = [first], []
-        for item in later:
-            if item.rows <= room and item.key == first.key:
-                batch.append(item)
-                room -= item.rows
-            else:
-                left.append(item)
-        queue.items = left
-        return batch
-
-    def _do(self, step: list[Item]) -> None:
+    def longest_run_seconds(self) -> float:
+        """How long the oldest unfinished batch has been running, or 0 if none is."""
         now = monotonic()
-        drop(item for item in step if now >= item.deadline)  # their jobs time out by themselves
-        if batch := [item for item in step if now < item.deadline]:
+        return now - min(self._running_since.copy().values(), default=now)
+
+    def close(self) -> None:
+        """Waits for the batches that are running, and closes the model."""
+        self._inbox.close_queues(self._model_id)
+        for thread in self._threads:
+            thread.join()
+        self.runner.close()
+
+    def _work(self, queue: Queue) -> None:
+        try:
+            while not queue.closed:
+                self._run_unless_late(self._inbox.next_batch(queue))
+        except DeviceError as error:
+            self._on_fault(str(error))
+        except BaseException as error:
+            log.exception("a thread that runs %s has died", self.runner.name)
+            self._on_fault(f"a thread that runs {self.runner.name} has died of {type(error).__name__}")
+
+    def _run_unless_late(self, items: list[Item]) -> None:
+        now = monotonic()
+        batch = [item for item in items if now < item.run.deadline]
+        if len(batch) < len(items):
+            report_dropped(item for item in items if now >= item.run.deadline)
+        if batch:
             self._run(batch)
 
     def _run(self, batch: list[Item]) -> None:
-        groups, requests = by_origin(batch), sum(item.first for item in batch)
-        batch = [
-            item for group in groups.values() for item in group
-        ]  # so each front end's rows are one slice
-        started = self._begin_step()
-        with self._counting:
-            self._on_running(requests)
+        groups = by_front_end(batch)
+        batch = [item for group in groups.values() for item in group]  # each front end's rows are one slice
+        rows, started = sum([item.run.rows for item in batch]), monotonic()
+        result, failed_rows = self._compute(batch)
+        seconds = monotonic() - started
+        if not isinstance(result, Exception):
+            with _counting:
+                add_batch(self._counts, self.runner.name, rows, seconds)
+        elif len(batch) > 1:
+            for item in batch:  # one at a time, so that the item at fault fails alone
+                self._run([item])
+            return
+        end = 0
+        for front_end, group in groups.items():
+            start, end = end, end + sum([item.run.rows for item in group])
+            own = pack(slice_rows(result, start, end)) if isinstance(result, Mapping) else result
+            decode_failed = [row - start for row in failed_rows if start <= row < end]
+            front_end.send(
+                RunDone([item.run.id for item in group], own, decode_failed, started, seconds, rows)
+            )
+
+    def _compute(self, batch: list[Item]) -> RunResult[object]:
+        """The batch's result, or the exception that it raised. Its requests don't count as queued meanwhile."""
+        requests, thread = sum([item.run.is_first for item in batch]), threading.get_ident()
+        self._running_since[thread] = monotonic()
+        with _counting:
+            self.gauges.queued[self._process] -= requests
         try:
-            result = run_batch(self.model, batch)
+            return run_batch(self.runner, batch)
         except DeviceError:
             raise
         except Exception as error:
-            result = portable(error)
+            return RunResult(portable(error))
         finally:
-            with self._counting:
-                self._on_running(-requests)
-        seconds, rows = monotonic() - started, sum([item.rows for item in batch])
-
-        if not isinstance(result, Exception):
-            with self._counting:
-                self._on_batch(rows, seconds)
-        elif len(batch) > 1:
-            for item in batch:  # one at a time, so that whichever is at fault fails alone
-                self._run([item])
-            return
-        end, is_rows = 0, isinstance(result, Mapping)
-        for origin, group in groups.items():
-            start, end = end, end + sum([item.rows for item in group])
-            content = pack_rows(result, start, end) if is_rows else result
-            origin.send(([item.number for item in group], content, started, seconds, rows))
+            del self._running_since[thread]
+            with _counting:
+                self.gauges.queued[self._process] += requests

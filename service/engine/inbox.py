@@ -1,180 +1,178 @@
-"""An engine's end of its links to the front ends, and the queues that they fill.
+"""An engine's connections to the front ends, and the queues that they fill.
 
-No thread is set aside to read the links: a runner that wants a batch reads them itself. So a lone request wakes one
-thread, and a busy engine reads each link once a batch, however many requests have come.
+No thread is set aside to read the sockets: a batcher thread that wants a batch reads them itself, while any others
+sleep. So a lone request wakes just one thread, and a busy engine reads each socket once a batch.
 """
 
 import selectors
 import socket
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from itertools import chain
 from typing import Any
 
+from convserve.service.engine.operations import Item
 from convserve.service.shared.channel import Channel
-from convserve.service.shared.messages import INSPECTIONS, Answer, Item
+from convserve.service.shared.messages import INSPECTIONS, Cancel, Dropped, Run
 
-_REST_SECONDS = 0.005
-"""How long to wait for the rest of a long message, which would otherwise advance one socket buffer a batch."""
+_PARTIAL_MESSAGE_SECONDS = 0.005
+"""How long to wait for the rest of a long message, which would otherwise advance by one socket buffer a batch."""
 
 
-class Origin(Channel):
-    """The link to one front end, with the memory that its items are in."""
+class _FrontEnd(Channel):
+    """The connection to one front end, and the shared memory in which its items' inputs lie."""
 
-    def __init__(self, end: socket.socket, index: int, slots: memoryview) -> None:
+    def __init__(self, end: socket.socket, memory: memoryview) -> None:
         super().__init__(end)
-        self.index, self.slots = index, slots
+        self.memory = memory
 
 
 class Queue:
-    """Items of one model, oldest first. The inbox's lock guards it.
+    """One model's waiting items, oldest first. The inbox's lock guards it."""
 
-    A runner that seldom has work must not be one that `reads`: every other's request would have to wake it first.
-    """
-
-    def __init__(self, lock: threading.Lock, reads: bool) -> None:
-        self.reads = reads
+    def __init__(self, lock: threading.Lock, max_batch_size: int, reads_sockets: bool) -> None:
         self.items: list[Item] = []
         self.changed = threading.Condition(lock)
         self.closed = False
+        self.reads_sockets = reads_sockets
+        """False for a queue that seldom has work. If its thread did the reading, it would delay every other's."""
+        self._max_batch_size = max_batch_size
+
+    def take_batch(self) -> list[Item]:
+        """Removes the oldest item, and every later one that can share its batch and still fits."""
+        first, *later = self.items
+        batch, self.items, free_rows = [first], [], self._max_batch_size - first.run.rows
+        for item in later:
+            if item.run.rows <= free_rows and item.batch_key == first.batch_key:
+                batch.append(item)
+                free_rows -= item.run.rows
+            else:
+                self.items.append(item)
+        return batch
+
+    def drop(self, unwanted: Callable[[Item], bool]) -> None:
+        report_dropped(filter(unwanted, self.items))
+        self.items = [item for item in self.items if not unwanted(item)]
 
 
 class Inbox:
     """Thread-safe."""
 
-    def __init__(self, slots: Sequence[memoryview]) -> None:
-        self._slots = slots
+    def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._origins: dict[int, Origin] = {}
         self._queues: dict[int, tuple[Queue, Queue]] = {}
-        self._running: dict[int, list[Item]] = {}  # by thread
-        self._reading = False
-        self._idle: list[Queue] = []  # one for each runner that waits while another reads
+        self._is_being_read = False
+        self._sleeping: list[Queue] = []  # the queue of each thread that sleeps while another reads
         self._selector = selectors.DefaultSelector()
-        self._bell, self._ringer = map(Channel, socket.socketpair())  # interrupts the reader
-        self._selector.register(self._bell.socket, selectors.EVENT_READ, self._bell)
+        wakeup, self._wake_reader = map(Channel, socket.socketpair())
+        self._selector.register(wakeup.socket, selectors.EVENT_READ, wakeup)
 
-    def connect(self, index: int, end: socket.socket) -> None:
-        """Takes a front end's link, in place of any earlier one's."""
+    def connect(self, end: socket.socket, memory: memoryview) -> None:
+        """Reads a front end's items from now on, until its socket closes."""
         with self._lock:
-            if index in self._origins:
-                self._disconnect(self._origins[index])
-            self._origins[index] = origin = Origin(end, index, self._slots[index])
-            self._selector.register(end, selectors.EVENT_READ, origin)
+            self._selector.register(end, selectors.EVENT_READ, _FrontEnd(end, memory))
+        self._wake_reader.send()
 
-    def reads_old_slots(self, index: int) -> bool:
-        """Whether a run is under way on the items of a dead front end that had this index."""
+    def open_queues(self, model_id: int, max_batch_size: int) -> tuple[Queue, Queue]:
+        """A model's main queue, and the one for its inspections."""
         with self._lock:
-            origins = {item.origin for batch in self._running.values() for item in batch}
-        return any(origin.closed and origin.index == index for origin in origins)
+            main = Queue(self._lock, max_batch_size, reads_sockets=True)
+            self._queues[model_id] = main, Queue(self._lock, 1, reads_sockets=False)
+            return self._queues[model_id]
 
-    def open_queues(self, model: int) -> tuple[Queue, Queue]:
-        """A model's main queue, and that of its inspections."""
+    def close_queues(self, model_id: int) -> None:
         with self._lock:
-            self._queues[model] = Queue(self._lock, reads=True), Queue(self._lock, reads=False)
-            return self._queues[model]
-
-    def close_queues(self, model: int) -> None:
-        with self._lock:
-            for queue in self._queues.pop(model):
-                self._drop(queue, lambda item: True)
+            for queue in self._queues.pop(model_id):
+                queue.drop(lambda item: True)
                 queue.closed = True
                 queue.changed.notify_all()
-        self._ringer.send(None)
+        self._wake_reader.send()
 
-    def next_batch(self, queue: Queue, take: Callable[[Queue], list[Item]]) -> list[Item] | None:
-        """Waits for items in the queue, and returns those that `take` removes. None once the queue is closed."""
-        thread = threading.get_ident()
+    def next_batch(self, queue: Queue) -> list[Item]:
+        """Waits for items in the queue, and takes a batch of them. It is empty once the queue has been closed."""
+        batch: list[Item] = []
         with self._lock:
-            self._running.pop(thread, None)
-            while not queue.closed:
-                if not queue.reads:
+            while not (batch or queue.closed):
+                if not queue.reads_sockets:
                     queue.changed.wait_for(lambda: queue.items or queue.closed)
-                elif not self._reading:
-                    self._read(wait=not queue.items)
+                elif not self._is_being_read:
+                    self._read_sockets(wait=not queue.items)
                 elif not queue.items:
-                    self._idle.append(queue)
+                    self._sleeping.append(queue)
                     queue.changed.wait()
-                    self._idle.remove(queue)
+                    self._sleeping.remove(queue)
                 if queue.items:
-                    self._running[thread] = take(queue)
-                    break
+                    batch = queue.take_batch()
             if queue.items:
                 queue.changed.notify()
-            if self._idle and not self._reading:
-                self._idle[-1].changed.notify()
-            return self._running.get(thread)
+            if self._sleeping and not self._is_being_read:  # another thread takes over the reading
+                self._sleeping[-1].changed.notify()
+        return batch
 
     def close(self) -> None:
-        for link in (*self._origins.values(), self._bell, self._ringer):
-            link.close()
+        for channel in [self._wake_reader, *(key.data for key in self._selector.get_map().values())]:
+            channel.close()
         self._selector.close()
 
-    def _read(self, wait: bool) -> None:
+    def _read_sockets(self, wait: bool) -> None:
         timeout = None if wait else 0.0
-        self._reading = True
+        self._is_being_read = True
         try:
-            while links := self._readable(timeout):
-                for link in links:
-                    try:
-                        messages = [] if link.closed else link.receive()
-                    except EOFError:
-                        self._disconnect(link)
-                    else:
-                        for message in filter(None, messages):
-                            self._accept(link, *message)
-                if not any(link.unfinished for link in links):
+            while channels := self._wait_until_readable(timeout):
+                for channel in channels:
+                    self._receive(channel)
+                if not any(channel.unfinished for channel in channels):
                     break
-                timeout = _REST_SECONDS
+                timeout = _PARTIAL_MESSAGE_SECONDS
         finally:
-            self._reading = False
+            self._is_being_read = False
 
-    def _readable(self, timeout: float | None) -> list[Any]:
+    def _wait_until_readable(self, timeout: float | None) -> list[Any]:
         self._lock.release()
         try:
             return [key.data for key, _ in self._selector.select(timeout)]
         finally:
             self._lock.acquire()
 
-    def _accept(self, origin: Origin, model: int, place: Any, *fields: Any) -> None:
-        """Queues an item, whose place is a range of slots or else the bytes themselves; or withdraws a set of them."""
-        queues = self._queues.get(model, ())
-        if not fields:
-            for queue in queues:
-                self._drop(queue, lambda item: item.origin is origin and item.number in place)
+    def _receive(self, front_end: _FrontEnd) -> None:
+        try:
+            messages: list[Run | Cancel] = front_end.receive()
+        except EOFError:
+            self._selector.unregister(front_end.socket)
+            front_end.close()
+            self._drop(front_end, None)
             return
-        data = origin.slots[place[0] : place[1]] if type(place) is tuple else memoryview(place)
-        item = Item(origin, data, *fields)
-        if not queues:
-            drop([item])
+        for message in messages:
+            if isinstance(message, Cancel):
+                self._drop(front_end, message.ids)
+            else:
+                self._enqueue(front_end, message)
+
+    def _enqueue(self, front_end: _FrontEnd, run: Run) -> None:
+        if run.model_id not in self._queues:
+            front_end.send(Dropped([run.id]))
             return
-        queue = queues[item.key[0] in INSPECTIONS]
+        main, inspections = self._queues[run.model_id]
+        queue = inspections if isinstance(run.operation, INSPECTIONS) else main
         if not queue.items:
             queue.changed.notify()
-        queue.items.append(item)
+        data = front_end.memory[run.data] if isinstance(run.data, slice) else memoryview(run.data)
+        queue.items.append(Item(front_end, run, data))
 
-    def _disconnect(self, origin: Origin) -> None:
-        if not origin.closed:
-            self._selector.unregister(origin.socket)
-            origin.close()
-            for queue in chain(*self._queues.values()):
-                self._drop(queue, lambda item: item.origin is origin)
-
-    @staticmethod
-    def _drop(queue: Queue, unwanted: Callable[[Item], bool]) -> None:
-        drop(filter(unwanted, queue.items))
-        queue.items = [item for item in queue.items if not unwanted(item)]
+    def _drop(self, front_end: _FrontEnd, ids: set[int] | None) -> None:
+        """Drops some of a front end's waiting items, or without `ids` all of them."""
+        for queue in chain(*self._queues.values()):
+            queue.drop(lambda item: item.front_end is front_end and (ids is None or item.run.id in ids))
 
 
-def by_origin(items: Iterable[Item]) -> dict[Origin, list[Item]]:
+def by_front_end(items: Iterable[Item]) -> dict[Channel, list[Item]]:
     groups = defaultdict(list)
     for item in items:
-        groups[item.origin].append(item)
+        groups[item.front_end].append(item)
     return groups
 
 
-def drop(items: Iterable[Item]) -> None:
-    """Tells front ends that these items will not run."""
-    for origin, group in by_origin(items).items():
-        origin.send(tuple(Answer([item.number for item in group])))
+def report_dropped(items: Iterable[Item]) -> None:
+    for front_end, group in by_front_end(items).items():
+        front_end.send(Dropped([item.run.id for item in group]))

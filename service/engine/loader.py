@@ -1,23 +1,25 @@
-"""The slow steps of loading and unloading a model. They block, so an engine calls them on a thread."""
+"""Loads a model onto the engine's device. This blocks, so the engine calls it on a thread."""
 
-import ctypes
-import gc
+import hashlib
 import logging
-import platform
 from time import monotonic
+
+import numpy as np
 
 from convserve.engine.devices import Options
 from convserve.engine.errors import DeviceError, ModelError
+from convserve.models.checkpoint import Checkpoint
 from convserve.models.formats.readers import read_checkpoint
 from convserve.models.formats.settings.sizes import join_sizes, warn_if_resized
 from convserve.models.runner import Runner
 from convserve.service.settings import Settings
+from convserve.service.shared.state import ModelInfo
 
 log = logging.getLogger(__name__)
 
 
 def load_model(name: str, source: str, settings: Settings, device: str, tune: bool, convert: bool) -> Runner:
-    """Returns a model that is warm for every batch size."""
+    """Returns a model that has been warmed up for every batch size."""
     log.info("loading %s from %s", name, source)
     began = monotonic()
     own = settings.of(name)
@@ -36,15 +38,38 @@ def load_model(name: str, source: str, settings: Settings, device: str, tune: bo
     )
     try:
         checkpoint = join_sizes(checkpoint, others) if others else checkpoint
-        model = Runner(name, checkpoint, options)
+        runner = Runner(name, checkpoint, options)
     except (ModelError, DeviceError) as error:
         raise type(error)(f"cannot load {source}: {error}") from None
-    log.info("loaded %s on %s in %.1f s", name, model.device, monotonic() - began)
-    return model
+    log.info("loaded %s on %s in %.1f s", name, runner.device, monotonic() - began)
+    return runner
 
 
-def release_memory() -> None:
-    """Returns freed memory to the system. Otherwise the process would grow by a model every few reloads."""
-    gc.collect()  # it goes by counts of objects, to which a model's weights add little
-    if platform.libc_ver()[0] == "glibc":  # which keeps whatever is freed in the middle of its heaps
-        ctypes.CDLL(None).malloc_trim(0)
+def describe(runner: Runner) -> ModelInfo:
+    checkpoint, backend = runner.checkpoint, runner.backend
+    return ModelInfo(
+        name=runner.name,
+        format=checkpoint.format,
+        architecture=checkpoint.architecture,
+        preprocessing=checkpoint.preprocessing,
+        labels=checkpoint.labels,
+        inputs=dict(checkpoint.input_shapes),
+        outputs=dict(checkpoint.output_shapes),
+        task=runner.task,
+        device=runner.device,
+        precision=runner.precision,
+        max_batch_size=backend.max_batch_size,
+        lanes=backend.lanes,
+        intake=backend.intake,
+        fingerprint=_fingerprint(checkpoint),
+    )
+
+
+def _fingerprint(checkpoint: Checkpoint) -> str:
+    """A digest of the layers, weights, task, labels and preprocessing. It is the same in every process."""
+    digest = hashlib.sha256(repr((checkpoint.task, checkpoint.labels, checkpoint.preprocessing)).encode())
+    for node in checkpoint.graph.nodes:
+        digest.update(repr((node.name, node.op.type, node.output.shape)).encode())
+        for weights in (*node.op.parameters, *node.op.statistics):
+            digest.update(np.ascontiguousarray(weights).data)
+    return digest.hexdigest()[:16]

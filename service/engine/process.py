@@ -1,127 +1,124 @@
-"""The process that owns one device: it loads models there, and runs the batches of every front end."""
+"""An engine's main loop, and the calls that the supervisor makes to it."""
 
 import asyncio
+import mmap
+import os
 import socket
-import threading
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from contextlib import suppress
+from typing import TypeVar
 
+from convserve.engine.backend import PlanReport
 from convserve.engine.devices import hide_other_gpus
+from convserve.engine.errors import DeviceError
+from convserve.engine.reports.summary import Summary
 from convserve.service.engine.batcher import Batcher
 from convserve.service.engine.inbox import Inbox
-from convserve.service.engine.loader import load_model, release_memory
+from convserve.service.engine.loader import describe, load_model
 from convserve.service.settings import Settings
 from convserve.service.shared.counters import SharedCounters
-from convserve.service.shared.model_info import ModelInfo
-from convserve.service.shared.rpc import Peer
-from convserve.service.shared.state import hung
-from convserve.service.shared.statistics import add_batch
+from convserve.service.shared.handover import Handover
+from convserve.service.shared.memory import free_unloaded_models, trim_heap
+from convserve.service.shared.rpc import Rpc
+from convserve.service.shared.state import ModelInfo
+
+T = TypeVar("T")
 
 
 class Engine:
-    """`ends` are its links to the front ends, and a replacement's comes through `door`.
-
-    The supervisor calls the methods after `run`. It names a model by the number of its load.
-    """
+    """The supervisor calls the public methods other than `run`. It refers to a model by the id of its load."""
 
     def __init__(
-        self,
-        process: int,
-        device: str,
-        settings: Settings,
-        board: SharedCounters,
-        ends: Sequence[socket.socket],
-        door: socket.socket,
-        forked: bool,
+        self, index: int, device: str, settings: Settings, counters: SharedCounters, own_process: bool
     ) -> None:
-        self._forked = forked
-        self._process, self._device, self._settings, self._board = process, device, settings, board
-        self._ends, self._door = ends, door
-        self.sockets = [*ends, door]
+        self._device, self._settings, self._own_process = device, settings, own_process
+        self._counters, self._process = counters, counters.front_ends + index
         self.batchers: dict[int, Batcher] = {}
-        self._columns: dict[int, int] = {}
-        self._counting = threading.Lock()
-        self._stopped = False
+        self._gauge_indices: dict[int, int] = {}
 
-    async def run(self, control: socket.socket, orphaned: Callable[[], object]) -> None:
-        if self._forked:
+    async def run(self, control: socket.socket, handover: Handover) -> None:
+        if self._own_process:
             hide_other_gpus(self._device)
-        self._inbox, self._loader = Inbox(self._board.slots), ThreadPoolExecutor(1, "load")
-        for index, end in enumerate(self._ends):
-            self._inbox.connect(index, end)
-        supervisor, limit = Peer(control, self), self._settings.hang_timeout
-        self._fail = partial(supervisor.tell, "fail")
-        await supervisor.listen(lambda: self._stopped or orphaned())
-        watch = asyncio.create_task(self._watch(limit))
-        await supervisor.gone.wait()
-        watch.cancel()
-        self._door.close()
+        self._loop, self._faults = asyncio.get_running_loop(), asyncio.Queue[str]()
+        self._handover, self._inbox, self._loader = handover, Inbox(), ThreadPoolExecutor(1, "load")
+        supervisor = Rpc[None](control, self)
+        await supervisor.listen()
+        await supervisor.closed.wait()
+
+    async def connect(self) -> None:
+        """Takes a new front end's socket and shared memory from the handover."""
+        end, (memory_file,) = self._handover.receive()
+        self._inbox.connect(end, memoryview(mmap.mmap(memory_file, 0)))
+        os.close(memory_file)
+
+    async def heartbeat(self) -> str | None:
+        """Returns None within a second or, as soon as it is known, the reason why this engine must be replaced."""
+        limit = self._settings.hang_timeout
+        for batcher in self.batchers.values():
+            if batcher.longest_run_seconds() > limit:
+                return f"a batch of {batcher.runner.name} has hung for over {limit:g} s"
+        self._publish_device_memory()  # a request may have built a plan
+        trim_heap()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(min(limit / 5, 1)):
+                return await self._faults.get()
+        return None
 
     async def load(
-        self, number: int, column: int, name: str, source: str, tune: bool, convert: bool
+        self, model_id: int, gauge_index: int, name: str, source: str, tune: bool, convert: bool
     ) -> ModelInfo:
-        loading = self._loader.submit(load_model, name, source, self._settings, self._device, tune, convert)
-        model, queued = await asyncio.wrap_future(loading), self._board.model(column).queued
-
-        def on_running(requests: int) -> None:
-            queued[self._process] -= requests
-
-        on_batch = partial(add_batch, self._board.pages[self._process], name)
-        self.batchers[number] = Batcher(
-            model, number, self._inbox, self._counting, on_running, on_batch, self._fail
+        try:
+            runner = await self._on_loader(
+                load_model, name, source, self._settings, self._device, tune, convert
+            )
+        except DeviceError as error:
+            self._report_fault(str(error))
+            raise
+        gauges, counts = self._counters.model(gauge_index), self._counters.tables[self._process]
+        self.batchers[model_id] = Batcher(
+            runner, model_id, self._inbox, self._process, gauges, counts, self._report_fault
         )
-        self._columns[number] = column
-        self._note_memory(column)
-        return await asyncio.to_thread(ModelInfo.of, model)
+        self._gauge_indices[model_id] = gauge_index
+        self._publish_device_memory()
+        return await self._on_loader(describe, runner)
 
-    async def keep_only(self, numbers: set[int]) -> None:
+    async def keep_only(self, model_ids: set[int]) -> None:
         """Closes every other model, and returns once its memory is free."""
-        for number in self.batchers.keys() - numbers:
-            await asyncio.wrap_future(self._loader.submit(self._close, number))
-            del self.batchers[number]
-            self._note_memory(self._columns.pop(number))
-        await asyncio.wrap_future(self._loader.submit(release_memory))
+        for model_id in self.batchers.keys() - model_ids:
+            await self._on_loader(self.batchers[model_id].close)
+            self.batchers.pop(model_id).gauges.device_bytes[self._process] = 0
+            del self._gauge_indices[model_id]
+            self._publish_device_memory()
+        await self._on_loader(free_unloaded_models)
 
-    async def report(self, number: int, kind: str, batch_size: int) -> object:
-        """The model's `summary` or `plan`."""
-        return await asyncio.to_thread(getattr(self.batchers[number].model, kind), batch_size)
+    async def summary(self, model_id: int, batch_size: int) -> Summary:
+        return await asyncio.to_thread(self.batchers[model_id].runner.summary, batch_size)
 
-    def ping(self) -> None:
-        pass
-
-    async def reconnect(self, index: int) -> None:
-        """Takes the link of a dead front end's replacement, and returns once nothing reads the dead one's slots."""
-        _, (descriptor,), _, _ = socket.recv_fds(self._door, 1, 1)
-        self._inbox.connect(index, socket.socket(fileno=descriptor))
-        while self._inbox.reads_old_slots(index):
-            await asyncio.sleep(0.01)
+    async def plan(self, model_id: int, batch_size: int) -> PlanReport:
+        return await asyncio.to_thread(self.batchers[model_id].runner.plan, batch_size)
 
     async def stop(self) -> bool:
-        """Closes everything, unless that would wait for a run that nobody wants. Returns whether it has."""
-        await asyncio.sleep(0.01)  # a runner is still in its step for a moment after its last answer
-        if any(batcher.longest_step_seconds() for batcher in self.batchers.values()):
+        """Closes everything and returns True, unless that would mean waiting for a batch that nobody wants."""
+        if any(batcher.longest_run_seconds() for batcher in self.batchers.values()):
             return False
-        for number in self.batchers:
-            await asyncio.wrap_future(self._loader.submit(self._close, number))
+        await self.keep_only(set())
         self._loader.shutdown()
         self._inbox.close()
-        self._stopped = True
         return True
 
-    def _close(self, number: int) -> None:
-        self.batchers[number].close()
-        self.batchers[number].model.close()
+    async def _on_loader(self, function: Callable[..., T], *arguments: object) -> T:
+        return await self._loop.run_in_executor(self._loader, function, *arguments)
 
-    def _note_memory(self, column: int) -> None:
-        models = [self.batchers[number].model for number in self.batchers if self._columns[number] == column]
-        self._board.model(column).device_bytes[self._process] = sum(model.device_bytes for model in models)
+    def _report_fault(self, reason: str) -> None:
+        """Any thread may call this."""
+        if not self._loop.is_closed():
+            self._loop.call_soon_threadsafe(self._faults.put_nowait, reason)
 
-    async def _watch(self, limit: float) -> None:
-        while not (
-            late := [b.model.name for b in self.batchers.values() if b.longest_step_seconds() > limit]
-        ):
-            for column in set(self._columns.values()):  # a request may have built a plan
-                self._note_memory(column)
-            await asyncio.sleep(min(limit / 5, 1))
-        self._fail(hung(late[0], limit))
+    def _publish_device_memory(self) -> None:
+        totals = Counter[int]()  # during a reload, two models have the same gauges
+        for model_id, batcher in self.batchers.items():
+            totals[self._gauge_indices[model_id]] += batcher.runner.device_bytes
+        for gauge_index, size in totals.items():
+            self._counters.model(gauge_index).device_bytes[self._process] = size

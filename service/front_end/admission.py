@@ -1,96 +1,173 @@
-"""The memory that a model's requests may take for their bodies and replies, over all front ends."""
+"""Decides which requests a model takes on. Every 503 for overload comes from here.
 
-import threading
-from collections.abc import Callable
+A model refuses a request when its queue is full, when the queue moves too slowly for the deadline, or when the body
+or the reply doesn't fit in its byte budget. These limits hold over all front ends together.
+"""
+
+import asyncio
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from time import monotonic
+from typing import NoReturn
 
-from convserve.service.shared.counters import ModelLevels
+from convserve.service.front_end.byte_budget import ByteBudget, Reservation
+from convserve.service.front_end.request import Request
+from convserve.service.settings import MEGABYTE, Settings
+from convserve.service.shared.counters import ModelGauges
+from convserve.service.shared.errors import DeadlinePassed, Overloaded, ReplyTooLarge
+from convserve.service.shared.statistics import Recorder
 
-_SPARE = 1 / 8
-"""The spare room, as a part of the share. One request may take the same part of what is left of it."""
-_SHORTAGE_SECONDS = 5
-"""How long a room counts as crowded after a request did not fit."""
-_lock = threading.Lock()  # during a reload, two rooms write the same cells
-
-
-class Reservation:
-    """The bytes that one request has in a room. Thread-safe."""
-
-    room: "ByteBudget | None" = None
-    size = 0
-    spare = 0
-    """The part of `size` that is in the spare room."""
-    released = False
-
-    def shrink(self, size: int) -> None:
-        """Gives back all but `size` bytes."""
-        if self.room and self.size > size:
-            self.room.give_back(self, size)
-
-    def release(self) -> None:
-        """Gives back everything, for good: a thread that still works for the request can take no more."""
-        self.released = True
-        if self.room:
-            self.room.give_back(self, 0)
+SMALL_REPLY_BYTES = 2**15
+"""A reply of up to this size is not counted, since the limit on connections bounds how many there are."""
+_CLOCK_SKEW_SECONDS = 0.05
+"""A client cancels at its own deadline, which by the server's clock can be about this much early."""
+_NO_BYTES = "its share of the bytes in flight is used up"
+_TOO_SLOW = "requests in its queue have waited for half the deadline"
 
 
-class ByteBudget:
-    """One model's share of the bytes in flight. Thread-safe.
+class Admission:
+    """One model's queue and byte budget, as front end `index` sees them. `share` gives the budget's size."""
 
-    A request that is alone always fits. Once the share is used up there is a little spare room, of which each request
-    gets only a part. So however many large requests wait, one that is much smaller still gets in.
+    def __init__(
+        self,
+        model: str,
+        settings: Settings,
+        gauges: ModelGauges,
+        index: int,
+        share: Callable[[], float],
+        recorder: Recorder,
+    ) -> None:
+        self._model, self._settings, self._recorder = model, settings, recorder
+        self._gauges, self._index = gauges, index
+        self.budget = ByteBudget(gauges, index, share)
+        self.admitted = 0
+        """The requests that have been admitted and have not ended. A reload waits for them."""
+        self._queued: dict[Request, None] = {}  # oldest first
+        self._is_stalled_anywhere = False
+
+    @contextmanager
+    def admit(self, request: Request) -> Iterator[None]:
+        """Surrounds a request's whole life, and counts how it ends. It refuses early, to spare a useless upload."""
+        request.reservation.budget = self.budget
+        self.admitted += 1
+        try:
+            if request.declared_bytes and not self.budget.could_take(request.declared_bytes):
+                self._shed("bytes", _NO_BYTES)
+            self._check_queue(sum(self._gauges.queued))
+            yield
+        except BaseException as error:
+            request.reservation.release()
+            self._count_failure(request, error)
+            if isinstance(error, TimeoutError) and request.queued_at:
+                seconds = round(request.deadline - request.queued_at, 3)
+                raise DeadlinePassed(f"the request's deadline of {seconds:g} s has passed") from None
+            raise
+        else:
+            request.reservation.shrink(request.reply_bytes if request.reply_bytes > SMALL_REPLY_BYTES else 0)
+            self._recorder.add_success(
+                request.rows, monotonic() - request.arrived, *request.seconds().values()
+            )
+        finally:
+            self.admitted -= 1
+            self.dequeue(request)
+
+    @contextmanager
+    def keeping_loaded(self) -> Iterator[None]:
+        """Makes a reload wait for a call that doesn't queue, such as one for the model's summary."""
+        self.admitted += 1
+        try:
+            yield
+        finally:
+            self.admitted -= 1
+
+    def enqueue(self, request: Request) -> None:
+        """Gives a request whose body has arrived a place in the queue, and sets its deadline."""
+        self._queued[request] = None
+        self._gauges.queued[self._index] += 1  # before the check, so that two processes can't take one place
+        self._check_queue(sum(self._gauges.queued) - 1)
+        request.queued_at = monotonic()
+        request.limit_time(self._settings.timeout)
+
+    def dequeue(self, request: Request) -> None:
+        """Frees the request's place, once its first item has run."""
+        if request in self._queued:
+            del self._queued[request]
+            self._gauges.queued[self._index] -= 1
+
+    def reserve(self, reservation: Reservation, size: int) -> None:
+        """Takes bytes from the budget. A body's are taken as they arrive, so merely announcing them costs nothing."""
+        if not self.budget.take(reservation, size):
+            self._shed("bytes", _NO_BYTES)
+
+    def reserve_reply(self, request: Request, size: int) -> None:
+        """Adds to the memory that the reply will take to make and send. Call it before that work is done."""
+        before = request.reply_bytes
+        request.reply_bytes = total = before + size
+        if total <= SMALL_REPLY_BYTES:
+            return
+        if total > (limit := self._settings.max_reply_mb) * MEGABYTE:
+            raise ReplyTooLarge(
+                f"the reply would take {total / MEGABYTE:,.1f} MB to make, over the limit of {limit:g} MB: "
+                "ask for less in one request"
+            )
+        self.reserve(request.reservation, size if before > SMALL_REPLY_BYTES else total)
+
+    def check_wait(self, seconds: float) -> None:
+        """Refuses new work behind requests that have waited this long, if it would be likely to miss its deadline."""
+        if seconds > self._settings.timeout / 2:
+            self._shed("queue", _TOO_SLOW)
+
+    def exchange_waits(self) -> None:
+        """Tells the other front ends how old this queue is, and learns about theirs. Call it often."""
+        oldest, limit = self._gauges.oldest_queued_at, monotonic() - self._settings.timeout / 2
+        oldest[self._index] = self._oldest_queued_at()
+        self._is_stalled_anywhere = any(0 < since < limit for since in oldest)
+
+    def close(self) -> None:
+        self._gauges.oldest_queued_at[self._index] = 0
+
+    def _check_queue(self, depth: float) -> None:
+        if depth >= self._settings.max_queue:
+            self._shed("queue", f"its queue of {self._settings.max_queue} requests is full")
+        if depth > 0:
+            # A slow model's queue would otherwise stay so long that each request expired just as its turn came.
+            if self._is_stalled_anywhere:
+                self._shed("queue", _TOO_SLOW)
+            if since := self._oldest_queued_at():
+                self.check_wait(monotonic() - since)
+
+    def _oldest_queued_at(self) -> float:
+        for request in self._queued:
+            if not request.is_slow:
+                return request.queued_at or 0
+        return 0
+
+    def _count_failure(self, request: Request, error: BaseException) -> None:
+        self._recorder.add_failure(monotonic() - request.arrived)
+        if request.queued_at and isinstance(error, TimeoutError | asyncio.CancelledError):
+            is_late = monotonic() > request.deadline - _CLOCK_SKEW_SECONDS
+            self._recorder.cancelled["deadline" if is_late else "disconnect"][0] += 1
+
+    def _shed(self, reason: str, why: str) -> NoReturn:
+        self._recorder.shed[reason][0] += 1
+        raise Overloaded(f"{self._model} is overloaded: {why}")
+
+
+class RefusalPacer:
+    """Spaces out the refusals of an overload. One on its own goes at once, and none waits long.
+
+    Clients that retry as soon as they are refused would otherwise keep the event loop busy refusing them,
+    at the cost of the probes and of the requests that were admitted.
     """
 
-    def __init__(self, levels: ModelLevels, index: int, share: Callable[[], float]) -> None:
-        self._held, self._spare, self._short_at = levels.held_bytes, levels.spare_bytes, levels.short_at
-        self._index, self._share = index, share
-        self.closing_since: float | None = None
-        """When a reload or an unload began to wait for the model's requests."""
+    INTERVAL = 0.005
+    LONGEST_WAIT = 0.8
 
-    @property
-    def crowded(self) -> bool:
-        """Whether the share is nearly used up, or a request has lately not fitted in it."""
-        share = self._share()
-        nearly_full = (1 - _SPARE) * share < sum(self._held) <= share
-        return nearly_full or any(when and monotonic() - when < _SHORTAGE_SECONDS for when in self._short_at)
+    def __init__(self) -> None:
+        self._next = 0.0
 
-    def could_take(self, size: int) -> bool:
-        """Whether a new request of that size would fit now."""
-        if sum(self._held) + size <= self._share():
-            return True
-        fits = self.take(trial := Reservation(), size)
-        trial.release()
-        return fits
-
-    def take(self, hold: Reservation, size: int) -> bool:
-        """Adds to a hold, if there is room. It claims before it looks, so no two processes take the same room."""
-        hold.room = self
-        with _lock:
-            if hold.released:
-                return True
-            self._held[self._index] += size
-            if sum(self._held) > self._share() and not self._take_beyond_share(hold, size):
-                self._held[self._index] -= size
-                return False
-            hold.size += size
-            return True
-
-    def give_back(self, hold: Reservation, kept: int) -> None:
-        with _lock:
-            freed = max(hold.size - kept, 0)
-            self._held[self._index] -= freed
-            hold.size -= freed
-            if spare := min(hold.spare, freed):
-                self._spare[self._index] -= spare
-                hold.spare -= spare
-
-    def _take_beyond_share(self, hold: Reservation, size: int) -> bool:
-        share, spare = self._share(), sum(self._spare)
-        if sum(self._held) - spare <= max(share, hold.size - hold.spare + size):
-            return True
-        self._short_at[self._index] = monotonic()
-        if hold.spare + size > _SPARE * (_SPARE * share - spare + hold.spare):
-            return False
-        self._spare[self._index] += size
-        hold.spare += size
-        return True
+    async def wait(self) -> None:
+        now = monotonic()
+        turn = min(max(self._next, now), now + self.LONGEST_WAIT)
+        self._next = turn + self.INTERVAL
+        await asyncio.sleep(turn - now)

@@ -1,48 +1,37 @@
-"""Calls functions in other processes, which are killed when a call takes too much or is no longer wanted.
+"""Runs functions in decoder processes, and kills a decoder whose call passes its limit or is cancelled.
 
-The caller's thread watches what the process really uses. A limit set in the kernel would count memory that is reserved
-and never touched, and libraries report a refused allocation as a damaged file. This bounds cost, not privilege.
+The event loop polls what a decoder really uses. An rlimit would count memory that is reserved but never touched, and
+image libraries report a refused allocation as a damaged file.
 """
 
-import mmap
+import asyncio
 import pickle
 import socket
-import struct
 from collections.abc import Callable
-from contextlib import suppress
-from math import inf
-from pathlib import Path
-from time import monotonic
-from types import SimpleNamespace
-from typing import Any, NamedTuple, TypeVar
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
-from convserve.service.decoder.nursery import ANSWER_SECONDS, Nursery
-from convserve.service.shared.channel import portable
+from convserve.service.decoder import process
+from convserve.service.decoder.process import Usage as Usage
+from convserve.service.front_end.decoder_launcher import ANSWER_SECONDS, ForkServer, Launched, spawn
+from convserve.service.shared.processes import CAN_FORK
 
 Result = TypeVar("Result")
+Launch = Callable[[socket.socket], Launched]
 
+MAX_IDLE_BYTES = 48 << 20
+"""A decoder that holds more than this between calls is replaced. What it holds counts against its next call."""
 _WATCH_SECONDS = 0.005
-MOST_KEPT_BYTES = 48 << 20
-"""A process that holds more than this between calls is replaced. What it holds counts against its next call."""
-_BUFFER_BYTES = 1 << 20
-_LENGTH = struct.Struct("<Q")
-_HAS_PROC = Path("/proc/self/statm").exists()
-_TICKS_A_SECOND = 100
-"""The unit of times in /proc."""
+# The pools of a process share a fork server, and the one thread that starts and kills decoders, in the order asked.
+_LAUNCH: Launch = ForkServer().launch if CAN_FORK else spawn
+_THREAD = ThreadPoolExecutor(1, "decoder-launcher")
 
 
-class Usage(NamedTuple):
-    memory: int
-    """In bytes, resident and not a file's. Known only on Linux."""
-    seconds: float
-    """Of processor time over all threads; where that is unknown, of the clock."""
+class DecoderFailed(Exception):
+    """A call was cut short, and its decoder is gone. The message completes "decoding the file ..."."""
 
 
-class Stopped(Exception):
-    """A call was cut short, and its process is gone. The message completes "the call ..."."""
-
-
-class OverLimit(Stopped):
+class OverLimit(DecoderFailed):
     """The call took more memory or time than it was allowed."""
 
 
@@ -50,198 +39,173 @@ class OverMemory(OverLimit):
     """The call took more memory than it was allowed."""
 
 
-class Lost(Stopped):
-    """The call is not to blame: its process was killed from outside, or could not be watched."""
+class Crashed(DecoderFailed):
+    """The decoder crashed, or sent something that is not a reply."""
 
 
-class _Garbled(ConnectionError):
-    """What a process sent is no message."""
+class Lost(DecoderFailed):
+    """The call is not to blame: its decoder was killed from outside, or could not be watched."""
 
 
-class NoProcess(Exception):
-    """The system could not start a process for the call."""
+class CannotStart(Exception):
+    """The system could not start a decoder."""
 
 
-class Sandbox:
-    """Thread-safe. It keeps as many processes as there have been calls at once. Each begins with `warm_up` done."""
+class DecoderPool:
+    """Keeps as many decoders as there have been calls at once. Use it from one event loop."""
 
-    def __init__(self, warm_up: Callable[[], object]) -> None:
-        self._nursery = Nursery(warm_up, _answer_calls)
-        self._idle: list[_Process] = []
+    def __init__(self, count_cpu_seconds: Callable[[float], object], launch: Launch = _LAUNCH) -> None:
+        self._count_cpu_seconds, self._launch = count_cpu_seconds, launch
+        self._idle: list[_Decoder] = []
+        self._closed = False
 
-    def warm_up(self) -> None:
-        """Blocks until a process is ready, so that the first call need not wait for one."""
-        with suppress(NoProcess):  # the first call tries again
-            self._idle.append(self._take())
+    async def warm_up(self) -> None:
+        """Returns once a decoder is ready, so that the first call need not wait for one. Raises CannotStart."""
+        await self._release(await self._acquire())
 
-    def call(
-        self,
-        function: Callable[[], Result],
-        limit: Usage,
-        wanted: Callable[[], bool],
-        on_spent: Callable[[float], object],
-    ) -> Result:
-        """The result of a function that pickles. Raises what it raises, Stopped or NoProcess.
-
-        `wanted` is asked all along whether to go on, and `on_spent` is told the seconds that the call took.
-        """
-        process = self._take()
+    async def run(self, function: Callable[[], Result], limit: Usage) -> Result:
+        """Calls a picklable function in a decoder. Raises what it raises, DecoderFailed or CannotStart."""
+        decoder = await self._acquire()
         try:
-            outcome: Result | Exception = process.call(function, limit, wanted)
+            outcome: Result | Exception = await decoder.call(function, limit)
+        except OSError as error:
+            error.__traceback__ = None  # asyncio leaves it in a cycle, which would keep the file in memory
+            if await decoder.kill():
+                raise Crashed("crashes its process") from None
+            raise Lost("has lost its process") from None
         except BaseException:
-            process.end()
+            await decoder.kill()
             raise
         finally:
-            on_spent(process.used.seconds)
-        if process.used.memory > MOST_KEPT_BYTES:
-            process.end()
-        else:
-            self._idle.append(process)
+            self._count_cpu_seconds(decoder.used.seconds)
+        await self._release(decoder)
         if not isinstance(outcome, Exception):
             return outcome
         try:
             raise outcome
         finally:
-            del outcome  # its traceback leads back here: a cycle that would keep the arguments in memory
+            del outcome  # its traceback leads back to this frame: another such cycle
 
-    def _take(self) -> "_Process":
-        with suppress(IndexError):
-            while not (process := self._idle.pop()).is_alive():
-                process.end()
-            return process
+    async def close(self) -> None:
+        """Kills the idle decoders. A busy one is killed when its call ends."""
+        self._closed = True
+        idle, self._idle = self._idle, []
+        await asyncio.gather(*(decoder.kill() for decoder in idle))
+
+    async def _acquire(self) -> "_Decoder":
+        while self._idle:
+            if (decoder := self._idle.pop()).is_alive():
+                return decoder
+            await decoder.kill()
         try:
-            return _Process(self._nursery)
+            await (decoder := _Decoder()).start(self._launch)
         except OSError as error:
-            raise NoProcess(str(error)) from None
+            error.__traceback__ = None
+            raise CannotStart(str(error) or "the process does not answer") from None
+        return decoder
+
+    async def _release(self, decoder: "_Decoder") -> None:
+        if self._closed or decoder.used.memory > MAX_IDLE_BYTES:
+            await decoder.kill()
+        else:
+            self._idle.append(decoder)
 
 
-class _Process:
-    def __init__(self, nursery: Nursery) -> None:
-        self._socket, theirs = socket.socketpair()
-        try:
-            with theirs:
-                for end in (self._socket, theirs):  # so that a photo crosses in one piece
-                    end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
-                self._started = nursery.start(theirs)
-        except OSError:
-            self._socket.close()
-            raise
-        try:
-            self._socket.settimeout(ANSWER_SECONDS)
-            self._idle_usage = Usage(*_receive(self._socket))
-        except OSError:
-            self.end()
-            raise
-        self._socket.setblocking(False)
+class _Decoder:
+    _timer: asyncio.TimerHandle
+
+    def __init__(self) -> None:
         self.used = Usage(0, 0)
-        """The memory gained since the process began, and the seconds of its latest call."""
+        """The memory gained since the process started, and the seconds of its latest call."""
+        self._process = Launched(0, kill=lambda: False)
+        self._socket, self._theirs = socket.socketpair()
+        self._socket.setblocking(False)
+        for end in (self._socket, self._theirs):  # so that a photo crosses in one piece
+            end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, process.SOCKET_BUFFER_BYTES)
+
+    async def start(self, launch: Launch) -> None:
+        def in_thread() -> None:
+            with self._theirs:
+                self._process = launch(self._theirs)
+
+        try:
+            await asyncio.wrap_future(_THREAD.submit(in_thread))
+            async with asyncio.timeout(ANSWER_SECONDS):
+                await self._receive(1)
+            self._baseline = process.usage_of(self._process.pid)
+        except BaseException:
+            self.kill()  # not awaited: it may be queued behind a fork server's imports
+            raise
+
+    def kill(self) -> asyncio.Future[bool]:
+        """Done once the memory is free, with whether the process had crashed. Cancelling does not stop the kill."""
+
+        def in_thread() -> bool:
+            with self._socket, self._theirs:
+                return self._process.kill()
+
+        return asyncio.shield(asyncio.wrap_future(_THREAD.submit(in_thread)))
 
     def is_alive(self) -> bool:
-        """Only between calls, when nothing but its end can be read."""
+        """Only for an idle decoder, whose socket has nothing to read unless it has closed."""
         try:
             self._socket.recv(1)
         except OSError as error:
             return isinstance(error, BlockingIOError)
         return False
 
-    def call(self, function: Callable[[], object], limit: Usage, wanted: Callable[[], bool]) -> Any:
-        """The function's result or exception."""
-        if not _HAS_PROC:
-            self._idle_usage = _usage(self._started.pid)  # the clock has run on meanwhile
+    async def call(self, function: Callable[[], object], limit: Usage) -> Any:
+        """Returns the function's result or its exception. Raises OSError if the process has died."""
+        loop = asyncio.get_running_loop()
         self.used = Usage(0, 0)
-
-        def watch() -> None:
-            self._note(_usage(self._started.pid))
-            if self.used.memory > limit.memory:
-                raise OverMemory(f"takes over {limit.memory >> 20:,} MB of memory")
-            if self.used.seconds > limit.seconds:
-                raise OverLimit(f"takes over {limit.seconds:g} s")
-            if not wanted():
-                raise Stopped("is no longer wanted")
-
-        self._socket.settimeout(_WATCH_SECONDS)
+        if not process.HAS_PROC:
+            self._baseline = process.usage_of(self._process.pid)  # the clock ran on while it was idle
         try:
-            _send(self._socket, function, watch)
-            outcome, usage = _receive(self._socket, watch, limit.memory if _HAS_PROC else inf)
-        except OSError as error:
-            if self.end() or isinstance(error, _Garbled):
-                raise Stopped("crashes its process") from None
+            async with asyncio.timeout(None) as interrupt:
+                self._timer = loop.call_later(_WATCH_SECONDS, self._watch, limit, interrupt)
+                for part in process.serialize(function):
+                    await loop.sock_sendall(self._socket, part)
+                (length,) = process.HEADER.unpack(await self._receive(process.HEADER.size))
+                if process.HAS_PROC:
+                    _enforce(Usage(length, 0), limit)
+                outcome, usage = pickle.loads(await self._receive(length))
+        except TimeoutError:
+            _enforce(self.used, limit)
             raise Lost("has lost its process") from None
+        except (pickle.UnpicklingError, EOFError):
+            raise Crashed("crashes its process") from None
+        finally:
+            self._timer.cancel()
+        self._record(usage)
+        self._baseline = Usage(self._baseline.memory, usage.seconds)
         if isinstance(outcome, MemoryError):
             raise OverMemory("takes more memory than there is")
-        self._socket.setblocking(False)
-        self._note(Usage(*usage))
-        self._idle_usage = Usage(self._idle_usage.memory, usage[1])
         return outcome
 
-    def end(self) -> bool:
-        """Whether it had crashed. Only the first call acts, since the pid may then be another's."""
-        if self._socket.fileno() < 0:
-            return False
-        with self._socket:
-            return self._started.end()
+    async def _receive(self, length: int) -> bytearray:
+        rest = memoryview(data := bytearray(length))
+        while rest:
+            if not (received := await asyncio.get_running_loop().sock_recv_into(self._socket, rest)):
+                raise ConnectionResetError("the process has ended")
+            rest = rest[received:]
+        return data
 
-    def _note(self, now: Usage) -> None:
-        self.used = Usage(now.memory - self._idle_usage.memory, now.seconds - self._idle_usage.seconds)
-
-
-def _usage(pid: int | str) -> Usage:
-    if not _HAS_PROC:
-        return Usage(0, monotonic())
-    _, resident, shared, *_ = map(int, Path(f"/proc/{pid}/statm").read_bytes().split())
-    user, system = map(int, Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[11:13])
-    return Usage((resident - shared) * mmap.PAGESIZE, (user + system) / _TICKS_A_SECOND)
-
-
-def _answer_calls(end: socket.socket) -> None:
-    end.setblocking(True)
-    with suppress(ConnectionError):
-        _send(end, tuple(_usage("self")))
-        while True:
-            _send(end, (_outcome(_receive(end)), tuple(_usage("self"))))
-
-
-def _outcome(function: Callable[[], object]) -> object:
-    try:
-        return function()
-    except Exception as error:
-        return portable(error)
-
-
-def _send(end: socket.socket, message: object, watch: Callable[[], object] | None = None) -> None:
-    parts: list[bytes] = []
-    pickle.dump(
-        message, SimpleNamespace(write=parts.append), pickle.HIGHEST_PROTOCOL
-    )  # long bytes go uncopied
-    length = sum(memoryview(part).nbytes for part in parts)
-    parts.insert(0, _LENGTH.pack(length))
-    for part in parts if length > _BUFFER_BYTES else [b"".join(parts)]:
-        _move(end.send, memoryview(part).cast("B"), watch)
-
-
-def _receive(end: socket.socket, watch: Callable[[], object] | None = None, most_bytes: float = inf) -> Any:
-    _move(end.recv_into, memoryview(header := bytearray(_LENGTH.size)), watch)
-    (length,) = _LENGTH.unpack(header)
-    if length > most_bytes:
-        raise OverMemory(f"takes over {int(most_bytes) >> 20:,} MB of memory")
-    _move(end.recv_into, memoryview(data := bytearray(length)), watch)
-    try:
-        return pickle.loads(data)
-    except (pickle.UnpicklingError, EOFError) as error:
-        raise _Garbled from error
-
-
-def _move(step: Callable[[memoryview], int], rest: memoryview, watch: Callable[[], object] | None) -> None:
-    """Sends or fills a whole buffer, and calls `watch` whenever the socket's timeout passes."""
-    while rest:
+    def _watch(self, limit: Usage, interrupt: asyncio.Timeout) -> None:
+        """Interrupts the call as soon as it is over its limit, or its usage cannot be read."""
         try:
-            moved = step(rest)
-        except TimeoutError:
-            if watch is None:
-                raise
+            self._record(process.usage_of(self._process.pid))
+            _enforce(self.used, limit)
+        except (OverLimit, OSError):
+            interrupt.reschedule(0)
         else:
-            if not moved:
-                raise ConnectionResetError("the other process has ended")
-            rest = rest[moved:]
-            continue
-        watch()
+            self._timer = asyncio.get_running_loop().call_later(_WATCH_SECONDS, self._watch, limit, interrupt)
+
+    def _record(self, now: Usage) -> None:
+        self.used = Usage(now.memory - self._baseline.memory, now.seconds - self._baseline.seconds)
+
+
+def _enforce(used: Usage, limit: Usage) -> None:
+    if used.memory > limit.memory:
+        raise OverMemory(f"takes over {limit.memory >> 20:,} MB of memory") from None
+    if used.seconds > limit.seconds:
+        raise OverLimit(f"takes over {limit.seconds:g} s") from None

@@ -1,107 +1,143 @@
-"""Has a front end's files read by decoder processes, so that no file can take more than its allowance."""
+"""Has clients' image files decoded in decoder processes, so that no file can take more than its allowance.
 
-import threading
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext, suppress
+Each file first gets a short try in the quick queue. One that is large, or proves costly, starts again in the slow
+queue, which has decoders of its own and so holds up no ordinary photo.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager, suppress
 from functools import partial
-from typing import Any, TypeVar
+from time import monotonic
+from typing import Any, NamedTuple, TypeVar
+from weakref import WeakKeyDictionary
 
 from convserve.models.images.decoding import ImageError, ImageTooLarge
-from convserve.service.decoder import decoding
 from convserve.service.decoder.decoding import (
-    BYTES_A_PIXEL,
+    BYTES_PER_PIXEL,
     FILE_COPIES,
     QUICK_SECONDS,
-    Reader,
+    PhotoDecoder,
     base_memory,
+    check_headers,
+    labelling_errors,
 )
+from convserve.service.front_end.admission import Admission
 from convserve.service.front_end.decoder_pool import (
-    MOST_KEPT_BYTES,
+    MAX_IDLE_BYTES,
+    CannotStart,
+    DecoderFailed,
+    DecoderPool,
     Lost,
-    NoProcess,
     OverLimit,
     OverMemory,
-    Sandbox,
-    Stopped,
     Usage,
 )
-from convserve.service.front_end.telemetry.metrics import ENDED_CPU
-from convserve.service.scheduling.job import Job
-from convserve.service.scheduling.limits import PixelBudget
+from convserve.service.front_end.fair_semaphore import FairSemaphore
+from convserve.service.front_end.pixel_budget import PixelBudget
+from convserve.service.front_end.request import Request
 from convserve.service.settings import Settings
-from convserve.service.shared.counters import SharedCounters
-from convserve.service.shared.errors import Abandoned, Overloaded
+from convserve.service.shared.errors import Overloaded
 
-Result = TypeVar("Result")
-Step = TypeVar("Step")
+T = TypeVar("T")
 
-_READER_BYTES = 16 << 20
-_sandbox = Sandbox(decoding.warm_up)  # it starts nothing until it is used
+_LIBRARY_BYTES = 16 << 20
+"""What an image library takes to open a file, apart from its copies of the file."""
 
 
-class HostDecoder:
-    """Thread-safe. Each method blocks, and gives up within milliseconds once its job is settled."""
+class Upload(NamedTuple):
+    """An image file from a request."""
 
-    def __init__(self, settings: Settings, board: SharedCounters, index: int) -> None:
-        self._settings = settings
-        self._pixels = PixelBudget(settings.max_inflight_pixels, board, index)
+    label: str
+    """How an error refers to it: `image 2 of 3 ('cat.jpg')`."""
+    data: bytes
+
+
+class Decoders:
+    """One model's two queues, each of which may use `count` of the pool's processes at a time."""
+
+    def __init__(
+        self, settings: Settings, count: int, pool: DecoderPool, pixels: PixelBudget, admission: Admission
+    ) -> None:
+        self._settings, self._pool, self._pixels, self._admission = settings, pool, pixels, admission
         self._quick_seconds = min(QUICK_SECONDS, settings.max_decode_seconds)
-        self._cpu_seconds, self._counting = board.pages[index].cells(ENDED_CPU), threading.Lock()
+        self.quick, self.slow = FairSemaphore(count), FairSemaphore(count)
+        # A slow turn is long, so one request may use all but one of the slow decoders.
+        self._slow_share = max(count - 1, 1)
+        self._slow_shares: WeakKeyDictionary[Request, asyncio.Semaphore] = WeakKeyDictionary()
 
-    def warm_up(self) -> None:
-        _sandbox.warm_up()
+    async def check_headers(self, request: Request, uploads: Sequence[Upload]) -> None:
+        """Raises if some file's header already rules it out, so that the others are not decoded in vain."""
+        if not uploads:
+            return
+        files = [
+            (label, data) for label, data in uploads
+        ]  # to unpickle an Upload, a decoder would import this
+        limit = Usage(base_memory(sum(len(data) for _, data in files)), self._quick_seconds)
+        async with self.quick.turn(request):
+            with suppress(DecoderFailed):  # each file is judged in full when it is decoded
+                await self._run(request, partial(check_headers, files, self._settings.max_pixels), limit)
 
-    def check_headers(self, job: Job[Any], files: Sequence[tuple[str, bytes]], max_pixels: int) -> None:
-        """Raises if a quick look at the labelled files rules one out. Each is judged in full when it is decoded."""
-        limit = Usage(base_memory(sum(len(file) for _, file in files)), self._quick_seconds)
-        with suppress(Stopped):
-            self._call(job, partial(decoding.check_headers, files, max_pixels), limit)
+    @asynccontextmanager
+    async def decode(self, request: Request, upload: Upload, decoder: PhotoDecoder[T]) -> AsyncIterator[T]:
+        """Gives the decoded photo. The block keeps its turn, so decoding pauses while photos can't be handed on."""
+        async with self.quick.turn(request):
+            with labelling_errors(upload.label):
+                photo = await self._try_quickly(request, upload.data, decoder)
+            if photo is not None:
+                yield photo
+                return
+        if request not in self._slow_shares:
+            self._admission.check_wait(self.slow.backlog_seconds())
+            self._slow_shares[request], request.is_slow = asyncio.Semaphore(self._slow_share), True
+        async with self._slow_shares[request], self.slow.turn(request):
+            with labelling_errors(upload.label):
+                photo = await self._decode_slowly(request, upload.data, decoder)
+            yield photo
 
-    def try_quickly(self, job: Job[Any], reader: Reader[Result], file: bytes) -> Result | None:
-        """The reader's result, or None if it is large or proves costly. It never waits for room."""
-        work = partial(reader.decode_if_small, file, self._settings.max_inflight_pixels // 8)
-        try:
-            return self._call(job, work, Usage(base_memory(len(file)), self._quick_seconds))
-        except Stopped:
-            return None
+    async def _try_quickly(self, request: Request, file: bytes, decoder: PhotoDecoder[T]) -> T | None:
+        """The decoded photo, or None if it is large or proves costly."""
+        work = partial(decoder.decode_if_small, file, self._settings.max_inflight_pixels // 8)
+        with suppress(DecoderFailed):
+            return await self._run(request, work, Usage(base_memory(len(file)), self._quick_seconds))
+        return None
 
-    def decode(self, job: Job[Any], reader: Reader[Result], file: bytes) -> Result:
-        """Decodes in room for the pixels that the file declares or, if that is too little, for twice as many."""
+    async def _decode_slowly(self, request: Request, file: bytes, decoder: PhotoDecoder[T]) -> T:
+        """Allows memory for the pixels that the header declares or, if that is too little, for twice as many."""
         memory, seconds = base_memory(len(file)), self._settings.max_decode_seconds
-        # A long file's copies fill `memory`, and leave nothing for the reader or for what its process has kept.
-        spare = max(FILE_COPIES * len(file) + MOST_KEPT_BYTES + _READER_BYTES - memory, 0) // BYTES_A_PIXEL
+        # A long file's copies use up the base allowance. What it needs beyond that is counted as pixels.
+        extra_pixels = (
+            max(FILE_COPIES * len(file) + MAX_IDLE_BYTES + _LIBRARY_BYTES - memory, 0) // BYTES_PER_PIXEL
+        )
 
-        def read(step: Callable[[bytes], Step], pixels: int) -> Step:
-            room = pixels + spare
-            with self._pixels.hold(room, lambda: not job.settled) if room else nullcontext():
-                return self._call(job, partial(step, file), Usage(memory + BYTES_A_PIXEL * room, seconds))
+        async def run(step: Callable[[bytes], Any], pixels: int) -> Any:
+            pixels += extra_pixels
+            async with self._pixels.reserve(pixels):
+                return await self._run(
+                    request, partial(step, file), Usage(memory + BYTES_PER_PIXEL * pixels, seconds)
+                )
 
         stage = "reading the file's header"
         try:
-            pixels = read(reader.pixels, 0)
+            pixels = await run(decoder.count_pixels, 0)
             stage = "decoding the file"
-            with suppress(OverMemory):
-                return read(reader.decode, pixels)
-            return read(reader.decode, 2 * pixels)
+            try:
+                photo: T = await run(decoder.decode, pixels)
+            except OverMemory:
+                photo = await run(decoder.decode, 2 * pixels)
         except OverLimit as error:
             raise ImageTooLarge(f"{stage} {error}, which is the limit") from None
         except Lost:
             raise Overloaded("the server has lost a decoder, perhaps for lack of memory") from None
-        except Stopped as error:
+        except DecoderFailed as error:
             raise ImageError(f"{stage} {error}") from None
+        return photo
 
-    def _call(self, job: Job[Any], function: Callable[[], Result], limit: Usage) -> Result:
-        if job.settled:
-            raise Abandoned
+    async def _run(self, request: Request, function: Callable[[], T], limit: Usage) -> T:
+        started = monotonic()
         try:
-            return _sandbox.call(function, limit, lambda: not job.settled, self._count)
-        except Stopped:
-            if job.settled:
-                raise Abandoned from None
-            raise
-        except NoProcess as error:
+            return await self._pool.run(function, limit)
+        except CannotStart as error:
             raise Overloaded(f"the server cannot start a decoder: {error}") from None
-
-    def _count(self, seconds: float) -> None:
-        with self._counting:
-            self._cpu_seconds[0] += seconds
+        finally:
+            request.add_decode(started)

@@ -1,100 +1,134 @@
-"""A front end's end of its links to the engines: sends payloads, and keeps their slots until they are answered."""
+"""Runs one model's photos and tensors on the engines, and turns each batch's outputs into results."""
 
-import itertools
-import socket
-import threading
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import asyncio
+from collections.abc import Sequence
 from typing import Any
 
-from convserve.service.front_end.slots import Slots
-from convserve.service.scheduling.job import Job
-from convserve.service.shared.channel import Channel
-from convserve.service.shared.counters import SharedCounters
-from convserve.service.shared.messages import Answer, Payload
+import numpy as np
+
+from convserve.engine.errors import ModelError
+from convserve.models.images.photos import Prepared
+from convserve.service.front_end.admission import Admission
+from convserve.service.front_end.engine_connections import EngineConnections, Outcome, PendingItem
+from convserve.service.front_end.fair_semaphore import FairSemaphore
+from convserve.service.front_end.queries import Query, Sample, split_outputs
+from convserve.service.front_end.request import Request, Span
+from convserve.service.shared.errors import RunFailed, Unavailable
+from convserve.service.shared.messages import (
+    INSPECTIONS,
+    Dropped,
+    Predict,
+    PredictWithLayers,
+    Tensors,
+    unpack,
+)
+from convserve.service.shared.state import LoadedModel
+
+WINDOW_BYTES = 64 << 20
+"""Bounds one model's inputs and outputs from when they are sent until they have been postprocessed."""
+DECODE_FAILED = object()
+"""In place of the result, for a JPEG that the GPU could not decode."""
+_SMALL_OUTPUT_BYTES = 2**14
+"""Postprocessing of up to this many bytes a photo stays on the event loop, as a thread would cost more."""
 
 
-@dataclass(eq=False, slots=True)
-class Sent:
-    """Piece `index` of a job, while an engine has it."""
+class EngineClient:
+    """Keeps only a window of work in the engines, so that a long queue holds files and not pixels."""
 
-    job: Job[Any]
-    index: int
-    engine: int
-    rows: int
-    size: int
-    context: Any
-    deliver: Callable[[list["Sent"], Answer], object]
-    start: int | None = None
-    """Its slot."""
+    def __init__(self, model: LoadedModel, connections: EngineConnections, admission: Admission) -> None:
+        self._model_id, self._info = model.id, model.info
+        self._connections, self._admission = connections, admission
+        self.window = FairSemaphore(WINDOW_BYTES)
+        # However small the items are, the window holds a batch to run in every lane, and one to wait for each.
+        self._least_weight = -(-WINDOW_BYTES // (2 * model.info.lanes * model.info.max_batch_size))
 
-
-class Outbox:
-    """Thread-safe. Answers are delivered on the event loop."""
-
-    def __init__(self, index: int, board: SharedCounters, ends: Sequence[socket.socket]) -> None:
-        self._index, self._rows_sent = index, board.rows_sent
-        self._slots = Slots(board.slots[index])
-        self._links = [Channel(end) for end in ends]
-        self._lock = threading.Lock()
-        self._numbers, self._turns = itertools.count(), itertools.count(index)
-        self._sent: dict[int, Sent] = {}
-
-    async def listen(self) -> None:
-        for link in self._links:
-            await link.listen(self._answered, lambda: None)  # the supervisor reports an engine's death
-
-    def open_slots(self) -> None:
-        with self._lock:
-            self._slots.open()
-
-    def least_busy(self) -> int:
-        """The engine with the fewest rows to answer, from all front ends. Equals take turns."""
-        count = len(self._links)
-        if count == 1:
-            return 0
-        turn = next(self._turns)
-        return min(range(count), key=lambda engine: (sum(self._rows_sent[engine]), (engine + turn) % count))
-
-    def send(self, model: int, sent: Sent, payload: Payload) -> None:
-        """Sends a payload through a slot or, if there is no room for it, through the socket."""
-        job, number = sent.job, next(self._numbers)
-        with self._lock:
-            self._sent[number] = sent
-            self._rows_sent[sent.engine][self._index] += sent.rows
-            sent.start = end = self._slots.take(sent.size)
-            if first := job.first is None:
-                job.first = sent.index
-        if end is None:
-            place: object = b"".join(payload.parts)
+    async def submit(self, request: Request, query: Query, input: Prepared | Tensors) -> asyncio.Future[Any]:
+        """Waits for space in the window, and sends the input. Await what this returns for the result."""
+        parts: Sequence[Any]
+        if isinstance(input, Prepared):
+            parts, size = input.picture.parts(), input.picture.nbytes
+            sample = Sample(1, input.geometry, query.options)
         else:
-            for part in payload.parts:
-                view = memoryview(part).cast("B")
-                self._slots.memory[end : end + len(view)] = view
-                end += len(view)
-            place = sent.start, end
-        message = model, place, number, payload.key, payload.rows, payload.detail, job.deadline, first
-        self._links[sent.engine].send(message)
-        if job.settled:  # meanwhile, so `withdraw` may have come too early
-            self._links[sent.engine].send((model, {number}))
+            parts = [np.ascontiguousarray(array).reshape(-1).view(np.uint8) for array in input.values()]
+            size, sample = sum(map(len, parts)), Sample(len(next(iter(input.values()))), None, None)
+        weight = max(size + query.output_bytes, self._least_weight)
+        if isinstance(query.operation, INSPECTIONS):
+            weight = 0  # there are only a few, and each could block the window for seconds
+        await self.window.acquire(request, weight)
+        result = asyncio.get_running_loop().create_future()
+        item = PendingItem(request, query, sample, weight, not request.rows, result, self._receive)
+        request.rows += sample.rows
+        self._connections.send(self._model_id, item, parts, size)
+        return result
 
-    def withdraw(self, model: int, job: Job[Any]) -> None:
-        """Asks the engines to drop whatever they have not started of a job."""
-        with self._lock:
-            pieces = [(number, sent.engine) for number, sent in self._sent.items() if sent.job is job]
-        for engine in {engine for _, engine in pieces}:
-            self._links[engine].send((model, {number for number, _ in pieces}))
+    def cancel(self, request: Request) -> None:
+        self._connections.cancel(request)
 
-    def close(self) -> None:
-        for link in self._links:
-            link.close()
+    def _receive(self, items: list[PendingItem], outcome: Outcome) -> None:
+        if isinstance(outcome, Dropped):  # their requests have ended, or are about to reach their deadlines
+            self.window.release(sum(item.weight for item in items))
+            return
+        if isinstance(outcome, Unavailable):
+            self._finish(items, [outcome] * len(items))
+            return
+        run = Span(outcome.started, outcome.seconds, outcome.batch_size)
+        for item in items:
+            if run not in item.request.runs[-1:]:
+                item.request.runs.append(run)
+            if item.is_first:
+                self._admission.dequeue(item.request)
+        for row in outcome.decode_failed:
+            items[row].request.rows -= 1  # the photo is about to be sent again
+            _resolve(items[row], DECODE_FAILED)
+        outputs = unpack(outcome.result) if isinstance(outcome.result, list) else outcome.result
+        if isinstance(outputs, Exception):
+            error = RunFailed(str(outputs)) if isinstance(outputs, ModelError) else outputs
+            self._finish(items, [error] * len(items))
+        elif self._is_slow(items[0].query, outputs):
+            for item, own in zip(items, self._split(items, outputs), strict=True):
+                self._postprocess_on_thread(item, own)
+        else:
+            self._finish(items, self._postprocess(items, outputs))
 
-    def _answered(self, message: tuple[Any, ...]) -> None:
-        answer = Answer(*message)
-        with self._lock:
-            pieces = [self._sent.pop(number) for number in answer.numbers]
-            for sent in pieces:
-                self._rows_sent[sent.engine][self._index] -= sent.rows
-                if sent.start is not None:
-                    self._slots.free(sent.start, sent.size)
-        pieces[0].deliver(pieces, answer)  # an answer is about one model
+    def _is_slow(self, query: Query, outputs: Any) -> bool:
+        return isinstance(query.operation, Predict | PredictWithLayers) and (
+            self._info.task.postprocess_is_slow
+            or any(x.dtype == object or x.nbytes > len(x) * _SMALL_OUTPUT_BYTES for x in outputs.values())
+        )
+
+    def _postprocess(self, items: list[PendingItem], outputs: Any) -> Sequence[Any]:
+        """Each item's result or error. Any thread may call this."""
+        if all(item.result.done() for item in items):
+            return [None] * len(items)
+        try:
+            return items[0].query.postprocess(self._info, outputs, [item.sample for item in items])
+        except Exception as error:
+            if len(items) == 1:
+                return [error]
+        # One at a time, so that the item at fault fails alone.
+        alone = zip(items, self._split(items, outputs), strict=True)
+        return [self._postprocess([item], own)[0] for item, own in alone]
+
+    def _postprocess_on_thread(self, item: PendingItem, outputs: Tensors) -> None:
+        size = sum(sum(row.nbytes for row in x) if x.dtype == object else x.nbytes for x in outputs.values())
+        self.window.release(item.weight - size)  # until now it weighed as much as its outputs might have
+        item.weight = size
+        work = asyncio.get_running_loop().run_in_executor(None, self._postprocess, [item], outputs)
+        work.add_done_callback(lambda _: self._finish([item], work.result()))
+
+    def _split(self, items: list[PendingItem], outputs: Tensors) -> list[Tensors]:
+        return split_outputs(self._info, outputs, [item.sample for item in items])
+
+    def _finish(self, items: list[PendingItem], results: Sequence[Any]) -> None:
+        for item, result in zip(items, results, strict=True):
+            _resolve(item, result)
+        self.window.release(sum([item.weight for item in items]))
+
+
+def _resolve(item: PendingItem, result: object) -> None:
+    if item.result.done():
+        return
+    if isinstance(result, Exception):
+        item.result.set_exception(result)
+    else:
+        item.result.set_result(result)

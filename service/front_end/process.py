@@ -1,149 +1,127 @@
-"""A process that speaks HTTP and gRPC: it admits requests, decodes what the device will not, and writes the replies."""
+"""A front end's main loop, and the calls that the supervisor makes to it."""
 
 import asyncio
-import math
+import logging
+import mmap
 import socket
-from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, nullcontext
-from functools import partial
-from typing import TYPE_CHECKING
-
-import uvicorn
+from typing import IO, TYPE_CHECKING
 
 from convserve.engine.cores import available_cores
-from convserve.service.front_end.descriptors import ACCEPTED_AT_ONCE, BACKLOG, most_connections
-from convserve.service.front_end.engine_client import Outbox
-from convserve.service.front_end.http.app import create_app
-from convserve.service.front_end.http.connection import Connection
+from convserve.service.front_end.decoder_pool import CannotStart, DecoderPool
+from convserve.service.front_end.descriptors import most_connections
+from convserve.service.front_end.engine_connections import EngineConnections
+from convserve.service.front_end.http.server import HttpServer
 from convserve.service.front_end.registry import Registry
-from convserve.service.front_end.slow_clients import SlowClientPolicy
+from convserve.service.front_end.slots import Slots
 from convserve.service.settings import Settings
 from convserve.service.shared.catalog import Catalog
 from convserve.service.shared.counters import SharedCounters
-from convserve.service.shared.rpc import Peer
-from convserve.service.shared.state import State
+from convserve.service.shared.handover import Handover
+from convserve.service.shared.memory import trim_heap, use_one_heap
+from convserve.service.shared.rpc import Rpc, SupervisorCalls
+from convserve.service.shared.state import ServerState
+from convserve.service.shared.statistics import DECODER_AND_ENDED_CPU
 
 if TYPE_CHECKING:
     from convserve.service.front_end.grpc.server import GrpcServer
 
-_LAST_CALL_SECONDS = 0.25
+log = logging.getLogger(__name__)
+
+_TICK_SECONDS = 0.1
 _FILES_WITH_GRPC = 4
-"""The descriptors of one HTTP connection and one gRPC connection, which has three as it is relayed."""
+"""The descriptors for one HTTP connection and one gRPC connection, which takes three because it is relayed."""
 
 
 class FrontEnd:
-    """`ends` are its links to the engines. The supervisor calls the methods after `run`."""
+    """The supervisor calls the public methods other than `run`."""
+
+    _servers: "list[HttpServer | GrpcServer]"
 
     def __init__(
         self,
         index: int,
         settings: Settings,
         catalog: Catalog,
-        board: SharedCounters,
-        listener: socket.socket,
+        counters: SharedCounters,
+        http_listener: socket.socket,
         grpc_listener: socket.socket | None,
-        ends: Sequence[socket.socket],
+        slot_file: IO[bytes],
     ) -> None:
-        self._index, self._settings, self._catalog, self._board = index, settings, catalog, board
-        self._listener, self._outbox = listener, Outbox(index, board, ends)
-        self._grpc_listener = grpc_listener
-        self.sockets = [listener, *ends, *filter(None, [grpc_listener])]
-        self._grpc: GrpcServer | None = None
-        self._serving: asyncio.Task[None] | None = None
+        self._index, self._settings, self._catalog, self._counters = index, settings, catalog, counters
+        self._http_listener, self._grpc_listener, self._slot_file = http_listener, grpc_listener, slot_file
 
-    async def run(self, control: socket.socket, orphaned: Callable[[], object]) -> None:
+    async def run(self, control: socket.socket, handover: Handover) -> None:
+        use_one_heap()
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(available_cores() + 1))
-        supervisor = Peer(control, self)
+        self._handover, supervisor = handover, Rpc[SupervisorCalls](control, self)
+        slots = Slots(memoryview(mmap.mmap(self._slot_file.fileno(), 0)))
+        self._engines = EngineConnections(self._index, self._counters, slots)
+        self._decoder_pool = DecoderPool(self._count_decoder_seconds)
         self.registry = Registry(
-            self._index, self._settings, self._catalog, self._board, self._outbox, supervisor
+            self._index,
+            self._settings,
+            self._catalog,
+            self._counters,
+            self._engines,
+            self._decoder_pool,
+            supervisor.remote,
         )
         files = _FILES_WITH_GRPC if self._grpc_listener else 1
         connections = most_connections(files * self._settings.max_connections) // files
+        self._http = HttpServer(self.registry, self._http_listener, connections)
+        self._servers = [self._http]
         if self._grpc_listener:
             from convserve.service.front_end.grpc.server import (
                 GrpcServer,  # only a server that uses grpcio loads it
             )
 
-            self._grpc = GrpcServer(self.registry, self._grpc_listener, connections)
-        self._server = _Server(self.registry, connections)
-        self._decoders_ready = asyncio.create_task(asyncio.to_thread(self.registry.host.warm_up))
-        await self._outbox.listen()
-        await supervisor.listen(orphaned)
-        while not supervisor.gone.is_set():
-            self.registry.tick()
-            self._server.patience.tick()
-            if self._grpc:
-                self._grpc.tick()
-            await asyncio.sleep(0.1)
-        self._outbox.close()
+            self._servers.append(GrpcServer(self.registry, self._grpc_listener, connections))
+        await supervisor.listen()
+        while not supervisor.closed.is_set():
+            for model in self.registry.serving.values():
+                model.admission.exchange_waits()
+            for server in self._servers:
+                server.tick()
+            await asyncio.sleep(_TICK_SECONDS)
+        self._engines.close()
 
-    async def update(self, state: State) -> None:
-        """The first call starts the servers, which thus never answer from an empty registry."""
+    async def connect(self, engine: int) -> None:
+        """Takes a new engine's socket from the handover."""
+        await self._engines.connect(engine, self._handover.receive()[0])
+
+    async def update(self, state: ServerState) -> None:
         self.registry.update(state)
-        self._serving = self._serving or asyncio.create_task(self._serve())
-        if state.serving:
-            await self._decoders_ready  # so that the server is not ready before they are
 
-    def open_slots(self) -> None:
-        self._outbox.open_slots()
+    async def start_serving(self) -> None:
+        """Call it after the first `update`, so that no request meets an empty registry."""
+        for server in self._servers:
+            await server.start()
+
+    async def start_decoders(self) -> None:
+        """Returns once a decoder process is ready, so that the first photo need not wait for one."""
+        try:
+            await self._decoder_pool.warm_up()
+        except CannotStart as error:
+            log.warning("cannot start a decoder yet: %s", error)
+
+    async def heartbeat(self) -> str | None:
+        await asyncio.sleep(1)
+        trim_heap()
+        return self._http.failure
 
     async def close_replaced(self) -> None:
         await self.registry.close_replaced()
 
-    def ping(self) -> None:
-        pass
-
     async def stop_accepting(self) -> None:
-        while not self._server.started:
-            await asyncio.sleep(0.01)
-        for server in self._server.servers:
-            server.close()
-        if self._grpc:
-            self._grpc.stop_accepting()
+        for server in self._servers:
+            server.stop_accepting()
 
     async def drain(self) -> None:
-        """Returns once the admitted requests are answered."""
-        await asyncio.gather(self._drain_http(), *([self._grpc.drain()] if self._grpc else []))
+        """Returns once the admitted requests have been answered."""
+        await asyncio.gather(*(server.drain() for server in self._servers))
         await self.registry.close()
+        await self._decoder_pool.close()
 
-    async def _serve(self) -> None:
-        if self._grpc:
-            await self._grpc.start()
-        await self._server.serve([self._listener])
-
-    async def _drain_http(self) -> None:
-        if self.registry.state.draining:
-            # uvicorn closes idle connections, which includes one just accepted whose request is on its way.
-            await asyncio.sleep(_LAST_CALL_SECONDS)
-        self._server.should_exit = True
-        if self._serving:
-            await self._serving
-
-
-class _Server(uvicorn.Server):
-    def __init__(self, registry: Registry, connections: int) -> None:
-        settings = registry.settings
-        self.patience = SlowClientPolicy(settings.timeout, connections)
-        config = uvicorn.Config(
-            create_app(registry),
-            http=partial(Connection, self.patience, settings.max_body_bytes),  # type: ignore[arg-type]
-            ws="none",
-            lifespan="off",
-            log_config=None,
-            access_log=False,
-            proxy_headers=False,
-            server_header=False,
-            backlog=ACCEPTED_AT_ONCE,
-            timeout_graceful_shutdown=math.ceil(settings.longest_timeout) + 1,
-        )
-        super().__init__(config)
-
-    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        await super().startup(sockets)
-        # asyncio has one number for the backlog and for how many it accepts at once.
-        for listener in sockets or ():
-            listener.listen(BACKLOG)
-
-    def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
-        return nullcontext()  # they are the supervisor's
+    def _count_decoder_seconds(self, seconds: float) -> None:
+        self.registry.counts.cells(DECODER_AND_ENDED_CPU)[0] += seconds

@@ -25,7 +25,7 @@ def request_id(offered: str) -> str:
     return offered if _REQUEST_ID.fullmatch(offered) else f"{getrandbits(64):016x}"
 
 
-def report_unforeseen(error: Exception, request_id: str) -> str:
+def report_unforeseen(error: BaseException, request_id: str) -> str:
     """Logs an error whose text is not for clients, and returns what they are told instead."""
     log.error("request %s failed", request_id, exc_info=error, extra={"fields": {"request_id": request_id}})
     return f"an internal error occurred: the server's log has it under {request_id}"
@@ -66,7 +66,7 @@ class Reception:
         While `tracing`, pass `traced` too. Those that are logged below INFO, such as probes, get no trace.
         """
         model = model if model in self._registry.state.known else ""
-        self._registry.page.cells(("requests", route, model, status))[0] += 1
+        self._registry.counts.cells(("requests", route, model, status))[0] += 1
 
         trace_id = None
         if traced and self._registry.tracer and level >= logging.INFO:

@@ -1,39 +1,32 @@
 """The shared memory through which a front end hands pictures and tensors to the engines."""
 
-import mmap
+from collections.abc import Sequence
+from typing import Any
 
 SLOT_BYTES = 64 << 20
-"""For each front end. Only the pages that have been used take memory."""
-_BLOCK = 16 << 10
-
-
-def shared_memory(size: int) -> memoryview:
-    """Zeros that later forks share. They have no name, so they need no /dev/shm and end with the last process."""
-    return memoryview(mmap.mmap(-1, size))
+"""For each front end. Only the pages that have been used take up RAM."""
+_BLOCK_BYTES = 16 << 10
 
 
 class Slots:
-    """Hands out the lowest free range of one front end's memory, which keeps few pages in use. Not thread-safe.
-
-    Until `open`, none is free: an engine may still be reading what a front end that died had put there.
-    """
+    """Stores each input in the lowest free range of the memory, which keeps few pages in use."""
 
     def __init__(self, memory: memoryview) -> None:
-        self.memory = memory
-        self._taken = bytearray()
+        self._memory = memory
+        self._taken = bytearray(len(memory) // _BLOCK_BYTES)
 
-    def open(self) -> None:
-        self._taken = bytearray(len(self.memory) // _BLOCK)
-
-    def take(self, size: int) -> int | None:
-        """The start of `size` bytes, or None if there is no room."""
-        blocks = size // _BLOCK + 1
+    def store(self, parts: Sequence[Any], size: int) -> slice | None:
+        """Copies flat buffers of `size` bytes in all, end to end. Returns where they are, or None if they don't fit."""
+        blocks = size // _BLOCK_BYTES + 1
         first = self._taken.find(bytes(blocks))
         if first < 0:
             return None
         self._taken[first : first + blocks] = b"\1" * blocks
-        return first * _BLOCK
+        start = end = first * _BLOCK_BYTES
+        for part in parts:
+            self._memory[end : (end := end + len(part))] = part
+        return slice(start, end)
 
-    def free(self, start: int, size: int) -> None:
-        first, blocks = start // _BLOCK, size // _BLOCK + 1
+    def free(self, slot: slice) -> None:
+        first, blocks = slot.start // _BLOCK_BYTES, (slot.stop - slot.start) // _BLOCK_BYTES + 1
         self._taken[first : first + blocks] = bytes(blocks)

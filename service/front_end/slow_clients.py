@@ -9,7 +9,7 @@ import math
 from time import monotonic
 from typing import NamedTuple, Protocol
 
-from convserve.service.front_end.admission import Reservation
+from convserve.service.front_end.byte_budget import Reservation
 
 KEEP_ALIVE_SECONDS = 75
 """Longer than the 60 s of common proxies, which would otherwise send requests down a closing connection."""
@@ -34,7 +34,7 @@ class Wait(NamedTuple):
     """The lag that is allowed without pressure."""
     moved: int = 0
     """The bytes that the client has sent or read since the connection was last asked."""
-    hold: Reservation | None = None
+    reservation: Reservation | None = None
     closing_since: float | None = None
     """When a drain, a reload or an unload began to wait for this client."""
 
@@ -102,7 +102,9 @@ def _look_at(client: Client, now: float) -> Wait | None:
     if not wait:
         client.kept_up = now
     elif wait.moved:
-        rate = max(_LEAST_RATE, (wait.hold.size if wait.hold else 0) / _LONGEST_TRANSFER_SECONDS)
+        rate = max(
+            _LEAST_RATE, (wait.reservation.size if wait.reservation else 0) / _LONGEST_TRANSFER_SECONDS
+        )
         client.kept_up = min(client.kept_up + wait.moved / rate, now)
     return wait
 
@@ -115,7 +117,7 @@ def _complaint(wait: Wait, lag: float, now: float) -> str | None:
     if now - (wait.closing_since or math.inf) > wait.seconds:
         return f"it was still going {wait.seconds:g} s into a reload or a shutdown"
     if lag > _LEAST_PAUSE_SECONDS:
-        held, room = (wait.hold.size, wait.hold.room) if wait.hold else (0, None)
+        held, room = (wait.reservation.size, wait.reservation.budget) if wait.reservation else (0, None)
         if lag > min(_BYTE_SECONDS / (held or 1), _PAUSE_SECONDS):
             if closing:
                 return "it stalled during a reload or a shutdown"

@@ -29,9 +29,9 @@ class Channel:
         self._backlog: deque[memoryview] = deque()
         self._transport: asyncio.BaseTransport | None = None
 
-    def send(self, message: object) -> None:
-        """Sends a message, or drops it if the other end is gone. Its reader learns of that."""
-        data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    def send(self, *messages: object) -> None:
+        """Sends the messages in one write. They are dropped if the other end is gone, which its reader notices."""
+        data = pickle.dumps(messages, pickle.HIGHEST_PROTOCOL)
         data = _LENGTH.pack(len(data)) + data
         with self._sending:
             if self._backlog:
@@ -53,20 +53,20 @@ class Channel:
         return self._messages(data)
 
     async def listen(self, on_message: Callable[[Any], object], on_close: Callable[[], object]) -> None:
-        """Has the event loop receive from now on."""
-        link = self
+        """From now on, the event loop reads the socket and calls back, in place of `receive`."""
+        channel = self
 
-        class Reader(asyncio.Protocol):
+        class Receiver(asyncio.Protocol):
             def data_received(self, data: bytes) -> None:
-                for message in link._messages(data):
+                for message in channel._messages(data):
                     on_message(message)
 
             def connection_lost(self, exc: Exception | None) -> None:
-                with link._sending:  # the loop closes the socket next
-                    link.closed = True
+                with channel._sending:  # the loop closes the socket next
+                    channel.closed = True
                 on_close()
 
-        self._transport, _ = await asyncio.get_running_loop().create_connection(Reader, sock=self.socket)
+        self._transport, _ = await asyncio.get_running_loop().create_connection(Receiver, sock=self.socket)
 
     def close(self) -> None:
         with self._sending:
@@ -74,19 +74,20 @@ class Channel:
             (self._transport or self.socket).close()
 
     def _messages(self, data: bytes) -> list[Any]:
-        buffer, start, messages = self.unfinished, 0, []
+        buffer, start = self.unfinished, 0
+        messages: list[Any] = []
         buffer += data
         while (body := start + _LENGTH.size) <= len(buffer):
             end = body + _LENGTH.unpack_from(buffer, start)[0]
             if end > len(buffer):
                 break
-            messages.append(pickle.loads(buffer[body:end]))
+            messages += pickle.loads(buffer[body:end])
             start = end
         del buffer[:start]
         return messages
 
     def _write(self, data: bytes | memoryview) -> int:
-        """How many of the bytes need no more sending."""
+        """Writes what the socket takes now, and returns how many bytes that was. A closed one takes them all."""
         try:
             return len(data) if self.closed else self.socket.send(data)
         except BlockingIOError:
@@ -96,7 +97,7 @@ class Channel:
 
     def _write_backlog(self) -> None:
         with selectors.DefaultSelector() as selector:
-            with suppress(ValueError, OSError):  # the link has been closed, so the backlog is dropped
+            with suppress(ValueError, OSError):  # the channel has been closed, so the backlog is dropped
                 selector.register(self.socket, selectors.EVENT_WRITE)
             while True:
                 with self._sending:

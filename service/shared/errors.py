@@ -1,12 +1,12 @@
-"""Why a request got no answer, beyond the faults of its own input. Each protocol maps these to its statuses."""
+"""Why a request can fail, apart from a mistake in its input. `front_end/oip/statuses.py` gives each its status."""
 
 
 class Unavailable(Exception):
-    """The model is still loading, or the server needs a restart. Another replica may answer."""
+    """The model is still loading, or no engine is up. Another replica may be able to answer."""
 
 
 class Overloaded(Unavailable):
-    """The model has no room for the request now."""
+    """The model has no capacity for the request now."""
 
 
 class UnknownModel(Exception):
@@ -17,12 +17,8 @@ class DeadlinePassed(Exception):
     """The request's time ran out before its results came."""
 
 
-class Abandoned(Exception):
-    """The client has stopped waiting."""
-
-
 class RunFailed(Exception):
-    """A model that has loaded could not run, which is no fault of the client's."""
+    """A loaded model failed to run, through no fault of the client's."""
 
 
 class ReplyTooLarge(Exception):
@@ -34,8 +30,17 @@ class RequestTooLarge(Exception):
 
 
 class NotFinite(Exception):
-    """An output that the request asks for has NaN or infinity, for these inputs."""
+    """An output that the request asks for has NaN or infinity for these inputs."""
 
 
 class Forbidden(Exception):
     """The server's options do not allow the call."""
+
+
+def forget_frames(error: BaseException) -> None:
+    """Call it on a request's error once that has been reported, so that the request's body is freed at once.
+
+    The traceback's frames hold the body, and often the task or future that holds the error. Only the cycle collector
+    would free such a loop, and it goes by counts of objects and not by their size.
+    """
+    error.__traceback__ = error.__context__ = error.__cause__ = None

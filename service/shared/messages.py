@@ -1,146 +1,131 @@
-"""The plain data that goes from a front end to an engine and comes back, and how each kind of batch runs.
+"""What a front end sends to an engine to have a model run, and what the engine sends back."""
 
-It crosses as bare tuples, which pickle several times as fast as objects or arrays.
-"""
-
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from convserve.engine.ops import Array
-from convserve.engine.pictures import DECODE_FAILED, Picture
-from convserve.models.runner import Runner, RunResult
+from convserve.engine.ops import Shape
+from convserve.models.tasks.explanation import ExplainOptions
+from convserve.models.tasks.task import Cutoff
 
-Kind = Literal["photos", "outputs", "tensors", "trace", "explain", "layers"]
-INSPECTIONS = "explain", "layers"
-"""The kinds that may first have to build a plan, and so run beside the others."""
-ALONE = "trace", *INSPECTIONS
-"""The kinds whose items share no batch."""
-LAYER = "convserve.layer:"
-"""Comes before a layer's name, among a run's outputs."""
-Tensors = dict[str, Array]
-Packed = list[tuple[str, str, tuple[int, ...], Any]]
-"""Arrays by name, type, shape and bytes. A ragged one has its rows in place of the bytes."""
+Tensors = dict[str, NDArray[Any]]
 
 
-class Payload(NamedTuple):
-    """One photo, or at most a batch of tensors, ready to be sent."""
+@dataclass(frozen=True)
+class Predict:
+    """Computes the outputs from which the task makes a photo's result."""
 
-    key: tuple[Any, ...]
-    """Its `Kind`, and whatever else must be equal for items to share a batch."""
+    outputs: tuple[str, ...]
+    cutoff: Cutoff | None
+
+
+@dataclass(frozen=True)
+class RunPhoto:
+    """Computes a photo's outputs as the model's file defines them."""
+
+
+@dataclass(frozen=True)
+class RunTensors:
+    """Computes the same for input tensors, which lie end to end in the item's data."""
+
+    row_types: Mapping[str, tuple[str, Shape]]
+    """For each input, its dtype and the shape of one row."""
+
+
+@dataclass(frozen=True)
+class TracePhoto:
+    """Runs a photo one step at a time, and times each step."""
+
+
+@dataclass(frozen=True)
+class Explain:
+    """Computes a photo's Grad-CAM or saliency map."""
+
+    options: ExplainOptions
+
+
+@dataclass(frozen=True)
+class PredictWithLayers:
+    """Computes what `predict` does, and the outputs of some inner layers."""
+
+    predict: Predict
+    layers: tuple[str, ...]
+
+
+Operation = Predict | RunPhoto | RunTensors | TracePhoto | Explain | PredictWithLayers
+INSPECTIONS = Explain, PredictWithLayers
+"""These may have to compile a plan first, which takes seconds. They queue apart, so that no prediction waits."""
+LAYER_PREFIX = "convserve.layer:"
+"""Marks an inner layer's name among the outputs of `PredictWithLayers`."""
+
+
+class Run(NamedTuple):
+    """Asks an engine to run one item: a photo, or up to a batch of tensors."""
+
+    id: int
+    model_id: int
+    operation: Operation
     rows: int
-    detail: Any
-    """For a photo, the results that it needs and its cutoff; for tensors, their shapes; for a trace, the geometry."""
-    parts: Sequence[Any]
-    """Contiguous buffers, which the engine sees end to end."""
-    context: Any = None
-    """It stays in the front end, for the job to read its outputs by."""
-
-
-@dataclass(eq=False, slots=True)
-class Item:
-    """A payload in an engine's queue."""
-
-    origin: Any
-    """The front end that sent it."""
-    data: memoryview
-    number: int
-    key: tuple[Any, ...]
-    rows: int
-    detail: Any
+    data: slice | bytes
+    """Where the input is in the front end's shared memory or, if that was full, the input itself."""
     deadline: float
-    """By `time.monotonic`, which all processes share. The item does not start after it."""
-    first: bool
-    """Whether its request leaves the queue when it runs."""
+    """By `time.monotonic`, which all processes share. The item is dropped if it has not started by then."""
+    is_first: bool
+    """Whether this is its request's first item. The request stops counting as queued when that starts."""
 
 
-class Answer(NamedTuple):
-    """What one run gave the items of one front end. Every item gets one, which frees its slot."""
+class Cancel(NamedTuple):
+    """Asks an engine to drop whichever of these items it has not started."""
 
-    numbers: list[int]
-    content: Any = None
-    """Their rows of the outputs, `Packed`; a trace; an exception; or None for items that were dropped."""
-    started: float = 0
-    seconds: float = 0
-    rows: int = 0
-    """Of the whole batch."""
+    ids: set[int]
 
 
-def run_batch(model: Runner, items: Sequence[Item]) -> Any:
-    match items[0].key[0]:
-        case "photos":
-            needs, cutoffs = zip(*[item.detail for item in items], strict=True)
-            pictures = [Picture.from_buffer(item.data) for item in items]
-            return _flagged(model.compute(pictures, set().union(*set(needs)), cutoffs), len(items))
-        case "outputs":
-            return _flagged(
-                model.own_outputs_for([Picture.from_buffer(item.data) for item in items]), len(items)
-            )
-        case "tensors":
-            inputs = join_rows([_tensors(item) for item in items])
-            return model.own_outputs(inputs, model.backend.run(model.checkpoint.graph_inputs(inputs)))
-        case "trace":
-            return model.trace(Picture.from_buffer(items[0].data)).value
-        case "explain":
-            return model.explain_picture(Picture.from_buffer(items[0].data), items[0].detail)
-        case "layers":
-            picture, ((needs, cutoff), layers) = Picture.from_buffer(items[0].data), items[0].detail
-            found = model.picture_activations(picture, layers)
-            return {
-                **model.compute([picture], needs, [cutoff]).value,
-                **{LAYER + name: x[None] for name, x in found.items()},
-            }
+class Dropped(NamedTuple):
+    """Tells a front end that these items will not run. Every item gets either this or a `RunDone`."""
+
+    ids: list[int]
 
 
-def _flagged(run: RunResult[Any], rows: int) -> Any:
-    if not run.decode_failed:
-        return run.value
-    return {**run.value, DECODE_FAILED: np.isin(range(rows), run.decode_failed)}
+class RunDone(NamedTuple):
+    """What one batch gave for the items of one front end."""
+
+    ids: list[int]
+    result: Any
+    """These items' rows of each output, as a list of `PackedArray`; or a trace, a map or an exception."""
+    decode_failed: list[int]
+    """Which of these rows are JPEGs that the GPU could not decode. Their outputs mean nothing."""
+    started: float
+    seconds: float
+    batch_size: int
+    """The rows in the whole batch, with those of other front ends."""
 
 
-def tensor_payload(tensors: Tensors) -> Payload:
-    parts = [np.ascontiguousarray(tensor, np.float32).reshape(-1) for tensor in tensors.values()]
-    shapes = [(name, tensor.shape) for name, tensor in tensors.items()]
-    return Payload(("tensors",), shapes[0][1][0], shapes, parts)
+class PackedArray(NamedTuple):
+    """A named array as plain values, which pickle several times as fast as an array does."""
+
+    name: str
+    dtype: str
+    shape: Shape
+    data: bytes | NDArray[Any]
+    """Its bytes. An array whose rows differ in length is sent as it is."""
 
 
-def _tensors(item: Item) -> Tensors:
-    tensors, start = {}, 0
-    for name, shape in item.detail:
-        tensors[name] = np.ndarray(shape, np.float32, item.data, start)
-        start += tensors[name].nbytes
-    return tensors
+def pack(tensors: Tensors) -> list[PackedArray]:
+    return [
+        PackedArray(name, array.dtype.str, array.shape, array if array.dtype == object else array.tobytes())
+        for name, array in tensors.items()
+    ]
 
 
-def pack_rows(tensors: Mapping[str, Array], start: int, end: int) -> Packed:
-    sliced = [(name, tensor[start:end]) for name, tensor in tensors.items()]
-    return [(name, x.dtype.str, x.shape, x if x.dtype == object else x.tobytes()) for name, x in sliced]
-
-
-def unpack(packed: Packed) -> Tensors:
+def unpack(arrays: list[PackedArray]) -> Tensors:
     return {
         name: np.ndarray(shape, dtype, data) if isinstance(data, bytes) else data
-        for name, dtype, shape, data in packed
+        for name, dtype, shape, data in arrays
     }
 
 
-def total_bytes(tensors: Tensors) -> int:
-    """The size of the tensors, with the rows of any that is ragged."""
-    return sum([sum([row.nbytes for row in x]) if x.dtype == object else x.nbytes for x in tensors.values()])
-
-
-def slice_rows(tensors: Tensors, start: int, end: int) -> Tensors:
-    return {name: tensor[start:end] for name, tensor in tensors.items()}
-
-
-def split_rows(tensors: Tensors, counts: Iterable[int]) -> list[Tensors]:
-    return [slice_rows(tensors, start, end) for start, end in pairwise(accumulate(counts, initial=0))]
-
-
-def join_rows(pieces: Sequence[Tensors]) -> Tensors:
-    if len(pieces) == 1:
-        return pieces[0]
-    return {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}
+def slice_rows(tensors: Mapping[str, NDArray[Any]], start: int, end: int) -> Tensors:
+    return {name: array[start:end] for name, array in tensors.items()}

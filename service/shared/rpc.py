@@ -1,70 +1,104 @@
-"""Calls between the supervisor and its children. They load models and stop the server; no prediction waits on one."""
+"""Remote calls between the supervisor and a child, which load models and stop the server. No prediction needs one."""
 
 import asyncio
-import inspect
 import itertools
 import socket
-from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar, cast
 
+from convserve.engine.backend import PlanReport
+from convserve.engine.reports.summary import Summary
 from convserve.service.shared.channel import Channel, portable
 
-
-class PeerGone(RuntimeError):
-    """The other process has ended."""
+Remote = TypeVar("Remote")
 
 
-class Peer:
-    """Calls the other end's methods by name, and lets it call `handler`'s. Use it only from the event loop."""
+class SupervisorCalls(Protocol):
+    """What a front end may ask of the supervisor."""
+
+    async def load(self, name: str, source: str) -> None: ...
+
+    async def unload(self, name: str) -> None: ...
+
+    async def summary(self, model_id: int, batch_size: int) -> Summary: ...
+
+    async def plan(self, model_id: int, batch_size: int) -> PlanReport: ...
+
+
+class ProcessGone(RuntimeError):
+    """The process at the other end has ended."""
+
+
+class _Call(NamedTuple):
+    id: int
+    method: str
+    arguments: tuple[object, ...]
+
+
+class _Return(NamedTuple):
+    id: int
+    value: object = None
+    error: Exception | None = None
+
+
+class Rpc(Generic[Remote]):
+    """One end of a connection, for use on the event loop. The other end may call the async methods of `handler`."""
 
     def __init__(self, end: socket.socket, handler: object) -> None:
-        self._link, self._handler = Channel(end), handler
-        self._numbers = itertools.count()
-        self._calls: dict[int, asyncio.Future[Any]] = {}
+        self._channel, self._handler = Channel(end), handler
+        self._ids = itertools.count()
+        self._pending: dict[int, asyncio.Future[Any]] = {}
         self._answering: set[asyncio.Task[None]] = set()
-        self.gone = asyncio.Event()
+        self.closed = asyncio.Event()
+        self.remote = cast(Remote, _Proxy(self))
+        """The other end's handler. Calls are sent at once, and start there in order. They may raise ProcessGone."""
 
-    async def listen(self, on_gone: Callable[[], object] = lambda: None) -> None:
-        def closed() -> None:
-            on_gone()
-            self.gone.set()
-            for call in self._calls.values():
-                if not call.done():
-                    call.set_exception(PeerGone("one of the server's processes has ended"))
+    async def listen(self) -> None:
+        await self._channel.listen(self._receive, self._fail_pending)
 
-        await self._link.listen(self._receive, closed)
-
-    async def call(self, method: str, *arguments: object) -> Any:
-        """The method's result. Raises what it raises, or PeerGone."""
-        if self.gone.is_set():
-            raise PeerGone("one of the server's processes has ended")
-        number = next(self._numbers)
-        self._calls[number] = asyncio.get_running_loop().create_future()
-        try:
-            self._link.send((number, method, arguments))
-            return await self._calls[number]
-        finally:
-            del self._calls[number]
-
-    def tell(self, method: str, *arguments: object) -> None:
-        """A call whose result nobody waits for. Any thread may make it."""
-        self._link.send((None, method, arguments))
+    def call(self, method: str, *arguments: object) -> asyncio.Future[Any]:
+        call = _Call(next(self._ids), method, arguments)
+        result = self._pending[call.id] = asyncio.get_running_loop().create_future()
+        self._channel.send(call)
+        if self.closed.is_set():
+            self._fail_pending()
+        return result
 
     def close(self) -> None:
-        self._link.close()
+        self._channel.close()
 
-    def _receive(self, message: tuple[Any, str | None, Any]) -> None:
-        number, method, content = message
-        if method:
-            task = asyncio.create_task(self._answer(number, method, content))
+    def _receive(self, message: _Call | _Return) -> None:
+        if isinstance(message, _Call):
+            task = asyncio.create_task(self._answer(message))
             self._answering.add(task)
             task.add_done_callback(self._answering.discard)
-        elif (call := self._calls.get(number)) and not call.done():
-            (call.set_exception if isinstance(content, Exception) else call.set_result)(content)
+        else:
+            self._resolve(message)
 
-    async def _answer(self, number: int | None, method: str, arguments: tuple[object, ...]) -> None:
+    async def _answer(self, call: _Call) -> None:
         try:
-            result = getattr(self._handler, method)(*arguments)
-            self._link.send((number, None, await result if inspect.isawaitable(result) else result))
+            self._channel.send(_Return(call.id, await getattr(self._handler, call.method)(*call.arguments)))
         except Exception as error:
-            self._link.send((number, None, portable(error)))
+            self._channel.send(_Return(call.id, error=portable(error)))
+
+    def _resolve(self, message: _Return) -> None:
+        result = self._pending.pop(message.id)
+        if result.cancelled():
+            return
+        if message.error:
+            result.set_exception(message.error)
+        else:
+            result.set_result(message.value)
+
+    def _fail_pending(self) -> None:
+        self.closed.set()
+        for id in list(self._pending):
+            self._resolve(_Return(id, error=ProcessGone("one of the server's processes has ended")))
+
+
+class _Proxy:
+    def __init__(self, rpc: Rpc[Any]) -> None:
+        self._rpc = rpc
+
+    def __getattr__(self, method: str) -> Any:
+        return partial(self._rpc.call, method)

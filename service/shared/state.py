@@ -1,35 +1,71 @@
-"""What is serving and whether the server is well. The supervisor keeps it, and each front end has a copy."""
+"""Which models are serving, and whether the server is healthy. The supervisor sends each front end a copy."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
-from convserve.service.front_end.served_model import Loaded
+from convserve.engine.backend import Precision
+from convserve.engine.ops import Shape
+from convserve.engine.pictures import Intake
+from convserve.models.images.preprocessing import Preprocessing
+from convserve.models.tasks.task import Task
+from convserve.service.shared.statistics import Counts
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """What a front end knows about a model. It has no graph or weights, so it is small enough to send."""
+
+    name: str
+    format: str
+    architecture: str | None
+    preprocessing: Preprocessing | None
+    labels: tuple[str, ...] | None
+    inputs: Mapping[str, Shape]
+    outputs: Mapping[str, Shape]
+    task: Task[Any, Any]
+    device: str
+    precision: Precision
+    max_batch_size: int
+    lanes: int
+    """How many batches can run at once."""
+    intake: Intake
+    fingerprint: str
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    """One load of a model. A reload makes a new one."""
+
+    id: int
+    source: str
+    info: ModelInfo
+    counts_before: Counts
+    """The counts for this model's name when it loaded. Its statistics start from there."""
 
 
 @dataclass
-class State:
-    serving: dict[str, Loaded] = field(default_factory=dict)
+class ServerState:
+    serving: dict[str, LoadedModel] = field(default_factory=dict)
     loading: set[str] = field(default_factory=set)
     known: dict[str, int] = field(default_factory=dict)
-    """Every name that has had a load, with its column on the board. Only these may be a metric's label."""
+    """Every name that has ever begun to load, with the index of its shared gauges. Only these label a metric."""
+    engine_faults: list[str | None] = field(default_factory=list)
+    """For each engine, why it is down, or None if it is up."""
     started: bool = False
     draining: bool = False
     fault: str | None = None
-    """Why only a restart will help."""
+    """Why liveness fails."""
     pids: set[int] = field(default_factory=set)
 
     @property
+    def outage(self) -> str | None:
+        """Why no model can answer, when every engine is down."""
+        return self.engine_faults[0] if self.engine_faults and all(self.engine_faults) else None
+
+    @property
     def unready(self) -> str | None:
-        """Why no traffic should be sent here."""
-        if self.fault:
-            return self.fault
+        """Why readiness fails."""
         if self.draining:
             return "the server is shutting down"
-        return None if self.started else "the models are still loading"
-
-
-def needs_restart(reason: str) -> str:
-    return f"the server needs a restart: {reason}"
-
-
-def hung(model: str, seconds: float) -> str:
-    return f"a worker of {model} has hung for over {seconds:g} s"
+        return self.outage or (None if self.started else "the models are still loading")

@@ -1,4 +1,4 @@
-"""What a model has done: each process counts on its own page, and any can add the pages up."""
+"""Counts what each model has done. Every process writes to its own table, and any can add the tables up."""
 
 import time
 from bisect import bisect_left
@@ -8,24 +8,26 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from convserve.service.shared.counters import Key, Page
+from convserve.service.shared.counters import CountTable, Key
 
 SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
 """The histograms' buckets. A histogram's cells are a count for each, one for longer times, and the sum."""
 STAGES = ("request", "decode", "queue", "inference")
+DECODER_AND_ENDED_CPU = ("ended", "")
+"""The key for the CPU seconds of decoders and of processes that have ended, which a scrape cannot ask."""
 Counts = Mapping[Key, NDArray[np.float64]]
 
 
 class Recorder:
     """Counts one front end's requests to a model. Not thread-safe: call it only from the event loop."""
 
-    def __init__(self, page: Page, model: str) -> None:
+    def __init__(self, table: CountTable, model: str) -> None:
         # The model's series exist from its load on, so that a rate starts from zero.
-        self.shed = {why: page.cells(("shed", model, why)) for why in ("queue", "bytes")}
-        self.cancelled = {why: page.cells(("cancelled", model, why)) for why in ("disconnect", "deadline")}
-        self._stages = [page.cells((stage, model), len(SECONDS) + 2) for stage in STAGES]
-        self._failures = page.cells(("failures", model), 2)
-        self._rows, self._last = page.cells(("rows", model)), page.cells(("last", model))
+        self.shed = {why: table.cells(("shed", model, why)) for why in ("queue", "bytes")}
+        self.cancelled = {why: table.cells(("cancelled", model, why)) for why in ("disconnect", "deadline")}
+        self._stages = [table.cells((stage, model), len(SECONDS) + 2) for stage in STAGES]
+        self._failures = table.cells(("failures", model), 2)
+        self._rows, self._last = table.cells(("rows", model)), table.cells(("last", model))
 
     def add_failure(self, seconds: float) -> None:
         self._failures[0] += 1
@@ -40,8 +42,8 @@ class Recorder:
         self._last[0] = time.time()
 
 
-def add_batch(page: Page, model: str, rows: int, seconds: float) -> None:
-    cells = page.cells(("batch", model, rows), 2)
+def add_batch(table: CountTable, model: str, rows: int, seconds: float) -> None:
+    cells = table.cells(("batch", model, rows), 2)
     cells[0] += 1
     cells[1] += seconds
 

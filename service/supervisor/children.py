@@ -1,52 +1,141 @@
-"""Starts the server's parts: as forked processes on Linux, and elsewhere as threads.
+"""Starts the front ends and the engines, and notices when one fails. On Linux they are processes, elsewhere threads.
 
-A fork starts in milliseconds and shares the imported modules' memory. It is safe because the supervisor starts no
-thread and never touches a GPU. A child leaves as soon as its socket to the supervisor closes, however that comes about.
+A fork starts in milliseconds, and shares the memory of the imported modules. It is safe because the supervisor
+starts no thread and never touches a GPU.
 """
 
 import asyncio
-import ctypes
+import logging
 import multiprocessing
 import os
 import signal
 import socket
-import sys
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Awaitable, Callable, Collection, Iterable
 from contextlib import suppress
-from typing import Protocol, TypeVar
+from typing import IO, Generic, Protocol, TypeVar
 from weakref import WeakSet
 
-from convserve.service.shared.rpc import Peer
+from convserve.service.shared.handover import Handover
+from convserve.service.shared.processes import bind_to_parent
+from convserve.service.shared.rpc import ProcessGone, Rpc
 
-CAN_FORK = sys.platform == "linux"  # macOS has the call, but its system libraries crash after it
-_PR_SET_PDEATHSIG = 1
-Result = TypeVar("Result")
-_sockets: WeakSet[socket.socket] = WeakSet()
+log = logging.getLogger(__name__)
 
-
-class Part(Protocol):
-    @property
-    def sockets(self) -> Collection[socket.socket]:
-        """Those that are the part's to use."""
-
-    async def run(self, control: socket.socket, orphaned: Callable[[], object]) -> None:
-        """Works until told to stop. Calls `orphaned` at once if `control`, its socket to the supervisor, closes."""
+_POLL_SECONDS = 0.5
 
 
-def private(end: socket.socket) -> socket.socket:
-    """Keeps a socket from every child but the one that it is for, so that closing it is noticed."""
-    _sockets.add(end)
-    return end
+class Program(Protocol):
+    """What a child runs."""
+
+    async def run(self, control: socket.socket, handover: Handover) -> None:
+        """Answers the supervisor's calls on `control`, until that closes."""
+
+    async def heartbeat(self) -> str | None:
+        """Returns within about a second: None if all is well, or else why the child must be replaced."""
 
 
-def socket_pair() -> tuple[socket.socket, socket.socket]:
-    one, other = socket.socketpair()
-    return private(one), private(other)
+T = TypeVar("T")
+P = TypeVar("P", bound=Program)
+File = TypeVar("File", socket.socket, IO[bytes])
+_private_files: WeakSet[socket.socket | IO[bytes]] = WeakSet()
 
 
-def aside(function: Callable[[], Result]) -> Result:
-    """Calls a function in a process of its own, for one after which this process could no longer fork."""
+def private(file: File) -> File:
+    """Marks a socket or file to be closed in every child that is forked, but for the one that is given it."""
+    _private_files.add(file)
+    return file
+
+
+class Child(Generic[P]):
+    """A front end or an engine, as the supervisor sees it. The child may call the methods of `handler`."""
+
+    def __init__(
+        self,
+        name: str,
+        program: P,
+        files: Collection[object],
+        handler: object,
+        fork: bool,
+        max_silence: float,
+    ) -> None:
+        self.program = program
+        self.max_silence = max_silence
+        """The seconds for which it may leave a heartbeat unanswered."""
+        ours, theirs = map(private, socket.socketpair())
+        self._rpc = Rpc[P](ours, handler)
+        self.remote = self._rpc.remote
+        self._process = None
+        if fork:
+            self._sender, receiver = map(private, socket.socketpair())
+            self.handover = Handover((self._sender, receiver))
+            arguments = program, theirs, self.handover, {theirs, receiver, *files}
+            self._process = multiprocessing.get_context("fork").Process(None, _run_forked, name, arguments)
+            with theirs, receiver:
+                self._process.start()
+        else:
+            self.handover = Handover(None)
+            main = program.run(theirs, self.handover)
+            threading.Thread(target=asyncio.run, name=name, args=(main,), daemon=True).start()
+        self.pid = (self._process.pid if self._process else None) or os.getpid()
+        self.failure = asyncio.create_task(self._watch())
+        """Gives the reason, once the child has died, fallen silent or reported a fault, and has been killed."""
+
+    async def exit_status(self) -> int:
+        """Waits for the child to end. The status is negative if a signal ended it."""
+        await self._rpc.closed.wait()
+        while self._process and self._process.exitcode is None:
+            await asyncio.sleep(0.005)
+        return (self._process.exitcode or 0) if self._process else 0
+
+    def hang_up(self) -> None:
+        """Closes the connection, at which the child exits by itself."""
+        self._rpc.close()
+
+    def kill(self) -> None:
+        if self._process:
+            self._process.kill()
+            self._sender.close()
+        self._rpc.close()
+
+    async def _watch(self) -> str:
+        await self._rpc.listen()
+        try:
+            while not (reason := await self._heartbeat()):
+                pass
+        except ProcessGone:
+            reason = f"it has ended with status {await self.exit_status()}"
+        self.kill()
+        return reason
+
+    async def _heartbeat(self) -> str | None:
+        beat, waited = asyncio.ensure_future(self.remote.heartbeat()), 0.0
+        try:
+            # Counting polls leaves out any time for which the whole server was suspended.
+            while not (await asyncio.wait([beat], timeout=_POLL_SECONDS))[0]:
+                waited += _POLL_SECONDS
+                if waited > self.max_silence:
+                    return f"it has been silent for over {self.max_silence:g} s"
+            return beat.result()
+        finally:
+            beat.cancel()
+
+
+def call_all(calls: Iterable[Awaitable[object]]) -> Awaitable[object]:
+    """Makes calls to several children now. A child that has died has no more use for its call, so that is no error."""
+
+    def log_errors(outcomes: asyncio.Future[list[object]]) -> None:
+        for outcome in () if outcomes.cancelled() or outcomes.exception() else outcomes.result():
+            if isinstance(outcome, Exception) and not isinstance(outcome, ProcessGone):
+                log.error("a call to one of the server's processes has failed", exc_info=outcome)
+
+    outcomes = asyncio.gather(*calls, return_exceptions=True)
+    outcomes.add_done_callback(log_errors)
+    return outcomes
+
+
+def call_in_fork(function: Callable[[], T]) -> T:
+    """Calls a function in a process of its own. It is for a call after which this process could no longer fork."""
     context = multiprocessing.get_context("fork")  # not a pool, whose locks would need /dev/shm
     results, sender = context.Pipe(duplex=False)
     process = context.Process(target=lambda: sender.send(function()))
@@ -56,38 +145,8 @@ def aside(function: Callable[[], Result]) -> Result:
         process.join()
         if process.exitcode:
             raise RuntimeError(f"{function.__name__} has ended its process with status {process.exitcode}")
-        result: Result = results.recv()
+        result: T = results.recv()
         return result
-
-
-class Child:
-    """A running part, as the supervisor sees it. `handler` has the methods that the part may call."""
-
-    def __init__(self, name: str, part: Part, handler: object, fork: bool) -> None:
-        self.part = part
-        ours, theirs = socket_pair()
-        self.peer = Peer(ours, handler)
-        self._process = None
-        if fork:
-            self._process = multiprocessing.get_context("fork").Process(None, _forked, name, (part, theirs))
-            self._process.start()
-            theirs.close()
-        else:
-            main = part.run(theirs, lambda: None)
-            threading.Thread(target=asyncio.run, name=name, args=(main,), daemon=True).start()
-        self.pid = (self._process.pid if self._process else None) or os.getpid()
-
-    async def ended(self) -> int:
-        """Waits for the part to end, and returns its exit status: negative for a signal."""
-        await self.peer.gone.wait()
-        while self._process and self._process.exitcode is None:
-            await asyncio.sleep(0.005)
-        return (self._process.exitcode or 0) if self._process else 0
-
-    def kill(self) -> None:
-        if self._process:
-            self._process.kill()
-        self.peer.close()
 
 
 async def reap_orphans() -> None:
@@ -95,20 +154,15 @@ async def reap_orphans() -> None:
     while True:
         with suppress(ChildProcessError):
             while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
-                multiprocessing.active_children()  # reaps it first if it is a part, and keeps its status
+                multiprocessing.active_children()  # reaps it first if it is a child of ours, and keeps its status
                 os.waitpid(ended.si_pid, os.WNOHANG)
         await asyncio.sleep(1)
 
 
-def bind_to_parent() -> None:
-    """Has Linux kill this process when the thread that forked it ends. A hung one would not see a socket close."""
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-
-
-def _forked(part: Part, control: socket.socket) -> None:
+def _run_forked(program: Program, control: socket.socket, handover: Handover, kept: set[object]) -> None:
     bind_to_parent()
-    for number in (signal.SIGINT, signal.SIGTERM):  # a terminal and systemd signal the whole group
+    for number in (signal.SIGINT, signal.SIGTERM):  # a terminal and systemd signal the whole process group
         signal.signal(number, signal.SIG_IGN)
-    for end in set(_sockets) - {control, *part.sockets}:
-        end.close()
-    asyncio.run(part.run(control, lambda: os._exit(0)))
+    for file in set(_private_files) - kept:
+        file.close()
+    asyncio.run(program.run(control, handover))

@@ -1,124 +1,164 @@
-"""In the supervisor: which models are serving, and how one is swapped for another without losing a request."""
+"""Loads and unloads models on the engines, and swaps one for another without losing a request."""
 
 import asyncio
 import itertools
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Mapping
+from contextlib import asynccontextmanager
+from dataclasses import replace
 
+from convserve.engine.backend import PlanReport
 from convserve.engine.errors import DeviceError, ModelError
-from convserve.service.front_end.served_model import Loaded
+from convserve.engine.reports.summary import Summary
+from convserve.service.engine.process import Engine
+from convserve.service.front_end.process import FrontEnd
 from convserve.service.settings import Settings
-from convserve.service.shared.counters import MOST_MODELS, SharedCounters
+from convserve.service.shared.counters import MAX_MODEL_NAMES, SharedCounters
 from convserve.service.shared.errors import Unavailable
-from convserve.service.shared.rpc import Peer, PeerGone
-from convserve.service.shared.state import State, needs_restart
+from convserve.service.shared.rpc import ProcessGone
+from convserve.service.shared.state import LoadedModel, ModelInfo, ServerState
 from convserve.service.shared.statistics import totals
+from convserve.service.supervisor.children import Child, call_all
 
 log = logging.getLogger(__name__)
 
 
 class Repository:
-    """`broadcast` calls a method of every front end's registry. The front ends call the public methods here."""
+    """Keeps `state.serving`. The front ends call the methods that `SupervisorCalls` lists."""
 
     def __init__(
         self,
         settings: Settings,
-        board: SharedCounters,
-        engines: Sequence[Peer],
-        broadcast: Callable[..., Awaitable[None]],
+        state: ServerState,
+        counters: SharedCounters,
+        front_ends: Mapping[int, Child[FrontEnd]],
+        engines: Mapping[int, Child[Engine]],
     ) -> None:
-        self.state = State()
-        self._settings, self._board, self._engines, self._broadcast = settings, board, engines, broadcast
-        self._numbers = itertools.count()
+        self._settings, self._state, self._counters = settings, state, counters
+        self._front_ends, self._engines = front_ends, engines
+        self._ids = itertools.count()
+        self._waiting_loads: dict[str, asyncio.Task[None]] = {}
         self.changing = asyncio.Lock()
+        self.devices: dict[int, str] = {}
+        """The device on which each engine's models loaded. `auto` has been resolved by then."""
 
-    def expect(self, names: Sequence[str]) -> None:
-        self.state.loading.update(names)
-        self.state.known.update(zip(names, itertools.count()))
+    def publish(self) -> Awaitable[object]:
+        """Sends the state to every front end now. Await the result to know that they all have it."""
+        return call_all(child.remote.update(self._state) for child in self._front_ends.values())
 
-    async def publish(self) -> None:
-        """Returns once every front end has the state."""
-        await self._broadcast("update", self.state)
-
-    async def start(self, sources: Mapping[str, str]) -> None:
-        """Loads the start-up models in turn. None serves until all have, as traffic would distort tuning."""
+    async def load_at_start(self, sources: Mapping[str, str], front_ends_ready: Awaitable[object]) -> None:
+        """Loads the models in turn. None serves until all have loaded, since traffic would distort tuning."""
         async with self._change():
-            self.state.serving = {name: await self._open(name, source) for name, source in sources.items()}
-            self.state.loading.clear()
-            self.state.started = True
+            loaded = {name: await self._load(name, source, self._up()) for name, source in sources.items()}
+            await front_ends_ready
+            self._state.serving, self._state.started = loaded, True
+            self._state.loading.clear()
 
     async def load(self, name: str, source: str) -> None:
-        """A model of that name goes on serving until the new one is warm, or for good if that fails."""
-        async with self._change():
-            self.state.serving[name] = await self._open(name, source)
+        """Loads or reloads a model. The old one serves until the new one is ready, or for good if that fails.
+
+        A call joins any load of the same name that has not begun, since that will read the same files.
+        """
+
+        async def load_in_turn() -> None:
+            async with self._change():
+                if self._waiting_loads.get(name) is asyncio.current_task():
+                    del self._waiting_loads[name]
+                self._state.serving[name] = await self._load(name, source, self._up())
+
+        if name not in self._waiting_loads:
+            self._waiting_loads[name] = asyncio.create_task(load_in_turn())
+        await self._waiting_loads[name]
 
     async def unload(self, name: str) -> None:
+        self._waiting_loads.pop(name, None)  # a later load must come after this, and not join an earlier one
         async with self._change():
-            if self.state.serving.pop(name, None):
+            if self._state.serving.pop(name, None):
                 log.info("unloaded %s", name)
 
-    async def report(self, number: int, kind: str, batch_size: int) -> object:
-        return await self._engines[0].call("report", number, kind, batch_size)
+    async def summary(self, model_id: int, batch_size: int) -> Summary:
+        return await next(iter(self._up().values())).remote.summary(model_id, batch_size)
 
-    async def fail(self, reason: str) -> None:
-        """Ends liveness for good, and fails every model's waiting requests."""
-        if not self.state.fault:
-            self.state.fault = needs_restart(reason)
-            log.error("%s", self.state.fault)
-            await self.publish()
+    async def plan(self, model_id: int, batch_size: int) -> PlanReport:
+        return await next(iter(self._up().values())).remote.plan(model_id, batch_size)
 
-    async def _open(self, name: str, source: str) -> Loaded:
-        state = self.state
-        if state.fault:
-            raise Unavailable(state.fault)
-        if name not in state.known and len(state.known) == MOST_MODELS:
+    async def restore(self, index: int) -> None:
+        """Loads every serving model on an engine that replaces a failed one, and puts that engine to work."""
+        state, engine = self._state, self._engines[index]
+        async with self._change():
+            for name, model in list(state.serving.items()):
+                info = await self._load_on(index, engine, model.id, name, model.source, tune=False)
+                if info.fingerprint != model.info.fingerprint:
+                    log.warning(
+                        "the files of %s have changed since it loaded, so every engine reloads it", name
+                    )
+                    others = {} if state.outage else self._up()
+                    state.serving[name] = await self._load(name, model.source, {**others, index: engine})
+            state.engine_faults[index] = None
+
+    def _up(self) -> dict[int, Child[Engine]]:
+        """The engines that are up. Raises Unavailable if none is."""
+        if self._state.outage:
+            raise Unavailable(self._state.outage)
+        return {index: each for index, each in self._engines.items() if not self._state.engine_faults[index]}
+
+    async def _load(self, name: str, source: str, engines: Mapping[int, Child[Engine]]) -> LoadedModel:
+        state = self._state
+        if name not in state.known and len(state.known) == MAX_MODEL_NAMES:
             raise ModelError(
-                f"cannot load {name}: a server can load {MOST_MODELS} different names in its life"
+                f"cannot load {name}: a server can load {MAX_MODEL_NAMES} different names in its life"
             )
-        tune, result = not (self._settings.no_tune or state.serving), "failure"
-        number, column = next(self._numbers), state.known.setdefault(name, len(state.known))
+        state.known.setdefault(name, len(state.known))
+        model_id, tune, result = next(self._ids), not (self._settings.no_tune or state.serving), "failure"
         state.loading.add(name)
         try:
             await self.publish()
-            convert = not state.started  # never for a client
-            loads = (
-                engine.call("load", number, column, name, source, tune, convert) for engine in self._engines
-            )
-            cards = []
-            for outcome in await asyncio.gather(
+            loads = [
+                asyncio.create_task(self._load_on(index, engine, model_id, name, source, tune))
+                for index, engine in engines.items()
+            ]
+            await asyncio.gather(
                 *loads, return_exceptions=True
-            ):  # all end before any is undone
-                if isinstance(outcome, BaseException):
-                    raise outcome
-                cards.append(outcome)
+            )  # all must end before a failed load is undone
+            infos = [load.result() for load in loads]
             result = "success"
-        except PeerGone:
-            raise DeviceError(f"an engine process died while loading {source}") from None
-        except DeviceError as error:
-            if state.started:
-                await self.fail(str(error))
-            raise
+        except ProcessGone:
+            raise DeviceError(f"an engine failed while loading {source}") from None
         finally:
-            self._board.pages[self._board.supervisor].cells(("loads", name, result))[0] += 1
+            self._counters.tables[self._counters.supervisor].cells(("loads", name, result))[0] += 1
             if state.started:
                 state.loading.discard(name)
-        return Loaded(number, column, cards, totals(self._board.counts(), name))
+        return LoadedModel(model_id, source, self._merged(infos), totals(self._counters.counts(), name))
+
+    async def _load_on(
+        self, index: int, engine: Child[Engine], model_id: int, name: str, source: str, tune: bool
+    ) -> ModelInfo:
+        convert = not self._state.started  # converting is too costly to do at a client's request
+        info = await engine.remote.load(model_id, self._state.known[name], name, source, tune, convert)
+        self.devices[index] = info.device
+        return info
+
+    def _merged(self, infos: list[ModelInfo]) -> ModelInfo:
+        """One description for all engines. A photo may go to any, so GPUs decode JPEGs only if they all can."""
+        return replace(
+            min(infos, key=lambda info: info.intake.jpeg is not None),
+            device=",".join(device for _, device in sorted(self.devices.items())),
+            lanes=infos[0].lanes * len(self._engines),
+        )
 
     @asynccontextmanager
     async def _change(self) -> AsyncIterator[None]:
-        """One change at a time, and the next begins only when this one's memory is free again."""
+        """Allows one change at a time. The next begins only when the memory of any replaced model is free."""
         async with self.changing:
             try:
                 yield
             except Exception:
-                await self._settle()
+                await self._close_replaced()
                 raise
-            await self._settle()
+            await self._close_replaced()
 
-    async def _settle(self) -> None:
+    async def _close_replaced(self) -> None:
         await self.publish()
-        await self._broadcast("close_replaced")
-        serving = {loaded.number for loaded in self.state.serving.values()}
-        with suppress(PeerGone):
-            await asyncio.gather(*(engine.call("keep_only", serving) for engine in self._engines))
+        await call_all(child.remote.close_replaced() for child in self._front_ends.values())
+        serving = {model.id for model in self._state.serving.values()}
+        await call_all(child.remote.keep_only(serving) for child in self._engines.values())

@@ -1,6 +1,6 @@
-"""The supervisor: it starts the front ends and the engines, tells them what to serve, and drains them before it exits.
+"""The server's life: it starts its children, replaces any that fails, and drains them before it exits.
 
-No request for a prediction passes through it.
+No prediction passes through the supervisor.
 """
 
 import asyncio
@@ -10,10 +10,10 @@ import logging
 import os
 import signal
 import socket
-from collections.abc import Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
-from time import monotonic
-from typing import Any
+from functools import partial
+from typing import IO, Any
 
 from convserve.engine.cores import available_cores
 from convserve.engine.devices import gpu_count
@@ -21,23 +21,32 @@ from convserve.engine.errors import DeviceError, ModelError
 from convserve.models.images.decoding import open_image
 from convserve.service.engine.process import Engine
 from convserve.service.front_end.process import FrontEnd
-from convserve.service.front_end.telemetry.metrics import ENDED_CPU
+from convserve.service.front_end.slots import SLOT_BYTES
 from convserve.service.settings import Settings, SettingsError
 from convserve.service.shared.catalog import Catalog
 from convserve.service.shared.counters import SharedCounters
 from convserve.service.shared.logs import configure_logs
-from convserve.service.shared.rpc import Peer, PeerGone
-from convserve.service.supervisor.children import CAN_FORK, Child, aside, private, reap_orphans, socket_pair
+from convserve.service.shared.memory import memory_file
+from convserve.service.shared.processes import CAN_FORK
+from convserve.service.shared.rpc import ProcessGone
+from convserve.service.shared.state import ServerState
+from convserve.service.shared.statistics import DECODER_AND_ENDED_CPU
+from convserve.service.supervisor.children import Child, P, call_all, call_in_fork, private, reap_orphans
 from convserve.service.supervisor.listeners import address_of, listen, share
 from convserve.service.supervisor.repository import Repository
 
 log = logging.getLogger(__name__)
 
-_WARM_UP_IMAGE = b"GIF89a\1\0\1\0\0\0\0,\0\0\0\0\1\0\1\0\0\2\2D\1\0;"  # one pixel
-_RESTART_SECONDS = 1
-"""The least time between two starts of the same front end."""
-_LEAST_SILENCE_SECONDS = 30
-"""A child that answers no call for the hang timeout, or for this long if that is less, is killed."""
+MIN_SILENCE_SECONDS = 30
+"""A child is killed once it has been silent for the hang timeout, or for this long if that is less."""
+DRAIN_SILENCE_SECONDS = 5
+"""The same for a front end during a shutdown, which a frozen one would hold up."""
+RESTART_DELAYS = (0, 0.5, 1, 2, 4, 8, 16, 30)
+"""The seconds before a child is replaced, after its first failure in a row, its second, and so on."""
+FAILURES_TO_FAIL_LIVENESS = 5
+STABLE_SECONDS = 60
+"""A replacement that works for this long ends a row of failures."""
+_ONE_PIXEL_GIF = b"GIF89a\1\0\1\0\0\0\0,\0\0\0\0\1\0\1\0\0\2\2D\1\0;"
 
 
 def run(settings: Settings) -> int:
@@ -45,10 +54,8 @@ def run(settings: Settings) -> int:
     if not CAN_FORK and (settings.workers or 1) > 1:
         raise SettingsError("--workers above 1 needs Linux")
     server = Server(settings, fork=CAN_FORK)
-    open_image(
-        _WARM_UP_IMAGE
-    )  # imports the decoders, which would otherwise delay each front end's first request
-    gc.freeze()  # or each full collection would look through every imported module, and unshare its pages
+    open_image(_ONE_PIXEL_GIF)  # imports Pillow's plugins once, for all the front ends
+    gc.freeze()  # or each full collection in a child would visit every imported module, and copy its pages
 
     async def main() -> None:
         loop = asyncio.get_running_loop()
@@ -56,242 +63,272 @@ def run(settings: Settings) -> int:
         signal.signal(signal.SIGTERM, lambda *_: loop.call_soon_threadsafe(server.terminate))
         await server.serve()
         if server.abandoned_work:
-            os._exit(server.status)  # where the parts are threads, exiting would wait for them
+            os._exit(server.status)  # where the children are threads, a normal exit would wait for them
 
     asyncio.run(main())
     return server.status
 
 
 def default_workers(gpus: int, cores: int) -> int:
-    """A GPU is fed by HTTP alone, which takes a process for each core. On the CPU, threads do most of the work."""
+    """Feeding a GPU takes a front end on every spare core. On the CPU, the model needs most of the cores."""
     return max(1, min(cores - gpus, 16 * gpus) if gpus else cores // 4)
 
 
 class Server:
-    """With `fork` its parts are processes, and otherwise threads."""
+    """With `fork` its children are processes. Otherwise they are threads, which cannot be replaced."""
 
     def __init__(self, settings: Settings, fork: bool) -> None:
         self.settings, self._fork, self._catalog = settings, fork, Catalog(settings)
         listener = listen(settings.host, settings.port)
         grpc_listener = None if settings.grpc_port is None else listen(settings.host, settings.grpc_port)
-        host = listener.getsockname()[0]
         self.url = f"http://{address_of(listener)}"
         self.grpc_address = address_of(grpc_listener) if grpc_listener else None
-        if not (settings.api_key or ipaddress.ip_address(host).is_loopback):
+        if not (settings.api_key or ipaddress.ip_address(listener.getsockname()[0]).is_loopback):
             log.warning("there is no API key, so anyone who can reach %s can use the models", self.url)
         self._devices, gpus = self._choose_devices()
         workers = settings.workers or (default_workers(gpus, available_cores()) if fork else 1)
-        self._listeners = [private(listener) for listener in share(listener, workers)]
+        # The listeners stay open here too, so connections wait in them while a front end is being replaced.
+        self._listeners = list(map(private, share(listener, workers)))
         self._grpc_listeners = list(map(private, share(grpc_listener, workers))) if grpc_listener else []
-        self._board = SharedCounters(workers, len(self._devices))
-        self.front_ends: dict[int, Child] = {}
-        self.engines: list[Child] = []
-        self._engine_peers: list[Peer] = []
-        self._doors: list[socket.socket] = []
-        self._repository = Repository(settings, self._board, self._engine_peers, self._broadcast)
-        self._repository.expect(list(self._catalog.at_start))
-        self.state = self._repository.state
+        self._slot_files: dict[int, IO[bytes]] = {}
+
+        names = self._catalog.at_start
+        self.state = ServerState(
+            loading=set(names),
+            known={name: index for index, name in enumerate(names)},
+            engine_faults=[None] * len(self._devices),
+        )
+        self.counters = SharedCounters(workers, len(self._devices))
+        self.front_ends: dict[int, Child[FrontEnd]] = {}
+        self.engines: dict[int, Child[Engine]] = {}
+        self.repository = Repository(settings, self.state, self.counters, self.front_ends, self.engines)
         self.status = 0
         self.abandoned_work = False
         self.stopping = asyncio.Event()
+        self._liveness_faults: dict[str, str | None] = {}  # by the child's name
         self._tasks: set[asyncio.Task[None]] = set()
 
     async def serve(self) -> None:
-        """Live at once, ready after warm-up, and drained before it returns."""
+        """The server is live at once, ready once its models have loaded, and drained before this returns."""
         try:
-            await self._start_children()
-            if self.grpc_address:
-                log.info("listening for gRPC on %s", self.grpc_address)
-            log.info("listening on %s", self.url)
-            self._spawn(self._load())
+            self._spawn(self._start_up())
             if self._fork:
                 self._spawn(reap_orphans())
             await self.stopping.wait()
             await self._drain()
         finally:
-            for task in self._tasks:
-                task.cancel()
-            for child in self._children():
-                child.kill()
-            await asyncio.wait([asyncio.create_task(child.ended()) for child in self._children()], timeout=5)
-            for end in (*self._doors, *self._listeners, *self._grpc_listeners):
-                end.close()
+            await self._kill_children(wait_seconds=5)
+            for listener in (*self._listeners, *self._grpc_listeners):
+                listener.close()
+            for file in self._slot_files.values():
+                file.close()
 
     def terminate(self) -> None:
-        """Turns unready, and serves on while the load balancer notices."""
+        """Fails readiness, and serves on for the grace period while the load balancer notices."""
         if not self.state.draining:
             grace = 0 if self.state.unready else self.settings.grace
             self.state.draining = True
-            self._spawn(self._repository.publish())
+            self.repository.publish()
             asyncio.get_running_loop().call_later(grace, self.stopping.set)
 
     def interrupt(self) -> None:
         """Stops at once."""
-
-        async def stop() -> None:
-            for child in self._children():
-                child.kill()
-            await asyncio.wait([asyncio.create_task(child.ended()) for child in self._children()], timeout=1)
-            os._exit(0)
-
-        for task in self._tasks:
-            task.cancel()
-        self._spawn(stop())
+        self._killing = asyncio.create_task(self._kill_children(wait_seconds=1))
+        self._killing.add_done_callback(lambda _: os._exit(0))
 
     def _choose_devices(self) -> tuple[list[str], int]:
         """A device for each engine, and how many of them are GPUs."""
         device = self.settings.device
         if device not in ("auto", "cuda:all"):
             return device.split(","), device.count("cuda")
-        found = aside(gpu_count) if self._fork else gpu_count()
+        found = call_in_fork(gpu_count) if self._fork else gpu_count()
         if device == "auto":
             return [device], min(found, 1)
         return [f"cuda:{index}" for index in range(max(found, 1))], found  # with none, the load says why
 
-    async def _start_children(self) -> None:
-        board = self._board
-        links = [[socket_pair() for _ in self._devices] for _ in self._listeners]
-        for index, device in enumerate(self._devices):
-            door, theirs = socket_pair()
-            ends = [row[index][1] for row in links]
-            engine = Engine(board.front_ends + index, device, self.settings, board, ends, theirs, self._fork)
-            self.engines.append(await self._start_child(f"engine {device}", engine, engine.sockets))
-            self._engine_peers.append(self.engines[-1].peer)
-            self._doors.append(door)
-            self._spawn(self._watch_engine(self.engines[-1], device))
-            self._spawn(self._fail_if_silent(self.engines[-1], device))
-        for index, row in enumerate(links):
-            await self._start_front_end(index, [pair[0] for pair in row])
-            self.front_ends[index].peer.tell("open_slots")
-            self._spawn(self._keep_front_end(index))
-        await self._announce_children()
-
-    async def _start_front_end(self, index: int, ends: list[socket.socket]) -> None:
-        # The listeners stay open here too, so connections wait in them while a front end is being replaced.
-        grpc_listener = self._grpc_listeners[index] if self._grpc_listeners else None
-        part = FrontEnd(
-            index, self.settings, self._catalog, self._board, self._listeners[index], grpc_listener, ends
-        )
-        self.front_ends[index] = await self._start_child(f"front end {index}", part, ends)
-
-    async def _start_child(self, name: str, part: Engine | FrontEnd, given: list[socket.socket]) -> Child:
-        child = Child(name, part, self._repository, self._fork)
-        if self._fork:
-            for end in given:
-                end.close()
-        await child.peer.listen()
-        log.debug("%s is process %d", name, child.pid)
-        return child
-
-    async def _announce_children(self) -> None:
-        self.state.pids = {os.getpid(), *(child.pid for child in self._children())}
-        await self._repository.publish()
-
-    def _children(self) -> list[Child]:
-        return [*self.front_ends.values(), *self.engines]
-
-    async def _broadcast(self, method: str, *arguments: object) -> None:
-        """Calls every front end. One that dies meanwhile has no more use for the call."""
-
-        async def call(child: Child) -> None:
-            with suppress(PeerGone):
-                await child.peer.call(method, *arguments)
-
-        await asyncio.gather(*map(call, self.front_ends.values()))
-
-    async def _load(self) -> None:
+    async def _start_up(self) -> None:
         try:
-            await self._repository.start(self._catalog.at_start)
+            for index in range(len(self._devices)):
+                self._spawn(self._keep_engine(index, self._start_engine(index)))
+            for index in range(len(self._listeners)):
+                self._spawn(self._keep_front_end(index, self._start_front_end(index)))
+            front_ends = [child.remote for child in self.front_ends.values()]
+            await asyncio.gather(*(front_end.start_serving() for front_end in front_ends))
+            if self.grpc_address:
+                log.info("listening for gRPC on %s", self.grpc_address)
+            log.info("listening on %s", self.url)
+            decoders_ready = call_all(front_end.start_decoders() for front_end in front_ends)
+            await self.repository.load_at_start(self._catalog.at_start, decoders_ready)
         except Exception as error:
-            log.error("%s", error, exc_info=not isinstance(error, ModelError | DeviceError))
-            self.status = 1
-            self.stopping.set()
+            self._fail_start_up(error)
         else:
             log.info("ready on %s", self.url)
 
-    async def _watch_engine(self, engine: Child, device: str) -> None:
-        status = await self._ended(engine)
+    def _fail_start_up(self, error: Exception) -> None:
         if not self.stopping.is_set():
-            await self._repository.fail(f"the engine of {device} has ended with status {status}")
+            explains_itself = isinstance(error, ModelError | DeviceError | ProcessGone)
+            log.error("%s", error, exc_info=None if explains_itself else error)
+            self.status = 1
+            self.stopping.set()
 
-    async def _fail_if_silent(self, engine: Child, device: str) -> None:
-        """An engine reports its own hung runs, but not while a native call keeps the GIL."""
-        if await self._falls_silent(engine):
-            await self._repository.fail(f"the engine of {device} has been silent for too long")
-            engine.kill()
+    def _start_engine(self, index: int) -> Child[Engine]:
+        device = self.repository.devices.get(
+            index, self._devices[index]
+        )  # never the CPU in place of a lost GPU
+        engine = Engine(index, device, self.settings, self.counters, own_process=self._fork)
+        self.engines[index] = self._start_child(f"engine {self._devices[index]}", engine, [])
+        for front_end in self.front_ends:
+            self._connect(front_end, index)
+        self._announce_children()
+        return self.engines[index]
 
-    async def _keep_front_end(self, index: int) -> None:
-        """Replaces the front end whenever it dies or stops answering."""
+    def _start_front_end(self, index: int) -> Child[FrontEnd]:
+        # A replacement gets new slots, since an engine may still be reading those of the one that died.
+        if index in self._slot_files:
+            self._slot_files[index].close()
+        slots = self._slot_files[index] = private(memory_file(SLOT_BYTES))
+        http, grpc = self._listeners[index], self._grpc_listeners[index] if self._grpc_listeners else None
+        front_end = FrontEnd(index, self.settings, self._catalog, self.counters, http, grpc, slots)
+        self.front_ends[index] = self._start_child(f"front end {index}", front_end, [http, grpc, slots])
+        for engine in self.engines:
+            self._connect(index, engine)
+        self._announce_children()
+        return self.front_ends[index]
+
+    def _start_child(self, name: str, program: P, files: list[object]) -> Child[P]:
+        max_silence = max(self.settings.hang_timeout, MIN_SILENCE_SECONDS)
+        child = Child(name, program, files, self.repository, self._fork, max_silence)
+        log.debug("%s is process %d", name, child.pid)
+        return child
+
+    def _connect(self, front_end_index: int, engine_index: int) -> None:
+        """Gives a front end and an engine a new connection. If either is dead, its replacement gets another."""
+        front_end, engine = self.front_ends[front_end_index], self.engines[engine_index]
+        one, other = socket.socketpair()
+        with one, other, suppress(OSError):
+            engine.handover.send(one, self._slot_files[front_end_index].fileno())
+            call_all([engine.remote.connect()])
+            front_end.handover.send(other)
+            call_all([front_end.remote.connect(engine_index)])
+
+    def _announce_children(self) -> None:
+        self.state.pids = {os.getpid(), *(child.pid for child in self._children())}
+        self.repository.publish()
+
+    async def _keep_engine(self, index: int, engine: Child[Engine]) -> None:
+        def take_out_of_service(reason: str) -> None:
+            self.state.engine_faults[index] = reason
+
+        await self._keep_running(
+            f"the engine of {self._devices[index]}",
+            engine,
+            process=self.counters.front_ends + index,
+            on_failure=take_out_of_service,
+            start=partial(self._start_engine, index),
+            prepare=lambda _: self.repository.restore(index),
+        )
+
+    async def _keep_front_end(self, index: int, front_end: Child[FrontEnd]) -> None:
+        await self._keep_running(
+            f"front end {index}",
+            front_end,
+            process=index,
+            on_failure=lambda _: None,
+            start=partial(self._start_front_end, index),
+            prepare=lambda new: asyncio.gather(new.remote.start_serving(), new.remote.start_decoders()),
+        )
+
+    async def _keep_running(
+        self,
+        name: str,
+        child: Child[P],
+        process: int,
+        on_failure: Callable[[str], object],
+        start: Callable[[], Child[P]],
+        prepare: Callable[[Child[P]], Awaitable[object]],
+    ) -> None:
+        """Replaces a child whenever it fails. While it keeps failing, so does the server's liveness."""
+        failures, reason = 0, await asyncio.shield(child.failure)
         while True:
-            child, started = self.front_ends[index], monotonic()
-            self._spawn(self._kill_if_silent(child))
-            status = await self._ended(child)
-            self._board.release(index)
-            if self.stopping.is_set() or not self._fork:
-                return
-            log.error("front end %d has ended with status %d, and is being replaced", index, status)
-            await asyncio.sleep(started + _RESTART_SECONDS - monotonic())
+            failures += 1
+            problem = f"{name} has failed: {reason}"
+            if not self.state.started:
+                self._fail_start_up(ProcessGone(problem))
+            if failures >= FAILURES_TO_FAIL_LIVENESS or not self._fork:
+                problem = f"the server needs a restart: {problem}"
+                self._set_liveness_fault(name, problem)
+            on_failure(problem)
+            self.repository.publish()
+            with suppress(TimeoutError):  # a process that is stuck in a driver cannot even be killed
+                await asyncio.wait_for(child.exit_status(), MIN_SILENCE_SECONDS)
+            self._forget(process)
             if self.stopping.is_set():
                 return
-            links = [socket_pair() for _ in self._doors]
-            for door, (_, theirs) in zip(self._doors, links, strict=True):
-                with theirs, suppress(OSError):  # an engine that has died is reported elsewhere
-                    socket.send_fds(door, [b"\0"], [theirs.fileno()])
-            reconnected = asyncio.gather(*(engine.peer.call("reconnect", index) for engine in self.engines))
+            log.error("%s%s", problem, "; it is being replaced" if self._fork else "")
+            await asyncio.sleep(RESTART_DELAYS[min(failures, len(RESTART_DELAYS)) - 1])
+            if self.stopping.is_set() or not self._fork:
+                return
             try:
-                await self._start_front_end(index, [ours for ours, _ in links])
-            except OSError as error:  # what killed the last one may be a lack of memory
-                log.error("cannot start front end %d: %s", index, error)
+                await prepare(child := start())
+            except (
+                Exception
+            ) as error:  # whatever ended the last one, such as a lack of memory, may still hold
+                child.kill()
+                reason = await asyncio.shield(child.failure) if isinstance(error, ProcessGone) else str(error)
                 continue
-            self._spawn(self._open_slots(self.front_ends[index], reconnected))
-            self._spawn(self._announce_children())
+            log.info("%s has been replaced", name)
+            await asyncio.wait([child.failure], timeout=STABLE_SECONDS)
+            if not child.failure.done():
+                failures = 0
+                self._set_liveness_fault(name, None)
+                self.repository.publish()
+            reason = await asyncio.shield(child.failure)
 
-    async def _open_slots(self, front_end: Child, reconnected: asyncio.Future[Any]) -> None:
-        with suppress(PeerGone):
-            await reconnected
-            front_end.peer.tell("open_slots")
+    def _set_liveness_fault(self, name: str, problem: str | None) -> None:
+        self._liveness_faults[name] = problem
+        self.state.fault = next(filter(None, self._liveness_faults.values()), None)
 
-    async def _kill_if_silent(self, front_end: Child) -> None:
-        await self._falls_silent(front_end)
-        front_end.kill()
-
-    async def _falls_silent(self, child: Child) -> bool:
-        """True once the child leaves a call unanswered, and False once it has closed its socket."""
-        try:
-            while True:
-                # Not wait_for, which swallows a cancellation that comes together with the answer.
-                async with asyncio.timeout(max(self.settings.hang_timeout, _LEAST_SILENCE_SECONDS)):
-                    await child.peer.call("ping")
-                await asyncio.sleep(1)
-        except (TimeoutError, PeerGone) as error:
-            return isinstance(error, TimeoutError)
-
-    async def _ended(self, child: Child) -> int:
-        status, times = await child.ended(), os.times()
-        self._board.pages[self._board.supervisor].cells(ENDED_CPU)[0] = (
-            times.children_user + times.children_system
-        )
-        return status
+    def _forget(self, process: int) -> None:
+        """Gives back what a dead child held of the limits, and keeps its CPU time in the metrics."""
+        self.counters.release(process)
+        times, counts = os.times(), self.counters.tables[self.counters.supervisor]
+        counts.cells(DECODER_AND_ENDED_CPU)[0] = times.children_user + times.children_system
 
     async def _drain(self) -> None:
-        await self._broadcast("stop_accepting")
-        for listener in (*self._listeners, *self._grpc_listeners):
-            listener.close()
+        """Stops listening, answers the admitted requests, and then stops the engines."""
+        for child in self.front_ends.values():
+            child.max_silence = DRAIN_SILENCE_SECONDS
+        for listener in (*self._listeners, *self._grpc_listeners) if self._fork else ():
+            listener.close()  # the front ends have their own copies
+        closed = call_all(child.remote.stop_accepting() for child in self.front_ends.values())
+        drained = call_all(child.remote.drain() for child in self.front_ends.values())
+        await closed
         if self.state.draining:
             log.info("stopping once the admitted requests are answered")
-        await self._broadcast("drain")
+        await drained
         if self.state.fault:
             self.status = 1
-        # Closing in good order would wait for a download, tuning or a hung thread.
-        self.abandoned_work = bool(self.state.fault) or self._repository.changing.locked()
-        for engine in () if self.abandoned_work else self.engines:
-            with suppress(PeerGone):
-                if not await engine.peer.call("stop"):
+        # An orderly stop would have to wait for a download, for tuning or for a hung thread.
+        self.abandoned_work = any(self.state.engine_faults) or self.repository.changing.locked()
+        for engine in () if self.abandoned_work else self.engines.values():
+            with suppress(ProcessGone):
+                if not await engine.remote.stop():
                     self.abandoned_work = True
                     continue
-            engine.peer.close()
-            if await engine.ended():
+            engine.hang_up()
+            if await engine.exit_status():
                 self.status = 1
+
+    async def _kill_children(self, wait_seconds: float) -> None:
+        for task in self._tasks:
+            task.cancel()
+        for child in self._children():
+            child.kill()
+        if ending := [asyncio.create_task(child.exit_status()) for child in self._children()]:
+            await asyncio.wait(ending, timeout=wait_seconds)
+
+    def _children(self) -> list[Child[Any]]:
+        return [*self.front_ends.values(), *self.engines.values()]
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(work)

@@ -69,7 +69,7 @@ def burst(server):
     """Five photos answered in batches of 1, 3 and 1, then a bad one and one refused. Returns the answers' timings."""
     gate = server.occupy()
     answers = [gate.first, *(server.predict_later(png()) for _ in range(3))]
-    wait_until(lambda: server.served().decoders.unanswered == 4)
+    server.wait_for_rows(4)
     assert server.predict(png()).status_code == 503
     gate.open()
     replies = [*(answer.result() for answer in answers), server.predict(png())]

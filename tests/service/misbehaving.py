@@ -1,44 +1,51 @@
-"""Faults for a sandbox's processes to act out. They import this module, so it imports little."""
+"""Faults for decoders to act out. They import this module, so it imports little."""
 
+import gc
 import os
 import signal
-import sys
+import socket
 import time
-import traceback
 
 
 def send(data):
-    """Writes to the caller in place of a reply, as a process with damaged memory might."""
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    next(frame for frame in frames if frame.f_code.co_name == "_answer_calls").f_locals["end"].sendall(data)
+    """Writes to the front end in place of a reply, as a process with damaged memory might."""
+    (connection,) = (each for each in gc.get_objects() if isinstance(each, socket.socket))
+    connection.sendall(data)
     signal.pause()
 
 
-def kill_the_nursery():
+def kill_the_fork_server():
     os.kill(os.getppid(), signal.SIGKILL)
     signal.pause()
 
 
-def die_before_a_child_is_bound():
-    """A nursery's warm-up."""
-    module, nursery = sys.modules["__main__"], os.getpid()
-    bind = module.bind_to_parent
+def at_startup(fault, folder):
+    """Returns `folder`. A fork server that has it on its path calls `fault`, one of those below, as it starts."""
+    (folder / "sitecustomize.py").write_text(
+        "import sys\n"
+        "if 'convserve.service.decoder.fork_server' in sys.orig_argv:\n"
+        f"    from {__name__} import {fault.__name__}\n"
+        f"    {fault.__name__}()\n"
+    )
+    return folder
 
-    def bind_late():
-        time.sleep(0.2)  # the nursery has answered by then
-        os.kill(nursery, signal.SIGKILL)
-        while os.getppid() == nursery:
+
+def die_before_a_decoder_is_bound():
+    fork_server = os.getpid()
+
+    def kill_the_parent():
+        time.sleep(0.2)  # the fork server has replied by then
+        os.kill(fork_server, signal.SIGKILL)
+        while os.getppid() == fork_server:
             time.sleep(0.01)
-        bind()
 
-    module.bind_to_parent = bind_late
+    os.register_at_fork(after_in_child=kill_the_parent)
 
 
 def keep_40_mb():
-    """A nursery's warm-up: each decoder seems to have kept so much from earlier files, and is seen with a file open."""
+    """Each decoder seems to have kept so much from earlier files, and is measured with a file open."""
     from convserve.service.decoder import decoding
 
-    decoding.warm_up()
     open_image, kept = decoding.open_image, []
 
     def open_late(*arguments):

@@ -10,13 +10,16 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
+from unittest.mock import patch
 
 import httpx
 import numpy as np
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
+from convserve.service.front_end.decoder_pool import DecoderPool
 from convserve.service.settings import Settings
 from convserve.service.supervisor.server import Server
 
@@ -109,7 +112,7 @@ class ServerThread(Connected):
     def __init__(self, *models, wait=True, **options):
         settings = Settings([str(model) for model in models], **{"port": 0, "device": "cpu", **options})
         self.server = Server(settings, fork=False)
-        self.gates = []
+        self.gates, self._patches = [], ExitStack()
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(
             target=self._loop.run_until_complete, args=[self.server.serve()], daemon=True
@@ -121,7 +124,7 @@ class ServerThread(Connected):
             assert self._has_started()
 
     def _has_started(self):
-        return self.server.state.started and not self.server._repository.changing.locked()
+        return self.server.state.started and not self.server.repository.changing.locked()
 
     def __enter__(self):
         return self
@@ -133,24 +136,40 @@ class ServerThread(Connected):
         self._loop.call_soon_threadsafe(self.server.stopping.set)
         self._thread.join(PATIENCE)
         self._loop.close()
-
-    def served(self, name="tiny"):
-        """The model in the first front end."""
-        return self.server.front_ends[0].part.registry.serving[name]
+        self._patches.close()
 
     def model(self, name="tiny", engine=0):
-        """The model in an engine."""
-        return self.server.engines[engine].part.batchers[self.served(name).loaded.number].model
+        """The model's `Runner` in an engine."""
+        return self.server.engines[engine].program.batchers[self.server.state.serving[name].id].runner
 
-    def stage(self, method, name="tiny"):
-        """A method's owner and name: `prepare` is a photo's first try on the host, the rest a backend's."""
-        if method == "prepare":
-            return self.served(name).host, "try_quickly"
-        return self.model(name).backend, method
+    def wait_for_rows(self, count):
+        """Until the engines have been sent so many photos and tensor rows that they have yet to answer.
+
+        No route shows this, and without it what shares a batch would depend on a race.
+        """
+        wait_until(lambda: sum(map(sum, self.server.counters.rows_in_flight)) == count)
+        for _ in self.server.front_ends:
+            time.sleep(0.02)  # a row is counted just before it is sent
 
     def gate(self, name="tiny", method="run_pictures"):
-        self.gates.append(Gate(*self.stage(method, name)))
+        """Holds up a method of the model's backend, as a slow device would."""
+        self.gates.append(Gate(self.model(name).backend, method))
         return self.gates[-1]
+
+    def gate_decoders(self, step="decode_if_small"):
+        """Holds up one step of every file's decoding: by default its quick try, or `decode` in the slow queue."""
+        gate, run = DecoderGate(), DecoderPool.run
+
+        async def gated(pool, function, limit):
+            if function.func.__name__ == step:
+                gate.files.append(function.args[0])
+                while not gate.is_open:
+                    await asyncio.sleep(0.005)
+            return await run(pool, function, limit)
+
+        self._patches.enter_context(patch.object(DecoderPool, "run", gated))
+        self.gates.append(gate)
+        return gate
 
     def occupy(self, name="tiny"):
         """Keeps the model's runner busy with one request until the gate is opened."""
@@ -158,6 +177,14 @@ class ServerThread(Connected):
         gate.first = self.predict_later(png(), name)
         wait_until(lambda: gate.calls)
         return gate
+
+
+class DecoderGate:
+    def __init__(self):
+        self.files, self.is_open = [], False
+
+    def open(self):
+        self.is_open = True
 
 
 class Gate:

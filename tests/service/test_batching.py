@@ -3,19 +3,15 @@
 import asyncio
 import time
 from types import SimpleNamespace
-from unittest.mock import Mock
+from unittest.mock import Mock, patch
 
 import numpy as np
 import pytest
 
 from convserve.engine.errors import DeviceError, ModelError
-from convserve.service.scheduling import limits
+from convserve.service.front_end import admission
+from convserve.service.front_end.decoder_pool import DecoderPool
 from tests.service.servers import ServerThread, encode, picture, png, refusal, scores, wait_until
-
-
-def wait_for_decoded(server, count):
-    """No route shows this, and without it the first batch would depend on a race."""
-    wait_until(lambda: server.served().decoders.unanswered == 1 + count)  # and the one at the gate
 
 
 def test_whatever_waits_goes_next_and_each_request_gets_its_own_answer(tiny, expected):
@@ -25,7 +21,7 @@ def test_whatever_waits_goes_next_and_each_request_gets_its_own_answer(tiny, exp
         short = server.predict_later(png(5), top_k=1, embedding=True)
         corrupt = server.predict_later(png(6)[:-40])
         assert "cut off" in refusal(corrupt.result(), 400)
-        wait_for_decoded(server, 6)
+        server.wait_for_rows(1 + 6)
         gate.open()
         for seed, reply in enumerate(plain):
             (result,) = reply.result().json()["results"]
@@ -40,12 +36,14 @@ def test_whatever_waits_goes_next_and_each_request_gets_its_own_answer(tiny, exp
 
 def test_a_long_queue_is_not_decoded_ahead_and_runs_in_full_batches(tiny):
     with ServerThread(tiny, max_batch_size=2, decode_threads=1) as server:
-        gate, decoded = server.occupy(), server.gate(method="prepare")
+        gate, decoded = server.occupy(), server.gate_decoders()
         decoded.open()
         replies = [server.predict_later(png()) for _ in range(9)]
         server.wait_for_queue(9)
-        wait_for_decoded(server, 3)  # with the one at the gate, a batch to run and a batch to wait
-        assert len(decoded.calls) == 3
+        server.wait_for_rows(4)  # a batch to run and a batch to wait
+        wait_until(lambda: len(decoded.files) > 3)
+        time.sleep(0.1)
+        assert len(decoded.files) == 3 + 1  # and one photo waits with its decoder
         gate.open()
         assert {reply.result().status_code for reply in replies} == {200}
         assert (gate.batch_sizes[1], max(gate.batch_sizes), sum(gate.batch_sizes)) == (2, 2, 10)
@@ -71,7 +69,7 @@ def test_images_tensors_and_traces_share_the_queue_but_not_a_batch(tiny, library
         images = [server.predict_later(png(seed), top_k=10) for seed in (1, 2)]
         traces = [later(server.post, "/v1/models/tiny/trace", content=png()) for _ in range(2)]
         tensors = [later(server.post, "/v2/models/tiny/infer", json={"inputs": [entry]}) for _ in range(2)]
-        wait_for_decoded(server, 6)
+        server.wait_for_rows(1 + 2 + 2 + 4)
         gate.open()
         runs.open()
         assert [scores(reply.result().json()["results"][0]) for reply in images] == [
@@ -99,7 +97,7 @@ def test_an_image_that_gives_nan_fails_alone_and_in_valid_json(tiny, expected):
         backend.run_pictures = nan_for_black
         gate = server.occupy()
         good, bad = server.predict_later(png(1), top_k=10), server.predict_later(black)
-        wait_for_decoded(server, 2)
+        server.wait_for_rows(1 + 2)
         gate.open()
         assert "non-finite" in refusal(bad.result(), 500)
         assert scores(good.result().json()["results"][0]) == expected(png(1))
@@ -140,9 +138,9 @@ def test_refusals_are_spaced_out_only_when_they_come_in_a_flood(monkeypatch):
         for _ in range(count):
             await pacer.wait()
 
-    monkeypatch.setattr(limits, "monotonic", lambda: clock[0])
-    monkeypatch.setattr(limits, "asyncio", SimpleNamespace(sleep=sleep))
-    pacer = limits.Pacer()
+    monkeypatch.setattr(admission, "monotonic", lambda: clock[0])
+    monkeypatch.setattr(admission, "asyncio", SimpleNamespace(sleep=sleep))
+    pacer = admission.RefusalPacer()
     asyncio.run(refuse(pacer, 1000))
     clock[0] += 1
     asyncio.run(refuse(pacer, 1))
@@ -199,36 +197,26 @@ def test_work_whose_client_has_left_is_dropped_before_it_runs(tiny):
         assert gate.batch_sizes == [1, 1]
 
 
-@pytest.mark.parametrize("method", ["prepare", "run_pictures"])
-def test_an_unforeseen_error_fails_one_request_and_keeps_its_text_in_the_log(tiny, method, caplog):
+@pytest.mark.parametrize("stage", ["decoder", "engine"])
+def test_an_unforeseen_error_fails_one_request_and_keeps_its_text_in_the_log(tiny, stage, caplog):
     with ServerThread(tiny) as server:
-        owner, name = server.stage(method)
-        original = getattr(owner, name)
-        object.__setattr__(owner, name, lambda *arguments: 1 / 0)
-        reply = server.predict(png())
+        broken = (DecoderPool, "run") if stage == "decoder" else (server.model().backend, "run_pictures")
+        with patch.object(*broken, side_effect=ZeroDivisionError):
+            reply = server.predict(png())
         assert refusal(reply, 500).endswith(reply.headers["X-Request-ID"])
         assert "ZeroDivisionError" in caplog.text
-        object.__setattr__(owner, name, original)
         assert server.predict(png()).status_code == 200
 
 
 @pytest.mark.parametrize(
-    ("method", "error", "complaint"),
-    [
-        ("run_pictures", DeviceError("an illegal address"), "an illegal address"),
-        ("run_pictures", SystemExit(), "died"),
-        ("run_pictures", None, "hung"),
-        ("prepare", SystemExit(), "died"),
-    ],
+    ("error", "complaint"),
+    [(DeviceError("an illegal address"), "an illegal address"), (SystemExit(), "died"), (None, "hung")],
 )
-def test_a_fault_fails_the_waiting_requests_and_liveness(tiny, method, error, complaint):
-    def fail(*arguments):
-        raise error or SystemExit()
-
+def test_a_fault_fails_liveness_where_the_engine_is_a_thread_and_cannot_be_replaced(tiny, error, complaint):
     with ServerThread(tiny, f"other={tiny}", hang_timeout=60 if error else 0.5, decode_threads=1) as server:
         bystander = server.occupy("other").first if error else None
-        object.__setattr__(*server.stage(method), fail)
-        gate = server.gate(method=method)
+        server.model().backend.run_pictures = Mock(side_effect=error or SystemExit())
+        gate = server.gate()
         waiting = [server.predict_later(png()) for _ in range(3)]
         if error:
             wait_until(lambda: server.metric("convserve_inflight_bytes", model="tiny") == 3 * len(png()))

@@ -45,7 +45,7 @@ def test_a_models_entry_wins_over_the_top_of_the_file(configured):
     birds = settings.of("birds")
     assert limits(birds) == (4, 50, 60)
     assert (birds.input_size, birds.other_input_sizes) == ((3, 8, 16), [(3, 16, 8)])
-    assert (settings.of("plain").precision, birds.precision) == ("fp16", "fp32")
+    assert (settings.of("plain").precision, birds.precision) == ("auto", "fp32")
     assert settings.longest_timeout == 60
 
 
@@ -182,7 +182,7 @@ def test_each_model_serves_with_its_own_options(configured, tiny, expected, capl
         assert "deadline of 0.05 s" in refusal(server.predict(png(), "hasty"), 504)
         server.wait_for_queue(0)
 
-        gates = [server.occupy("tiny"), server.gate("own", "prepare")]
+        gates = [server.occupy("tiny"), server.gate_decoders()]
         waiting = [server.predict_later(png(), name) for name in ("tiny", "tiny", "own")]
         server.wait_for_queue(3)
         assert "its queue of 1 requests is full" in refusal(server.predict(png(), "own"), 503)

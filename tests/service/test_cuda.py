@@ -178,20 +178,21 @@ def test_a_missing_gpu_is_never_replaced_by_the_cpu(tiny, tmp_path, sms, environ
     assert "cannot use cuda:1: this machine has no such GPU" in line
 
 
-def test_a_jpeg_reaches_the_device_without_a_thread_and_the_host_judges_what_it_gives_up_on(tiny, gpu):
+def test_a_jpeg_reaches_the_device_without_a_decoder_and_the_host_judges_one_that_the_device_fails_on(
+    tiny, gpu
+):
     good = encode(picture(2), "JPEG")
     repairable, cut_off = good[:-2] + b"\x55" * 9 + good[-2:], good[:-60]
     with ServerThread(
         tiny, device="cuda", jpeg="device", no_tune=True, no_check=True, max_batch_size=1
     ) as server:
-        host, threads = server.gate(method="prepare"), Gate(server.served().decoders, "_split")
-        host.open(), threads.open()
+        host = server.gate_decoders()
+        host.open()
         (on_device,) = server.predict(good).json()["results"]
-        assert not threads.calls
         assert server.post("/v1/models/tiny/predict", files={"file": good}).json()["results"] == [on_device]
-        assert not host.calls
+        assert not host.files
         assert server.predict(repairable).json()["results"] == [on_device]
-        assert len(host.calls) == 1
+        assert host.files == [repairable]
         assert "image 1 of 1: the JPEG file is cut off" in refusal(server.predict(cut_off), 400)
         assert server.metric("convserve_queue_depth") == server.metric("convserve_inflight_bytes") == 0
 

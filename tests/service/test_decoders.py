@@ -1,8 +1,11 @@
 """No file can take the server from its neighbours."""
 
+import os
 import re
 import signal
 import struct
+import sys
+import time
 
 import numpy as np
 import psutil
@@ -11,15 +14,13 @@ import yaml
 from PIL import Image
 
 from convserve.models.images.decoding import decode_pixels, open_image
-from convserve.service.decoder.decoding import BYTES_A_PIXEL, base_memory
-from convserve.service.front_end.decoder_pool import Sandbox
+from convserve.service.decoder.decoding import BYTES_PER_PIXEL, base_memory
 from convserve.service.settings import MEGABYTE, Settings
 from convserve.service.supervisor.server import default_workers
 from tests.service import costly, misbehaving
 from tests.service.neighbours import Neighbour, processes
 from tests.service.servers import (
     ROOT,
-    Gate,
     ServerProcess,
     ServerThread,
     encode,
@@ -35,9 +36,11 @@ PREDICT = "/v1/models/tiny/predict"
 
 
 def decoders(server):
-    """The processes that the front ends' nurseries have forked."""
+    """The processes that the front ends' fork servers have forked."""
     parts = psutil.Process(server.process.pid).children()
-    return [decoder for part in parts for nursery in part.children() for decoder in nursery.children()]
+    return [
+        decoder for part in parts for fork_server in part.children() for decoder in fork_server.children()
+    ]
 
 
 def busy_decoder(server):
@@ -73,7 +76,7 @@ def test_the_manuals_sum_is_that_of_the_defaults_and_the_chart_covers_it():
     terms = [
         2 * 9 / 8 * settings.max_inflight_mb,
         2 * workers * 3 * base_memory(settings.max_body_bytes) / MEGABYTE,
-        BYTES_A_PIXEL * settings.max_inflight_pixels / MEGABYTE,
+        BYTES_PER_PIXEL * settings.max_inflight_pixels / MEGABYTE,
         workers * 160,
     ]
     manual = (ROOT / "docs/limits.md").read_text().partition("## The most memory")[2]
@@ -82,18 +85,13 @@ def test_the_manuals_sum_is_that_of_the_defaults_and_the_chart_covers_it():
     assert int(limits["memory"].removesuffix("Gi")) * 1024 - sum(terms) > 1024  # for the engine
 
 
-def test_a_request_in_the_slow_line_delays_and_sheds_only_others_like_it(tiny):
+def test_a_request_in_the_slow_queue_delays_and_sheds_only_others_like_it(tiny):
     large = encode(picture(size=(200, 200)))
-    with ServerThread(tiny, decode_threads=1, max_inflight_pixels=100_000) as server:
-        server.gates.append(gate := Gate(server.served().host, "decode"))
-        waiting = []
-        for count in range(3):
-            waiting.append(server.predict_later(large))
-            wait_until(
-                lambda count=count: gate.calls and len(server.served().decoders._slow._pieces) == count
-            )
-        for job in server.served()._jobs:
-            job.submitted -= 20  # two thirds of the deadline
+    with ServerThread(tiny, decode_threads=1, max_inflight_pixels=100_000, timeout=4) as server:
+        gate = server.gate_decoders("decode")
+        waiting = [server.predict_later(large) for _ in range(3)]
+        server.wait_for_queue(3)
+        time.sleep(2)  # half the deadline
         assert server.predict(png()).status_code == 200
         assert "half the deadline" in refusal(server.predict(large), 503)
         gate.open()
@@ -102,28 +100,28 @@ def test_a_request_in_the_slow_line_delays_and_sheds_only_others_like_it(tiny):
 
 def test_a_short_request_takes_turns_with_a_long_one(tiny):
     with ServerThread(tiny, decode_threads=1) as server:
-        gate = server.gate(method="prepare")
-        long = server.background.submit(server.post, PREDICT, files=[("file", png())] * 20)
-        wait_until(lambda: gate.calls)
-        short = server.predict_later(png())
-        wait_until(lambda: len(server.served().decoders._quick._pieces) == 2)
+        gate = server.gate_decoders()
+        long = server.background.submit(server.post, PREDICT, files=[("file", png(0))] * 20)
+        wait_until(lambda: gate.files)
+        short = server.predict_later(png(1))
+        server.wait_for_queue(2)
         gate.open()
         assert long.result().status_code == short.result().status_code == 200
-        turns = [job is gate.calls[0] for job in gate.calls]
-        assert (len(turns), turns.count(False)) == (21, 1)
-        assert turns.index(False) <= 4
+        assert (len(gate.files), gate.files.count(png(1))) == (21, 1)
+        assert gate.files.index(png(1)) <= 4
 
 
 def test_one_request_does_not_get_every_slow_decoder(tiny):
-    large = encode(picture(size=(200, 200)))
+    large = [encode(picture(seed, size=(200, 200))) for seed in (0, 1)]
     with ServerThread(tiny, decode_threads=2, max_inflight_pixels=100_000) as server:
-        server.gates.append(gate := Gate(server.served().host, "decode"))
-        long = server.background.submit(server.post, PREDICT, files=[("file", large)] * 3)
-        wait_until(lambda: gate.calls and len(gate.calls[0].decoding) == 3)  # each has had its quick try
-        short = server.predict_later(large)
-        wait_until(lambda: len(gate.calls) == 2)
-        assert gate.calls[0] is not gate.calls[1]
-        gate.open()
+        quick, slow = server.gate_decoders(), server.gate_decoders("decode")
+        quick.open()
+        long = server.background.submit(server.post, PREDICT, files=[("file", large[0])] * 3)
+        wait_until(lambda: slow.files and len(quick.files) == 3)
+        short = server.predict_later(large[1])
+        wait_until(lambda: len(slow.files) == 2)
+        assert slow.files == large
+        slow.open()
         assert long.result().status_code == short.result().status_code == 200
 
 
@@ -185,7 +183,7 @@ def test_a_decoder_is_killed_when_its_request_ends(tiny, tmp_path, ending):
 @pytest.mark.system
 def test_a_request_of_many_large_images_shares_the_decoders(tiny, tmp_path):
     files = [("file", costly.flat_png())] * 128
-    photo = encode(picture(size=(3000, 2000)))  # large enough to wait in the same line
+    photo = encode(picture(size=(3000, 2000)))  # large enough to wait in the same queue
     with (
         ServerProcess(tmp_path, tiny, "--workers", 1, "--decode-threads", 2, "--timeout", 20) as server,
         Neighbour(server),
@@ -221,13 +219,13 @@ def test_a_format_that_needs_over_12_bytes_a_pixel_gets_twice_the_room(server, e
 
 
 @pytest.mark.system
-def test_a_file_as_long_as_a_body_may_be_is_read_whatever_its_decoder_has_kept(tiny, monkeypatch, expected):
+def test_a_file_as_long_as_a_body_may_be_is_read_whatever_its_decoder_has_kept(tiny, tmp_path, expected):
     """As an animation can be, with few pixels."""
-    monkeypatch.setattr("convserve.service.front_end.decoders._sandbox", Sandbox(misbehaving.keep_40_mb))
+    path = [misbehaving.at_startup(misbehaving.keep_40_mb, tmp_path), *sys.path]
     still = encode(picture(), "WEBP")
     size = 32 * MEGABYTE - len(still) - 8
     chunks = still[8:] + b"JUNK" + struct.pack("<I", size) + bytes(size)
-    with ServerThread(tiny) as server:
+    with ServerProcess(tmp_path, tiny, environment={"PYTHONPATH": os.pathsep.join(map(str, path))}) as server:
         reply = server.predict(b"RIFF" + struct.pack("<I", len(chunks)) + chunks, top_k=10)
     assert reply.status_code == 200, reply.text
     assert scores(reply.json()["results"][0]) == expected(still)
@@ -247,7 +245,7 @@ def test_a_decoder_that_dies_fails_only_its_own_request(server, number, status, 
 
 
 @pytest.mark.system
-def test_a_nursery_that_dies_is_replaced(server):
+def test_a_fork_server_that_dies_is_replaced(server):
     before = decoders(server)
     before[0].parent().kill()
     wait_until(lambda: not any(map(is_running, before)))

@@ -1,5 +1,7 @@
 """`/explain` and `?layers=`, against the library."""
 
+import time
+
 import numpy as np
 import pytest
 
@@ -65,13 +67,11 @@ def test_a_bad_question_is_refused(server, path, status, complaint):
     [("explain_picture", EXPLAIN), ("picture_activations", "/v1/models/tiny/predict?layers=fc")],
 )
 def test_predictions_neither_wait_for_inspections_nor_are_refused_for_them(tiny, method, path):
-    with ServerThread(tiny, max_batch_size=1) as server:
+    with ServerThread(tiny, max_batch_size=1, timeout=3) as server:
         server.gates.append(gate := Gate(server.model("tiny"), method))
         slow = [server.background.submit(server.post, path, content=png(seed)) for seed in range(8)]
-        jobs = server.served()._jobs
-        wait_until(lambda: gate.calls and len(jobs) == 8)
-        for job in jobs:
-            job.submitted -= server.served().settings.timeout  # their deadlines stay
+        server.wait_for_queue(7)  # and one is running
+        time.sleep(1.5)  # half the deadline
         for count in (1, 2):
             assert server.post("/v1/models/tiny/predict", files=files(*[png()] * count)).status_code == 200
         assert not any(reply.done() for reply in slow)

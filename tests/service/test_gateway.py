@@ -82,7 +82,7 @@ def test_a_reply_has_the_size_of_the_batch_that_it_shared(tiny):
     with ServerThread(tiny) as server:
         gate = server.occupy()
         waiting = [server.predict_later(png(seed)) for seed in range(3)]
-        wait_until(lambda: server.served().decoders.unanswered == 4)
+        server.wait_for_rows(4)
         gate.open()
         assert gate.first.result().json()["batch_size"] == 1
         assert [reply.result().json()["batch_size"] for reply in waiting] == [3, 3, 3]

@@ -3,17 +3,12 @@ import gc
 import gzip
 import socket
 import struct
-import threading
-import weakref
 import zlib
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from convserve.service.scheduling.limits import PixelBudget
-from convserve.service.scheduling.photos import PhotoJob
-from convserve.service.shared.counters import SharedCounters
-from convserve.service.shared.errors import Abandoned
+from convserve.service.front_end.decoders import Upload
+from convserve.service.front_end.request import Request
 from tests.service.servers import PATIENCE, ServerThread, encode, picture, png, refusal, scores, wait_until
 
 PREDICT = "/v1/models/tiny/predict"
@@ -137,68 +132,35 @@ def test_stalled_uploads_take_no_room_and_end_in_408(tiny):
                 assert client.recv(12) == b"HTTP/1.1 408"
 
 
-def test_large_images_wait_for_room_before_they_are_decoded_and_small_ones_do_not(tiny):
+def test_large_images_wait_for_their_pixels_before_they_are_decoded_and_small_ones_do_not(tiny):
     with ServerThread(tiny, decode_threads=4, max_inflight_pixels=25_000) as server:
-        board = server.server._board
-        with server.served().host._pixels.hold(20_000):
-            replies = [server.predict_later(encode(picture(size=(100, 100)))) for _ in range(4)]
-            wait_until(lambda: board.wants_pixels_since[0])
-            assert server.predict(png()).status_code == server.probe("live") == 200
-            assert not any(reply.done() for reply in replies)
+        gate = server.gate_decoders("decode")
+        replies = [server.predict_later(encode(picture(size=(100, 100)))) for _ in range(4)]
+        server.wait_for_queue(4)
+        wait_until(lambda: len(gate.files) >= 2)
+        assert server.predict(png()).status_code == server.probe("live") == 200
+        assert len(gate.files) == 2
+        gate.open()
         assert {reply.result().status_code for reply in replies} == {200}
         assert server.predict(encode(picture(size=(200, 200)))).status_code == 200
 
 
-def test_an_image_stops_waiting_for_room_when_its_request_ends():
-    board = SharedCounters(1, 1)
-    budget = PixelBudget(10, board, 0)
-    with budget.hold(6), pytest.raises(Abandoned), budget.hold(6, wanted=lambda: False):
-        pass
-    assert board.pixels[0] == board.wants_pixels_since[0] == 0
-
-
-def test_an_image_stops_waiting_behind_another_when_its_request_ends():
-    budget = PixelBudget(10, SharedCounters(1, 1), 0)
-
-    def decode(wanted):
-        with budget.hold(6, lambda: wanted):
-            pass
-
-    with ThreadPoolExecutor() as pool, budget.hold(6):
-        first = pool.submit(decode, True)
-        wait_until(lambda: budget._waiting)
-        assert isinstance(pool.submit(decode, False).exception(PATIENCE), Abandoned)
-    assert first.result() is None
-
-
-def test_a_large_image_is_not_overtaken_by_small_ones():
-    budget, order = PixelBudget(10, SharedCounters(1, 1), 0), []
-
-    def decode(pixels):
-        with budget.hold(pixels):
-            order.append(pixels)
-
-    large, small = (threading.Thread(target=decode, args=(pixels,)) for pixels in (10, 1))
-    with budget.hold(5):
-        large.start()
-        wait_until(lambda: budget._waiting)
-        small.start()
-        small.join(0.05)
-    large.join(PATIENCE)
-    small.join(PATIENCE)
-    assert order == [10, 1]
-
-
-@pytest.mark.parametrize("body", [png(), png()[:-40], b"junk", b"{"], ids=["good", "cut off", "junk", "JSON"])
-def test_a_request_is_freed_without_the_cycle_collector(server, monkeypatch, body):
+@pytest.mark.parametrize(
+    "files",
+    [[png()], [png()[:-40]], [b"junk"], [png(), png()[:-40], png()[:-41]], [png(), b"junk"]],
+    ids=["good", "cut off", "junk", "some cut off", "some junk"],
+)
+def test_a_request_is_freed_without_the_cycle_collector(server, files):
     """The collector goes by counts of objects, so it would let large bodies pile up."""
-    jobs, split = [], PhotoJob.split
-    monkeypatch.setattr(
-        PhotoJob, "split", lambda job, body: jobs.append(weakref.ref(job)) or split(job, body)
-    )
+
+    def requests():
+        return sum(type(each) in (Request, Upload) for each in gc.get_objects())
+
+    gc.collect()
     gc.disable()
     try:
-        server.predict(body)
-        wait_until(lambda: jobs[0]() is None)
+        before = requests()
+        server.post(PREDICT, files=[("file", file) for file in files], headers={"Connection": "close"})
+        wait_until(lambda: requests() == before)
     finally:
         gc.enable()

@@ -14,7 +14,7 @@ from PIL import Image
 from convserve.models.tasks.detection import Detected
 from convserve.models.tasks.segmentation import Segmented
 from convserve.service.cli import main
-from convserve.service.scheduling import decoders
+from convserve.service.front_end import engine_client
 from tests.models.tasks.test_crowds import FOUND, ROWS, WHITE, crowd_in_bright_photos
 from tests.models.tasks.test_detection import SQUARE
 from tests.models.tasks.test_segmentation import assert_best_classes, bilinear, noise, planted_logits
@@ -124,7 +124,7 @@ def test_logits_that_wait_to_be_scaled_get_no_other_request_refused(tmp_path, mo
 
 @pytest.mark.parametrize("options", [{}, {"layers": "g"}], ids=str)
 def test_photos_wait_undecoded_while_too_many_logits_wait_to_be_scaled(tmp_path, monkeypatch, options):
-    monkeypatch.setattr(decoders, "MAX_OUTPUT_BYTES", 2**10)
+    monkeypatch.setattr(engine_client, "WINDOW_BYTES", 2**10)
     with ServerThread(planted_logits(tmp_path, LOGITS), decode_threads=1) as server:
         with paused_at(Segmented, monkeypatch) as reached:
             first = server.predict_later(encode(SQUARE), "model", **options)
@@ -136,7 +136,7 @@ def test_photos_wait_undecoded_while_too_many_logits_wait_to_be_scaled(tmp_path,
 
 
 def test_an_engine_gets_no_more_photos_than_their_logits_have_room_for(tmp_path, monkeypatch):
-    monkeypatch.setattr(decoders, "MAX_OUTPUT_BYTES", 8 * LOGITS.size)
+    monkeypatch.setattr(engine_client, "WINDOW_BYTES", 8 * LOGITS.size)
     with ServerThread(planted_logits(tmp_path, LOGITS), decode_threads=1) as server:
         gate = server.gate("model")
         files = [("image", encode(SQUARE))] * 8
@@ -150,7 +150,7 @@ def test_an_engine_gets_no_more_photos_than_their_logits_have_room_for(tmp_path,
 
 def test_requests_that_time_out_leave_room_for_the_next(tmp_path, monkeypatch):
     """One expires while its mask is made, and the other before it is decoded."""
-    monkeypatch.setattr(decoders, "MAX_OUTPUT_BYTES", 1)
+    monkeypatch.setattr(engine_client, "WINDOW_BYTES", 1)
     with ServerThread(planted_logits(tmp_path, LOGITS), timeout=0.5) as server:
         wait_until(lambda: server.predict(encode(SQUARE), "model").status_code == 200)
         with paused_at(Segmented, monkeypatch):

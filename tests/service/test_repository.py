@@ -105,7 +105,7 @@ def test_requests_admitted_before_a_swap_finish_on_the_old_model(folder, retrain
         assert answer(queued.result()) == expected(png())
         assert reload.result().status_code == 200
         with pytest.raises(RuntimeError, match="closed"):
-            old.predict([png()])
+            old.plan()
 
 
 def test_reloads_under_load_lose_no_request_and_leave_no_thread(folder, tiny, retrained, expected):

@@ -1,9 +1,9 @@
-"""The scheduler and the shared memory, with no protocol in front of them."""
+"""The small mechanisms under the request path: shared memory, channels, and the queues' fairness."""
 
 import asyncio
 import math
 import socket
-import threading
+from functools import wraps
 from time import monotonic
 
 import numpy as np
@@ -11,124 +11,59 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from convserve.models.images.decoding import ImageError
-from convserve.models.tasks.classification import ClassOptions
+import convserve
 from convserve.service.engine.batcher import Batcher
 from convserve.service.engine.inbox import Inbox
+from convserve.service.front_end.fair_semaphore import FairSemaphore
+from convserve.service.front_end.pixel_budget import PixelBudget
+from convserve.service.front_end.request import Request
 from convserve.service.front_end.slots import Slots
-from convserve.service.scheduling.limits import PixelBudget
-from convserve.service.scheduling.photos import PhotoJob, Upload
 from convserve.service.shared.channel import Channel
 from convserve.service.shared.counters import SharedCounters
-from convserve.service.shared.errors import UnknownModel
-from convserve.service.shared.messages import Answer, tensor_payload, unpack
+from convserve.service.shared.messages import Dropped, Run, RunTensors, unpack
 from tests.models.runners import runner_of
-from tests.service.servers import PATIENCE, Gate, ServerThread, png, wait_until
-
-TENSOR = np.random.default_rng(0).normal(size=(2, 3, 32, 32)).astype(np.float32)
+from tests.service.servers import wait_until
 
 
-def test_a_protocol_needs_only_to_unpack_its_files(tiny, library):
-    def find_files(files, limit):
-        return [Upload(f"file {index}", file) for index, file in enumerate(files)]
-
-    async def complete(registry, name, files):
-        with registry.get(name) as served:
-            job = PhotoJob(served, find_files, served.model.task.check_options(ClassOptions(top_k=3)))
-            return await served.complete(job, files)
-
-    with ServerThread(tiny) as server:
-
-        def ask(name, files):
-            work = complete(server.server.front_ends[0].part.registry, name, files)
-            return asyncio.run_coroutine_threadsafe(work, server.served()._loop).result(PATIENCE)
-
-        with pytest.raises(UnknownModel):
-            ask("other", [png()])
-        with pytest.raises(ImageError, match=r"^file 1: "):
-            ask("tiny", [png(), b"junk"])
-        results = ask("tiny", [png(1), png(2)])
-
-    for result, expected in zip(results, library.predict([png(1), png(2)], 3), strict=True):
-        scores = {prediction.index: prediction.score for prediction in result.predictions}
-        assert scores == pytest.approx({entry.index: entry.score for entry in expected}, abs=1e-5)
-
-
-@pytest.fixture
-def inbox(library):
-    """An engine's inbox for one front end, with the library's model as number 0."""
-    inbox, faults = Inbox(SharedCounters(1, 1).slots), []
-    batcher = Batcher(
-        runner_of(library), 0, inbox, threading.Lock(), lambda _: None, lambda *_: None, faults.append
-    )
-    yield inbox
-    batcher.close()
-    inbox.close()
-    assert not faults
-
-
-def connect(inbox):
+def test_every_item_is_answered_but_a_late_or_stray_one_does_not_run(tiny, library):
+    tensor = np.random.default_rng(0).normal(size=(2, 3, 32, 32)).astype(np.float32)
+    inbox, counters, faults, replies = Inbox(), SharedCounters(1, 1), [], {}
+    runner = runner_of(convserve.load(tiny, device="cpu"))
+    batcher = Batcher(runner, 0, inbox, 1, counters.model(0), counters.tables[1], faults.append)
     ours, theirs = socket.socketpair()
-    inbox.connect(0, theirs)
-    return Channel(ours)
+    inbox.connect(theirs, memoryview(tensor.tobytes()))
+    channel, operation = Channel(ours), RunTensors({"input": ("<f4", (3, 32, 32))})
+    for id, (model_id, deadline) in enumerate([(0, monotonic()), (0, math.inf), (7, math.inf)]):
+        channel.send(Run(id, model_id, operation, 2, slice(0, tensor.nbytes), deadline, is_first=True))
 
+    def all_answered():
+        for message in channel.receive():
+            replies.update(dict.fromkeys(message.ids, message))
+        return len(replies) == 3
 
-def send(link, number, deadline=math.inf, model=0):
-    payload = tensor_payload({"input": TENSOR})
-    link.send(
-        (model, b"".join(payload.parts), number, payload.key, payload.rows, payload.detail, deadline, True)
+    wait_until(all_answered)
+    batcher.close(), inbox.close(), channel.close()
+    assert (replies[0], replies[2], faults) == (Dropped([0]), Dropped([2]), [])
+    np.testing.assert_array_equal(
+        unpack(replies[1].result)["logits"], library.run({"input": tensor})["logits"]
     )
-
-
-def test_every_item_is_answered_but_a_late_or_stray_one_does_not_run(inbox, library):
-    link, contents = connect(inbox), {}
-    send(link, 0, deadline=monotonic())
-    send(link, 1)
-    send(link, 2, model=7)
-
-    def answered():
-        for answer in (Answer(*message) for message in link.receive()):
-            contents.update(dict.fromkeys(answer.numbers, answer.content))
-        return len(contents) == 3
-
-    wait_until(answered)
-    assert contents[0] is contents[2] is None
-    np.testing.assert_array_equal(unpack(contents[1])["logits"], library.run({"input": TENSOR})["logits"])
-
-
-def test_a_dead_front_ends_slots_stay_taken_while_its_items_run(inbox, library, monkeypatch):
-    monkeypatch.setattr(
-        runner_of(library).backend, "run", runner_of(library).backend.run
-    )  # so that the gate is removed again
-    gate, dead = Gate(runner_of(library).backend, "run"), connect(inbox)
-    send(dead, 0)
-    wait_until(lambda: gate.calls)
-    send(dead, 1)
-    replacement = connect(inbox)
-    assert inbox.reads_old_slots(0)
-    gate.open()
-    wait_until(lambda: not inbox.reads_old_slots(0))
-    send(replacement, 5)
-    assert [Answer(*message).numbers for message in wait_until(replacement.receive)] == [[5]]
-    assert len(gate.calls) == 2
 
 
 @settings(max_examples=30, derandomize=True)
 @given(st.lists(st.integers(-3, 200_000)))
 def test_slots_never_overlap_and_all_come_back(steps):
-    slots, held = Slots(memoryview(bytes(2**19))), []
-    assert slots.take(1) is None
-    slots.open()
-    for size in steps:
+    memory = memoryview(bytearray(2**19))
+    slots, held = Slots(memory), []
+    for number, size in enumerate(steps):
+        data = bytes([number % 256]) * abs(size)
         if size % 3 == 0 and held:
-            slots.free(*held.pop(size % len(held)))
-        elif (start := slots.take(size := abs(size))) is not None:
-            assert start + size <= 2**19
-            assert all(start + size <= other or other + length <= start for other, length in held)
-            held.append((start, size))
-    for slot in held:
-        slots.free(*slot)
-    assert slots.take(2**19 - 1) == 0
+            slots.free(held.pop(size % len(held))[0])
+        elif slot := slots.store([data[:5], data[5:]], len(data)):
+            held.append((slot, data))
+        assert all(memory[slot].tobytes() == data for slot, data in held)
+    for slot, _ in held:
+        slots.free(slot)
+    assert slots.store([bytes(2**19 - 1)], 2**19 - 1) == slice(0, 2**19 - 1)
 
 
 def test_a_sender_never_waits_for_a_reader_and_long_messages_keep_their_order():
@@ -140,16 +75,98 @@ def test_a_sender_never_waits_for_a_reader_and_long_messages_keep_their_order():
     assert received == messages
 
 
-def test_pixels_are_one_budget_which_a_dead_front_end_gives_back():
-    board, entered = SharedCounters(2, 1), threading.Event()
+def in_event_loop(test):
+    return wraps(test)(lambda *arguments, **named: asyncio.run(test(*arguments, **named)))
 
-    def decode():
-        with PixelBudget(10, board, 1).hold(6):
-            entered.set()
 
-    with PixelBudget(10, board, 0).hold(5):
-        threading.Thread(target=decode, daemon=True).start()
-        wait_until(lambda: board.wants_pixels_since[1])
-        assert not entered.is_set()
-        board.release(0)
-        assert entered.wait(PATIENCE)
+async def settle():
+    await asyncio.sleep(0.02)
+
+
+@in_event_loop
+async def test_waiting_requests_take_turns_and_every_other_turn_is_the_oldests():
+    semaphore, requests, order = FairSemaphore(1), {name: Request() for name in "abc"}, []
+
+    async def take(name):
+        async with semaphore.turn(requests[name]):
+            order.append(name)
+
+    await semaphore.acquire(Request(), 1)
+    turns = [asyncio.create_task(take(name)) for name in "aaaabbcc"]
+    await settle()
+    semaphore.release(1)
+    await asyncio.gather(*turns)
+    assert "".join(order) == "abacabac"
+
+
+@settings(max_examples=50, derandomize=True, deadline=None)
+@given(st.lists(st.tuples(st.integers(0, 2), st.integers(0, 6)), max_size=12))
+def test_a_semaphore_loses_no_turn_whenever_its_callers_are_cancelled(callers):
+    async def scenario():
+        semaphore, requests, inside = FairSemaphore(2), [Request() for _ in range(3)], set()
+
+        async def take(request):
+            async with semaphore.turn(request):
+                inside.add(asyncio.current_task())
+                try:
+                    assert len(inside) <= 2
+                    await asyncio.sleep(0)
+                finally:
+                    inside.remove(asyncio.current_task())
+
+        tasks = {asyncio.create_task(take(requests[who])): cancel_at for who, cancel_at in callers}
+        for step in range(6):
+            for task, cancel_at in tasks.items():
+                if cancel_at == step:
+                    task.cancel()
+            await asyncio.sleep(0)
+        for outcome in await asyncio.gather(*tasks, return_exceptions=True):
+            assert not isinstance(outcome, Exception)
+        async with asyncio.timeout(1), semaphore.turn(requests[0]), semaphore.turn(requests[1]):
+            assert semaphore.backlog_seconds() == 0
+
+    asyncio.run(scenario())
+
+
+async def decode(budget, pixels, order):
+    async with budget.reserve(pixels):
+        order.append(pixels)
+
+
+@in_event_loop
+async def test_pixels_are_one_budget_which_a_dead_front_end_gives_back():
+    counters, order = SharedCounters(2, 1), []
+    async with PixelBudget(10, counters, 0).reserve(5):
+        other = asyncio.create_task(decode(PixelBudget(10, counters, 1), 6, order))
+        await settle()
+        assert not order
+        counters.release(0)
+        await other
+    assert order == [6]
+
+
+@pytest.mark.parametrize("front_end", [0, 1])
+@in_event_loop
+async def test_a_large_image_is_not_overtaken_by_small_ones(front_end):
+    counters, order = SharedCounters(2, 1), []
+    budgets = [PixelBudget(10, counters, index) for index in (0, 1)]
+    async with budgets[0].reserve(5):
+        waiting = [asyncio.create_task(decode(budgets[0], 10, order))]
+        await settle()
+        waiting.append(asyncio.create_task(decode(budgets[front_end], 1, order)))
+        await settle()
+    await asyncio.gather(*waiting)
+    assert order == [10, 1]
+
+
+@in_event_loop
+async def test_an_image_stops_waiting_for_pixels_when_its_request_ends():
+    counters, order = SharedCounters(1, 1), []
+    budget = PixelBudget(10, counters, 0)
+    async with budget.reserve(6):
+        first, second, third = (asyncio.create_task(decode(budget, pixels, order)) for pixels in (7, 8, 4))
+        await settle()
+        first.cancel(), second.cancel()
+        await third
+    assert order == [4]
+    assert counters.reserved_pixels[0] == counters.waiting_for_pixels_since[0] == 0

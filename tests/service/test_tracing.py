@@ -3,10 +3,10 @@
 import json
 import socket
 import time
-from types import SimpleNamespace
 
 import pytest
 
+from convserve.service.front_end.request import Request, Span
 from convserve.service.front_end.telemetry.tracing import exporters, stages
 from tests.service.collector import attributes, collecting
 from tests.service.servers import ServerProcess, ServerThread, png
@@ -44,7 +44,7 @@ def test_the_standard_variables_choose_the_exporters(variables, names):
 @pytest.mark.parametrize(
     ("decoding", "runs", "expected"),
     [
-        ([], [(14, 2, 1)], [("decode", 10, 11), ("queue", 11, 14), ("inference", 14, 16)]),
+        ([(10, 11)], [(14, 2, 1)], [("decode", 10, 11), ("queue", 11, 14), ("inference", 14, 16)]),
         (
             [(13, 17), (12, 14)],
             [(15, 1, 1), (19, 1, 1)],
@@ -57,11 +57,13 @@ def test_the_standard_variables_choose_the_exporters(variables, names):
             ],
         ),
     ],
-    ids=["prepared at once", "two photos"],
+    ids=["one photo", "two photos"],
 )
-def test_the_queue_is_whenever_nothing_works_on_a_job(decoding, runs, expected):
-    job = SimpleNamespace(arrived=9, submitted=10, piece_seconds=[1], decoding=decoding, runs=runs)
-    assert [stage[:3] for stage in stages(job, None)] == expected
+def test_the_queue_is_whenever_nothing_works_on_a_request(decoding, runs, expected):
+    request = Request()
+    request.queued_at, request.runs = 10, [Span(*run) for run in runs]
+    request.decodes = [Span(start, end - start) for start, end in decoding]
+    assert [stage[:3] for stage in stages(request, None)] == expected
 
 
 @pytest.fixture(scope="module")

@@ -28,7 +28,7 @@ class Workers(ServerProcess):
 
 
 def requests_by_front_end(server):
-    pages = server.server._board.pages[: len(server.server.front_ends)]
+    pages = server.server.counters.tables[: len(server.server.front_ends)]
     return [page.read().get(("requests", "predict", "tiny", 200), [0])[0] for page in pages]
 
 
@@ -46,8 +46,7 @@ def test_limits_batches_and_counts_span_the_front_ends(tiny, expected):
         assert server.metric("convserve_inflight_bytes") == sum(len(png(seed)) for seed in (0, *range(24)))
         for _ in range(8):
             assert "queue of 24" in refusal(server.predict(png(), headers=ALONE), 503)
-        served = [child.part.registry.serving["tiny"] for child in server.server.front_ends.values()]
-        wait_until(lambda: sum(each.decoders.unanswered for each in served) == 25)
+        server.wait_for_rows(25)
         gate.open()
         for seed, reply in enumerate(admitted):
             assert scores(reply.result().json()["results"][0]) == expected(png(seed))
@@ -70,7 +69,7 @@ def test_every_front_end_has_a_load_or_unload_by_the_time_it_returns(tiny):
 
 
 def test_what_does_not_fit_the_slots_goes_through_the_socket(tiny, expected, monkeypatch):
-    monkeypatch.setattr("convserve.service.shared.counters.SLOT_BYTES", 2**15)
+    monkeypatch.setattr("convserve.service.supervisor.server.SLOT_BYTES", 2**15)
     with ServerThread(tiny) as server:
         reply = server.post("/v1/models/tiny/predict?top_k=10", files=[("file", png(n)) for n in range(99)])
     for seed in (0, 1, 50, 98):
@@ -184,7 +183,7 @@ def patched(*lines):
 
 @pytest.mark.system
 def test_a_frozen_engine_fails_liveness_and_cannot_hold_up_the_exit(tiny, tmp_path):
-    launcher = patched("server._LEAST_SILENCE_SECONDS = 0")
+    launcher = patched("server.MIN_SILENCE_SECONDS = 0")
     with Workers(tmp_path, tiny, "--hang-timeout", 3, "--timeout", 9, count=1, launcher=launcher) as server:
         os.kill(*server.pids("engine cpu"), signal.SIGSTOP)  # as when a native call hangs and keeps the GIL
         assert "engine of cpu has been silent" in refusal(server.predict(png()), 503)

@@ -5,11 +5,12 @@ import logging
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from time import monotonic
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import grpc
 from grpc import StatusCode
 
+from convserve.service.front_end.admission import RefusalPacer
 from convserve.service.front_end.grpc.uploads import Uploads
 from convserve.service.front_end.oip.statuses import status_of
 from convserve.service.front_end.reception import (
@@ -20,11 +21,10 @@ from convserve.service.front_end.reception import (
     request_id,
 )
 from convserve.service.front_end.registry import Registry
+from convserve.service.front_end.request import Request
 from convserve.service.front_end.telemetry.timing import server_timing
 from convserve.service.front_end.telemetry.tracing import Traced
-from convserve.service.scheduling.job import Job
-from convserve.service.scheduling.limits import Pacer
-from convserve.service.shared.errors import Overloaded, Unavailable
+from convserve.service.shared.errors import Overloaded, Unavailable, forget_frames
 
 _CODES = {
     400: StatusCode.INVALID_ARGUMENT,
@@ -51,7 +51,7 @@ class Call:
     uploads: Uploads
     model: str | None = None
     """Set by its method, for the metrics."""
-    job: Job[Any] | None = None
+    request: Request | None = None
     """Set by its method, for the gateway to report its times."""
 
     @property
@@ -86,7 +86,7 @@ class Gateway:
 
     def __init__(self, registry: Registry, hang_up: Callable[[str], object]) -> None:
         self._hang_up = hang_up
-        self._registry, self._reception, self._pacer = registry, Reception(registry), Pacer()
+        self._registry, self._reception, self._pacer = registry, Reception(registry), RefusalPacer()
         self._uploads: list[Uploads] = []
         self._streams: set[asyncio.Timeout] = set()
         self._closing = False
@@ -125,9 +125,10 @@ class Gateway:
         call.when_over(self._ended)
         try:
             reply = await self._answer(method, call, headers.get("authorization", ""))
-            if call.job:
-                trailers.append(("server-timing", server_timing(call.job.seconds).decode()))
-        except asyncio.CancelledError:
+            if call.request:
+                trailers.append(("server-timing", server_timing(call.request.seconds()).decode()))
+        except asyncio.CancelledError as cancelled:
+            forget_frames(cancelled)
             status, complaint = (
                 (504, "its deadline has passed") if call.expired else (499, "the client has left")
             )
@@ -136,6 +137,7 @@ class Gateway:
             status, complaint = _refusal(error, identifier)
             if isinstance(error, Overloaded):
                 trailers.append(("grpc-retry-pushback-ms", "1000"))
+            forget_frames(error)
         finally:
             level = logging.DEBUG if method.public else logging.INFO
             traced = _traced(path, status, headers, call) if self._reception.tracing else None
@@ -184,7 +186,9 @@ def _traced(path: str, status: int, headers: dict[str, str], call: Call) -> Trac
     _, service, method = path.split("/")
     code = {200: StatusCode.OK, 499: StatusCode.CANCELLED, **_CODES}[status]
     attributes = {"rpc.system": "grpc", "rpc.service": service, "rpc.method": method}
-    return Traced(path[1:], {**attributes, "rpc.grpc.status_code": code.value[0]}, headers.items(), call.job)
+    return Traced(
+        path[1:], {**attributes, "rpc.grpc.status_code": code.value[0]}, headers.items(), call.request
+    )
 
 
 def _refusal(error: Exception, request_id: str) -> tuple[int, str]:

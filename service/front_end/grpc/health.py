@@ -7,13 +7,13 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from convserve.service.front_end.grpc.gateway import Call, Method
 from convserve.service.front_end.grpc.protocol import INFERENCE, parse
 from convserve.service.shared.errors import UnknownModel
-from convserve.service.shared.state import State
+from convserve.service.shared.state import ServerState
 
 _LIVENESS = "liveness"
 _WATCH_SECONDS = 0.1
 
 
-def _health(state: State, service: str) -> HealthCheckResponse:
+def _health(state: ServerState, service: str) -> HealthCheckResponse:
     problems = {"": state.unready, INFERENCE: state.unready, _LIVENESS: state.fault}
     if service not in problems:
         return HealthCheckResponse(status="SERVICE_UNKNOWN")

@@ -1,8 +1,6 @@
 """The methods of `inference.GRPCInferenceService`."""
 
-import asyncio
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -12,9 +10,9 @@ from convserve.service.front_end.grpc.gateway import Call, Method
 from convserve.service.front_end.grpc.protocol import INFERENCE, POOL, message, parse
 from convserve.service.front_end.oip import VERSION, documents
 from convserve.service.front_end.oip.documents import Document
-from convserve.service.front_end.oip.inference import Inference
+from convserve.service.front_end.oip.inference import infer
+from convserve.service.front_end.request import Request
 from convserve.service.front_end.served_model import ServedModel
-from convserve.service.shared.errors import Abandoned, DeadlinePassed
 
 Answer = Callable[[Call, Any], Awaitable[Document]]
 
@@ -22,33 +20,20 @@ Answer = Callable[[Call, Any], Awaitable[Document]]
 async def _infer(call: Call) -> bytes:
     body = await call.uploads.read_only(call.context)
     outline.check(body)
-    with _served(call, *wire.read_model(body)) as served:
-        call.job = job = Inference(served, partial(wire.read_request, served.model))
-        call.when_over(job.hold.release)
-        answered = False
-        try:
-            served.admit()
-            served.hold(job, len(body))
-            results = await _complete(call, served, job, body)
-            answered = True
-        finally:
-            served.account(job, answered)
-    del body
-    return await job.reply(results, partial(wire.write_reply, served.model, job.request))
+    model = _served(call, *wire.read_model(body))
+    call.request = request = Request()
+    call.when_over(request.reservation.release)
+    if (seconds := call.context.time_remaining()) is not None:
+        request.limit_time(seconds)
 
+    async def take_body() -> bytes:
+        nonlocal body
+        model.admission.reserve(request.reservation, len(body))
+        taken, body = body, b""  # so that it is freed before the reply is made
+        return taken
 
-async def _complete(call: Call, served: ServedModel, job: Inference, body: bytes) -> list[Any]:
-    """gRPC cancels a call's task when its client leaves or its deadline passes. This withdraws the job's work too."""
-    completing = asyncio.ensure_future(served.complete(job, body))
-    try:
-        return await asyncio.shield(completing)
-    except asyncio.CancelledError:
-        job.settle(DeadlinePassed() if call.expired else Abandoned())
-        with suppress(Exception):
-            await completing
-        raise
-    finally:
-        del completing  # its error's traceback leads back here: a cycle that would keep the body in memory
+    read, write = partial(wire.read_request, model.info), partial(wire.write_reply, model.info)
+    return await infer(model, request, take_body, read, write)
 
 
 def _served(call: Call, name: str, version: str) -> ServedModel:
@@ -77,17 +62,17 @@ async def _server_metadata(call: Call, request: Any) -> Document:
 
 
 async def _model_metadata(call: Call, request: Any) -> Document:
-    return documents.model_metadata(_served(call, request.name, request.version).model)
+    return documents.model_metadata(_served(call, request.name, request.version).info)
 
 
 async def _model_config(call: Call, request: Any) -> Document:
-    return {"config": documents.model_config(_served(call, request.name, request.version).model)}
+    return {"config": documents.model_config(_served(call, request.name, request.version).info)}
 
 
 async def _statistics(call: Call, request: Any) -> Document:
     if request.name:
-        return documents.statistics(_served(call, request.name, request.version))
-    return documents.statistics(*call.registry.serving.values())
+        _served(call, request.name, request.version)
+    return documents.statistics(call.registry, request.name)
 
 
 async def _index(call: Call, request: Any) -> Document:

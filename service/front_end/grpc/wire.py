@@ -6,9 +6,9 @@ from typing import Any
 from convserve.engine.errors import InputError
 from convserve.service.front_end.grpc.protocol import message, parse
 from convserve.service.front_end.oip import VERSION
-from convserve.service.front_end.oip.inference import Request, Wanted
+from convserve.service.front_end.oip.inference import InferRequest, Wanted
 from convserve.service.front_end.oip.tensors import Input, Output
-from convserve.service.shared.model_info import ModelInfo
+from convserve.service.shared.state import ModelInfo
 
 _MAX_TENSORS = 256
 _CONTENTS = {"FP32": "fp32_contents", "UINT8": "uint_contents", "BYTES": "bytes_contents"}
@@ -22,7 +22,7 @@ def read_model(body: bytes) -> tuple[str, str]:
     return head.name, head.version
 
 
-def read_request(model: ModelInfo, body: bytes) -> Request:
+def read_request(model: ModelInfo, body: bytes) -> InferRequest:
     request = parse(message("inference.ModelInferRequest"), body)
     inputs, raw = request.inputs, request.raw_input_contents
     if not 0 < len(inputs) <= _MAX_TENSORS or len(request.outputs) > _MAX_TENSORS:
@@ -32,7 +32,7 @@ def read_request(model: ModelInfo, body: bytes) -> Request:
             "raw_input_contents must have one entry for each input, and no input may have contents"
         )
     wanted = [Wanted(output.name, _count(output.parameters, "classification")) for output in request.outputs]
-    return Request(
+    return InferRequest(
         [_input(entry, raw[index] if raw else None) for index, entry in enumerate(inputs)],
         wanted or [Wanted(name) for name in model.outputs],
         request.id,
@@ -40,7 +40,7 @@ def read_request(model: ModelInfo, body: bytes) -> Request:
     )
 
 
-def write_reply(model: ModelInfo, request: Request, outputs: Sequence[Output]) -> bytes:
+def write_reply(model: ModelInfo, request: InferRequest, outputs: Sequence[Output]) -> bytes:
     """The outputs are always raw, which is the only form that Triton's clients read."""
     reply = message("inference.ModelInferResponse")(
         model_name=model.name,

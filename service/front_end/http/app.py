@@ -9,6 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
+from convserve.service.front_end.admission import RefusalPacer
 from convserve.service.front_end.http.errors import Refusal, describe_invalid
 from convserve.service.front_end.http.gateway import PROBES, Gateway
 from convserve.service.front_end.http.prefix import under
@@ -26,7 +27,6 @@ from convserve.service.front_end.http.routes import (
 from convserve.service.front_end.http.schemas import FINGERPRINT, Error
 from convserve.service.front_end.http.shortcut import shortcut
 from convserve.service.front_end.registry import Registry
-from convserve.service.scheduling.limits import Pacer
 from convserve.version import VERSION
 
 _EXPOSED = ["Server-Timing", "X-Request-ID", "Retry-After", "Inference-Header-Content-Length", FINGERPRINT]
@@ -34,7 +34,7 @@ _EXPOSED = ["Server-Timing", "X-Request-ID", "Retry-After", "Inference-Header-Co
 
 
 def create_app(registry: Registry) -> ASGIApp:
-    prefix, origins, pacer = registry.settings.root_path, registry.settings.cors_origin, Pacer()
+    prefix, origins, pacer = registry.settings.root_path, registry.settings.cors_origin, RefusalPacer()
     app = FastAPI(
         title="convserve",
         version=VERSION,

@@ -8,11 +8,11 @@ from time import monotonic
 from typing import Any, NamedTuple
 
 import httptools
-from starlette.types import Message, Scope, Send
+from starlette.types import Scope
 from uvicorn.protocols.http.flow_control import HIGH_WATER_LIMIT, FlowControl
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
-from convserve.service.front_end.admission import Reservation
+from convserve.service.front_end.byte_budget import Reservation
 from convserve.service.front_end.slow_clients import SlowClientPolicy, Wait
 
 MAX_HEAD_BYTES = 2**16
@@ -40,10 +40,10 @@ class Connection(HttpToolsProtocol):
     The parser takes whatever follows such an offer for the new protocol, so the body would be lost.
     """
 
-    on_lost: Callable[[], object] | None = None
-    """For the request being served. Awaiting ASGI's disconnect message would cost each request a task."""
+    task_to_cancel: asyncio.Task[Any] | None = None
+    """If the client disconnects. Awaiting ASGI's disconnect message would cost each request a second task."""
     reader: Reader | None = None
-    hold: Reservation | None = None
+    reservation: Reservation | None = None
     """That of the latest request to have one."""
     closing_since: float | None = None
     """When the server began to drain."""
@@ -68,16 +68,16 @@ class Connection(HttpToolsProtocol):
         self._moved = 0
         if self.flow.write_paused:
             before, self._buffered = self._buffered, self.transport.get_write_buffer_size()
-            hold = self._unsent[0] if self._unsent else self.hold
+            hold = self._unsent[0] if self._unsent else self.reservation
             return Wait(patience.for_reader, moved + before - self._buffered, hold, self.closing_since)
         if cycle is None or (cycle.response_complete and not cycle.more_body):
             return Wait(patience.for_head)
         if cycle.response_complete:  # the client may not read its refusal until it has sent all its body
             return Wait(patience.timeout, moved)
         if self.reader and cycle.more_body and not self.flow.read_paused:
-            room = self.hold.room if self.hold and not self.hold.released else None
+            room = self.reservation.budget if self.reservation else None
             closing_since = self.closing_since or (room.closing_since if room else None)
-            return Wait(self.reader.seconds or patience.timeout, moved, self.hold, closing_since)
+            return Wait(self.reader.seconds or patience.timeout, moved, self.reservation, closing_since)
         return None
 
     def give_up(self, why: str) -> None:
@@ -107,8 +107,8 @@ class Connection(HttpToolsProtocol):
             self._serving.disconnected = True
         self.pipeline.clear()
         self.resume_writing()
-        if self.on_lost:
-            self.on_lost()
+        if self.task_to_cancel:
+            self.task_to_cancel.cancel()
 
     def pause_writing(self) -> None:
         super().pause_writing()
@@ -123,16 +123,16 @@ class Connection(HttpToolsProtocol):
         while self._unsent:
             self._unsent.pop().release()
 
-    def keep_until_sent(self, hold: Reservation) -> None:
+    def keep_until_sent(self, reservation: Reservation) -> None:
         """Releases the room of the calling request's reply once all of that has left, or the client has."""
 
         def written(task: object) -> None:
             if self.flow.write_paused:
-                self._unsent.append(hold)
+                self._unsent.append(reservation)
             else:
-                hold.release()
+                reservation.release()
 
-        task, self.hold = asyncio.current_task(), hold
+        task, self.reservation = asyncio.current_task(), reservation
         assert task
         task.add_done_callback(written)
 
@@ -243,31 +243,6 @@ class _Flow(FlowControl):
     def resume_reading(self) -> None:
         if self.read_paused and not self._pipeline:
             super().resume_reading()
-
-
-def one_write(scope: Scope, send: Send) -> Send:
-    """A quicker `send`, for a reply with our own headers and its whole body: it goes in one write, so one packet."""
-    connection = connection_of(scope)
-    cycle = connection.cycle
-    start: Message = {}
-    if cycle.scope is not scope:  # later requests are pipelined behind this one
-        return send
-
-    async def write(message: Message) -> None:
-        if not start:
-            start.update(message)
-            return
-        ordinary = start["status"] == 200 and cycle.keep_alive and CLOSE not in start["headers"]
-        if not ordinary or cycle.disconnected or connection.flow.write_paused:
-            await send(start)
-            await send(message)
-        else:
-            lines = map(b": ".join, cycle.default_headers + start["headers"])
-            connection.transport.write(b"\r\n".join([b"HTTP/1.1 200 OK", *lines, b"", message["body"]]))
-            cycle.response_started = cycle.response_complete = True
-            cycle.on_response()
-
-    return write
 
 
 def connection_of(scope: Scope) -> Connection:

@@ -1,12 +1,12 @@
 """The reply that each failure gets."""
 
+from asyncio import CancelledError
 from collections.abc import Sequence
 from typing import Any
 
 from starlette.requests import ClientDisconnect
 
 from convserve.service.front_end.oip.statuses import status_of
-from convserve.service.shared.errors import Abandoned
 
 
 class Refusal(Exception):
@@ -18,11 +18,11 @@ class Refusal(Exception):
         self.headers = {"Retry-After": "1"} if status == 503 else headers
 
 
-def as_refusal(error: Exception) -> Refusal | None:
+def as_refusal(error: BaseException) -> Refusal | None:
     """The reply to an error, or None for one that nobody foresaw, whose text is not for clients."""
     if isinstance(error, Refusal):
         return error
-    if isinstance(error, ClientDisconnect | Abandoned):
+    if isinstance(error, ClientDisconnect | CancelledError):
         return Refusal(499, "the client has left")  # nginx's status; only the log and the metrics see it
     status = status_of(error)
     return Refusal(status, str(error)) if status else None

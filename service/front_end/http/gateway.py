@@ -2,11 +2,13 @@
 
 import json
 import logging
+from asyncio import CancelledError
 from time import monotonic
 
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from convserve.service.front_end.admission import RefusalPacer
 from convserve.service.front_end.http.body import header
 from convserve.service.front_end.http.connection import CLOSE
 from convserve.service.front_end.http.errors import Refusal, as_refusal
@@ -18,10 +20,10 @@ from convserve.service.front_end.reception import (
     request_id,
 )
 from convserve.service.front_end.registry import Registry
+from convserve.service.front_end.request import Request
 from convserve.service.front_end.telemetry.timing import server_timing
-from convserve.service.front_end.telemetry.tracing import Timed, Traced
-from convserve.service.scheduling.limits import Pacer
-from convserve.service.shared.errors import Overloaded
+from convserve.service.front_end.telemetry.tracing import Traced
+from convserve.service.shared.errors import Overloaded, forget_frames
 
 PROBES = frozenset({"/v2/health/live", "/v2/health/ready"})
 _PUBLIC = PROBES | {"/", "/docs", "/openapi.json"}
@@ -31,7 +33,7 @@ _LEVELS = dict.fromkeys(PROBES | {"/metrics"}, logging.DEBUG)  # polled, so they
 class Gateway:
     """Pure ASGI middleware, for HTTP alone. Starlette's own kind costs a task and two streams a request."""
 
-    def __init__(self, app: ASGIApp, registry: Registry, pacer: Pacer) -> None:
+    def __init__(self, app: ASGIApp, registry: Registry, pacer: RefusalPacer) -> None:
         self._app = app
         self._registry = registry
         self._pacer = pacer
@@ -46,8 +48,8 @@ class Gateway:
             if message["type"] == "http.response.start":
                 status = message["status"]
                 message["headers"] = headers = [*message["headers"], (b"x-request-id", identifier.encode())]
-                if status == 200 and "job" in scope:
-                    headers.append((b"server-timing", server_timing(scope["job"].seconds)))
+                if status == 200 and "request" in scope:
+                    headers.append((b"server-timing", server_timing(scope["request"].seconds())))
                 if self._registry.state.draining:  # so that the client's next request finds another replica
                     headers.append(CLOSE)
             await send(message)
@@ -57,23 +59,22 @@ class Gateway:
             if self._registry.settings.api_key:
                 self._authorize(scope)
             await self._app(scope, receive, stamp_and_send)
-        except Exception as error:
+        except (Exception, CancelledError) as error:  # the connection cancels the task when it closes
             if status:
                 raise
             if isinstance(error, Overloaded):
                 await self._pacer.wait()
             refusal = as_refusal(error) or Refusal(500, report_unforeseen(error, identifier))
             complaint = str(refusal)[:LONGEST_MESSAGE]
+            forget_frames(error)
             reply = Response(
                 json.dumps({"error": complaint}), refusal.status, refusal.headers, "application/json"
             )
             await reply(scope, receive, stamp_and_send)
-        finally:
-            # An idle connection keeps its last scope, and a job has all its results.
-            job = scope.pop("job", None)
+        request = scope.pop("request", None)  # an idle connection keeps its last scope
         route, model = getattr(scope.get("route"), "name", "other"), scope.get("path_params", {}).get("name")
         path = scope["raw_path"][:200].decode("ascii", "replace")  # still escaped, so it stays on one line
-        traced = _traced(scope, route, path, status, job) if self._reception.tracing else None
+        traced = _traced(scope, route, path, status, request) if self._reception.tracing else None
         level = logging.DEBUG if status == 304 else _LEVELS.get(scope["path"], logging.INFO)  # 304: a poll
         self._reception.record(
             scope["method"], path, route, model, status, began, identifier, complaint, level, traced
@@ -85,7 +86,7 @@ class Gateway:
             raise Refusal(401, WRONG_KEY, {"WWW-Authenticate": "Bearer"})
 
 
-def _traced(scope: Scope, route: str, path: str, status: int, job: Timed | None) -> Traced:
+def _traced(scope: Scope, route: str, path: str, status: int, request: Request | None) -> Traced:
     """The attributes are those of OpenTelemetry's conventions for HTTP servers."""
     attributes = {
         "http.request.method": scope["method"],
@@ -93,4 +94,4 @@ def _traced(scope: Scope, route: str, path: str, status: int, job: Timed | None)
         "url.path": path,
         "url.scheme": scope["scheme"],
     }
-    return Traced(f"{scope['method']} {route}", attributes, scope["headers"], job)
+    return Traced(f"{scope['method']} {route}", attributes, scope["headers"], request)

@@ -1,15 +1,15 @@
-"""Counts the replies whose size no job has foretold: summaries, plans, labels and traces."""
+"""Counts in the byte budget the replies whose size is not known in advance: summaries, plans, labels and traces."""
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from convserve.service.front_end.admission import Reservation
+from convserve.service.front_end.admission import SMALL_REPLY_BYTES
+from convserve.service.front_end.byte_budget import Reservation
 from convserve.service.front_end.http.body import header
 from convserve.service.front_end.http.connection import connection_of
-from convserve.service.front_end.served_model import SMALL_REPLY_BYTES
 
 
 def counting_replies(app: ASGIApp) -> ASGIApp:
-    """Middleware under which a large reply about a model takes room before it is sent, or raises `Overloaded`."""
+    """Middleware that reserves a large reply's bytes before it is sent, or raises `Overloaded`."""
 
     async def counted(scope: Scope, receive: Receive, send: Send) -> None:
         async def count_and_send(message: Message) -> None:
@@ -23,8 +23,8 @@ def counting_replies(app: ASGIApp) -> ASGIApp:
 
 
 def _count(scope: Scope, size: int) -> None:
-    if size <= SMALL_REPLY_BYTES or ("job" in scope and scope["job"].hold.size):
+    if size <= SMALL_REPLY_BYTES or ("request" in scope and scope["request"].reservation.size):
         return
-    if served := scope["registry"].serving.get(scope.get("path_params", {}).get("name")):
-        served.take(hold := Reservation(), size)
-        connection_of(scope).keep_until_sent(hold)
+    if model := scope["registry"].serving.get(scope.get("path_params", {}).get("name")):
+        model.admission.reserve(reservation := Reservation(), size)
+        connection_of(scope).keep_until_sent(reservation)

@@ -76,7 +76,9 @@ class ModelDescription(BaseModel):
     format: str
     architecture: str | None
     device: str
-    precision: Precision = Field(description="Of its weights and activations. The CPU has fp32.")
+    precision: Precision = Field(
+        description="Its --precision on a GPU, and fp32 on the CPU. The summary has each layer's."
+    )
     max_batch_size: int
     max_body_bytes: int
     inputs: list[Tensor]
@@ -99,7 +101,7 @@ class LabelList(BaseModel):
 class ModelList(BaseModel):
     models: list[ModelDescription]
     loading: list[str] = Field(description="The names that are being loaded or reloaded.")
-    fault: str | None = Field(description="Why no model can answer until the server is restarted, if so.")
+    fault: str | None = Field(description="Why no model can answer, while every engine is down.")
 
 
 def _list_under(key: str, item: object) -> dict[str, Any]:

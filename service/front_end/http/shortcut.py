@@ -6,8 +6,6 @@ from fastapi.routing import APIRoute
 from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from convserve.service.front_end.http.connection import one_write
-
 
 def shortcut(app: ASGIApp, route: APIRoute, middleware: Callable[[ASGIApp], ASGIApp]) -> ASGIApp:
     """The app, but calling a route's endpoint directly. That must take just the request, and return a response.
@@ -25,7 +23,7 @@ def shortcut(app: ASGIApp, route: APIRoute, middleware: Callable[[ASGIApp], ASGI
     async def dispatch(scope: Scope, receive: Receive, send: Send) -> None:
         if scope["method"] in (route.methods or ()) and (match := route.path_regex.match(scope["path"])):
             scope["route"], scope["path_params"] = route, match.groupdict()
-            await direct(scope, receive, one_write(scope, send))
+            await direct(scope, receive, send)
         else:
             await app(scope, receive, send)
 

@@ -11,13 +11,18 @@ from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
 
 from convserve.engine.errors import InputError
+from convserve.service.front_end.decoders import Upload
 from convserve.service.front_end.http.errors import Refusal
-from convserve.service.scheduling.photos import Upload
 
 _MULTIPART = re.compile(rb"[\r\n]{0,4}--([ -~]{1,200})\r\n")
 _JSON = re.compile(rb"(\xef\xbb\xbf|\xff\xfe|\xfe\xff)?[\s\0]{0,256}[{\[]")  # in UTF-8 or UTF-16
 _DATA_URI = re.compile(r"\s*data:[^,]{0,200},", re.IGNORECASE)
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
+
+
+def is_bare_image(body: bytes) -> bool:
+    """Whether the body is a JPEG or a PNG itself, and so needs no parsing."""
+    return body.startswith((b"\xff\xd8", b"\x89PNG"))
 
 
 def read_uploads(body: bytes, max_images: int) -> list[Upload]:
@@ -27,7 +32,7 @@ def read_uploads(body: bytes, max_images: int) -> list[Upload]:
         return _from_multipart(body, match[1], max_images)
     if _JSON.match(body):
         return _from_json(body, max_images)
-    if body.startswith((b"\xff\xd8", b"\x89PNG")) and b"\0" not in body:
+    if is_bare_image(body) and b"\0" not in body:
         raise InputError("the image is cut off or has lost bytes, as with `curl -d`: use --data-binary")
     return [Upload(_label(0, 1), body)]
 

@@ -7,9 +7,9 @@ from typing import Any
 from convserve.engine.ops import Shape
 from convserve.service.front_end.oip import VERSION
 from convserve.service.front_end.registry import Registry
-from convserve.service.front_end.served_model import ServedModel
 from convserve.service.shared.errors import Forbidden, UnknownModel
-from convserve.service.shared.model_info import ModelInfo
+from convserve.service.shared.state import ModelInfo
+from convserve.service.shared.statistics import Statistics
 from convserve.version import VERSION as SERVER_VERSION
 
 Document = dict[str, Any]
@@ -88,15 +88,15 @@ def _image_format(shape: Shape) -> str:
     return "FORMAT_NONE"
 
 
-def statistics(*models: ServedModel) -> Document:
-    """Totals since each model was last loaded, over all protocols."""
-    return {"model_stats": [_statistics(served) for served in models]}
+def statistics(registry: Registry, name: str | None = None) -> Document:
+    """Totals since the named model, or each model, was last loaded, over all protocols."""
+    models = [registry.get(name)] if name else registry.serving.values()
+    return {"model_stats": [_statistics(model.info.name, registry.statistics(model)) for model in models]}
 
 
-def _statistics(served: ServedModel) -> Document:
-    counted = served.statistics()
+def _statistics(name: str, counted: Statistics) -> Document:
     return {
-        "name": served.model.name,
+        "name": name,
         "version": VERSION,
         "last_inference": counted.last_inference_ms,
         "inference_count": counted.rows,
@@ -117,8 +117,8 @@ async def repository_index(registry: Registry, only_ready: bool) -> list[Documen
 
 
 def _entry(registry: Registry, name: str) -> Document:
-    state, reason = "UNAVAILABLE", registry.state.fault or "unloaded"
-    if name in registry.serving and not registry.state.fault:
+    state, reason = "UNAVAILABLE", registry.state.outage or "unloaded"
+    if name in registry.serving and not registry.state.outage:
         state, reason = "READY", ""
     elif name in registry.state.loading:
         state, reason = "LOADING", ""

@@ -1,36 +1,29 @@
-"""The job of an infer request: checks its tensors or photos, cuts them into batches, and picks the outputs."""
+"""An infer request over either protocol: checks its tensors or photos, runs them, and picks the outputs."""
 
 import asyncio
 from collections.abc import Callable, Sequence
+from functools import partial
 from math import prod
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from convserve.engine.cuda.checking.overflow import likely_cause
 from convserve.engine.errors import InputError
 from convserve.engine.ops import Array
-from convserve.engine.pictures import GAVE_UP
-from convserve.models.images.photos import Prepared
-from convserve.models.images.preprocessing import Preprocessing
 from convserve.models.tasks.classification import Classification
 from convserve.models.tasks.scores import top_classes
 from convserve.models.tasks.task import NUMBER_BYTES
 from convserve.models.tensors import batch_size_of
+from convserve.service.front_end import queries
+from convserve.service.front_end.decoders import Upload
 from convserve.service.front_end.oip.tensors import Input, Output
+from convserve.service.front_end.prediction import ReadBody, Work, predict
+from convserve.service.front_end.request import Request
 from convserve.service.front_end.served_model import ServedModel
-from convserve.service.scheduling.job import Again, Finished
-from convserve.service.scheduling.photos import PhotoJob, Upload
 from convserve.service.shared.errors import NotFinite, RequestTooLarge
-from convserve.service.shared.messages import (
-    Payload,
-    Tensors,
-    join_rows,
-    slice_rows,
-    split_rows,
-    tensor_payload,
-)
-from convserve.service.shared.model_info import ModelInfo
+from convserve.service.shared.messages import Tensors, slice_rows
+from convserve.service.shared.state import ModelInfo
 
 PHOTOS = "image"
 """The input of `BYTES` that a model with preprocessing takes in place of its tensor."""
@@ -55,7 +48,7 @@ class Wanted(NamedTuple):
     """Whether it is sent as binary data."""
 
 
-class Request(NamedTuple):
+class InferRequest(NamedTuple):
     inputs: Sequence[Input]
     outputs: Sequence[Wanted]
     id: str | None = None
@@ -63,123 +56,102 @@ class Request(NamedTuple):
     """In seconds. Unless 0, it can shorten the server's deadline."""
 
 
-class Inference(PhotoJob):
-    """`read` gives the request in a protocol's body, and is called on a decoder thread."""
+async def infer(
+    model: ServedModel,
+    request: Request,
+    read_body: ReadBody,
+    read: Callable[[bytes], InferRequest],
+    write: Callable[[InferRequest, list[Output]], Reply],
+) -> Reply:
+    """`read` and `write` convert from and to the protocol's own messages. Large ones are converted on a thread."""
+    asked = InferRequest((), ())
 
-    request: Request
-    """Set once the body has been read."""
+    def parse(body: bytes) -> Work:
+        nonlocal asked
+        whole = read(body)
+        asked = whole._replace(inputs=())  # the inputs would keep the body in memory while the reply is made
+        return _work(model, whole)
 
-    def __init__(self, served: ServedModel, read: Callable[[Any], Request]) -> None:
-        super().__init__(served, _uploads, None)
-        self._model, self._read = served.model, read
+    def reply() -> Reply:
+        return write(asked, [_output(model.info, wanted, results) for wanted in asked.outputs])
 
-    def prepare_at_once(self, body: object, model: ModelInfo) -> None:
-        return None
-
-    def split(self, body: object) -> list[Any]:
-        """The request's photos, or its tensors in pieces of at most one batch."""
-        request = self._read(body)
-        self.request = request._replace(inputs=())  # which would keep the body
-        if request.timeout:
-            self.loop.call_soon_threadsafe(self.limit_time, request.timeout)
-        photos = any(entry.datatype == "BYTES" for entry in request.inputs)
-        rows = self._count_photos(request.inputs) if photos else self._count_rows(request.inputs)
-        self.expect_reply(self._reply_bytes(rows))
-        if photos:
-            return super().split(request.inputs[0])
-        tensors, step = {entry.name: entry.numbers() for entry in request.inputs}, self._model.max_batch_size
-        return [slice_rows(tensors, start, start + step) for start in range(0, rows, step)]
-
-    def prepare(self, piece: Any, model: ModelInfo) -> Payload | Again | Finished:
-        return tensor_payload(piece) if isinstance(piece, dict) else super().prepare(piece, model)
-
-    @staticmethod
-    def finish(model: ModelInfo, content: Any, pieces: Sequence[tuple[int, Any]]) -> list[Tensors | Again]:
-        parts = split_rows(content, (rows for rows, _ in pieces))
-        return [
-            Again((upload, None)) if np.any(part.pop(GAVE_UP, False)) else part
-            for part, (_, upload) in zip(parts, pieces, strict=True)
-        ]
-
-    @staticmethod
-    def finishes_slowly(model: ModelInfo, outputs: Tensors) -> bool:
-        return False
-
-    async def reply(self, results: Sequence[Tensors], write: Callable[[list[Output]], Reply]) -> Reply:
-        """What `write` makes of the outputs that were asked for. It is called on a thread if they are large."""
-
-        def written() -> Reply:
-            return write([self._output(wanted, results) for wanted in self.request.outputs])
-
-        return written() if self.reply_bytes <= _SMALL_REPLY_BYTES else await asyncio.to_thread(written)
-
-    def _recipe(self) -> Preprocessing:
-        recipe = super()._recipe()
-        return recipe.at(recipe.size) if recipe.sizes else recipe  # the size that the outputs' shapes are for
-
-    def _payload(self, upload: Upload, prepared: Prepared, model: ModelInfo) -> Payload:
-        return Payload(("outputs", prepared.picture.is_large), 1, None, prepared.picture.parts(), upload)
-
-    def _count_photos(self, inputs: Sequence[Input]) -> int:
-        self._recipe()
-        shape = list(inputs[0].shape)
-        if [entry.name for entry in inputs] != [PHOTOS] or shape[1:] not in ([], [1]) or not any(shape[:1]):
-            raise InputError(f"photos must be the only input: {PHOTOS}, of BYTES, with the shape [batch]")
-        if shape[0] > (limit := self._settings.max_images):
-            raise RequestTooLarge(f"the request has more images than the limit of {limit}")
-        return shape[0]
-
-    def _count_rows(self, inputs: Sequence[Input]) -> int:
-        """Checks the declared shapes, before any tensor is built."""
-        shapes, limit = {entry.name: list(entry.shape) for entry in inputs}, self._settings.max_rows
-        if len(shapes) < len(inputs):
-            raise InputError("an input is given twice")
-        for name, shape in shapes.items():
-            if shape and shape[0] > limit:
-                raise RequestTooLarge(f"input {name} has a batch of {shape[0]}, over the limit of {limit}")
-            if len(shape) > 16 or min(shape, default=0) < 0 or prod(max(size, 1) for size in shape) > 2**40:
-                raise InputError(f"input {name} has the impossible shape {shape[:16]}")
-        arrays = {name: np.broadcast_to(0, shape) for name, shape in shapes.items()}
-        return batch_size_of(self._model.name, self._model.inputs, arrays)
-
-    def _reply_bytes(self, rows: int) -> int:
-        """About the most memory that the reply takes to make and send. Raises InputError for a wrong output."""
-        sizes, seen = {name: prod(shape[1:]) for name, shape in self._model.outputs.items()}, set()
-        row_bytes = 4 * sum(sizes.values())  # the engine returns them all
-        for name, classes, raw in self.request.outputs:
-            if name not in sizes:
-                raise InputError(f"{self._model.name} has the outputs {list(sizes)}, not {name!r}")
-            if name in seen:
-                raise InputError(f"output {name} is asked for twice")
-            seen.add(name)
-            if classes:
-                letters = max(map(len, self._labels(name)), default=0)
-                row_bytes += min(classes, sizes[name]) * (_CLASS_BYTES + 4 * letters) + 12 * sizes[name]
-            else:
-                row_bytes += sizes[name] * (_RAW_BYTES if raw else NUMBER_BYTES)
-        return rows * row_bytes + 3 * len((self.request.id or "").encode())
-
-    def _labels(self, output: str) -> Sequence[str]:
-        task = self._model.task
-        return (
-            (self._model.labels or ()) if isinstance(task, Classification) and output == task.output else ()
-        )
-
-    def _output(self, wanted: Wanted, results: Sequence[Tensors]) -> Output:
-        name = wanted.name
-        tensor = join_rows([{name: piece[name]} for piece in results])[name]
-        if not np.isfinite(tensor).all():
-            cause = likely_cause(self._model.precision, tensor)
-            raise NotFinite(f"output {name} is non-finite (NaN or infinity) for these inputs{cause}")
-        if not wanted.classes:
-            return Output(name, tensor.shape, tensor.ravel())
-        texts = _classify(tensor.reshape(len(tensor), -1), wanted.classes, self._labels(name))
-        return Output(name, (len(tensor), len(texts) // len(tensor)), texts)
+    results = await predict(model, request, read_body, partial(model.parse, request, parse))
+    return reply() if request.reply_bytes <= _SMALL_REPLY_BYTES else await asyncio.to_thread(reply)
 
 
-def _uploads(photos: Input, limit: int) -> list[Upload]:
-    files = photos.strings()
-    return [Upload(f"image {index + 1} of {len(files)}", file) for index, file in enumerate(files)]
+def _work(model: ServedModel, asked: InferRequest) -> Work:
+    """The request's photos, or its tensors in pieces of at most one batch."""
+    info, settings = model.info, model.settings
+    if any(entry.datatype == "BYTES" for entry in asked.inputs):
+        query, count = queries.photo_outputs(info), _count_photos(asked.inputs, settings.max_images)
+        reply_bytes, files = _reply_bytes(info, asked, count), asked.inputs[0].strings()
+        uploads = [Upload(f"image {index + 1} of {count}", file) for index, file in enumerate(files)]
+        return Work(query, uploads, reply_bytes, asked.timeout)
+    rows, step = _count_rows(info, asked.inputs, settings.max_rows), info.max_batch_size
+    reply_bytes, tensors = (
+        _reply_bytes(info, asked, rows),
+        {entry.name: entry.numbers() for entry in asked.inputs},
+    )
+    pieces = [slice_rows(tensors, start, start + step) for start in range(0, rows, step)]
+    return Work(queries.tensor_outputs(tensors), pieces, reply_bytes, asked.timeout)
+
+
+def _count_photos(inputs: Sequence[Input], limit: int) -> int:
+    shape = list(inputs[0].shape)
+    if [entry.name for entry in inputs] != [PHOTOS] or shape[1:] not in ([], [1]) or not any(shape[:1]):
+        raise InputError(f"photos must be the only input: {PHOTOS}, of BYTES, with the shape [batch]")
+    if shape[0] > limit:
+        raise RequestTooLarge(f"the request has more images than the limit of {limit}")
+    return shape[0]
+
+
+def _count_rows(model: ModelInfo, inputs: Sequence[Input], limit: int) -> int:
+    """Checks the declared shapes, before any tensor is built."""
+    shapes = {entry.name: list(entry.shape) for entry in inputs}
+    if len(shapes) < len(inputs):
+        raise InputError("an input is given twice")
+    for name, shape in shapes.items():
+        if shape and shape[0] > limit:
+            raise RequestTooLarge(f"input {name} has a batch of {shape[0]}, over the limit of {limit}")
+        if len(shape) > 16 or min(shape, default=0) < 0 or prod(max(size, 1) for size in shape) > 2**40:
+            raise InputError(f"input {name} has the impossible shape {shape[:16]}")
+    arrays = {name: np.broadcast_to(0, shape) for name, shape in shapes.items()}
+    return batch_size_of(model.name, model.inputs, arrays)
+
+
+def _reply_bytes(model: ModelInfo, asked: InferRequest, rows: int) -> int:
+    """About the most memory that the reply takes to make and send. Raises InputError for a wrong output."""
+    sizes, seen = {name: prod(shape[1:]) for name, shape in model.outputs.items()}, set()
+    row_bytes = 4 * sum(sizes.values())  # the engine returns them all
+    for name, classes, raw in asked.outputs:
+        if name not in sizes:
+            raise InputError(f"{model.name} has the outputs {list(sizes)}, not {name!r}")
+        if name in seen:
+            raise InputError(f"output {name} is asked for twice")
+        seen.add(name)
+        if classes:
+            letters = max(map(len, _labels(model, name)), default=0)
+            row_bytes += min(classes, sizes[name]) * (_CLASS_BYTES + 4 * letters) + 12 * sizes[name]
+        else:
+            row_bytes += sizes[name] * (_RAW_BYTES if raw else NUMBER_BYTES)
+    return rows * row_bytes + 3 * len((asked.id or "").encode())
+
+
+def _labels(model: ModelInfo, output: str) -> Sequence[str]:
+    has_labels = isinstance(model.task, Classification) and output == model.task.output
+    return (model.labels or ()) if has_labels else ()
+
+
+def _output(model: ModelInfo, wanted: Wanted, results: Sequence[Tensors]) -> Output:
+    name = wanted.name
+    tensor = results[0][name] if len(results) == 1 else np.concatenate([piece[name] for piece in results])
+    if not np.isfinite(tensor).all():
+        cause = likely_cause(model.precision, tensor)
+        raise NotFinite(f"output {name} is non-finite (NaN or infinity) for these inputs{cause}")
+    if not wanted.classes:
+        return Output(name, tensor.shape, tensor.ravel())
+    texts = _classify(tensor.reshape(len(tensor), -1), wanted.classes, _labels(model, name))
+    return Output(name, (len(tensor), len(texts) // len(tensor)), texts)
 
 
 def _classify(rows: Array, count: int, labels: Sequence[str]) -> list[str]:

@@ -15,7 +15,7 @@ from convserve.service.shared.errors import (
     Unavailable,
     UnknownModel,
 )
-from convserve.service.shared.rpc import PeerGone
+from convserve.service.shared.rpc import ProcessGone
 
 _STATUSES: dict[Any, int] = {  # the first match counts
     RequestTooLarge | ReplyTooLarge | ImageTooLarge: 413,
@@ -24,11 +24,11 @@ _STATUSES: dict[Any, int] = {  # the first match counts
     Forbidden: 403,
     UnknownModel: 404,
     OutputError | RunFailed: 500,
-    DeviceError | Unavailable | PeerGone: 503,
+    DeviceError | Unavailable | ProcessGone: 503,
     DeadlinePassed: 504,
 }
 
 
-def status_of(error: Exception) -> int | None:
+def status_of(error: BaseException) -> int | None:
     """None for an error that nobody foresaw, whose text is not for clients."""
     return next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), None)

@@ -10,14 +10,12 @@ from prometheus_client import Metric, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.utils import floatToGoString
 
-from convserve.service.shared.statistics import SECONDS, Counts
+from convserve.service.shared.statistics import DECODER_AND_ENDED_CPU, SECONDS, Counts
 
-ENDED_CPU = ("ended", "")
-"""The key of the CPU seconds of processes that have ended."""
 _SIZES = tuple(2**power for power in range(9))
 _COUNTERS = {
     "requests": ("HTTP requests", ["route", "model", "status"]),
-    "shed": ("Requests refused with 503 for lack of room", ["model", "reason"]),
+    "shed": ("Requests refused with 503 because of overload", ["model", "reason"]),
     "cancelled": ("Admitted requests that were dropped", ["model", "reason"]),
     "loads": ("Loads and reloads", ["model", "result"]),
 }
@@ -37,7 +35,7 @@ _GAUGES = {
 _NOT_SUMMED = {"process_start_time_seconds": min, "process_max_fds": min, "process_open_fds": max}
 
 
-class ModelGauges(NamedTuple):
+class ModelReadings(NamedTuple):
     model_ready: float
     queue_depth: float
     inflight_bytes: float
@@ -50,7 +48,7 @@ class Scrape:
 
     counts: Counts
     live: bool
-    models: Mapping[str, ModelGauges]
+    models: Mapping[str, ModelReadings]
     pids: Iterable[int]
 
     def text(self) -> bytes:
@@ -69,9 +67,7 @@ class Scrape:
                 histogram.add_metric(values, _buckets(SECONDS, accumulate(buckets)), seconds)
             yield histogram
         yield self._batch_sizes()
-        yield GaugeMetricFamily(
-            "convserve_live", "1 until the GPU faults or a worker dies or hangs", self.live
-        )
+        yield GaugeMetricFamily("convserve_live", "0 while an engine or a worker keeps failing", self.live)
         for name, help in _GAUGES.items():
             gauge = GaugeMetricFamily(f"convserve_{name}", help, labels=["model"])
             for model, gauges in self.models.items():
@@ -100,7 +96,7 @@ class Scrape:
     def _processes(self) -> Iterator[Metric]:
         """The usual `process_*` metrics, over all the server's processes."""
         families, values = {}, defaultdict(list)
-        values["process_cpu_seconds"] = [cells[0] for _, cells in self._series(ENDED_CPU[0])]
+        values["process_cpu_seconds"] = [cells[0] for _, cells in self._series(DECODER_AND_ENDED_CPU[0])]
         for pid in self.pids:
             for family in ProcessCollector(pid=pid.__int__, registry=None).collect():
                 families[family.name] = family

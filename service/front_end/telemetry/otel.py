@@ -55,7 +55,7 @@ class Tracer:
         if not span.is_recording():
             return None
         within = set_span_in_context(span)
-        for stage in stages(traced.job, now if dropped else None) if traced.job else ():
+        for stage in stages(traced.request, now if dropped else None) if traced.request else ():
             child = self._tracer.start_span(
                 stage.name, within, attributes=stage.attributes, start_time=clock(stage.start)
             )

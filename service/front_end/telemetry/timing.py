@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 
 def server_timing(seconds: Mapping[str, float]) -> bytes:
-    """The value of the `Server-Timing` header, from a job's `seconds`."""
+    """The value of the `Server-Timing` header, from `Request.seconds`."""
     return b"decode;dur=%.3f, queue;dur=%.3f, inference;dur=%.3f" % (
         seconds["decode"] * 1000,
         seconds["queue"] * 1000,

@@ -1,23 +1,22 @@
-"""What a protocol tells of a request for its trace, and whether there is one. It needs no OpenTelemetry.
+"""Whether tracing is on, and what goes into a request's trace. This module doesn't import OpenTelemetry.
 
-Spans are made after the request has ended, from the times that its job keeps anyway. So no context crosses a thread
-or a process, and with tracing off there is nothing to skip but that one call.
+Spans are made after the request has ended, from the times that it records anyway. So no trace context crosses a thread
+or a process, and tracing costs nothing when it is off.
 """
 
+import logging
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple
+
+from convserve.service.front_end.request import Request
+
+if TYPE_CHECKING:
+    from convserve.service.front_end.telemetry.otel import Tracer
+
+log = logging.getLogger(__name__)
 
 Attributes = Mapping[str, str | int]
-
-
-class Timed(Protocol):
-    """A job's times, by `time.monotonic`."""
-
-    arrived: float
-    submitted: float
-    piece_seconds: list[float]
-    decoding: list[tuple[float, float]]
-    runs: list[tuple[float, float, int]]
 
 
 class Traced(NamedTuple):
@@ -27,7 +26,7 @@ class Traced(NamedTuple):
     attributes: Attributes
     headers: Iterable[Sequence[str | bytes]]
     """Pairs of a name in lower case and a value: ASGI's headers, or gRPC's metadata."""
-    job: Timed | None
+    request: Request | None
 
 
 class Stage(NamedTuple):
@@ -54,19 +53,33 @@ def exporters(environment: Mapping[str, str]) -> list[str]:
     return [otlp if name == "otlp" else name for name in names if name != "none"]
 
 
-def stages(job: Timed, dropped_at: float | None) -> Iterator[Stage]:
-    """A job's decoding, its batches, and as `queue` every gap around them, up to when it was dropped if it was."""
-    if job.submitted == job.arrived:  # it never reached the queue
+def start_tracer(quiet: bool) -> "Tracer | None":
+    """Platforms set `OTEL_*` for all their programs alike, so a setting that cannot be honoured is only a warning."""
+    if not (names := exporters(os.environ)):
+        return None
+    try:
+        from convserve.service.front_end.telemetry.otel import Tracer
+
+        return Tracer(names)
+    except Exception as error:
+        if not quiet:
+            why = "pip install 'convserve[otel]'" if isinstance(error, ImportError) else error
+            log.warning("OTEL_* variables ask for traces, but none will be sent: %s", why)
+        return None
+
+
+def stages(request: Request, dropped_at: float | None) -> Iterator[Stage]:
+    """A request's decoding and its runs, with every gap as `queue`. If it was dropped, a last gap ends there."""
+    if request.queued_at is None:
         return
     work = [
-        Stage("inference", start, start + seconds, {"convserve.batch_size": rows})
-        for start, seconds, rows in job.runs
+        Stage("inference", run.start, run.start + run.seconds, {"convserve.batch_size": run.batch_size})
+        for run in request.runs
     ]
-    if decoding := list(job.decoding):  # a decoder may still be adding to it
-        work.append(Stage("decode", min(start for start, _ in decoding), max(end for _, end in decoding)))
-    elif seconds := job.piece_seconds[0]:  # prepared at once, on the event loop
-        work.append(Stage("decode", job.submitted, job.submitted + seconds))
-    idle_since = job.submitted
+    if decodes := request.decodes:
+        start, end = min(span.start for span in decodes), max(span.start + span.seconds for span in decodes)
+        work.append(Stage("decode", start, end))
+    idle_since = request.queued_at
     for stage in sorted(work, key=lambda stage: stage.start):
         if stage.start > idle_since:
             yield Stage("queue", idle_since, stage.start)

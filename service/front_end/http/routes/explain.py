@@ -9,10 +9,9 @@ from pydantic import BaseModel, Field
 
 from convserve.models.images.preprocessing import Box
 from convserve.models.tasks.explanation import Method, explain_options
-from convserve.service.front_end.http.jobs import complete, registry_of
+from convserve.service.front_end import queries
+from convserve.service.front_end.http.requests import Exchange, registry_of
 from convserve.service.front_end.http.schemas import FINGERPRINT, IMAGES_BODY
-from convserve.service.front_end.http.uploads import read_uploads
-from convserve.service.scheduling.inspection import ExplainJob
 
 router = APIRouter(prefix="/v1/models/{name}", tags=["Images"])
 
@@ -44,10 +43,11 @@ async def explain(
     request: Request, name: str, target: Target = None, layer: Layer = None, method: Method = "gradcam"
 ) -> Response:
     """Grad-CAM at a layer, or each pixel's saliency, for any class."""
-    with registry_of(request).get(name) as served:
-        job = ExplainJob(served, read_uploads, explain_options(served.model.task, target, layer, method))
-        results = await complete(served, job, request)
+    model = registry_of(request).get(name)
+    query = queries.explanation(model.info, explain_options(model.info.task, target, layer, method))
+    with Exchange(request, model) as exchange:
+        results = await exchange.predict(query)
     # orjson holds the GIL, so the event loop runs between one result and the next.
     written = (orjson.Fragment(orjson.dumps(x.to_json(), option=orjson.OPT_SERIALIZE_NUMPY)) for x in results)
     reply = {"model": name, "results": await asyncio.to_thread(list, written)}
-    return Response(orjson.dumps(reply), 200, {FINGERPRINT: served.model.fingerprint}, "application/json")
+    return Response(orjson.dumps(reply), 200, {FINGERPRINT: model.info.fingerprint}, "application/json")

@@ -3,7 +3,7 @@
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse, PlainTextResponse
 
-from convserve.service.front_end.http.jobs import registry_of
+from convserve.service.front_end.http.requests import registry_of
 from convserve.service.front_end.http.v2.schemas import Live, Ready
 
 router = APIRouter(tags=["Health"])
@@ -12,14 +12,14 @@ router = APIRouter(tags=["Health"])
 @router.head("/v2/health/live", include_in_schema=False)
 @router.get("/v2/health/live", response_model=Live)
 async def live(request: Request) -> Response:
-    """200 from the start, and 503 once only a restart will help."""
+    """200 from the start, and 503 while an engine or a worker keeps failing."""
     return verdict("live", registry_of(request).state.fault)
 
 
 @router.head("/v2/health/ready", include_in_schema=False)
 @router.get("/v2/health/ready", response_model=Ready)
 async def ready(request: Request) -> Response:
-    """200 from the end of warm-up until a fault or SIGTERM."""
+    """200 once the models have loaded, and 503 after SIGTERM or while every engine is down."""
     return verdict("ready", registry_of(request).state.unready)
 
 

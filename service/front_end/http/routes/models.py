@@ -10,7 +10,7 @@ from convserve.engine.backend import PlanReport
 from convserve.engine.errors import InputError
 from convserve.engine.reports.summary import Summary
 from convserve.models.tasks.task import Task
-from convserve.service.front_end.http.jobs import registry_of
+from convserve.service.front_end.http.requests import registry_of
 from convserve.service.front_end.http.schemas import (
     FINGERPRINT,
     OR_TEXT,
@@ -32,7 +32,7 @@ async def list_models(request: Request) -> Response:
     """The models that are serving, and those that are loading. To poll it, send its `ETag` as `If-None-Match`."""
     registry = registry_of(request)
     models, state = [_describe(served) for served in registry.serving.values()], registry.state
-    body = ModelList(models=models, loading=sorted(state.loading), fault=state.fault).model_dump_json()
+    body = ModelList(models=models, loading=sorted(state.loading), fault=state.outage).model_dump_json()
     tag = f'"{hashlib.sha256(body.encode()).hexdigest()[:16]}"'
     headers = {"ETag": tag, "Cache-Control": "no-cache"}
     if tag in request.headers.get("If-None-Match", ""):
@@ -49,7 +49,7 @@ async def model_info(request: Request, name: str) -> ModelDescription:
 @router.get("/{name}/labels")
 async def labels(request: Request, name: str) -> LabelList:
     """The label of each index that a result can have."""
-    return LabelList(labels=registry_of(request).get(name).model.task.labels)
+    return LabelList(labels=registry_of(request).get(name).info.task.labels)
 
 
 @router.get("/{name}/summary", response_model=Summary, responses=OR_TEXT)
@@ -57,7 +57,9 @@ async def summary(
     request: Request, reply: Response, name: str, batch_size: BatchSize = 1, format: Format = "json"
 ) -> object:
     """The layers as their author wrote them, with shapes, parameters and MACs."""
-    return await _report(request, reply, name, "summary", batch_size, format)
+    registry = registry_of(request)
+    model = registry.get(name)
+    return _report(model, await registry.summary(model, batch_size), reply, format)
 
 
 @router.get("/{name}/plan", response_model=PlanReport, responses=OR_TEXT)
@@ -65,15 +67,13 @@ async def plan(
     request: Request, reply: Response, name: str, batch_size: BatchSize = 1, format: Format = "json"
 ) -> object:
     """The fused launches that run on this GPU, or, from a server on the CPU, that would run on one."""
-    return await _report(request, reply, name, "plan", batch_size, format)
-
-
-async def _report(
-    request: Request, reply: Response, name: str, kind: str, batch_size: int, format: str
-) -> object:
     registry = registry_of(request)
-    reply.headers[FINGERPRINT] = registry.get(name).model.fingerprint
-    report = await registry.report(name, kind, batch_size)
+    model = registry.get(name)
+    return _report(model, await registry.plan(model, batch_size), reply, format)
+
+
+def _report(model: ServedModel, report: object, reply: Response, format: str) -> object:
+    reply.headers[FINGERPRINT] = model.info.fingerprint
     return PlainTextResponse(f"{report}\n", headers=reply.headers) if format == "text" else report
 
 
@@ -86,7 +86,7 @@ def _why_no_images(task: Task[Any, Any]) -> str | None:
 
 
 def _describe(served: ServedModel) -> ModelDescription:
-    model = served.model
+    model = served.info
     return ModelDescription(
         name=model.name,
         fingerprint=model.fingerprint,

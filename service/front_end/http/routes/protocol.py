@@ -4,13 +4,12 @@ from functools import partial
 
 from fastapi import APIRouter, Depends, Request, Response
 
-from convserve.service.front_end.http.jobs import complete, registry_of
+from convserve.service.front_end.http.requests import Exchange, registry_of
 from convserve.service.front_end.http.routes.health import verdict
 from convserve.service.front_end.http.schemas import json_body
 from convserve.service.front_end.http.v2 import schemas, wire
-from convserve.service.front_end.oip import documents
+from convserve.service.front_end.oip import documents, inference
 from convserve.service.front_end.oip.documents import Document
-from convserve.service.front_end.oip.inference import Inference
 
 router = APIRouter(prefix="/v2", tags=["Open Inference Protocol"])
 _model = APIRouter()
@@ -23,7 +22,7 @@ async def server_metadata() -> Document:
 
 @router.get("/models/stats", response_model=schemas.StatsReply)
 async def all_statistics(request: Request) -> Document:
-    return documents.statistics(*registry_of(request).serving.values())
+    return documents.statistics(registry_of(request))
 
 
 @_model.post(
@@ -34,18 +33,16 @@ async def all_statistics(request: Request) -> Document:
 )
 async def infer(request: Request, name: str) -> Response:
     """Tensors or photos in, tensors out. Binary ones follow the JSON; `Inference-Header-Content-Length` says where."""
-    with registry_of(request).get(name) as served:
-        job = Inference(
-            served, partial(wire.read_request, served.model, request.headers.get(wire.JSON_LENGTH))
-        )
-        results = await complete(served, job, request)
-    accepted = request.headers.get("accept-encoding", "")
-    return await job.reply(results, partial(wire.write_reply, served.model, job.request, accepted))
+    model, headers = registry_of(request).get(name), request.headers
+    read = partial(wire.read_request, model.info, headers.get(wire.JSON_LENGTH))
+    write = partial(wire.write_reply, model.info, headers.get("accept-encoding", ""))
+    with Exchange(request, model) as exchange:
+        return await inference.infer(model, exchange.request, exchange.read_body, read, write)
 
 
 @_model.get("", response_model=schemas.ModelMetadata)
 async def model_metadata(request: Request, name: str) -> Document:
-    return documents.model_metadata(registry_of(request).get(name).model)
+    return documents.model_metadata(registry_of(request).get(name).info)
 
 
 @_model.get("/ready", response_model=schemas.ModelReady)
@@ -57,13 +54,13 @@ async def model_ready(request: Request, name: str) -> Response:
 @_model.get("/config", response_model=schemas.ModelConfig)
 async def model_config(request: Request, name: str) -> Document:
     """The part of Triton's model configuration that its clients read."""
-    return documents.model_config(registry_of(request).get(name).model)
+    return documents.model_config(registry_of(request).get(name).info)
 
 
 @_model.get("/stats", response_model=schemas.StatsReply)
 async def model_statistics(request: Request, name: str) -> Document:
     """Totals since the model was last loaded, over all routes."""
-    return documents.statistics(registry_of(request).get(name))
+    return documents.statistics(registry_of(request), name)
 
 
 async def _check_version(version: str) -> None:

@@ -4,7 +4,7 @@ from fastapi import APIRouter, Request
 
 from convserve.service.front_end.http.body import read_body
 from convserve.service.front_end.http.errors import Refusal
-from convserve.service.front_end.http.jobs import registry_of
+from convserve.service.front_end.http.requests import registry_of
 from convserve.service.front_end.http.schemas import json_body
 from convserve.service.front_end.http.v2.schemas import Document, IndexEntry, IndexRequest, LoadRequest, parse
 from convserve.service.front_end.oip import documents

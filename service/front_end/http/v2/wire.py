@@ -14,26 +14,26 @@ from convserve.engine.errors import InputError
 from convserve.service.front_end.http.uploads import from_base64
 from convserve.service.front_end.http.v2 import arrays, schemas
 from convserve.service.front_end.oip import VERSION
-from convserve.service.front_end.oip.inference import PHOTOS, Request, Wanted
+from convserve.service.front_end.oip.inference import PHOTOS, InferRequest, Wanted
 from convserve.service.front_end.oip.tensors import Input, Output
-from convserve.service.shared.model_info import ModelInfo
+from convserve.service.shared.state import ModelInfo
 
 JSON_LENGTH = "Inference-Header-Content-Length"
 _WINDOW_BITS = {"gzip": zlib.MAX_WBITS | 16, "deflate": zlib.MAX_WBITS}
 
 
-def read_request(model: ModelInfo, json_length: str | None, body: bytes) -> Request:
+def read_request(model: ModelInfo, json_length: str | None, body: bytes) -> InferRequest:
     if json_length is None:
         json_length = str(len(body))
     elif not re.fullmatch("[0-9]{1,18}", json_length) or int(json_length) > len(body):
         raise InputError(f"{JSON_LENGTH} must be the JSON's length, within the body's {len(body)} bytes")
     elif not int(json_length):
-        return Request([_bare_input(model, body)], [Wanted(name) for name in model.outputs])
+        return InferRequest([_bare_input(model, body)], [Wanted(name) for name in model.outputs])
     text, long_arrays = arrays.cut_out(body[: int(json_length)])
     document = schemas.parse(schemas.InferRequest, text)
     parameters = document.parameters or schemas.RequestParameters()
     asked = document.outputs or [schemas.RequestedOutput(name=name) for name in model.outputs]
-    return Request(
+    return InferRequest(
         _inputs(document.inputs, long_arrays, memoryview(body)[int(json_length) :]),
         [_wanted(output, parameters.binary_data_output) for output in asked],
         document.id,
@@ -93,7 +93,7 @@ def _wanted(output: schemas.RequestedOutput, raw: bool) -> Wanted:
 
 
 def write_reply(
-    model: ModelInfo, request: Request, accept_encoding: str, outputs: Sequence[Output]
+    model: ModelInfo, accept_encoding: str, request: InferRequest, outputs: Sequence[Output]
 ) -> Response:
     entries, blobs = [], []
     for wanted, output in zip(request.outputs, outputs, strict=True):

@@ -1,0 +1,79 @@
+"""Which items can share a batch, and how a batch of each operation runs on a model."""
+
+from collections.abc import Sequence
+from typing import Any, cast
+
+import numpy as np
+
+from convserve.engine.pictures import Picture
+from convserve.models.runner import Runner, RunResult
+from convserve.service.shared.channel import Channel
+from convserve.service.shared.messages import (
+    LAYER_PREFIX,
+    Explain,
+    Predict,
+    PredictWithLayers,
+    Run,
+    RunPhoto,
+    RunTensors,
+    Tensors,
+    TracePhoto,
+)
+
+
+class Item:
+    """A photo, or up to a batch of tensors, that waits in an engine. Its input is read in place, uncopied."""
+
+    __slots__ = ("batch_key", "front_end", "picture", "run", "tensors")
+
+    def __init__(self, front_end: Channel, run: Run, data: memoryview) -> None:
+        self.front_end, self.run = front_end, run
+        self.batch_key: object
+        """Items can share a batch if their keys are equal."""
+        if isinstance(run.operation, RunTensors):
+            self.tensors, self.batch_key = _read_tensors(run.operation, run.rows, data), RunTensors
+            return
+        self.picture = picture = Picture.from_buffer(data)
+        if isinstance(run.operation, Predict | RunPhoto):
+            self.batch_key = type(run.operation), picture.input_size, picture.is_large
+        else:
+            self.batch_key = object()
+
+
+def run_batch(runner: Runner, items: Sequence[Item]) -> RunResult[Any]:
+    """The batch's outputs by name, with a row for each photo or tensor row. Or else one photo's trace or map."""
+    match items[0].run.operation:
+        case Predict():
+            asked = cast(list[Predict], [item.run.operation for item in items])
+            outputs = set().union(*{each.outputs for each in asked})
+            return runner.compute([item.picture for item in items], outputs, [each.cutoff for each in asked])
+        case RunPhoto():
+            return runner.own_outputs_for([item.picture for item in items])
+        case RunTensors(names):
+            inputs = {name: _joined([item.tensors[name] for item in items]) for name in names}
+            computed = runner.backend.run(runner.checkpoint.graph_inputs(inputs))
+            return RunResult(runner.own_outputs(inputs, computed))
+        case TracePhoto():
+            return runner.trace(items[0].picture)
+        case Explain(options):
+            return RunResult(runner.explain_picture(items[0].picture, options))
+        case PredictWithLayers(predict, layers):
+            activations = runner.picture_activations(items[0].picture, layers)
+            run = runner.compute([items[0].picture], predict.outputs, [predict.cutoff])
+            return RunResult(
+                {**run.value, **{LAYER_PREFIX + name: x[None] for name, x in activations.items()}}
+            )
+
+
+def _read_tensors(operation: RunTensors, rows: int, data: memoryview) -> Tensors:
+    tensors, start = {}, 0
+    for name, (dtype, shape) in operation.row_types.items():
+        tensors[name] = np.ndarray((rows, *shape), dtype, data, start)
+        start += tensors[name].nbytes
+    return tensors
+
+
+def _joined(arrays: list[Any]) -> Any:
+    if len(arrays) == 1:
+        return np.require(arrays[0], np.float32, ["ALIGNED"])
+    return np.concatenate(arrays, dtype=np.float32)

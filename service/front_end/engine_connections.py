@@ -1,0 +1,119 @@
+"""A front end's connections to the engines: sends items to the least busy one, and keeps their slots meanwhile."""
+
+import asyncio
+import itertools
+import socket
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from convserve.service.front_end.queries import Query, Sample
+from convserve.service.front_end.request import Request
+from convserve.service.front_end.slots import Slots
+from convserve.service.shared.channel import Channel
+from convserve.service.shared.counters import SharedCounters
+from convserve.service.shared.errors import Unavailable
+from convserve.service.shared.messages import Cancel, Dropped, Run, RunDone
+
+Outcome = RunDone | Dropped | Unavailable
+
+
+@dataclass(eq=False, slots=True)
+class PendingItem:
+    """A photo, or up to a batch of tensors, from when it is sent until an engine has answered for it."""
+
+    request: Request
+    query: Query
+    sample: Sample
+    weight: int
+    """What it holds of its model's window."""
+    is_first: bool
+    result: asyncio.Future[Any]
+    on_outcome: Callable[[list["PendingItem"], Outcome], object]
+    """Called once for all the items that one message answers."""
+    slot: slice | None = None
+
+
+class _Connection:
+    def __init__(self, end: socket.socket, rows_in_flight: Any) -> None:
+        self.channel, self.rows_in_flight = Channel(end), rows_in_flight
+        self.pending: dict[int, PendingItem] = {}
+        self._unsent: list[Run | Cancel] = []
+
+    def send(self, message: Run | Cancel) -> None:
+        """All the messages of one turn of the event loop go in one write."""
+        if not self._unsent:
+            asyncio.get_running_loop().call_soon(self._flush)
+        self._unsent.append(message)
+
+    def _flush(self) -> None:
+        self.channel.send(*self._unsent)
+        self._unsent.clear()
+
+
+class EngineConnections:
+    def __init__(self, index: int, counters: SharedCounters, slots: Slots) -> None:
+        self._index, self._rows_in_flight, self._slots = index, counters.rows_in_flight, slots
+        self._connections: dict[int, _Connection] = {}
+        self._up: list[_Connection] = []
+        self._outage = "no engine is up"
+        self._ids, self._turns = itertools.count(), itertools.count(index)
+
+    async def connect(self, engine: int, end: socket.socket) -> None:
+        """Takes a new engine's socket. It gets work once `update` says that it is up."""
+        self._connections[engine] = connection = _Connection(end, self._rows_in_flight[engine])
+        # If the socket closes, the supervisor is about to say why.
+        await connection.channel.listen(partial(self._receive, connection), lambda: None)
+
+    def update(self, faults: Sequence[str | None]) -> None:
+        """Takes, for each engine, why it is down. The items that such an engine had fail with that reason."""
+        self._up = [each for engine, each in self._connections.items() if not faults[engine]]
+        for engine, connection in self._connections.items():
+            if fault := faults[engine]:
+                self._outage = fault
+                for id in list(connection.pending):
+                    self._settle(connection, [id], Unavailable(fault))
+
+    def send(self, model_id: int, item: PendingItem, parts: Sequence[Any], size: int) -> None:
+        """Sends an input of `size` bytes through a slot or, if none is free, through the socket."""
+        if not self._up:
+            item.on_outcome([item], Unavailable(self._outage))
+            return
+        connection, id, rows = self._least_busy(), next(self._ids), item.sample.rows
+        connection.pending[id] = item
+        connection.rows_in_flight[self._index] += rows
+        item.slot = self._slots.store(parts, size)
+        data = item.slot or b"".join(parts)
+        connection.send(
+            Run(id, model_id, item.query.operation, rows, data, item.request.deadline, item.is_first)
+        )
+
+    def cancel(self, request: Request) -> None:
+        """Asks the engines to drop whichever of a request's items they have not started."""
+        for connection in self._up:
+            if ids := {id for id, item in connection.pending.items() if item.request is request}:
+                connection.send(Cancel(ids))
+
+    def close(self) -> None:
+        for connection in self._connections.values():
+            connection.channel.close()
+
+    def _least_busy(self) -> _Connection:
+        """The engine with the fewest rows to answer, from all front ends. Engines that are level take turns."""
+        if len(self._up) == 1:
+            return self._up[0]
+        turn = next(self._turns) % len(self._up)
+        return min(self._up[turn:] + self._up[:turn], key=lambda each: sum(each.rows_in_flight))
+
+    def _receive(self, connection: _Connection, message: RunDone | Dropped) -> None:
+        if message.ids[0] in connection.pending:  # otherwise they failed when the engine was declared down
+            self._settle(connection, message.ids, message)
+
+    def _settle(self, connection: _Connection, ids: list[int], outcome: Outcome) -> None:
+        items = [connection.pending.pop(id) for id in ids]
+        for item in items:
+            connection.rows_in_flight[self._index] -= item.sample.rows
+            if item.slot:
+                self._slots.free(item.slot)
+        items[0].on_outcome(items, outcome)

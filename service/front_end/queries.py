@@ -1,0 +1,153 @@
+"""What a request can ask of a model. A query says how to decode a photo, what to run, and how to make the result."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import accumulate, pairwise
+from math import prod
+from typing import Any, NamedTuple
+
+from convserve.engine.graph import find_layer
+from convserve.engine.pictures import Intake
+from convserve.models.images.photos import Photo, Prepared
+from convserve.models.images.preprocessing import Geometry, Preprocessing
+from convserve.models.tasks.explanation import ExplainOptions
+from convserve.models.tasks.task import NUMBER_BYTES, Result
+from convserve.service.decoder.decoding import PhotoDecoder
+from convserve.service.shared.messages import (
+    LAYER_PREFIX,
+    Explain,
+    Operation,
+    Predict,
+    PredictWithLayers,
+    RunPhoto,
+    RunTensors,
+    Tensors,
+    TracePhoto,
+    slice_rows,
+)
+from convserve.service.shared.state import ModelInfo
+
+
+class Sample(NamedTuple):
+    """What postprocessing needs to know about one item of a batch."""
+
+    rows: int
+    geometry: Geometry | None
+    options: Any
+
+
+Postprocess = Callable[[ModelInfo, Any, Sequence[Sample]], Sequence[Any]]
+"""From what an engine returned for some items, makes each one's result, or an exception for that item alone."""
+
+
+@dataclass(frozen=True)
+class Query:
+    operation: Operation
+    postprocess: Postprocess
+    options: Any = None
+    result_bytes: int = 0
+    """About the most memory that one photo's result takes to make and send."""
+    output_bytes: int = 0
+    """The same for its outputs before postprocessing, where they can be large."""
+    preprocessing: Preprocessing | None = None
+    """None if the query is for tensors."""
+    intake: Intake = Intake()  # noqa: RUF009
+    """How much of the work on a photo is left to the device. By default, none."""
+
+    def photo_decoder(self, max_pixels: int) -> PhotoDecoder[Prepared]:
+        assert self.preprocessing
+        return PhotoDecoder(self.preprocessing, max_pixels, partial(Photo.prepare, stage=self.intake.pixels))
+
+
+@dataclass(frozen=True)
+class WithActivations:
+    """A task's result, and the outputs of some inner layers."""
+
+    result: Result
+    activations: Tensors
+
+    def to_json(self) -> dict[str, Any]:
+        return self.result.to_json() | {"activations": self.activations}
+
+
+def prediction(model: ModelInfo, options: object) -> Query:
+    """The result of the model's task, for options that the task has checked."""
+    task = model.task
+    return Query(
+        Predict(task.needed_outputs(options), task.cutoff(options)),
+        _task_results,
+        options,
+        task.result_bytes(options),
+        task.max_output_bytes,
+        task.require_preprocessing(),
+        model.intake,
+    )
+
+
+def prediction_with_layers(model: ModelInfo, options: object, layers: Sequence[str]) -> Query:
+    query, sizes, layers = prediction(model, options), model.task.layer_sizes, tuple(dict.fromkeys(layers))
+    assert isinstance(query.operation, Predict)
+    layer_bytes = NUMBER_BYTES * sum(sizes[find_layer(sizes, name)] for name in layers)
+    return replace(
+        query,
+        operation=PredictWithLayers(query.operation, layers),
+        postprocess=_results_with_activations,
+        result_bytes=query.result_bytes + layer_bytes,
+        intake=Intake(),  # the graphs for inspections take tensors, so the host decodes and crops
+    )
+
+
+def explanation(model: ModelInfo, options: ExplainOptions) -> Query:
+    if options.layer is not None:
+        find_layer(model.task.layer_sizes, options.layer)
+    preprocessing = model.task.require_preprocessing()
+    finest_map = max(map(prod, preprocessing.sizes or [preprocessing.size]))
+    return Query(
+        Explain(options), _explanations, options, NUMBER_BYTES * finest_map, preprocessing=preprocessing
+    )
+
+
+def trace(model: ModelInfo) -> Query:
+    return Query(TracePhoto(), _traces, preprocessing=model.task.require_preprocessing(), intake=model.intake)
+
+
+def photo_outputs(model: ModelInfo) -> Query:
+    """A photo's raw output tensors. It is resized to the model's first input size, which their shapes are for."""
+    preprocessing = model.task.require_preprocessing()
+    if preprocessing.sizes:
+        preprocessing = preprocessing.at(preprocessing.size)
+    return Query(RunPhoto(), split_outputs, preprocessing=preprocessing, intake=model.intake)
+
+
+def tensor_outputs(inputs: Tensors) -> Query:
+    """The raw output tensors for any rows of these inputs."""
+    row_types = {name: (array.dtype.str, array.shape[1:]) for name, array in inputs.items()}
+    return Query(RunTensors(row_types), split_outputs)
+
+
+def split_outputs(model: ModelInfo, outputs: Tensors, samples: Sequence[Sample]) -> list[Tensors]:
+    """Each item's own rows of the outputs."""
+    bounds = accumulate([sample.rows for sample in samples], initial=0)
+    return [slice_rows(outputs, start, end) for start, end in pairwise(bounds)]
+
+
+def _task_results(model: ModelInfo, outputs: Tensors, samples: Sequence[Sample]) -> Sequence[Any]:
+    _, geometries, options = zip(*samples, strict=True)
+    return model.task.postprocess(outputs, geometries, options, model.precision)
+
+
+def _results_with_activations(model: ModelInfo, outputs: Tensors, samples: Sequence[Sample]) -> list[Any]:
+    layers = {name: array for name, array in outputs.items() if name.startswith(LAYER_PREFIX)}
+    (result,) = _task_results(model, {name: x for name, x in outputs.items() if name not in layers}, samples)
+    activations = {name.removeprefix(LAYER_PREFIX): array[0] for name, array in layers.items()}
+    return [result if isinstance(result, Exception) else WithActivations(result, activations)]
+
+
+def _explanations(model: ModelInfo, raw_map: Any, samples: Sequence[Sample]) -> list[Any]:
+    ((_, geometry, options),) = samples
+    return [raw_map.explanation(model.task, options.method, geometry)]
+
+
+def _traces(model: ModelInfo, steps: Any, samples: Sequence[Sample]) -> list[Any]:
+    return [steps]

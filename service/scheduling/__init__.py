@@ -1,1 +1,0 @@
-"""Queues, batches and deadlines. Nothing here knows a protocol."""
