@@ -22,7 +22,7 @@ class Calibration:
     """The ranges of a graph's activations and its rounded weights. Its batch norms must be folded already."""
 
     def __init__(self, graph: Graph, normalization: Normalization, pictures: Sequence[Picture]) -> None:
-        self._normalization, self._pictures = normalization, pictures
+        self.normalization, self._pictures = normalization, pictures
         self.graph = self._equalized(graph)
         """The float graph that the int8 forms are made from."""
         self.layers = int8_candidates(self.graph)
@@ -56,7 +56,7 @@ class Calibration:
     def _observe(self, graph: Graph, values: Collection[Value], step: str) -> Iterator[dict[Value, Array]]:
         """Yields the values for each photo in turn."""
         named = {str(index): value for index, value in enumerate(values)}
-        backend = CpuBackend(graph.ending_at(named), self._normalization, 1)
+        backend = CpuBackend(graph.ending_at(named), self.normalization, 1)
         for picture in progress(self._pictures, step, "photo"):
             yield {named[name]: array for name, array in backend.run_pictures([picture]).items()}
 

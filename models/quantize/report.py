@@ -27,6 +27,10 @@ class Proof:
     """What `samples` counts: photos, boxes or mask pixels."""
     photos: int
 
+    @property
+    def holds(self) -> bool:
+        return self.value >= self.required
+
     def __str__(self) -> str:
         within = "" if self.unit == "photos" else f"{self.samples:,} {self.unit} in "
         return f"{percent(self.value)} ({self.measure}) on {within}{self.photos:,} held-out photos"
@@ -35,6 +39,8 @@ class Proof:
 @dataclass(frozen=True)
 class Report:
     agreement: Proof
+    rejected: float | None
+    """The agreement of a first attempt with more layers in int8, if there was one that fell short."""
     int8_share: float
     """Of the network's MACs."""
     int8_layers: int
@@ -61,6 +67,10 @@ class Report:
         if self.copies or self.unreadable:
             lines.insert(
                 2, f"Skipped:   {self.copies:,} copies of other photos, {self.unreadable:,} unreadable files"
+            )
+        if self.rejected is not None:
+            lines.append(
+                f"A first attempt with more layers in int8 reached {percent(self.rejected)} on the same photos."
             )
         if speed.speedup < _LEAST_GAIN:
             lines.append("int8 is no faster on this machine: serve the original here.")

@@ -17,7 +17,7 @@ _MAX_BLOCK = 576
 """The most weights of one filter that make up for each other: 64 channels of a 3×3 convolution."""
 _POSITIONS = 196
 """How many of a photo's positions are sampled."""
-_DAMPING = 0.02
+_DAMPING = 0.1
 """The share of the mean variance that is added to each input's, so that nothing relies on a chance correlation."""
 _CHUNK = 32
 """Errors are passed on to the rest of a block after this many weights, in one matrix product."""
