@@ -1,7 +1,7 @@
 """The operations that a graph is made of. Each states its own output shape, parameters and cost.
 
-Shapes are the source model's (NCHW for images) for one sample: axis 0 is the batch, is written as 1, and no
-op moves or broadcasts it, or mixes it without saying so in `mixes_samples`. Axes are never negative.
+Shapes describe one sample in the source model's layout (NCHW for images). Axis 0 is the batch, and is written as 1.
+No op moves or broadcasts that axis, and an op that computes across it sets `mixes_samples`. Axes are never negative.
 Weights are float32.
 """
 
@@ -56,7 +56,7 @@ class Op(ABC):
 
     @property
     def mixes_samples(self) -> bool:
-        """Whether a sample's output depends on the rest of its batch, which then must be neither padded nor split."""
+        """Whether a sample's output depends on the other samples. If so, a batch may not be padded or split."""
         return False
 
     @property
@@ -128,7 +128,10 @@ class Conv(_Quantizable):
 
 @dataclass(frozen=True, eq=False)
 class ConvTranspose(_Weighted):
-    """A transposed convolution. Padding is cut off its output, then `output_padding` added below and right."""
+    """A transposed convolution.
+
+    The window's padding is cropped from the output, and then `output_padding` is added at the bottom and the right.
+    """
 
     weight: Array  # [in_channels, out_channels / groups, height, width]
     bias: Array | None
@@ -181,7 +184,7 @@ class Linear(_Quantizable):
 
 @dataclass(frozen=True, eq=False)
 class Constant(Op):
-    """The same tensor for every sample, such as a class token. Its input only tells the batch size."""
+    """The same tensor for every sample, such as a class token. Its input is used only for the batch size."""
 
     array: Array
 
@@ -277,7 +280,7 @@ class BatchNorm(Op):
 
 @dataclass(frozen=True)
 class Moments(Op):
-    """[1, channels, 2]: the mean and the biased variance over every other axis. Each sample gets its batch's."""
+    """Each channel's mean and biased variance over the whole batch, as [1, channels, 2] for every sample."""
 
     dtype = "float32"
     mixes_samples = True
@@ -333,7 +336,7 @@ Function = Literal[
 
 @dataclass(frozen=True)
 class Activation(Op):
-    """A function of each element alone."""
+    """A function that is applied to each element separately."""
 
     function: Function
     alpha: float = 0.0
@@ -418,7 +421,7 @@ class Pool(Op):
     kind: Literal["Max", "Avg"]
     window: Window
     ceil_mode: bool = False
-    count_padding: bool = False  # in an average's divisor; the overhang of `ceil_mode` never counts
+    count_padding: bool = False  # whether an average counts padding; it never counts what `ceil_mode` adds
 
     @property
     def type(self) -> str:
@@ -429,7 +432,7 @@ class Pool(Op):
         return 1, channels, *self.window.positions(height, width, self.ceil_mode)
 
     def divisors(self, image: Shape) -> Array:
-        """[height, width]: how many taps count in each position's average."""
+        """The number of window elements that each output pixel's average divides by, as [height, width]."""
         window, positions = self.window, self.output_shape(image)[2:]
 
         def counted(i: int) -> Array:
@@ -487,7 +490,7 @@ class Resize(Op):
     mode: Literal["nearest", "linear"]
     coordinates: Literal["half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric"] = "half_pixel"
     rounding: Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"] = "round_prefer_floor"
-    scales: tuple[float, float] | None = None  # where the source gave scales, and `size` is rounded down
+    scales: tuple[float, float] | None = None  # the source's scales, if `size` had to be rounded down
 
     def output_shape(self, *inputs: Shape) -> Shape:
         return 1, _image(inputs[0])[0], *self.size

@@ -11,9 +11,9 @@ from convserve.engine.cpu.onnx_model import Arrays, OnnxModel
 
 
 def merge(models: Sequence[OnnxModel]) -> tuple[OnnxModel, list[Arrays]] | None:
-    """The first model with an open height and width, and what to feed it at each size: the constants that differ.
+    """One model with a dynamic height and width and, for each size, the constants that must be fed as inputs.
 
-    None if the models differ in more than constants, as where padding depends on the size.
+    Returns None if the models differ in more than their constants, as when padding depends on the size.
     """
     merged, *others = models
     graph = merged.proto.graph
@@ -36,5 +36,5 @@ def merge(models: Sequence[OnnxModel]) -> tuple[OnnxModel, list[Arrays]] | None:
 
 
 def _same(a: NDArray[Any], b: NDArray[Any]) -> bool:
-    """Most weights are views of the same memory, which need not be read."""
+    """Compares addresses first: most weights are views of the same memory, so their values need not be read."""
     return a.__array_interface__ == b.__array_interface__ or np.array_equal(a, b, equal_nan=True)

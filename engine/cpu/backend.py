@@ -1,4 +1,4 @@
-"""The CPU backend: onnxruntime. It shares no pass with the GPU's, which makes it an independent check on that."""
+"""The CPU backend, on onnxruntime. It shares no pass with the GPU backend, so it can check that independently."""
 
 import json
 import tempfile
@@ -47,7 +47,7 @@ class CpuBackend(Backend):
     def at_sizes(
         cls, graphs: Sequence[Graph], normalization: Normalization | None, max_batch_size: int
     ) -> list["CpuBackend"]:
-        """A backend for each of one network's graphs, with one session if they differ only in constants."""
+        """A backend for each input size of one network. They share a session if they differ only in constants."""
         if len(graphs) == 1 or not (merged := merge([export(optimize(graph)) for graph in graphs])):
             return [cls(graph, normalization, max_batch_size) for graph in graphs]
         model, constants = merged
@@ -88,7 +88,7 @@ class CpuBackend(Backend):
             session.run(None, feeds)
             events = json.loads(session.end_profiling().read_bytes())
 
-        latest = {event["name"]: event["dur"] for event in events}  # not the warm-up's
+        latest = {event["name"]: event["dur"] for event in events}  # the second run overwrites the warm-up
         durations: defaultdict[int, float] = defaultdict(float)
         for name, microseconds in latest.items():
             if name.endswith("_kernel_time") and (index := source_node(name)) is not None:

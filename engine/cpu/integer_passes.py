@@ -52,22 +52,20 @@ def _accept_uint8_weights(node: Node, rewriter: Rewriter) -> Value | None:
 
 def _fold_batch_norm(node: Node, rewriter: Rewriter) -> Value | None:
     """A batch norm after a quantised convolution moves into its scales and bias. The integers stay as they are."""
-    match node.op, rewriter.absorbable(node.inputs[0]):
-        case BatchNorm(use_global_stats=True) as norm, Node(
-            Conv(weight_scales=np.ndarray() as scales) as conv, (x,)
-        ):
-            gain = norm.scale / np.sqrt(norm.variance + np.float32(norm.epsilon))
-            weight, scales = conv.weight * gain[:, None, None, None], scales * gain
-            bias = norm.bias + gain * (-norm.mean if conv.bias is None else conv.bias - norm.mean)
-            # A channel with a gain of zero has weights of zero, for which any scale will do.
-            folded = replace(
-                conv,
-                weight=weight,
-                bias=bias,
-                weight_scales=np.where(scales == 0, conv.weight_scales, scales),
-            )
-            return rewriter.emit(folded, x, layers=node.layers)
-    return None
+    norm, source = node.op, rewriter.absorbable(node.inputs[0])
+    if not (isinstance(norm, BatchNorm) and norm.use_global_stats and source):
+        return None
+    if not isinstance(conv := source.op, Conv) or conv.weight_scales is None:
+        return None
+    gain = norm.scale / np.sqrt(norm.variance + np.float32(norm.epsilon))
+    scales = conv.weight_scales * gain
+    folded = replace(
+        conv,
+        weight=conv.weight * gain[:, None, None, None],
+        bias=norm.bias + gain * (-norm.mean if conv.bias is None else conv.bias - norm.mean),
+        weight_scales=np.where(scales == 0, conv.weight_scales, scales),  # zero weights suit any scale
+    )
+    return rewriter.emit(folded, *source.inputs, layers=node.layers)
 
 
 def _round_before_pooling(node: Node, rewriter: Rewriter) -> Value | None:
@@ -98,7 +96,7 @@ def _clip_integers(node: Node, rewriter: Rewriter) -> Value | None:
     """A ReLU or a clip before a `Quantize` becomes a clip of the integers, as rounding keeps the order of values."""
     match node.op, rewriter.absorbable(node.inputs[0]):
         case Quantize(scale, zero_point), Node(Activation("ReLU" | "Clip" as function) as clip, (x,)):
-            bounds = np.float32((0, np.inf) if function == "ReLU" else (clip.alpha, clip.beta))
+            bounds = np.array((0, np.inf) if function == "ReLU" else (clip.alpha, clip.beta), np.float32)
             low, high = np.clip(np.rint(bounds / np.float32(scale)) + zero_point, 0, 255)
             return rewriter.emit(
                 ClippedQuantize(scale, zero_point, int(low), int(high)), x, layers=node.layers

@@ -30,7 +30,7 @@ from convserve.engine.window import Window
 OPSET = 20
 IR_VERSION = 9
 _LONG_ROW = 128
-"""With this many elements after a softmax's axis, arithmetic on whole rows of them is quicker than transposing."""
+"""From this many elements after a softmax's axis, spelling it out is faster than onnxruntime's own Softmax."""
 
 
 def input_name(index: int) -> str:
@@ -38,7 +38,7 @@ def input_name(index: int) -> str:
 
 
 def result_name(name: str) -> str:
-    """The ONNX name of an output. Its prefix keeps the checkpoint's names apart from ours."""
+    """The ONNX name of an output. The prefix keeps it from colliding with the names of inner tensors."""
     return f"result:{name}"
 
 
@@ -61,7 +61,7 @@ def export(graph: Graph, portable: bool = False) -> OnnxModel:
     for index, node in enumerate(graph.nodes):
         write = Writer(model, graph, index, portable)
         names[node.output] = _export_node(write, *(names[x] for x in node.inputs))
-        if node.output in result_names:  # an Identity would copy it
+        if node.output in result_names:  # rename the tensor, since an Identity would copy it
             names[node.output] = target.node[-1].output[0] = result_names[node.output]
     for name, value in graph.results.items():
         if (result := result_name(name)) != names[value]:  # an input, or a value with several names
@@ -160,7 +160,7 @@ def _geometry(window: Window) -> dict[str, Any]:
 
 
 def _conv_transpose(write: Writer, op: ops.ConvTranspose, x: str) -> str:
-    # onnxruntime limits output padding, which restores what padding cut off and then adds only the bias.
+    # onnxruntime rejects large output padding. So it is subtracted from the cropping, and the rest is padded on.
     cut = np.subtract(op.window.padding[2:], op.output_padding)
     geometry = _geometry(op.window) | {"pads": (*op.window.padding[:2], *np.maximum(cut, 0).tolist())}
     if cut.min() >= 0:
@@ -182,7 +182,7 @@ def _linear(write: Writer, op: ops.Linear, x: str) -> str:
 
 
 def _softmax(write: Writer, op: ops.Softmax, x: str) -> str:
-    """Over any axis but the last, onnxruntime's own transposes the tensor there and back, on one thread."""
+    """Spells out a softmax over an inner axis, for which onnxruntime transposes the tensor twice on one thread."""
     if write.portable or prod(write.node.output.shape[op.axis + 1 :]) < _LONG_ROW:
         return write(op.type, x, axis=op.axis)
     axes = write.ints([op.axis])
@@ -201,7 +201,7 @@ def _attention(write: Writer, op: ops.Attention, queries: str, keys: str, values
 
 
 def _moments(write: Writer, x: str) -> tuple[str, str]:
-    """The channels' means and variances, shaped to broadcast. float32 would lose digits over a batch's pixels."""
+    """Each channel's mean and variance, shaped to broadcast. Sums are float64, as a batch has many pixels."""
     axes = write.ints([0, *range(2, len(write.node.inputs[0].shape))])
     x = write("Cast", x, to=onnx.TensorProto.DOUBLE)
     centred = write("Sub", x, mean := write("ReduceMean", x, axes))
@@ -270,7 +270,7 @@ def _arithmetic(write: Writer, op: ops.Arithmetic, *inputs: str) -> str:
 def _pool(write: Writer, op: ops.Pool, x: str) -> str:
     window, size, positions = op.window, write.node.inputs[0].shape[2:], write.node.output.shape[2:]
     before, after = window.padding[:2], window.padding[2:]
-    # Runtimes disagree on ceil mode's last window, so its overhang is written as padding.
+    # Runtimes disagree on the last window in ceil mode, so the part that sticks out is written as padding.
     reach = [(positions[i] - 1) * window.stride[i] + window.span[i] - before[i] - size[i] for i in (0, 1)]
     padded = tuple(map(max, after, reach))
     geometry = _geometry(window) | {"pads": (*before, *padded)}
@@ -298,7 +298,7 @@ def _reduce(write: Writer, op: ops.Reduce, x: str) -> str:
 
 
 def _resize(write: Writer, op: ops.Resize, x: str) -> str:
-    # Only with constant scales does onnxruntime resize in the layout that its convolutions use.
+    # Constant scales let onnxruntime resize in its convolutions' blocked layout, which saves two conversions.
     multiples, remainders = np.divmod(op.size, write.node.inputs[0].shape[2:])
     if op.scales or not remainders.any():
         target = [write.floats([1, 1, *(op.scales or multiples)])]
@@ -309,7 +309,7 @@ def _resize(write: Writer, op: ops.Resize, x: str) -> str:
 
 
 def _slice(write: Writer, op: ops.Slice, x: str) -> str:
-    # ONNX counts a negative stop from the end, where a range means "past the first element".
+    # A range's negative stop means "before the first element", but ONNX would count it from the end.
     bounds = [
         (kept.start, kept.stop if kept.stop >= 0 else -(2**62), axis, kept.step)
         for axis, kept in enumerate(op.ranges)

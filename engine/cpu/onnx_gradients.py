@@ -1,4 +1,4 @@
-"""Writes the gradient ops in ONNX's terms."""
+"""Writes the gradient ops as ONNX nodes."""
 
 from itertools import product
 from math import pi, sqrt

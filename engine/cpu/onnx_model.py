@@ -1,4 +1,4 @@
-"""An ONNX model whose constants stay NumPy arrays, as copying weights through protobuf is most of a load's time."""
+"""An ONNX model whose constants stay NumPy arrays. Copying weights through protobuf would dominate load time."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -18,7 +18,7 @@ class OnnxModel:
     constants: Arrays = field(default_factory=dict)
 
     def serialize(self, external: Collection[str] = ()) -> bytes:
-        """The model as a file. Of the `external` constants it has only the types and shapes."""
+        """The model as the bytes of a file. For the `external` constants, only types and shapes are written."""
         whole = onnx.ModelProto()
         whole.CopyFrom(self.proto)
         whole.graph.initializer.extend(

@@ -1,4 +1,4 @@
-"""Writes the selections as ONNX nodes. ONNX's TopK and ArgMax give ties to the lower index, as they must."""
+"""Writes the selections as ONNX nodes. ONNX's TopK and ArgMax break ties by the lower index, as ours do."""
 
 from typing import Literal
 
@@ -20,8 +20,8 @@ def export_selection(write: Writer, x: str, *others: str) -> str:
     raise TypeError(f"{op.type} has no ONNX form")
 
 
-def _spoilage(write: Writer, x: str, axis: Literal[-2, -1], size: int) -> str:
-    """Zero where `x` is finite all along an axis, and NaN elsewhere. A product with zeros takes only one pass."""
+def _nan_if_not_finite(write: Writer, x: str, axis: Literal[-2, -1], size: int) -> str:
+    """NaN where `x` has a NaN or an infinity along the axis, and zero elsewhere. It is a product with zeros."""
     if axis == -1:
         return write("MatMul", x, write.floats(np.zeros((size, 1))))
     return write("MatMul", write.floats(np.zeros((1, size))), x)
@@ -38,7 +38,7 @@ def _top_k(write: Writer, op: selections.TopK, x: str) -> str:
     elif op.scores == "sigmoid":  # onnxruntime's own Sigmoid rounds small scores to multiples of 6e-8
         scores = write("Reciprocal", write("Add", write("Exp", write("Neg", scores)), write.floats(1)))
     rows = write("Concat", _column(write, scores), _column(write, indices), axis=2)
-    return write("Add", rows, _column(write, _spoilage(write, x, -1, write.node.inputs[0].shape[1])))
+    return write("Add", rows, _column(write, _nan_if_not_finite(write, x, -1, write.node.inputs[0].shape[1])))
 
 
 def _candidates(write: Writer, op: selections.Candidates, boxes: str, scores: str, *objectness: str) -> str:
@@ -49,11 +49,11 @@ def _candidates(write: Writer, op: selections.Candidates, boxes: str, scores: st
 
     _, class_count, anchor_count = write.node.inputs[1].shape
     best = write(
-        "Add", write("ReduceMax", scores, write.ints([1])), _spoilage(write, scores, -2, class_count)
+        "Add", write("ReduceMax", scores, write.ints([1])), _nan_if_not_finite(write, scores, -2, class_count)
     )
     best = write("Mul", best, *objectness) if objectness else best
     ranked, anchors = write.best(write("Flatten", best), op.count)
-    if op.every_class:  # the best pairs lie among the best anchors, which are put back in order for ties
+    if op.every_class:  # the best (anchor, class) pairs are among the best anchors; sort those to break ties
         negated, _ = write.best(write("Neg", write("Cast", anchors, to=onnx.TensorProto.FLOAT)), op.count)
         anchors = write("Cast", write("Neg", negated), to=onnx.TensorProto.INT64)
         ranked, pairs = write.best(write("Flatten", at(scores, anchors)), op.count)
@@ -64,7 +64,7 @@ def _candidates(write: Writer, op: selections.Candidates, boxes: str, scores: st
         classes = write("ArgMax", at(scores, anchors), axis=2, keepdims=0)
     columns = (_column(write, x) for x in (ranked, classes, anchors))
     rows = write("Concat", at(boxes, anchors), *columns, axis=2)
-    return write("Add", rows, _spoilage(write, best, -1, anchor_count))
+    return write("Add", rows, _nan_if_not_finite(write, best, -1, anchor_count))
 
 
 def _mask(write: Writer, op: selections.Mask, x: str) -> str:
@@ -76,5 +76,10 @@ def _mask(write: Writer, op: selections.Mask, x: str) -> str:
         y = write("Ceil", write("Mul", y, write.floats(selections.LEVELS)))
     else:
         y = write("Cast", write("ArgMax", x, axis=1), to=onnx.TensorProto.FLOAT)
-    y = write("Where", write("IsNaN", _spoilage(write, x, -2, channels)), write.floats(selections.SPOILT), y)
+    y = write(
+        "Where",
+        write("IsNaN", _nan_if_not_finite(write, x, -2, channels)),
+        write.floats(selections.SPOILT),
+        y,
+    )
     return write("Cast", write("Flatten", y), to=onnx.TensorProto.UINT8)

@@ -1,7 +1,7 @@
-"""Rewrites that spare onnxruntime copies and sums that its own optimiser leaves in.
+"""Graph rewrites that save copies and arithmetic which onnxruntime's own optimiser leaves in.
 
-It runs convolutions with their channels in blocks. A slice of channels makes it convert the tensor to the plain layout
-and back, and a concatenation is a copy. It does both on one thread, while the other cores wait.
+onnxruntime runs convolutions in a layout with blocked channels. To slice channels it converts the tensor to the plain
+layout and back, and to concatenate it copies. Both run on one thread while the other cores wait.
 """
 
 from dataclasses import replace
@@ -23,7 +23,7 @@ def optimize(graph: Graph) -> Graph:
 
 
 def _slice_filters(node: Node, rewriter: Rewriter) -> Value | None:
-    """A convolution whose activated output is only split, as in a YOLO's blocks, becomes one for each part."""
+    """Where a convolution and its activation are only split, as in YOLO's blocks, each part gets its own."""
     channels = _sliced_channels(node)
     if channels is None or not _is_only_split(node.inputs[0], rewriter.original):
         return None
@@ -38,7 +38,7 @@ def _slice_filters(node: Node, rewriter: Rewriter) -> Value | None:
 
 
 def _sliced_channels(node: Node) -> slice | None:
-    """The run of channels that the node keeps, if that is all that it does."""
+    """The channels that a node keeps, if it is a slice of consecutive channels and nothing else."""
     if not isinstance(node.op, Slice):
         return None
     _, channels, *others = node.op.ranges
@@ -47,7 +47,7 @@ def _sliced_channels(node: Node) -> slice | None:
 
 
 def _is_only_split(value: Value, graph: Graph) -> bool:
-    """Whether nothing but slices of channels read it, and no more channels than it has."""
+    """Whether the value is read only by channel slices, which together take no more channels than it has."""
     readers = graph.readers[value]
     return (
         value not in graph.results.values()
@@ -57,9 +57,10 @@ def _is_only_split(value: Value, graph: Graph) -> bool:
 
 
 def _convolve_before_enlarging(node: Node, rewriter: Rewriter) -> Value | None:
-    """A 1×1 convolution of a concatenation with an enlarged part, as in a feature pyramid, becomes one for each part.
+    """Splits a 1×1 convolution of a concatenation with an upsampled part, as in a feature pyramid.
 
-    Their results are added, so nothing is concatenated, and the enlarged part is convolved while it is still small.
+    Each part gets its own convolution, and the results are added. Nothing is concatenated, and the upsampled part is
+    convolved while it is still small.
     """
     conv, concat = node.op, rewriter.producer(node.inputs[0])
     if not (isinstance(conv, Conv) and conv.window == Window((1, 1)) and conv.groups == 1):
@@ -84,7 +85,7 @@ def _convolve_before_enlarging(node: Node, rewriter: Rewriter) -> Value | None:
 
 
 def _enlargement(value: Value, rewriter: Rewriter) -> Node | None:
-    """The node that makes the value by repeating pixels, if one does."""
+    """The value's producer, if that is a nearest-neighbour upsampling."""
     match node := rewriter.producer(value):
         case Node(Resize(size, "nearest"), (x,)) if prod(size) > prod(x.shape[2:]):
             return node

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-# Left alone, onnxruntime reports its use to its makers. It reads this once, as it is imported.
+# onnxruntime sends telemetry unless this is set before it is imported.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 import numpy as np
@@ -18,9 +18,9 @@ from convserve.engine.forking import ForkSafeLock, never_free_in_forks
 from convserve.engine.ops import Array
 
 _MOST_INLINE_BYTES = 4096
-"""Constants up to this size stay in the model, where shape inference reads those that are shapes, axes or scales."""
+"""Constants up to this size are embedded in the model, since shape inference must read shapes, axes and scales."""
 _MOST_OPTIMIZED_BYTES = 2**31 - 1
-"""onnxruntime's optimisers pass a weight that they rewrite through protobuf, which holds no more than this."""
+"""onnxruntime's optimisers copy the weights that they rewrite through protobuf, whose size limit this is."""
 DISABLED_OPTIMIZERS = [
     "Pad_Fusion",  # merges zero padding into a max pool, whose own padding is minus infinity
     "WeightBiasQuantization",  # rounds the weights of a float layer that lies between two quantised tensors
@@ -86,7 +86,7 @@ class Session:
         return arrays
 
     def end_profiling(self) -> Path:
-        """The file of events. A session yields one in its life."""
+        """Ends profiling, which cannot be restarted, and returns the path of the recorded events."""
         return Path(self._session.end_profiling())
 
 
@@ -94,5 +94,5 @@ class Session:
 def _as_model_error() -> Iterator[None]:
     try:
         yield
-    except Exception as error:  # onnxruntime's errors share no narrower base
+    except Exception as error:  # onnxruntime's errors have no common base class
         raise ModelError(f"onnxruntime cannot run the model: {' '.join(str(error).split())}") from error

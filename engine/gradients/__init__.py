@@ -1,1 +1,1 @@
-"""Gradients as a graph like any other, which both backends run and the CUDA passes fuse."""
+"""Builds the backward pass as an ordinary graph, which both backends run and the CUDA passes fuse."""

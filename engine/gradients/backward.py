@@ -18,7 +18,7 @@ _SEED = ":seed"
 
 
 def find_target(graph: Graph, name: str) -> Target:
-    """An input, a layer's output, or by `LAYER.weight` a depthwise filter. Raises InputError for any other name."""
+    """Finds an input, a layer's output, or a depthwise filter (`LAYER.weight`). Raises InputError otherwise."""
     for node in graph.nodes:
         if name == f"{node.name}.weight" and node.op.parameters:
             if isinstance(node.op, Conv) and node.op.weight.shape[1] == 1:
@@ -28,15 +28,15 @@ def find_target(graph: Graph, name: str) -> Target:
 
 
 def seeds_of(graph: Graph) -> list[Value]:
-    """The inputs that `differentiate` added."""
+    """The inputs that `differentiate` added, which take the gradients of the model's outputs."""
     return [value for value in graph.inputs if value.name.endswith(_SEED)]
 
 
 def differentiate(graph: Graph, wrt: Mapping[str, Target]) -> Graph:
-    """A graph whose outputs are the targets' gradients, and the graph's extras. A filter has one for each sample.
+    """A graph that computes the targets' gradients, and the original's extras. A filter gets one for each sample.
 
-    Its inputs are the graph's, and then the seeds: the gradient of each of the graph's outputs, in their order.
-    Raises InputError if a target affects no output, or only through an op that has no rule.
+    Its inputs are the original's, followed by the seeds: one gradient for each of the original's outputs, in order.
+    Raises InputError if a target affects no output, or if an op on the way has no gradient rule.
     """
     values = {name: target.output if isinstance(target, Node) else target for name, target in wrt.items()}
     affected = graph.affected_by(values.values())

@@ -1,4 +1,4 @@
-"""The three gradients that the forward ops cannot express. Each takes a layer's output gradient, then its input."""
+"""The three gradient ops that forward ops cannot express. Each takes a layer's output gradient and its input."""
 
 from dataclasses import dataclass
 
@@ -27,7 +27,7 @@ def _require_gradient(layer: Op, gradient: Shape, x: Shape) -> None:
 
 @dataclass(frozen=True)
 class ActivationGradient(Op):
-    """gradient · f′(x). At a corner, the slope is that of the flatter side."""
+    """gradient · f′(x). Where f has a corner, the smaller of the two slopes is used."""
 
     layer: Activation
 
@@ -38,7 +38,7 @@ class ActivationGradient(Op):
 
 @dataclass(frozen=True, eq=False)
 class LayerNormGradient(Op):
-    """For a norm over the channels. Written in other ops, its variance would overflow fp16."""
+    """The input gradient of a layer norm over the channels. In simpler ops, its variance would overflow fp16."""
 
     layer: LayerNorm
 
@@ -50,7 +50,7 @@ class LayerNormGradient(Op):
 
 @dataclass(frozen=True, eq=False)
 class FilterGradient(Op):
-    """[1, channels, height, width]: one sample's share of the gradient of a depthwise convolution's filter."""
+    """One sample's gradient of a depthwise convolution's filter, as [1, channels, height, width]."""
 
     layer: Conv
 

@@ -36,7 +36,7 @@ def input_gradient(emit: Emit, node: Node, index: int, dy: Value) -> Value:
         case ops.LayerNorm():
             return _layer_norm(emit, op, dy, x)
         case ops.Activation(function) if function in DIFFERENTIABLE:
-            # Where the output tells the slope, the input need not be stored, and the forward pass stays fused.
+            # A ReLU's slope follows from its output, so its input need not be stored and it can stay fused.
             return emit(ActivationGradient(op), dy, y if op in (ops.RELU, ops.RELU6) else x)
         case Arithmetic(operator) if operator in ("Add", "Sub", "Mul", "Div"):
             return _sum_to(emit, _arithmetic(emit, node, op, index, dy), x.shape)
@@ -86,7 +86,7 @@ def _no_rule(node: Node) -> InputError:
 
 
 def _arithmetic(emit: Emit, node: Node, op: Arithmetic, index: int, dy: Value) -> Value:
-    """An operand's gradient, in the output's shape."""
+    """The gradient of one operand, before it is summed over the axes along which that was broadcast."""
     is_second = index == 1 or (op.constant is not None and op.constant_first)
     others = node.inputs[:index] + node.inputs[index + 1 :]
     match op.operator, is_second:
@@ -110,7 +110,7 @@ def _layer_norm(emit: Emit, op: ops.LayerNorm, dy: Value, x: Value) -> Value:
 
 
 def _max_pool(emit: Emit, window: Window, dy: Value, x: Value, y: Value) -> Value:
-    """Each tap passes on the gradient where it lies below the maximum, so the first maximum gets it all."""
+    """Goes through the window's positions in order, and gives the whole gradient to the first maximum."""
     top, left = window.padding[:2]
     below, right = (max(extra, 0) for extra in _overhang(window, y.shape, x.shape))
     padded = emit(ops.Pad(((0, 0), (0, 0), (top, below), (left, right)), value=-np.inf), x)
@@ -126,14 +126,14 @@ def _max_pool(emit: Emit, window: Window, dy: Value, x: Value, y: Value) -> Valu
 
 
 def _spread(emit: Emit, dy: Value, weight: Array, window: Window, groups: int, shape: Shape) -> Value:
-    """Sends each output's gradient back to the inputs under its window."""
+    """A convolution's input gradient: sends each output's gradient back to the inputs under its window."""
     below, right = _overhang(window, dy.shape, shape)
     window = replace(window, padding=(*window.padding[:2], max(below, 0), max(right, 0)))
     return emit(ops.ConvTranspose(weight, None, window, groups, (max(-below, 0), max(-right, 0))), dy)
 
 
 def _spread_each(emit: Emit, dy: Value, taps: Array, window: Window, shape: Shape) -> Value:
-    """`_spread`, with one filter for each channel alone."""
+    """`_spread` with the same depthwise filter for every channel."""
     return _spread(emit, dy, np.tile(taps, (shape[1], 1, 1, 1)), window, shape[1], shape)
 
 
@@ -146,7 +146,7 @@ def _overhang(window: Window, output: Shape, image: Shape) -> list[int]:
 
 
 def _sum_to(emit: Emit, value: Value, shape: Shape) -> Value:
-    """Undoes a broadcast from `shape`."""
+    """Sums over the axes along which `shape` was broadcast."""
     axes = tuple(axis for axis, size in enumerate(shape) if size != value.shape[axis])
     if not axes:
         return value

@@ -1,4 +1,8 @@
-"""Scales the seeds, so that gradients neither vanish nor overflow in fp16. A backward pass is linear in them."""
+"""Loss scaling: keeps gradients from underflowing or overflowing in fp16.
+
+A backward pass is linear in its seeds, the gradients of the model's outputs. So the seeds can be scaled up, and the
+results scaled back down.
+"""
 
 from collections.abc import Callable, Collection, Mapping
 
@@ -10,26 +14,27 @@ from convserve.engine.ops import Array
 Tensors = Mapping[str, Array]
 
 EXPONENTS = (10, 4, -2, -8)
-"""A sample's largest seed is brought to just under two to the first of these, or if that overflows, to the next.
+"""A sample's largest seed is scaled to just under 2**10. After each overflow, the next exponent is tried.
 
-Gradients are mostly a thousandth of their seed or less, and fp16 loses digits below 6e-5.
+Gradients are mostly a thousandth of their seed or less, and fp16 loses precision below 6e-5.
 """
 
 
 def run_scaled(
     run: Callable[[Tensors], Tensors], inputs: Tensors, seeds: Collection[str], gradients: Collection[str]
 ) -> dict[str, Array]:
-    """What `run` gives for one batch. Each sample has its own scale, a power of two, which costs no digit.
+    """Calls `run` on one batch with scaled seeds, and scales the gradients back.
 
-    `seeds` names some of the inputs, and `gradients` some of the outputs. Where no scale helps, NaN remains.
+    Each sample has its own scale, a power of two, so that scaling is exact. `seeds` names inputs, and `gradients`
+    names outputs. A gradient that overflows at every scale stays NaN.
     """
-    _, own = np.frexp(np.max([_rows(np.abs(inputs[name])).max(1) for name in seeds], 0))
-    attempts = np.zeros(len(own), int)
+    _, seed_exponents = np.frexp(np.max([_rows(np.abs(inputs[name])).max(1) for name in seeds], 0))
+    attempts = np.zeros(len(seed_exponents), int)
     while True:
-        shifts = np.take(EXPONENTS, attempts) - own
+        shifts = np.take(EXPONENTS, attempts) - seed_exponents
         outputs = run({**inputs, **{name: _shifted(inputs[name], shifts) for name in seeds}})
-        spoilt = np.any([~_rows(np.isfinite(outputs[name])).all(1) for name in gradients], 0)
-        again = spoilt & (attempts + 1 < len(EXPONENTS))
+        overflowed = np.any([~_rows(np.isfinite(outputs[name])).all(1) for name in gradients], 0)
+        again = overflowed & (attempts + 1 < len(EXPONENTS))
         if not again.any():
             return {**outputs, **{name: _shifted(outputs[name], -shifts) for name in gradients}}
         attempts += again

@@ -1,7 +1,7 @@
-"""What the readers of exported files share.
+"""The machinery that the ONNX and Paddle readers share.
 
-A reader parses its file into a `program.Program` and brings a table of converters. `translate` walks the
-program, folding constants and calling converters, which take `operands` and record ops through a
-`builder.Builder`, which follows the batch with `batch`. `patterns` then restores the layers
-that the exporter spelled out.
+A reader parses its file into a `program.Program`, and supplies a table of converters, one for each operator.
+`translate` walks the program, folds constants and calls the converters. They take `operands`, and record ops through
+a `builder.Builder`, which tracks the batch axis (`batch`). Finally, `patterns` puts back together the layers that the
+exporter split into simpler operators.
 """

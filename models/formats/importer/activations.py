@@ -1,7 +1,7 @@
 """Recognises an activation function that an exporter spelled out as arithmetic.
 
-Exporters order and bracket these in many ways. So a run of elementwise ops is known by what it computes, at a
-thousand points, and not by its structure.
+Exporters order and bracket such arithmetic in many ways. So a run of elementwise ops is evaluated at a thousand
+points and compared with the known functions, instead of being matched by its structure.
 """
 
 import math
@@ -60,7 +60,7 @@ _MARGIN = _TOLERANCE * np.maximum(np.abs(_TABLE), 1)
 
 
 def spelled_activation(graph: Graph, last: Node) -> tuple[Activation, Value] | None:
-    """The activation, and its argument, that the longest run of nodes ending at `last` computes."""
+    """The activation that the nodes ending at `last` compute, and its input. The longest match wins."""
     if not _is_scalar_function(last):
         return None
     for argument, nodes in reversed(list(_runs(graph, last))):
@@ -72,7 +72,7 @@ def spelled_activation(graph: Graph, last: Node) -> tuple[Activation, Value] | N
 
 
 def _runs(graph: Graph, last: Node) -> Iterator[tuple[Value, list[Node]]]:
-    """Ever longer runs of nodes, last first, that compute `last` from one value alone."""
+    """Yields longer and longer runs of nodes, listed last first, that compute `last` from a single value."""
     nodes: list[Node] = []
     needed = {last.output}
     for node in graph.nodes[graph.nodes.index(last) :: -1]:

@@ -1,4 +1,4 @@
-"""Finds attention in the products, scales, masks and softmax that an exporter spelled it with."""
+"""Recognises attention in the matrix products, scales, masks and softmax that an exporter spelled it out as."""
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from convserve.engine.rewriter import Rewriter
 
 
 def restore_attention(node: Node, rewriter: Rewriter) -> Value | None:
-    """softmax(scores) · values, or as YOLO11 has it, valuesᵀ · softmax(scores)ᵀ."""
+    """Matches softmax(scores) · values, or YOLO11's transposed form, valuesᵀ · softmax(scores)ᵀ."""
     if not isinstance(node.op, MatMul):
         return None
     swap = _swap(node.output)
@@ -36,7 +36,7 @@ def restore_attention(node: Node, rewriter: Rewriter) -> Value | None:
         return None
 
     def operand(x: Value, role: str, swapped: bool) -> tuple[Value, float]:
-        """`x` with the softmax's heads and a row for each token, and the scale that was taken off it."""
+        """`x` as [1, heads..., tokens, width] without any constant factor, and that factor."""
         name, order, factor = f"{node.name}/{role}", swap.order if swapped else tuple(sorted(swap.order)), 1.0
         if len(x.shape) != len(order):
             x = rewriter.emit(Reshape((*weights.shape[:-2], *x.shape[-2:])), x, layers=(f"{name}_heads",))
@@ -82,7 +82,10 @@ def _factor(node: Node) -> float | None:
 
 
 def _scores(x: Value, rewriter: Rewriter) -> tuple[Node | None, float, Array | None, bool]:
-    """`x` as scale · product + bias: the product if there is one, the scale, the bias, and whether it is trained."""
+    """Matches `x` as scale · product + bias.
+
+    Returns the product's node or None, the scale, the bias, and whether the bias is a trained parameter.
+    """
     match node := rewriter.absorbable(x):
         case Node(MatMul()):
             return node, 1.0, None, False
@@ -96,7 +99,7 @@ def _scores(x: Value, rewriter: Rewriter) -> tuple[Node | None, float, Array | N
             product, scale, bias, trained = _scores(before, rewriter)
             if not term.any():  # the mask of an image without padding
                 return product, scale, bias, trained
-            # A mask only keeps or hides, so it has two values.
+            # A mask has at most two distinct values. A bias with more is a trained one.
             return product, scale, term if bias is None else bias + term, trained or np.unique(term).size > 2
         case Node(_, (before,)) if (factor := _factor(node)) is not None:
             product, scale, bias, trained = _scores(before, rewriter)

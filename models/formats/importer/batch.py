@@ -1,11 +1,12 @@
-"""Follows the batch through a file's tensors, and holds the rule that no op may mix its samples.
+"""Tracks the batch axis through a file's tensors, and refuses any op that would mix samples.
 
-A file speaks of whole batches and our graph of one sample, whose first axis is the batch. So whatever a file computes
-from the batch size is computed for each of `batch_sizes`, and has to mean the same for a sample at all of them.
+A file's shapes describe whole batches. Our graph's describe one sample, with the batch as the first axis. So whatever
+a file computes from the batch size is computed for each of `batch_sizes`, and must mean the same for one sample at
+all of them.
 
-A file may also move the batch to another axis, or fold windows into it. Such a tensor is `Displaced`: the graph
-holds it behind one more axis, and `lifting` restates its ops to match. In a file exported at batch 1, every tensor
-belongs to the one sample, so no axis is the batch and any may be used.
+A file may also move the batch to another axis, or merge windows into it. Such a tensor is `Displaced`: the graph
+stores it with an extra leading axis, and `lifting` adjusts the ops on it. In a file exported at batch 1, every tensor
+belongs to the one sample, so no axis counts as the batch and an op may use any of them.
 """
 
 from collections.abc import Callable, Sequence
@@ -46,7 +47,7 @@ class BatchTracer:
         self._lifted: dict[Value, Value] = {}
 
     def apply(self, op: Op, *inputs: Value) -> Value:
-        """Records an op that is stated in the file's own axes. Reshapes go through `view` or `reshape`."""
+        """Records an op whose axes are numbered as in the file. Reshapes must use `view` or `reshape` instead."""
         axis, *others = map(self.batch_axis, inputs)
         require(all(other == axis for other in others), MIXES_BATCH)
         if not any(isinstance(x, Displaced) for x in inputs) and not uses_first_axis(op, inputs[0].shape):
@@ -63,7 +64,7 @@ class BatchTracer:
         return self._placed(y, y.shape[1:], axis)
 
     def output(self, name: str, x: Value) -> Value:
-        """The graph's value for a file's output. One that lost its batch axis at batch 1 gets it back, in front."""
+        """The graph's value for a file's output. If a batch-1 file has dropped the batch axis, it is put back."""
         if not isinstance(x, Displaced):
             return x
         require(x.axis is None, f"output {name} has the batch axis moved, or mixed with another")
@@ -76,14 +77,14 @@ class BatchTracer:
         return None if self.batch_sizes == (1,) else x.axis if isinstance(x, Displaced) else 0
 
     def axis(self, x: Value, axis: int) -> int:
-        """Counts an axis from the front, and refuses the batch axis."""
+        """Makes a negative axis positive. Refuses the batch axis."""
         rank = len(x.shape)
         require(-rank <= axis < rank, f"axis {axis} lies outside a tensor of {rank} axes")
         require(axis % rank != self.batch_axis(x), MIXES_BATCH)
         return axis % rank
 
     def fold(self, function: Callable[..., Any], *operands: Sizes | None) -> list[Sizes]:
-        """Computes at load, from constants, the array or list of arrays that `function` returns."""
+        """Calls `function` on constants at load, once for each batch size if any of them depends on it."""
         varies = any(isinstance(operand, BatchDependent) for operand in operands)
         runs = []
         for probe in range(len(self.batch_sizes) if varies else 1):
@@ -109,7 +110,7 @@ class BatchTracer:
         return shapes
 
     def sample_shape(self, shapes: Sequence[Shape], axis: int | None) -> Shape:
-        """One sample's share of the shapes at each batch size, which must grow along `axis` alone."""
+        """One sample's shape, from the shapes at each batch size. Only `axis` may grow with the batch."""
         sample = tuple(n // self.batch_sizes[0] if i == axis else n for i, n in enumerate(shapes[0]))
         require(list(shapes) == [_batched(sample, axis, batch) for batch in self.batch_sizes], MIXES_BATCH)
         return bounded(sample)
@@ -143,7 +144,7 @@ class BatchTracer:
     def reshape(self, x: Value, function: Callable[..., Sequence[int]], *operands: Sizes) -> Value:
         """Reshapes to `function(x's shape, *operands)`, which is for the whole batch."""
         shapes, axis = self.shapes(x, function, *operands), self.batch_axis(x)
-        if axis is not None:  # samples stay apart only if as many elements lie before the batch as did
+        if axis is not None:  # samples stay apart only if the axes before the batch keep their total size
             before, new = prod(x.shape[:axis]), shapes[-1]
             axis = next((i for i, n in enumerate(new) if prod(new[:i]) == before and n > 1), None)
             require(axis is not None, MIXES_BATCH)
@@ -155,7 +156,7 @@ class BatchTracer:
         return self._placed(x, (1,) * added + x.shape, None if axis is None else axis + added)
 
     def _placed(self, x: Value, shape: Shape, axis: int | None) -> Value:
-        """The elements of `x` as a file's tensor of this shape and batch axis."""
+        """Reinterprets the elements of `x` as a file's tensor with this shape and batch axis."""
         if shape[:1] == (1,) and not axis:
             return self._stored(x, shape)
         if isinstance(x, Displaced) and (x.shape, x.axis) == (shape, axis):
@@ -169,7 +170,7 @@ class BatchTracer:
         return x if shape == x.shape else self._record(ops.Reshape(shape), x)
 
     def _lift(self, x: Value) -> Value:
-        """`x` behind one more axis. All its readers get the same value, as patterns such as x · sigmoid(x) need."""
+        """`x` with an extra leading axis. It is cached, since a pattern like x · sigmoid(x) must see one value."""
         if x not in self._lifted:
             self._lifted[x] = self._stored(x, (1, *x.shape))
         return self._lifted[x]

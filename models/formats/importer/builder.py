@@ -1,4 +1,4 @@
-"""Records ops for converters, in the terms that the formats share."""
+"""The operations that converters build graphs from, shared by all file formats."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -29,7 +29,7 @@ from convserve.models.formats.importer.untrained import Resample, Standardize
 
 class Builder(BatchTracer):
     call: Call
-    """The one that is being converted."""
+    """The call that is being converted."""
 
     def __init__(self, batch_sizes: tuple[int, ...], trained: Collection[Constant] = ()) -> None:
         super().__init__(batch_sizes)
@@ -47,7 +47,7 @@ class Builder(BatchTracer):
         return super().apply(op, *inputs)
 
     def computed(self, operands: Sequence[Value | Sizes]) -> list[Value]:
-        """Operands of one rank, with each constant among them made a value."""
+        """Brings the operands to the same rank, and turns the constants among them into `Constant` nodes."""
         rank = max(map(_rank, operands))
         ranked = [self.with_rank(x, rank) if isinstance(x, Value) else x for x in operands]
         like = next(x for x in ranked if isinstance(x, Value))
@@ -121,7 +121,7 @@ class Builder(BatchTracer):
             return self.apply(ops.Arithmetic(operator), *inputs)
         (constant,) = (self.sample(x, inputs[0]) for x in operands if isinstance(x, Sizes))
         first = not isinstance(operands[0], Value) and operator not in ("Add", "Mul")
-        # Where the format does not say, a lone number is taken for a literal and a tensor for a weight.
+        # Unless the format says which constants are trained, a scalar counts as a literal and a tensor as a weight.
         trained = constant.size > 1 or operator == "PReLU" or constant.ctypes.data in self._trained
         return self.apply(ops.Arithmetic(operator, constant, first, trained), *inputs)
 
@@ -130,7 +130,7 @@ class Builder(BatchTracer):
         return x if offset == 0 else self.arithmetic("Add", x, offset)
 
     def clip(self, x: Value, low: float, high: float) -> Value:
-        # Exporters write an open end as the largest float.
+        # Exporters write a missing bound as the largest float.
         low, high = (bound if abs(bound) < 3e38 else bound * np.inf for bound in (low, high))
         op = ops.RELU if (low, high) == (0, np.inf) else ops.Activation("Clip", min(low, high), high)
         return self.apply(op, x)
@@ -140,14 +140,14 @@ class Builder(BatchTracer):
         if weight.ndim == 1:
             return self.view(self.matmul(x, weight[:, None]), x.shape[:-1])
         if prod(weight.shape[:-2]) != 1:
-            raise ModelError(f"its weight has shape {list(weight.shape)}, and is no single matrix")
+            raise ModelError(f"its weight has shape {list(weight.shape)}, which is not a single matrix")
         self.axis(x, -1)
         x = self.with_rank(x, max(len(x.shape), weight.ndim))
         return self.apply(ops.Linear(floats(weight).reshape(weight.shape[-2:]).T, None), x)
 
     def product(self, a: Value | Sizes, b: Value | Sizes) -> Value:
-        """`a @ b` for each sample, where neither is a layer's weight. Axes before the last two broadcast."""
-        require(min(_rank(a), _rank(b)) > 1, "one of its operands is a vector, and no single matrix")
+        """`a @ b` for each sample, where neither operand is a layer's weight. The leading axes broadcast."""
+        require(min(_rank(a), _rank(b)) > 1, "one of its operands is a vector, not a single matrix")
         matrices = self.computed([a, b])
         for x, axis in product(matrices, (-2, -1)):
             self.axis(x, axis)

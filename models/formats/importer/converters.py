@@ -1,4 +1,4 @@
-"""The converters that every format has, with the same inputs and attributes."""
+"""Converters for the operators that have the same inputs and attributes in every format."""
 
 from convserve.engine import ops
 from convserve.engine.graph import Value

@@ -1,4 +1,7 @@
-"""Restates an op for a tensor whose first axis is not just the batch, as when a file folds windows into it."""
+"""Adjusts an op for a tensor whose first axis is not just the batch, as when a file merges windows into it.
+
+The graph stores such a tensor with an extra leading axis. "Lifting" an op shifts its axes to match.
+"""
 
 from dataclasses import replace
 
@@ -8,11 +11,11 @@ from convserve.engine import ops
 from convserve.engine.ops import Op, Shape
 
 IMAGE_OPS = (ops.Conv, ops.ConvTranspose, ops.BatchNorm, ops.Pool, ops.Resize)
-"""Those whose axes are fixed, with the channels second."""
+"""The ops that need their input as [batch, channels, ...], and so cannot be lifted."""
 
 
 def uses_first_axis(op: Op, shape: Shape) -> bool:
-    """Whether an op on an input of this shape needs lifting, as the graph's ops leave the first axis alone."""
+    """Whether an op would work along the first axis of such an input. If so, it must be lifted."""
     match op:
         case ops.Concat(axis) | ops.Softmax(axis) | ops.LayerNorm(axis=axis) | ops.Reduce(axes=(axis, *_)):
             return axis == 0
@@ -30,7 +33,7 @@ def uses_first_axis(op: Op, shape: Shape) -> bool:
 
 
 def lifted(op: Op) -> Op:
-    """The same op on tensors that have one more axis in front. It is none of the `IMAGE_OPS`."""
+    """The same op for tensors with an extra leading axis. For the `IMAGE_OPS`, use `side_by_side`."""
     match op:
         case ops.Concat() | ops.Softmax() | ops.LayerNorm():
             return replace(op, axis=op.axis + 1)
@@ -50,7 +53,7 @@ def lifted(op: Op) -> Op:
 
 
 def side_by_side(op: Op, count: int) -> Op:
-    """One of the `IMAGE_OPS`, for `count` images whose channels follow one another in a single image."""
+    """Adapts one of the `IMAGE_OPS` to `count` images that are stacked along the channels of a single image."""
     match op:
         case ops.Conv() | ops.ConvTranspose():
             bias = None if op.bias is None else np.tile(op.bias, count)

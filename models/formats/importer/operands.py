@@ -19,7 +19,7 @@ MAX_STORED = 2**28
 
 @dataclass(frozen=True)
 class BatchDependent:
-    """What would be a constant if the batch size were fixed: a tensor's shape, or arithmetic on one."""
+    """A value that would be constant at a fixed batch size: a tensor's shape, or arithmetic on one."""
 
     arrays: tuple[Constant, ...]
     """One for each of `Builder.batch_sizes`."""
@@ -61,7 +61,7 @@ def integers(constant: Constant) -> list[int]:
 
 
 def integers_or(constant: Constant | None, attribute: Ints) -> Ints:
-    """Integers from an input, where newer files put them, or else from the older attribute."""
+    """The integers from an optional input, as newer opsets give them, or else from the older attribute."""
     return attribute if constant is None else integers(constant)
 
 
@@ -82,7 +82,7 @@ def bounded(shape: Sequence[int], limit: int = MAX_ELEMENTS) -> Shape:
 
 
 def reshaped(shape: Shape, target: Sequence[int], zero_copies: bool = True) -> Shape:
-    """Resolves a target in which -1 stands for the rest, and 0 for the size that the axis had."""
+    """Resolves a reshape's target, in which -1 means the remaining size and 0 copies the input's size."""
     sizes = [shape[axis] if size == 0 and zero_copies else size for axis, size in enumerate(target)]
     if sizes.count(-1) == 1 and 0 not in sizes:
         sizes[sizes.index(-1)] = prod(shape) // -prod(sizes)

@@ -1,7 +1,7 @@
-"""Restores the layers that an exporter spelled out, so that they read as written and fuse.
+"""Puts back together the layers that an exporter spelled out, so that summaries show them and kernels fuse them.
 
-A rule looks at one node and what leads to it, and may offer another way to compute it. Nodes that nothing
-needs any more are then dropped, so a rule need not ask who else reads them.
+A rule looks at one node and the nodes before it, and may return another way to compute it. Nodes that become unused
+are dropped afterwards, so a rule need not check whether they have other readers.
 """
 
 from dataclasses import replace
@@ -17,14 +17,14 @@ from convserve.models.formats.importer.attention import restore_attention
 
 
 def restore_layers(graph: Graph) -> Graph:
-    # Expansions hide the operands that the other rules look for, and a layer norm's bias is a bias like any.
+    # Order matters: expansions hide the operands that later rules match, and `_bias` completes a layer norm.
     for rule in (_broadcast, _activation, _layer_norm, _bias, _padding, restore_attention, _shared_rounding):
         graph = Rewriter(graph).apply(rule)
     return graph
 
 
 def _broadcast(node: Node, rewriter: Rewriter) -> Value | None:
-    """`x * gate.expand_as(x)` needs no expansion, which the builder writes as a product with ones."""
+    """Removes the expansion from `x * gate.expand_as(x)`. The builder records it as a product with ones."""
     if isinstance(node.op, Arithmetic) and len(node.inputs) == 2:
         for kept, expanded in ((0, 1), (1, 0)):
             source, ones = _with_constant(rewriter.producer(node.inputs[expanded]), "Mul") or (None, None)
@@ -36,13 +36,13 @@ def _broadcast(node: Node, rewriter: Rewriter) -> Value | None:
 
 
 def _activation(node: Node, rewriter: Rewriter) -> Value | None:
-    # In the original graph, since the start of a long spelling may already have been taken for a short one.
+    # Match in the original graph, where the start of a long spelling has not been replaced as a shorter one.
     found = spelled_activation(rewriter.original, rewriter.original.producers[node.output])
     return rewriter.emit(*found, layers=node.layers) if found else None
 
 
 def _layer_norm(node: Node, rewriter: Rewriter) -> Value | None:
-    """scale * (x - mean) / sqrt(mean((x - mean)²) + epsilon), whose squares would overflow in fp16."""
+    """Matches scale * (x - mean) / sqrt(mean((x - mean)²) + epsilon), whose squares would overflow in fp16."""
 
     made_by = rewriter.producer
 

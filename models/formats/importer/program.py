@@ -15,7 +15,7 @@ Constant = np.ndarray
 
 @dataclass(frozen=True)
 class Call:
-    """One operator, under the format's own name. Tensors are named; "" is one that is left out."""
+    """One use of an operator, whose `type` is the format's own. A tensor named "" is an omitted optional one."""
 
     name: str
     type: str
@@ -47,7 +47,7 @@ class Input:
     sizes: Sequence[int | None]
     """The batch first. None is a size that the file leaves open."""
     type: str = "float"
-    """Or "uint8" for bytes that are only moved before they become floats. Any other is refused."""
+    """Either "float", or "uint8" for bytes that are only moved until they become floats. Others are refused."""
 
 
 @dataclass(frozen=True)
@@ -60,19 +60,21 @@ class Program:
     metadata: Mapping[str, str] = field(default_factory=dict)
     tail: Tail | None = None
     stored_names: Mapping[str, str] = field(default_factory=dict)
-    """For constants that lie in a file of their own, each one's name there."""
+    """For constants that are stored in a separate file, each one's name in that file."""
 
     def batch_sizes(self) -> tuple[int, ...]:
-        """The batch sizes at which the program must treat its samples alike: its own, or else two probes."""
+        """The batch sizes to check the program at: the file's fixed size, or two samples of a dynamic one."""
         require(bool(self.inputs), "the model has no input")
         for declared in self.inputs:
             require(bool(declared.sizes), f"input {declared.name} is a scalar, and has no batch axis")
         fixed = {size for declared in self.inputs if (size := declared.sizes[0]) is not None}
-        require(len(fixed) < 2, f"the inputs' first axes have sizes {sorted(fixed)}, so they are no batch")
+        require(
+            len(fixed) < 2, f"the inputs' first axes have sizes {sorted(fixed)}, so they are not one batch"
+        )
         return tuple(fixed) or (1, 13)
 
     def input_shapes(self, size: InputSize | None, default: InputSize | None) -> list[Shape]:
-        """One sample of each input. `size`, or else `default`, settles what an image input leaves open."""
+        """Each input's shape for one sample. `size`, or else `default`, fills in an image's dynamic sizes."""
         shapes = [_input_shape(declared, size or default) for declared in self.inputs]
         if size and (1, *size) not in shapes:
             fixed = " and ".join(",".join(map(str, shape[1:])) for shape in shapes)

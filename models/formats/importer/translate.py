@@ -1,8 +1,8 @@
-"""Turns a program into a graph, or names together everything that stands in the way.
+"""Turns a program into a graph, or raises one error that lists everything unsupported in it.
 
-A converter is a function `(builder, *inputs, **attributes)`, and its signature says what is supported: an
-input annotated `Constant` must be known at load, an attribute that it doesn't take is refused, and so is a
-value outside a `Literal`. It returns its outputs, or a `Program` to run in its place.
+A converter is a function `(builder, *inputs, **attributes)` whose signature declares what it supports. An input
+annotated `Constant` must be known at load. An attribute that it doesn't take is refused, and so is a value outside a
+`Literal`. It returns its outputs, or a `Program` to run in its place.
 """
 
 import inspect
@@ -42,8 +42,8 @@ IntegerRule = Callable[..., Sequence[Operand]]
 """
 
 MALFORMED = (ArithmeticError, AttributeError, LookupError, MemoryError, RecursionError, TypeError, ValueError)
-"""What code that trusts a file's structure raises on a damaged one."""
-_MASKING = (Arithmetic, Attention)  # whose constants may be infinite
+"""The exceptions that a damaged file causes in code that assumes a valid one."""
+_MASKING = (Arithmetic, Attention)  # ops whose constants may be masks, and so infinite
 
 
 @dataclass(frozen=True)
@@ -52,19 +52,19 @@ class Dialect:
 
     converters: Mapping[str, Converter]
     folder: Callable[[Call], Callable[..., Any] | None]
-    """The function of arrays that computes a call whose inputs are all constants, if there is one."""
+    """Returns a function that evaluates a call on constant arrays, or None if the operator cannot be folded."""
     shape_operators: Collection[str]
-    """Those that make a constant from a computed tensor."""
+    """The operators that give a constant for a computed tensor, such as its shape."""
     constants_are_trained: bool = False
     """Whether the format stores weights apart from literals, so that a summary can count even a scalar."""
     result_shapes: Callable[[Call, Sequence[Value | Constant | None]], Sequence[Shape | None]] | None = None
-    """The shapes of any call's outputs, where the format can tell them, by which to go on past a refused call."""
+    """Infers a refused call's output shapes where it can, so that the calls after it can still be checked."""
     integer_rules: Mapping[str, IntegerRule] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class _Lost:
-    """An output of a refused call. The walk goes on past it, to find what else must be refused."""
+    """An output of a refused call. Translation continues past it, to report the other unsupported calls too."""
 
     constant: bool
 
@@ -165,14 +165,14 @@ class _Walk:
             self.complaints[complaint].append(call.name)
         lost = _Lost(bool(folder) or call.type in self._dialect.shape_operators)
         shapes = () if lost.constant or constant else self._result_shapes(call, operands)
-        # With stand-ins for the outputs, the calls that follow can be judged on more than their names.
+        # Placeholders for the outputs let later calls be checked in full, not only by operator and attributes.
         return [
             self._builder.tracer.input(call.name, shape) if shape and shape[0] == 1 else lost
             for _, shape in zip_longest(call.outputs, shapes)
         ]
 
     def _result_shapes(self, call: Call, operands: list[Any]) -> Sequence[Shape | None]:
-        """For a batch of 1, at which a sample's shapes are the file's."""
+        """The output shapes of a refused call. They are known only at batch 1, where ours equal the file's."""
         known = self._builder.batch_sizes[0] == 1 and not any(
             isinstance(x, _Lost | Integers) for x in operands
         )

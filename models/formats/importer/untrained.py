@@ -1,4 +1,4 @@
-"""Ops whose arrays follow from shapes alone, so that a summary counts no parameters for them."""
+"""Ops whose weights are computed from shapes and not trained, so a summary counts no parameters for them."""
 
 from convserve.engine.ops import Array, LayerNorm, Linear
 

@@ -116,6 +116,7 @@ def cast_like(
     b: Builder, x: Value | Constant, like: Value | Constant, *, saturate: int = 1, round_mode: str = "up"
 ) -> Operand:
     require(
-        isinstance(like, Value) or like.dtype in (np.float16, np.float32, np.float64), "it casts to no float"
+        isinstance(like, Value) or like.dtype in (np.float16, np.float32, np.float64),
+        "it casts to a type that is not float",
     )
     return x if isinstance(x, Value) else floats(x)

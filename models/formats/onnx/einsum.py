@@ -1,4 +1,4 @@
-"""The converter for an Einsum of two operands, as the product of matrices that it stands for."""
+"""The converter for an Einsum of two operands, which becomes a matrix product."""
 
 import re
 from math import prod
@@ -10,7 +10,7 @@ from convserve.models.formats.importer.builder import Builder
 from convserve.models.formats.importer.program import Constant
 from convserve.models.formats.onnx.weights import matmul
 
-_UNSUPPORTED = "its equation is no product of two matrices"
+_UNSUPPORTED = "its equation is not a product of two matrices"
 
 
 def einsum(b: Builder, *operands: Value | Constant, equation: str) -> Value:

@@ -1,4 +1,4 @@
-"""Reads the weights that an ONNX file keeps in other files, and nothing that lies outside the model."""
+"""Reads the weights that an ONNX model keeps in other files. Paths outside the model's folder are refused."""
 
 import re
 from math import prod
@@ -16,14 +16,14 @@ _HUB_BLOB = re.compile(r"(?P<cache>.*)/(models--[^/]+/blobs|blobs/[0-9a-f]{2})/[
 
 
 class ExternalData:
-    """The files that one model names. `watch` is called on each, before it is read."""
+    """The data files that one model refers to. `watch` is called on each before it is read."""
 
     def __init__(self, model: Path, watch: Watch) -> None:
         self._model, self._watch = model, watch
         self._files: dict[str, Path] = {}
 
     def array(self, tensor: TensorProto) -> Constant:
-        """The values of any tensor, whether they lie in the model or outside it."""
+        """A tensor's values, whether they are stored in the model or in a data file."""
         if tensor.data_location != TensorProto.EXTERNAL:
             return numpy_helper.to_array(tensor)
         data = self._read({entry.key: entry.value for entry in tensor.external_data})
@@ -48,7 +48,7 @@ class ExternalData:
 
 
 def data_file(model: Path, location: str) -> Path:
-    """The file at a location that the model gives. Raises ModelError if it is missing, or is not the model's own."""
+    """The path of a data file that the model names. Raises ModelError if it is missing or outside the model."""
     file = model.parent / location
     require(
         not Path(location).is_absolute() and ".." not in Path(location).parts and _belongs_to(model, file),
@@ -59,7 +59,7 @@ def data_file(model: Path, location: str) -> Path:
 
 
 def _belongs_to(model: Path, file: Path) -> bool:
-    """Whether a file is in the model's folder, or is a link to where the model's own link leads."""
+    """Whether a file is in the model's folder, or is a link into the same place as the model's own link."""
     real_file, real_model = _resolved(file), _resolved(model)
     if real_file.is_relative_to(_resolved(model.parent)) or real_file.parent == real_model.parent:
         return True

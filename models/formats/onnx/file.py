@@ -23,7 +23,7 @@ from convserve.models.formats.onnx.tail import cut_tail
 from convserve.models.sources.changes import unchanged
 
 OLDEST_OPSET = 11
-"""Of those that our converters read. ONNX's own converter brings older files up to it."""
+"""The oldest opset that our converters read. ONNX's version converter upgrades older files to it."""
 FLOAT_TYPES = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE)
 _MOVES = ("Gather", "Identity", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze")
 _READ_BYTES = ("Cast", "DequantizeLinear", "QLinearConv", "Shape")
@@ -42,7 +42,10 @@ def parse_onnx(path: Path) -> tuple[Program, Dialect]:
 
 
 def load_onnx(path: Path) -> tuple[onnx.ModelProto, int]:
-    """The model, sorted, with its functions inlined and no external data, at an opset that we read; and that opset."""
+    """Returns the model and its opset, upgraded if it is too old.
+
+    Nodes are sorted and functions inlined. External data is not loaded.
+    """
     model = onnx.load(path, format="protobuf", load_external_data=False)
     versions = [each.version for each in model.opset_import if each.domain in _STANDARD_DOMAINS]
     require(bool(versions) and model.HasField("graph"), f"{path.name} is cut off or is not an ONNX model")
@@ -57,7 +60,7 @@ def load_onnx(path: Path) -> tuple[onnx.ModelProto, int]:
 def _upgraded(model: onnx.ModelProto, opset: int) -> onnx.ModelProto:
     try:
         return onnx.version_converter.convert_version(model, OLDEST_OPSET)
-    except Exception as error:  # of several kinds, with the place in its source before the reason
+    except Exception as error:  # it raises several types, whose messages start with a C++ source location
         reason = str(error).rpartition("failed: ")[2][:200]
         raise ModelError(
             f"ONNX cannot bring its opset {opset} up to {OLDEST_OPSET} ({reason}): export it with a later one"
@@ -78,14 +81,15 @@ def _program(graph: onnx.GraphProto, data: ExternalData) -> Program:
 
 
 def _text(name: str | bytes) -> str:
-    """A name as text. Protobuf hands over bytes where it is not UTF-8, and decoding those raises."""
+    """A name as text. Protobuf gives bytes for one that is not UTF-8, and decoding it reports the damage."""
     return name if isinstance(name, str) else name.decode()
 
 
 def _input(declared: onnx.ValueInfoProto, graph: onnx.GraphProto) -> Input:
     name, tensor = _text(declared.name), declared.type.tensor_type
     require(
-        bool(tensor.elem_type), f"input {name} is no tensor, and only float inputs and images of uint8 load"
+        bool(tensor.elem_type),
+        f"input {name} is not a tensor, and only float inputs and images of uint8 load",
     )
     kind = TensorProto.DataType.Name(tensor.elem_type).lower()
     if tensor.elem_type in FLOAT_TYPES:
@@ -102,7 +106,7 @@ def _input(declared: onnx.ValueInfoProto, graph: onnx.GraphProto) -> Input:
 
 
 def _only_moved(name: str, graph: onnx.GraphProto) -> bool:
-    """Whether nothing computes with an integer input as it is, where floats would give another result."""
+    """Whether an integer input is only moved until it becomes float, so that reading it as floats is exact."""
     integers = {name}
     for node in graph.node:
         if integers.intersection(node.input) and node.op_type not in _READ_BYTES:
@@ -113,7 +117,7 @@ def _only_moved(name: str, graph: onnx.GraphProto) -> bool:
 
 
 def channels_first(program: Program) -> Program | None:
-    """A program whose one input is an image with its channels last, behind a transpose. None for any other."""
+    """If the program's only input is a channels-last image, a version that takes it channels first."""
     match program.inputs:
         case [Input(sizes=[batch, height, width, 1 | 3 as channels]) as image] if height not in (1, 3):
             tensor = f"{image.tensor}/channels_first"
@@ -127,7 +131,7 @@ def _call(node: onnx.NodeProto, data: ExternalData) -> Call:
     kind = _text(node.op_type) if node.domain in _STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
     attributes = {_text(attribute.name): _attribute(attribute, data) for attribute in node.attribute}
     if kind == "Split" and len(node.input) == 1 and "split" not in attributes:
-        attributes.setdefault("num_outputs", len(node.output))  # which it left unsaid before opset 18
+        attributes.setdefault("num_outputs", len(node.output))  # it was implicit before opset 18
     return Call(_text(node.name or node.output[0]), kind, list(node.input), list(node.output), attributes)
 
 

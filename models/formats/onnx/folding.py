@@ -1,4 +1,4 @@
-"""Asks ONNX itself about one node: what it computes from constants, or what shapes its outputs have."""
+"""Uses the onnx package to evaluate one node on constants, or to infer the shapes of its outputs."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -15,7 +15,7 @@ from convserve.engine.ops import Shape
 from convserve.models.formats.importer.operands import MAX_ELEMENTS, MAX_STORED, bounded
 from convserve.models.formats.importer.program import Call, Constant
 
-# What exporters apply to shapes, weights, masks and position tables. Each is deterministic, and none loops.
+# The operators that exporters apply to shapes, weights, masks and position tables. None is random or loops.
 _FOLDED = """
     Abs Add And BatchNormalization Cast CastLike Ceil Clip Concat Constant ConstantOfShape Conv Cos CumSum
     Div Equal Erf Exp Expand Flatten Floor Gather GatherElements GatherND Gelu Gemm Greater
@@ -43,12 +43,12 @@ def _evaluate(call: Call, opset: int, *inputs: Constant | None) -> list[Constant
     graph = helper.make_graph([node], "fold", given, wanted)
     try:
         return list(map(np.asarray, ReferenceEvaluator(graph, opsets={"": opset}).run(None, feeds)))
-    except Exception as error:  # it raises many kinds, at great length
+    except Exception as error:  # it raises many types, with long messages
         raise ModelError(f"its constants do not suit it ({str(error)[:120]})") from None
 
 
 def result_shapes(call: Call, inputs: Sequence[Value | Constant | None], opset: int) -> list[Shape | None]:
-    """By ONNX's shape inference. It takes computed inputs for floats, and gives None wherever it cannot tell."""
+    """A call's output shapes, or None for those that ONNX cannot infer. Computed inputs count as floats."""
     shapes = _inferred(call, inputs, opset)
     return [shape if shape and min(shape) > 0 and prod(shape) <= MAX_ELEMENTS else None for shape in shapes]
 
@@ -66,7 +66,7 @@ def _inferred(call: Call, inputs: Sequence[Value | Constant | None], opset: int)
         found = onnx.shape_inference.infer_node_outputs(
             onnx.defs.get_schema(call.type, opset), node, types, data
         )
-    except Exception:  # of many kinds, for an operator that it doesn't know or a node that is malformed
+    except Exception:  # many types, for an unknown operator or a malformed node
         return []
     shapes = (found.get(name, onnx.TypeProto()).tensor_type.shape.dim for name in node.output)
     return [tuple(size.dim_value for size in shape) for shape in shapes]

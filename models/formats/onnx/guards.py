@@ -1,7 +1,7 @@
-"""Drops the guard that torch's exporters put after the softmax of scaled dot-product attention.
+"""Removes the NaN guard that torch's exporters put after the softmax of scaled dot-product attention.
 
-It turns NaN into zero, for a query whose keys are all masked. Here a NaN must reach the output, as it is how an
-overflow is reported, so such a query fails its image instead.
+The guard turns NaN into zero, for a query whose keys are all masked. But we report an overflow by letting NaN reach
+the output, so the guard must go. An image with such a query then fails instead.
 """
 
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from convserve.models.formats.importer.program import Call
 
 
 def without_nan_guards(calls: Sequence[Call]) -> list[Call]:
-    """The calls with each Where(IsNaN(x), anything, x) of a softmax x made an identity."""
+    """Replaces each Where(IsNaN(x), anything, x) with an Identity, where x is a softmax's output."""
     softmaxes = {name for call in calls if call.type == "Softmax" for name in call.outputs}
     tested = {
         name: call.inputs[0]

@@ -1,4 +1,4 @@
-"""The ONNX operators that load. A converter's signature is as much of its schema as we support."""
+"""The table of supported ONNX operators. Each converter's signature declares what it supports of the operator."""
 
 from functools import partial
 

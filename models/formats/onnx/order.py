@@ -1,4 +1,4 @@
-"""Sorts an ONNX graph's nodes, which tools that convert to float16 leave with the casts that they add at the end."""
+"""Sorts an ONNX graph's nodes topologically. Tools that convert to float16 append their casts out of order."""
 
 import heapq
 from collections import defaultdict
@@ -9,7 +9,7 @@ from convserve.engine.errors import ModelError
 
 
 def sort_nodes(graph: onnx.GraphProto) -> None:
-    """Moves each node after those whose outputs it reads, in the graph and its branches. Sorted nodes stay put."""
+    """Moves each node after its inputs' producers, in the graph and its branches. A sorted graph is unchanged."""
     nodes = list(graph.node)
     given = _given(graph) | {""}
     producers: dict[str, int] = {}
@@ -18,7 +18,7 @@ def sort_nodes(graph: onnx.GraphProto) -> None:
             producers.setdefault(name, index)
         for branch in _branches(node):
             sort_nodes(branch)
-    # A tensor that nothing computes holds no node back. Translation refuses it by name.
+    # A tensor that nothing computes is ignored here. Translation reports it by name.
     waits_for = [{producers[name] for name in _reads(node) if name in producers} for node in nodes]
     if all(earlier < index for index, producing in enumerate(waits_for) for earlier in producing):
         return

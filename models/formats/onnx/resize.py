@@ -1,4 +1,4 @@
-"""ONNX's Resize. The engine's op does nearest and bilinear; the rest is a matrix product on each axis."""
+"""The converter for Resize. Nearest and bilinear use the engine's op, and other modes a matrix for each axis."""
 
 from collections.abc import Callable, Sequence
 from typing import Literal
@@ -80,7 +80,7 @@ def resize(
     whole = np.allclose(factors * source, size, rtol=1e-6, atol=0)
     require(
         whole or coordinates not in ("align_corners", "tf_crop_and_resize"),
-        f"runtimes disagree on {coordinates} where a scale gives no whole size: export it with sizes",
+        f"runtimes disagree on {coordinates} where a scale gives a fractional size: export it with sizes",
     )
 
     if (

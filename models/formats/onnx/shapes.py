@@ -137,7 +137,7 @@ def _counts_up(indices: Sizes, count: int) -> bool:
 
 
 def _unflatten(b: Builder, x: Value, indices: Sizes) -> Value:
-    """torch's `as_strided`, which its exporter leaves after a global pool: a reshape, if nothing moves."""
+    """Converts torch's `as_strided` after a global pool, a Gather of all elements in order, to a reshape."""
 
     def shape_of(order: Constant) -> Constant:
         require(_counts_up(order, order.size), MIXES_BATCH)

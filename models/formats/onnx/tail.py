@@ -1,7 +1,8 @@
-"""Cuts choices off the end of a model, where an exporter has put them into the graph: of boxes, or of the best classes.
+"""Splits off a model's tail: the NMS or top-k selection that an exporter has put at the end of the graph.
 
-Such a tail sorts, gathers and suppresses, on integers and on shapes that depend on the data. Photos don't need it, as
-a task does the same from the raw head. Tensors get the file's own outputs: onnxruntime runs the tail for them.
+A tail sorts, gathers and suppresses, with integers and data-dependent shapes that the engine does not have. Photos
+don't need it, since a task does the same from the raw head. For tensor requests, onnxruntime runs the tail on the
+host, so that they get the file's own outputs.
 """
 
 from collections.abc import Mapping
@@ -28,13 +29,13 @@ def cut_tail(model: onnx.ModelProto, program: Program) -> Program:
 
 
 def _cut_boxes(model: onnx.ModelProto, program: Program) -> Program | None:
-    """The program up to a detector's head, [batch, 4 + classes + more, anchors]."""
+    """The program up to a detector's raw head, [batch, 4 + classes + extras, anchors], if a tail follows it."""
     if not program.outputs or not any(call.type in _CHOOSERS for call in program.calls):
         return None
     name, tensor = next(iter(program.outputs.items()))
     producers = {output: call for call in program.calls for output in call.outputs}
     for call in reversed(program.calls):
-        # Every such tail begins by turning the concatenated boxes and scores to a row for each anchor.
+        # Every such tail begins by transposing the concatenated boxes and scores to one row for each anchor.
         if call.type == "Transpose" and call.attributes.get("perm") == [0, 2, 1] and len(call.inputs) == 1:
             head, source = call.inputs[0], producers.get(call.inputs[0])
             is_rounded = False
@@ -57,7 +58,7 @@ def _cut_boxes(model: onnx.ModelProto, program: Program) -> Program | None:
 
 
 def _cut_rankings(model: onnx.ModelProto, program: Program) -> Program | None:
-    """The program in which the scores that are ranked take the place of the outputs that follow from the ranks."""
+    """The program with the outputs of a final ArgMax, ArgMin or TopK replaced by the scores that it ranks."""
     ranked: list[str] = []
     chosen: set[str] = set()
     for call in program.calls:
@@ -82,7 +83,7 @@ def _cut_rankings(model: onnx.ModelProto, program: Program) -> Program | None:
 
 
 class OnnxTail:
-    """The calls that make a file's outputs from the `heads`, which are the graph's: a tensor for each name."""
+    """Runs the calls that were cut off. `heads` maps the graph's output names to the tensors that they read."""
 
     def __init__(
         self,
@@ -127,17 +128,16 @@ class OnnxTail:
         tensors = heads | {name: inputs[name] for name in self._inputs}
         count = len(next(iter(outputs.values())))
         runs = []
-        for start in range(0, count, self._batch):  # the exporter has unrolled it for one batch size
+        for start in range(0, count, self._batch):  # the tail works only at its exported batch size
             rows = np.arange(start, start + self._batch) % count
             feeds = {name: tensor[rows].astype(self._types[name]) for name, tensor in tensors.items()}
             results = self._session.run(None, feeds)
-            runs.append(
-                [x if x.shape[:1] == (self._batch,) else x[None] for x in results]
-            )  # after a squeeze()
+            # An output may have lost its batch axis to a squeeze().
+            runs.append([x if x.shape[:1] == (self._batch,) else x[None] for x in results])
         own = dict(outputs)
         for name, parts in zip(self._outputs, zip(*runs, strict=True), strict=True):
             own[name] = np.concatenate(parts, dtype=np.float32)[:count]
-            for head in heads.values():  # an overflow must not pass for an empty photo, or for class 0
+            for head in heads.values():  # an overflow must not look like an empty photo, or like class 0
                 own[name][np.isnan(head).reshape(count, -1).any(axis=1)] = np.nan
         return {name: own[name] for name in self._names}
 

@@ -24,7 +24,7 @@ def gemm(
     transA: Literal[0] = 0,
     transB: int = 0,
 ) -> Value:
-    require(weight.ndim == 2, "its weight is no single matrix")
+    require(weight.ndim == 2, "its weight is not a single matrix")
     weight = weight.T if transB else weight
     weight = weight if alpha == 1 else weight * alpha
     if addend is None or beta == 0:

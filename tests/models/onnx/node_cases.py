@@ -70,19 +70,19 @@ def run(case, folder):
 
 
 REASONS = {
-    "not float": ("only float inputs", "with to=", "casts to no float"),
+    "not float": ("only float inputs", "with to=", "casts to a type that is not float"),
     "3-D": ("spatial axes",),
     "no batch axis, or work across it": (
         "batch axis",
-        "they are no batch",
+        "they are not one batch",
         "one sample of the batch",
         "transA",
-        "no single matrix",
+        "not a single matrix",
     ),
     "training mode, or outputs for training": ("training", "output 2 of"),
     "empty tensors": ("size 0", "slice is empty", "cannot be split"),
     "no output computed from an input": ("not computed from the values",),
-    "no product of two matrices": ("no product of two",),
+    "not a product of two matrices": ("no product of two",),
     "quantised outputs, or not eight bits a tensor": (
         "quantised integers",
         "only uint8 and int8",
