@@ -1,9 +1,9 @@
-// Resizes on the host from the tables of filters.py, to the bit.
+// Resizes on the host with the weight tables of filters.py, bit-exactly as Pillow or OpenCV would.
 //
 // Pillow's resize is built from two steps that suit vector units. `combine` takes a weighted sum of rows of
-// bytes, which is a pass down the columns as it stands. `transpose` lays a band of lines on its side, so that
-// the pass along them is `combine` too. Both are plain loops of fixed length, which compilers vectorise. On
-// x86-64 there is a second build for AVX2, and the processor decides which runs.
+// bytes, which is the vertical pass. `transpose` turns a band of lines into columns, so that the horizontal
+// pass can use `combine` too. Both are plain loops of fixed length, which compilers vectorise. On x86-64
+// there is a second build for AVX2, and the processor decides which runs.
 //
 // An image may have any strides, so a photo is turned upright, and its channels swapped, at no cost.
 #define Py_LIMITED_API 0x030B0000
@@ -165,7 +165,7 @@ static Span span_of(const Image* image, Size pixels, Size step) {
   return (Span){-min_size(along, 0) - min_size(within, 0), abs_size(along) + abs_size(within) + 1};
 }
 
-// The first pass, for an image whose lines lie along its memory: a band of LANES lines at a time.
+// The horizontal pass, for an image whose lines are contiguous: a band of LANES lines at a time.
 static inline bool across_lines(CombineLanes* lanes, const Image* in, const Py_buffer* table,
                                 const Image* out) {
   const Span line = span_of(in, in->width, in->x_step);
@@ -189,11 +189,11 @@ static inline bool across_lines(CombineLanes* lanes, const Image* in, const Py_b
   return true;
 }
 
-// The first pass, for an image that is stored on its side: its columns are already rows of bytes.
+// The horizontal pass, for a rotated image whose columns are contiguous: `combine` reads them directly.
 static inline bool across_columns(CombineLanes* lanes, const Image* in, const Py_buffer* table,
                                   const Image* out) {
   const Span span = span_of(in, in->height, in->y_step);
-  uint8_t* const band = malloc(BLOCK * span.bytes);  // of resized columns
+  uint8_t* const band = malloc(BLOCK * span.bytes);  // a band of resized columns
   if (!band) return false;
   for (Size left = 0; left < out->width; left += BLOCK) {
     const Size columns = min_size(BLOCK, out->width - left);
@@ -262,7 +262,7 @@ static inline bool resize_as_opencv(Image in, const Py_buffer* down, const Py_bu
   return true;
 }
 
-// Each returns false if memory ran out.
+// A function that resizes an image. It returns false if memory ran out.
 typedef bool Resize(Image in, const Py_buffer* down, const Py_buffer* across, Image out, bool opencv);
 
 static bool resize_portably(Image in, const Py_buffer* down, const Py_buffer* across, Image out,
