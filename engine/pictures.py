@@ -30,9 +30,6 @@ class DecodeFailed(Exception):
     """Raised by a backend's `trace` if the GPU cannot decode the JPEG. The host must decode it instead."""
 
 
-GAVE_UP, GaveUp = DECODE_FAILED, DecodeFailed
-
-
 class Header(NamedTuple):
     """The first bytes of a `Picture`. The kernels read them as the struct in `picture.cuh`."""
 
