@@ -82,7 +82,7 @@ REASONS = {
     "training mode, or outputs for training": ("training", "output 2 of"),
     "empty tensors": ("size 0", "slice is empty", "cannot be split"),
     "no output computed from an input": ("not computed from the values",),
-    "not a product of two matrices": ("no product of two",),
+    "not a product of two matrices": ("not a product of two",),
     "quantised outputs, or not eight bits a tensor": (
         "quantised integers",
         "only uint8 and int8",
