@@ -182,11 +182,10 @@ def products(unit: ResNetUnit, node: Node) -> list[tuple[Conv, Value]]:
     return shortcut + main if unit.integer else main + shortcut
 
 
-def shortcut_registers(unit: ResNetUnit, sums_per_thread: int) -> int:
-    """The registers in which a thread keeps an integer shortcut's results while it computes the main product."""
-    if not (unit.integer and unit.shortcut):
-        return 0
-    return sums_per_thread // 4 if unit.shortcut_rounding else sums_per_thread
+def addend_registers(unit: ResNetUnit, node: Node, sums_per_thread: int) -> int:
+    """The registers that a thread needs to hold its share of a residual, or of an integer shortcut's results."""
+    size = {"unsigned char": 1, "__half": 2, "float": 4}[addend(unit, node)]
+    return sums_per_thread * size // 4 if unit.residual or unit.shortcut else 0
 
 
 def groups_to_merge(conv: Conv, x: Value, tile_n: int) -> int:

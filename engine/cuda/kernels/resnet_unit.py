@@ -7,12 +7,12 @@ from convserve.engine.cuda.kernels import structs
 from convserve.engine.cuda.kernels.convolution import (
     PATCH_REACH,
     Tile,
+    addend_registers,
     convolution,
     layer_output,
     products,
     rows,
     shortcut_output,
-    shortcut_registers,
     unit_config,
 )
 from convserve.engine.cuda.kernels.packing import SLAB
@@ -71,7 +71,8 @@ def launches(span: Span, spec: Spec) -> Iterator[Launch]:
 def _suits(tile: Tile, unit: ResNetUnit, node: Node, spec: Spec) -> bool:
     if tile.n > SLAB and tile.n >= 2 * round_up(node.output.shape[1], SLAB):
         return False
-    if tile.sums_per_thread + shortcut_registers(unit, tile.sums_per_thread) > MOST_HELD:
+    sums = tile.sums_per_thread
+    if unit.integer and unit.shortcut and sums + addend_registers(unit, node, sums) > MOST_HELD:
         return False
     match tile.method:
         case "staged":

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from convserve.engine.cuda.kernels import packing, structs
 from convserve.engine.cuda.kernels.convolution import (
+    addend_registers,
     geometry,
     group_inputs,
     groups_to_merge,
@@ -12,7 +13,6 @@ from convserve.engine.cuda.kernels.convolution import (
     products,
     rows,
     shortcut_output,
-    shortcut_registers,
     unit_config,
 )
 from convserve.engine.cuda.kernels.packing import SLAB
@@ -39,8 +39,8 @@ class Tile:
 
     @property
     def spare_registers(self) -> int:
-        """The most that a consumer's thread can use for its sums and an integer shortcut's results."""
-        return 160 if self.warpgroups * self.teams == 2 else 80
+        """The most that a consumer's thread can use for its sums and what an integer unit adds to them."""
+        return {1: 64, 2: 160, 3: 80}[self.warpgroups * self.teams]
 
     @property
     def blocks_per_multiprocessor(self) -> int:
@@ -88,7 +88,8 @@ def launches(span: Span, spec: Spec) -> Iterator[Launch]:
                 tiles += [tile for tile in NARROW_TILES if tile.n == outputs]
                 for tile in tiles:
                     sums = tile.sums_per_thread
-                    if sums + shortcut_registers(unit, sums) <= tile.spare_registers:
+                    held = addend_registers(unit, node, sums) if unit.integer else 0
+                    if sums + held <= tile.spare_registers:
                         yield _launch(unit, node, convs, tile, spec)
 
 

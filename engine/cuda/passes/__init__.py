@@ -29,6 +29,7 @@ from convserve.engine.cuda.passes.sink_transposes import sink_transposes
 from convserve.engine.cuda.passes.split_phases import split_phases
 from convserve.engine.cuda.passes.store_bytes import store_bytes
 from convserve.engine.cuda.passes.widen_values import widen_values
+from convserve.engine.cuda.passes.zero_relu_offsets import zero_relu_offsets
 from convserve.engine.dynamic_quantization import expand_dynamic_quantization
 from convserve.engine.graph import FloatType, Graph
 
@@ -41,6 +42,7 @@ def fuse(graph: Graph, precision: FloatType = "fp16", fp32_layers: Collection[st
         lower_candidates,
         ingest_inputs,
         hoist_roundings,  # before the moves merge, which a rounding between them would prevent
+        zero_relu_offsets,
         ingest_patches,
         move_to_channels,  # adds transposes, which in a channels-last block undo the author's own ...
         sink_transposes,  # ... once they meet

@@ -12,7 +12,7 @@ from convserve.engine.cuda.ops import Ingest, View
 from convserve.engine.cuda.planning.cost import estimate_cycles
 from convserve.engine.errors import require
 from convserve.engine.graph import Graph, Node, Value
-from convserve.engine.ops import Quantize
+from convserve.engine.ops import Activation, Quantize
 
 LONGEST_SPAN = 3
 MAX_ELEMENTS = 2**31 - 2**20  # kernels index with 32 bits, and a last block may overshoot
@@ -107,6 +107,8 @@ def _describe(item: object) -> str:
         item, Quantize
     ):  # its scale is like a weight, and only a zero point of 0 changes the kernel
         return f"Quantize({'signed' if item.zero_point else 'unsigned'})"
+    if isinstance(item, Activation):  # its constants do not change its time either
+        return item.function
     if isinstance(item, tuple):
         return f"({', '.join(map(_describe, item))})"
     if is_dataclass(item):
