@@ -10,7 +10,7 @@ from importlib.util import find_spec
 
 from benchmarks import comparison
 from benchmarks.processes import Task
-from benchmarks.report import jpegs, measurements, suite
+from benchmarks.report import int8, jpegs, measurements, suite
 from benchmarks.report.settings import Settings
 from convserve.engine.cores import available_cores
 
@@ -97,6 +97,7 @@ def plan(settings: Settings) -> tuple[list[Part], list[Stage]]:
     full_size = networks if not settings.quick and all(map(find_spec, comparison.NEEDS)) else []
     checkpoints = Task("checkpoints", partial(measurements.save_random_models, settings, full_size))
     photos = Task("photos", partial(measurements.photos, settings))
+    quantized = Task("int8", partial(int8.beside_fp16, settings))
     rates = Task("jpegs", partial(jpegs.rates, settings))
     launches = Task("launches", partial(measurements.launches, settings))
     cold, untuned, warm = (
@@ -106,6 +107,7 @@ def plan(settings: Settings) -> tuple[list[Part], list[Stage]]:
 
     parts = [
         Part("ratios", "Beside PyTorch", comparison.METHOD, ratios),
+        Part("int8", "int8 beside fp16", int8.METHOD, [quantized]),
         Part("photos", "Photos, against the CPU", measurements.PHOTOS_METHOD, [photos]),
         Part("jpegs", "JPEGs, end to end", jpegs.METHOD, [rates]),
         Part("suite", "Kernel suite", suite.METHOD, shards),
@@ -117,14 +119,15 @@ def plan(settings: Settings) -> tuple[list[Part], list[Stage]]:
         Stage(65, [checkpoints, *ahead], overdraft=25),
         *(
             Stage(seconds, [task], overdraft=45)
-            for seconds, task in zip((70, 60, 100, 45), ratios, strict=False)
+            for seconds, task in zip((70, 50, 90, 40), ratios, strict=False)
         ),
+        Stage(45, [quantized], overdraft=45),
         Stage(15, [photos], overdraft=45),
         Stage(15, [rates], overdraft=45),
         Stage(10, [launches], overdraft=45),
-        Stage(45, [cold], overdraft=30),
+        Stage(40, [cold], overdraft=30),
         Stage(10, [untuned], overdraft=30),
         Stage(10, [warm], overdraft=30),
-        Stage(45, shards),  # last, since the timings matter most
+        Stage(30, shards),  # last, since the timings matter most
     ]
     return parts, stages

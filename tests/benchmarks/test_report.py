@@ -52,6 +52,11 @@ def test_the_quick_report_runs_on_the_emulator_by_itself(emulator, tmp_path):
     assert [record["start"] for record in sections["starts"]["records"]][::2] == ["cold", "warm"]
     assert {record["batch"] for record in sections["launches"]["records"] if "batch" in record} == {1, 4}
     assert [record["decoded_on_the_gpu"] for record in sections["jpegs"]["records"]] == [0, 2]
+    rows = sections["int8"]["records"]
+    assert [(row["batch"], row["ok"], row["int8_launches"] > 0) for row in rows] == [
+        (1, True, True),
+        (4, True, True),
+    ]
     assert "RANDOM" in text
     assert "DRAWN" in text
 

@@ -123,14 +123,13 @@ extern "C" __global__ void __launch_bounds__(Gemm::THREADS, RESIDENT)
 
   // Each slab's residual is asked for as soon as the one before has been used, a whole step ahead.
   Stored<Addend> residual[ROWS] = {};
-  const auto load_residual = [&](auto slab) {
+  const auto load_residual = [&](int slab) {
     const int chunk = slab * SLAB_CHUNKS + own_chunk();
 #pragma unroll
     for (int row = 0; row < ROWS; ++row) {
-      if constexpr (SHORTCUT_SLABS == 0) {
-        const auto pixels = reinterpret_cast<const Stored<Addend>*>(p.wide.residual);
-        if (pixels && pixel(row) >= 0 && chunk < p.wide.pitch)
-          residual[row] = __ldg(pixels + (pixel(row) * p.wide.residual_spacing + chunk));
+      const auto pixels = reinterpret_cast<const Stored<Addend>*>(p.wide.residual);
+      if (SHORTCUT_SLABS == 0 && pixels && pixel(row) >= 0 && chunk < p.wide.pitch) {
+        residual[row] = load_stored(pixels + (pixel(row) * p.wide.residual_spacing + chunk));
       }
     }
   };

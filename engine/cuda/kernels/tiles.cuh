@@ -173,11 +173,9 @@ struct Accumulator {
   template <class Addend, class Pixels>
   static INLINE Chunks<Addend> load_residual(const Output& out, int first_slab, Pixels pixel) {
     Chunks<Addend> residual = {};
-    if constexpr (sizeof(Addend) <= 2) {  // floats come only from a shortcut, never from memory
-      if (const auto pixels = reinterpret_cast<const Stored<Addend>*>(out.residual)) {
-        for_each_chunk(pixels, out.pitch, out.residual_spacing, first_slab, pixel,
-                       [&](int row, int slab, auto from) { residual.at[row][slab] = __ldg(from); });
-      }
+    if (const auto pixels = reinterpret_cast<const Stored<Addend>*>(out.residual)) {
+      for_each_chunk(pixels, out.pitch, out.residual_spacing, first_slab, pixel,
+                     [&](int row, int slab, auto from) { residual.at[row][slab] = load_stored(from); });
     }
     return residual;
   }

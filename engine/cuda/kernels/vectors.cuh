@@ -133,6 +133,10 @@ Vector stored_form(float);
 template <class Element>
 using Stored = decltype(stored_form(Element()));
 
+INLINE Bytes load_stored(const Bytes* from) { return __ldg(from); }
+INLINE Chunk load_stored(const Chunk* from) { return __ldg(from); }
+INLINE Vector load_stored(const Vector* from) { return *from; }
+
 // A chunk of an activation whose channels are of type Element: Byte, __half, float or int.
 template <class Element>
 INLINE Vector load(const Chunk* chunks, int index, const Quantization& q = {1, 1, 0}) {

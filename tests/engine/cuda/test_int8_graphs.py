@@ -1,14 +1,21 @@
 """Quantised graphs on a GPU: what is stored as bytes, what falls back to float, and whole networks against the CPU."""
 
+from contextlib import closing
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from convserve.engine import ops
+from convserve.engine.cpu.backend import CpuBackend
 from convserve.engine.cuda.launch import Spec
 from convserve.engine.cuda.ops import Cast, View
 from convserve.engine.cuda.passes import fuse
+from convserve.engine.cuda.planning.problems import find_problems
 from convserve.engine.cuda.planning.report import report
-from tests.engine.cuda.harness import Runner, assert_close, open_gpu, random_inputs
+from convserve.engine.cuda.tuning import testbed as testbed_module
+from convserve.engine.devices import Options, open_backend
+from tests.engine.cuda.harness import Planted, Runner, assert_close, open_gpu, random_inputs
 from tests.engine.cuda.networks import Network, planned, window
 from tests.engine.cuda.quantized_networks import PLACEMENTS, QuantizedNetwork, resnet50
 from tests.engine.cuda.reference import evaluate
@@ -153,3 +160,37 @@ def test_a_linear_layer_over_tokens_multiplies_integers(device):
     graph = net.graph(net.rounded(net(ops.Linear(weight, None, scales), net.input(5, 40))))
     assert convolution_types(graph) == ["int8"]
     assert_exact(device, graph)
+
+
+def small_resnet(placement):
+    return QuantizedNetwork(placement).resnet(24, [(16, 2), (32, 1)], 10)
+
+
+@pytest.mark.usefixtures("cache")
+@pytest.mark.parametrize("placement", [PLACEMENTS[0], pytest.param(PLACEMENTS[1], marks=pytest.mark.matrix)])
+def test_a_quantised_resnet_passes_the_check_and_gives_the_cpus_answers(device, placement):
+    graph = small_resnet(placement)
+    inputs = random_inputs(graph, 4)
+    with closing(open_backend(graph, None, Options(f"cuda:{device}", 4, False, batch_sizes=(4,)))) as gpu:
+        actual = gpu.run(inputs)["output0"]
+        assert {launch.compute_type for launch in gpu.plan(4).launches} == {"fp16", "int8"}
+    with closing(CpuBackend(graph, None, 4)) as cpu:
+        assert_close(actual, cpu.run(inputs)["output0"])
+
+
+@pytest.mark.matrix
+def test_the_tuner_accepts_every_right_candidate_and_finds_a_wrong_zero_point(gpu):
+    """The scales are no powers of two here, so candidates that sum floats in another order may round differently."""
+    net = QuantizedNetwork()
+    x = net.rounded(net.conv(Network.input(net, 64, 4, 4), 16, 3), 90, 0.0213)
+    y = net.rounded(net.conv(x, 16, 3), 0, 0.0117)
+    graph = fuse(net.graph(net.through_bytes(net.ending(net.unit(y, 32, act=None), x))))
+    with open_gpu(gpu) as card, card.active():
+        problems = find_problems(graph, Spec(card.target, 2))
+        testbed = testbed_module.Testbed(card, problems)
+        verdicts = [testbed.measure(problem, launch) for problem in problems for launch in problem.estimates]
+        assert {type(verdict) for verdict in verdicts} == {float}
+        problem = next(p for p in problems if p.span[0].compute_type == "int8")
+        launch = problem.established[0]
+        padded_with_zeros = Planted.into(launch.kernel, "*to = padding;", "*to = {};")
+        assert testbed.measure(problem, replace(launch, kernel=padded_with_zeros)) == "wrong"
