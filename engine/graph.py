@@ -13,6 +13,7 @@ from convserve.engine.ops import (
     Constant,
     Conv,
     DType,
+    DynamicQuantize,
     Linear,
     Op,
     Pool,
@@ -45,7 +46,7 @@ class Value:
 
     @property
     def traced(self) -> "Value":
-        """This value as the CPU backend knows it."""
+        """This value in the source graph, before any pass changed its type or place."""
         return self.original or self
 
 
@@ -154,16 +155,19 @@ class Graph:
 
     def declared_type(self, node: Node) -> ComputeType:
         """The type that the CPU runs a layer in: int8 if its weights and its input are quantised, and else fp32."""
-        integer_weights = isinstance(node.op, Conv | Linear) and node.op.weight_scales is not None
-        return "int8" if integer_weights and self.rounding_of(node.inputs[0]) else "fp32"
+        op, x = node.op, node.inputs[0]
+        if not isinstance(op, Conv | Linear) or (op.weight_scales is None and op.uint8_weight_scales is None):
+            return "fp32"
+        is_dynamic = x in self.producers and isinstance(self.producers[x].op, DynamicQuantize)
+        return "int8" if is_dynamic or self.rounding_of(x) else "fp32"
 
     def sole_reader(self, value: Value) -> Node | None:
-        """The one node that needs `value`, if there is just one: then the value need never be stored."""
+        """The only node that reads `value`, or None. A value with a sole reader can be fused away."""
         readers = self.readers[value]
         return readers[0] if len(readers) == 1 and value not in self.results.values() else None
 
     def output_holding(self, value: Value) -> tuple[Value, range] | None:
-        """A final concatenation of which `value` is some channels, and those. The value can be read from there."""
+        """If `value` is concatenated into an output: that output, and the channels of it that hold `value`."""
         for node in self.readers[value]:
             if (
                 node.op == Concat(1)
@@ -201,7 +205,7 @@ class Graph:
 
 
 def find_layer(layers: Collection[str], name: str) -> str:
-    """The layer of this name, or else the last in a block such as `layer4`. Raises InputError if there is neither."""
+    """The layer of this name, or the last layer of the block of this name, such as `layer4`. Else InputError."""
     if name in layers:
         return name
     if inside := [layer for layer in layers if name and layer.startswith((f"{name}.", f"{name}/"))]:

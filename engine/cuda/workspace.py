@@ -24,7 +24,7 @@ class Program:
     plan: Plan
     arena: int
     calls: Sequence[Sequence[Call]]
-    """Each slice's."""
+    """The launches for each slice of the batch."""
     graph: Any
 
     def address(self, buffer: Value | Scratch) -> int:
@@ -32,7 +32,7 @@ class Program:
 
 
 class Workspace:
-    """Lanes take turns in the arena: on the host by the lock `turn`, and on the GPU by the event `arena_free`."""
+    """One lane uses the arena at a time. The lock `turn` orders them on the host, and `arena_free` on the GPU."""
 
     def __init__(self, gpu: Gpu, lanes: Sequence[Lane]) -> None:
         self.gpu = gpu
@@ -48,7 +48,7 @@ class Workspace:
     @contextmanager
     def lane(self, graph: Graph) -> Iterator[Lane]:
         """Waits for an idle lane, and lends it for a batch of this graph."""
-        # The device comes first, since it refuses a forked child, which could wait for a lane for ever.
+        # Select the device first: that raises in a forked child, which could otherwise wait for a lane for ever.
         with self.gpu.active():
             lane = self._idle.get()
             lane.graph = graph
@@ -61,7 +61,7 @@ class Workspace:
         """Captures a graph's plans, in an arena that grows to the largest. Nothing may be running in it."""
         new = {(graph, plan.whole): plan for plan in plans}
         size = max(plan.arena_bytes for plan in plans)
-        # CUDA graphs hold addresses, so those captured so far must follow the arena.
+        # CUDA graphs hold addresses, so a new arena means capturing the earlier plans again.
         if size > self._arena_bytes:
             previous, self.arena, self._arena_bytes = self.arena, self.gpu.allocate(size), size
             new = {key: program.plan for key, program in self.programs.items()} | new

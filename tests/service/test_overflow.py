@@ -1,4 +1,4 @@
-"""What the caller of a GPU sees when an image or a tensor overflows fp16."""
+"""An image or a tensor that overflows fp16 gets the right answer by default, and an error with `--precision fp16`."""
 
 import json
 
@@ -18,12 +18,18 @@ GREY, WHITE = (Image.new("RGB", (4, 4), (level,) * 3) for level in (51, 255))
 TENSORS = np.float32([0.2, 1, 0.2]).reshape(3, 1, 1, 1) * np.ones((3, 4, 4), np.float32)
 LOGITS = [0.16, -0.16]
 """For grey."""
+WHITE_LOGITS = [0.6, -0.6]
+GREY_SCORE, WHITE_SCORE = (1 / (1 + np.exp(-2 * logits[0])) for logits in (LOGITS, WHITE_LOGITS))
 
 
 @pytest.fixture(scope="module")
 def bright(tmp_path_factory):
-    """Makes 80,000 of a white pixel, and scales that back to 0.8 before a ReLU6."""
-    path = tmp_path_factory.mktemp("models") / "bright.onnx"
+    """It overflows on a white photo, but on none of the start-up samples."""
+    return amplifier(tmp_path_factory.mktemp("models") / "bright.onnx", 8e4)
+
+
+def amplifier(path, gain):
+    """A classifier that makes `gain` of a white pixel, and scales that back to 8 before a ReLU6."""
     body = """
         huge = Conv(x, up)
         positive = Relu(huge)
@@ -33,7 +39,7 @@ def bright(tmp_path_factory):
         flat = Flatten(pooled)
         y = MatMul(flat, head)
     """
-    up, down = np.full((8, 3, 1, 1), 8e4 / 3), np.full((1, 8, 1, 1), 1e-4)
+    up, down = np.full((8, 3, 1, 1), gain / 3), np.full((1, 8, 1, 1), 8 / gain)
     down[0, 1:] = 0
     model = files.model(body, "float[N,3,4,4] x", up=up, down=down, low=0.0, high=6.0, head=[[0.1, -0.1]])
     path.write_bytes(model.SerializeToString())
@@ -41,12 +47,47 @@ def bright(tmp_path_factory):
     return path
 
 
-def test_over_http_it_fails_alone(bright):
+def test_by_default_a_server_answers_a_jpeg_and_a_tensor_that_overflow(bright):
+    entry = {"name": "x", "datatype": "FP32", "shape": TENSORS.shape, "data": TENSORS.tolist()}
+    with ServerThread(bright, device="cuda", no_tune=True, jpeg="device", max_batch_size=4) as server:
+        layers = server.get("/v1/models/bright/summary").json()["layers"]
+        assert {layer["compute_type"] for layer in layers} == {"fp16"}
+        replies = [server.predict_later(encode(image, "JPEG"), "bright") for image in (GREY, WHITE)]
+        best = [scores(reply.result().json()["results"][0])[0] for reply in replies]
+        assert best == pytest.approx([GREY_SCORE, WHITE_SCORE], 1e-3)
+        (output,) = server.post("/v2/models/bright/infer", json={"inputs": [entry]}).json()["outputs"]
+        assert output["data"] == pytest.approx(LOGITS + WHITE_LOGITS + LOGITS, 5e-3)
+
+
+def test_by_default_python_answers_what_overflows(bright):
+    with convserve.load(bright, "cuda", max_batch_size=4, tune=False) as model:
+        best = [predictions[0].score for predictions in model.predict([GREY, WHITE])]
+        assert best == pytest.approx([GREY_SCORE, WHITE_SCORE], 1e-3)
+        outputs = model.run({"x": TENSORS}, layers=["huge"])
+    np.testing.assert_allclose(outputs["y"], [LOGITS, WHITE_LOGITS, LOGITS], 5e-3)
+    np.testing.assert_allclose(outputs["huge"][:, 0, 0, 0], [1.6e4, 8e4, 1.6e4], 5e-3)
+
+
+def test_the_summary_the_plan_and_the_trace_show_the_layers_that_were_kept_in_fp32(tmp_path, capsys):
+    path = amplifier(tmp_path / "brighter.onnx", 1.6e5)
+    with convserve.load(path, "cuda", max_batch_size=1, tune=False) as model:
+        types = {layer.name: layer.compute_type for layer in model.summary().layers}
+        assert (types["huge"], types["small"], types["y"]) == ("fp32", "fp32", "fp16")
+        plan = str(runner_of(model).plan())
+        np.testing.assert_allclose(model.activations([WHITE], ["positive"])[0]["positive"], 1.6e5, 1e-3)
+    WHITE.save(photo := tmp_path / "white.png")
+    assert main(["trace", str(path), str(photo), "--device", "cuda", "--no-tune"]) == 0
+    for table in plan, capsys.readouterr().out:
+        assert " fp32 " in next(line for line in table.splitlines() if "huge" in line)
+        assert " fp16 " in next(line for line in table.splitlines() if "pooled" in line)
+
+
+def test_in_fp16_over_http_it_fails_alone(bright):
     def infer(rows):
         entry = {"name": "x", "datatype": "FP32", "shape": rows.shape, "data": rows.tolist()}
         return server.background.submit(server.post, "/v2/models/bright/infer", json={"inputs": [entry]})
 
-    with ServerThread(bright, device="cuda", no_tune=True, max_batch_size=4) as server:
+    with ServerThread(bright, device="cuda", precision="fp16", no_tune=True, max_batch_size=4) as server:
         good, bad = (server.predict_later(encode(image), "bright", top_k=2) for image in (GREY, WHITE))
         assert "overflow" in refusal(bad.result(), 500)
         assert scores(good.result().json()["results"][0])[0] == pytest.approx(1 / (1 + np.exp(-0.32)), 1e-3)
@@ -55,17 +96,18 @@ def test_over_http_it_fails_alone(bright):
         assert good.result().json()["outputs"][0]["data"] == pytest.approx(LOGITS, 5e-3)
 
 
-def test_the_command_names_the_file_and_goes_on(bright, tmp_path, capsys):
+def test_in_fp16_the_command_names_the_file_and_goes_on(bright, tmp_path, capsys):
     for name, image in zip("abc", (GREY, WHITE, GREY), strict=True):
         image.save(tmp_path / f"{name}.png")
-    assert main(["predict", str(bright), str(tmp_path), "--json", "--device", "cuda", "--no-tune"]) == 1
+    options = "--json", "--device", "cuda", "--no-tune", "--precision", "fp16"
+    assert main(["predict", str(bright), str(tmp_path), *options]) == 1
     out, err = capsys.readouterr()
     assert [json.loads(line)["file"][-5:] for line in out.splitlines()] == ["a.png", "c.png"]
     assert "overflow" in next(line for line in err.splitlines() if "b.png" in line)
 
 
-def test_python_names_the_image_or_the_sample(bright):
-    model = convserve.load(bright, "cuda", max_batch_size=4, tune=False)
+def test_in_fp16_python_names_the_image_or_the_sample(bright):
+    model = convserve.load(bright, "cuda", max_batch_size=4, tune=False, precision="fp16")
     with pytest.raises(RuntimeError, match=r"^image 1: .*overflow"):
         model.predict([GREY, WHITE, GREY])
     with pytest.raises(RuntimeError, match=r"samples \[1\] .*overflow") as caught:
@@ -76,7 +118,7 @@ def test_python_names_the_image_or_the_sample(bright):
 def test_a_server_has_room_for_it_in_the_model_that_is_in_fp32(bright):
     models, options = (f"narrow={bright}", f"wide={bright}"), {"wide": {"precision": "fp32"}}
     with ServerThread(
-        *models, model_options=options, device="cuda", no_tune=True, max_batch_size=1
+        *models, model_options=options, device="cuda", precision="fp16", no_tune=True, max_batch_size=1
     ) as server:
         assert [each["precision"] for each in server.get("/v1/models").json()["models"]] == ["fp16", "fp32"]
         assert "--precision fp32" in refusal(server.predict(encode(WHITE), "narrow"), 500)

@@ -23,7 +23,7 @@ def checker_for(graph: Graph, normalization: Normalization | None) -> Checker:
 
 
 class BatchChecker(Checker):
-    """Has the CPU compute the very batch that each plan is tried on."""
+    """Compares each plan with the CPU's answer to the same whole batch."""
 
     _can_widen = False
 
@@ -51,7 +51,7 @@ class BatchChecker(Checker):
 
 
 def _after_few_values(graph: Graph, batch_size: int) -> set[Value]:
-    """What follows a norm over so few values that they may all but coincide, which magnifies any rounding."""
+    """The values after a batch norm over very few numbers, whose tiny variance can magnify any rounding."""
     unstable: set[Value] = set()
     for node in graph.nodes:
         few = batch_size * layout.pixels(node.output.shape) < SAMPLES

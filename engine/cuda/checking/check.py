@@ -14,9 +14,20 @@ from convserve.engine.cpu.backend import CpuBackend
 from convserve.engine.cuda.checking.overflow import OVERFLOW
 from convserve.engine.cuda.checking.yardstick import TOLERANCE, Yardstick
 from convserve.engine.cuda.layout import LARGEST
+from convserve.engine.dynamic_quantization import expand_dynamic_quantization
 from convserve.engine.errors import ModelError
 from convserve.engine.graph import Graph, Node, Value
-from convserve.engine.ops import Activation, Array, Concat, Quantize, Reshape, Shape, Slice, Softmax
+from convserve.engine.ops import (
+    Activation,
+    Array,
+    Concat,
+    DynamicQuantize,
+    Quantize,
+    Reshape,
+    Shape,
+    Slice,
+    Softmax,
+)
 from convserve.engine.pictures import Normalization, Picture
 from convserve.engine.selections import LEVELS, Levels, Selection
 
@@ -55,11 +66,12 @@ class CheckReport:
             for name, error in self.errors.items()
         )
         where = f"; the first layer that is off is {self.first_layer_off!r}" if self.first_layer_off else ""
+        limit = np.format_float_scientific(self.limit, precision=1, trim="-")
         verdict = "agrees" if self.passed else "disagrees"
         overflows = self.precision != "fp32" and np.inf in self.errors.values()
         cause = f" The likeliest cause is {OVERFLOW}." if overflows else ""
         return (
-            f"{self.device} {verdict} with the CPU: output {errors} (the limit is {self.limit:.0e})"
+            f"{self.device} {verdict} with the CPU: output {errors} (the limit is {limit})"
             f"{self.plan}{where}.{cause}"
         )
 
@@ -125,13 +137,13 @@ def _joining_levels(graph: Graph, value: Value) -> tuple[Node, ...]:
 
 
 def _inputs(nodes: Sequence[Node]) -> tuple[Value, ...]:
-    """What the nodes read and do not make themselves."""
+    """The values that the nodes read from outside the group."""
     made = {node.output for node in nodes}
     return tuple(dict.fromkeys(x for node in nodes for x in node.inputs if x not in made))
 
 
 def _stages(graph: Graph, value: Value) -> list[Value]:
-    """`value`, the inputs of its tail, and theirs."""
+    """`value`, then the inputs of its tail, and so on recursively."""
     return [value, *(stage for x in _inputs(_tail(graph, value)) for stage in _stages(graph, x))]
 
 
@@ -169,7 +181,7 @@ def _scene(shape: Shape, seed: int) -> Array:
 
 
 def arrangements(batch_size: int) -> Iterator[NDArray[np.intp]]:
-    """Which sample each row gets, in each of a few runs: a digit of its index, so any two rows differ in some run."""
+    """Yields each run's sample for each row. Run k uses digit k of the row's index, so any two rows differ in a run."""
     place = 1
     while place == 1 or place < batch_size:
         yield np.arange(batch_size) // place % SAMPLES
@@ -183,7 +195,7 @@ def _with_nudged_scales(graph: Graph) -> Graph:
         replace(node, op=replace(op, scale=op.scale * (1 + float(random.choice((-1, 1))) * 2**-10)))
         if isinstance(op := node.op, Quantize)
         else node
-        for node in graph.nodes
+        for node in expand_dynamic_quantization(graph).nodes
     )
     return replace(graph, nodes=tuple(nodes))
 
@@ -225,7 +237,7 @@ class Checker:
         this grows depends on the network. So the CPU measures it, against a copy of the graph in which other ties
         tip, and twice its worst sample's distance is allowed.
         """
-        if not any(isinstance(node.op, Quantize) for node in self._graph.nodes):
+        if not any(isinstance(node.op, Quantize | DynamicQuantize) for node in self._graph.nodes):
             return 0.0
         samples = [sample for sample in range(SAMPLES) if self.has_answer(sample)]
         with closing(CpuBackend(_with_nudged_scales(self._graph.ending_at(self.logits)), None, 1)) as cpu:
@@ -259,7 +271,7 @@ class Checker:
             batch = self.probes.batch(seeds, pictures)
             by_row = self._errors(self._audit_stages(backend, batch), samples)
             for name, found in by_row.items():
-                if name in errors or found.max() > self.limit:  # a task's own results are named only if off
+                if name in errors or found.max() > self.limit:  # a task's extras are listed only if they fail
                     errors[name] = max(errors.get(name, 0.0), float(found.max()))
             if max(errors.values()) <= self.limit:
                 continue
@@ -284,7 +296,7 @@ class Checker:
         return CheckReport(backend.device, errors, limit=self.limit)
 
     def _audit_stages(self, backend: "CudaBackend", batch: "Batch") -> dict[str, Array]:
-        """The GPU's values of every stage. One that is no result of its own is cut from the output that holds it."""
+        """The GPU's value for every stage. A stage that is stored inside an output is sliced from that output."""
         actual = backend.audit(batch, [name for value, name in self._names.items() if value in self._stored])
         for value, name in self._names.items():
             if name not in actual and (found := self._graph.output_holding(value)):

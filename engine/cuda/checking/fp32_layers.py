@@ -16,6 +16,7 @@ from convserve.engine.cuda.checking.check import Checker
 from convserve.engine.cuda.checking.sensitivity import FusedLayers, most_sensitive_first
 from convserve.engine.cuda.device import cache
 from convserve.engine.cuda.source import source_digest
+from convserve.engine.errors import ModelError, require
 from convserve.engine.graph import Graph
 
 if TYPE_CHECKING:
@@ -43,23 +44,25 @@ def choose_fp32_layers(
         with closing(open_trial(frozenset().union(*groups))) as backend:
             return all(checker.measure(backend, sample) <= checker.target for sample in samples)
 
+    error = fp16_errors[samples[0]]
+    symptom = "overflows" if error == float("inf") else f"has an error of {error:.1e}"
     path = _cache_path(graph, checker)
     layers = _read(path)
-    if not (layers and suffices([layers])):
-        log.info("looking for the layers that need fp32")
-        ranked = most_sensitive_first(graph, checker, samples[0])
-        if not suffices(ranked):
-            return frozenset()  # fp16 is not the cause, and the check will say what is
-        layers = [layer for group in _fewest(ranked, suffices) for layer in group]
-        with suppress(OSError):
-            cache.replace_file(path, json.dumps(layers).encode())
+    try:
+        if not (layers and suffices([layers])):
+            log.info("looking for the layers that need fp32")
+            ranked = most_sensitive_first(graph, checker, samples[0])
+            require(suffices(ranked), "it disagrees with the CPU too")
+            layers = [layer for group in _fewest(ranked, suffices) for layer in group]
+            with suppress(OSError):
+                cache.replace_file(path, json.dumps(layers).encode())
+    except ModelError as reason:  # the check then decides whether the model may serve as it is
+        log.warning("fp16 %s on the start-up samples, and fp32 is no remedy: %s", symptom, reason)
+        return frozenset()
 
-    chosen, error = frozenset(layers), fp16_errors[samples[0]]
-    log.warning(
-        "fp16 %s on the start-up samples, so these layers run in fp32: %s",
-        "overflows" if error == float("inf") else f"has an error of {error:.1e}",
-        ", ".join(repr(layer) for node in graph.nodes for layer in node.layers if layer in chosen),
-    )
+    chosen = frozenset(layers)
+    names = ", ".join(repr(layer) for node in graph.nodes for layer in node.layers if layer in chosen)
+    log.warning("fp16 %s on the start-up samples, so these layers run in fp32: %s", symptom, names)
     return chosen
 
 

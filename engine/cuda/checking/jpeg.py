@@ -1,4 +1,4 @@
-"""Decides at load whether a GPU decodes JPEGs: only if it gives this Pillow's bytes, and is not the slower."""
+"""Decides at load whether a GPU decodes JPEGs. It must give the installed Pillow's pixels, and be no slower."""
 
 import io
 import logging
@@ -27,7 +27,7 @@ _TYPICAL, _CENTRE = (375, 500), Crop((256, 341), (16, 58), (224, 224))
 
 
 def device_decodes(backend: "CudaBackend", channels: int, options: Options) -> bool:
-    """Whether JPEGs should go to the device. If that is unexpected, the log says why not."""
+    """Whether JPEGs should go to the device. If they don't, and the options allowed it, the log says why."""
     if options.jpeg == "host":
         return False
     mode = "L" if channels == 1 else "RGB"
@@ -40,7 +40,7 @@ def device_decodes(backend: "CudaBackend", channels: int, options: Options) -> b
 
 
 def _is_exact(backend: "CudaBackend", mode: str) -> bool:
-    """A Pillow that is built on libjpeg 9, and not on libjpeg-turbo, fails this too."""
+    """Whether four small files decode as in Pillow. They don't if Pillow uses libjpeg 9 instead of libjpeg-turbo."""
     files = [
         _file(_SMALL, "RGB", subsampling="4:4:4", quality=95, optimize=True),
         _file(_SMALL, "RGB", subsampling="4:2:2", quality=50),
@@ -57,11 +57,11 @@ def _is_exact(backend: "CudaBackend", mode: str) -> bool:
 
 
 def _is_faster(backend: "CudaBackend", mode: str) -> bool:
-    """Compares with all the host's cores. Batches grow only until the device wins, as larger ones favour it."""
+    """Whether the GPU decodes faster than all the host's cores together, at any of a few batch sizes."""
     file = _file(_TYPICAL, "RGB", subsampling="4:2:0", quality=90)
     seconds = repeat(lambda: resize(pixels_of(Image.open(io.BytesIO(file))), _CENTRE), number=1, repeat=3)
     host_ms, picture = 1000 * min(seconds) / available_cores(), _picture(file, mode, _CENTRE)
-    # The largest comes twice, so that one hiccup cannot decide.
+    # The largest batch is timed twice, so that one slow run cannot decide.
     for count in (1, min(8, backend.max_batch_size), backend.max_batch_size, backend.max_batch_size):
         if (device_ms := backend.time_crops([picture] * count)[1] / count) <= host_ms:
             return True

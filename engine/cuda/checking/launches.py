@@ -1,4 +1,4 @@
-"""The check for plans that give gradients or inner layers. It judges each launch on the inputs that it really got.
+"""The check for plans that give gradients or inner layers. It judges each launch on the GPU's own inputs to it.
 
 End to end, a right gradient can differ from the CPU's by a tenth, because rounding tips a few ReLUs the other way.
 Here the CPU starts afresh from every value that the GPU stored, so both take the same slopes and no error adds up.
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from convserve.engine.cuda.backend import CudaBackend
 
 TRIES = 3
-"""A value is off if it is so on this many samples. On one, its terms may happen to cancel, or to overflow."""
+"""A value fails only if it is wrong on this many samples. On one, its terms may cancel or overflow by chance."""
 
 
 class LaunchChecker(Checker):
@@ -58,19 +58,19 @@ class LaunchChecker(Checker):
     def _rows(
         self, backend: "CudaBackend", batch_size: int
     ) -> Iterator[tuple[int, dict[str, Array], dict[Value, Array]]]:
-        """In each try, each row with its inputs and the values that the GPU stored for it."""
+        """For each try and each row: the row's index, its inputs, and the values that the GPU stored for it."""
         traced = {*self._graph.inputs, *self._graph.producers}
         for first in range(TRIES):
             inputs, outputs = self._audit(backend, ((first + np.arange(batch_size)) % SAMPLES).tolist())
             for row in range(batch_size):
-                # The outputs are those of the captured graph, which is what answers.
+                # The outputs come from the captured CUDA graph, since that is what serves.
                 stored = backend.activations(inputs, row)
                 stored |= {value: outputs[name][[row]] for name, value in self._graph.outputs.items()}
                 known = {value: x for value, x in stored.items() if value in traced}
                 yield row, {name: x[[row]] for name, x in inputs.items()}, known
 
     def _audit(self, backend: "CudaBackend", samples: list[int]) -> tuple[Tensors, Tensors]:
-        """One run's inputs, which are exact in fp16 and have their seeds scaled as a caller's are, and its outputs."""
+        """The inputs and outputs of one run. The inputs are exact in fp16, and gradients are scaled as usual."""
         runs: list[tuple[Tensors, Tensors]] = []
 
         def run(inputs: Tensors) -> Tensors:

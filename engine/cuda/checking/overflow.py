@@ -17,7 +17,7 @@ FORWARD_OVERFLOW = _OVERFLOW.format(", as does a GPU with --precision fp32")
 
 
 def likely_cause(precision: Precision, output: Array, overflow: str = FORWARD_OVERFLOW) -> str:
-    """The end of a sentence that reports a non-finite output."""
+    """A clause to append to a message about a non-finite output. With `auto`, fp32 has been tried already."""
     return f", most likely because of {overflow}" if precision == "fp16" and np.isnan(output).any() else ""
 
 

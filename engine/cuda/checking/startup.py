@@ -1,7 +1,7 @@
 """Opens a network on a GPU: chooses its layers' types, has its plans checked, and prepares for overflows."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from functools import partial
 
@@ -18,6 +18,7 @@ from convserve.engine.cuda.device.runtime import Gpu
 from convserve.engine.cuda.launch import Spec
 from convserve.engine.cuda.passes import fuse
 from convserve.engine.cuda.tuning.planner import Planner
+from convserve.engine.errors import ModelError
 from convserve.engine.graph import Graph
 from convserve.engine.pictures import Intake, Normalization
 
@@ -115,8 +116,9 @@ class _Network:
         for index, backend in enumerate(backends):
             backend.recover_with(rerun, index)
         if self._options.buckets == "all":
-            # A server compiles the kernels now, so that no request waits for the compiler. Their weights can wait.
-            with closing(Gpu(self._gpu_index)) as gpu:
+            # A server compiles the kernels now, so that no request waits for the compiler. Their weights can wait,
+            # and so can a failure, which concerns only an input that overflows.
+            with closing(Gpu(self._gpu_index)) as gpu, suppress(ModelError):
                 for graph in self._graphs:
                     specs = [Spec(gpu.target, 1, source) for source in {self._normalization, None}]
                     Planner(fuse(graph, "fp32"), gpu).plans(specs, may_tune=False)

@@ -1,4 +1,4 @@
-"""Measures an output's error so that fp16's rounding is small, and a fault in any one channel is large."""
+"""An error measure on which fp16's rounding scores low, and a fault in any single channel scores high."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,7 +19,7 @@ Doubles = NDArray[np.float64]
 
 
 class Yardstick:
-    """The scales of an output, from its expected values for several samples.
+    """Measures one output's error, relative to the size of its expected values on several samples.
 
     Nothing says which axis holds the channels, so each index of every axis is judged as one.
     """
@@ -50,7 +50,7 @@ class Yardstick:
         return float(np.inf if np.isnan(errors[0]) else max(errors))
 
     def _scales(self, expected: Doubles, axis: int) -> Doubles:
-        """Each channel's root mean square, unless it is small in a way that leaves its rounding error large."""
+        """What each channel's error is divided by: its root mean square, raised where that understates rounding."""
         channels = _rows(expected, axis).reshape(expected.shape[axis], len(expected), -1)
         size, spread = np.sqrt((channels**2).mean(2).max(1)), channels.std((1, 2))
         # Large terms may cancel, as in a logit near zero. Such a channel still varies as much as the others,
@@ -59,7 +59,7 @@ class Yardstick:
             size = np.maximum(size, spread / np.median(spread[live] / size[live]))
         if channels.shape[2] < FEW_VALUES:
             size = np.maximum(size, np.quantile(size, 0.1, method="lower"))
-        # What little passes a ReLU says nothing of the size of what went in.
+        # A channel that a ReLU has mostly zeroed was larger before it, and so was its rounding error.
         mostly_zero = (channels == 0).mean((1, 2)) > 0.5
         return np.asarray(np.maximum(size, np.where(mostly_zero, self._scale, CHANNEL_FLOOR)))
 

@@ -45,7 +45,7 @@ def widen_values(graph: Graph) -> Graph:
 
 
 def continues_decoding(node: Node, term: Value, rewriter: Rewriter) -> bool:
-    """Whether a sum carries on the arithmetic after the last convolution. If one absorbed it, it would be rounded."""
+    """Whether a sum is part of the fp32 arithmetic after the last convolution, and so must not fuse into one."""
     match rewriter.producer(term):
         case Node(Elementwise(Arithmetic())):
             return node.output not in _before_convolutions(rewriter.original)

@@ -118,10 +118,12 @@ def test_a_detector_with_near_ties_is_within_twice_the_error_of_torch_in_fp16(ex
     """In one photo an anchor's two best classes are 0.004 apart, which is less than any fp16 can tell."""
     import torch
 
-    letterbox = yolo.library().data.augment.LetterBox((SIZE, SIZE))
+    network = yolo.build("yolo11n", SIZE).model.fuse(verbose=False)
+    from ultralytics.data.augment import LetterBox  # only now, once the library has been set offline
+
+    letterbox = LetterBox((SIZE, SIZE))
     pixels = [letterbox(image=np.asarray(ImageOps.exif_transpose(Image.open(photo)))) for photo in photos]
     batch = torch.from_numpy(np.stack(pixels)).permute(0, 3, 1, 2) / 255
-    network = yolo.build("yolo11n", SIZE).model.fuse(verbose=False)
     with torch.no_grad():
         exact, halved = network(batch)[0].numpy(), network.half()(batch.half())[0].float().numpy()
 

@@ -39,6 +39,14 @@ def test_a_trace_says_which_photo_it_is_of_and_names_its_slowest_step(page, expe
     expect(page.locator("#legend")).to_contain_text(f"The slowest step is {titles(page)[slowest]}, at ")
 
 
+def test_each_layer_shows_the_type_that_it_computes_in(page, expect, server, library):
+    page.goto(server.url)
+    pick(page, png())
+    expect(page.locator("#measure")).to_have_text("Share of time")
+    shown = page.locator(".layer .name + span").all_text_contents()
+    assert sorted(shown) == sorted(f"{layer.type} · fp32" for layer in library.summary().layers)
+
+
 def test_rows_sort_by_any_number_and_back(page, expect, server, library):
     page.goto(server.url)
     pick(page, png())

@@ -1,0 +1,46 @@
+"""The check of a quantised graph allows for ties that round the other way, and still refuses a wrong kernel."""
+
+import numpy as np
+import pytest
+
+from convserve.engine import devices, ops
+from convserve.engine.devices import Options, open_backend
+from convserve.engine.errors import ModelError
+from convserve.engine.reports.summary import summarize
+from tests.engine.cuda.networks import Network, window
+
+pytestmark = pytest.mark.usefixtures("gpu")
+
+OPTIONS = Options("cuda", 8, tune=False, buckets="on demand", precision="auto")
+
+
+def coarsely_rounded(depth, rounding):
+    """A float layer, whose rounding to fp16 tips a few ties, and int8 layers that spread them."""
+    net = Network()
+    x = net.conv(net.input(3, 8, 8), 16, 3)
+    for _ in range(depth):
+        scales = np.full(16, 1 / 400, np.float32)
+        weight = np.rint(net.normal(16, 16, 3, 3, scale=1 / 11) * 400).clip(-127, 127) * scales[0]
+        x = net(ops.Conv(weight, None, window(3), weight_scales=scales), net(rounding, x))
+    return net.graph(x)
+
+
+def test_a_right_gpu_passes_although_tipped_ties_take_it_past_the_limit_for_floats(caplog):
+    graph = coarsely_rounded(8, ops.Quantize(0.1, 128))
+    report = devices.check(graph, None, OPTIONS)
+    assert report.passed
+    assert 5e-2 < report.errors["output0"] < report.limit <= 0.5
+    assert not caplog.messages, "no layer was moved to fp32 in pursuit of that error"
+    assert [layer.compute_type for layer in summarize(graph).layers].count("int8") == 8
+
+
+@pytest.mark.matrix
+def test_the_same_holds_for_dynamic_quantisation():
+    report = devices.check(coarsely_rounded(8, ops.DynamicQuantize()), None, OPTIONS)
+    assert report.passed
+
+
+@pytest.mark.matrix
+def test_a_wrong_kernel_is_refused_under_that_limit(emulator):
+    with emulator.inject(corrupt="^resnet_unit"), pytest.raises(ModelError, match="disagrees with the CPU"):
+        open_backend(coarsely_rounded(8, ops.Quantize(0.1, 128)), None, OPTIONS)
