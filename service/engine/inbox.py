@@ -145,7 +145,7 @@ class Inbox:
             return
         for message in messages:
             if isinstance(message, Cancel):
-                self._drop(front_end, message.ids)
+                self._drop(front_end, message.id)
             else:
                 self._enqueue(front_end, message)
 
@@ -160,10 +160,10 @@ class Inbox:
         data = front_end.memory[run.data] if isinstance(run.data, slice) else memoryview(run.data)
         queue.items.append(Item(front_end, run, data))
 
-    def _drop(self, front_end: _FrontEnd, ids: set[int] | None) -> None:
-        """Drops some of a front end's waiting items, or without `ids` all of them."""
+    def _drop(self, front_end: _FrontEnd, id: int | None) -> None:
+        """Drops one of a front end's waiting items, or without `id` all of them."""
         for queue in chain(*self._queues.values()):
-            queue.drop(lambda item: item.front_end is front_end and (ids is None or item.run.id in ids))
+            queue.drop(lambda item: item.front_end is front_end and id in (None, item.run.id))
 
 
 def by_front_end(items: Iterable[Item]) -> dict[Channel, list[Item]]:

@@ -4,16 +4,13 @@ import asyncio
 import mmap
 import os
 import socket
-from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import TypeVar
 
-from convserve.engine.backend import PlanReport
 from convserve.engine.devices import hide_other_gpus
 from convserve.engine.errors import DeviceError
-from convserve.engine.reports.summary import Summary
 from convserve.service.engine.batcher import Batcher
 from convserve.service.engine.inbox import Inbox
 from convserve.service.engine.loader import describe, load_model
@@ -21,7 +18,7 @@ from convserve.service.settings import Settings
 from convserve.service.shared.counters import SharedCounters
 from convserve.service.shared.handover import Handover
 from convserve.service.shared.memory import free_unloaded_models, trim_heap
-from convserve.service.shared.rpc import Rpc
+from convserve.service.shared.rpc import ReportKind, Rpc
 from convserve.service.shared.state import ModelInfo
 
 T = TypeVar("T")
@@ -36,7 +33,6 @@ class Engine:
         self._device, self._settings, self._own_process = device, settings, own_process
         self._counters, self._process = counters, counters.front_ends + index
         self.batchers: dict[int, Batcher] = {}
-        self._gauge_indices: dict[int, int] = {}
 
     async def run(self, control: socket.socket, handover: Handover) -> None:
         if self._own_process:
@@ -80,7 +76,6 @@ class Engine:
         self.batchers[model_id] = Batcher(
             runner, model_id, self._inbox, self._process, gauges, counts, self._report_fault
         )
-        self._gauge_indices[model_id] = gauge_index
         self._publish_device_memory()
         return await self._on_loader(describe, runner)
 
@@ -89,15 +84,12 @@ class Engine:
         for model_id in self.batchers.keys() - model_ids:
             await self._on_loader(self.batchers[model_id].close)
             self.batchers.pop(model_id).gauges.device_bytes[self._process] = 0
-            del self._gauge_indices[model_id]
             self._publish_device_memory()
         await self._on_loader(free_unloaded_models)
 
-    async def summary(self, model_id: int, batch_size: int) -> Summary:
-        return await asyncio.to_thread(self.batchers[model_id].runner.summary, batch_size)
-
-    async def plan(self, model_id: int, batch_size: int) -> PlanReport:
-        return await asyncio.to_thread(self.batchers[model_id].runner.plan, batch_size)
+    async def report(self, model_id: int, kind: ReportKind, batch_size: int) -> object:
+        runner = self.batchers[model_id].runner
+        return await asyncio.to_thread(runner.summary if kind == "summary" else runner.plan, batch_size)
 
     async def stop(self) -> bool:
         """Closes everything and returns True, unless that would mean waiting for a batch that nobody wants."""
@@ -117,8 +109,8 @@ class Engine:
             self._loop.call_soon_threadsafe(self._faults.put_nowait, reason)
 
     def _publish_device_memory(self) -> None:
-        totals = Counter[int]()  # during a reload, two models have the same gauges
-        for model_id, batcher in self.batchers.items():
-            totals[self._gauge_indices[model_id]] += batcher.runner.device_bytes
-        for gauge_index, size in totals.items():
-            self._counters.model(gauge_index).device_bytes[self._process] = size
+        for batcher in self.batchers.values():  # during a reload, two models have the same name
+            namesakes = [
+                each.runner for each in self.batchers.values() if each.runner.name == batcher.runner.name
+            ]
+            batcher.gauges.device_bytes[self._process] = sum(runner.device_bytes for runner in namesakes)

@@ -71,15 +71,6 @@ class Admission:
             self.admitted -= 1
             self.dequeue(request)
 
-    @contextmanager
-    def keeping_loaded(self) -> Iterator[None]:
-        """Makes a reload wait for a call that doesn't queue, such as one for the model's summary."""
-        self.admitted += 1
-        try:
-            yield
-        finally:
-            self.admitted -= 1
-
     def enqueue(self, request: Request) -> None:
         """Gives a request whose body has arrived a place in the queue, and sets its deadline."""
         self._queued[request] = None

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
 from convserve.models.images.decoding import ImageError, ImageTooLarge
+from convserve.models.images.photos import Photo
 from convserve.service.decoder.decoding import (
     BYTES_PER_PIXEL,
     FILE_COPIES,
@@ -35,6 +36,7 @@ from convserve.service.front_end.decoder_pool import (
 )
 from convserve.service.front_end.fair_semaphore import FairSemaphore
 from convserve.service.front_end.pixel_budget import PixelBudget
+from convserve.service.front_end.queries import Query
 from convserve.service.front_end.request import Request
 from convserve.service.settings import Settings
 from convserve.service.shared.errors import Overloaded
@@ -79,8 +81,11 @@ class Decoders:
                 await self._run(request, partial(check_headers, files, self._settings.max_pixels), limit)
 
     @asynccontextmanager
-    async def decode(self, request: Request, upload: Upload, decoder: PhotoDecoder[T]) -> AsyncIterator[T]:
+    async def decode(self, request: Request, query: Query, upload: Upload) -> AsyncIterator[Any]:
         """Gives the decoded photo. The block keeps its turn, so decoding pauses while photos can't be handed on."""
+        assert query.preprocessing
+        use = query.decode or partial(Photo.prepare, stage=query.intake.pixels)
+        decoder = PhotoDecoder(query.preprocessing, self._settings.max_pixels, use)
         async with self.quick.turn(request):
             with labelling_errors(upload.label):
                 photo = await self._try_quickly(request, upload.data, decoder)

@@ -1,7 +1,7 @@
 """Runs one model's photos and tensors on the engines, and turns each batch's outputs into results."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from typing import Any
 
 import numpy as np
@@ -42,7 +42,10 @@ class EngineClient:
         # However small the items are, the window holds a batch to run in every lane, and one to wait for each.
         self._least_weight = -(-WINDOW_BYTES // (2 * model.info.lanes * model.info.max_batch_size))
 
-    async def submit(self, request: Request, query: Query, input: Prepared | Tensors) -> asyncio.Future[Any]:
+    async def run(self, request: Request, query: Query, input: Prepared | Tensors) -> Any:
+        return await (await self.submit(request, query, input))
+
+    async def submit(self, request: Request, query: Query, input: Prepared | Tensors) -> Awaitable[Any]:
         """Waits for space in the window, and sends the input. Await what this returns for the result."""
         parts: Sequence[Any]
         if isinstance(input, Prepared):
@@ -59,10 +62,17 @@ class EngineClient:
         item = PendingItem(request, query, sample, weight, not request.rows, result, self._receive)
         request.rows += sample.rows
         self._connections.send(self._model_id, item, parts, size)
-        return result
+        return self._result(item)
 
-    def cancel(self, request: Request) -> None:
-        self._connections.cancel(request)
+    async def _result(self, item: PendingItem) -> Any:
+        try:
+            result = await item.result
+        except asyncio.CancelledError:
+            self._connections.cancel(item)
+            raise
+        if size := self._info.task.extra_result_bytes(result):  # a mask's size is known only now
+            self._admission.reserve_reply(item.request, size)
+        return result
 
     def _receive(self, items: list[PendingItem], outcome: Outcome) -> None:
         if isinstance(outcome, Dropped):  # their requests have ended, or are about to reach their deadlines

@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import socket
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -33,6 +33,7 @@ class PendingItem:
     on_outcome: Callable[[list["PendingItem"], Outcome], object]
     """Called once for all the items that one message answers."""
     slot: slice | None = None
+    id: int = field(default_factory=itertools.count().__next__)
 
 
 class _Connection:
@@ -58,7 +59,7 @@ class EngineConnections:
         self._connections: dict[int, _Connection] = {}
         self._up: list[_Connection] = []
         self._outage = "no engine is up"
-        self._ids, self._turns = itertools.count(), itertools.count(index)
+        self._turns = itertools.count(index)
 
     async def connect(self, engine: int, end: socket.socket) -> None:
         """Takes a new engine's socket. It gets work once `update` says that it is up."""
@@ -80,20 +81,19 @@ class EngineConnections:
         if not self._up:
             item.on_outcome([item], Unavailable(self._outage))
             return
-        connection, id, rows = self._least_busy(), next(self._ids), item.sample.rows
-        connection.pending[id] = item
+        connection, operation, rows = self._least_busy(), item.query.operation, item.sample.rows
+        assert operation
+        connection.pending[item.id] = item
         connection.rows_in_flight[self._index] += rows
         item.slot = self._slots.store(parts, size)
         data = item.slot or b"".join(parts)
-        connection.send(
-            Run(id, model_id, item.query.operation, rows, data, item.request.deadline, item.is_first)
-        )
+        connection.send(Run(item.id, model_id, operation, rows, data, item.request.deadline, item.is_first))
 
-    def cancel(self, request: Request) -> None:
-        """Asks the engines to drop whichever of a request's items they have not started."""
+    def cancel(self, item: PendingItem) -> None:
+        """Asks the item's engine to drop it, unless it has started."""
         for connection in self._up:
-            if ids := {id for id, item in connection.pending.items() if item.request is request}:
-                connection.send(Cancel(ids))
+            if item.id in connection.pending:
+                connection.send(Cancel(item.id))
 
     def close(self) -> None:
         for connection in self._connections.values():

@@ -2,18 +2,17 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import accumulate, pairwise
 from math import prod
 from typing import Any, NamedTuple
 
 from convserve.engine.graph import find_layer
 from convserve.engine.pictures import Intake
-from convserve.models.images.photos import Photo, Prepared
+from convserve.models.images.photos import Photo
 from convserve.models.images.preprocessing import Geometry, Preprocessing
+from convserve.models.images.preview import preview as make_preview
 from convserve.models.tasks.explanation import ExplainOptions
 from convserve.models.tasks.task import NUMBER_BYTES, Result
-from convserve.service.decoder.decoding import PhotoDecoder
 from convserve.service.shared.messages import (
     LAYER_PREFIX,
     Explain,
@@ -43,7 +42,8 @@ Postprocess = Callable[[ModelInfo, Any, Sequence[Sample]], Sequence[Any]]
 
 @dataclass(frozen=True)
 class Query:
-    operation: Operation
+    operation: Operation | None
+    """None if the decoded photo is itself the result."""
     postprocess: Postprocess
     options: Any = None
     result_bytes: int = 0
@@ -54,10 +54,8 @@ class Query:
     """None if the query is for tensors."""
     intake: Intake = Intake()  # noqa: RUF009
     """How much of the work on a photo is left to the device. By default, none."""
-
-    def photo_decoder(self, max_pixels: int) -> PhotoDecoder[Prepared]:
-        assert self.preprocessing
-        return PhotoDecoder(self.preprocessing, max_pixels, partial(Photo.prepare, stage=self.intake.pixels))
+    decode: Callable[[Photo], Any] | None = None
+    """What a decoder process makes of a photo, in place of the device's input."""
 
 
 @dataclass(frozen=True)
@@ -109,7 +107,14 @@ def explanation(model: ModelInfo, options: ExplainOptions) -> Query:
 
 
 def trace(model: ModelInfo) -> Query:
-    return Query(TracePhoto(), _traces, preprocessing=model.task.require_preprocessing(), intake=model.intake)
+    return Query(
+        TracePhoto(), _as_it_is, preprocessing=model.task.require_preprocessing(), intake=model.intake
+    )
+
+
+def preview(model: ModelInfo) -> Query:
+    """The photo as a small, upright JPEG."""
+    return Query(None, _as_it_is, preprocessing=model.task.require_preprocessing(), decode=make_preview)
 
 
 def photo_outputs(model: ModelInfo) -> Query:
@@ -149,5 +154,5 @@ def _explanations(model: ModelInfo, raw_map: Any, samples: Sequence[Sample]) -> 
     return [raw_map.explanation(model.task, options.method, geometry)]
 
 
-def _traces(model: ModelInfo, steps: Any, samples: Sequence[Sample]) -> list[Any]:
-    return [steps]
+def _as_it_is(model: ModelInfo, result: Any, samples: Sequence[Sample]) -> list[Any]:
+    return [result]

@@ -3,9 +3,7 @@
 import asyncio
 from time import monotonic
 
-from convserve.engine.backend import PlanReport
 from convserve.engine.cores import available_cores
-from convserve.engine.reports.summary import Summary
 from convserve.service.front_end.admission import Admission
 from convserve.service.front_end.decoder_pool import DecoderPool
 from convserve.service.front_end.decoders import Decoders
@@ -20,7 +18,7 @@ from convserve.service.shared.catalog import Catalog
 from convserve.service.shared.counters import SharedCounters
 from convserve.service.shared.errors import Unavailable, UnknownModel
 from convserve.service.shared.memory import free_unloaded_models
-from convserve.service.shared.rpc import SupervisorCalls
+from convserve.service.shared.rpc import ReportKind, SupervisorCalls
 from convserve.service.shared.state import LoadedModel, ServerState
 from convserve.service.shared.statistics import Recorder, Statistics
 
@@ -65,13 +63,12 @@ class Registry:
             await self._source(name)
         await self._supervisor.unload(name)
 
-    async def summary(self, model: ServedModel, batch_size: int) -> Summary:
-        with model.admission.keeping_loaded():
-            return await self._supervisor.summary(model.loaded.id, batch_size)
-
-    async def plan(self, model: ServedModel, batch_size: int) -> PlanReport:
-        with model.admission.keeping_loaded():
-            return await self._supervisor.plan(model.loaded.id, batch_size)
+    async def report(self, model: ServedModel, kind: ReportKind, batch_size: int) -> object:
+        model.admission.admitted += 1  # so that a reload waits
+        try:
+            return await self._supervisor.report(model.loaded.id, kind, batch_size)
+        finally:
+            model.admission.admitted -= 1
 
     def statistics(self, model: ServedModel) -> Statistics:
         return Statistics(self._counters.counts(), model.info.name, model.loaded.counts_before)

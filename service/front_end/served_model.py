@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractAsyncContextManager, nullcontext
 from functools import lru_cache
 from time import monotonic
 from typing import Any, TypeVar
@@ -11,8 +12,10 @@ from convserve.service.front_end.admission import Admission
 from convserve.service.front_end.decoders import Decoders
 from convserve.service.front_end.engine_client import EngineClient
 from convserve.service.front_end.fair_semaphore import FairSemaphore
+from convserve.service.front_end.queries import Query
 from convserve.service.front_end.request import Request
 from convserve.service.settings import Settings
+from convserve.service.shared.messages import INSPECTIONS
 from convserve.service.shared.state import LoadedModel
 
 T = TypeVar("T")
@@ -35,10 +38,17 @@ class ServedModel:
     ) -> None:
         self.loaded, self.info, self.settings = loaded, loaded.info, settings
         self.admission, self.decoders, self.engines = admission, decoders, engines
-        self.inspections = FairSemaphore(2 * loaded.info.lanes)
+        self._inspections = FairSemaphore(2 * loaded.info.lanes)
         self.cached: Callable[..., Any] = lru_cache(64)(lambda function, *key: function(loaded.info, *key))
         """Calls `function(info, *key)`, and remembers the result for no longer than the model is loaded."""
         self._parsers = ThreadPoolExecutor(threads, "parse")
+
+    def inspection_turn(self, request: Request, query: Query) -> AbstractAsyncContextManager[None]:
+        """An inspection may wait seconds for a plan to compile, so only a few photos may be under way for one."""
+        if not isinstance(query.operation, INSPECTIONS):
+            return nullcontext()
+        request.is_slow = True
+        return self._inspections.turn(request)
 
     async def parse(self, request: Request, function: Callable[[bytes], T], body: bytes) -> T:
         """Calls a function that parses a body, on a thread if the body is large."""

@@ -78,9 +78,9 @@ class Run(NamedTuple):
 
 
 class Cancel(NamedTuple):
-    """Asks an engine to drop whichever of these items it has not started."""
+    """Asks an engine to drop an item, unless it has started."""
 
-    ids: set[int]
+    id: int
 
 
 class Dropped(NamedTuple):

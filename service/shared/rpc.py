@@ -4,13 +4,12 @@ import asyncio
 import itertools
 import socket
 from functools import partial
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar, cast
+from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar, cast
 
-from convserve.engine.backend import PlanReport
-from convserve.engine.reports.summary import Summary
 from convserve.service.shared.channel import Channel, portable
 
 Remote = TypeVar("Remote")
+ReportKind = Literal["summary", "plan"]
 
 
 class SupervisorCalls(Protocol):
@@ -20,9 +19,7 @@ class SupervisorCalls(Protocol):
 
     async def unload(self, name: str) -> None: ...
 
-    async def summary(self, model_id: int, batch_size: int) -> Summary: ...
-
-    async def plan(self, model_id: int, batch_size: int) -> PlanReport: ...
+    async def report(self, model_id: int, kind: ReportKind, batch_size: int) -> object: ...
 
 
 class ProcessGone(RuntimeError):

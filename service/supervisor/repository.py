@@ -7,15 +7,13 @@ from collections.abc import AsyncIterator, Awaitable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import replace
 
-from convserve.engine.backend import PlanReport
 from convserve.engine.errors import DeviceError, ModelError
-from convserve.engine.reports.summary import Summary
 from convserve.service.engine.process import Engine
 from convserve.service.front_end.process import FrontEnd
 from convserve.service.settings import Settings
 from convserve.service.shared.counters import MAX_MODEL_NAMES, SharedCounters
 from convserve.service.shared.errors import Unavailable
-from convserve.service.shared.rpc import ProcessGone
+from convserve.service.shared.rpc import ProcessGone, ReportKind
 from convserve.service.shared.state import LoadedModel, ModelInfo, ServerState
 from convserve.service.shared.statistics import totals
 from convserve.service.supervisor.children import Child, call_all
@@ -76,11 +74,8 @@ class Repository:
             if self._state.serving.pop(name, None):
                 log.info("unloaded %s", name)
 
-    async def summary(self, model_id: int, batch_size: int) -> Summary:
-        return await next(iter(self._up().values())).remote.summary(model_id, batch_size)
-
-    async def plan(self, model_id: int, batch_size: int) -> PlanReport:
-        return await next(iter(self._up().values())).remote.plan(model_id, batch_size)
+    async def report(self, model_id: int, kind: ReportKind, batch_size: int) -> object:
+        return await next(iter(self._up().values())).remote.report(model_id, kind, batch_size)
 
     async def restore(self, index: int) -> None:
         """Loads every serving model on an engine that replaces a failed one, and puts that engine to work."""

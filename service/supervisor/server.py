@@ -10,9 +10,8 @@ import logging
 import os
 import signal
 import socket
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Coroutine, Mapping
 from contextlib import suppress
-from functools import partial
 from typing import IO, Any
 
 from convserve.engine.cores import available_cores
@@ -149,9 +148,11 @@ class Server:
     async def _start_up(self) -> None:
         try:
             for index in range(len(self._devices)):
-                self._spawn(self._keep_engine(index, self._start_engine(index)))
+                self._start_engine(index)
+                self._spawn(self._keep_running(self.engines, index))
             for index in range(len(self._listeners)):
-                self._spawn(self._keep_front_end(index, self._start_front_end(index)))
+                self._start_front_end(index)
+                self._spawn(self._keep_running(self.front_ends, index))
             front_ends = [child.remote for child in self.front_ends.values()]
             await asyncio.gather(*(front_end.start_serving() for front_end in front_ends))
             if self.grpc_address:
@@ -215,39 +216,10 @@ class Server:
         self.state.pids = {os.getpid(), *(child.pid for child in self._children())}
         self.repository.publish()
 
-    async def _keep_engine(self, index: int, engine: Child[Engine]) -> None:
-        def take_out_of_service(reason: str) -> None:
-            self.state.engine_faults[index] = reason
-
-        await self._keep_running(
-            f"the engine of {self._devices[index]}",
-            engine,
-            process=self.counters.front_ends + index,
-            on_failure=take_out_of_service,
-            start=partial(self._start_engine, index),
-            prepare=lambda _: self.repository.restore(index),
-        )
-
-    async def _keep_front_end(self, index: int, front_end: Child[FrontEnd]) -> None:
-        await self._keep_running(
-            f"front end {index}",
-            front_end,
-            process=index,
-            on_failure=lambda _: None,
-            start=partial(self._start_front_end, index),
-            prepare=lambda new: asyncio.gather(new.remote.start_serving(), new.remote.start_decoders()),
-        )
-
-    async def _keep_running(
-        self,
-        name: str,
-        child: Child[P],
-        process: int,
-        on_failure: Callable[[str], object],
-        start: Callable[[], Child[P]],
-        prepare: Callable[[Child[P]], Awaitable[object]],
-    ) -> None:
-        """Replaces a child whenever it fails. While it keeps failing, so does the server's liveness."""
+    async def _keep_running(self, children: Mapping[int, Child[Any]], index: int) -> None:
+        """Replaces a front end or an engine whenever it fails. While it keeps failing, so does liveness."""
+        is_engine, child = children is self.engines, children[index]
+        name = f"the engine of {self._devices[index]}" if is_engine else f"front end {index}"
         failures, reason = 0, await asyncio.shield(child.failure)
         while True:
             failures += 1
@@ -257,19 +229,22 @@ class Server:
             if failures >= FAILURES_TO_FAIL_LIVENESS or not self._fork:
                 problem = f"the server needs a restart: {problem}"
                 self._set_liveness_fault(name, problem)
-            on_failure(problem)
+            if is_engine:
+                self.state.engine_faults[index] = problem
             self.repository.publish()
-            with suppress(TimeoutError):  # a process that is stuck in a driver cannot even be killed
-                await asyncio.wait_for(child.exit_status(), MIN_SILENCE_SECONDS)
-            self._forget(process)
-            if self.stopping.is_set():
-                return
-            log.error("%s%s", problem, "; it is being replaced" if self._fork else "")
+            await self._clean_up_after(child, process=index + is_engine * self.counters.front_ends)
+            if not self.stopping.is_set():
+                log.error("%s%s", problem, "; it is being replaced" if self._fork else "")
             await asyncio.sleep(RESTART_DELAYS[min(failures, len(RESTART_DELAYS)) - 1])
             if self.stopping.is_set() or not self._fork:
                 return
             try:
-                await prepare(child := start())
+                if is_engine:
+                    child = self._start_engine(index)
+                    await self.repository.restore(index)
+                else:
+                    child = self._start_front_end(index)
+                    await asyncio.gather(child.remote.start_serving(), child.remote.start_decoders())
             except (
                 Exception
             ) as error:  # whatever ended the last one, such as a lack of memory, may still hold
@@ -281,15 +256,17 @@ class Server:
             if not child.failure.done():
                 failures = 0
                 self._set_liveness_fault(name, None)
-                self.repository.publish()
             reason = await asyncio.shield(child.failure)
 
     def _set_liveness_fault(self, name: str, problem: str | None) -> None:
         self._liveness_faults[name] = problem
         self.state.fault = next(filter(None, self._liveness_faults.values()), None)
+        self.repository.publish()
 
-    def _forget(self, process: int) -> None:
+    async def _clean_up_after(self, child: Child[Any], process: int) -> None:
         """Gives back what a dead child held of the limits, and keeps its CPU time in the metrics."""
+        with suppress(TimeoutError):  # a process that is stuck in a driver cannot even be killed
+            await asyncio.wait_for(child.exit_status(), MIN_SILENCE_SECONDS)
         self.counters.release(process)
         times, counts = os.times(), self.counters.tables[self.counters.supervisor]
         counts.cells(DECODER_AND_ENDED_CPU)[0] = times.children_user + times.children_system

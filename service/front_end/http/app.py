@@ -13,7 +13,6 @@ from convserve.service.front_end.admission import RefusalPacer
 from convserve.service.front_end.http.errors import Refusal, describe_invalid
 from convserve.service.front_end.http.gateway import PROBES, Gateway
 from convserve.service.front_end.http.prefix import under
-from convserve.service.front_end.http.replies import counting_replies
 from convserve.service.front_end.http.routes import (
     docs,
     explain,
@@ -53,7 +52,6 @@ def create_app(registry: Registry) -> ASGIApp:
         app = Gateway(app, registry, pacer)
         return CORSMiddleware(app, origins, ["*"], ["*"], expose_headers=_EXPOSED) if origins else app
 
-    app.add_middleware(counting_replies)
     app.add_middleware(gateway)
 
     # FastAPI's own errors go on to the gateway, which gives all of them one shape.

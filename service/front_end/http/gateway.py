@@ -8,9 +8,10 @@ from time import monotonic
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from convserve.service.front_end.admission import RefusalPacer
+from convserve.service.front_end.admission import SMALL_REPLY_BYTES, RefusalPacer
+from convserve.service.front_end.byte_budget import Reservation
 from convserve.service.front_end.http.body import header
-from convserve.service.front_end.http.connection import CLOSE
+from convserve.service.front_end.http.connection import CLOSE, connection_of
 from convserve.service.front_end.http.errors import Refusal, as_refusal
 from convserve.service.front_end.reception import (
     LONGEST_MESSAGE,
@@ -46,6 +47,7 @@ class Gateway:
         async def stamp_and_send(message: Message) -> None:
             nonlocal status
             if message["type"] == "http.response.start":
+                self._reserve_large_reply(scope, int(header(message, b"content-length") or 0))
                 status = message["status"]
                 message["headers"] = headers = [*message["headers"], (b"x-request-id", identifier.encode())]
                 if status == 200 and "request" in scope:
@@ -79,6 +81,14 @@ class Gateway:
         self._reception.record(
             scope["method"], path, route, model, status, began, identifier, complaint, level, traced
         )
+
+    def _reserve_large_reply(self, scope: Scope, size: int) -> None:
+        """Counts a reply whose size was not known in advance, such as a summary. Raises if it doesn't fit."""
+        if size <= SMALL_REPLY_BYTES or ("request" in scope and scope["request"].reservation.size):
+            return
+        if model := self._registry.serving.get(scope.get("path_params", {}).get("name")):
+            model.admission.reserve(reservation := Reservation(), size)
+            connection_of(scope).keep_until_sent(reservation)
 
     def _authorize(self, scope: Scope) -> None:
         is_public = scope["path"] in _PUBLIC or scope["path"].startswith("/static/")

@@ -8,7 +8,6 @@ from starlette.requests import ClientDisconnect
 from starlette.requests import Request as HttpRequest
 
 from convserve.engine.errors import InputError
-from convserve.service.front_end.decoders import Upload
 from convserve.service.front_end.http.body import declared_size, read_body
 from convserve.service.front_end.http.connection import connection_of
 from convserve.service.front_end.http.uploads import is_bare_image, read_uploads
@@ -53,19 +52,14 @@ class Exchange:
             self.request.deadline = connection.closing_since + settings.timeout
         return body
 
-    async def find_uploads(self, body: bytes, only_one_for: str | None = None) -> list[Upload]:
-        """The image files in the body. `only_one_for` names a route that takes no more than one."""
-        read = partial(read_uploads, max_images=self._model.settings.max_images)
-        uploads = read(body) if is_bare_image(body) else await self._model.parse(self.request, read, body)
-        if only_one_for and len(uploads) > 1:
-            raise InputError(f"{only_one_for} takes one image, not {len(uploads)}")
-        return uploads
-
     async def predict(self, query: Query, only_one_for: str | None = None) -> list[Any]:
-        """The query's result for each image in the body."""
+        """The query's result for each image in the body. `only_one_for` names a route that takes just one."""
 
         async def parse(body: bytes) -> Work:
-            uploads = await self.find_uploads(body, only_one_for)
+            read = partial(read_uploads, max_images=self._model.settings.max_images)
+            uploads = read(body) if is_bare_image(body) else await self._model.parse(self.request, read, body)
+            if only_one_for and len(uploads) > 1:
+                raise InputError(f"{only_one_for} takes one image, not {len(uploads)}")
             return Work(query, uploads, len(uploads) * query.result_bytes)
 
         return await predict(self._model, self.request, self.read_body, parse)

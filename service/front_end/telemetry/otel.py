@@ -21,7 +21,7 @@ _FLUSH_SECONDS = 1
 _HEADER_PARSERS = ("opentelemetry.baggage", "opentelemetry.trace", "opentelemetry.util")
 
 
-class Tracer:
+class SpanWriter:
     """It starts a thread for each exporter, so make it after the fork."""
 
     def __init__(self, exporters: Iterable[str]) -> None:

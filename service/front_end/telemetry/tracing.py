@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from convserve.service.front_end.request import Request
 
 if TYPE_CHECKING:
-    from convserve.service.front_end.telemetry.otel import Tracer
+    from convserve.service.front_end.telemetry.otel import SpanWriter
 
 log = logging.getLogger(__name__)
 
@@ -53,14 +53,14 @@ def exporters(environment: Mapping[str, str]) -> list[str]:
     return [otlp if name == "otlp" else name for name in names if name != "none"]
 
 
-def start_tracer(quiet: bool) -> "Tracer | None":
+def start_tracer(quiet: bool) -> "SpanWriter | None":
     """Platforms set `OTEL_*` for all their programs alike, so a setting that cannot be honoured is only a warning."""
     if not (names := exporters(os.environ)):
         return None
     try:
-        from convserve.service.front_end.telemetry.otel import Tracer
+        from convserve.service.front_end.telemetry.otel import SpanWriter
 
-        return Tracer(names)
+        return SpanWriter(names)
     except Exception as error:
         if not quiet:
             why = "pip install 'convserve[otel]'" if isinstance(error, ImportError) else error

@@ -20,6 +20,7 @@ from convserve.service.front_end.http.schemas import (
     Tensor,
 )
 from convserve.service.front_end.served_model import ServedModel
+from convserve.service.shared.rpc import ReportKind
 
 router = APIRouter(prefix="/v1/models", tags=["Models"])
 
@@ -57,9 +58,7 @@ async def summary(
     request: Request, reply: Response, name: str, batch_size: BatchSize = 1, format: Format = "json"
 ) -> object:
     """The layers as their author wrote them, with shapes, parameters and MACs."""
-    registry = registry_of(request)
-    model = registry.get(name)
-    return _report(model, await registry.summary(model, batch_size), reply, format)
+    return await _report(request, reply, name, "summary", batch_size, format)
 
 
 @router.get("/{name}/plan", response_model=PlanReport, responses=OR_TEXT)
@@ -67,13 +66,15 @@ async def plan(
     request: Request, reply: Response, name: str, batch_size: BatchSize = 1, format: Format = "json"
 ) -> object:
     """The fused launches that run on this GPU, or, from a server on the CPU, that would run on one."""
-    registry = registry_of(request)
-    model = registry.get(name)
-    return _report(model, await registry.plan(model, batch_size), reply, format)
+    return await _report(request, reply, name, "plan", batch_size, format)
 
 
-def _report(model: ServedModel, report: object, reply: Response, format: str) -> object:
+async def _report(
+    request: Request, reply: Response, name: str, kind: ReportKind, batch_size: int, format: str
+) -> object:
+    model = registry_of(request).get(name)
     reply.headers[FINGERPRINT] = model.info.fingerprint
+    report = await registry_of(request).report(model, kind, batch_size)
     return PlainTextResponse(f"{report}\n", headers=reply.headers) if format == "text" else report
 
 

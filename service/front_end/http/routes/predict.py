@@ -14,7 +14,7 @@ from starlette.datastructures import QueryParams
 
 from convserve.models.tasks.task import Result
 from convserve.models.trace import Trace
-from convserve.service.front_end import prediction, queries
+from convserve.service.front_end import queries
 from convserve.service.front_end.http.errors import Refusal, describe_invalid
 from convserve.service.front_end.http.requests import Exchange, registry_of
 from convserve.service.front_end.http.schemas import (
@@ -71,8 +71,7 @@ async def preview(request: Request, name: str) -> Response:
     """One image as a small, upright JPEG, on which its boxes, mask or heat map can be drawn."""
     model = registry_of(request).get(name)
     with Exchange(request, model) as exchange:
-        find_uploads = partial(exchange.find_uploads, only_one_for="a preview")
-        jpeg = await prediction.preview(model, exchange.request, exchange.read_body, find_uploads)
+        (jpeg,) = await exchange.predict(queries.preview(model.info), only_one_for="a preview")
     return Response(jpeg, 200, {FINGERPRINT: model.info.fingerprint}, "image/jpeg")
 
 
