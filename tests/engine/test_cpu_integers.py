@@ -13,13 +13,12 @@ from convserve.engine import ops
 from convserve.engine.cpu.backend import CpuBackend
 from convserve.engine.cpu.onnx_export import export
 from convserve.engine.cpu.onnx_file import to_onnx
-from convserve.engine.cpu.passes import optimize
 from convserve.engine.cpu.saturation import int8_weights_saturate
-from convserve.engine.cpu.session import DISABLED_OPTIMIZERS
 from convserve.engine.pictures import Picture
 from convserve.models.formats.readers import read_checkpoint
 from tests.engine.cuda.networks import IMAGENET, Network, window
 from tests.models.onnx.files import original_outputs
+from tests.models.onnx.quantized_files import backend_kernels, kernels
 
 
 def run(graph, x):
@@ -65,18 +64,6 @@ def trained_for_tensorrt():
 
 
 IMAGES = Network().normal(3, 3, 12, 12)
-
-
-def kernels(model, folder, **settings):
-    """The operators that are left once onnxruntime has optimised a model."""
-    options = onnxruntime.SessionOptions()
-    options.optimized_model_filepath, options.log_severity_level = str(folder / "optimized.onnx"), 3
-    onnxruntime.InferenceSession(model, options, **settings)
-    return Counter(node.op_type for node in onnx.load(folder / "optimized.onnx").graph.node)
-
-
-def backend_kernels(graph, folder):
-    return kernels(export(optimize(graph)).serialize(), folder, disabled_optimizers=DISABLED_OPTIMIZERS)
 
 
 def written(graph, folder):

@@ -4,8 +4,12 @@ from collections import Counter
 
 import numpy as np
 import onnx
+import onnxruntime
 from onnxruntime import quantization
 
+from convserve.engine.cpu.onnx_export import export
+from convserve.engine.cpu.passes import optimize
+from convserve.engine.cpu.session import DISABLED_OPTIMIZERS
 from tests.models.onnx.files import normal
 
 
@@ -35,3 +39,15 @@ def quantize_dynamic(path, **options):
 
 def operators(path):
     return Counter(node.op_type for node in onnx.load(path).graph.node)
+
+
+def kernels(model, folder, **settings):
+    """The operators that are left once onnxruntime has optimised a model."""
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath, options.log_severity_level = str(folder / "optimized.onnx"), 3
+    onnxruntime.InferenceSession(model, options, **settings)
+    return Counter(node.op_type for node in onnx.load(folder / "optimized.onnx").graph.node)
+
+
+def backend_kernels(graph, folder):
+    return kernels(export(optimize(graph)).serialize(), folder, disabled_optimizers=DISABLED_OPTIMIZERS)

@@ -10,8 +10,15 @@ from convserve.engine import ops
 from convserve.engine.cpu.backend import CpuBackend
 from convserve.engine.errors import ModelError
 from convserve.models.formats.readers import read_checkpoint
+from tests.models.accuracy import loaded
 from tests.models.onnx.files import model, normal, original_outputs, save
-from tests.models.onnx.quantized_files import operators, quantize_dynamic, quantize_static, weight
+from tests.models.onnx.quantized_files import (
+    backend_kernels,
+    operators,
+    quantize_dynamic,
+    quantize_static,
+    weight,
+)
 
 IMAGES = normal(4, 4, 12, 12) * np.float32([1, 0.3, 2, 0.7]).reshape(-1, 1, 1, 1)
 
@@ -88,17 +95,22 @@ def others(folder, opset=13):
     return save(folder, OTHERS, "float[N,4,12,12] x", "y p", opset, **OTHER_WEIGHTS)
 
 
+def steps_apart(actual, expected):
+    """Each element's error, in steps of 1/255 of the output's range."""
+    assert actual.shape == expected.shape
+    return np.abs(actual - expected) / (max(expected.max(), 0) - min(expected.min(), 0)) * 255
+
+
 def assert_answers_as_onnxruntime(path, images=IMAGES):
     """Ours runs as one batch, and onnxruntime's a sample at a time.
 
     A sum that falls within float32's error of a tie may round either way, and later layers carry that on. So a few
-    elements may be a step or two apart, where a step is 1/255 of the range. All the others must agree closely.
+    elements may be a step or two apart. All the others must agree closely.
     """
     graph = read_checkpoint(path).graph
     ours = CpuBackend(graph, None, len(images)).run({"x": images})
     for actual, expected in zip(ours.values(), original_outputs(path, {"x": images}), strict=True):
-        assert actual.shape == expected.shape
-        steps = np.abs(actual - expected) / (max(expected.max(), 0) - min(expected.min(), 0)) * 255
+        steps = steps_apart(actual, expected)
         assert steps.max() < 2.5
         assert np.mean(steps > 0.05) < 0.02
     return graph
@@ -114,6 +126,9 @@ def quantized_layers(graph):
 def test_a_file_from_onnxruntimes_quantiser_answers_as_onnxruntime_does(tmp_path, network, form):
     graph = assert_answers_as_onnxruntime(quantize_static(network(tmp_path), IMAGES, **FORMS[form]))
     assert all(quantized_layers(graph)) or "uint8 weights" in form
+    # TensorRT's placement leaves the depthwise convolution's output in float, and that has no integer kernel.
+    found = backend_kernels(graph, tmp_path)
+    assert found["Conv"] + found["FusedConv"] + found["Gemm"] == ((form, network) == ("TensorRT", others))
 
 
 @pytest.mark.parametrize("opset", [10, 11, 19, 21])
@@ -205,6 +220,12 @@ HANDWRITTEN = {
         o = QuantizeLinear(c, step, middle)  y = DequantizeLinear(o, step, middle)""",
         [False],
     ),
+    "a dilated average between roundings": (
+        f"""{ROUNDED}  d = DequantizeLinear(q, step, middle)
+        a = AveragePool <kernel_shape = [3, 3], dilations = [2, 2]> (d)
+        o = QuantizeLinear(a, step, middle)  y = DequantizeLinear(o, step, middle)""",
+        [],
+    ),
     "two roundings in a row": (
         f"""{ROUNDED}  d = DequantizeLinear(q, step, middle)
         o = QuantizeLinear(d, fine, top)  y = DequantizeLinear(o, fine, top)""",
@@ -282,6 +303,23 @@ def test_a_detector_that_chooses_among_scores_rounded_with_its_boxes_is_refused(
     path = save(tmp_path, body, "float[N,4,12,12] x", w=weight(4, 4, 1, 1), rows=[0, 4, -1], count=[10])
     with pytest.raises(ModelError, match="boxes and scores are quantised at one scale"):
         read_checkpoint(quantize_static(path, IMAGES, **FORMS[form]))
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("device", ["cuda", "cuda in fp32"])
+@pytest.mark.parametrize("network", [resnet, others])
+@pytest.mark.parametrize("form", ["QDQ, uint8 weights", "TensorRT", "QLinear, int8", "dynamic"])
+def test_the_kernels_are_within_two_steps_of_onnxruntime(tmp_path, gpu, form, network, device):
+    path = network(tmp_path)
+    path = (
+        quantize_dynamic(path, reduce_range=True)
+        if form == "dynamic"
+        else quantize_static(path, IMAGES, **FORMS[form])
+    )
+    with loaded(path, device, max_batch_size=len(IMAGES)) as on_gpu:
+        ours = on_gpu.run({"x": IMAGES})
+    for actual, expected in zip(ours.values(), original_outputs(path, {"x": IMAGES}), strict=True):
+        assert steps_apart(actual, expected).max() < 2.5
 
 
 def test_an_input_of_bytes_may_be_dequantised(tmp_path):
