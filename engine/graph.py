@@ -116,6 +116,11 @@ class Graph:
         return any(node.op.mixes_samples for node in self.nodes)
 
     @cached_property
+    def rounds_activations(self) -> bool:
+        """Whether any value is rounded to eight bits."""
+        return any(isinstance(node.op, Quantize | DynamicQuantize) for node in self.nodes)
+
+    @cached_property
     def producers(self) -> Mapping[Value, Node]:
         return {node.output: node for node in self.nodes}
 

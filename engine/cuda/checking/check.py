@@ -21,7 +21,6 @@ from convserve.engine.ops import (
     Activation,
     Array,
     Concat,
-    DynamicQuantize,
     Quantize,
     Reshape,
     Shape,
@@ -237,7 +236,7 @@ class Checker:
         this grows depends on the network. So the CPU measures it, against a copy of the graph in which other ties
         tip, and twice its worst sample's distance is allowed.
         """
-        if not any(isinstance(node.op, Quantize | DynamicQuantize) for node in self._graph.nodes):
+        if not self._graph.rounds_activations:
             return 0.0
         samples = [sample for sample in range(SAMPLES) if self.has_answer(sample)]
         with closing(CpuBackend(_with_nudged_scales(self._graph.ending_at(self.logits)), None, 1)) as cpu:

@@ -2,6 +2,9 @@
 
 The kernels turn an overflow into NaN, which reaches that sample's results and no other's. So a batch in which nothing
 overflows pays only for one pass over its results, on the host.
+
+A byte cannot hold NaN, so in a quantised graph an overflow before a rounding leaves no trace. There, the inputs are
+watched too: a tensor with values that no photo could give is run in fp32.
 """
 
 import logging
@@ -22,6 +25,9 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+LARGEST_PIXEL = 255
+"""The largest input that a photo gives, even to a model that takes its pixels unscaled."""
+
 
 class Fp32Rerun:
     """One network's backends in fp32, for each input size, which are opened when a sample first needs them.
@@ -33,6 +39,7 @@ class Fp32Rerun:
     def __init__(self, graphs: Sequence[Graph], open_backends: Callable[[], Sequence["CudaBackend"]]) -> None:
         self._open_backends = open_backends
         self._masks = [_masks_by_scores(graph) for graph in graphs]
+        self._hides_overflows = graphs[0].rounds_activations
         self._backends: Sequence[CudaBackend] = ()
         self._opening = ForkSafeLock()
 
@@ -42,6 +49,8 @@ class Fp32Rerun:
         masks = self._masks[size_index]
         # A mask marks the NaNs in its scores, which are far more bytes to search.
         rows = _rows_with_nan([results[name] for name in names if masks.get(name) not in results])
+        if self._hides_overflows and isinstance(batch, Mapping):
+            rows = sorted({*rows, *_rows_beyond_pixels(batch.values())})
         if DECODE_FAILED in results:
             rows = [row for row in rows if not results[DECODE_FAILED][row]]
         if not rows:
@@ -50,7 +59,7 @@ class Fp32Rerun:
             backend = self._backend(size_index)
             answers = [backend.results(_one_row(batch, row), names) for row in rows]
         except ModelError as error:  # such as a lack of memory, which must not fail the rest of the batch
-            log.error("an input gave NaN in fp16, and cannot be run again in fp32: %s", error)
+            log.error("an input may have overflowed fp16, and cannot be run again in fp32: %s", error)
             return results
         repaired = {
             name: array.astype(np.float32 if array.dtype == np.float16 else array.dtype)
@@ -74,7 +83,7 @@ class Fp32Rerun:
             if not self._backends:
                 self._backends = self._open_backends()
                 log.warning(
-                    "an input gave NaN in fp16, as an overflow does. Such inputs are run again in fp32, one at a "
+                    "an input may have overflowed fp16. Such inputs are run again in fp32, one at a "
                     "time; if they are common, --precision fp32 is faster"
                 )
         return self._backends[size_index]
@@ -99,6 +108,13 @@ def _rows_with_nan(arrays: Collection[Array]) -> list[int]:
         if _has_nan(array):
             rows.update(row for row in range(len(array)) if _has_nan(array[row : row + 1]))
     return sorted(rows)
+
+
+def _rows_beyond_pixels(tensors: Collection[Array]) -> list[int]:
+    """The rows that hold NaN, or a value of larger magnitude than any pixel's."""
+    flat = [np.reshape(tensor, (len(tensor), -1)) for tensor in tensors]
+    within = [(x.max(1) <= LARGEST_PIXEL) & (x.min(1) >= -LARGEST_PIXEL) for x in flat]
+    return list(np.flatnonzero(~np.all(within, 0)).tolist())
 
 
 def _has_nan(array: Array) -> bool:

@@ -1,5 +1,7 @@
 """The check of a quantised graph allows for ties that round the other way, and still refuses a wrong kernel."""
 
+from contextlib import closing
+
 import numpy as np
 import pytest
 
@@ -7,7 +9,9 @@ from convserve.engine import devices, ops
 from convserve.engine.devices import Options, open_backend
 from convserve.engine.errors import ModelError
 from convserve.engine.reports.summary import summarize
+from tests.engine.cuda.harness import assert_close, random_inputs
 from tests.engine.cuda.networks import Network, window
+from tests.engine.cuda.reference import evaluate
 
 pytestmark = pytest.mark.usefixtures("gpu")
 
@@ -44,3 +48,11 @@ def test_the_same_holds_for_dynamic_quantisation():
 def test_a_wrong_kernel_is_refused_under_that_limit(emulator):
     with emulator.inject(corrupt="^resnet_unit"), pytest.raises(ModelError, match="disagrees with the CPU"):
         open_backend(coarsely_rounded(8, ops.Quantize(0.1, 128)), None, OPTIONS)
+
+
+def test_a_tensor_that_overflows_before_a_rounding_gets_the_right_answer():
+    graph = coarsely_rounded(1, ops.Quantize(0.1, 128))
+    inputs = random_inputs(graph, 2)
+    inputs["input0"] *= np.float32([1e6, -1e5]).reshape(2, 1, 1, 1)
+    with closing(open_backend(graph, None, OPTIONS)) as backend:
+        assert_close(backend.run(inputs)["output0"], evaluate(graph, inputs)["output0"])
