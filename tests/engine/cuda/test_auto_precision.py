@@ -12,7 +12,7 @@ from convserve.engine import devices, ops
 from convserve.engine.devices import Options, open_backend, open_backends
 from convserve.engine.errors import ModelError
 from convserve.engine.pictures import Normalization, Picture
-from convserve.engine.selections import ArgMax, TopK
+from convserve.engine.selections import ArgMax, Candidates, TopK
 from convserve.engine.tracer import Tracer
 from tests.engine.cuda.harness import assert_close, random_inputs
 from tests.engine.cuda.networks import IMAGENET, Network, small_classifier, window
@@ -108,6 +108,17 @@ def test_the_choice_is_remembered_and_a_damaged_or_wrong_record_is_not_trusted(t
 
 
 @slow
+def test_a_plan_of_mixed_types_can_be_tuned(cache):
+    net = Network()
+    graph = net.graph(net.conv(overflowing(net, net.conv(net.input(8, 4, 4), 8))[1], 8))
+    inputs = random_inputs(graph, 1)
+    with opened(graph, tune=True, max_batch_size=1) as backend:
+        assert (backend.plan(1).chosen_by, len(backend.fp32_layers)) == ("timings", 2)
+        assert_close(backend.run(inputs)["output0"], evaluate(graph, inputs)["output0"])
+    assert "wrong" not in next(cache.iterdir()).read_text()
+
+
+@slow
 def test_the_check_reports_on_the_types_that_would_serve():
     graph = among_others(cancelling)[0]
     assert max(devices.check(graph, None, replace(AUTO, precision="fp16")).errors.values()) > 1e-2
@@ -137,8 +148,14 @@ def fails_on_white(size=8):
     scores = net.conv(net(ops.RELU6, pointwise(net, huge, np.eye(8) * 2**-14)), 5)
     graph = net.graph(scores, net.head(scores, 6))
     tracer = Tracer.after(graph)
+    column = tracer.apply("column", ops.Reshape((1, 6, 1)), graph.outputs["output1"])
+    anchor = [
+        tracer.apply(name, ops.Slice((range(1), kept, range(1))), column)
+        for name, kept in {"box": range(4), "classes": range(4, 6)}.items()
+    ]
     extras = {
         "mask": tracer.apply("mask", ArgMax(), scores),
+        "boxes": tracer.apply("boxes", Candidates(1), *anchor),
         "top": tracer.apply("top", TopK(2), graph.outputs["output1"]),
     }
     return tracer.graph(graph.outputs, extras)
@@ -175,6 +192,7 @@ def fragile():
         (["mask"], ["output0"]),
         pytest.param([], ["output0"], marks=slow),
         pytest.param(["mask"], [], marks=slow),
+        pytest.param(["boxes"], [], marks=slow),
     ],
     ids=str,
 )
