@@ -5,12 +5,12 @@ from contextlib import suppress
 
 BACKLOG = 2048
 ACCEPTED_AT_ONCE = 16
-"""In one turn of the event loop. It takes four turns until a connection that gives way to them has closed."""
+"""In one iteration of the event loop. A connection that is evicted for them takes four iterations to close."""
 _OTHER_FILES = 256
-"""The descriptors that a front end keeps for what is not a counted connection."""
+"""The descriptors that a front end sets aside for everything but the connections that it counts."""
 
 
-def most_connections(wanted: int) -> int:
+def connection_limit(wanted: int) -> int:
     """Raises this process's limit on open files as far as it may, and returns how many connections fit under it."""
     if sys.platform == "win32":
         return wanted

@@ -9,7 +9,7 @@ from typing import IO, TYPE_CHECKING
 
 from convserve.engine.cores import available_cores
 from convserve.service.front_end.decoder_pool import CannotStart, DecoderPool
-from convserve.service.front_end.descriptors import most_connections
+from convserve.service.front_end.descriptors import connection_limit
 from convserve.service.front_end.engine_connections import EngineConnections
 from convserve.service.front_end.http.server import HttpServer
 from convserve.service.front_end.registry import Registry
@@ -68,7 +68,7 @@ class FrontEnd:
             supervisor.remote,
         )
         files = _FILES_WITH_GRPC if self._grpc_listener else 1
-        connections = most_connections(files * self._settings.max_connections) // files
+        connections = connection_limit(files * self._settings.max_connections) // files
         self._http = HttpServer(self.registry, self._http_listener, connections)
         self._servers = [self._http]
         if self._grpc_listener:

@@ -1,11 +1,12 @@
-"""How long a front end waits for its clients, and which of them give way when it is short of something.
+"""How long a front end waits for a client to send its request or read its reply, over HTTP and gRPC alike.
 
-Every wait has one clock, its lag. The lag grows with time, and shrinks as the client sends its body or reads its reply:
-by a second for each second's worth of bytes at the least rate, and never below zero. A head earns nothing.
+A client that is being waited for has a *lag*, which grows with time. Moving data reduces it, by one second for each
+second's worth of bytes at the minimum rate, down to zero. So a transfer may take minutes as long as it keeps moving.
+The server gives up when the lag exceeds the timeout, or much sooner under pressure: when memory is short, or during a
+reload or a shutdown.
 """
 
 import heapq
-import math
 from time import monotonic
 from typing import NamedTuple, Protocol
 
@@ -13,76 +14,76 @@ from convserve.service.front_end.byte_budget import Reservation
 
 KEEP_ALIVE_SECONDS = 75
 """Longer than the 60 s of common proxies, which would otherwise send requests down a closing connection."""
-_LEAST_RATE = 4096
-"""In bytes a second."""
-_LONGEST_TRANSFER_SECONDS = 600
-"""A client must also move all that it holds in this time, so a large body or reply has a higher least rate."""
-_PAUSE_SECONDS = 5
-"""The lag that is allowed under pressure: a phone's pause between two cells."""
-_BYTE_SECONDS = 2**24
-"""Under pressure, a client that holds much is allowed less: these bytes for a second, or half of them for two."""
-_LEAST_PAUSE_SECONDS = 1
-_UNPROVEN = 50
-"""When connections must go, the lag of one that has never sent a whole head counts this many times."""
-_MOST_DROPPED = 16
+_MIN_BYTES_PER_SECOND = 4096
+_MAX_TRANSFER_SECONDS = 600
+"""A large body or reply has a higher minimum rate: the one that would move all of it in this time."""
+_PRESSURE_LAG_SECONDS = 5
+"""The lag that is allowed under pressure. It covers a phone's handover between two cells."""
+_PRESSURE_BYTE_SECONDS, _MIN_PRESSURE_LAG_SECONDS = 2**24, 1
+"""A client that has reserved much memory is allowed less: 2 s for 8 MB, and 1 s for 16 MB or more."""
+_NO_REQUEST_WEIGHT = 50
+"""In choosing which clients to evict, the lag of one that has never sent a request counts this many times."""
+_MAX_EVICTED_AT_ONCE = 16
 
 
 class Wait(NamedTuple):
-    """What a connection is waiting for its client to do."""
+    """The state of the transfer that the server is waiting for."""
 
-    seconds: float
-    """The lag that is allowed without pressure."""
+    timeout: float
+    """The lag that is allowed without pressure, in seconds."""
     moved: int = 0
-    """The bytes that the client has sent or read since the connection was last asked."""
+    """The bytes that the client has sent or read since the previous `Wait`."""
     reservation: Reservation | None = None
     closing_since: float | None = None
     """When a drain, a reload or an unload began to wait for this client."""
 
 
 class Client(Protocol):
-    kept_up: float
-    """The time up to which it has done its part. Its lag is the time since."""
+    """An HTTP connection or a gRPC call."""
+
+    lagging_since: float
+    """The client's lag is the time since this."""
 
     @property
-    def proven(self) -> bool:
-        """Whether it has sent a whole head."""
+    def has_sent_request(self) -> bool:
+        """Whether it has ever sent a request's complete headers."""
 
     def waiting(self) -> Wait | None:
-        """None while it is the server's turn."""
+        """None while it is the client that waits for the server."""
 
-    def give_up(self, why: str) -> None:
-        """Ends the wait: with a reply if the client may still read one."""
+    def give_up(self, reason: str) -> None:
+        """Ends the wait, with an error reply if the client may still read one."""
 
-    def drop(self) -> None:
-        """Closes the connection at once."""
+    def evict(self) -> None:
+        """Frees the client's place at once, for a new one."""
 
 
 class SlowClientPolicy:
-    """Watches one front end's connections. Not thread-safe: call it only from the event loop."""
+    """Watches up to `max_clients` clients. Not thread-safe: call it only from the event loop."""
 
-    def __init__(self, timeout: float, most_clients: int) -> None:
-        self.timeout = timeout
-        self.for_head, self.for_reader = KEEP_ALIVE_SECONDS, max(timeout, _PAUSE_SECONDS)
-        self._most_clients = most_clients
+    def __init__(self, timeout: float, max_clients: int) -> None:
+        self.upload_timeout, self.reply_timeout = timeout, max(timeout, _PRESSURE_LAG_SECONDS)
+        self.idle_timeout = KEEP_ALIVE_SECONDS
+        self._max_clients = max_clients
         self._clients: set[Client] = set()
 
     def add(self, client: Client) -> None:
-        """Makes room for a new connection by dropping those that lag most, or else the new one."""
-        if len(self._clients) >= self._most_clients:
-            now = monotonic()
+        """At the limit, evicts the clients that lag most, or the new one if the server is waiting for none."""
+        now = client.lagging_since = monotonic()
+        if len(self._clients) >= self._max_clients:
             lags = {
-                other: (now - other.kept_up) * (1 if other.proven else _UNPROVEN)
+                other: (now - other.lagging_since) * (1 if other.has_sent_request else _NO_REQUEST_WEIGHT)
                 for other in self._clients
-                if _look_at(other, now)
+                if _update_lag(other, now)
             }
-            # Several go at once, or a flood of connections would have each of them look at all the others.
-            count = min(1 + len(lags) // 32, _MOST_DROPPED)
+            if not lags:
+                client.evict()
+                return
+            # Several go at once, so that in a flood not every new client costs a pass over all the others.
+            count = min(1 + len(lags) // 32, _MAX_EVICTED_AT_ONCE)
             for other in heapq.nlargest(count, lags, lags.__getitem__):
                 self.remove(other)
-                other.drop()
-            if not lags:
-                client.drop()
-                return
+                other.evict()
         self._clients.add(client)
 
     def remove(self, client: Client) -> None:
@@ -92,35 +93,33 @@ class SlowClientPolicy:
         """Gives up on the clients that lag too far. Call it several times a second."""
         now = monotonic()
         for client in list(self._clients):
-            if (wait := _look_at(client, now)) and (why := _complaint(wait, now - client.kept_up, now)):
-                client.give_up(why)
+            wait = _update_lag(client, now)
+            if wait and (reason := _reason_to_give_up(wait, now - client.lagging_since, now)):
+                client.give_up(reason)
 
 
-def _look_at(client: Client, now: float) -> Wait | None:
-    """Brings a client's lag up to date, and says what it is waited for."""
+def _update_lag(client: Client, now: float) -> Wait | None:
     wait = client.waiting()
     if not wait:
-        client.kept_up = now
+        client.lagging_since = now
     elif wait.moved:
-        rate = max(
-            _LEAST_RATE, (wait.reservation.size if wait.reservation else 0) / _LONGEST_TRANSFER_SECONDS
-        )
-        client.kept_up = min(client.kept_up + wait.moved / rate, now)
+        reserved = wait.reservation.size if wait.reservation else 0
+        min_rate = max(_MIN_BYTES_PER_SECOND, reserved / _MAX_TRANSFER_SECONDS)
+        client.lagging_since = min(client.lagging_since + wait.moved / min_rate, now)
     return wait
 
 
-def _complaint(wait: Wait, lag: float, now: float) -> str | None:
-    """Why the wait must end, if it must."""
-    if lag > wait.seconds:
-        return f"it stalled for {wait.seconds:g} s"
-    closing = wait.closing_since is not None
-    if now - (wait.closing_since or math.inf) > wait.seconds:
-        return f"it was still going {wait.seconds:g} s into a reload or a shutdown"
-    if lag > _LEAST_PAUSE_SECONDS:
-        held, room = (wait.reservation.size, wait.reservation.budget) if wait.reservation else (0, None)
-        if lag > min(_BYTE_SECONDS / (held or 1), _PAUSE_SECONDS):
-            if closing:
-                return "it stalled during a reload or a shutdown"
-            if held and room and room.crowded:
-                return "it stalled while other requests needed its room"
+def _reason_to_give_up(wait: Wait, lag: float, now: float) -> str | None:
+    if lag > wait.timeout:
+        return f"it stalled for {wait.timeout:g} s"
+    if wait.closing_since and now - wait.closing_since > wait.timeout:
+        return f"it was still going {wait.timeout:g} s into a reload or a shutdown"
+    if lag <= _MIN_PRESSURE_LAG_SECONDS:
+        return None
+    reserved, budget = (wait.reservation.size, wait.reservation.budget) if wait.reservation else (0, None)
+    if lag > min(_PRESSURE_BYTE_SECONDS / (reserved or 1), _PRESSURE_LAG_SECONDS):
+        if wait.closing_since:
+            return "it stalled during a reload or a shutdown"
+        if reserved and budget and budget.crowded:
+            return "it stalled while other requests needed its memory"
     return None

@@ -17,6 +17,10 @@ class DeadlinePassed(Exception):
     """The request's time ran out before its results came."""
 
 
+class UploadStalled(Exception):
+    """The client took too long to send its request."""
+
+
 class RunFailed(Exception):
     """A loaded model failed to run, through no fault of the client's."""
 

@@ -1,9 +1,10 @@
-"""What surrounds every call: the request id, the API key, the status, the count and the log line."""
+"""What every call goes through: the request id, the API key, the status code, the metrics and the log line."""
 
 import asyncio
 import logging
+import sys
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from functools import partial
 from time import monotonic
 from typing import NamedTuple
 
@@ -11,7 +12,9 @@ import grpc
 from grpc import StatusCode
 
 from convserve.service.front_end.admission import RefusalPacer
-from convserve.service.front_end.grpc.uploads import Uploads
+from convserve.service.front_end.grpc.burst import Burst
+from convserve.service.front_end.grpc.call import Call, Context
+from convserve.service.front_end.grpc.relay import STREAM_HEADER, Relay
 from convserve.service.front_end.oip.statuses import status_of
 from convserve.service.front_end.reception import (
     LONGEST_MESSAGE,
@@ -21,179 +24,132 @@ from convserve.service.front_end.reception import (
     request_id,
 )
 from convserve.service.front_end.registry import Registry
-from convserve.service.front_end.request import Request
+from convserve.service.front_end.slow_clients import SlowClientPolicy
 from convserve.service.front_end.telemetry.timing import server_timing
 from convserve.service.front_end.telemetry.tracing import Traced
 from convserve.service.shared.errors import Overloaded, Unavailable, forget_frames
 
 _CODES = {
+    200: StatusCode.OK,
     400: StatusCode.INVALID_ARGUMENT,
     401: StatusCode.UNAUTHENTICATED,
     403: StatusCode.PERMISSION_DENIED,
     404: StatusCode.NOT_FOUND,
+    408: StatusCode.DEADLINE_EXCEEDED,
     413: StatusCode.RESOURCE_EXHAUSTED,
     422: StatusCode.OUT_OF_RANGE,
+    499: StatusCode.CANCELLED,
     500: StatusCode.INTERNAL,
     503: StatusCode.UNAVAILABLE,
     504: StatusCode.DEADLINE_EXCEEDED,
 }
-_CLOCK_SECONDS = 0.05
-"""A client cancels at its deadline, which by the server's clock is up to about this much early."""
-_LEAST_READING_SECONDS = 5
-
-Context = grpc.aio.ServicerContext[bytes, bytes]
-
-
-@dataclass
-class Call:
-    registry: Registry
-    context: Context
-    uploads: Uploads
-    model: str | None = None
-    """Set by its method, for the metrics."""
-    request: Request | None = None
-    """Set by its method, for the gateway to report its times."""
-
-    @property
-    def expired(self) -> bool:
-        """Whether its client's deadline has passed."""
-        left = self.context.time_remaining()
-        return left is not None and left < _CLOCK_SECONDS
-
-    def when_over(self, callback: Callable[[], object]) -> None:
-        """Calls back once the reply has been sent, or never will be."""
-        self.context.add_done_callback(lambda _: callback())  # type: ignore[arg-type]
 
 
 class Method(NamedTuple):
     route: str
-    """Its name in the metrics: that of the HTTP route which does the same."""
+    """Its label in the metrics: the name of the equivalent HTTP route."""
     answer: Callable[[Call], Awaitable[bytes | None]]
-    """Reads the request, and returns the reply. That of a stream writes its replies itself."""
+    """Reads the request and returns the reply. A streaming method writes its replies itself."""
     public: bool = False
-    """Whether it needs no key. These are polled, so they are logged only at the debug level."""
-    streams: bool = False
-    large: bool = False
-    """Whether its request may be as large as a body."""
-
-
-class _WrongKey(Exception):
-    pass
+    """Whether it needs no API key. Such methods are polled, so they are logged only at the debug level."""
+    streaming: bool = False
 
 
 class Gateway:
-    """`hang_up` closes the connection of a call's peer. Not thread-safe: call it only from the event loop."""
+    """Not thread-safe: call it only from the event loop."""
 
-    def __init__(self, registry: Registry, hang_up: Callable[[str], object]) -> None:
-        self._hang_up = hang_up
-        self._registry, self._reception, self._pacer = registry, Reception(registry), RefusalPacer()
-        self._uploads: list[Uploads] = []
-        self._streams: set[asyncio.Timeout] = set()
-        self._closing = False
-        self.calls = 0
-        """Those whose status has not been sent."""
+    def __init__(self, registry: Registry, relay: Relay) -> None:
+        self._registry, self._relay = registry, relay
+        self._reception, self._pacer, self._burst = Reception(registry), RefusalPacer(), Burst()
+        self.uploads = SlowClientPolicy(registry.settings.timeout, registry.settings.max_connections)
+        self.replies = SlowClientPolicy(registry.settings.timeout, sys.maxsize)
+        self._streaming: set[Call] = set()
 
     def handler(self, path: str, method: Method) -> "grpc.RpcMethodHandler[bytes, bytes]":
-        """To gRPC every request is a stream, so that the key is checked before any of it is read."""
-        uploads = Uploads(self._registry.settings, method.large)  # its own, so no method holds up another
-        self._uploads.append(uploads)
+        """Every request is declared as a stream, or grpcio would read all of it before the API key is checked."""
+        if method.streaming:
+            return grpc.stream_stream_rpc_method_handler(partial(self._handle, path, method))
+        return grpc.stream_unary_rpc_method_handler(partial(self._handle, path, method))
 
-        async def handle(requests: object, context: Context) -> bytes | None:
-            return await self._handle(path, method, Call(self._registry, context, uploads))
-
-        kind = (
-            grpc.stream_stream_rpc_method_handler if method.streams else grpc.stream_unary_rpc_method_handler
-        )
-        return kind(handle)
-
-    def tick(self) -> None:
-        for uploads in self._uploads:
-            uploads.tick()
-
-    def end_streams(self) -> None:
+    def end_streaming_calls(self) -> None:
         """Ends the health watches and reflection sessions, which would otherwise outlast a drain."""
-        self._closing = True
-        for limit in self._streams:
-            limit.reschedule(0)
+        for call in self._streaming:
+            call.interrupt(Unavailable("the server is shutting down"))
 
-    async def _handle(self, path: str, method: Method, call: Call) -> bytes | None:
-        context = call.context
+    async def _handle(self, path: str, method: Method, requests: object, context: Context) -> bytes | None:
         headers = {key: str(value) for key, value in context.invocation_metadata() or ()}
         began, identifier = monotonic(), request_id(headers.get("x-request-id", ""))
-        status, complaint, trailers = 200, None, [("x-request-id", identifier)]
-        self.calls += 1
-        call.when_over(self._ended)
+        status, problem, call, trailers = 200, None, None, [("x-request-id", identifier)]
+        stream = self._relay.find_stream(headers.get(STREAM_HEADER, ""))
         try:
-            reply = await self._answer(method, call, headers.get("authorization", ""))
-            if call.request:
-                trailers.append(("server-timing", server_timing(call.request.seconds()).decode()))
+            if not (method.public or self._reception.accepts(headers.get("authorization", ""))):
+                status, problem = 401, WRONG_KEY
+            elif stream:
+                await self._burst.join(is_last=stream is self._relay.newest_stream)
+                call = Call(self._registry, context, stream, self.uploads, self.replies)
+                reply = await self._answer(method, call)
+                call.watch_reply()
+                if call.request:
+                    trailers.append(("server-timing", server_timing(call.request.seconds()).decode()))
+            else:
+                status, problem = _why_cancelled(context)
         except asyncio.CancelledError as cancelled:
             forget_frames(cancelled)
-            status, complaint = (
-                (504, "its deadline has passed") if call.expired else (499, "the client has left")
-            )
+            status, problem = _why_cancelled(context)
             raise
         except Exception as error:
-            status, complaint = _refusal(error, identifier)
+            status, problem = _describe(error, identifier)
+            forget_frames(error)
             if isinstance(error, Overloaded):
                 trailers.append(("grpc-retry-pushback-ms", "1000"))
-            forget_frames(error)
+                if stream and stream.request_ended:  # or grpcio would go on reading it, uncounted
+                    await self._pacer.wait()
         finally:
             level = logging.DEBUG if method.public else logging.INFO
             traced = _traced(path, status, headers, call) if self._reception.tracing else None
+            model = call.model if call else None
             self._reception.record(
-                "GRPC", path, method.route, call.model, status, began, identifier, complaint, level, traced
+                "GRPC", path, method.route, model, status, began, identifier, problem, level, traced
             )
-        if complaint is not None:
-            await context.abort(_CODES[status], complaint, tuple(trailers))
+        if problem is not None:
+            await context.abort(_CODES[status], problem, tuple(trailers))
         context.set_trailing_metadata(tuple(trailers))
-        self._limit_reading(call)
         return reply
 
-    def _limit_reading(self, call: Call) -> None:
-        """An unread reply keeps its room. grpcio cannot withdraw one, so its whole connection must go."""
-        seconds = max(self._registry.settings.timeout, _LEAST_READING_SECONDS)
-        timer = asyncio.get_running_loop().call_later(seconds, self._hang_up, call.context.peer())
-        call.when_over(timer.cancel)
-
-    async def _answer(self, method: Method, call: Call, authorization: str) -> bytes | None:
-        if not (method.public or self._reception.accepts(authorization)):
-            raise _WrongKey
+    async def _answer(self, method: Method, call: Call) -> bytes | None:
+        """Runs the method. If the call is interrupted, raises the error that it was interrupted with."""
+        if method.streaming:
+            if self._relay.closing_since:
+                raise Unavailable("the server is shutting down")
+            if len(self._streaming) >= self._registry.settings.max_connections:
+                raise Overloaded(f"the server is overloaded: {len(self._streaming)} streams are open")
+            self._streaming.add(call)
         try:
-            return await (self._stream(method, call) if method.streams else method.answer(call))
-        except Overloaded:
-            await self._pacer.wait()
-            raise
-
-    async def _stream(self, method: Method, call: Call) -> None:
-        if len(self._streams) >= self._registry.settings.max_connections:
-            raise Overloaded(f"the server is overloaded: {len(self._streams)} streams are open")
-        try:
-            async with asyncio.timeout(0 if self._closing else None) as limit:
-                self._streams.add(limit)
-                await method.answer(call)
-        except TimeoutError:
-            raise Unavailable("the server is shutting down") from None
+            async with call.scope:
+                return await method.answer(call)
+        except TimeoutError as timeout:
+            raise call.error or timeout from None
         finally:
-            self._streams.discard(limit)
-
-    def _ended(self) -> None:
-        self.calls -= 1
+            self._streaming.discard(call)
 
 
-def _traced(path: str, status: int, headers: dict[str, str], call: Call) -> Traced:
-    """As OpenTelemetry's conventions for RPC servers have it."""
+def _why_cancelled(context: Context) -> tuple[int, str]:
+    """A client cancels at its own deadline, which by the server's clock can be about 50 ms early."""
+    seconds_left = context.time_remaining()
+    is_late = seconds_left is not None and seconds_left < 0.05
+    return (504, "its deadline has passed") if is_late else (499, "the client has left")
+
+
+def _traced(path: str, status: int, headers: dict[str, str], call: Call | None) -> Traced:
+    """The span's name and attributes, by OpenTelemetry's conventions for RPC servers."""
     _, service, method = path.split("/")
-    code = {200: StatusCode.OK, 499: StatusCode.CANCELLED, **_CODES}[status]
     attributes = {"rpc.system": "grpc", "rpc.service": service, "rpc.method": method}
-    return Traced(
-        path[1:], {**attributes, "rpc.grpc.status_code": code.value[0]}, headers.items(), call.request
-    )
+    code = {"rpc.grpc.status_code": _CODES[status].value[0]}
+    return Traced(path[1:], attributes | code, headers.items(), call.request if call else None)
 
 
-def _refusal(error: Exception, request_id: str) -> tuple[int, str]:
-    if isinstance(error, _WrongKey):
-        return 401, WRONG_KEY
+def _describe(error: Exception, request_id: str) -> tuple[int, str]:
+    """The HTTP status of an error, and what the client is told."""
     if status := status_of(error):
         return status, str(error)[:LONGEST_MESSAGE].encode(errors="replace").decode()
     return 500, report_unforeseen(error, request_id)

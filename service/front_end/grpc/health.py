@@ -1,10 +1,11 @@
-"""The standard health service, which Kubernetes, Envoy and gRPC's own balancers ask."""
+"""The standard health service, which Kubernetes, Envoy and gRPC's own load balancers use."""
 
 import asyncio
 
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
-from convserve.service.front_end.grpc.gateway import Call, Method
+from convserve.service.front_end.grpc.call import Call
+from convserve.service.front_end.grpc.gateway import Method
 from convserve.service.front_end.grpc.protocol import INFERENCE, parse
 from convserve.service.shared.errors import UnknownModel
 from convserve.service.shared.state import ServerState
@@ -21,7 +22,7 @@ def _health(state: ServerState, service: str) -> HealthCheckResponse:
 
 
 async def _service(call: Call) -> str:
-    return str(parse(HealthCheckRequest, await call.uploads.read_only(call.context)).service[:200])
+    return str(parse(HealthCheckRequest, await call.read()).service[:200])
 
 
 async def _check(call: Call) -> bytes:
@@ -32,14 +33,14 @@ async def _check(call: Call) -> bytes:
 
 
 async def _watch(call: Call) -> None:
-    service, told = await _service(call), None
+    service, last_sent = await _service(call), None
     while True:
-        if (health := _health(call.registry.state, service)) != told:
-            await call.context.write((told := health).SerializeToString())
+        if (health := _health(call.registry.state, service)) != last_sent:
+            await call.context.write((last_sent := health).SerializeToString())
         await asyncio.sleep(_WATCH_SECONDS)
 
 
 METHODS = {
     "Check": Method("grpc_health", _check, public=True),
-    "Watch": Method("grpc_health", _watch, public=True, streams=True),
+    "Watch": Method("grpc_health", _watch, public=True, streaming=True),
 }

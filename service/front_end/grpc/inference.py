@@ -5,8 +5,10 @@ from functools import partial
 from typing import Any
 
 from convserve.engine.errors import InputError
+from convserve.service.front_end.byte_budget import Reservation
 from convserve.service.front_end.grpc import outline, wire
-from convserve.service.front_end.grpc.gateway import Call, Method
+from convserve.service.front_end.grpc.call import Call
+from convserve.service.front_end.grpc.gateway import Method
 from convserve.service.front_end.grpc.protocol import INFERENCE, POOL, message, parse
 from convserve.service.front_end.oip import VERSION, documents
 from convserve.service.front_end.oip.documents import Document
@@ -14,17 +16,18 @@ from convserve.service.front_end.oip.inference import infer
 from convserve.service.front_end.request import Request
 from convserve.service.front_end.served_model import ServedModel
 
-Answer = Callable[[Call, Any], Awaitable[Document]]
+Handler = Callable[[Call, Any], Awaitable[Document]]
 
 
 async def _infer(call: Call) -> bytes:
-    body = await call.uploads.read_only(call.context)
+    call.request = request = Request()
+    body = await _receive(call, request.reservation)
     outline.check(body)
     model = _served(call, *wire.read_model(body))
-    call.request = request = Request()
-    call.when_over(request.reservation.release)
     if (seconds := call.context.time_remaining()) is not None:
         request.limit_time(seconds)
+    if call.closing_since:  # a slow upload must not outlast the drain
+        request.deadline = min(request.deadline, call.closing_since + model.settings.timeout)
 
     async def take_body() -> bytes:
         nonlocal body
@@ -34,6 +37,24 @@ async def _infer(call: Call) -> bytes:
 
     read, write = partial(wire.read_request, model.info), partial(wire.write_reply, model.info)
     return await infer(model, request, take_body, read, write)
+
+
+async def _receive(call: Call, reservation: Reservation) -> bytes:
+    """Reads a request. Meanwhile its bytes count against the model that it names at its start, or else any model."""
+    registry, model = call.registry, None
+
+    def reserve(size: int) -> None:
+        nonlocal model
+        if not model:
+            call.model = name = outline.leading_model_name(call.head())
+            model = registry.get(name if name in registry.serving else next(iter(registry.serving), name))
+            call.timeout = model.settings.timeout
+        model.admission.reserve(reservation, size)
+
+    try:
+        return await call.read(registry.settings.max_body_bytes, reserve)
+    finally:
+        reservation.release()
 
 
 def _served(call: Call, name: str, version: str) -> ServedModel:
@@ -51,7 +72,7 @@ async def _ready(call: Call, request: Any) -> Document:
 
 
 async def _model_ready(call: Call, request: Any) -> Document:
-    """False, and no error, for a name or version that is unknown: Triton's clients poll it for those."""
+    """An unknown name or version is not an error, because Triton's clients poll this while a model loads."""
     call.model = request.name
     serving = request.name in call.registry.serving and request.version in ("", VERSION)
     return {"ready": serving and not call.registry.state.unready}
@@ -95,21 +116,21 @@ async def _unload(call: Call, request: Any) -> Document:
     return {"model_name": name, "isUnloaded": True}
 
 
-def _small(name: str, route: str, answer: Answer, public: bool = False) -> tuple[str, Method]:
-    """A method whose request is parsed, and whose reply is made from its fields, on the event loop."""
+def _small(name: str, route: str, handler: Handler, public: bool = False) -> tuple[str, Method]:
+    """Makes a method with small messages from a function that returns the reply's fields."""
     described = POOL.FindServiceByName(INFERENCE).methods_by_name[name]
     request, reply = message(described.input_type.full_name), message(described.output_type.full_name)
 
-    async def answered(call: Call) -> bytes:
-        body = await call.uploads.read_only(call.context)
-        return bytes(reply(**await answer(call, parse(request, body))).SerializeToString())
+    async def answer(call: Call) -> bytes:
+        fields = await handler(call, parse(request, await call.read()))
+        return bytes(reply(**fields).SerializeToString())
 
-    return name, Method(route, answered, public)
+    return name, Method(route, answer, public)
 
 
 METHODS = dict(
     [
-        ("ModelInfer", Method("infer", _infer, large=True)),
+        ("ModelInfer", Method("infer", _infer)),
         _small("ServerLive", "live", _live, public=True),
         _small("ServerReady", "ready", _ready, public=True),
         _small("ModelReady", "model_ready", _model_ready),

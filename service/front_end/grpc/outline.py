@@ -1,7 +1,7 @@
 """Measures an infer request before protobuf parses it.
 
-The parser holds the GIL until it is done, and makes 80 bytes of an empty message's two. So a request may be large only
-in its tensors' contents, which are stepped over here.
+The parser holds the GIL until it is done, and turns an empty submessage of 2 bytes into 80. So only a request's tensor
+data may be large. This module walks the wire format, and skips that data.
 """
 
 from collections.abc import Iterator
@@ -9,24 +9,30 @@ from collections.abc import Iterator
 from convserve.service.front_end.grpc.protocol import NotAMessage
 from convserve.service.shared.errors import RequestTooLarge
 
-_MOST_FIELDS, _MOST_BYTES = 4096, 2**16
-_INPUTS, _CONTENTS, _RAW_CONTENTS = 5, 5, 7  # see inference.proto
+_MAX_FIELDS, _MAX_BYTES = 4096, 2**16
+_MODEL_NAME, _INPUTS, _CONTENTS, _RAW_CONTENTS = 1, 5, 5, 7  # see inference.proto
 _VARINT, _DELIMITED, _FIXED_BYTES = 0, 2, {1: 8, 5: 4}
 
 
 def check(body: bytes) -> None:
-    """Raises unless all but the contents is small."""
+    """Raises if the request has too many fields, or too many bytes besides its tensor data."""
     other_bytes = len(body)
     for count, content_bytes in enumerate(_content_bytes(memoryview(body))):
-        if count == _MOST_FIELDS:
-            raise RequestTooLarge(f"the request has over {_MOST_FIELDS:,} fields: use raw_input_contents")
+        if count == _MAX_FIELDS:
+            raise RequestTooLarge(f"the request has over {_MAX_FIELDS:,} fields: use raw_input_contents")
         other_bytes -= content_bytes
-    if other_bytes > _MOST_BYTES:
-        raise RequestTooLarge(f"the request has over {_MOST_BYTES:,} bytes that are no tensor's contents")
+    if other_bytes > _MAX_BYTES:
+        raise RequestTooLarge(f"the request has over {_MAX_BYTES:,} bytes besides its tensor data")
+
+
+def leading_model_name(head: bytes) -> str:
+    """The model's name if that is the request's first field, which is where protobuf's serializers put it."""
+    number, value = next(_fields(memoryview(head)), (0, b""))
+    return str(value, "utf-8", "replace") if number == _MODEL_NAME else ""
 
 
 def _content_bytes(request: memoryview) -> Iterator[int]:
-    """For each field of the request, of its inputs and of their contents: how much of a tensor it is."""
+    """The bytes of tensor data in each field of the request, of its inputs and of their contents."""
     for number, value in _fields(request):
         yield len(value) if number == _RAW_CONTENTS else 0
         for inner, contents in _fields(value) if number == _INPUTS else ():
@@ -36,7 +42,7 @@ def _content_bytes(request: memoryview) -> Iterator[int]:
 
 
 def _fields(message: memoryview) -> Iterator[tuple[int, memoryview]]:
-    """Each field's number, and its bytes if it has a length."""
+    """Each field's number and, if it is length-delimited, its bytes."""
     at = 0
     while at < len(message):
         tag, at = _varint(message, at)
@@ -54,7 +60,7 @@ def _fields(message: memoryview) -> Iterator[tuple[int, memoryview]]:
 
 
 def _varint(message: memoryview, at: int) -> tuple[int, int]:
-    """Its value and its end."""
+    """The value of the varint at that offset, and the offset after it."""
     value = 0
     for index, byte in enumerate(message[at : at + 10]):
         value |= (byte & 0x7F) << 7 * index

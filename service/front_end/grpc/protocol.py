@@ -1,7 +1,7 @@
 """The messages of `inference.proto`, from the descriptors that `make protocol` compiles it to.
 
-They have a pool of their own. In the default one, their names would clash with those of Triton's or KServe's client,
-and generated code would tie us to one version of protobuf.
+They have their own descriptor pool, because in the default pool their names would clash with those of Triton's or
+KServe's client. Generated code would also tie us to one version of protobuf.
 """
 
 from functools import cache

@@ -16,9 +16,8 @@ _CONTENTS = {"FP32": "fp32_contents", "UINT8": "uint_contents", "BYTES": "bytes_
 
 def read_model(body: bytes) -> tuple[str, str]:
     """The name and version of the model that an infer request is for, without building its tensors."""
-    head = parse(
-        message("inference.ModelReadyRequest"), body
-    )  # which has just those fields, by their numbers
+    # This message has only those two fields, under the same numbers.
+    head = parse(message("inference.ModelReadyRequest"), body)
     return head.name, head.version
 
 
@@ -68,7 +67,7 @@ def _input(entry: Any, raw: bytes | None) -> Input:
 
 
 def _count(parameters: Mapping[str, Any], name: str) -> int:
-    """A parameter that is a whole number, or 0 without it."""
+    """The value of a non-negative integer parameter, or 0 if it is absent."""
     if name not in parameters:
         return 0
     kind = parameters[name].WhichOneof("parameter_choice")

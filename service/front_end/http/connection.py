@@ -1,4 +1,4 @@
-"""uvicorn's httptools connection, which is quicker than its h11 one, with the safeguards that it lacks."""
+"""uvicorn's httptools connection, which is faster than its h11 one, with limits on what a client can make it keep."""
 
 import asyncio
 import weakref
@@ -25,69 +25,70 @@ _HEAD_TOO_LARGE = (
 )
 
 
-class Reader(NamedTuple):
+class BodyReader(NamedTuple):
     """A route that is waiting for a body."""
 
-    seconds: float | None
-    """How far the body may lag, if not by the server's timeout."""
+    timeout: float | None
+    """The lag that the upload is allowed, or None for the server's own timeout."""
     give_up: Callable[[str], object]
 
 
 class Connection(HttpToolsProtocol):
-    """Bounds what a client can make it keep, and tells `patience` whenever it is waiting for the client.
+    """Limits the size of headers and the depth of the pipeline, and is a `Client` of the `SlowClientPolicy`.
 
     It also declines offers to upgrade, which Java's HttpClient and `curl --http2` make with every request.
     The parser takes whatever follows such an offer for the new protocol, so the body would be lost.
     """
 
     task_to_cancel: asyncio.Task[Any] | None = None
-    """If the client disconnects. Awaiting ASGI's disconnect message would cost each request a second task."""
-    reader: Reader | None = None
+    """Cancelled if the client disconnects. Awaiting ASGI's disconnect message would cost each request a second task."""
+    reader: BodyReader | None = None
     reservation: Reservation | None = None
-    """That of the latest request to have one."""
+    """The latest request's share of the byte budget."""
     closing_since: float | None = None
     """When the server began to drain."""
     _serving: RequestResponseCycle | None = None
-    """Unlike `cycle`, never a request that waits in the pipeline."""
+    """The request being served. uvicorn's `cycle` is the last one parsed, which may be waiting in the pipeline."""
     _head_bytes = _body_bytes = _moved = _buffered = 0
-    _deaf = False
-    """Whether the pipeline has overflowed, after which nothing more is parsed."""
+    _pipeline_overflowed = False
+    """Once it has, nothing more is parsed."""
 
-    def __init__(self, patience: SlowClientPolicy, max_body_bytes: int, **uvicorn: Any) -> None:
+    def __init__(self, policy: SlowClientPolicy, max_body_bytes: int, **uvicorn: Any) -> None:
         super().__init__(**uvicorn)
-        self._patience, self._max_body_bytes = patience, max_body_bytes
+        self._policy, self._max_body_bytes = policy, max_body_bytes
         self._unsent: list[Reservation] = []
-        self.kept_up = monotonic()
 
     @property
-    def proven(self) -> bool:
+    def has_sent_request(self) -> bool:
         return self.cycle is not None
 
     def waiting(self) -> Wait | None:
-        cycle, patience, moved = self._serving, self._patience, self._moved
+        cycle, policy, moved = self._serving, self._policy, self._moved
         self._moved = 0
         if self.flow.write_paused:
             before, self._buffered = self._buffered, self.transport.get_write_buffer_size()
-            hold = self._unsent[0] if self._unsent else self.reservation
-            return Wait(patience.for_reader, moved + before - self._buffered, hold, self.closing_since)
+            reservation = self._unsent[0] if self._unsent else self.reservation
+            return Wait(
+                policy.reply_timeout, moved + before - self._buffered, reservation, self.closing_since
+            )
         if cycle is None or (cycle.response_complete and not cycle.more_body):
-            return Wait(patience.for_head)
+            return Wait(policy.idle_timeout)  # header bytes don't extend this timeout
         if cycle.response_complete:  # the client may not read its refusal until it has sent all its body
-            return Wait(patience.timeout, moved)
+            return Wait(policy.upload_timeout, moved)
         if self.reader and cycle.more_body and not self.flow.read_paused:
-            room = self.reservation.budget if self.reservation else None
-            closing_since = self.closing_since or (room.closing_since if room else None)
-            return Wait(self.reader.seconds or patience.timeout, moved, self.reservation, closing_since)
+            budget = self.reservation.budget if self.reservation else None
+            closing_since = self.closing_since or (budget.closing_since if budget else None)
+            return Wait(self.reader.timeout or policy.upload_timeout, moved, self.reservation, closing_since)
         return None
 
-    def give_up(self, why: str) -> None:
+    def give_up(self, reason: str) -> None:
         if self.reader and not self.flow.write_paused:
             reader, self.reader = self.reader, None
-            reader.give_up(why)
+            reader.give_up(reason)
         else:
-            self.drop()
+            self.transport.abort()
 
-    def drop(self) -> None:
+    def evict(self) -> None:
         self.transport.abort()
 
     def shutdown(self) -> None:
@@ -98,10 +99,10 @@ class Connection(HttpToolsProtocol):
         super().connection_made(transport)
         self.flow = _Flow(transport, self.pipeline)
         transport.set_write_buffer_limits(0)  # so `resume_writing` tells when all has left
-        self._patience.add(self)
+        self._policy.add(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._patience.remove(self)
+        self._policy.remove(self)
         super().connection_lost(exc)
         if self._serving and not self._serving.response_complete:
             self._serving.disconnected = True
@@ -119,12 +120,12 @@ class Connection(HttpToolsProtocol):
         self._moved += self._buffered
         self._buffered = 0
         if self._serving and self._serving.response_complete:
-            self.kept_up = monotonic()
+            self.lagging_since = monotonic()
         while self._unsent:
             self._unsent.pop().release()
 
     def keep_until_sent(self, reservation: Reservation) -> None:
-        """Releases the room of the calling request's reply once all of that has left, or the client has."""
+        """Releases the calling request's reservation once its whole reply has been sent, or its client has left."""
 
         def written(task: object) -> None:
             if self.flow.write_paused:
@@ -137,27 +138,27 @@ class Connection(HttpToolsProtocol):
         task.add_done_callback(written)
 
     def whole_body(self, scope: Scope, limit: int) -> bytes | None:
-        """Takes a request's body if all of it has come, as a photo's usually has: it then needs no stream or timer."""
+        """The request's body if all of it has arrived, as is usual for a photo. That saves a stream and a timer."""
         cycle = self.cycle
         if cycle.scope is not scope or cycle.more_body or len(cycle.body) > limit:
             return None
         body, cycle.body = bytes(cycle.body), bytearray()
-        self.flow.resume_reading()  # or the client's leaving would go unseen
+        self.flow.resume_reading()  # or a disconnect would go unnoticed
         return body
 
     def data_received(self, data: bytes) -> None:
-        if self._deaf:
+        if self._pipeline_overflowed:
             return
         self._head_bytes += len(data)
         try:
             self._parse(data)
         except httptools.HttpParserError:
-            if not self._deaf:
+            if not self._pipeline_overflowed:
                 self.send_400_response(
                     _HEAD_TOO_LARGE if self._head_too_large() else "The request is not valid HTTP."
                 )
             return
-        # uvicorn would pause within any photo's body. One that is whole needs no pause, which takes two system calls.
+        # uvicorn pauses reading after 64 KB of any body. We skip those two system calls if the body is complete.
         cycle = self.cycle
         if cycle and cycle.more_body and not cycle.response_complete and len(cycle.body) > HIGH_WATER_LIMIT:
             self.flow.pause_reading()
@@ -167,8 +168,8 @@ class Connection(HttpToolsProtocol):
 
     def on_headers_complete(self) -> None:
         if len(self.pipeline) >= MAX_PIPELINED:
-            self.cycle.keep_alive, self._deaf = False, True
-        if self._deaf or self._head_too_large():
+            self.cycle.keep_alive, self._pipeline_overflowed = False, True
+        if self._pipeline_overflowed or self._head_too_large():
             raise httptools.HttpParserError
         self._head_bytes = self._body_bytes = 0
         # Weakly, or what a closed connection has read would stay in memory until the cycle collector came.
@@ -177,8 +178,8 @@ class Connection(HttpToolsProtocol):
             super().on_headers_complete()
             if not self.pipeline:
                 self._serving = self.cycle
-                if not self.flow.write_paused:  # a new request is no excuse for not reading the last reply
-                    self.kept_up = monotonic()
+                if not self.flow.write_paused:  # otherwise the client has yet to read the last reply
+                    self.lagging_since = monotonic()
 
     def on_body(self, body: bytes) -> None:
         self._head_bytes = 0
@@ -201,8 +202,8 @@ class Connection(HttpToolsProtocol):
             self.cycle.message_event.set()
 
     def on_response_complete(self) -> None:
-        """Without uvicorn's keep-alive timer, as `patience` does its work."""
-        self.kept_up, self._moved = monotonic(), 0
+        """Without uvicorn's keep-alive timer, whose work the policy does."""
+        self.lagging_since, self._moved = monotonic(), 0
         if self._serving:
             self._serving.body = bytearray()  # what was left unread
         if self.pipeline:
@@ -211,7 +212,7 @@ class Connection(HttpToolsProtocol):
         self.flow.resume_reading()
 
     def _head_too_large(self) -> bool:
-        """Whether what has been parsed of the latest head is over a limit."""
+        """Whether the latest request's line and headers, as far as they are parsed, are over a limit."""
         if self.headers is None:
             return False
         size = len(self.url) + sum(map(len, chain.from_iterable(self.headers)))
@@ -234,7 +235,7 @@ class Connection(HttpToolsProtocol):
 
 
 class _Flow(FlowControl):
-    """Reads nothing while requests wait in the pipeline, as their bodies are in no budget."""
+    """Reads nothing while requests wait in the pipeline, because their bodies are not counted in any budget."""
 
     def __init__(self, transport: asyncio.Transport, pipeline: Sized) -> None:
         super().__init__(transport)

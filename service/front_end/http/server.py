@@ -49,9 +49,8 @@ class HttpServer:
             await asyncio.sleep(0.001)
             if self._serving.done():
                 self._serving.result()  # raises what has stopped it
-        self._listener.listen(
-            BACKLOG
-        )  # asyncio has one number for the backlog and for how many it accepts at once
+        # asyncio uses one number for the backlog and for how many connections it accepts at once.
+        self._listener.listen(BACKLOG)
 
     def tick(self) -> None:
         self._slow_clients.tick()

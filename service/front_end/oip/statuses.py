@@ -14,6 +14,7 @@ from convserve.service.shared.errors import (
     RunFailed,
     Unavailable,
     UnknownModel,
+    UploadStalled,
 )
 from convserve.service.shared.rpc import ProcessGone
 
@@ -23,6 +24,7 @@ _STATUSES: dict[Any, int] = {  # the first match counts
     InputError | ModelError: 400,
     Forbidden: 403,
     UnknownModel: 404,
+    UploadStalled: 408,
     OutputError | RunFailed: 500,
     DeviceError | Unavailable | ProcessGone: 503,
     DeadlinePassed: 504,

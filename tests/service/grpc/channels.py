@@ -8,6 +8,8 @@ from tests.service.servers import PATIENCE, ServerProcess
 
 
 def address_of(server):
+    if isinstance(server, str):
+        return server
     if isinstance(server, ServerProcess):
         return server.wait_for_log(r"listening for gRPC on (\S+)")[1]
     return server.server.grpc_address

@@ -102,17 +102,17 @@ def with_input(**fields):
         (with_input(shape=[17, 2, 3]), "RESOURCE_EXHAUSTED", "over the limit of 16"),
         (PAIR | {"inputs": [{}] * 5000}, "RESOURCE_EXHAUSTED", "over 4,096 fields"),
         (photos(*[b""] * 5000), "RESOURCE_EXHAUSTED", "over 4,096 fields"),
-        (with_input(shape=[1] * 2**16), "RESOURCE_EXHAUSTED", "no tensor's contents"),
-        (PAIR | {"model_name": "x" * 2**16}, "RESOURCE_EXHAUSTED", "no tensor's contents"),
+        (with_input(shape=[1] * 2**16), "RESOURCE_EXHAUSTED", "besides its tensor data"),
+        (PAIR | {"model_name": "x" * 2**16}, "RESOURCE_EXHAUSTED", "besides its tensor data"),
         (PAIR | {"raw_input_contents": [bytes(2**17)] * 2}, "INVALID_ARGUMENT", "takes 216 bytes"),
         (photos(bytes(2**17)), "INVALID_ARGUMENT", "image 1 of 1"),
-        (photos(bytes(2**20)), "RESOURCE_EXHAUSTED", "1048576"),
-        (photos(bytes(2**20)) | {"compression": grpc.Compression.Gzip}, "RESOURCE_EXHAUSTED", "1048576"),
+        (photos(bytes(2**20)), "RESOURCE_EXHAUSTED", "1,048,576"),
+        (photos(bytes(2**20)) | {"compression": grpc.Compression.Gzip}, "RESOURCE_EXHAUSTED", "1,048,576"),
         (photos(png(), b"text"), "INVALID_ARGUMENT", "image 2 of 2"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_bad_request_is_refused_with_its_cause_and_keeps_no_room(server, client, fields, code, cause):
+def test_a_bad_request_is_refused_with_its_cause_and_releases_its_bytes(server, client, fields, code, cause):
     assert cause in refusal(client.infer(fields), code)
     wait_until(lambda: server.metric("convserve_inflight_bytes") == 0)
 

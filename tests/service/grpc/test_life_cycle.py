@@ -1,4 +1,4 @@
-"""Server processes under overload, signals and stalled clients."""
+"""Server processes under overload and signals."""
 
 import itertools
 import os
@@ -16,8 +16,8 @@ import pytest
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
-from convserve.service.front_end.grpc.protocol import HEALTH, INFERENCE, message
 from tests.service.grpc.channels import Client, address_of, outputs, photos, refusal, tensors
+from tests.service.grpc.links import Link
 from tests.service.servers import PATIENCE, ServerProcess, ServerThread, png, wait_until
 
 pytestmark = pytest.mark.system
@@ -47,6 +47,22 @@ def test_every_call_of_a_burst_is_answered_or_refused_and_counted(tmp_path, pair
             assert server.metric("convserve_requests_total", route="infer", status=status) == codes[code]
         assert server.metric("convserve_inflight_bytes") == server.metric("convserve_queue_depth") == 0
         assert outcome(numbered(clients[0], 1), 1) == "OK"
+
+
+def test_calls_that_arrive_together_reach_the_engine_together(tmp_path, pair):
+    with (
+        ServerProcess(tmp_path, pair, "--grpc-port", 0, "--workers", 1) as server,
+        Link(address_of(server)) as link,
+        Client(link.address) as client,
+    ):
+        assert client.call("ServerReady").ready
+        for _ in range(10):
+            link.up.stall()
+            calls = [numbered(client, number) for number in range(24)]
+            wait_until(lambda: link.up.held.count(b"FP32") == 2 * 24)
+            link.up.resume()
+            assert set(map(outcome, calls, itertools.count())) == {"OK"}
+        assert server.metric("convserve_batch_size_count") < 240 / 3
 
 
 @pytest.mark.parametrize("workers", [1, 2])
@@ -110,65 +126,6 @@ def test_a_call_waits_for_the_replacement_of_a_front_end(tmp_path, pair):
         server.wait_for_log("is being replaced")
         with Client(server) as client:
             assert outcome(numbered(client, 5), 5) == "OK"
-
-
-def test_stalled_uploads_give_way_and_do_not_hold_up_the_probes(tmp_path, pair):
-    options = "--grpc-port", 0, "--max-inflight-mb", 4, "--max-body-mb", 1, "--timeout", 10 * PATIENCE
-    with ServerProcess(tmp_path, pair, *options) as server, Client(server) as client:
-        silence = threading.Event()
-        stub = client.channel.stream_unary(f"/{INFERENCE}/ModelInfer")
-        try:
-            stalled = [stub.future(iter(silence.wait, True), PATIENCE) for _ in range(4)]
-            assert client.call("ServerReady").ready
-            assert not any(call.done() for call in stalled)
-            assert outcome(numbered(client, 5), 5) == "OK"
-            first = wait_until(lambda: [call for call in stalled if call.done()])[0]
-            assert "did not arrive" in refusal(first, "DEADLINE_EXCEEDED")
-        finally:
-            silence.set()
-
-
-def test_one_connection_of_stalled_calls_holds_up_no_other(tmp_path, pair):
-    options = "--grpc-port", 0, "--workers", 1, "--max-connections", 32, "--timeout", 10 * PATIENCE
-    with (
-        ServerProcess(tmp_path, pair, *options) as server,
-        Client(server) as greedy,
-        Client(server) as neighbour,
-    ):
-        silence = threading.Event()
-        stubs = map(greedy.channel.stream_unary, [f"/{HEALTH}/Check"] * 8 + [f"/{INFERENCE}/ModelInfer"] * 20)
-        try:
-            stalled = [stub.future(iter(silence.wait, True), PATIENCE) for stub in stubs]
-            assert greedy.call("ServerReady").ready  # so those have arrived
-            health = HealthStub(neighbour.channel).Check(HealthCheckRequest(), PATIENCE)
-            assert health.status == HealthCheckResponse.SERVING
-            assert outcome(numbered(neighbour, 5), 5) == "OK"
-            assert not any(call.done() for call in stalled)  # none had to give way
-        finally:
-            silence.set()
-
-
-def test_a_client_that_never_reads_loses_its_connection_and_its_room(tmp_path, pair):
-    rows = np.ones((100_000, 2, 3))
-    request = message("inference.ModelInferRequest")(**tensors("pair", a=rows, b=rows))
-    options = "--grpc-port", 0, "--workers", 1, "--max-rows", len(rows), "--max-batch-size", 4096
-    narrow = [("grpc.http2.bdp_probe", 0), ("grpc.enable_http_proxy", 0)]  # or gRPC reads megabytes ahead
-    with (
-        ServerProcess(tmp_path, pair, *options, "--timeout", 5) as server,
-        Client(server) as neighbour,
-        grpc.insecure_channel(address_of(server), narrow) as channel,
-    ):
-        assert outcome(numbered(neighbour, 1), 1) == "OK"
-        unread = channel.unary_stream(f"/{INFERENCE}/ModelInfer")(request.SerializeToString())
-        wait_until(lambda: server.metric("convserve_requests_total", route="infer", status="200") == 2)
-        assert server.metric("convserve_inflight_bytes") > 0
-        wait_until(lambda: server.metric("convserve_inflight_bytes") == 0)
-        with pytest.raises(grpc.RpcError):
-            next(unread)
-        assert unread.code() == grpc.StatusCode.UNAVAILABLE
-        assert outcome(numbered(neighbour, 2), 2) == "OK"
-        assert server.log.count("did not read a reply") == 1
-        assert "Traceback" not in server.log
 
 
 def test_a_connection_that_never_speaks_gives_up_its_place(tmp_path, pair):
