@@ -26,3 +26,9 @@ def cache(tmp_path, monkeypatch, gpu):
     """An empty cache of timings. Compiled kernels stay where they are."""
     monkeypatch.setattr("convserve.engine.cuda.tuning.cache.root", lambda: tmp_path)
     return tmp_path / "timings"
+
+
+@pytest.fixture
+def no_earlier_choices(tmp_path, monkeypatch):
+    """An empty cache of the layers that `auto` keeps in fp32."""
+    monkeypatch.setattr("convserve.engine.cuda.device.cache.root", lambda: tmp_path)

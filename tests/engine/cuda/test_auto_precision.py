@@ -18,16 +18,11 @@ from tests.engine.cuda.harness import assert_close, random_inputs
 from tests.engine.cuda.networks import IMAGENET, Network, small_classifier, window
 from tests.engine.cuda.reference import evaluate
 
-pytestmark = pytest.mark.usefixtures("gpu")
+pytestmark = pytest.mark.usefixtures("gpu", "no_earlier_choices")
 slow = pytest.mark.matrix
 
 AUTO = Options("cuda", 4, tune=False, buckets="on demand", precision="auto")
 UNIT = Normalization((0, 0, 0), (1, 1, 1))
-
-
-@pytest.fixture(autouse=True)
-def no_earlier_choices(tmp_path, monkeypatch):
-    monkeypatch.setattr("convserve.engine.cuda.device.cache.root", lambda: tmp_path)
 
 
 def opened(graph, normalization=None, **options):

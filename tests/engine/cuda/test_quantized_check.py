@@ -12,6 +12,7 @@ from convserve.engine.reports.summary import summarize
 from tests.engine.cuda.harness import assert_close, random_inputs
 from tests.engine.cuda.networks import Network, window
 from tests.engine.cuda.reference import evaluate
+from tests.engine.cuda.test_auto_precision import overflowing
 
 pytestmark = pytest.mark.usefixtures("gpu")
 
@@ -56,3 +57,18 @@ def test_a_tensor_that_overflows_before_a_rounding_gets_the_right_answer():
     inputs["input0"] *= np.float32([1e6, -1e5]).reshape(2, 1, 1, 1)
     with closing(open_backend(graph, None, OPTIONS)) as backend:
         assert_close(backend.run(inputs)["output0"], evaluate(graph, inputs)["output0"])
+
+
+@pytest.mark.matrix
+def test_layers_that_overflow_before_a_rounding_are_kept_in_fp32_although_no_nan_shows(
+    no_earlier_choices, caplog
+):
+    net = Network()
+    huge, small = overflowing(net, net.unit(net.input(3, 6, 6), 8, 3))
+    scales = np.full(8, 1 / 64, np.float32)
+    integer = ops.Conv(np.rint(net.normal(8, 16, 1, 1, scale=20)) * scales[0], None, window(1), 1, scales)
+    graph = net.graph(net(integer, net(ops.Quantize(0.05, 128), net.conv(small, 16))))
+    with closing(open_backend(graph, None, OPTIONS)) as backend:
+        assert {huge.name, small.name} <= backend.fp32_layers
+        assert backend.layer_types[graph.nodes[-1].name] == "int8"
+    assert "has an error of" in caplog.text

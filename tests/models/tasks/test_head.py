@@ -165,7 +165,7 @@ def test_a_trace_covers_every_layer_as_a_table_and_as_a_timeline(tmp_path):
     trace = runner_of(model).trace_source(*photos(1))
     layers = [*(node.name for node in runner_of(model).checkpoint.graph.nodes), TOP]
     header, *rows, total = str(trace).splitlines()
-    assert header.split() == ["ms", "Share", "MACs", "Bytes", "Output", "Layers"]
+    assert header.split() == ["ms", "Share", "MACs", "Bytes", "Output", "Type", "Layers"]
     assert [row.split()[-1] for row in rows] == layers
     assert total.endswith(f"ms in {len(layers)} steps")
     events = json.loads(json.dumps(trace.chrome()))["traceEvents"]
