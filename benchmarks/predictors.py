@@ -54,6 +54,9 @@ class PillowPredictor(Predictor):
         self.labels = self.settings.get("labels")
         self.filter = Image.Resampling[self.settings["interpolation"].upper()]
         self.mean, self.std = (np.float32(self.settings[key])[:, None, None] for key in ("mean", "std"))
+        self.open(model, device, options)
+
+    def open(self, model: Path, device: str, options: onnxruntime.SessionOptions | None) -> None:
         gpu = "CUDAExecutionProvider", {"device_id": int(device.partition(":")[2] or 0)}
         self.session = onnxruntime.InferenceSession(
             model, options, ["CPUExecutionProvider" if device == "cpu" else gpu]
@@ -93,6 +96,18 @@ class Classifier(PillowPredictor):
     def postprocess(self, outputs: Sequence[np.ndarray], size: Size) -> list[dict[str, Any]]:
         scores = _softmax(outputs[0][0])
         return [self.entry(index, scores[index]) for index in np.argsort(-scores)[:5].tolist()]
+
+
+class OpenVinoClassifier(Classifier):
+    """The same with OpenVINO's defaults on the CPU, which compute in bfloat16 where the processor has it."""
+
+    def open(self, model: Path, device: str, options: onnxruntime.SessionOptions | None) -> None:
+        import openvino
+
+        self.compiled = openvino.Core().compile_model(model, "CPU")
+
+    def run(self, batch: np.ndarray) -> list[np.ndarray]:
+        return list(self.compiled(batch).to_tuple())
 
 
 class Regressor(PillowPredictor):

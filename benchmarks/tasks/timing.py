@@ -25,11 +25,11 @@ def take_turns(
     ours: Callable[[], object], theirs: Callable[[], object], rounds: int, seconds: float
 ) -> Timing:
     """The round whose ratio is the median. In a round, each side in turn is called for `seconds`, and at least once."""
-    timings = [Timing(_median_ms(ours, seconds), _median_ms(theirs, seconds)) for _ in range(rounds)]
+    timings = [Timing(median_ms(ours, seconds), median_ms(theirs, seconds)) for _ in range(rounds)]
     return sorted(timings, key=lambda timing: timing.speedup)[(rounds - 1) // 2]
 
 
-def _median_ms(call: Callable[[], object], seconds: float) -> float:
+def median_ms(call: Callable[[], object], seconds: float) -> float:
     sleep(PAUSE_SECONDS)
     times: list[float] = []
     while not times or sum(times) < seconds:

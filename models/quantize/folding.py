@@ -8,15 +8,21 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from convserve.engine.graph import Node, Value
+from convserve.engine.graph import Graph, Node, Value
 from convserve.engine.ops import Arithmetic, BatchNorm, Conv
-from convserve.engine.rewriter import Rewriter, graph_pass
+from convserve.engine.rewriter import Rewriter
 
 Channels = NDArray[np.float64]
 
 
-@graph_pass
-def fold_into_convolutions(node: Node, rewriter: Rewriter) -> Value | None:
+def fold_into_convolutions(graph: Graph) -> Graph:
+    """Each pass folds one node into each convolution, which keeps its name."""
+    while len((folded := Rewriter(graph).apply(_fold)).nodes) < len(graph.nodes):
+        graph = folded
+    return graph
+
+
+def _fold(node: Node, rewriter: Rewriter) -> Value | None:
     producer = rewriter.absorbable(node.inputs[0])
     if not (producer and isinstance(conv := producer.op, Conv) and (affine := _scale_and_shift(node))):
         return None

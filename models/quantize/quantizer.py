@@ -69,6 +69,8 @@ def quantize(
     proofs: list[Proof] = []
     with atomic_folder(output, force) as draft:
         for layers in choices:
+            if proofs and _share_of_macs(graph, layers) < MIN_INT8_SHARE:
+                break
             _require_enough_int8(
                 graph, layers, f"the others change its answers too much for --agreement {required:g}"
             )

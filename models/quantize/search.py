@@ -33,7 +33,7 @@ def choices_of_layers(
         yield layers
 
     # The choice that just meets a bound on these photos has partly been lucky, so the search aims well inside it.
-    target = min(with_all, allowed) / 2
+    target = min(with_all, allowed) * 2 / 3
     errors = _errors_alone(calibration, pictures)
     worst_first = sorted(layers, key=lambda layer: errors[layer] / layer.macs, reverse=True)
 

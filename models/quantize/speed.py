@@ -31,17 +31,15 @@ class Speed:
 def compare_speed(
     name: str, original: Checkpoint, quantized: Checkpoint, pictures: Sequence[Picture], device: str
 ) -> Speed:
-    """The two models take turns, so that a change in the machine's load affects both alike."""
+    """The two models take turns, and each one's best run counts, so that other work on the machine matters little."""
     batch = pictures[:BATCH_SIZE]
     options = Options(device, len(batch), buckets="on demand", jpeg="host")
     with (
         closing(Runner(name, original, options)) as first,
         closing(Runner(name, quantized, replace(options, device=first.device))) as second,
     ):
-        rounds = [
-            [_milliseconds(each.backend, batch) for each in (first, second)] for _ in range(1 + _ROUNDS)
-        ]
-    float_ms, int8_ms = (median(times) / len(batch) for times in zip(*rounds[1:], strict=True))
+        rounds = [[_milliseconds(each.backend, batch) for each in (first, second)] for _ in range(_ROUNDS)]
+    float_ms, int8_ms = (min(times) / len(batch) for times in zip(*rounds, strict=True))
     return Speed(first.device, len(batch), float_ms, int8_ms)
 
 
