@@ -197,7 +197,9 @@ def test_a_layer_that_overflows_is_reported_though_the_outputs_do_not(gpu, tmp_p
     text = (
         "m (float[N, 1] x) => (float[N, 1] y) <float[1] k = {1000}> { large = Mul(x, k) y = Div(large, k) }"
     )
-    with closing(convserve.load(saved(tmp_path / "m.onnx", text), "cuda", tune=False)) as model:
+    with closing(
+        convserve.load(saved(tmp_path / "m.onnx", text), "cuda", tune=False, precision="fp16")
+    ) as model:
         inputs, layer = {"x": [[1], [1000]]}, model.summary().layers[0].name
         np.testing.assert_allclose(model.run(inputs)["y"], inputs["x"])
         with pytest.raises(OutputError, match=r"samples \[1\] because of an overflow"):
