@@ -2,11 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
+from convserve.engine.ops import Array
 from convserve.models.checkpoint import Checkpoint
 from convserve.models.formats.settings.endings import final_function
 from convserve.models.tasks.classification import Classified
@@ -34,6 +35,10 @@ class Agreement(ABC, Generic[R]):
     def __init__(self, task: Task[Any, Any]) -> None:
         self.options = task.options(top_k=task.classes)
         """What to ask of both models."""
+
+    def keep(self, result: Any) -> R:
+        """The part of a photo's result that is compared."""
+        return cast(R, result)
 
     @abstractmethod
     def score(self, expected: Sequence[R], actual: Sequence[R]) -> Score:
@@ -76,34 +81,37 @@ def _lead(result: Classified, index: int) -> float:
     return own / (own + rival) if own > 0 and rival >= 0 else float(own > rival)
 
 
-class Labels(Agreement[Classified]):
+class _AllScores(Agreement[Array]):
+    def keep(self, result: Classified) -> Array:
+        """Every class's score, in the model's order."""
+        by_index = sorted(result.predictions, key=lambda each: each.index)
+        return np.array([each.score for each in by_index], np.float32)
+
+
+class Labels(_AllScores):
     """For a classifier that scores each label alone, or has only one. Its top class says too little, or nothing."""
 
     measure = "same labels over 0.5"
 
-    def score(self, expected: Sequence[Classified], actual: Sequence[Classified]) -> Score:
-        a, b = _values(expected), _values(actual)
+    def score(self, expected: Sequence[Array], actual: Sequence[Array]) -> Score:
+        a, b = np.array(expected), np.array(actual)
         same = ((a > 0.5) == (b > 0.5)).all(axis=1) & (a.argmax(axis=1) == b.argmax(axis=1))
         return Score(float(same.mean()), len(same))
 
-    def estimate(self, expected: Sequence[Classified], actual: Sequence[Classified]) -> float:
+    def estimate(self, expected: Sequence[Array], actual: Sequence[Array]) -> float:
         """As for top classes, the mean change of a probability stands for the share that cross 0.5."""
-        return 1 - float(np.abs(_values(expected) - _values(actual)).max(axis=1).mean())
+        return 1 - float(np.abs(np.subtract(expected, actual)).max(axis=1).mean())
 
 
-class Values(Agreement[Classified]):
+class Values(_AllScores):
+    """Each value's error counts against its spread over the photos, so that neither units nor offsets matter."""
+
     measure = "R² of the worst value"
 
-    def score(self, expected: Sequence[Classified], actual: Sequence[Classified]) -> Score:
-        a, b = _values(expected), _values(actual)
+    def score(self, expected: Sequence[Array], actual: Sequence[Array]) -> Score:
+        a, b = np.array(expected, np.float64), np.array(actual, np.float64)
         error, variance = np.square(a - b).mean(axis=0), a.var(axis=0)
-        return Score(max(0, 1 - float((error / variance.clip(min=1e-30)).max())), len(a))
-
-
-def _values(results: Sequence[Classified]) -> Floats:
-    """[photos, classes], from results that list every class."""
-    by_index = (sorted(result.predictions, key=lambda each: each.index) for result in results)
-    return np.array([[each.score for each in predictions] for predictions in by_index])
+        return Score(1 - float((error / variance.clip(min=1e-60)).max()), len(a))
 
 
 class Cosine(Agreement[Embedded]):
@@ -171,7 +179,9 @@ def _iou(box: Floats, others: Floats) -> Floats:
     sides = np.minimum(box[2:], others[:, 2:]) - np.maximum(box[:2], others[:, :2])
     shared = sides.clip(min=0).prod(axis=1)
     union = (box[2:] - box[:2]).prod() + (others[:, 2:] - others[:, :2]).prod(axis=1) - shared
-    return np.divide(shared, union, out=(box == others).all(axis=1).astype(np.float64), where=union > 0)
+    overlaps: Floats = (box == others).all(axis=1).astype(np.float64)
+    np.divide(shared, union, out=overlaps, where=union > 0)
+    return overlaps
 
 
 def _share(agreeing: int, total: int) -> Score:

@@ -12,7 +12,7 @@ from PIL import Image
 
 from convserve.engine.errors import InputError
 from convserve.engine.pictures import Picture
-from convserve.engine.resizing.crop import Crop, Pixels, image_of
+from convserve.engine.resizing.crop import Crop, Pixels, image_of, pixels_of
 from convserve.models.images.decoding import MAX_PIXELS, ImageError, open_image
 from convserve.models.images.photos import Photo, Prepared
 from convserve.models.images.preprocessing import Preprocessing
@@ -93,7 +93,7 @@ def _read(file: str, preprocessing: Preprocessing) -> tuple[Prepared, Pixels]:
     thumbnails = []
 
     def crop_and_shrink(pixels: Pixels, crop: Crop) -> Picture:
-        thumbnails.append(np.atleast_3d(image_of(pixels).resize(_THUMBNAIL, Image.Resampling.BILINEAR)))
+        thumbnails.append(pixels_of(image_of(pixels).resize(_THUMBNAIL, Image.Resampling.BILINEAR)))
         return Picture.cropped(pixels, crop)
 
     return Photo(open_image(file), preprocessing, MAX_PIXELS).prepare(crop_and_shrink), thumbnails[0]

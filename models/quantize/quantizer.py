@@ -124,7 +124,7 @@ def _predict(
             (result,) = runner.predict_batch([prepared], [agreement.options])
             if isinstance(result, Exception):
                 raise result
-            results.append(result)
+            results.append(agreement.keep(result))
     return results
 
 

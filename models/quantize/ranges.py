@@ -8,9 +8,6 @@ _BINS = 1 << 16
 _BIN_VALUES = (np.arange(_BINS, dtype=np.uint32) << 16).view(np.float32)
 _SHRINKS = np.geomspace(1, 1 / 32, 61)
 """The shares of the largest value that are tried as the end of a range."""
-_CLIPPING_WEIGHT = 8
-"""Clipping counts this many times as much as rounding. Its errors all have one sign, so they add up in the next layer,
-and they hit the strongest features."""
 
 
 class Histogram:
@@ -34,7 +31,7 @@ class Histogram:
             inside = values.clip(low, high)
             # Rounding leaves an error of step² / 12 on average, but never more than the value itself.
             rounding = np.minimum(inside**2, ((high - low) / 255) ** 2 / 12)
-            return float(counts @ (_CLIPPING_WEIGHT * (values - inside) ** 2 + rounding))
+            return float(counts @ ((values - inside) ** 2 + rounding))
 
         low, high = lowest, highest
         for _ in range(2):  # each end in turn
