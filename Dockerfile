@@ -1,7 +1,7 @@
 # docker build -t convserve .
 # docker run --gpus all -p 8000:8000 -v convserve:/cache convserve
 #
-# docs/deployment.md describes the two arguments, BASE and MODEL, and the two optional secrets.
+# docs/operations.md describes the two arguments, BASE and MODEL, and the two optional secrets.
 ARG BASE=python:3.11-slim
 
 FROM $BASE AS build

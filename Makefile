@@ -5,7 +5,7 @@ PYTEST = -m pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile
 # Some tests and benchmarks import onnxruntime before convserve can set this.
 export ORT_DISABLE_TELEMETRY ?= 1
 
-.PHONY: serve test lint test-matrix test-oracles test-system constraints protocol
+.PHONY: serve test lint test-matrix test-oracles test-system constraints protocol reference
 
 serve: .venv/.installed
 	.venv/bin/convserve serve $(MODEL)
@@ -29,7 +29,7 @@ test-matrix: .venv/.installed-dev
 test-oracles: .venv-oracles/.installed
 	.venv-oracles/bin/python $(PYTEST) -m oracle
 
-# Real server processes under load, other people's clients, and the page in Chromium. Needs chromium and haproxy.
+# Real server processes under load, other people's clients, the guide's commands, and the page in Chromium. Needs chromium, curl and haproxy.
 test-system: .venv-clients/.installed
 	.venv-clients/bin/python -m pytest -q -m system
 
@@ -84,6 +84,10 @@ comma := ,
 # Compiles the gRPC messages, which a test compares with their source.
 protocol: .venv/.installed-dev
 	.venv/bin/python -m grpc_tools.protoc -Iservice/front_end/grpc -oservice/front_end/grpc/inference.binpb inference.proto
+
+# Writes the pages of options and routes, which a test compares with the code.
+reference: .venv/.installed-dev
+	.venv/bin/python -m docs.generate
 
 # $(call pin,EXTRA,FILE) writes the newest versions that pyproject.toml allows with that extra.
 define pin

@@ -32,10 +32,18 @@ Ranking = Sequence[tuple[int, float]]
 @dataclass(frozen=True)
 class ClassOptions:
     top_k: int | None = field(
-        default=None, metadata={"ge": 1, "description": "5, or all the classes if there are fewer."}
+        default=None,
+        metadata={
+            "ge": 1,
+            "description": "How many classes to return: by default 5, or all if there are fewer.",
+        },
     )
-    embedding: bool = False
-    heatmap: bool = False
+    embedding: bool = field(
+        default=False, metadata={"description": "Also return a classifier's pooled features."}
+    )
+    heatmap: bool = field(
+        default=False, metadata={"description": "Also return the top class's activation map."}
+    )
 
 
 @dataclass(frozen=True)

@@ -61,10 +61,12 @@ class DetectionOptions:
         metadata={
             "ge": 0,
             "le": 1,
-            "description": "Of two boxes that overlap by more, the worse is dropped.",
+            "description": "If two boxes of one class have a higher IoU, the lower-scoring one is dropped.",
         },
     )
-    max_detections: int | None = field(default=None, metadata={"ge": 1})
+    max_detections: int | None = field(
+        default=None, metadata={"ge": 1, "description": "The most boxes to return."}
+    )
 
 
 @dataclass(frozen=True)

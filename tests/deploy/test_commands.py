@@ -1,13 +1,15 @@
 """What the manifests tell a container to run starts the real server."""
 
 import json
+import shlex
 
 import pytest
 import yaml
 
 from convserve.service.settings import Settings
-from tests.deploy.charts import mounted, render, start
+from tests.deploy.charts import CHART, mounted, render, start
 from tests.deploy.tools import run
+from tests.docs.manual import shell_lines
 from tests.emulator.native import cache_folder
 from tests.service.servers import ROOT, picture, png, scores
 
@@ -75,6 +77,12 @@ def test_a_pod_whose_gpu_is_missing_exits(tmp_path, tiny):
     with start(tmp_path, container, environment={"CUDA_VISIBLE_DEVICES": ""}, wait=False) as server:
         assert server.exit_status() == 1
         assert "cannot use cuda" in server.log
+
+
+def test_the_guides_helm_command_renders_the_chart():
+    (command,) = (line for line in shell_lines(ROOT / "docs/guide/deploy.md") if line.startswith("helm "))
+    _, _, *arguments = shlex.split(command.replace("deploy/chart", shlex.quote(str(CHART))))
+    assert "image: registry.example/convserve:0.1.0" in run("helm", "template", *arguments).replace('"', "")
 
 
 def test_the_kserve_runtime_serves_under_the_name_of_the_service(tmp_path, tiny):

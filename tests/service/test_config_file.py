@@ -87,7 +87,7 @@ def test_entries_can_share_options_through_an_anchor(configured):
 
 
 def test_the_manuals_example_is_valid(configured):
-    (text,) = re.findall(r"(?s)```yaml\n(host:.*?)```", (ROOT / "docs/configuration.md").read_text())
+    (text,) = re.findall(r"(?s)```yaml\n(host:.*?)```", (ROOT / "docs/operations.md").read_text())
     settings = configured(text)
     assert list(Catalog(settings).at_start) == ["resnet50.a1_in1k", "birds", "yolo11n"]
     assert (len(settings.cors_origin), settings.of("birds").input_size) == (2, (3, 320, 320))

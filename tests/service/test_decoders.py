@@ -79,7 +79,7 @@ def test_the_manuals_sum_is_that_of_the_defaults_and_the_chart_covers_it():
         BYTES_PER_PIXEL * settings.max_inflight_pixels / MEGABYTE,
         workers * 160,
     ]
-    manual = (ROOT / "docs/limits.md").read_text().partition("## The most memory")[2]
+    manual = (ROOT / "docs/internals/limits.md").read_text().partition("## Worst-case memory")[2]
     stated = re.findall(r"\| ([\d,]+) \|$", manual, re.MULTILINE)
     assert stated == [f"{term:,.0f}" for term in (*terms, sum(terms))]
     assert int(limits["memory"].removesuffix("Gi")) * 1024 - sum(terms) > 1024  # for the engine

@@ -136,5 +136,5 @@ def test_the_metrics_follow_a_request_and_match_the_manual(tiny):
         assert server.metric("convserve_live") == server.metric("convserve_model_ready") == 1
         offered = re.findall(r"# TYPE (convserve_\w+) (\w+)", server.get("/metrics").text)
     assert set(offered) == set(
-        re.findall(r"`(convserve_\w+)` \| (\w+)", (ROOT / "docs/configuration.md").read_text())
+        re.findall(r"`(convserve_\w+)` \| (\w+)", (ROOT / "docs/reference/routes.md").read_text())
     )

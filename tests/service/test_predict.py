@@ -257,7 +257,7 @@ def test_a_server_on_the_cpu_shows_the_plan_for_a_gpu(server, library):
 
 
 def test_every_json_reply_is_typed_and_every_route_is_in_the_manual(server):
-    manual = (ROOT / "docs/api.md").read_text()
+    manual = (ROOT / "docs/reference/routes.md").read_text()
     for path, operations in server.get("/openapi.json").json()["paths"].items():
         assert path.replace("/versions/{version}", "") in manual
         for operation in operations.values():

@@ -1,4 +1,3 @@
-import re
 import subprocess
 import sys
 
@@ -9,7 +8,6 @@ from convserve.service.cli.arguments import parser
 from convserve.service.cli.serve import read_settings
 from convserve.service.settings import OPTIONS, Settings, SettingsError, flag
 from convserve.service.shared.catalog import Catalog
-from tests.service.servers import ROOT
 
 
 def read(*arguments, **environment):
@@ -144,13 +142,6 @@ def test_models_are_named_by_their_last_part_unless_a_name_is_given(tmp_path, mo
 def test_names_that_clash_or_fit_in_no_url_are_refused(models):
     with pytest.raises(SettingsError, match="NAME="):
         Catalog(Settings(models))
-
-
-def test_the_manual_lists_every_option_with_its_default():
-    rows = dict(
-        re.findall(r"(?m)^\| `(--[a-z-]+)` \| ?`?([^|`]*)", (ROOT / "docs/configuration.md").read_text())
-    )
-    assert rows == {flag(option.name): str(option.default or "") for option in OPTIONS}
 
 
 def test_the_command_is_defined_without_the_web_stack():
