@@ -114,7 +114,8 @@ def test_an_fp16_layer_writes_bytes_for_an_integer_one_which_adds_and_writes_fp1
 )
 def test_a_bottleneck_hands_bytes_on_in_registers(device, placement, width, shortcut, stride, following):
     net = QuantizedNetwork(placement)
-    wide = net.bottleneck_tail(net.input(width, 9, 10), net.input(shortcut, 9, 10), 4 * width, stride)
+    z = net.read(net.input(shortcut, 9, 10))
+    wide = net.bottleneck_tail(net.input(width, 9, 10), z, 4 * width, stride)
     graph = net.graph(net.through_bytes(net.unit(wide, following)), net.through_bytes(wide))
     assert len(types(check(device, graph, "bottleneck"), "NEXT_SLABS")) == 2
 
