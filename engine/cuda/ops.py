@@ -156,10 +156,13 @@ class Elementwise(Op):
     arithmetic: Arithmetic | None = None
     residual: bool = False
     epilogue: Epilogue = ()
+    flags_overflows: bool = False
+    """Whether one more input follows all those: the flags that it sets if it stores a NaN as a byte."""
 
     reads_float32 = True
 
     def output_shape(self, *inputs: Shape) -> Shape:
+        inputs = inputs[:-1] if self.flags_overflows else inputs
         operands = inputs[:-1] if self.residual else inputs
         return self.arithmetic.output_shape(*operands) if self.arithmetic else operands[0]
 

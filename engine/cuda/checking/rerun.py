@@ -3,8 +3,8 @@
 The kernels turn an overflow into NaN, which reaches that sample's results and no other's. So a batch in which nothing
 overflows pays only for one pass over its results, on the host.
 
-A byte cannot hold NaN, so in a quantised graph an overflow before a rounding leaves no trace. There, the inputs are
-watched too: a tensor with values that no photo could give is run in fp32.
+In a quantised graph, flags carry the NaN past the bytes (overflow_flags.py), except from an input that overflows itself.
+So the inputs are watched there too: a tensor with values that no photo could give is run in fp32.
 """
 
 import logging

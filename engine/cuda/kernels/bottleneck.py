@@ -76,8 +76,8 @@ def _launches(
         wide_stages = tile.stages if tile.stages * bundle_bytes <= 56 * 1024 else 2
         thread_rows, held_slabs = pixels // warps // 8, middle_slabs + shortcut_slabs
         # For each of its rows, a thread has `next`'s sums, one slab of `wide`'s, and a chunk of the residual.
-        # An integer shortcut's results take up to a slab more.
-        registers = 56 + thread_rows * (8 * next_slabs + 12 + 8 * bool(wide.integer and wide.shortcut))
+        # An integer shortcut's results take up to a slab more, and its tables.
+        registers = 56 + thread_rows * (8 * next_slabs + 12 + 12 * bool(wide.integer and wide.shortcut))
         held = 2 * channel_bytes * thread_rows * held_slabs
         stash_bytes = 4 * held * tile.threads if registers + held > structs.REGISTER_BUDGET else 0
         conv = convolution(first.conv, head.inputs[0], head.output, tile)

@@ -159,7 +159,9 @@ def addend(unit: ResNetUnit, node: Node) -> str:
     """The C++ type in which a unit's epilogue holds its residual, or an integer shortcut's results."""
     if unit.integer and unit.shortcut:
         return "unsigned char" if unit.shortcut_rounding else "float"
-    return layout.element(node.inputs[-1]) if unit.residual else "__half"
+    if unit.residual:
+        return layout.element(node.inputs[-1])
+    return "Nothing" if unit.integer else "__half"
 
 
 def unit_config(unit: ResNetUnit, node: Node) -> dict[str, int | str]:
@@ -184,8 +186,8 @@ def products(unit: ResNetUnit, node: Node) -> list[tuple[Conv, Value]]:
 
 def addend_registers(unit: ResNetUnit, node: Node, sums_per_thread: int) -> int:
     """The registers that a thread needs to hold its share of a residual, or of an integer shortcut's results."""
-    size = {"unsigned char": 1, "__half": 2, "float": 4}[addend(unit, node)]
-    return sums_per_thread * size // 4 if unit.residual or unit.shortcut else 0
+    size = {"Nothing": 0, "unsigned char": 1, "__half": 2, "float": 4}[addend(unit, node)]
+    return sums_per_thread * size // 4
 
 
 def groups_to_merge(conv: Conv, x: Value, tile_n: int) -> int:

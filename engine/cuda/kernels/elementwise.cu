@@ -21,6 +21,8 @@ struct Params {
   int count, channels, spacing;
   Divisor pitch, pixels;
   Quantization quantization;
+  Chunk*
+      overflow_flags;  // or null: one fp16 chunk for each image, set to NaN if the image loses one in a byte
 };
 
 template <class Element, bool CONSTANT = false>
@@ -55,7 +57,13 @@ extern "C" __global__ void elementwise(const __grid_constant__ Params p) {
     x = each([&](int i) { return operate(x[i], b[i]); });
   }
   if (p.residual.data) x = x + read<Residual>(p.residual, image, pixel, chunk);
+  x = Activation::apply(x, p.epilogue, chunk);
+  if (sizeof(Element) == 1 && p.overflow_flags) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      if (isnan(x[i]) && 8 * chunk + i < p.channels) store_channel<__half>(p.overflow_flags, 8 * image, x[i]);
+    }
+  }
   // Padding channels must stay finite, whatever a division or a logarithm made of them.
-  store<Element>(p.output, row * p.spacing + chunk, Activation::apply(x, p.epilogue, chunk),
-                 p.channels - 8 * chunk, p.quantization);
+  store<Element>(p.output, row * p.spacing + chunk, x, p.channels - 8 * chunk, p.quantization);
 }

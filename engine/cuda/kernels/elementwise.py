@@ -15,7 +15,8 @@ from convserve.engine.ops import Arithmetic, Array, Shape
 
 def launches(span: Span, spec: Spec) -> Iterator[Launch]:
     match span:
-        case (Node(Elementwise(arithmetic, residual, epilogue), inputs, y),):
+        case (Node(Elementwise(arithmetic, residual, epilogue, flags_overflows), inputs, y),):
+            flags, inputs = (Region.whole(inputs[-1]), inputs[:-1]) if flags_overflows else (None, inputs)
             values = inputs[:-1] if residual else inputs
             epilogue = structs.before_storing(epilogue, y)
             operands = [_activation(value) for value in values]
@@ -47,6 +48,7 @@ def launches(span: Span, spec: Spec) -> Iterator[Launch]:
                 "pitch": structs.divisor(layout.pitch(y.shape)),
                 "pixels": structs.divisor(layout.pixels(y.shape)),
                 "quantization": structs.quantization(y.quantization),
+                "overflow_flags": flags,
             }
             yield structs.flat_launch(kernel, params, count, reads=len(inputs))
 

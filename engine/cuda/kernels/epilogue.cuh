@@ -156,10 +156,18 @@ struct Output {
   Quantization quantization, residual_quantization;
 };
 
+// An fp16 kernel serves layers with and without a residual. An int8 one has no registers to spare for that.
+template <class Addend>
+INLINE bool has_residual(const Output& out) {
+  return sizeof(Stored<Addend>) > sizeof(Nothing) && out.residual;
+}
+
 // A chunk of sums that have their bias, through the activation and converted to an Element.
 template <class Activation, class Element>
 INLINE Stored<Element> activated(const Vector& x, const Output& out, int chunk, const Vector& residual = {}) {
-  if constexpr (sizeof(Element) == 2 && !Activation::ADDS_RESIDUAL) {
+  if constexpr (sizeof(Stored<Element>) == sizeof(Nothing)) {
+    return {};
+  } else if constexpr (sizeof(Element) == 2 && !Activation::ADDS_RESIDUAL) {
     return Activation::finish(x, out.epilogue, chunk);
   } else {
     const Vector y = Activation::template apply<true>(x, out.epilogue, chunk, residual);

@@ -80,7 +80,7 @@ extern "C" __global__ void __launch_bounds__(Gemm::THREADS, RESIDENT)
   wait_for_previous_launch();
 
   // There are no registers to hold the residual until the end, but it can wait in L2.
-  if (const Output& out = p.output; out.residual) {
+  if (const Output& out = p.output; has_residual<Addend>(out)) {
     spread<TILE_M * TILE_N / 32, Gemm::THREADS>([&](unsigned i) {
       const int row = first_row + i / (TILE_N / 32), chunk = (first_slab + i % (TILE_N / 32)) * SLAB_CHUNKS;
       if (row < p.rows.count && chunk < out.pitch)

@@ -74,6 +74,8 @@ def _suits(tile: Tile, unit: ResNetUnit, node: Node, spec: Spec) -> bool:
     sums = tile.sums_per_thread
     if unit.integer and unit.shortcut and sums + addend_registers(unit, node, sums) > MOST_HELD:
         return False
+    if unit.integer and spec.target.sm < 80 and sums == MOST_HELD and tile.k > 32:
+        return False  # Turing copies through registers, and a step this long would spill
     match tile.method:
         case "staged":
             return spec.target.sm < 80 and not unit.gated

@@ -177,7 +177,7 @@ INLINE void consume(Ring& ring, const Params& p, int consumer) {
     auto&& floats = sums.as_floats(p.output, corner.slab);
     if constexpr (IS_INTEGER<Sum>) floats.add_bias(p.output, corner.slab);
     floats.store<Activation, Element>(p.output, corner.slab, pixel, residual,
-                                      SHORTCUT_APART || p.output.residual);
+                                      SHORTCUT_APART || has_residual<Addend>(p.output));
   }
 }
 

@@ -39,8 +39,8 @@ class Tile:
 
     @property
     def spare_registers(self) -> int:
-        """The most that a consumer's thread can use for its sums and what an integer unit adds to them."""
-        return {1: 64, 2: 160, 3: 80}[self.warpgroups * self.teams]
+        """The most that a consumer's thread can use for an integer unit's sums, residual and scales."""
+        return {1: 80, 2: 176, 3: 96}[self.warpgroups * self.teams]
 
     @property
     def blocks_per_multiprocessor(self) -> int:
@@ -88,8 +88,8 @@ def launches(span: Span, spec: Spec) -> Iterator[Launch]:
                 tiles += [tile for tile in NARROW_TILES if tile.n == outputs]
                 for tile in tiles:
                     sums = tile.sums_per_thread
-                    held = addend_registers(unit, node, sums) if unit.integer else 0
-                    if sums + held <= tile.spare_registers:
+                    held = addend_registers(unit, node, sums) + tile.n // 8
+                    if not unit.integer or sums + held <= tile.spare_registers:
                         yield _launch(unit, node, convs, tile, spec)
 
 

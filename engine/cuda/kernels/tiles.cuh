@@ -215,8 +215,8 @@ struct Accumulator {
   // last.
   template <class Activation, class Element, class Addend, class Pixels>
   INLINE void store(const Output& out, int first_slab, Pixels pixel, const Chunks<Addend>& residual,
-                    bool has_residual) {
-    if (!Activation::ADDS_RESIDUAL && has_residual) add(residual, out.residual_quantization);
+                    bool present) {
+    if (!Activation::ADDS_RESIDUAL && present) add(residual, out.residual_quantization);
     const Chunks<Element> y = activate<Activation, Element>(out, first_slab, residual);
     for_each_chunk(reinterpret_cast<Stored<Element>*>(out.pixels), out.pitch, out.spacing, first_slab, pixel,
                    [&](int row, int slab, auto to) { *to = y.at[row][slab]; });
@@ -227,7 +227,8 @@ struct Accumulator {
   INLINE void finish(Output out, int first_slab, Pixels pixel) {
     add_bias(out, first_slab);
     if constexpr (!Activation::ADDS_RESIDUAL) {  // added as it arrives, it holds its registers the least
-      if (out.residual) add(load_residual<Addend>(out, first_slab, pixel), out.residual_quantization);
+      if (has_residual<Addend>(out))
+        add(load_residual<Addend>(out, first_slab, pixel), out.residual_quantization);
       out.residual = nullptr;
     }
     store<Activation, Element>(out, first_slab, pixel, load_residual<Addend>(out, first_slab, pixel), false);

@@ -4,7 +4,8 @@
 // channels may hold any finite value.
 //
 // A value that overflows fp16 becomes NaN, which every function, pool and product passes on to the image's
-// output. As infinity, it would leave a later clip, sigmoid or division looking like an answer.
+// output. As infinity, it would leave a later clip, sigmoid or division looking like an answer. A byte
+// cannot hold NaN: overflow_flags.py says what happens there.
 #pragma once
 #include "ptx.cuh"
 
@@ -126,13 +127,19 @@ INLINE Vector widen(Bytes bytes, const Quantization& q) {
 INLINE Vector widen(Chunk chunk, const Quantization&) { return widen(chunk); }
 INLINE Vector widen(const Vector& v, const Quantization&) { return v; }
 
+// The element type of an operand that does not exist.
+struct Nothing {};
+INLINE Vector widen(Nothing, const Quantization&) { return {}; }
+
 // What holds eight channels of type Element.
+Nothing stored_form(Nothing);
 Bytes stored_form(Byte);
 Chunk stored_form(__half);
 Vector stored_form(float);
 template <class Element>
 using Stored = decltype(stored_form(Element()));
 
+INLINE Nothing load_stored(const Nothing*) { return {}; }
 INLINE Bytes load_stored(const Bytes* from) { return __ldg(from); }
 INLINE Chunk load_stored(const Chunk* from) { return __ldg(from); }
 INLINE Vector load_stored(const Vector* from) { return *from; }

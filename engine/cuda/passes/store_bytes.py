@@ -1,14 +1,19 @@
 """Stores a rounded value as bytes wherever its producer can write them and all its readers can read them.
 
-Any other stays a float. An integer unit that needs such a value gets a copy in bytes.
+Any other stays a float. An integer unit that needs such a value gets a copy in bytes. Where an overflow of fp16 could
+reach a value, only the elementwise kernel may make its bytes, since it alone sets overflow flags (overflow_flags.py).
 """
 
 from dataclasses import replace
 
+import numpy as np
+
+from convserve.engine.cuda.layout import LARGEST
 from convserve.engine.cuda.ops import Cast, Elementwise, Gather, Ingest, ResNetUnit
+from convserve.engine.cuda.overflow_flags import OVERFLOW_FLAGS
 from convserve.engine.cuda.roundings import rounded_values
 from convserve.engine.graph import Graph, Node, Value
-from convserve.engine.ops import Pool, Quantize, Reduce
+from convserve.engine.ops import Activation, Constant, Pool, Quantize, Reduce
 
 # The ops whose kernels convert from and to any type as they load and store.
 _POOLS_AND_MOVES = (Pool, Reduce, Gather)
@@ -18,35 +23,60 @@ _CONVERTING = (Elementwise, *_POOLS_AND_MOVES)
 def store_bytes(graph: Graph) -> Graph:
     if not (rounded := rounded_values(graph)):
         return graph
-    stored = {
-        y: replace(y, dtype="uint8", quantization=rounding, original=y.traced)
-        for y, rounding in rounded.items()
-        if y.dtype == "float16"
-        and y not in graph.results.values()
-        and isinstance(graph.producers[y].op, (Ingest, ResNetUnit, *_CONVERTING))
-        and all(_reads_bytes(reader, y) for reader in graph.readers[y])
-    }
-    return _copy_for_integer_units(_round_while_storing(graph.with_values(stored)), rounded)
+    stored: dict[Value, Value] = {}
+    may_be_nan: set[Value] = set()
+    for node in graph.nodes:
+        y = node.output
+        # An integer unit multiplies bytes, whatever they were copied from.
+        reads_nan = not may_be_nan.isdisjoint(node.inputs[len(_integer_operands(node)) :])
+        writers = Elementwise if reads_nan else (Ingest, ResNetUnit, *_CONVERTING)
+        if y in rounded and isinstance(node.op, writers) and _can_be_read_as_bytes(y, graph):
+            stored[y] = replace(y, dtype="uint8", quantization=rounded[y], original=y.traced)
+        elif reads_nan or _can_overflow(node):
+            may_be_nan.add(y)
+    graph = _round_while_storing(graph.with_values(stored), may_be_nan)
+    return _flag_overflows(_copy_for_integer_units(graph, rounded), may_be_nan)
 
 
-def _multiplied(node: Node, unit: ResNetUnit) -> tuple[Value, ...]:
-    """All of a unit's inputs but its residual."""
+def _integer_operands(node: Node) -> tuple[Value, ...]:
+    """The inputs that must be bytes: all of an integer unit's but its residual."""
+    if not (isinstance(unit := node.op, ResNetUnit) and unit.integer):
+        return ()
     return node.inputs[:-1] if unit.residual else node.inputs
 
 
-def _reads_bytes(node: Node, x: Value) -> bool:
-    if isinstance(unit := node.op, ResNetUnit):
-        return unit.integer or (node.compute_type == "fp16" and x not in _multiplied(node, unit))
-    return isinstance(node.op, _CONVERTING)
+def _can_be_read_as_bytes(x: Value, graph: Graph) -> bool:
+    def can_read(node: Node) -> bool:
+        if isinstance(unit := node.op, ResNetUnit):
+            as_residual = unit.residual and x not in node.inputs[:-1]
+            return unit.integer or (as_residual and node.compute_type == "fp16")
+        return isinstance(node.op, _CONVERTING)
+
+    return x.dtype == "float16" and x not in graph.results.values() and all(map(can_read, graph.readers[x]))
 
 
-def _round_while_storing(graph: Graph) -> Graph:
+def _can_overflow(node: Node) -> bool:
+    """Whether the node can make a value that is too large for fp16, from inputs that are not."""
+    match getattr(node.op, "epilogue", ())[-1:]:
+        case (Quantize(scale),):
+            return 255 * scale > LARGEST
+        case (Activation("Clip", low, high),):
+            return max(-low, high) > LARGEST
+    narrows = any(x.dtype == "float32" for x in node.inputs)
+    return node.output.dtype == "float16" and (
+        narrows or not isinstance(node.op, (Ingest, *_POOLS_AND_MOVES))
+    )
+
+
+def _round_while_storing(graph: Graph, may_be_nan: set[Value]) -> Graph:
     """A pool or a move has no epilogue, but by writing bytes it does the work of a `Quantize` after it."""
     nodes = {node.output: node for node in graph.nodes}
     for node in graph.nodes:
         match node:
-            case Node(Elementwise(None, False, (Quantize(),)), (x,), y) if y.quantization:
-                if graph.sole_reader(x) and isinstance(nodes[x].op, _POOLS_AND_MOVES) and not x.quantization:
+            case Node(Elementwise(None, False, (Quantize(),)), (x,), y) if (
+                y.quantization and not x.quantization
+            ):
+                if graph.sole_reader(x) and isinstance(nodes[x].op, _POOLS_AND_MOVES) and x not in may_be_nan:
                     before = nodes.pop(x)
                     nodes[y] = replace(before, output=y, layers=before.layers + node.layers)
     return replace(graph, nodes=tuple(nodes.values()))
@@ -56,11 +86,28 @@ def _copy_for_integer_units(graph: Graph, rounded: dict[Value, Quantize]) -> Gra
     nodes: list[Node] = []
     copies: dict[Value, Value] = {}
     for node in graph.nodes:
-        if isinstance(unit := node.op, ResNetUnit) and unit.integer:
-            for x in _multiplied(node, unit):
-                if not x.quantization and x not in copies:
-                    copies[x] = Value(f"{x.name}:uint8", x.shape, "uint8", quantization=rounded[x])
-                    nodes.append(Node(Cast(), (x,), copies[x], layers=()))
+        for x in _integer_operands(node):
+            if not x.quantization and x not in copies:
+                copies[x] = Value(f"{x.name}:uint8", x.shape, "uint8", quantization=rounded[x])
+                nodes.append(Node(Cast(), (x,), copies[x], layers=()))
+        if isinstance(node.op, ResNetUnit) and node.op.integer:
             node = replace(node, inputs=tuple(copies.get(x, x) for x in node.inputs))
         nodes.append(node)
     return replace(graph, nodes=tuple(nodes))
+
+
+def _flag_overflows(graph: Graph, may_be_nan: set[Value]) -> Graph:
+    """Gives the flags to each node that could store a NaN as a byte. A first node clears them."""
+    flags = Value(OVERFLOW_FLAGS, (1, 1))
+    nodes = [
+        replace(node, op=replace(node.op, flags_overflows=True), inputs=(*node.inputs, flags))
+        if isinstance(node.op, Elementwise)
+        and node.output.quantization
+        and may_be_nan.intersection(node.inputs)
+        else node
+        for node in graph.nodes
+    ]
+    if not any(flags in node.inputs for node in nodes):
+        return graph
+    clear = Node(Constant(np.zeros(flags.shape, np.float32)), graph.inputs[:1], flags, layers=())
+    return replace(graph, nodes=(clear, *nodes), extras={**graph.extras, OVERFLOW_FLAGS: flags})

@@ -194,3 +194,22 @@ def test_the_tuner_accepts_every_right_candidate_and_finds_a_wrong_zero_point(gp
         launch = problem.established[0]
         padded_with_zeros = Planted.into(launch.kernel, "*to = padding;", "*to = {};")
         assert testbed.measure(problem, replace(launch, kernel=padded_with_zeros)) == "wrong"
+
+
+@pytest.mark.usefixtures("cache")
+def test_an_overflow_between_integer_layers_spoils_only_its_sample_and_auto_repairs_it(gpu):
+    net = QuantizedNetwork()
+    x = net.unit(net.input(16, 4, 4, zero_point=0), 16)
+    spread = net.normal(16, 16, 1, 1)
+    large = net(ops.Conv(2**14 * spread, None, window(1)), x)
+    small = net(ops.Conv(2**-14 * spread, None, window(1)), net(ops.RELU, large))
+    graph = net.graph(net.conv(net.rounded(small, scale=0.5), 16))
+    inputs = {"input0": random_inputs(graph, 3)["input0"] * np.float32([0, 20, 0]).reshape(3, 1, 1, 1)}
+
+    def answers(precision):
+        options = Options("cuda", 3, False, check=False, batch_sizes=(3,), precision=precision)
+        with closing(open_backend(graph, None, options)) as backend:
+            return backend.run(inputs)["output0"]
+
+    assert np.isnan(answers("fp16")).all((1, 2, 3)).tolist() == [False, True, False]
+    assert_close(answers("auto")[1], evaluate(graph, inputs)["output0"][1])
