@@ -17,6 +17,7 @@ from convserve.engine.cuda.device.lane import Lane, Staged
 from convserve.engine.cuda.device.runtime import Gpu
 from convserve.engine.cuda.kernels import jpeg, resample
 from convserve.engine.cuda.launch import Spec
+from convserve.engine.cuda.overflow_flags import OVERFLOW_FLAGS, apply_flags
 from convserve.engine.cuda.passes import fuse
 from convserve.engine.cuda.planning.report import LaunchTime, configuration, report
 from convserve.engine.cuda.tuning.planner import Planner
@@ -160,7 +161,8 @@ class CudaBackend(Backend):
         wipe: bool = False,
     ) -> dict[str, Array]:
         """Runs a batch, and has `read` make each named result from the lane's download of it."""
-        values = {name: self._graph.results[name] for name in names}
+        stored = self._graph.results
+        values = {name: stored[name] for name in (*names, *stored.keys() & {OVERFLOW_FLAGS})}
         with self._loaded(lane, batch, wipe) as program:
             lane.stream.replay(program.graph)
             fetched = {
@@ -168,6 +170,7 @@ class CudaBackend(Backend):
             }
         lane.wait_for_end()
         results = {name: read(data, values[name]) for name, data in fetched.items()}
+        apply_flags(results)
         gave_up = None if isinstance(batch, Mapping) else lane.cropper.gave_up()
         return results if gave_up is None else {**results, DECODE_FAILED: cast(Array, gave_up)}
 

@@ -3,7 +3,7 @@
 The kernels turn an overflow into NaN, which reaches that sample's results and no other's. So a batch in which nothing
 overflows pays only for one pass over its results, on the host.
 
-In a quantised graph, flags carry the NaN past the bytes (overflow_flags.py), except from an input that overflows itself.
+In a quantised graph, flags carry the NaN past the bytes (overflow_flags.py), unless an input itself overflows.
 So the inputs are watched there too: a tensor with values that no photo could give is run in fp32.
 """
 

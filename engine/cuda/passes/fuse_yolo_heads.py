@@ -18,6 +18,7 @@ from convserve.engine.ops import (
     Array,
     Concat,
     Conv,
+    Quantize,
     Reshape,
     Slice,
     Softmax,
@@ -90,8 +91,10 @@ class _Matcher:
         return node
 
     def _levels(self, value: Value, channels: range) -> list[Value]:
-        """The convolutions' outputs whose pixels, one level after another, are these channels of `value`."""
+        """The convolutions' outputs, rounded or not, whose pixels in turn are these channels of `value`."""
         match self._rewriter.producer(value):
+            case Node(Quantize()) if len(channels) == value.shape[1] and len(value.shape) == 4:
+                return [value]
             case Node(Conv(bias=bias)) if len(channels) == value.shape[1] and not beyond_fp16(bias):
                 return [value]
         match self._producer(value):

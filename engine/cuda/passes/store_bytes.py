@@ -8,12 +8,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from convserve.engine.cuda.layout import LARGEST
+from convserve.engine.cuda.magnitudes import may_overflow
 from convserve.engine.cuda.ops import Cast, Elementwise, Gather, Ingest, ResNetUnit
 from convserve.engine.cuda.overflow_flags import OVERFLOW_FLAGS
 from convserve.engine.cuda.roundings import rounded_values
 from convserve.engine.graph import Graph, Node, Value
-from convserve.engine.ops import Activation, Constant, Pool, Quantize, Reduce
+from convserve.engine.ops import Constant, Pool, Quantize, Reduce
 
 # The ops whose kernels convert from and to any type as they load and store.
 _POOLS_AND_MOVES = (Pool, Reduce, Gather)
@@ -24,15 +24,15 @@ def store_bytes(graph: Graph) -> Graph:
     if not (rounded := rounded_values(graph)):
         return graph
     stored: dict[Value, Value] = {}
-    may_be_nan: set[Value] = set()
+    overflowing, may_be_nan = may_overflow(graph), set[Value]()
     for node in graph.nodes:
         y = node.output
         # An integer unit multiplies bytes, whatever they were copied from.
         reads_nan = not may_be_nan.isdisjoint(node.inputs[len(_integer_operands(node)) :])
         writers = Elementwise if reads_nan else (Ingest, ResNetUnit, *_CONVERTING)
-        if y in rounded and isinstance(node.op, writers) and _can_be_read_as_bytes(y, graph):
+        if y in rounded and isinstance(node.op, writers) and _is_read_as_bytes(y, graph, rounded):
             stored[y] = replace(y, dtype="uint8", quantization=rounded[y], original=y.traced)
-        elif reads_nan or _can_overflow(node):
+        elif reads_nan or y in overflowing:
             may_be_nan.add(y)
     graph = _round_while_storing(graph.with_values(stored), may_be_nan)
     return _flag_overflows(_copy_for_integer_units(graph, rounded), may_be_nan)
@@ -45,27 +45,18 @@ def _integer_operands(node: Node) -> tuple[Value, ...]:
     return node.inputs[:-1] if unit.residual else node.inputs
 
 
-def _can_be_read_as_bytes(x: Value, graph: Graph) -> bool:
+def _is_read_as_bytes(x: Value, graph: Graph, rounded: dict[Value, Quantize]) -> bool:
+    multiplied = any(x in _integer_operands(node) for node in graph.readers[x])
+
     def can_read(node: Node) -> bool:
         if isinstance(unit := node.op, ResNetUnit):
             as_residual = unit.residual and x not in node.inputs[:-1]
             return unit.integer or (as_residual and node.compute_type == "fp16")
+        if isinstance(node.op, Gather) and node.output not in rounded:
+            return multiplied  # as floats, parts with different scales can still be joined without a copy
         return isinstance(node.op, _CONVERTING)
 
     return x.dtype == "float16" and x not in graph.results.values() and all(map(can_read, graph.readers[x]))
-
-
-def _can_overflow(node: Node) -> bool:
-    """Whether the node can make a value that is too large for fp16, from inputs that are not."""
-    match getattr(node.op, "epilogue", ())[-1:]:
-        case (Quantize(scale),):
-            return 255 * scale > LARGEST
-        case (Activation("Clip", low, high),):
-            return max(-low, high) > LARGEST
-    narrows = any(x.dtype == "float32" for x in node.inputs)
-    return node.output.dtype == "float16" and (
-        narrows or not isinstance(node.op, (Ingest, *_POOLS_AND_MOVES))
-    )
 
 
 def _round_while_storing(graph: Graph, may_be_nan: set[Value]) -> Graph:
