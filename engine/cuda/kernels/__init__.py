@@ -54,6 +54,8 @@ _FP32 = (resnet_unit_fp32.launches, products.fp32_launches)
 def launches(span: Span, spec: Spec) -> Iterator[Launch]:
     """Every way to compute a span in one launch."""
     quantized = any(value.quantization for node in span for value in (*node.inputs, node.output))
-    typed = _FP32 if span[0].compute_type == "fp32" else _INT8 if quantized else _FP16
+    # Some fp16 kernels always write fp32, such as those of moments and of a filter's gradient.
+    widened = span[0].output.dtype == "float32" and span[0].op.dtype != "float32"
+    typed = _FP32 if widened else _INT8 if quantized else _FP16
     for launcher in (*typed, *_ANY_TYPE):
         yield from launcher(span, spec)

@@ -52,7 +52,7 @@ def _is_read_as_bytes(x: Value, graph: Graph, rounded: dict[Value, Quantize]) ->
         if isinstance(unit := node.op, ResNetUnit):
             as_residual = unit.residual and x not in node.inputs[:-1]
             return unit.integer or (as_residual and node.compute_type == "fp16")
-        if isinstance(node.op, Gather) and node.output not in rounded:
+        if isinstance(node.op, Gather) and len(node.inputs) > 1 and node.output not in rounded:
             return multiplied  # as floats, parts with different scales can still be joined without a copy
         return isinstance(node.op, _CONVERTING)
 
