@@ -20,7 +20,7 @@ class Tolerance:
 
 
 def tolerance_for(photo_size: tuple[int, int], on_cpu: bool) -> Tolerance:
-    """The bounds of docs/accuracy.md. A box's error grows with the photo, so its bound is a share of the longer side."""
+    """As in docs/accuracy.md. A box's error grows with the photo, so its bound is a share of the longer side."""
     if on_cpu:
         return Tolerance(vector=1e-4, box_pixels=0.001 * max(photo_size), box_score=0.01, mask_share=0.001)
     return Tolerance(vector=5e-3, box_pixels=0.004 * max(photo_size), box_score=0.02, mask_share=0.01)
