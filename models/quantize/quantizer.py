@@ -8,7 +8,7 @@ from typing import Any
 
 from convserve.engine.atomic import atomic_folder
 from convserve.engine.backend import Options
-from convserve.engine.errors import InputError, require
+from convserve.engine.errors import InputError, ModelError, require
 from convserve.engine.graph import Graph, Node
 from convserve.engine.ops import Conv, DynamicQuantize, Linear, Op, Quantize
 from convserve.models.checkpoint import Checkpoint
@@ -135,9 +135,8 @@ def _require_supported(checkpoint: Checkpoint) -> None:
     )
     if checkpoint.other_sizes:
         size = ",".join(map(str, checkpoint.graph.inputs[0].shape[1:]))
-        require(
-            False,
-            f"it has several input sizes, and an int8 file has one: choose it, as in --input-size {size}",
+        raise ModelError(
+            f"it has several input sizes, and an int8 file has one: choose it, as in --input-size {size}"
         )
     require(
         checkpoint.tail is None,

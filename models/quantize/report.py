@@ -10,8 +10,6 @@ from convserve.models.quantize.speed import Speed
 
 SENSITIVE = "sensitive"
 """Why the search left a layer in float."""
-_LEAST_GAIN = 1.05
-"""A smaller speed-up is within the noise of so short a timing."""
 _NAMES_SHOWN = 4
 
 
@@ -52,7 +50,8 @@ class Report:
     unreadable: int
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self) | {"speed": asdict(self.speed) | {"speedup": self.speed.speedup}}
+        derived = {"speedup": self.speed.speedup, "is_faster": self.speed.is_faster}
+        return asdict(self) | {"speed": asdict(self.speed) | derived}
 
     def __str__(self) -> str:
         speed, layers = self.speed, self.int8_layers + len(self.float_layers)
@@ -72,7 +71,7 @@ class Report:
             lines.append(
                 f"A first attempt with more layers in int8 reached {percent(self.rejected)} on the same photos."
             )
-        if speed.speedup < _LEAST_GAIN:
+        if not speed.is_faster:
             lines.append("int8 is no faster on this machine: serve the original here.")
         return "\n".join(lines)
 

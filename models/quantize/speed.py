@@ -13,6 +13,8 @@ from convserve.models.runner import Runner
 
 BATCH_SIZE = 8
 _ROUNDS = 5
+_LEAST_GAIN = 1.05
+"""A smaller speed-up is within the noise of so short a timing."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,10 @@ class Speed:
     @property
     def speedup(self) -> float:
         return self.float_ms / self.int8_ms
+
+    @property
+    def is_faster(self) -> bool:
+        return self.speedup >= _LEAST_GAIN
 
 
 def compare_speed(

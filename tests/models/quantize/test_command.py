@@ -80,6 +80,7 @@ def test_a_classifier_keeps_its_classes_and_labels_in_a_standard_file(classifier
     assert found["int8_share"] == pytest.approx(2 * 16 / (2 * 16 + 3), abs=1e-3)
     assert list(found["float_layers"].values()) == ["few input channels", "output layer"]
     assert found["speed"]["speedup"] == found["speed"]["float_ms"] / found["speed"]["int8_ms"]
+    assert found["speed"]["is_faster"] == (found["speed"]["speedup"] >= 1.05)
 
     before, after = ([best.label for best, *_ in answers(model)] for model in (classifier, output))
     assert len(set(before)) > 2
@@ -103,9 +104,9 @@ def test_plain_onnxruntime_fuses_the_file_and_gives_its_defined_answer(classifie
     pixels = np.stack([each.resize((SIDE, SIDE)) for each in NEW_PHOTOS]).transpose(0, 3, 1, 2)
     feeds = {"x": ((pixels / 255 - 0.5) / 0.25).astype(np.float32)}
     (fused,), (defined,) = session.run(["y"], feeds), original_outputs(output / "model.onnx", feeds)
-    (exact,) = original_outputs(classifier / "model.onnx", feeds)
-    np.testing.assert_allclose(fused, defined, atol=0.002 * exact.std())
-    np.testing.assert_allclose(fused, exact, atol=0.05 * exact.std())
+    np.testing.assert_allclose(fused, defined, atol=0.002 * defined.std())
+    with convserve.load(output, "cpu") as model:
+        np.testing.assert_allclose(model.run(feeds)["y"], defined, atol=0.002 * defined.std())
 
 
 def test_the_text_report_has_the_agreement_the_layers_and_the_speed(classifier, run, output):
@@ -276,14 +277,19 @@ def test_a_file_that_ends_by_choosing_a_class_is_refused(tmp_path, refusal):
     )
 
 
-def test_a_channels_last_model_still_takes_channels_last_tensors(tmp_path, report, output):
+def test_a_channels_last_model_still_takes_channels_last_tensors(
+    tmp_path, classifier, photos, capsys, report, output
+):
     body = "turned = Transpose<perm=[0,3,1,2]>(x)" + BODY.replace("(x,", "(turned,")
     inputs = f"float[N,{SIDE},{SIDE},3] x"
-    source = network(tmp_path / "float", CLASSIFIER, 8 * weight(4, 16), body=body, inputs=inputs)
+    source = network(tmp_path / "last", CLASSIFIER, 8 * weight(4, 16), body=body, inputs=inputs)
     report(source)
-    feeds = {"x": (np.stack([each.resize((SIDE, SIDE)) for each in NEW_PHOTOS]) / 64 - 2).astype(np.float32)}
-    (expected,), (actual,) = (original_outputs(each / "model.onnx", feeds) for each in (source, output))
-    np.testing.assert_allclose(actual, expected, atol=0.05 * expected.std())
+    channels_first = output.with_name("first")
+    assert tiny.quantize(capsys, classifier, photos, channels_first)[0] == 0
+    x = (np.stack([each.resize((SIDE, SIDE)) for each in NEW_PHOTOS]) / 64 - 2).astype(np.float32)
+    (actual,) = original_outputs(output / "model.onnx", {"x": x})
+    (expected,) = original_outputs(channels_first / "model.onnx", {"x": x.transpose(0, 3, 1, 2)})
+    np.testing.assert_allclose(actual, expected, atol=0.002 * expected.std())
 
 
 def test_a_model_that_takes_no_photos_is_told_what_it_lacks(classifier, refusal):
