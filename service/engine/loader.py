@@ -8,6 +8,7 @@ import numpy as np
 
 from convserve.engine.devices import Options
 from convserve.engine.errors import DeviceError, ModelError
+from convserve.engine.ops import Quantize
 from convserve.models.checkpoint import Checkpoint
 from convserve.models.formats.readers import read_checkpoint
 from convserve.models.formats.settings.sizes import join_sizes, warn_if_resized
@@ -69,7 +70,8 @@ def _fingerprint(checkpoint: Checkpoint) -> str:
     """A digest of the layers, weights, task, labels and preprocessing. It is the same in every process."""
     digest = hashlib.sha256(repr((checkpoint.task, checkpoint.labels, checkpoint.preprocessing)).encode())
     for node in checkpoint.graph.nodes:
-        digest.update(repr((node.name, node.op.type, node.output.shape)).encode())
+        kind = node.op if isinstance(node.op, Quantize) else node.op.type  # with its scale
+        digest.update(repr((node.name, kind, node.output.shape)).encode())
         for weights in (*node.op.parameters, *node.op.statistics):
             digest.update(np.ascontiguousarray(weights).data)
     return digest.hexdigest()[:16]

@@ -52,9 +52,10 @@ class Engine:
     async def heartbeat(self) -> str | None:
         """Returns None within a second or, as soon as it is known, the reason why this engine must be replaced."""
         limit = self._settings.hang_timeout
-        for batcher in self.batchers.values():
-            if batcher.longest_run_seconds() > limit:
-                return f"a batch of {batcher.runner.name} has hung for over {limit:g} s"
+        if hung := [
+            each.runner.name for each in self.batchers.values() if each.longest_run_seconds() > limit
+        ]:
+            return f"a batch of {hung[0]} has hung for over {limit:g} s"
         self._publish_device_memory()  # a request may have built a plan
         trim_heap()
         with suppress(TimeoutError):

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.1
+_HEARTBEAT_SECONDS = 3
 _FILES_WITH_GRPC = 4
 """The descriptors for one HTTP connection and one gRPC connection, which takes three because it is relayed."""
 
@@ -79,8 +80,7 @@ class FrontEnd:
             self._servers.append(GrpcServer(self.registry, self._grpc_listener, connections))
         await supervisor.listen()
         while not supervisor.closed.is_set():
-            for model in self.registry.serving.values():
-                model.admission.exchange_waits()
+            self.registry.tick()
             for server in self._servers:
                 server.tick()
             await asyncio.sleep(_TICK_SECONDS)
@@ -106,7 +106,7 @@ class FrontEnd:
             log.warning("cannot start a decoder yet: %s", error)
 
     async def heartbeat(self) -> str | None:
-        await asyncio.sleep(1)
+        await asyncio.sleep(_HEARTBEAT_SECONDS)
         trim_heap()
         return self._http.failure
 

@@ -97,6 +97,10 @@ class Registry:
             model.admission.budget.closing_since = monotonic()
             self._replaced.append(model)
 
+    def tick(self) -> None:
+        for model in self.serving.values():
+            model.admission.exchange_waits()
+
     async def close_replaced(self) -> None:
         """Returns once the models that have stopped serving have answered their last requests."""
         while self._replaced:

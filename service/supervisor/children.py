@@ -22,7 +22,7 @@ from convserve.service.shared.rpc import ProcessGone, Rpc
 
 log = logging.getLogger(__name__)
 
-_POLL_SECONDS = 0.5
+_POLL_SECONDS = 2
 
 
 class Program(Protocol):
@@ -32,7 +32,7 @@ class Program(Protocol):
         """Answers the supervisor's calls on `control`, until that closes."""
 
     async def heartbeat(self) -> str | None:
-        """Returns within about a second: None if all is well, or else why the child must be replaced."""
+        """Returns within three seconds: None if all is well, or else why the child must be replaced."""
 
 
 T = TypeVar("T")

@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import time
+from pathlib import Path
 
 
 def send(data):
@@ -55,3 +56,9 @@ def keep_40_mb():
         return image
 
     decoding.open_image = open_late
+
+
+def wait_for_permission():
+    """The fork server starts only once the file that `PERMISSION` names exists."""
+    while not Path(os.environ["PERMISSION"]).exists():
+        time.sleep(0.01)

@@ -1,6 +1,9 @@
 """The server on a GPU, which is emulated where there is none."""
 
 import json
+import os
+import re
+import signal
 
 import numpy as np
 import pytest
@@ -78,33 +81,33 @@ class Emulated(ServerProcess):
 
 
 @pytest.mark.system
-def test_a_sticky_error_fails_the_waiting_requests_and_liveness(tiny, tmp_path):
-    with Emulated(tmp_path, tiny) as server:
-        assert server.predict(png()).status_code == 200
+def test_a_sticky_error_fails_the_waiting_requests_and_the_engine_is_replaced(tiny, tmp_path):
+    with Emulated(tmp_path, tiny, "--grace", 0) as server:
+        before = server.predict(png()).json()["results"]
         server.inject(hang=True)
         waiting = [server.predict_later(png()) for _ in range(5)]
         server.wait_for_queue(3)  # and one in each lane
         server.inject(illegal_address=True)
         for reply in waiting:
-            assert "needs a restart" in refusal(reply.result(), 503)
+            assert "the engine of cuda has failed" in refusal(reply.result(), 503)
         server.inject()
-        assert (server.probe("live"), server.probe("ready")) == (503, 503)
-        assert server.predict(png()).status_code == 503
+        assert (server.probe("live"), server.probe("ready")) == (200, 503)
+        server.wait_for_log("has been replaced")
+        assert server.predict(png()).json()["results"] == before
         server.process.terminate()
-        assert server.exit_status() == 1
+        assert server.exit_status() == 0
 
 
 @pytest.mark.system
-def test_a_hung_gpu_fails_the_waiting_requests_and_liveness(tiny, tmp_path):
+def test_a_hung_gpu_fails_the_waiting_requests_and_cannot_hold_up_the_exit(tiny, tmp_path):
     with Emulated(tmp_path, tiny, "--hang-timeout", 2) as server:
         server.inject(hang=True)
         waiting = [server.predict_later(png()) for _ in range(4)]
-        assert server.probe("live") == 200
         for reply in waiting:
             assert "hung" in refusal(reply.result(), 503)
-        assert server.probe("live") == 503
+        assert server.probe("ready") == 503
         server.process.terminate()
-        assert server.exit_status() == 1
+        assert server.exit_status() == 0
 
 
 @pytest.mark.system
@@ -214,11 +217,27 @@ def test_two_cards_both_get_work_and_the_idle_one_gets_the_next(tiny, library, e
 
 
 @pytest.mark.system
-def test_every_card_gets_an_engine_process(tiny, library, tmp_path):
-    with Emulated(tmp_path, tiny, "--grace", 0, "--workers", 2, sms="90,90", device="cuda:all") as server:
+def test_every_card_gets_an_engine_and_one_serves_while_another_is_replaced(tiny, library, tmp_path):
+    options = "--grace", 0, "--workers", 2, "--log-level", "debug"
+    with Emulated(tmp_path, tiny, *options, sms="90,90", device="cuda:all") as server:
         assert server.get("/v1/models/tiny").json()["device"] == "cuda:0,cuda:1"
-        for seed, reply in enumerate([server.predict_later(png(seed)) for seed in range(6)]):
-            assert top_class(reply.result()) == library.predict([png(seed)])[0][0].index
+
+        def assert_answers():
+            for seed, reply in enumerate([server.predict_later(png(seed)) for seed in range(6)]):
+                assert top_class(reply.result()) == library.predict([png(seed)])[0][0].index
+
+        def engine_pids():
+            return [int(pid) for pid in re.findall(r"engine cuda:0 is process (\d+)", server.log)]
+
+        assert_answers()
+        os.kill(engine_pids()[0], signal.SIGKILL)
+        wait_until(lambda: len(engine_pids()) == 2)
+        os.kill(engine_pids()[1], signal.SIGSTOP)  # so that it stays down for now
+        assert_answers()
+        assert server.probe("ready") == 200
+        os.kill(engine_pids()[1], signal.SIGCONT)
+        server.wait_for_log("the engine of cuda:0 has been replaced")
+        assert_answers()
         server.process.terminate()
         assert server.exit_status() == 0
 

@@ -4,12 +4,16 @@ import json
 import os
 import signal
 import socket
+import sys
 import time
 
 import httpx
+import psutil
 import pytest
 
+from tests.service import misbehaving
 from tests.service.servers import ServerProcess, png, refusal, scores, wait_until
+from tests.service.test_workers import Workers
 
 
 def slowed(method, seconds):
@@ -119,11 +123,44 @@ def test_a_stop_does_not_wait_for_work_that_nobody_will_use(tiny, tmp_path, stop
 
 
 @pytest.mark.system
-def test_a_server_with_a_hung_worker_fails_liveness_and_still_exits(tiny, tmp_path):
-    with ServerProcess(tmp_path, tiny, "--hang-timeout", 1, launcher=slowed("run_pictures", 999)) as server:
-        time.sleep(1.2)  # being idle is not being hung
-        assert server.probe("live") == 200
-        assert "hung" in refusal(server.predict(png()), 503)
-        assert server.probe("live") == 503
+def test_a_frozen_front_end_does_not_hold_up_the_drain(tiny, tmp_path):
+    with Workers(tmp_path, tiny, "--grace", 0, "--hang-timeout", 999) as server:
+        os.kill(*server.pids("front end 1"), signal.SIGSTOP)
         server.process.terminate()
-        assert server.exit_status() == 1
+        assert server.exit_status() == 0
+
+
+@pytest.mark.system
+def test_the_server_is_not_ready_before_its_decoders_are(tiny, tmp_path):
+    path = misbehaving.at_startup(misbehaving.wait_for_permission, tmp_path), *sys.path
+    environment = {"PYTHONPATH": os.pathsep.join(map(str, path)), "PERMISSION": str(tmp_path / "go")}
+    with ServerProcess(tmp_path, tiny, environment=environment, wait=False) as server:
+        server.wait_for_log("loaded tiny")
+        time.sleep(0.5)
+        assert (server.probe("live"), server.probe("ready")) == (200, 503)
+        (tmp_path / "go").touch()
+        wait_until(lambda: server.probe("ready") == 200)
+        assert server.predict(png()).status_code == 200
+
+
+@pytest.mark.system
+def test_a_worker_gives_back_its_memory_after_a_burst_of_large_tensors(tiny, tmp_path):
+    rows = 1000
+    entry = {"name": "input", "datatype": "FP32", "shape": [rows, 3, 32, 32]}
+    size = 4 * rows * 3 * 32 * 32
+    head = json.dumps({"inputs": [entry | {"parameters": {"binary_data_size": size}}]}).encode()
+    request = {"content": head + bytes(size), "headers": {"Inference-Header-Content-Length": str(len(head))}}
+    with Workers(tmp_path, tiny, "--timeout", 300, count=1) as server:
+        worker = psutil.Process(*server.pids("front end 0"))
+
+        def heap():
+            memory = worker.memory_info()
+            return memory.rss - memory.shared
+
+        before = heap()
+        for _ in range(2):
+            burst = [
+                server.background.submit(server.post, "/v2/models/tiny/infer", **request) for _ in range(24)
+            ]
+            assert {reply.result().status_code for reply in burst} == {200}
+        wait_until(lambda: heap() - before < 2 * size)

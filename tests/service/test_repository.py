@@ -1,13 +1,16 @@
 """Loading, at start-up and on request."""
 
+import gc
 import shutil
 import threading
+import time
 import weakref
 
 import pytest
 
 import convserve
 from convserve.models.formats import converted
+from convserve.models.tasks.classification import Classification
 from convserve.service.engine import loader
 from tests.models.checkpoints import save_tiny_resnet
 from tests.models.onnx.files import save
@@ -111,7 +114,7 @@ def test_requests_admitted_before_a_swap_finish_on_the_old_model(folder, retrain
 def test_reloads_under_load_lose_no_request_and_leave_no_thread(folder, tiny, retrained, expected):
     either = [expected(png()), expected(png(), convserve.load(retrained, "cpu"))]
     with ServerThread(folder, allow_load=True) as server:
-        workers = sum(thread.name in ("decode", "run") for thread in threading.enumerate())
+        workers = sum(thread.name == "run" for thread in threading.enumerate())
         done = threading.Event()
 
         def client():
@@ -128,7 +131,47 @@ def test_reloads_under_load_lose_no_request_and_leave_no_thread(folder, tiny, re
         finally:
             done.set()
         assert set.union(*(client.result() for client in clients)) == {0, 1}
-        assert sum(thread.name in ("decode", "run") for thread in threading.enumerate()) == workers
+        assert sum(thread.name == "run" for thread in threading.enumerate()) == workers
+
+
+def test_reloads_that_wait_for_their_turn_are_merged(tiny, loads):
+    loads.allow.release(2)
+    with ServerThread(tiny, f"other={tiny}", allow_load=True) as server:
+        first = server.background.submit(call, server, "tiny")
+        wait_until(lambda: len(loads.options) == 3)
+        for _ in range(150):
+            server.begin_request("/v2/repository/models/tiny/load", 0).close()
+        waiting = [server.background.submit(call, server, name) for name in ("tiny", "tiny", "other")]
+        time.sleep(0.5)  # for them all to reach the supervisor
+        loads.allow.release(200)
+        assert {reply.result().status_code for reply in (first, *waiting)} == {200}
+        assert server.metric("convserve_loads_total", model="tiny") == 1 + 1 + 1
+
+
+def test_a_load_that_follows_an_unload_is_not_merged_with_an_earlier_one(tiny, loads):
+    loads.allow.release()
+    with ServerThread(tiny, allow_load=True) as server:
+        calls = []
+        for action in ("load", "load", "unload", "load"):
+            calls.append(server.background.submit(call, server, "tiny", action))
+            time.sleep(0.2)
+        loads.allow.release(3)
+        assert {reply.result().status_code for reply in calls} == {200}
+        assert states(server) == {"tiny": "READY"}
+
+
+def test_an_unloaded_models_task_and_labels_are_freed(tiny):
+    def tasks():
+        gc.collect()
+        return sum(
+            type(each) is Classification and each.model_name == "fleeting" for each in gc.get_objects()
+        )
+
+    with ServerThread(f"fleeting={tiny}", allow_load=True) as server:
+        assert server.predict(png(), "fleeting", top_k=3).status_code == 200
+        assert tasks() > 0
+        assert call(server, "fleeting", "unload").status_code == 200
+        assert tasks() == 0
 
 
 def test_a_failed_reload_leaves_the_old_model_serving(folder, expected):

@@ -155,16 +155,6 @@ def test_a_dead_front_ends_uploads_are_released_and_new_clients_wait_for_its_rep
 
 
 @pytest.mark.system
-def test_a_dead_engine_fails_liveness_in_every_front_end(tiny, tmp_path):
-    with Workers(tmp_path, tiny) as server:
-        os.kill(*server.pids("engine cpu"), signal.SIGKILL)
-        assert "engine of cpu has ended" in refusal(server.predict(png()), 503)
-        assert {server.get("/v2/health/live", headers=ALONE).status_code for _ in range(8)} == {503}
-        server.process.terminate()
-        assert server.exit_status() == 1
-
-
-@pytest.mark.system
 def test_a_second_server_cannot_join_the_port(tiny, tmp_path):
     with Workers(tmp_path, tiny) as first:
         second = Workers(tmp_path, tiny, "--port", first.port)
@@ -182,17 +172,6 @@ def patched(*lines):
 
 
 @pytest.mark.system
-def test_a_frozen_engine_fails_liveness_and_cannot_hold_up_the_exit(tiny, tmp_path):
-    launcher = patched("server.MIN_SILENCE_SECONDS = 0")
-    with Workers(tmp_path, tiny, "--hang-timeout", 3, "--timeout", 9, count=1, launcher=launcher) as server:
-        os.kill(*server.pids("engine cpu"), signal.SIGSTOP)  # as when a native call hangs and keeps the GIL
-        assert "engine of cpu has been silent" in refusal(server.predict(png()), 503)
-        assert server.probe("live") == 503
-        server.process.terminate()
-        assert server.exit_status() == 1
-
-
-@pytest.mark.system
 def test_frozen_processes_do_not_outlive_a_server_that_is_killed(tiny, tmp_path):
     with Workers(tmp_path, tiny, count=1) as server:
         children = psutil.Process(server.process.pid).children()
@@ -204,23 +183,6 @@ def test_frozen_processes_do_not_outlive_a_server_that_is_killed(tiny, tmp_path)
         finally:
             for child in filter(is_running, children):
                 child.kill()
-
-
-@pytest.mark.system
-def test_an_engine_that_dies_while_another_is_still_loading_fails_liveness(tiny, tmp_path):
-    launcher = patched(
-        "from convserve.service.engine import process as engine",
-        "server.Server._choose_devices = lambda self: (['cpu', 'slow'], 0)",
-        "load = engine.load_model",
-        "def load_model(name, source, settings, device, *others):",
-        "    time.sleep(600 if device == 'slow' else 0)",
-        "    return load(name, source, settings, device, *others)",
-        "engine.load_model = load_model",
-    )
-    with Workers(tmp_path, tiny, count=1, launcher=launcher, wait=False) as server:
-        server.wait_for_log("loaded tiny")
-        os.kill(*server.pids("engine cpu"), signal.SIGKILL)
-        wait_until(lambda: server.probe("live") == 503)
 
 
 @pytest.mark.system
