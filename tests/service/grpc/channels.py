@@ -18,8 +18,9 @@ def address_of(server):
 class Client:
     """Has a connection of its own, and never retries."""
 
-    def __init__(self, server, key=None):
+    def __init__(self, server, key=None, reads_ahead=True):
         options = {"grpc.use_local_subchannel_pool": 1, "grpc.enable_http_proxy": 0}
+        options["grpc.http2.bdp_probe"] = int(reads_ahead)  # which lets the server send megabytes unread
         self.channel = grpc.insecure_channel(address_of(server), list(options.items()))
         self._metadata = [("authorization", f"Bearer {key}")] if key else []
 

@@ -168,19 +168,21 @@ def test_a_flood_of_stalled_calls_loses_its_own_oldest_and_holds_up_no_other(sma
         assert not any(call.done() for call in stalled[24:])
 
 
-def test_a_slow_reader_gets_its_reply_long_after_the_timeout(hasty, connect):
-    client = connect(hasty, down=Direction(rate=300_000))
-    found = outputs(client.infer(tensors("pair", a=ROWS, b=ROWS), outputs=[{"name": "sum"}]))
+def test_a_slow_reader_gets_its_reply_long_after_the_timeout(hasty):
+    with (
+        Link(address_of(hasty), down=Direction(rate=300_000)) as link,
+        Client(link.address, reads_ahead=False) as client,
+    ):
+        found = outputs(client.infer(tensors("pair", a=ROWS, b=ROWS), outputs=[{"name": "sum"}]))
     np.testing.assert_array_equal(found["sum"], 2 * ROWS)
 
 
 def test_a_client_that_never_reads_loses_its_connection_and_its_share_of_the_budget(hasty):
     request = message("inference.ModelInferRequest")(**tensors("pair", a=ROWS, b=ROWS))
-    narrow = [("grpc.http2.bdp_probe", 0), ("grpc.enable_http_proxy", 0)]  # or gRPC reads megabytes ahead
     answered = hasty.metric("convserve_requests_total", route="infer", status="200")
-    with Client(hasty) as neighbour, grpc.insecure_channel(address_of(hasty), narrow) as channel:
+    with Client(hasty) as neighbour, Client(hasty, reads_ahead=False) as client:
         assert neighbour.call("ServerReady").ready
-        unread = channel.unary_stream(f"/{INFERENCE}/ModelInfer")(request.SerializeToString())
+        unread = client.channel.unary_stream(f"/{INFERENCE}/ModelInfer")(request.SerializeToString())
         wait_until(lambda: hasty.metric("convserve_requests_total", route="infer", status="200") > answered)
         assert inflight(hasty) > 0
         wait_until(lambda: inflight(hasty) == 0)
