@@ -21,6 +21,7 @@ class Client:
     def __init__(self, server, key=None, reads_ahead=True):
         options = {"grpc.use_local_subchannel_pool": 1, "grpc.enable_http_proxy": 0}
         options["grpc.http2.bdp_probe"] = int(reads_ahead)  # which lets the server send megabytes unread
+        options["grpc.max_receive_message_length"] = -1
         self.channel = grpc.insecure_channel(address_of(server), list(options.items()))
         self._metadata = [("authorization", f"Bearer {key}")] if key else []
 

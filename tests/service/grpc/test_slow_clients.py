@@ -170,10 +170,10 @@ def test_a_flood_of_stalled_calls_loses_its_own_oldest_and_holds_up_no_other(sma
 
 def test_a_slow_reader_gets_its_reply_long_after_the_timeout(hasty):
     with (
-        Link(address_of(hasty), down=Direction(rate=300_000)) as link,
+        Link(address_of(hasty), down=Direction(rate=400_000)) as link,
         Client(link.address, reads_ahead=False) as client,
     ):
-        found = outputs(client.infer(tensors("pair", a=ROWS, b=ROWS), outputs=[{"name": "sum"}]))
+        found = outputs(client.infer(tensors("pair", a=ROWS, b=ROWS)))
     np.testing.assert_array_equal(found["sum"], 2 * ROWS)
 
 
