@@ -19,7 +19,7 @@ class Axis:
     margins: tuple[int, int] = (0, 0)
     """How many positions at each end are padding, which reads nothing."""
     lines: tuple[int, ...] | None = field(default=None, repr=False)
-    """What stands for each i, where lines or columns repeat or turn back. A negative one is padding."""
+    """The input line for each position i, where lines repeat or reverse. A negative one is padding."""
 
     @property
     def plain(self) -> bool:
@@ -27,7 +27,7 @@ class Axis:
 
     @property
     def reach(self) -> tuple[int, int]:
-        """The least and the most that this axis adds."""
+        """The smallest and the largest amount that this axis adds to the index."""
         if self.lines is not None:
             return 0, max(self.lines) * self.stride
         ends = self.margins[0] * self.stride, (self.size - 1 - self.margins[1]) * self.stride
@@ -98,7 +98,7 @@ def strides(shape: Shape) -> list[int]:
 
 
 def simplified(maps: Sequence[IndexMap]) -> tuple[IndexMap, ...]:
-    """Maps that are applied one after another, with those that can be one made one, and no identities."""
+    """The same sequence of maps, with neighbours merged where they can be, and identities dropped."""
     kept: list[IndexMap] = []
     for following in maps:
         if kept and (both := kept[-1].then(following)):

@@ -113,7 +113,7 @@ class Launch:
 
     @cached_property
     def label(self) -> str:
-        """Tells this launch from the other candidates for its span."""
+        """A description that differs from those of the other candidates for the same span."""
         return f"{self.kernel} on {'x'.join(map(str, self.grid))} blocks"
 
     @cached_property

@@ -46,7 +46,7 @@ class Cropper:
     def crop(
         self, pictures: Sequence[Picture], to: int, before: Callable[[Pass], None] | None = None
     ) -> None:
-        """Queues the work that leaves the crops, of one size, at `to`. A trace is called `before` each launch."""
+        """Queues the work that writes the crops, all of one size, to `to`. `before` is called ahead of each launch."""
         first, staging = pictures[0].header, self._host.data
         crop_bytes = first.out_height * first.out_width * first.channels
         self._jpegs, self._skipped = [picture.is_jpeg for picture in pictures], []
@@ -75,7 +75,7 @@ class Cropper:
         self._run(jobs, headers, used, before)
 
     def gave_up(self) -> NDArray[np.bool_] | None:
-        """Once the stream has finished a batch that had JPEGs: whether each row's file is for the host."""
+        """Once the stream has finished a batch that had JPEGs: for each row, whether the GPU failed to decode it."""
         if not any(self._jpegs):
             return None
         statuses = self._fetched.view(np.int32)[: len(self._jpegs)]

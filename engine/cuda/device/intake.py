@@ -1,4 +1,4 @@
-"""What a GPU takes of the work on a photo. Front ends call this, so it needs no device."""
+"""Decides which photos a GPU decodes and resizes itself. Front ends call this, so it needs no device."""
 
 from convserve.engine.cuda.kernels.jpeg import describe
 from convserve.engine.jpeg import Jpeg
@@ -13,9 +13,9 @@ MAX_JPEG_SIDE = 16_384
 MAX_JPEG_PIXELS = 100_000_000
 """Keeps every offset within 31 bits."""
 MAX_SCRATCH = 512 << 20
-"""Of one JPEG, which needs 6 bytes (4:2:0) to 9 (4:4:4) for each pixel that its crop reaches."""
+"""The limit for one JPEG, which needs 6 bytes (4:2:0) to 9 (4:4:4) for each pixel that its crop reaches."""
 MAX_PHOTO_BYTES = 8 << 20
-"""Decoded pixels that are more, before or between their two resizing passes, are resized on the host."""
+"""A decoded photo that is larger than this, before or between its two resizing passes, is resized on the host."""
 
 
 def can_stage(crop: Crop, height: int, width: int, channels: int) -> bool:

@@ -30,7 +30,7 @@ class Lane:
         """`graphs` are one network at each of its input sizes. Only the first takes tensors."""
         self._gpu = gpu
         self.graph = graph = graphs[0]
-        """The graph of the batch in hand."""
+        """The graph that the current batch runs."""
         self.stream = Stream()
         self._sleeping, self._spinning = Event(), Event(spins=True)
         self._end = self._sleeping
@@ -65,13 +65,13 @@ class Lane:
         return {value: self.crops}
 
     def fetch(self, name: str, address: int, count: int) -> Bytes:
-        """Where a result's first `count` samples will be, once the stream has got this far."""
+        """Queues the download of a result's first `count` samples, and returns the buffer that will hold them."""
         data = self._results[name][: count * layout.image_bytes(self.graph.results[name])]
         self.stream.download(data, address)
         return data
 
     def mark_end(self) -> Event:
-        """The point at which the work queued so far is done, until the next batch's replaces it."""
+        """Records an event after the work queued so far. The next batch reuses the event."""
         return self.stream.record(self._end)
 
     def wait_for_end(self) -> None:

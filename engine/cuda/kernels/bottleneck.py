@@ -8,16 +8,9 @@ from numpy.typing import NDArray
 
 from convserve.engine.cuda import layout
 from convserve.engine.cuda.kernels import packing, structs
-from convserve.engine.cuda.kernels.convolution import (
-    Tile,
-    activation,
-    addend,
-    convolution,
-    layer_output,
-    rows,
-    shortcut_output,
-)
+from convserve.engine.cuda.kernels.convolution import Tile, convolution, rows
 from convserve.engine.cuda.kernels.packing import SLAB, slabs
+from convserve.engine.cuda.kernels.units import activation, addend, layer_output, shortcut_output
 from convserve.engine.cuda.launch import Launch, Packed, Span, Spec, Work
 from convserve.engine.cuda.ops import POINTWISE, ResNetUnit
 from convserve.engine.cuda.source import Kernel

@@ -4,18 +4,15 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from convserve.engine.cuda.kernels import structs
-from convserve.engine.cuda.kernels.convolution import (
-    PATCH_REACH,
-    Tile,
+from convserve.engine.cuda.kernels.convolution import PATCH_REACH, Tile, convolution, rows
+from convserve.engine.cuda.kernels.packing import SLAB
+from convserve.engine.cuda.kernels.units import (
     addend_registers,
-    convolution,
     layer_output,
     products,
-    rows,
     shortcut_output,
     unit_config,
 )
-from convserve.engine.cuda.kernels.packing import SLAB
 from convserve.engine.cuda.launch import Launch, Scratch, Span, Spec
 from convserve.engine.cuda.layout import ceil_div, round_up
 from convserve.engine.cuda.ops import ResNetUnit
@@ -50,7 +47,7 @@ TRIAL_TILES = (
     Tile(128, 32, 32, 4, 1, stages=2, method="staged"),
     Tile(64, 64, 32, 2, 2, stages=2, method="staged"),
 )
-"""Only a timing on the card selects one of these. Each costs a cold start a compilation for every activation."""
+"""Only a timing on the card selects one of these. Each adds a compilation for every activation to a cold start."""
 
 SPLITS = (1, 2, 4, 8, 16)
 """Powers of two, so that the kernel divides its steps with a shift."""

@@ -4,18 +4,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from convserve.engine.cuda.kernels import packing, structs
-from convserve.engine.cuda.kernels.convolution import (
+from convserve.engine.cuda.kernels.convolution import geometry, group_inputs, groups_to_merge, rows
+from convserve.engine.cuda.kernels.packing import SLAB
+from convserve.engine.cuda.kernels.units import (
     addend_registers,
-    geometry,
-    group_inputs,
-    groups_to_merge,
     layer_output,
     products,
-    rows,
     shortcut_output,
     unit_config,
 )
-from convserve.engine.cuda.kernels.packing import SLAB
 from convserve.engine.cuda.launch import Fields, Launch, Packed, Span, Spec, TensorMap, Work
 from convserve.engine.cuda.layout import alignment, ceil_div, round_up
 from convserve.engine.cuda.ops import ResNetUnit

@@ -1,4 +1,7 @@
-"""Has a constant take its batch size from a value that is stored anyway, so that it keeps no move from merging."""
+"""Points each constant, which reads an input only for its batch size, at a value that is stored anyway.
+
+Otherwise it would count as a second reader of a move's output, and stop that move from merging with the next.
+"""
 
 from convserve.engine.graph import Node, Value
 from convserve.engine.ops import Constant, Reshape, Slice, Transpose

@@ -1,4 +1,4 @@
-"""Folds a per-channel scale into the transposed convolution after it, which is a batch norm's place going backward."""
+"""Folds a per-channel scale, such as a batch norm's in a backward pass, into the transposed convolution after it."""
 
 from dataclasses import replace
 

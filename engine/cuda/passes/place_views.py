@@ -62,7 +62,7 @@ def place_views(graph: Graph) -> Graph:
 
 
 def _first_channel(node: Node) -> int | None:
-    """If the node gives whole chunks of its one input, or all of several, as they lie: where it starts."""
+    """If the node could be a view, the channel of its input at which it starts. Otherwise None."""
     op, y = node.op, node.output
     if not isinstance(op, Gather) or any(
         (x.dtype, x.quantization) != (y.dtype, y.quantization) for x in node.inputs
@@ -96,12 +96,12 @@ class _Run:
 
 
 class _Homes:
-    """Which value lies in which."""
+    """Records which values are views, and of which buffers."""
 
     def __init__(self, graph: Graph) -> None:
         self._inside: dict[Value, tuple[Value, int]] = {}
         self.dense = set(graph.results.values())
-        """The values that must have all of their buffer."""
+        """The values that cannot be views, because a kernel or a caller needs their pixels contiguous."""
         for node in graph.nodes:
             if not isinstance(node.op, _WRITE_VIEWS):
                 self.dense.add(node.output)

@@ -39,7 +39,7 @@ class Plan:
 
     @property
     def whole(self) -> Spec:
-        """What all the slices compute together."""
+        """The spec of the whole batch, which the slices compute between them."""
         return replace(self.spec, batch_size=self.slices * self.spec.batch_size)
 
     def offset(self, buffer: Value | Scratch, slice_index: int = 0) -> int:
@@ -83,7 +83,7 @@ def _cheapest_cover(problems: Sequence[Problem], timings: Timings, timed: bool) 
 
 
 def arrange(graph: Graph, choices: Sequence[Choice], timed: bool = False, slices: int = 1) -> Plan:
-    """Gives the chosen launches their memory."""
+    """Makes a plan of the chosen launches, by giving each of their buffers an offset in the arena."""
     spec = choices[0][0].spec
     end = len(choices)
     # Inputs stay intact, so that a graph can be replayed for timing.

@@ -37,7 +37,7 @@ class Problem:
 
     @cached_property
     def established(self) -> list[Launch]:
-        """The launches that may be chosen without a timing, likeliest first."""
+        """The launches that may be chosen without a timing, cheapest estimate first."""
         return [launch for launch in self.estimates if not launch.needs_timing]
 
     def key(self, launch: Launch) -> str:

@@ -24,7 +24,7 @@ LAUNCHES_PER_GRAPH = 8
 REPLAYS = 4
 """Times that the graph is replayed. The fastest counts, since the host may fall behind during any one."""
 JURY = 5
-"""How many of a node's likeliest established kernels vote on its right answer."""
+"""How many kernels vote on a node's correct output. They are the cheapest of those that need no timing."""
 KEPT_WEIGHT_BYTES = 128 << 20
 """Weights stay on the GPU for later candidates, up to this many bytes or three times the largest launch's."""
 
@@ -78,7 +78,7 @@ class Testbed:
             return "fails"
 
     def _reference(self, problem: Problem) -> Launch:
-        """A launch of one node that most of the jury agree with. Failing that the first, and the CPU check decides."""
+        """A launch of one node whose output most voters confirm, or else the first. The CPU check has the last word."""
         if problem not in self._references:
             if not (jury := list(islice(filter(self._gpu.can_run, _jurors(problem)), JURY))):
                 raise ModelError(f"no established kernel can run {problem.layers}, so nothing can confirm it")
@@ -167,7 +167,7 @@ def _jurors(problem: Problem) -> list[Launch]:
 
 
 def _size(value: Value, problem: Problem) -> int:
-    """A view gets memory of its own, as large as its buffer."""
+    """The bytes to allocate for a value. A view gets memory of its own, as large as its buffer."""
     spec, first = problem.spec, problem.span[0]
     from_host = isinstance(first.op, Ingest) and value in first.inputs
     return spec.batch_size * (

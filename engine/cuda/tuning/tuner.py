@@ -19,8 +19,8 @@ def schedule(problems: Iterable[Problem], known: Timings) -> list[Choice]:
     """The candidates that have no verdict yet, in the order in which to time them.
 
     First comes one established launch for each problem, the largest batch's first, so that every plan has a safe
-    timed choice. The rest follow by their estimated cost relative to that launch's. Wherever the budget ends, it has
-    gone on the candidates most likely to win, and the next start goes on from there.
+    timed choice. The rest follow by their estimated cost relative to that launch's. So if the budget runs out,
+    it has been spent on the likeliest winners, and the next start continues with the rest.
     """
 
     def rank(choice: Choice) -> tuple[float, int]:

@@ -15,14 +15,14 @@ Timer = Callable[[Plan], float]
 
 BUDGET_SECONDS = 10.0
 LONGEST_OVERLAP_MS = 2.0
-"""A longer plan's time varies by more than any one overlap costs."""
+"""Overlaps are tuned only in plans up to this long. In a longer one, timing noise hides the effect of each."""
 LEAST_OVERLAP_GAIN = 0.003
 LEAST_SLICE_GAIN = 0.03
-"""A small batch that is timed alone finds even its input in L2, which its slices will not."""
+"""The margin by which slices must win. Timed alone, a small batch finds its input in L2, which a slice does not."""
 
 
 def key(plan: Plan) -> str:
-    """Names the plan among the timings."""
+    """The plan's key in the cache of timings."""
     launches = "\n".join(problem.key(launch) for problem, launch in plan.choices)
     return f"plan {hashlib.sha256(launches.encode()).hexdigest()[:32]} {sorted(plan.serialized)}"
 

@@ -23,17 +23,17 @@ from tests.engine.cuda.reference import evaluate
 placements = pytest.mark.parametrize("placement", PLACEMENTS)
 
 
-def run(device, graph, inputs, precision="fp16"):
+def run(gpu, graph, inputs, precision="fp16"):
     """The results of the likeliest launch for each node."""
-    with open_gpu(device) as gpu:
-        runner = Runner(gpu, graph, Spec(gpu.target, len(next(iter(inputs.values())))), inputs, precision)
+    with open_gpu(gpu) as card:
+        runner = Runner(card, graph, Spec(card.target, len(next(iter(inputs.values())))), inputs, precision)
         return runner.run(runner.problems[0], runner.problems[0].established[0])
 
 
-def assert_exact(device, graph, precision="fp16"):
+def assert_exact(gpu, graph, precision="fp16"):
     inputs = random_inputs(graph, 2)
     expected = evaluate(graph, inputs)
-    for name, actual in run(device, graph, inputs, precision).items():
+    for name, actual in run(gpu, graph, inputs, precision).items():
         assert expected[name].std() > 0
         assert_close(actual, expected[name], name, tolerance=0)
 
@@ -67,45 +67,45 @@ def test_layers_that_differ_only_in_their_scales_share_their_timings_but_not_wit
 
 
 @pytest.mark.parametrize("precision", ["fp16", "fp32"])
-def test_rounding_alone_takes_ties_to_even_and_saturates(device, precision):
+def test_rounding_alone_takes_ties_to_even_and_saturates(gpu, precision):
     net = QuantizedNetwork()
     x = Network.input(net, 16, 8, 8)
     graph = net.graph(net.rounded(x, 101, 0.5), net.through_bytes(net.rounded(x, 7, 0.5)))
     values = np.r_[np.arange(-510, 510) / 4, -6e4, 6e4, -np.inf, np.inf]
     inputs = {"input0": values.reshape(1, 16, 8, 8).astype(np.float32)}
     expected = evaluate(graph, inputs)
-    for name, actual in run(device, graph, inputs, precision).items():
+    for name, actual in run(gpu, graph, inputs, precision).items():
         np.testing.assert_array_equal(actual, expected[name])
 
 
 @placements
-def test_a_depthwise_layer_and_its_neighbours_stay_in_fp16_with_their_roundings(device, placement):
+def test_a_depthwise_layer_and_its_neighbours_stay_in_fp16_with_their_roundings(gpu, placement):
     net = QuantizedNetwork(placement)
     x = net.input(24, 6, 7)
     y = net.unit(net.depthwise(net.unit(x, 48, act=ops.RELU6)), 24, act=None)
     graph = net.graph(net.read(net.written(net.add(y, net.read(x)))))
     assert convolution_types(graph) == ["fp16"] * 3
     assert "inverted_residual" in {x.kernel.name for x in planned(fuse(graph), 64, 86, None)[0].launches}
-    assert_exact(device, graph)
+    assert_exact(gpu, graph)
 
 
-def test_in_fp32_no_layer_is_int8_and_every_rounding_stays(device):
+def test_in_fp32_no_layer_is_int8_and_every_rounding_stays(gpu):
     net = QuantizedNetwork()
     graph = net.graph(net.bottleneck_tail(net.input(16, 5, 5), net.input(24, 5, 5), 40))
     assert set(convolution_types(graph, "fp32")) == {"fp32"}
-    assert_exact(device, graph, "fp32")
+    assert_exact(gpu, graph, "fp32")
 
 
-def test_a_value_that_is_also_needed_as_a_float_is_copied_to_bytes_once(device):
+def test_a_value_that_is_also_needed_as_a_float_is_copied_to_bytes_once(gpu):
     net = QuantizedNetwork()
     x = net.unit(net.input(16, 5, 5), 24)
     graph = net.graph(x, net.unit(x, 16), net.unit(x, 16, 3), net.depthwise(x))
     assert (count(graph, Cast), convolution_types(graph)) == (1, ["int8", "int8", "int8", "fp16"])
-    assert_exact(device, graph)
+    assert_exact(gpu, graph)
 
 
 @pytest.mark.parametrize(("first", "views"), [(32, 3), (24, 0), (20, 0)])
-def test_bytes_are_joined_and_cut_in_place_at_multiples_of_16_channels(device, first, views):
+def test_bytes_are_joined_and_cut_in_place_at_multiples_of_16_channels(gpu, first, views):
     net = QuantizedNetwork("tensorrt")
     x = net.input(16, 5, 6)
     joined = net.rounded(net(ops.Concat(1), net.unit(x, first), net.unit(x, 24)))
@@ -113,14 +113,14 @@ def test_bytes_are_joined_and_cut_in_place_at_multiples_of_16_channels(device, f
     graph = net.graph(*(net.read(net.unit(y, 16, 3)) for y in (joined, *parts)))
     assert (count(graph, View), count(graph, Cast)) == (views, 0)
     assert set(convolution_types(graph)) == {"int8"}
-    assert_exact(device, graph)
+    assert_exact(gpu, graph)
 
 
-def test_a_concatenation_rounds_parts_that_have_other_scales_again(device):
+def test_a_concatenation_rounds_parts_that_have_other_scales_again(gpu):
     net = QuantizedNetwork()
     a, b = net.unit(x := net.input(16, 5, 6), 16), net.unit(x, 32, act=None)
     joined = net.rounded(net(ops.Concat(1), a, b, x), 76, 2.0**-4)
-    assert_exact(device, net.graph(net.unit(joined, 16), net.unit(a, 16)))
+    assert_exact(gpu, net.graph(net.unit(joined, 16), net.unit(a, 16)))
 
 
 @pytest.mark.parametrize(
@@ -136,30 +136,30 @@ def test_a_concatenation_rounds_parts_that_have_other_scales_again(device):
     ],
     ids=lambda op: op.type,
 )
-def test_pools_and_moves_between_integer_layers_read_and_write_bytes(device, op):
+def test_pools_and_moves_between_integer_layers_read_and_write_bytes(gpu, op):
     net = QuantizedNetwork()
     graph = net.graph(net.unit(net.rounded(net(op, net.unit(net.input(16, 4, 4), 24, act=None)), 101), 16))
     assert {node.output.dtype for node in fuse(graph).nodes[:-1]} == {"uint8"}
     assert len(fuse(graph).nodes) == 4
-    assert_exact(device, graph)
+    assert_exact(gpu, graph)
 
 
-def test_a_batch_norm_after_an_integer_layer_folds_into_its_scales_whatever_their_sign(device):
+def test_a_batch_norm_after_an_integer_layer_folds_into_its_scales_whatever_their_sign(gpu):
     net = QuantizedNetwork()
     scale = np.resize(np.float32([2, -1, 0, 0.5]), 16)
     norm = ops.BatchNorm(scale, np.full(16, 0.25, np.float32), 0 * scale, np.full(16, 0.5, np.float32), 0.5)
     graph = net.graph(net.rounded(net(norm, net.conv(net.input(16, 5, 5), 16, 3))))
     assert convolution_types(graph) == ["int8"]
-    assert_exact(device, graph)
+    assert_exact(gpu, graph)
 
 
-def test_a_linear_layer_over_tokens_multiplies_integers(device):
+def test_a_linear_layer_over_tokens_multiplies_integers(gpu):
     net = QuantizedNetwork()
     scales = np.full(24, 2.0**-9, np.float32)
     weight = net.random.integers(-128, 128, (24, 40)).astype(np.float32) * scales[:, None]
     graph = net.graph(net.rounded(net(ops.Linear(weight, None, scales), net.input(5, 40))))
     assert convolution_types(graph) == ["int8"]
-    assert_exact(device, graph)
+    assert_exact(gpu, graph)
 
 
 def small_resnet(placement):

@@ -1,4 +1,9 @@
-"""Every int8 candidate against float64 numpy. The networks' scales are powers of two, so each must be exact."""
+"""The int8 kernels against float64 numpy. The networks' scales are powers of two, so each must be exact.
+
+The sums are tested for every tile. To save compiling, the other tests take the small tiles, unless EVERY_TILE=1 is set.
+"""
+
+import os
 
 import numpy as np
 import pytest
@@ -9,22 +14,26 @@ from tests.engine.cuda.harness import check_candidates, config, open_gpu
 from tests.engine.cuda.networks import Network, window
 from tests.engine.cuda.quantized_networks import PLACEMENTS, QuantizedNetwork
 
+EVERY_TILE = bool(os.environ.get("EVERY_TILE"))
+
 slow = pytest.mark.matrix
 placements = pytest.mark.parametrize("placement", PLACEMENTS)
 
 
-def check(device, graph, kernel="resnet_unit(_tma)?", **options):
-    def is_integer(launch):
-        return config(launch)["Operand"] == "unsigned char"
+def check(device, graph, kernel="resnet_unit(_tma)?", every_tile=EVERY_TILE, **options):
+    def is_chosen(launch):
+        small = config(launch)["TILE_M"] * config(launch).get("TILE_N", 64) <= 64 * 64
+        return config(launch)["Operand"] == "unsigned char" and (small or every_tile)
 
-    return check_candidates(device, graph, kernel, where=is_integer, exact=True, **options)
+    return check_candidates(device, graph, kernel, where=is_chosen, exact=True, **options)
 
 
 def types(launches, name):
     return {config(launch)[name] for launch in launches}
 
 
-@pytest.mark.parametrize("zero_point", [0, pytest.param(101, marks=slow)])
+@slow
+@pytest.mark.parametrize("zero_point", [0, 101])
 def test_the_integer_sums_of_every_tile_and_split_equal_numpys(device, zero_point):
     """The output is the sums themselves. To fit fp16, the second half of the channels nearly cancels the first.
 
@@ -37,7 +46,7 @@ def test_the_integer_sums_of_every_tile_and_split_equal_numpys(device, zero_poin
     conv = ops.Conv(weight, None, window(3), weight_scales=np.ones(136, np.float32))
     graph = net.graph(net(conv, net(ops.Quantize(1.0, zero_point), net.input(384, 5, 5))))
     x = np.tile(net.random.integers(0, 256, (2, 192, 5, 5)) - zero_point, (1, 2, 1, 1)).astype(np.float32)
-    launches = check(device, graph, inputs={"input0": x})
+    launches = check(device, graph, every_tile=True, inputs={"input0": x})
     assert {launch.grid[1] for launch in launches if launch.kernel.name == "resnet_unit"} == set(SPLITS)
     with open_gpu(device) as gpu:
         has_wgmma = gpu.target.sm == 90 and zero_point == 0
@@ -78,8 +87,7 @@ def test_a_residual_in_bytes_joins_after_any_rounding_of_the_convolution(device,
     assert types(check(device, net.graph(net.through_bytes(y))), "Addend") == {"unsigned char"}
 
 
-@slow
-@placements
+@pytest.mark.parametrize("placement", [PLACEMENTS[0], pytest.param(PLACEMENTS[1], marks=slow)])
 def test_a_projection_shortcut_has_its_own_scales_and_rounding(device, placement):
     net = QuantizedNetwork(placement)
     z = net.input(128, 13, 11, zero_point=7)
@@ -88,11 +96,11 @@ def test_a_projection_shortcut_has_its_own_scales_and_rounding(device, placement
     assert types(launches, "Addend") == {"unsigned char" if placement == "onnxruntime" else "float"}
 
 
-def test_an_fp16_layer_writes_bytes_for_an_integer_one_which_adds_and_writes_fp16(device):
+def test_an_fp16_layer_writes_bytes_for_an_integer_one_which_adds_and_writes_fp16(gpu):
     net = QuantizedNetwork()
     y = net.conv(net.unit(net.input(8, 5, 6), 24, 3), 24)
     graph = net.graph(net.add(y, net(ops.Quantize(2.0**-4, 9), Network.input(net, 24, 5, 6))))
-    launches = check_candidates(device, graph, "resnet_unit")
+    launches = check_candidates(gpu, graph, "resnet_unit")
     pairs = {(config(launch)["Operand"], config(launch)["Element"]) for launch in launches}
     assert pairs == {("__half", "unsigned char"), ("unsigned char", "__half")}
 
@@ -104,7 +112,6 @@ def test_an_fp16_layer_writes_bytes_for_an_integer_one_which_adds_and_writes_fp1
         *(
             pytest.param(*case, marks=slow)
             for case in [
-                ("onnxruntime", 64, 256, 1, 128),
                 ("onnxruntime", 128, 256, 2, 128),
                 ("tensorrt", 64, 64, 1, 64),
                 ("tensorrt", 24, 96, 1, 24),
@@ -121,9 +128,9 @@ def test_a_bottleneck_hands_bytes_on_in_registers(device, placement, width, shor
 
 
 @placements
-def test_a_stem_rounds_its_input_and_pools_into_bytes(device, placement):
+def test_a_stem_rounds_its_input_and_pools_into_bytes(gpu, placement):
     net = QuantizedNetwork(placement)
     x = net(ops.Pool("Max", window(3, 2)), net.unit(net.input(3, 21, 23), 24, 7, stride=2))
-    launches = check_candidates(device, net.graph(net.through_bytes(x)), "stem", exact=True)
+    launches = check_candidates(gpu, net.graph(net.through_bytes(x)), "stem", exact=True)
     assert types(launches, "POOL") == {1, 3}
     assert types(launches, "Element") == {"unsigned char"}

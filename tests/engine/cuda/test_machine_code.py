@@ -6,8 +6,10 @@ import pytest
 
 from convserve.engine import ops
 from convserve.engine.cuda.kernels.resnet_unit_tma import NARROW_TILES, TILES
-from tests.engine.cuda.harness import Planted
-from tests.engine.cuda.networks import Network
+from convserve.engine.cuda.passes import fuse
+from tests.engine.cuda import quantized_networks
+from tests.engine.cuda.harness import Planted, config
+from tests.engine.cuda.networks import Network, planned
 from tests.engine.cuda.sass import Binary, compile_all
 from tests.engine.cuda.test_targets import assert_clean, assert_none, candidates, ends_by_storing_a_tile
 
@@ -135,3 +137,24 @@ def test_a_block_starts_with_just_the_registers_that_its_warpgroups_share_out():
         assert len(shrunk) == len(grown) == (consumers > 1), kernel
         if consumers > 1:
             assert (1 + consumers) * binary.registers == shrunk[0] + consumers * grown[0], kernel
+
+
+@pytest.mark.parametrize("sm", [75, 86, 90])
+def test_the_default_int8_kernels_do_not_spill_and_convert_nothing_in_their_main_loops(sm):
+    plan = planned(fuse(quantized_networks.resnet50("onnxruntime")), 64, sm)[0]
+    kernels = {x.kernel for x in plan.launches if config(x).get("Operand") == "unsigned char"}
+    binaries = compile_all(kernels, sm)
+    assert_none(binaries, lambda binary: binary.local_bytes)
+    for kernel, binary in binaries.items():
+        convolution = "\n".join(binary.main_loops()[0])
+        assert set(re.findall("[HI]MMA|I2F|F2I|CALL", convolution)) == {"IMMA"}, kernel
+
+
+def test_an_int8_tile_with_tma_and_a_shortcut_neither_spills_nor_waits_for_each_product():
+    net = quantized_networks.QuantizedNetwork()
+    y = net.ending(net.unit(net.input(128, 14, 14), 256, act=None), net.input(128, 28, 28), stride=2)
+    kernels = named("resnet_unit_tma", candidates(net.graph(net.through_bytes(y)), 90, normalization=None))
+    binaries = compile_all(kernels, 90)
+    assert_none(binaries, lambda binary: binary.local_bytes or "serialized" in binary.log)
+    assert_none(binaries, Binary.accesses_before_the_wait)
+    assert all(binary.find("IGMMA") for binary in binaries.values())
