@@ -7,14 +7,16 @@ import re
 from random import getrandbits
 from time import monotonic
 
+from convserve.service.front_end.oip.statuses import status_of
 from convserve.service.front_end.registry import Registry
 from convserve.service.front_end.telemetry.tracing import Traced
+from convserve.service.shared.errors import forget_frames
 from convserve.service.shared.logs import RequestRecord
 
 log = logging.getLogger(__name__)
 
 WRONG_KEY = "the API key is missing or wrong: send the header `Authorization: Bearer KEY`"
-LONGEST_MESSAGE = 600
+_LONGEST_MESSAGE = 600
 """Some errors quote the client, at whatever length it chose. Escaped, this still fits gRPC's 8 KB of metadata."""
 _REQUEST_ID = re.compile(r"[\w.:=+/-]{1,128}", re.ASCII)
 _DROPPED = (499, 504)
@@ -25,10 +27,17 @@ def request_id(offered: str) -> str:
     return offered if _REQUEST_ID.fullmatch(offered) else f"{getrandbits(64):016x}"
 
 
-def report_unforeseen(error: BaseException, request_id: str) -> str:
-    """Logs an error whose text is not for clients, and returns what they are told instead."""
-    log.error("request %s failed", request_id, exc_info=error, extra={"fields": {"request_id": request_id}})
-    return f"an internal error occurred: the server's log has it under {request_id}"
+def describe_error(error: Exception, request_id: str, status: int | None = None) -> tuple[int, str]:
+    """The HTTP status of an error, and what the client is told. The text of an unforeseen one goes only to the log."""
+    if status := status or status_of(error):
+        message = str(error)[:_LONGEST_MESSAGE].encode(errors="replace").decode()
+    else:
+        log.error(
+            "request %s failed", request_id, exc_info=error, extra={"fields": {"request_id": request_id}}
+        )
+        status, message = 500, f"an internal error occurred: the server's log has it under {request_id}"
+    forget_frames(error)
+    return status, message
 
 
 class Reception:

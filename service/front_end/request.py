@@ -4,7 +4,7 @@ import math
 from time import monotonic
 from typing import NamedTuple
 
-from convserve.service.front_end.byte_budget import Reservation
+from convserve.service.front_end.admission import Reservation
 
 
 class Span(NamedTuple):

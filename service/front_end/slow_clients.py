@@ -10,7 +10,7 @@ import heapq
 from time import monotonic
 from typing import NamedTuple, Protocol
 
-from convserve.service.front_end.byte_budget import Reservation
+from convserve.service.front_end.admission import Reservation
 
 KEEP_ALIVE_SECONDS = 75
 """Longer than the 60 s of common proxies, which would otherwise send requests down a closing connection."""

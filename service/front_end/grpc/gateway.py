@@ -15,14 +15,7 @@ from convserve.service.front_end.admission import RefusalPacer
 from convserve.service.front_end.grpc.burst import Burst
 from convserve.service.front_end.grpc.call import Call, Context
 from convserve.service.front_end.grpc.relay import STREAM_HEADER, Relay
-from convserve.service.front_end.oip.statuses import status_of
-from convserve.service.front_end.reception import (
-    LONGEST_MESSAGE,
-    WRONG_KEY,
-    Reception,
-    report_unforeseen,
-    request_id,
-)
+from convserve.service.front_end.reception import WRONG_KEY, Reception, describe_error, request_id
 from convserve.service.front_end.registry import Registry
 from convserve.service.front_end.slow_clients import SlowClientPolicy
 from convserve.service.front_end.telemetry.timing import server_timing
@@ -98,8 +91,7 @@ class Gateway:
             status, problem = _why_cancelled(context)
             raise
         except Exception as error:
-            status, problem = _describe(error, identifier)
-            forget_frames(error)
+            status, problem = describe_error(error, identifier)
             if isinstance(error, Overloaded):
                 trailers.append(("grpc-retry-pushback-ms", "1000"))
                 if stream and stream.request_ended:  # or grpcio would go on reading it, uncounted
@@ -146,10 +138,3 @@ def _traced(path: str, status: int, headers: dict[str, str], call: Call | None) 
     attributes = {"rpc.system": "grpc", "rpc.service": service, "rpc.method": method}
     code = {"rpc.grpc.status_code": _CODES[status].value[0]}
     return Traced(path[1:], attributes | code, headers.items(), call.request if call else None)
-
-
-def _describe(error: Exception, request_id: str) -> tuple[int, str]:
-    """The HTTP status of an error, and what the client is told."""
-    if status := status_of(error):
-        return status, str(error)[:LONGEST_MESSAGE].encode(errors="replace").decode()
-    return 500, report_unforeseen(error, request_id)

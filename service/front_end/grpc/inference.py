@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from convserve.engine.errors import InputError
-from convserve.service.front_end.byte_budget import Reservation
+from convserve.service.front_end.admission import Reservation
 from convserve.service.front_end.grpc import outline, wire
 from convserve.service.front_end.grpc.call import Call
 from convserve.service.front_end.grpc.gateway import Method

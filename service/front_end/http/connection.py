@@ -12,7 +12,7 @@ from starlette.types import Scope
 from uvicorn.protocols.http.flow_control import HIGH_WATER_LIMIT, FlowControl
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
-from convserve.service.front_end.byte_budget import Reservation
+from convserve.service.front_end.admission import Reservation
 from convserve.service.front_end.slow_clients import SlowClientPolicy, Wait
 
 MAX_HEAD_BYTES = 2**16

@@ -1,31 +1,15 @@
-"""The reply that each failure gets."""
+"""The errors that only HTTP has."""
 
-from asyncio import CancelledError
 from collections.abc import Sequence
 from typing import Any
 
-from starlette.requests import ClientDisconnect
-
-from convserve.service.front_end.oip.statuses import status_of
-
 
 class Refusal(Exception):
-    """A reply of `{"error": message}`."""
+    """An error with an HTTP status and headers of its own."""
 
     def __init__(self, status: int, message: str, headers: dict[str, str] | None = None) -> None:
         super().__init__(message)
-        self.status = status
-        self.headers = {"Retry-After": "1"} if status == 503 else headers
-
-
-def as_refusal(error: BaseException) -> Refusal | None:
-    """The reply to an error, or None for one that nobody foresaw, whose text is not for clients."""
-    if isinstance(error, Refusal):
-        return error
-    if isinstance(error, ClientDisconnect | CancelledError):
-        return Refusal(499, "the client has left")  # nginx's status; only the log and the metrics see it
-    status = status_of(error)
-    return Refusal(status, str(error)) if status else None
+        self.status, self.headers = status, headers
 
 
 def describe_invalid(problems: Sequence[Any]) -> str:

@@ -5,26 +5,20 @@ import logging
 from asyncio import CancelledError
 from time import monotonic
 
+from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from convserve.service.front_end.admission import SMALL_REPLY_BYTES, RefusalPacer
-from convserve.service.front_end.byte_budget import Reservation
+from convserve.service.front_end.admission import SMALL_REPLY_BYTES, RefusalPacer, Reservation
 from convserve.service.front_end.http.body import header
 from convserve.service.front_end.http.connection import CLOSE, connection_of
-from convserve.service.front_end.http.errors import Refusal, as_refusal
-from convserve.service.front_end.reception import (
-    LONGEST_MESSAGE,
-    WRONG_KEY,
-    Reception,
-    report_unforeseen,
-    request_id,
-)
+from convserve.service.front_end.http.errors import Refusal
+from convserve.service.front_end.reception import WRONG_KEY, Reception, describe_error, request_id
 from convserve.service.front_end.registry import Registry
 from convserve.service.front_end.request import Request
 from convserve.service.front_end.telemetry.timing import server_timing
 from convserve.service.front_end.telemetry.tracing import Traced
-from convserve.service.shared.errors import Overloaded, forget_frames
+from convserve.service.shared.errors import Overloaded
 
 PROBES = frozenset({"/v2/health/live", "/v2/health/ready"})
 _PUBLIC = PROBES | {"/", "/docs", "/openapi.json"}
@@ -64,14 +58,21 @@ class Gateway:
         except (Exception, CancelledError) as error:  # the connection cancels the task when it closes
             if status:
                 raise
+            if isinstance(error, CancelledError | ClientDisconnect):
+                code, complaint = (
+                    499,
+                    "the client has left",
+                )  # nginx's status; only the log and the metrics see it
+            else:
+                code, complaint = describe_error(
+                    error, identifier, isinstance(error, Refusal) and error.status
+                )
             if isinstance(error, Overloaded):
                 await self._pacer.wait()
-            refusal = as_refusal(error) or Refusal(500, report_unforeseen(error, identifier))
-            complaint = str(refusal)[:LONGEST_MESSAGE]
-            forget_frames(error)
-            reply = Response(
-                json.dumps({"error": complaint}), refusal.status, refusal.headers, "application/json"
+            headers = (
+                {"Retry-After": "1"} if code == 503 else error.headers if isinstance(error, Refusal) else None
             )
+            reply = Response(json.dumps({"error": complaint}), code, headers, "application/json")
             await reply(scope, receive, stamp_and_send)
         request = scope.pop("request", None)  # an idle connection keeps its last scope
         route, model = getattr(scope.get("route"), "name", "other"), scope.get("path_params", {}).get("name")
