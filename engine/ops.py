@@ -93,7 +93,7 @@ class _Quantizable(_Weighted):
 
     def weight_steps(self, scales: Array) -> Array:
         """Each weight as the nearest whole multiple of its output channel's scale."""
-        return np.rint(self.weight / scales.reshape(-1, *[1] * (self.weight.ndim - 1)))
+        return np.asarray(np.rint(self.weight / scales.reshape(-1, *[1] * (self.weight.ndim - 1))))
 
 
 @dataclass(frozen=True, eq=False)

@@ -134,3 +134,18 @@ def test_a_stem_rounds_its_input_and_pools_into_bytes(gpu, placement):
     launches = check_candidates(gpu, net.graph(net.through_bytes(x)), "stem", exact=True)
     assert types(launches, "POOL") == {1, 3}
     assert types(launches, "Element") == {"unsigned char"}
+
+
+@slow
+def test_two_teams_take_turns_at_tiles_that_each_begin_with_a_shortcut(hopper):
+    net = QuantizedNetwork()
+    y = net.ending(net.unit(net.input(128, 14, 12), 200, act=None), net.input(128, 27, 23), stride=2)
+    launches = check_candidates(
+        hopper,
+        net.graph(net.through_bytes(y)),
+        "resnet_unit_tma",
+        where=lambda launch: config(launch)["TEAMS"] == 2,
+        multiprocessors=1,
+        exact=True,
+    )
+    assert all(launch.params["tiles"] > 4 * launch.grid[0] for launch in launches)
