@@ -10,11 +10,13 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from itertools import chain
+from time import monotonic
 from typing import Any
 
 from convserve.service.engine.operations import Item
 from convserve.service.shared.channel import Channel
-from convserve.service.shared.messages import INSPECTIONS, Cancel, Dropped, Run
+from convserve.service.shared.errors import Unavailable
+from convserve.service.shared.messages import INSPECTIONS, Cancel, Dropped, Run, RunDone
 
 _PARTIAL_MESSAGE_SECONDS = 0.005
 """How long to wait for the rest of a long message, which would otherwise advance by one socket buffer a batch."""
@@ -151,7 +153,8 @@ class Inbox:
 
     def _enqueue(self, front_end: _FrontEnd, run: Run) -> None:
         if run.model_id not in self._queues:
-            front_end.send(Dropped([run.id]))
+            error = Unavailable("the model was replaced while its engine restarted")
+            front_end.send(RunDone([run.id], error, [], monotonic(), seconds=0, batch_size=0))
             return
         main, inspections = self._queues[run.model_id]
         queue = inspections if isinstance(run.operation, INSPECTIONS) else main

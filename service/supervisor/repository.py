@@ -37,12 +37,15 @@ class Repository:
         self._ids = itertools.count()
         self._waiting_loads: dict[str, asyncio.Task[None]] = {}
         self.changing = asyncio.Lock()
+        """Held from the start of a load or an unload until the memory of the model that it replaces is free."""
+        self._on_engines = asyncio.Lock()
+        """Held while engines load or close models, and never while waiting for a client or a front end."""
         self.devices: dict[int, str] = {}
         """The device on which each engine's models loaded. `auto` has been resolved by then."""
 
-    def publish(self) -> Awaitable[object]:
-        """Sends the state to every front end now. Await the result to know that they all have it."""
-        return call_all(child.remote.update(self._state) for child in self._front_ends.values())
+    def publish(self) -> None:
+        """Sends the state to every front end, which applies it before any later call."""
+        call_all(child.remote.update(self._state) for child in self._front_ends.values())
 
     async def load_at_start(self, sources: Mapping[str, str], front_ends_ready: Awaitable[object]) -> None:
         """Loads the models in turn. None serves until all have loaded, since traffic would distort tuning."""
@@ -80,16 +83,17 @@ class Repository:
     async def restore(self, index: int) -> None:
         """Loads every serving model on an engine that replaces a failed one, and puts that engine to work."""
         state, engine = self._state, self._engines[index]
-        async with self._change():
+        async with self._on_engines:
             for name, model in list(state.serving.items()):
                 info = await self._load_on(index, engine, model.id, name, model.source, tune=False)
                 if info.fingerprint != model.info.fingerprint:
-                    log.warning(
-                        "the files of %s have changed since it loaded, so every engine reloads it", name
-                    )
+                    log.warning("the files of %s have changed, so every engine reloads it", name)
                     others = {} if state.outage else self._up()
                     state.serving[name] = await self._load(name, model.source, {**others, index: engine})
+            await engine.remote.keep_only(self._serving_ids())  # so that no old id stands for new weights
             state.engine_faults[index] = None
+        self.publish()
+        self._closing = asyncio.create_task(self._close_replaced())
 
     def _up(self) -> dict[int, Child[Engine]]:
         """The engines that are up. Raises Unavailable if none is."""
@@ -106,15 +110,13 @@ class Repository:
         state.known.setdefault(name, len(state.known))
         model_id, tune, result = next(self._ids), not (self._settings.no_tune or state.serving), "failure"
         state.loading.add(name)
+        self.publish()
+        loads = [
+            asyncio.create_task(self._load_on(*each, model_id, name, source, tune))
+            for each in engines.items()
+        ]
         try:
-            await self.publish()
-            loads = [
-                asyncio.create_task(self._load_on(index, engine, model_id, name, source, tune))
-                for index, engine in engines.items()
-            ]
-            await asyncio.gather(
-                *loads, return_exceptions=True
-            )  # all must end before a failed load is undone
+            await asyncio.gather(*loads, return_exceptions=True)  # all end before a failure is undone
             infos = [load.result() for load in loads]
             result = "success"
         except ProcessGone:
@@ -143,17 +145,22 @@ class Repository:
 
     @asynccontextmanager
     async def _change(self) -> AsyncIterator[None]:
-        """Allows one change at a time. The next begins only when the memory of any replaced model is free."""
         async with self.changing:
             try:
-                yield
+                async with self._on_engines:
+                    yield
             except Exception:
                 await self._close_replaced()
                 raise
             await self._close_replaced()
 
     async def _close_replaced(self) -> None:
-        await self.publish()
+        published = self._serving_ids()  # a restore may replace one of these meanwhile, and closes it later
+        self.publish()
         await call_all(child.remote.close_replaced() for child in self._front_ends.values())
-        serving = {model.id for model in self._state.serving.values()}
-        await call_all(child.remote.keep_only(serving) for child in self._engines.values())
+        async with self._on_engines:
+            kept = published | self._serving_ids()
+            await call_all(child.remote.keep_only(kept) for child in self._engines.values())
+
+    def _serving_ids(self) -> set[int]:
+        return {model.id for model in self._state.serving.values()}

@@ -39,7 +39,7 @@ log = logging.getLogger(__name__)
 MIN_SILENCE_SECONDS = 30
 """A child is killed once it has been silent for the hang timeout, or for this long if that is less."""
 DRAIN_SILENCE_SECONDS = 5
-"""The same for a front end during a shutdown, which a frozen one would hold up."""
+"""The same once a shutdown waits for that child, which a frozen one would hold up."""
 RESTART_DELAYS = (0, 0.5, 1, 2, 4, 8, 16, 30)
 """The seconds before a child is replaced, after its first failure in a row, its second, and so on."""
 FAILURES_TO_FAIL_LIVENESS = 5
@@ -288,6 +288,7 @@ class Server:
         # An orderly stop would have to wait for a download, for tuning or for a hung thread.
         self.abandoned_work = any(self.state.engine_faults) or self.repository.changing.locked()
         for engine in () if self.abandoned_work else self.engines.values():
+            engine.max_silence = DRAIN_SILENCE_SECONDS
             with suppress(ProcessGone):
                 if not await engine.remote.stop():
                     self.abandoned_work = True

@@ -137,3 +137,38 @@ def test_a_child_that_dies_before_the_server_is_ready_ends_it(tiny, tmp_path, ch
         assert server.exit_status() == 1
     assert "ready on" not in server.log
     assert "Traceback" not in server.log
+
+
+def test_a_reload_that_waits_for_a_slow_upload_does_not_hold_up_a_replacement(tiny, tmp_path, expected):
+    with Workers(tmp_path, tiny, "--allow-load", "--timeout", 600, count=1) as server:
+        with server.begin_request("/v1/models/tiny/predict", len(png()), png()[:-1]) as upload:
+            wait_until(lambda: server.metric("convserve_inflight_bytes"))
+            reload = server.background.submit(server.post, "/v2/repository/models/tiny/load")
+            wait_until(lambda: server.metric("convserve_loads_total", result="success") == 2)
+            kill_engine(server)
+            server.wait_for_log("has been replaced")
+            wait_until_ready(server)
+            assert answer(server) == expected(png())
+            upload.sendall(png()[-1:])  # its model went with the engine, so it must not wait for its deadline
+            assert upload.recv(12) == b"HTTP/1.1 503"
+        assert reload.result().status_code == 200
+    assert "Traceback" not in server.log
+
+
+def test_a_frozen_front_end_does_not_hold_up_a_replacement(tiny, tmp_path, expected):
+    with Workers(tmp_path, tiny) as server:
+        os.kill(*server.pids("front end 1"), signal.SIGSTOP)
+        for count in (1, 2):
+            kill_engine(server)
+            wait_until(lambda count=count: server.log.count("has been replaced") == count)
+        os.kill(*server.pids("front end 1"), signal.SIGCONT)
+        wait_until_ready(server)
+        assert [answer(server) for _ in range(8)] == [expected(png())] * 8
+    assert "Traceback" not in server.log
+
+
+def test_a_frozen_engine_does_not_hold_up_a_shutdown(tiny, tmp_path):
+    with Workers(tmp_path, tiny, "--grace", 0, count=1) as server:
+        os.kill(*server.pids("engine cpu"), signal.SIGSTOP)
+        server.process.terminate()
+        assert server.exit_status() == 1
