@@ -17,6 +17,8 @@ from convserve.service.front_end.grpc import health, inference
 from convserve.service.front_end.grpc.protocol import HEALTH, INFERENCE, POOL
 from convserve.service.front_end.http import routes
 from convserve.service.front_end.telemetry.metrics import Scrape
+from convserve.service.shared.counters import SharedCounters
+from convserve.service.shared.state import ServerState
 
 FOLDER = Path(__file__).parent / "reference"
 _NOTICE = (
@@ -179,7 +181,7 @@ def _metrics() -> Iterator[str]:
             ", ".join(f"`{label}`" for label in family._labelnames),
             family.documentation,
         ]
-        for family in Scrape(counts={}, live=True, models={}, pids=()).collect()
+        for family in Scrape(SharedCounters(0, 0), ServerState()).collect()
     ]
     yield _table(["Metric", "Type", "Labels", ""], rows)
 

@@ -48,9 +48,9 @@ def main() -> int:
             memory.append(server.memory_mb())
             # Decoders start as they are needed, so they have a bound of their own. A front end has a socket to each.
             parts = server.process.children()
-            nurseries = [nursery for part in parts for nursery in part.children()]
-            lasting = [server.process, *parts, *nurseries]
-            decoders.append(sum(len(nursery.children()) for nursery in nurseries))
+            fork_servers = [fork_server for part in parts for fork_server in part.children()]
+            lasting = [server.process, *parts, *fork_servers]
+            decoders.append(sum(len(fork_server.children()) for fork_server in fork_servers))
             threads.append(sum(process.num_threads() for process in lasting))
             files.append(sum(process.num_fds() for process in lasting) - decoders[-1])
             if done % 5 == 0:
@@ -73,7 +73,7 @@ def main() -> int:
             "no thread or file leaks": all(
                 min(count[late]) <= max(count[early]) for count in (threads, files)
             ),
-            # Two lines, for the old model and the new.
+            # Two queues, for the old model and the new.
             "no decoder leaks": max(decoders) <= 4 * args.workers * available_cores(),
         }
     )

@@ -13,9 +13,7 @@ def serve(args: Namespace) -> int:
     """Runs until a signal or a failed start, and returns the exit status."""
     try:
         settings = read_settings(vars(args), os.environ)
-        from convserve.service.supervisor.server import (
-            run,  # only now, so that a bad option is refused at once
-        )
+        from convserve.service.supervisor.server import run  # slow, so options are checked first
 
         return run(settings)
     except SettingsError as error:

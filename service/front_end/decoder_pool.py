@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 from convserve.service.decoder import process
 from convserve.service.decoder.process import Usage as Usage
 from convserve.service.front_end.decoder_launcher import ANSWER_SECONDS, ForkServer, Launched, spawn
+from convserve.service.shared.errors import Overloaded
 from convserve.service.shared.processes import CAN_FORK
 
 Result = TypeVar("Result")
@@ -47,7 +48,7 @@ class Lost(DecoderFailed):
     """The call is not to blame: its decoder was killed from outside, or could not be watched."""
 
 
-class CannotStart(Exception):
+class CannotStart(Overloaded):
     """The system could not start a decoder."""
 
 
@@ -101,7 +102,7 @@ class DecoderPool:
             await (decoder := _Decoder()).start(self._launch)
         except OSError as error:
             error.__traceback__ = None
-            raise CannotStart(str(error) or "the process does not answer") from None
+            raise CannotStart(f"the server cannot start a decoder: {str(error) or 'no answer'}") from None
         return decoder
 
     async def _release(self, decoder: "_Decoder") -> None:

@@ -26,7 +26,6 @@ from convserve.service.decoder.decoding import (
 from convserve.service.front_end.admission import Admission
 from convserve.service.front_end.decoder_pool import (
     MAX_IDLE_BYTES,
-    CannotStart,
     DecoderFailed,
     DecoderPool,
     Lost,
@@ -72,9 +71,7 @@ class Decoders:
         """Raises if some file's header already rules it out, so that the others are not decoded in vain."""
         if not uploads:
             return
-        files = [
-            (label, data) for label, data in uploads
-        ]  # to unpickle an Upload, a decoder would import this
+        files = [(label, data) for label, data in uploads]  # a decoder cannot import Upload
         limit = Usage(base_memory(sum(len(data) for _, data in files)), self._quick_seconds)
         async with self.quick.turn(request):
             with suppress(DecoderFailed):  # each file is judged in full when it is decoded
@@ -142,7 +139,5 @@ class Decoders:
         started = monotonic()
         try:
             return await self._pool.run(function, limit)
-        except CannotStart as error:
-            raise Overloaded(f"the server cannot start a decoder: {error}") from None
         finally:
             request.add_decode(started)

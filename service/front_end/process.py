@@ -5,12 +5,12 @@ import logging
 import mmap
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from typing import IO, TYPE_CHECKING
 
 from convserve.engine.cores import available_cores
-from convserve.service.front_end.decoder_pool import CannotStart, DecoderPool
+from convserve.service.front_end.decoder_pool import CannotStart
 from convserve.service.front_end.descriptors import connection_limit
-from convserve.service.front_end.engine_connections import EngineConnections
 from convserve.service.front_end.http.server import HttpServer
 from convserve.service.front_end.registry import Registry
 from convserve.service.front_end.slots import Slots
@@ -21,7 +21,6 @@ from convserve.service.shared.handover import Handover
 from convserve.service.shared.memory import trim_heap, use_one_heap
 from convserve.service.shared.rpc import Rpc, SupervisorCalls
 from convserve.service.shared.state import ServerState
-from convserve.service.shared.statistics import DECODER_AND_ENDED_CPU
 
 if TYPE_CHECKING:
     from convserve.service.front_end.grpc.server import GrpcServer
@@ -34,61 +33,46 @@ _FILES_WITH_GRPC = 4
 """The descriptors for one HTTP connection and one gRPC connection, which takes three because it is relayed."""
 
 
+@dataclass
 class FrontEnd:
     """The supervisor calls the public methods other than `run`."""
 
-    _servers: "list[HttpServer | GrpcServer]"
-
-    def __init__(
-        self,
-        index: int,
-        settings: Settings,
-        catalog: Catalog,
-        counters: SharedCounters,
-        http_listener: socket.socket,
-        grpc_listener: socket.socket | None,
-        slot_file: IO[bytes],
-    ) -> None:
-        self._index, self._settings, self._catalog, self._counters = index, settings, catalog, counters
-        self._http_listener, self._grpc_listener, self._slot_file = http_listener, grpc_listener, slot_file
+    index: int
+    settings: Settings
+    catalog: Catalog
+    counters: SharedCounters
+    http_listener: socket.socket
+    grpc_listener: socket.socket | None
+    slot_file: IO[bytes]
+    _servers: "list[HttpServer | GrpcServer]" = field(default_factory=list)
 
     async def run(self, control: socket.socket, handover: Handover) -> None:
         use_one_heap()
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(available_cores() + 1))
         self._handover, supervisor = handover, Rpc[SupervisorCalls](control, self)
-        slots = Slots(memoryview(mmap.mmap(self._slot_file.fileno(), 0)))
-        self._engines = EngineConnections(self._index, self._counters, slots)
-        self._decoder_pool = DecoderPool(self._count_decoder_seconds)
+        slots = Slots(memoryview(mmap.mmap(self.slot_file.fileno(), 0)))
         self.registry = Registry(
-            self._index,
-            self._settings,
-            self._catalog,
-            self._counters,
-            self._engines,
-            self._decoder_pool,
-            supervisor.remote,
+            self.index, self.settings, self.catalog, self.counters, slots, supervisor.remote
         )
-        files = _FILES_WITH_GRPC if self._grpc_listener else 1
-        connections = connection_limit(files * self._settings.max_connections) // files
-        self._http = HttpServer(self.registry, self._http_listener, connections)
-        self._servers = [self._http]
-        if self._grpc_listener:
-            from convserve.service.front_end.grpc.server import (
-                GrpcServer,  # only a server that uses grpcio loads it
-            )
+        files = _FILES_WITH_GRPC if self.grpc_listener else 1
+        connections = connection_limit(files * self.settings.max_connections) // files
+        self._http = HttpServer(self.registry, self.http_listener, connections)
+        self._servers.append(self._http)
+        if self.grpc_listener:
+            from convserve.service.front_end.grpc.server import GrpcServer  # grpcio is slow to import
 
-            self._servers.append(GrpcServer(self.registry, self._grpc_listener, connections))
+            self._servers.append(GrpcServer(self.registry, self.grpc_listener, connections))
         await supervisor.listen()
         while not supervisor.closed.is_set():
             self.registry.tick()
             for server in self._servers:
                 server.tick()
             await asyncio.sleep(_TICK_SECONDS)
-        self._engines.close()
+        self.registry.engines.close()
 
     async def connect(self, engine: int) -> None:
         """Takes a new engine's socket from the handover."""
-        await self._engines.connect(engine, self._handover.receive()[0])
+        await self.registry.engines.connect(engine, self._handover.receive()[0])
 
     async def update(self, state: ServerState) -> None:
         self.registry.update(state)
@@ -101,9 +85,9 @@ class FrontEnd:
     async def start_decoders(self) -> None:
         """Returns once a decoder process is ready, so that the first photo need not wait for one."""
         try:
-            await self._decoder_pool.warm_up()
+            await self.registry.decoder_pool.warm_up()
         except CannotStart as error:
-            log.warning("cannot start a decoder yet: %s", error)
+            log.warning("%s", error)
 
     async def heartbeat(self) -> str | None:
         await asyncio.sleep(_HEARTBEAT_SECONDS)
@@ -121,7 +105,3 @@ class FrontEnd:
         """Returns once the admitted requests have been answered."""
         await asyncio.gather(*(server.drain() for server in self._servers))
         await self.registry.close()
-        await self._decoder_pool.close()
-
-    def _count_decoder_seconds(self, seconds: float) -> None:
-        self.registry.counts.cells(DECODER_AND_ENDED_CPU)[0] += seconds

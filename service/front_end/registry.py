@@ -4,6 +4,7 @@ import asyncio
 from time import monotonic
 
 from convserve.engine.cores import available_cores
+from convserve.engine.errors import InputError
 from convserve.service.front_end.admission import Admission
 from convserve.service.front_end.decoder_pool import DecoderPool
 from convserve.service.front_end.decoders import Decoders
@@ -11,16 +12,16 @@ from convserve.service.front_end.engine_client import EngineClient
 from convserve.service.front_end.engine_connections import EngineConnections
 from convserve.service.front_end.pixel_budget import PixelBudget
 from convserve.service.front_end.served_model import ServedModel
-from convserve.service.front_end.telemetry.metrics import ModelReadings, Scrape
+from convserve.service.front_end.slots import Slots
 from convserve.service.front_end.telemetry.tracing import start_tracer
 from convserve.service.settings import MEGABYTE, Settings
 from convserve.service.shared.catalog import Catalog
 from convserve.service.shared.counters import SharedCounters
-from convserve.service.shared.errors import Unavailable, UnknownModel
+from convserve.service.shared.errors import Forbidden, Unavailable, UnknownModel
 from convserve.service.shared.memory import free_unloaded_models
 from convserve.service.shared.rpc import ReportKind, SupervisorCalls
 from convserve.service.shared.state import LoadedModel, ServerState
-from convserve.service.shared.statistics import Recorder, Statistics
+from convserve.service.shared.statistics import DECODER_AND_ENDED_CPU, Recorder
 
 
 class Registry:
@@ -30,13 +31,13 @@ class Registry:
         settings: Settings,
         catalog: Catalog,
         counters: SharedCounters,
-        engines: EngineConnections,
-        decoder_pool: DecoderPool,
+        slots: Slots,
         supervisor: SupervisorCalls,
     ) -> None:
         self.settings, self.catalog, self.counts = settings, catalog, counters.tables[index]
-        self._index, self._counters, self._supervisor = index, counters, supervisor
-        self._engines, self._decoder_pool = engines, decoder_pool
+        self._index, self.counters, self._supervisor = index, counters, supervisor
+        self.engines = EngineConnections(index, counters, slots)
+        self.decoder_pool = DecoderPool(self._count_decoder_seconds)
         self._pixels = PixelBudget(settings.max_inflight_pixels, counters, index)
         self.state = ServerState()
         self.tracer = start_tracer(quiet=index > 0)
@@ -54,11 +55,15 @@ class Registry:
         names = ", ".join(self.serving or sorted(self.state.loading)) or "none"
         raise UnknownModel(f"no model named {name!r} is loaded; this server has: {names}")
 
-    async def load(self, name: str) -> None:
+    async def load(self, name: str, parameters: object) -> None:
         """Returns once every front end serves the new model, and any old one's memory is free."""
+        self._require_allow_load()
+        if parameters:
+            raise InputError("a load takes no config or files: the model comes from the server's own source")
         await self._supervisor.load(name, await self._source(name))
 
     async def unload(self, name: str) -> None:
+        self._require_allow_load()
         if name not in self.state.known:
             await self._source(name)
         await self._supervisor.unload(name)
@@ -70,24 +75,9 @@ class Registry:
         finally:
             model.admission.admitted -= 1
 
-    def statistics(self, model: ServedModel) -> Statistics:
-        return Statistics(self._counters.counts(), model.info.name, model.loaded.counts_before)
-
-    def scrape(self) -> Scrape:
-        state, models = self.state, {}
-        for name, index in state.known.items():
-            gauges = self._counters.model(index)
-            models[name] = ModelReadings(
-                model_ready=name in self.serving and not state.outage,
-                queue_depth=max(sum(gauges.queued), 0),
-                inflight_bytes=sum(gauges.reserved_bytes),
-                gpu_memory_bytes=sum(gauges.device_bytes),
-            )
-        return Scrape(self._counters.counts(), not state.fault, models, state.pids)
-
     def update(self, state: ServerState) -> None:
         self.state = state
-        self._engines.update(state.engine_faults)
+        self.engines.update(state.engine_faults)
         before = {model.loaded.id: model for model in self.serving.values()}
         self.serving = {
             name: before.pop(loaded.id) if loaded.id in before else self._open(loaded)
@@ -113,25 +103,33 @@ class Registry:
     async def close(self) -> None:
         for model in self.serving.values():
             model.close()
+        await self.decoder_pool.close()
         if self.tracer:
             await asyncio.to_thread(self.tracer.close)
 
     def _open(self, loaded: LoadedModel) -> ServedModel:
         name, settings = loaded.info.name, self.settings.of(loaded.info.name)
-        gauges, recorder = self._counters.model(self.state.known[name]), Recorder(self.counts, name)
+        gauges, recorder = self.counters.model(self.state.known[name]), Recorder(self.counts, name)
         admission = Admission(name, settings, gauges, self._index, self._share_of_bytes, recorder)
         # Connections are not spread evenly, so a front end may need more than its share of the cores.
         cores = available_cores()
-        count = settings.decode_threads or min(cores, 2 * cores // self._counters.front_ends + 1)
-        decoders = Decoders(settings, count, self._decoder_pool, self._pixels, admission)
+        count = settings.decode_threads or min(cores, 2 * cores // self.counters.front_ends + 1)
+        decoders = Decoders(settings, count, self.decoder_pool, self._pixels, admission)
         return ServedModel(
-            loaded, settings, admission, decoders, EngineClient(loaded, self._engines, admission), count
+            loaded, settings, admission, decoders, EngineClient(loaded, self.engines, admission), count
         )
 
     def _share_of_bytes(self) -> float:
         """Models get equal shares of the bytes in flight, so that a busy one cannot shut out another."""
         share = self.settings.max_inflight_mb * MEGABYTE // (len(self.serving) or 1)
         return max(share, self.settings.max_body_bytes)
+
+    def _count_decoder_seconds(self, seconds: float) -> None:
+        self.counts.cells(DECODER_AND_ENDED_CPU)[0] += seconds
+
+    def _require_allow_load(self) -> None:
+        if not self.settings.allow_load:
+            raise Forbidden("loading and unloading are off: start the server with --allow-load")
 
     async def _source(self, name: str) -> str:
         sources = await asyncio.to_thread(self.catalog.sources)

@@ -54,9 +54,14 @@ class ServerState:
     """For each engine, why it is down, or None if it is up."""
     started: bool = False
     draining: bool = False
-    fault: str | None = None
-    """Why liveness fails."""
+    lasting_faults: dict[str, str] = field(default_factory=dict)
+    """By name, the children that keep failing, and why."""
     pids: set[int] = field(default_factory=set)
+
+    @property
+    def fault(self) -> str | None:
+        """Why liveness fails."""
+        return next(iter(self.lasting_faults.values()), None)
 
     @property
     def outage(self) -> str | None:

@@ -3,7 +3,6 @@
 import time
 from bisect import bisect_left
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
@@ -48,43 +47,6 @@ def add_batch(table: CountTable, model: str, rows: int, seconds: float) -> None:
     cells[1] += seconds
 
 
-@dataclass
-class Duration:
-    count: int = 0
-    ns: int = 0
-
-
-@dataclass
-class InferenceStats:
-    success: Duration
-    fail: Duration
-    queue: Duration
-    compute_input: Duration
-    compute_infer: Duration
-    compute_output: Duration
-    cache_hit: Duration = field(default_factory=Duration)  # there is no cache, but perf_analyzer reads these
-    cache_miss: Duration = field(default_factory=Duration)
-
-
 def totals(counts: Counts, model: str) -> Counts:
     """A model's counts over all processes."""
     return {key: rows.sum(0) for key, rows in counts.items() if key[1] == model}
-
-
-class Statistics:
-    """A model's counts since its `totals` were `before`, for the statistics call of the v2 protocol."""
-
-    def __init__(self, counts: Counts, model: str, before: Counts) -> None:
-        since = {key: cells - before.get(key, 0) for key, cells in totals(counts, model).items()}
-
-        def duration(*key: str | int) -> Duration:
-            *buckets, seconds = since[key].tolist()
-            return Duration(int(sum(buckets)), round(seconds * 1e9))
-
-        whole, decode, queue, inference = (duration(stage, model) for stage in STAGES)
-        fetching = Duration(whole.count)  # a run includes fetching its outputs
-        self.requests = InferenceStats(whole, duration("failures", model), queue, decode, inference, fetching)
-        self.batches = {int(key[2]): duration(*key) for key in since if key[0] == "batch" and since[key][0]}
-        """By batch size."""
-        self.rows = int(since["rows", model][0])
-        self.last_inference_ms = int(1000 * counts["last", model].max()) if self.rows else 0

@@ -10,7 +10,6 @@ import logging
 import os
 import signal
 import socket
-from collections.abc import Coroutine, Mapping
 from contextlib import suppress
 from typing import IO, Any
 
@@ -104,15 +103,13 @@ class Server:
         self.status = 0
         self.abandoned_work = False
         self.stopping = asyncio.Event()
-        self._liveness_faults: dict[str, str | None] = {}  # by the child's name
-        self._tasks: set[asyncio.Task[None]] = set()
 
     async def serve(self) -> None:
         """The server is live at once, ready once its models have loaded, and drained before this returns."""
+        self._tasks = [asyncio.create_task(self._start_up())]
+        if self._fork:
+            self._tasks.append(asyncio.create_task(reap_orphans()))
         try:
-            self._spawn(self._start_up())
-            if self._fork:
-                self._spawn(reap_orphans())
             await self.stopping.wait()
             await self._drain()
         finally:
@@ -148,11 +145,11 @@ class Server:
     async def _start_up(self) -> None:
         try:
             for index in range(len(self._devices)):
-                self._start_engine(index)
-                self._spawn(self._keep_running(self.engines, index))
+                self._tasks.append(asyncio.create_task(self._keep_running(self._start_engine(index), index)))
             for index in range(len(self._listeners)):
-                self._start_front_end(index)
-                self._spawn(self._keep_running(self.front_ends, index))
+                self._tasks.append(
+                    asyncio.create_task(self._keep_running(self._start_front_end(index), index))
+                )
             front_ends = [child.remote for child in self.front_ends.values()]
             await asyncio.gather(*(front_end.start_serving() for front_end in front_ends))
             if self.grpc_address:
@@ -173,9 +170,7 @@ class Server:
             self.stopping.set()
 
     def _start_engine(self, index: int) -> Child[Engine]:
-        device = self.repository.devices.get(
-            index, self._devices[index]
-        )  # never the CPU in place of a lost GPU
+        device = self.repository.devices.get(index, self._devices[index])  # `auto` is resolved once
         engine = Engine(index, device, self.settings, self.counters, own_process=self._fork)
         self.engines[index] = self._start_child(f"engine {self._devices[index]}", engine, [])
         for front_end in self.front_ends:
@@ -216,9 +211,9 @@ class Server:
         self.state.pids = {os.getpid(), *(child.pid for child in self._children())}
         self.repository.publish()
 
-    async def _keep_running(self, children: Mapping[int, Child[Any]], index: int) -> None:
+    async def _keep_running(self, child: Child[Any], index: int) -> None:
         """Replaces a front end or an engine whenever it fails. While it keeps failing, so does liveness."""
-        is_engine, child = children is self.engines, children[index]
+        is_engine = isinstance(child.program, Engine)
         name = f"the engine of {self._devices[index]}" if is_engine else f"front end {index}"
         failures, reason = 0, await asyncio.shield(child.failure)
         while True:
@@ -227,8 +222,7 @@ class Server:
             if not self.state.started:
                 self._fail_start_up(ProcessGone(problem))
             if failures >= FAILURES_TO_FAIL_LIVENESS or not self._fork:
-                problem = f"the server needs a restart: {problem}"
-                self._set_liveness_fault(name, problem)
+                self.state.lasting_faults[name] = problem = f"the server needs a restart: {problem}"
             if is_engine:
                 self.state.engine_faults[index] = problem
             self.repository.publish()
@@ -245,9 +239,7 @@ class Server:
                 else:
                     child = self._start_front_end(index)
                     await asyncio.gather(child.remote.start_serving(), child.remote.start_decoders())
-            except (
-                Exception
-            ) as error:  # whatever ended the last one, such as a lack of memory, may still hold
+            except Exception as error:  # whatever ended the last one may still hold
                 child.kill()
                 reason = await asyncio.shield(child.failure) if isinstance(error, ProcessGone) else str(error)
                 continue
@@ -255,13 +247,9 @@ class Server:
             await asyncio.wait([child.failure], timeout=STABLE_SECONDS)
             if not child.failure.done():
                 failures = 0
-                self._set_liveness_fault(name, None)
+                self.state.lasting_faults.pop(name, None)
+                self.repository.publish()
             reason = await asyncio.shield(child.failure)
-
-    def _set_liveness_fault(self, name: str, problem: str | None) -> None:
-        self._liveness_faults[name] = problem
-        self.state.fault = next(filter(None, self._liveness_faults.values()), None)
-        self.repository.publish()
 
     async def _clean_up_after(self, child: Child[Any], process: int) -> None:
         """Gives back what a dead child held of the limits, and keeps its CPU time in the metrics."""
@@ -307,8 +295,3 @@ class Server:
 
     def _children(self) -> list[Child[Any]]:
         return [*self.front_ends.values(), *self.engines.values()]
-
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)

@@ -1,5 +1,6 @@
 """An engine that fails is replaced, and the server goes on."""
 
+import io
 import os
 import shutil
 import signal
@@ -141,16 +142,24 @@ def test_a_child_that_dies_before_the_server_is_ready_ends_it(tiny, tmp_path, ch
 
 def test_a_reload_that_waits_for_a_slow_upload_does_not_hold_up_a_replacement(tiny, tmp_path, expected):
     with Workers(tmp_path, tiny, "--allow-load", "--timeout", 600, count=1) as server:
-        with server.begin_request("/v1/models/tiny/predict", len(png()), png()[:-1]) as upload:
+        body, hurry = io.BytesIO(png().ljust(2**23, b"\0")), threading.Event()
+
+        def trickle(upload):
+            while piece := body.read(-1 if hurry.wait(0.1) else 2**13):
+                upload.sendall(piece)
+            return upload.recv(12)
+
+        with server.begin_request("/v1/models/tiny/predict", 2**23) as upload:
+            status = server.background.submit(trickle, upload)
             wait_until(lambda: server.metric("convserve_inflight_bytes"))
             reload = server.background.submit(server.post, "/v2/repository/models/tiny/load")
             wait_until(lambda: server.metric("convserve_loads_total", result="success") == 2)
             kill_engine(server)
-            server.wait_for_log("has been replaced")
             wait_until_ready(server)
             assert answer(server) == expected(png())
-            upload.sendall(png()[-1:])  # its model went with the engine, so it must not wait for its deadline
-            assert upload.recv(12) == b"HTTP/1.1 503"
+            assert not reload.done()
+            hurry.set()
+            assert status.result() == b"HTTP/1.1 503"  # its model went with the engine
         assert reload.result().status_code == 200
     assert "Traceback" not in server.log
 

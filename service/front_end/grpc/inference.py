@@ -4,7 +4,6 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
-from convserve.engine.errors import InputError
 from convserve.service.front_end.admission import Reservation
 from convserve.service.front_end.grpc import outline, wire
 from convserve.service.front_end.grpc.call import Call
@@ -102,16 +101,12 @@ async def _index(call: Call, request: Any) -> Document:
 
 async def _load(call: Call, request: Any) -> Document:
     call.model = name = request.model_name or request.repository_name  # see inference.proto
-    documents.check_loading(call.registry)
-    if request.parameters:
-        raise InputError("a load takes no config or files: the model comes from the server's own source")
-    await call.registry.load(name)
+    await call.registry.load(name, request.parameters)
     return {"model_name": name, "isLoaded": True}
 
 
 async def _unload(call: Call, request: Any) -> Document:
     call.model = name = request.model_name or request.repository_name
-    documents.check_loading(call.registry)
     await call.registry.unload(name)
     return {"model_name": name, "isUnloaded": True}
 

@@ -2,13 +2,11 @@
 
 import json
 from collections import ChainMap
-from collections.abc import Mapping
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 from pydantic import BaseModel, Field, TypeAdapter
 
 from convserve.engine.backend import Precision
-from convserve.engine.ops import Shape
 from convserve.models.checkpoint import TaskName
 from convserve.models.images.preprocessing import Preprocessing
 from convserve.models.tasks import TASKS
@@ -63,10 +61,6 @@ class Tensor(BaseModel):
     name: str
     datatype: Literal["FP32"] = "FP32"
     shape: list[int] = Field(description="-1 is the batch.")
-
-    @classmethod
-    def each(cls, shapes: Mapping[str, Shape]) -> list[Self]:
-        return [cls(name=name, shape=[-1, *shape[1:]]) for name, shape in shapes.items()]
 
 
 class ModelDescription(BaseModel):

@@ -1,15 +1,14 @@
 """What the protocol's other calls answer, as plain data with the protocol's own field names."""
 
 import asyncio
-from dataclasses import asdict
 from typing import Any
 
 from convserve.engine.ops import Shape
 from convserve.service.front_end.oip import VERSION
 from convserve.service.front_end.registry import Registry
-from convserve.service.shared.errors import Forbidden, UnknownModel
-from convserve.service.shared.state import ModelInfo
-from convserve.service.shared.statistics import Statistics
+from convserve.service.shared.errors import UnknownModel
+from convserve.service.shared.state import LoadedModel, ModelInfo
+from convserve.service.shared.statistics import Counts, totals
 from convserve.version import VERSION as SERVER_VERSION
 
 Document = dict[str, Any]
@@ -21,16 +20,18 @@ _EXTENSIONS = [
     "model_repository",
     "statistics",
 ]
+_DURATIONS = {
+    "success": "request",
+    "fail": "failures",
+    "queue": "queue",
+    "compute_input": "decode",
+    "compute_infer": "inference",
+}
 
 
 def check_version(version: str) -> None:
     if version != VERSION:
         raise UnknownModel(f"there is no version {version!r}: every model has the one version {VERSION}")
-
-
-def check_loading(registry: Registry) -> None:
-    if not registry.settings.allow_load:
-        raise Forbidden("loading and unloading are off: start the server with --allow-load")
 
 
 def why_not_ready(registry: Registry, name: str) -> str | None:
@@ -46,16 +47,15 @@ def server_metadata() -> Document:
 
 
 def model_metadata(model: ModelInfo) -> Document:
-    inputs, outputs = (
-        [{"name": name, "datatype": "FP32", "shape": [-1, *shape[1:]]} for name, shape in shapes.items()]
-        for shapes in (model.inputs, model.outputs)
-    )
+    return {"name": model.name, "versions": [VERSION], "platform": "convserve", **tensors(model)}
+
+
+def tensors(model: ModelInfo) -> Document:
     return {
-        "name": model.name,
-        "versions": [VERSION],
-        "platform": "convserve",
-        "inputs": inputs,
-        "outputs": outputs,
+        side: [
+            {"name": name, "datatype": "FP32", "shape": [-1, *shape[1:]]} for name, shape in shapes.items()
+        ]
+        for side, shapes in (("inputs", model.inputs), ("outputs", model.outputs))
     }
 
 
@@ -91,21 +91,30 @@ def _image_format(shape: Shape) -> str:
 def statistics(registry: Registry, name: str | None = None) -> Document:
     """Totals since the named model, or each model, was last loaded, over all protocols."""
     models = [registry.get(name)] if name else registry.serving.values()
-    return {"model_stats": [_statistics(model.info.name, registry.statistics(model)) for model in models]}
+    counts = registry.counters.counts()
+    return {"model_stats": [_statistics(model.loaded, counts) for model in models]}
 
 
-def _statistics(name: str, counted: Statistics) -> Document:
+def _statistics(model: LoadedModel, counts: Counts) -> Document:
+    name = model.info.name
+    since = {key: cells - model.counts_before.get(key, 0) for key, cells in totals(counts, name).items()}
+
+    def duration(kind: str, *labels: int) -> dict[str, int]:
+        *buckets, seconds = since[kind, name, *labels].tolist()
+        return {"count": int(sum(buckets)), "ns": round(seconds * 1e9)}
+
+    rows, stats = int(since["rows", name][0]), {field: duration(kind) for field, kind in _DURATIONS.items()}
+    stats["compute_output"] = stats["success"] | {"ns": 0}  # a run includes fetching its outputs
+    stats["cache_hit"] = stats["cache_miss"] = {"count": 0, "ns": 0}  # perf_analyzer reads these
+    sizes = sorted(int(key[2]) for key in since if key[0] == "batch" and since[key][0])
     return {
         "name": name,
         "version": VERSION,
-        "last_inference": counted.last_inference_ms,
-        "inference_count": counted.rows,
-        "execution_count": sum(duration.count for duration in counted.batches.values()),
-        "inference_stats": asdict(counted.requests),
-        "batch_stats": [
-            {"batch_size": size, "compute_infer": asdict(duration)}
-            for size, duration in sorted(counted.batches.items())
-        ],
+        "last_inference": int(1000 * counts["last", name].max()) if rows else 0,
+        "inference_count": rows,
+        "execution_count": sum(duration("batch", size)["count"] for size in sizes),
+        "inference_stats": stats,
+        "batch_stats": [{"batch_size": size, "compute_infer": duration("batch", size)} for size in sizes],
     }
 
 

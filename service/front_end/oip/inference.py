@@ -88,10 +88,8 @@ def _work(model: ServedModel, asked: InferRequest) -> Work:
         uploads = [Upload(f"image {index + 1} of {count}", file) for index, file in enumerate(files)]
         return Work(query, uploads, reply_bytes, asked.timeout)
     rows, step = _count_rows(info, asked.inputs, settings.max_rows), info.max_batch_size
-    reply_bytes, tensors = (
-        _reply_bytes(info, asked, rows),
-        {entry.name: entry.numbers() for entry in asked.inputs},
-    )
+    reply_bytes = _reply_bytes(info, asked, rows)
+    tensors = {entry.name: entry.numbers() for entry in asked.inputs}
     pieces = [slice_rows(tensors, start, start + step) for start in range(0, rows, step)]
     return Work(queries.tensor_outputs(tensors), pieces, reply_bytes, asked.timeout)
 

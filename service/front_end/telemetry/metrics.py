@@ -1,16 +1,16 @@
 """What Prometheus scrapes. Labels come from our own routes, statuses and model names, never from a client."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
-from typing import NamedTuple
 
-from prometheus_client import Metric, ProcessCollector, generate_latest
+from prometheus_client import Metric, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.utils import floatToGoString
 
-from convserve.service.shared.statistics import DECODER_AND_ENDED_CPU, SECONDS, Counts
+from convserve.service.shared.counters import SharedCounters
+from convserve.service.shared.state import ServerState
+from convserve.service.shared.statistics import DECODER_AND_ENDED_CPU, SECONDS
 
 _SIZES = tuple(2**power for power in range(9))
 _COUNTERS = {
@@ -35,24 +35,11 @@ _GAUGES = {
 _NOT_SUMMED = {"process_start_time_seconds": min, "process_max_fds": min, "process_open_fds": max}
 
 
-class ModelReadings(NamedTuple):
-    model_ready: float
-    queue_depth: float
-    inflight_bytes: float
-    gpu_memory_bytes: float
-
-
-@dataclass
 class Scrape:
-    """The whole server's metrics at one moment."""
+    """The whole server's metrics at one moment, as a collector for prometheus_client."""
 
-    counts: Counts
-    live: bool
-    models: Mapping[str, ModelReadings]
-    pids: Iterable[int]
-
-    def text(self) -> bytes:
-        return generate_latest(self)
+    def __init__(self, counters: SharedCounters, state: ServerState) -> None:
+        self._counters, self._state, self._counts = counters, state, counters.counts()
 
     def collect(self) -> Iterator[Metric]:
         yield from self._processes()
@@ -67,15 +54,25 @@ class Scrape:
                 histogram.add_metric(values, _buckets(SECONDS, accumulate(buckets)), seconds)
             yield histogram
         yield self._batch_sizes()
-        yield GaugeMetricFamily("convserve_live", "0 while an engine or a worker keeps failing", self.live)
-        for name, help in _GAUGES.items():
-            gauge = GaugeMetricFamily(f"convserve_{name}", help, labels=["model"])
-            for model, gauges in self.models.items():
-                gauge.add_metric([model], getattr(gauges, name))
-            yield gauge
+        yield from self._gauges()
+
+    def _gauges(self) -> Iterator[Metric]:
+        state = self._state
+        yield GaugeMetricFamily(
+            "convserve_live", "0 while an engine or a worker keeps failing", not state.fault
+        )
+        ready, *sums = (
+            GaugeMetricFamily(f"convserve_{name}", help, labels=["model"]) for name, help in _GAUGES.items()
+        )
+        for name, index in state.known.items():
+            ready.add_metric([name], name in state.serving and not state.outage)
+            own = self._counters.model(index)
+            for family, gauge in zip(sums, (own.queued, own.reserved_bytes, own.device_bytes), strict=True):
+                family.add_metric([name], max(sum(gauge), 0))
+        yield from (ready, *sums)
 
     def _series(self, name: str) -> Iterator[tuple[list[str], list[float]]]:
-        for (kind, *labels), rows in self.counts.items():
+        for (kind, *labels), rows in self._counts.items():
             if kind == name:
                 yield list(map(str, labels)), rows.sum(0).tolist()
 
@@ -97,7 +94,7 @@ class Scrape:
         """The usual `process_*` metrics, over all the server's processes."""
         families, values = {}, defaultdict(list)
         values["process_cpu_seconds"] = [cells[0] for _, cells in self._series(DECODER_AND_ENDED_CPU[0])]
-        for pid in self.pids:
+        for pid in self._state.pids:
             for family in ProcessCollector(pid=pid.__int__, registry=None).collect():
                 families[family.name] = family
                 values[family.name].append(family.samples[0].value)

@@ -2,9 +2,11 @@
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse, PlainTextResponse
+from prometheus_client import generate_latest
 
 from convserve.service.front_end.http.requests import registry_of
 from convserve.service.front_end.http.v2.schemas import Live, Ready
+from convserve.service.front_end.telemetry.metrics import Scrape
 
 router = APIRouter(tags=["Health"])
 
@@ -26,7 +28,9 @@ async def ready(request: Request) -> Response:
 @router.get("/metrics", response_class=PlainTextResponse)
 async def metrics(request: Request) -> Response:
     """In Prometheus' text format."""
-    return Response(registry_of(request).scrape().text(), media_type="text/plain; version=0.0.4")
+    registry = registry_of(request)
+    text = generate_latest(Scrape(registry.counters, registry.state))
+    return Response(text, media_type="text/plain; version=0.0.4")
 
 
 def verdict(question: str, problem: str | None, **others: str) -> Response:

@@ -17,8 +17,8 @@ from convserve.service.front_end.http.schemas import (
     LabelList,
     ModelDescription,
     ModelList,
-    Tensor,
 )
+from convserve.service.front_end.oip import documents
 from convserve.service.front_end.served_model import ServedModel
 from convserve.service.shared.rpc import ReportKind
 
@@ -88,18 +88,6 @@ def _why_no_images(task: Task[Any, Any]) -> str | None:
 
 def _describe(served: ServedModel) -> ModelDescription:
     model = served.info
-    return ModelDescription(
-        name=model.name,
-        fingerprint=model.fingerprint,
-        format=model.format,
-        architecture=model.architecture,
-        device=model.device,
-        precision=model.precision,
-        max_batch_size=model.max_batch_size,
-        max_body_bytes=served.settings.max_body_bytes,
-        inputs=Tensor.each(model.inputs),
-        outputs=Tensor.each(model.outputs),
-        preprocessing=model.preprocessing,
-        why_no_images=_why_no_images(model.task),
-        **model.task.describe(),  # type: ignore[arg-type]  # pydantic checks them
-    )
+    fields = vars(model) | documents.tensors(model) | model.task.describe()
+    limits = {"max_body_bytes": served.settings.max_body_bytes, "why_no_images": _why_no_images(model.task)}
+    return ModelDescription.model_validate(fields | limits)  # it takes the fields that it declares

@@ -3,12 +3,10 @@
 from fastapi import APIRouter, Request
 
 from convserve.service.front_end.http.body import read_body
-from convserve.service.front_end.http.errors import Refusal
 from convserve.service.front_end.http.requests import registry_of
 from convserve.service.front_end.http.schemas import json_body
 from convserve.service.front_end.http.v2.schemas import Document, IndexEntry, IndexRequest, LoadRequest, parse
 from convserve.service.front_end.oip import documents
-from convserve.service.front_end.registry import Registry
 
 router = APIRouter(prefix="/v2/repository", tags=["Repository"])
 
@@ -24,24 +22,15 @@ async def repository_index(request: Request) -> list[documents.Document]:
 @router.post("/models/{name}/load", openapi_extra=json_body(LoadRequest, required=False))
 async def load(request: Request, name: str) -> dict[str, str | bool]:
     """Reads the model from its source again, and swaps it in once it is warm. Needs `--allow-load`."""
-    registry = _if_allowed(request)
-    if (await _read(request, LoadRequest)).parameters:
-        raise Refusal(400, "a load takes no config or files: the model comes from the server's own source")
-    await registry.load(name)
+    await registry_of(request).load(name, (await _read(request, LoadRequest)).parameters)
     return {"name": name, "load": True}
 
 
 @router.post("/models/{name}/unload")
 async def unload(request: Request, name: str) -> dict[str, str | bool]:
     """Returns when the model's last request is answered and its memory is free. Needs `--allow-load`."""
-    await _if_allowed(request).unload(name)
+    await registry_of(request).unload(name)
     return {"name": name, "unload": True}
-
-
-def _if_allowed(request: Request) -> Registry:
-    registry = registry_of(request)
-    documents.check_loading(registry)
-    return registry
 
 
 async def _read(request: Request, kind: type[Document]) -> Document:

@@ -8,7 +8,6 @@ from pydantic import BaseModel, Field, ValidationError
 from convserve.service.front_end.http.errors import Refusal, describe_invalid
 from convserve.service.front_end.http.schemas import Tensor
 from convserve.service.front_end.http.v2.arrays import loads
-from convserve.service.shared.statistics import Duration, InferenceStats
 
 _MAX_VALUES = 1_000_000
 """The most values in a request, apart from its tensors' numbers. Parsed, tiny ones take 25 times their size."""
@@ -128,6 +127,11 @@ class InferReply(BaseModel):
     outputs: list[Output]
 
 
+class Duration(BaseModel):
+    count: int
+    ns: int
+
+
 class BatchStats(BaseModel):
     batch_size: int
     compute_infer: Duration
@@ -139,7 +143,7 @@ class ModelStats(BaseModel):
     last_inference: int = Field(description="Milliseconds since the epoch.")
     inference_count: int
     execution_count: int
-    inference_stats: InferenceStats
+    inference_stats: dict[str, Duration] = Field(description="By outcome and by stage, named as in Triton.")
     batch_stats: list[BatchStats]
 
 
