@@ -1,4 +1,4 @@
-"""Fits a model's batch norms to unlabelled photos, and saves the result as a model of its own."""
+"""Re-estimates a model's batch-norm statistics on unlabelled photos, and saves the result as a new model."""
 
 import logging
 from collections.abc import Iterable, Iterator

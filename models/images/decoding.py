@@ -27,8 +27,8 @@ try:
 except ImportError:  # Pillow gives the same pixels, more slowly
     simplejpeg = None
 
-# Allocating and freeing 4 MB raises glibc's dynamic trim threshold (see mallopt(3)) above the size of a photo's
-# arrays. Otherwise every photo would background-fault its memory in again, which costs up to a fifth of its time.
+# Allocating and freeing 4 MB raises glibc's dynamic trim threshold (see mallopt(3)) above the size of a photo's arrays.
+# Otherwise every photo would page-fault its memory in again, which costs up to a fifth of its time.
 np.empty(4 << 20, np.uint8)
 
 ImageSource = bytes | str | PathLike[str] | Image.Image | NDArray[np.uint8]

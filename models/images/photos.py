@@ -48,7 +48,7 @@ class Photo:
         """The size of the largest image that `prepare` will hold."""
 
     def prepare(self, stage: Callable[[Pixels, Crop], Picture]) -> Prepared:
-        """Decodes the photo, with the GIL released. `stage` makes the picture: pass a backend's `intake.pixels`."""
+        """Decodes the photo, with the GIL released. For `stage`, pass a backend's `picture_factory.pixels`."""
         recipe = self.preprocessing
         pixels = recipe.arrange(decode_pixels(self.image, recipe))
         geometry = recipe.geometry_of(*pixels.shape[:2])

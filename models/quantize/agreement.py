@@ -1,4 +1,4 @@
-"""How far two models give the same answers, in each task's own terms. 1 is full agreement."""
+"""Measures how closely two models' results agree, with a metric for each task. 1 is full agreement."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence

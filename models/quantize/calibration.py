@@ -1,4 +1,4 @@
-"""Measures a float network on photos, and from that makes its int8 form for any choice of layers."""
+"""Measures a float network's activations on photos, and builds its int8 version for any choice of layers."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
@@ -61,7 +61,7 @@ class Calibration:
             yield {named[name]: array for name, array in backend.run_pictures([picture]).items()}
 
     def _without_flat_part(self, value: Value, arrays: Mapping[Value, Array]) -> Array:
-        """The tensor, raised to the level below which its activation function is flat. No range need go lower."""
+        """Clamps a tensor at the level below which its activation function is flat, so no range is wasted there."""
         reader = self.graph.sole_reader(value)
         match reader:
             case Node(Activation(function)) if function in _FLAT_BELOW:

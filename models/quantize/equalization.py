@@ -71,9 +71,9 @@ def _commutes(node: Node) -> bool:
 
 
 def _excess(peaks: Array) -> Array:
-    """How many times wider each channel is on a typical photo than an ordinary channel is on any, if it is wider.
+    """Each channel's range on a typical photo, over an ordinary channel's on any photo. It is at least 1.
 
-    Channels that only some photos excite are left alone: other photos will excite others, which need the same room.
+    Channels that only some photos excite are left alone, since other photos will excite others just as much.
     """
     ordinary = np.median(peaks.max(axis=0))
     return np.asarray(np.maximum(np.median(peaks, axis=0) / (ordinary or np.inf), 1))

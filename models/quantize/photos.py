@@ -1,4 +1,4 @@
-"""Chooses the photos to tune on and those to prove the result on. No photo is in both sets, not even as a copy."""
+"""Splits the photos into a tuning set and a held-out set (the "proof"). No photo is in both, not even as a copy."""
 
 import logging
 import random
@@ -38,7 +38,7 @@ class Split:
 
 
 def samples_needed(agreement: float) -> int:
-    """With fewer samples in the proof, a single changed answer would be more than `agreement` allows."""
+    """The smallest held-out set in which one changed answer is still within `agreement`."""
     return max(_MIN_PROOF, ceil(round(1 / (1 - agreement), 6)))
 
 

@@ -100,7 +100,7 @@ def place(graph: Graph, layers: Mapping[Node, Op], roundings: Mapping[Value, Qua
 
 
 def _clips(op: Op) -> bool:
-    """Whether it is an activation that rounding to a range can do on its own."""
+    """Whether it is an activation that the clipping in a `Quantize` can replace."""
     return isinstance(op, Activation) and op.function in ("ReLU", "Clip")
 
 

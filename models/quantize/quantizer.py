@@ -1,4 +1,4 @@
-"""The steps of `convserve quantize`, from a checkpoint and some photos to a folder that has been proved."""
+"""The steps of `convserve quantize`, from a checkpoint and photos to a folder validated on held-out photos."""
 
 from collections.abc import Iterable, Sequence
 from contextlib import closing
@@ -61,7 +61,7 @@ def quantize(
         actual = _predict(name, replace(original, graph=trial), photos.tuning, agreement, "Trying int8")
         return 1 - agreement.estimate(expected, actual)
 
-    # Half of the tuning photos set no range, so that the search sees what clipping does to new photos.
+    # Only half of the tuning photos calibrate the ranges, so that the search sees how new photos are clipped.
     calibration = Calibration(graph, preprocessing.normalization, pictures[: len(pictures) // 2])
     choices = choices_of_layers(calibration, pictures[-_RANKING_PHOTOS:], disagreement, 1 - required)
     held_out = _predict(name, original, photos.proof, agreement, "Running the original on held-out photos")

@@ -1,4 +1,4 @@
-"""Finds the layers that hurt the answers most for their size, and leaves as few of them in float as it must."""
+"""Finds the layers whose quantisation costs the most accuracy for their MACs, and keeps the fewest in float."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
@@ -32,7 +32,7 @@ def choices_of_layers(
     if with_all <= allowed:
         yield layers
 
-    # The choice that just meets a bound on these photos has partly been lucky, so the search aims well inside it.
+    # A choice that only just passes on these photos may fail on others, so the search aims well inside the bound.
     target = min(with_all, allowed) * 2 / 3
     errors = _errors_alone(calibration, pictures)
     worst_first = sorted(layers, key=lambda layer: errors[layer] / layer.macs, reverse=True)

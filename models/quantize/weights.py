@@ -14,7 +14,7 @@ from convserve.engine.cpu.saturation import LARGEST_SAFE_WEIGHT
 from convserve.engine.ops import Array, Conv, Linear
 
 _MAX_BLOCK = 576
-"""The most weights of one filter that make up for each other: 64 channels of a 3×3 convolution."""
+"""The most weights of one filter that compensate for each other's errors: 64 channels of a 3×3 convolution."""
 _POSITIONS = 196
 """How many of a photo's positions are sampled."""
 _DAMPING = 0.1
@@ -84,7 +84,7 @@ def round_weights(op: Conv | Linear, inputs: InputStatistics) -> Conv | Linear:
     """
     filters = op.weight.reshape(len(op.weight), -1)
     largest = np.abs(filters).max(axis=1)
-    # A filter of next to nothing gets a coarser scale, at which its bias still fits the kernels' 32-bit sums.
+    # A near-zero filter gets a coarser scale, so that its bias still fits the kernels' 32-bit sums.
     scales = np.maximum(largest, largest.max() / 1024 or 1) / np.float32(LARGEST_SAFE_WEIGHT)
     covariance = inputs.covariance()
     width = covariance.shape[-1]

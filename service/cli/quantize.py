@@ -1,4 +1,4 @@
-"""`convserve quantize`: writes an int8 form of a model, once it has been proved on held-out photos."""
+"""`convserve quantize`: writes an int8 version of a model, once it has been validated on held-out photos."""
 
 import json
 import shlex

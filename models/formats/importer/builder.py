@@ -35,7 +35,7 @@ class Builder(BatchTracer):
         super().__init__(batch_sizes)
         self._trained = {array.ctypes.data for array in trained}
         self._dequantized: dict[int, tuple[Array, Array]] = {}
-        """Weights and their scales, by the weights' address, which transposing or reshaping them keeps."""
+        """Dequantised weights and their scales, keyed by address, which a transpose or reshape doesn't change."""
 
     def note_weight_scales(self, weight: Array, scales: Array) -> None:
         """Remembers that a constant was dequantised, so that a layer with this weight becomes a quantised layer."""

@@ -35,7 +35,7 @@ class Integers:
     signed: bool
     """Whether they are int8, and not uint8."""
     just_rounded: bool = True
-    """Whether `real` is the output of `rounding` itself, with no move in between."""
+    """Whether `real` comes straight from `rounding`, with no reshape or other move in between."""
 
     @property
     def zero_point(self) -> int:

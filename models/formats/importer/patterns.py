@@ -108,7 +108,7 @@ def _padding(node: Node, rewriter: Rewriter) -> Value | None:
 
 
 def _shared_rounding(node: Node, rewriter: Rewriter) -> Value | None:
-    """TensorRT's files round a tensor again for each of its readers. Equal roundings become one."""
+    """TensorRT's files quantise a tensor again for each of its readers. This merges equal `Quantize` nodes."""
     if not isinstance(node.op, ops.Quantize):
         return None
     source = rewriter.original.producers[node.output].inputs[0]

@@ -47,7 +47,7 @@ def lower_dynamic(calls: Sequence[Call], outputs: Collection[str]) -> list[Call]
     """The calls with each integer layer, and the scaling of its sums, replaced."""
     producers = {name: call for call in calls for name in call.outputs}
     lowered = [step for call in calls for step in _lower(call, producers) or [call]]
-    # What only the replaced calls read must go, or it would be refused.
+    # Drop the calls that only the replaced ones read, or they would be refused as unsupported.
     return lowered if len(lowered) == len(calls) else needed_calls(lowered, outputs)
 
 
@@ -62,7 +62,7 @@ def _lower(call: Call, producers: dict[str, Call]) -> list[Call] | None:
             if list(source.outputs) == list(call.inputs):
                 return [Call(call.name, "Identity", [_real(x)], call.outputs, {})]
         case kind, _ if kind in _LAYERS:
-            # Unless a Mul below takes its place, it gives its bare sums: the layer with scales of 1.
+            # If no Mul follows to scale it, the layer outputs its raw integer sums, as if its scales were 1.
             one = f"{call.outputs[0]}:one"
             steps = _layer(call, [one, one], call.outputs, producers)
             return steps and [

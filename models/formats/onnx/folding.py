@@ -28,7 +28,7 @@ _FOLDED = """
 
 def folder(call: Call, opset: int) -> Callable[..., Any] | None:
     if call.type == "Constant" and isinstance(value := call.attributes.get("value"), np.ndarray):
-        return lambda: value  # paddle2onnx stores every weight so
+        return lambda: value  # paddle2onnx stores every weight this way
     return partial(_evaluate, call, opset) if call.type in _FOLDED else None
 
 

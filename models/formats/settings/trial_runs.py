@@ -32,7 +32,7 @@ def ending_of(graph: Graph, output: Value) -> Graph:
     needed, nodes = {output: None}, []  # a set that keeps its order
     for node in reversed(graph.nodes):
         if node.output in needed and not _is_trained_layer(node.op):
-            # Rounding would clip the trial's extreme values, and spoil the sums of probabilities.
+            # Quantisation would clip the trial's extreme values, and distort the sums of probabilities.
             is_rounding = isinstance(node.op, Quantize)
             nodes.append(replace(node, op=Reshape(node.output.shape)) if is_rounding else node)
             del needed[node.output]
