@@ -101,7 +101,9 @@ class Binary:
 
     def loads_after_the_first_store(self):
         """The global loads that can run after `Accumulator::store` has written, and before the next tile."""
-        stores = [i for i in self.find("STG") if re.search(r"store<\w*Activation,", self.instructions[i].source)]
+        stores = [
+            i for i in self.find("STG") if re.search(r"store<\w*Activation,", self.instructions[i].source)
+        ]
         assert stores
         next_tile = {loop[0] for loop in self.tensor_core_loops()}
         return [each for each in self._reachable(stores, next_tile) if each.matches(_GLOBAL_LOAD)]
