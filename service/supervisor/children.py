@@ -17,6 +17,7 @@ from typing import IO, Generic, Protocol, TypeVar
 from weakref import WeakSet
 
 from convserve.service.shared.handover import Handover
+from convserve.service.shared.memory import inherited_memory
 from convserve.service.shared.processes import bind_to_parent
 from convserve.service.shared.rpc import ProcessGone, Rpc
 
@@ -35,7 +36,6 @@ class Program(Protocol):
         """Returns within three seconds: None if all is well, or else why the child must be replaced."""
 
 
-T = TypeVar("T")
 P = TypeVar("P", bound=Program)
 File = TypeVar("File", socket.socket, IO[bytes])
 _private_files: WeakSet[socket.socket | IO[bytes]] = WeakSet()
@@ -134,19 +134,15 @@ def call_all(calls: Iterable[Awaitable[object]]) -> Awaitable[object]:
     return outcomes
 
 
-def call_in_fork(function: Callable[[], T]) -> T:
+def call_in_fork(function: Callable[[], int]) -> int:
     """Calls a function in a process of its own. It is for a call after which this process could no longer fork."""
-    context = multiprocessing.get_context("fork")  # not a pool, whose locks would need /dev/shm
-    results, sender = context.Pipe(duplex=False)
-    process = context.Process(target=lambda: sender.send(function()))
-    with results:
-        with sender:
-            process.start()
-        process.join()
-        if process.exitcode:
-            raise RuntimeError(f"{function.__name__} has ended its process with status {process.exitcode}")
-        result: T = results.recv()
-        return result
+    result = inherited_memory(8).cast("q")  # not a pool, whose locks would need /dev/shm
+    process = multiprocessing.get_context("fork").Process(target=lambda: result.__setitem__(0, function()))
+    process.start()
+    process.join()
+    if process.exitcode:
+        raise RuntimeError(f"{function.__name__} has ended its process with status {process.exitcode}")
+    return result[0]
 
 
 async def reap_orphans() -> None:

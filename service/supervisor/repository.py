@@ -48,12 +48,11 @@ class Repository:
         call_all(child.remote.update(self._state) for child in self._front_ends.values())
 
     async def load_at_start(self, sources: Mapping[str, str], front_ends_ready: Awaitable[object]) -> None:
-        """Loads the models in turn. None serves until all have loaded, since traffic would distort tuning."""
-        async with self._change():
-            loaded = {name: await self._load(name, source, self._up()) for name, source in sources.items()}
-            await front_ends_ready
-            self._state.serving, self._state.started = loaded, True
-            self._state.loading.clear()
+        """Call it in a `change`. No model serves until all have loaded, since traffic would distort tuning."""
+        loaded = {name: await self._load(name, source, self._up()) for name, source in sources.items()}
+        await front_ends_ready
+        self._state.serving, self._state.started = loaded, True
+        self._state.loading.clear()
 
     async def load(self, name: str, source: str) -> None:
         """Loads or reloads a model. The old one serves until the new one is ready, or for good if that fails.
@@ -62,7 +61,7 @@ class Repository:
         """
 
         async def load_in_turn() -> None:
-            async with self._change():
+            async with self.change():
                 if self._waiting_loads.get(name) is asyncio.current_task():
                     del self._waiting_loads[name]
                 self._state.serving[name] = await self._load(name, source, self._up())
@@ -73,7 +72,7 @@ class Repository:
 
     async def unload(self, name: str) -> None:
         self._waiting_loads.pop(name, None)  # a later load must come after this, and not join an earlier one
-        async with self._change():
+        async with self.change():
             if self._state.serving.pop(name, None):
                 log.info("unloaded %s", name)
 
@@ -144,7 +143,8 @@ class Repository:
         )
 
     @asynccontextmanager
-    async def _change(self) -> AsyncIterator[None]:
+    async def change(self) -> AsyncIterator[None]:
+        """Surrounds a change to what is serving. Then it tells the front ends, and closes any replaced model."""
         async with self.changing:
             try:
                 async with self._on_engines:

@@ -151,12 +151,13 @@ class Server:
                     asyncio.create_task(self._keep_running(self._start_front_end(index), index))
                 )
             front_ends = [child.remote for child in self.front_ends.values()]
-            await asyncio.gather(*(front_end.start_serving() for front_end in front_ends))
-            if self.grpc_address:
-                log.info("listening for gRPC on %s", self.grpc_address)
-            log.info("listening on %s", self.url)
-            decoders_ready = call_all(front_end.start_decoders() for front_end in front_ends)
-            await self.repository.load_at_start(self._catalog.at_start, decoders_ready)
+            async with self.repository.change():  # so that a client's load waits for these
+                await asyncio.gather(*(front_end.start_serving() for front_end in front_ends))
+                if self.grpc_address:
+                    log.info("listening for gRPC on %s", self.grpc_address)
+                log.info("listening on %s", self.url)
+                decoders_ready = call_all(front_end.start_decoders() for front_end in front_ends)
+                await self.repository.load_at_start(self._catalog.at_start, decoders_ready)
         except Exception as error:
             self._fail_start_up(error)
         else:

@@ -181,3 +181,21 @@ def test_a_frozen_engine_does_not_hold_up_a_shutdown(tiny, tmp_path):
         os.kill(*server.pids("engine cpu"), signal.SIGSTOP)
         server.process.terminate()
         assert server.exit_status() == 1
+
+
+def test_a_load_that_comes_before_every_front_end_is_serving_is_not_lost(tiny, tmp_path, expected):
+    shutil.copytree(tiny, tmp_path / "models" / "early")
+    launcher = patched(
+        "import asyncio",
+        "start = server.FrontEnd.start_serving",
+        "async def start_slowly(self):",
+        "    await start(self)",
+        "    print('listening on http://127.0.0.1:%d' % self.http_listener.getsockname()[1], flush=True)",
+        "    await asyncio.sleep(3)",
+        "server.FrontEnd.start_serving = start_slowly",
+    )
+    options = "--allow-load", "--model-dir", tmp_path / "models"
+    with Workers(tmp_path, tiny, *options, count=1, launcher=launcher, wait=False) as server:
+        assert server.post("/v2/repository/models/early/load").status_code == 200
+        server.wait_for_log("ready on")
+        assert answer(server, "early") == expected(png())

@@ -14,7 +14,6 @@ from convserve.service.front_end.http.errors import Refusal, describe_invalid
 from convserve.service.front_end.http.gateway import PROBES, Gateway
 from convserve.service.front_end.http.prefix import under
 from convserve.service.front_end.http.routes import (
-    docs,
     explain,
     health,
     models,
@@ -43,7 +42,7 @@ def create_app(registry: Registry) -> ASGIApp:
         redirect_slashes=False,
         responses={"4XX": {"model": Error}, "5XX": {"model": Error}},
     )
-    for topic in (predict, explain, models, health, protocol, repository, docs, page):
+    for topic in (predict, explain, models, health, protocol, repository, page):
         app.include_router(topic.router)
     routes = {route.name: route for route in predict.router.routes if isinstance(route, APIRoute)}
 
