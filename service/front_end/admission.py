@@ -1,7 +1,7 @@
-"""Decides which requests a model takes on. Every 503 for overload comes from here.
+"""Admission control: decides which requests a model accepts, and sheds the others with 503.
 
 A model refuses a request when its queue is full, when the queue moves too slowly for the deadline, or when the body
-or the reply doesn't fit in its byte budget. These limits hold over all front ends together.
+or the reply doesn't fit in its byte budget. The limits are shared by all front ends.
 """
 
 from __future__ import annotations
@@ -54,7 +54,7 @@ class Admission:
 
     @contextmanager
     def admit(self, request: Request) -> Iterator[None]:
-        """Surrounds a request's whole life, and counts how it ends. It refuses early, to spare a useless upload."""
+        """Wraps a request and records its outcome. Under overload it refuses before the body is uploaded."""
         request.reservation.budget = self.budget
         self.admitted += 1
         try:
@@ -87,18 +87,18 @@ class Admission:
         request.limit_time(self._settings.timeout)
 
     def dequeue(self, request: Request) -> None:
-        """Frees the request's place, once its first item has run."""
+        """Removes the request from the queue, once its first input has run or it has ended."""
         if request in self._queued:
             del self._queued[request]
             self._gauges.queued[self._index] -= 1
 
     def reserve(self, reservation: Reservation, size: int) -> None:
-        """Takes bytes from the budget. A body's are taken as they arrive, so merely announcing them costs nothing."""
+        """Takes bytes from the budget. A body is counted as it arrives, so Content-Length alone reserves nothing."""
         if not self.budget.take(reservation, size):
             self._shed("bytes", _NO_BYTES)
 
     def reserve_reply(self, request: Request, size: int) -> None:
-        """Adds to the memory that the reply will take to make and send. Call it before that work is done."""
+        """Reserves `size` more bytes for building and sending the reply. Call it before allocating them."""
         before = request.reply_bytes
         request.reply_bytes = total = before + size
         if total <= SMALL_REPLY_BYTES:
@@ -111,12 +111,12 @@ class Admission:
         self.reserve(request.reservation, size if before > SMALL_REPLY_BYTES else total)
 
     def check_wait(self, seconds: float) -> None:
-        """Refuses new work behind requests that have waited this long, if it would be likely to miss its deadline."""
+        """Refuses a new request if those ahead of it have already waited `seconds`, and that is half the timeout."""
         if seconds > self._settings.timeout / 2:
             self._shed("queue", _TOO_SLOW)
 
     def exchange_waits(self) -> None:
-        """Tells the other front ends how old this queue is, and learns about theirs. Call it often."""
+        """Publishes the age of this front end's oldest queued request, and reads the others'. Call it often."""
         oldest, limit = self._gauges.oldest_queued_at, monotonic() - self._settings.timeout / 2
         oldest[self._index] = self._oldest_queued_at()
         self._is_stalled_anywhere = any(0 < since < limit for since in oldest)
@@ -227,7 +227,7 @@ class ByteBudget:
 
 
 class RefusalPacer:
-    """Spaces out the refusals of an overload. One on its own goes at once, and none waits long.
+    """Rate-limits the 503 replies of an overload. An isolated one is sent at once, and none waits long.
 
     Clients that retry as soon as they are refused would otherwise keep the event loop busy refusing them,
     at the cost of the probes and of the requests that were admitted.

@@ -33,13 +33,13 @@ _SMALL_OUTPUT_BYTES = 2**14
 
 
 class EngineClient:
-    """Keeps only a window of work in the engines, so that a long queue holds files and not pixels."""
+    """Limits the bytes in flight to the engines (the window), so queued requests hold files and not pixels."""
 
     def __init__(self, model: LoadedModel, connections: EngineConnections, admission: Admission) -> None:
         self._model_id, self._info = model.id, model.info
         self._connections, self._admission = connections, admission
         self.window = FairSemaphore(WINDOW_BYTES)
-        # However small the items are, the window holds a batch to run in every lane, and one to wait for each.
+        # However small the items are, the window admits only two batches for each that can run at once.
         self._least_weight = -(-WINDOW_BYTES // (2 * model.info.lanes * model.info.max_batch_size))
 
     async def run(self, request: Request, query: Query, input: Prepared | Tensors) -> Any:
@@ -121,7 +121,7 @@ class EngineClient:
 
     def _postprocess_on_thread(self, item: PendingItem, outputs: Tensors) -> None:
         size = sum(sum(row.nbytes for row in x) if x.dtype == object else x.nbytes for x in outputs.values())
-        self.window.release(item.weight - size)  # until now it weighed as much as its outputs might have
+        self.window.release(item.weight - size)  # its weight so far assumed the largest outputs
         item.weight = size
         work = asyncio.get_running_loop().run_in_executor(None, self._postprocess, [item], outputs)
         work.add_done_callback(lambda _: self._finish([item], work.result()))

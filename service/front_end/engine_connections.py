@@ -1,4 +1,4 @@
-"""A front end's connections to the engines: sends items to the least busy one, and keeps their slots meanwhile."""
+"""A front end's connections to the engines: sends each item to the least busy one, and tracks it until the reply."""
 
 import asyncio
 import itertools
@@ -27,7 +27,7 @@ class PendingItem:
     query: Query
     sample: Sample
     weight: int
-    """What it holds of its model's window."""
+    """The bytes that it counts for in its model's in-flight window."""
     is_first: bool
     result: asyncio.Future[Any]
     on_outcome: Callable[[list["PendingItem"], Outcome], object]
@@ -100,7 +100,7 @@ class EngineConnections:
             connection.channel.close()
 
     def _least_busy(self) -> _Connection:
-        """The engine with the fewest rows to answer, from all front ends. Engines that are level take turns."""
+        """The engine with the fewest rows to answer, from all front ends. Ties are broken round-robin."""
         if len(self._up) == 1:
             return self._up[0]
         turn = next(self._turns) % len(self._up)

@@ -17,7 +17,7 @@ from convserve.service.shared.messages import Tensors
 
 
 class Work(NamedTuple):
-    """What a body asks for."""
+    """A parsed request body: what to compute, and for which inputs."""
 
     query: Query
     inputs: Sequence[Upload] | Sequence[Tensors]
@@ -34,7 +34,7 @@ ReadBody = Callable[[], Awaitable[bytes]]
 async def predict(
     model: ServedModel, request: Request, read_body: ReadBody, parse: Callable[[bytes], Awaitable[Work]]
 ) -> list[Any]:
-    """Returns a result for each of the request's inputs. If the client leaves, cancel it: its work is dropped."""
+    """Returns a result for each input. Cancelling the calling task drops the work that has not started."""
     admission, decoders, engines = model.admission, model.decoders, model.engines
 
     async def run(query: Query, input: Upload | Tensors) -> Any:
@@ -49,8 +49,8 @@ async def predict(
             async with decoders.decode(request, query, input) as photo:
                 if query.operation is None:
                     return photo
-                running = await engines.submit(request, query, photo)  # waits while the engines have enough
-            return await running
+                running = await engines.submit(request, query, photo)  # blocks while the window is full
+            return await running  # an engine batches and runs it, and `EngineClient` postprocesses it
 
     with admission.admit(request):
         body = await read_body()
@@ -79,7 +79,7 @@ def _for_device(model: ServedModel, request: Request, query: Query, upload: Uplo
 
 
 async def _run_all(run: Callable[[Any], Awaitable[Any]], inputs: Sequence[Any]) -> list[Any]:
-    """Runs the inputs together. The first error cancels the others."""
+    """Runs the inputs concurrently. The first error cancels the others."""
 
     async def run_one(input: Any) -> Any:
         try:

@@ -37,7 +37,7 @@ class Sample(NamedTuple):
 
 
 Postprocess = Callable[[ModelInfo, Any, Sequence[Sample]], Sequence[Any]]
-"""From what an engine returned for some items, makes each one's result, or an exception for that item alone."""
+"""Turns an engine's outputs for some items into a result, or an exception, for each item."""
 
 
 @dataclass(frozen=True)
@@ -49,13 +49,13 @@ class Query:
     result_bytes: int = 0
     """About the most memory that one photo's result takes to make and send."""
     output_bytes: int = 0
-    """The same for its outputs before postprocessing, where they can be large."""
+    """An upper bound on one photo's raw outputs, for a task whose outputs can be large."""
     preprocessing: Preprocessing | None = None
     """None if the query is for tensors."""
     intake: Intake = Intake()  # noqa: RUF009
     """How much of the work on a photo is left to the device. By default, none."""
     decode: Callable[[Photo], Any] | None = None
-    """What a decoder process makes of a photo, in place of the device's input."""
+    """If set, the decoder process calls this on the photo instead of preparing the model's input."""
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,7 @@ def preview(model: ModelInfo) -> Query:
 
 
 def photo_outputs(model: ModelInfo) -> Query:
-    """A photo's raw output tensors. It is resized to the model's first input size, which their shapes are for."""
+    """A photo's raw output tensors. It is resized to the model's first input size, to match the declared shapes."""
     preprocessing = model.task.require_preprocessing()
     if preprocessing.sizes:
         preprocessing = preprocessing.at(preprocessing.size)

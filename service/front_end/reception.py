@@ -1,4 +1,4 @@
-"""What every protocol does around a request: its id, the API key, the count, the spans and the log line."""
+"""What every protocol does around a request: its id, the API key, the metrics, the trace and the log line."""
 
 import hashlib
 import hmac
@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 WRONG_KEY = "the API key is missing or wrong: send the header `Authorization: Bearer KEY`"
 _LONGEST_MESSAGE = 600
-"""Some errors quote the client, at whatever length it chose. Escaped, this still fits gRPC's 8 KB of metadata."""
+"""Error messages can quote a client's input, so they are cut to this. Escaped, it fits gRPC's 8 KB of metadata."""
 _REQUEST_ID = re.compile(r"[\w.:=+/-]{1,128}", re.ASCII)
 _DROPPED = (499, 504)
 
@@ -72,7 +72,7 @@ class Reception:
     ) -> None:
         """Counts and logs a request that has ended. `path` must be printable, and `route` one of our own names.
 
-        While `tracing`, pass `traced` too. Those that are logged below INFO, such as probes, get no trace.
+        If `tracing` is on, pass `traced` too. Requests that are logged below INFO, such as probes, get no trace.
         """
         model = model if model in self._registry.state.known else ""
         self._registry.counts.cells(("requests", route, model, status))[0] += 1

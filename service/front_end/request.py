@@ -28,7 +28,7 @@ class Request:
         self.rows = 0
         """The photos and tensor rows that it has sent to the engines."""
         self.is_slow = False
-        """Whether it has a costly photo or is an inspection. Its long wait then says nothing about other requests."""
+        """Whether it needs a slow decoder, an explanation or inner layers. If so, its wait is no sign of overload."""
         self.deadline = math.inf
         self.arrived = monotonic()
         self.queued_at: float | None = None
@@ -38,11 +38,11 @@ class Request:
         self.decode_seconds_before_run = 0.0
 
     def limit_time(self, seconds: float) -> None:
-        """Sets the deadline to so long after the end of the body, unless it is already earlier."""
+        """Sets the deadline to `seconds` after the end of the body, unless it is already earlier."""
         self.deadline = min(self.deadline, (self.queued_at or monotonic()) + seconds)
 
     def add_decode(self, start: float) -> None:
-        """Notes parsing or decoding that has just ended."""
+        """Records a span of parsing or decoding, from `start` until now."""
         self.decodes.append(Span(start, seconds := monotonic() - start))
         if not self.rows:
             self.decode_seconds_before_run += seconds

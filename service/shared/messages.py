@@ -29,7 +29,7 @@ class RunPhoto:
 
 @dataclass(frozen=True)
 class RunTensors:
-    """Computes the same for input tensors, which lie end to end in the item's data."""
+    """Computes the model file's outputs for input tensors, which are concatenated in the item's data."""
 
     row_types: Mapping[str, tuple[str, Shape]]
     """For each input, its dtype and the shape of one row."""
@@ -57,7 +57,7 @@ class PredictWithLayers:
 
 Operation = Predict | RunPhoto | RunTensors | TracePhoto | Explain | PredictWithLayers
 INSPECTIONS = Explain, PredictWithLayers
-"""These may have to compile a plan first, which takes seconds. They queue apart, so that no prediction waits."""
+"""Operations that may first compile kernels, for seconds. They have their own queue, so predictions don't wait."""
 LAYER_PREFIX = "convserve.layer:"
 """Marks an inner layer's name among the outputs of `PredictWithLayers`."""
 
@@ -90,7 +90,7 @@ class Dropped(NamedTuple):
 
 
 class RunDone(NamedTuple):
-    """What one batch gave for the items of one front end."""
+    """One batch's results, for the items in it that came from one front end."""
 
     ids: list[int]
     result: Any

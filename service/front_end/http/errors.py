@@ -13,7 +13,7 @@ class Refusal(Exception):
 
 
 def describe_invalid(problems: Sequence[Any]) -> str:
-    """The first of pydantic's complaints, as a sentence."""
+    """The first of pydantic's validation errors, as a sentence."""
     where = ".".join(str(step) for step in problems[0]["loc"] if step not in ("query", "path"))
     complaint = problems[0]["msg"].removeprefix("Input ").partition(" or instance of")[0]
     return f"{where or 'the request'}: {complaint[0].lower()}{complaint[1:]}"

@@ -1,4 +1,4 @@
-"""What surrounds every route: the request id, the API key, the timing, the error reply, the count and the log line."""
+"""Middleware for every route: the request id, the API key, timing headers, error replies, metrics and the log line."""
 
 import json
 import logging
@@ -26,7 +26,7 @@ _LEVELS = dict.fromkeys(PROBES | {"/metrics"}, logging.DEBUG)  # polled, so they
 
 
 class Gateway:
-    """Pure ASGI middleware, for HTTP alone. Starlette's own kind costs a task and two streams a request."""
+    """Pure ASGI middleware, since Starlette's `BaseHTTPMiddleware` costs a task and two streams per request."""
 
     def __init__(self, app: ASGIApp, registry: Registry, pacer: RefusalPacer) -> None:
         self._app = app

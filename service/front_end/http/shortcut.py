@@ -1,4 +1,4 @@
-"""A way round FastAPI for the busiest route."""
+"""A fast path that bypasses FastAPI for the busiest route."""
 
 from collections.abc import Callable
 
@@ -8,7 +8,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 
 def shortcut(app: ASGIApp, route: APIRoute, middleware: Callable[[ASGIApp], ASGIApp]) -> ASGIApp:
-    """The app, but calling a route's endpoint directly. That must take just the request, and return a response.
+    """Wraps the app to call one route's endpoint directly. It must take only the request, and return a response.
 
     FastAPI's layers, routing and dependency injection would double the event loop's work for a prediction. The route
     stays registered, for OpenAPI.

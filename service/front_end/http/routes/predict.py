@@ -36,7 +36,7 @@ _LARGE_REPLY_BYTES = 2**21
 
 @router.post("/predict", response_model=PredictReply, openapi_extra=IMAGES_BODY | PREDICT_PARAMETERS)
 async def predict(request: Request) -> Response:
-    """The model's answer for each image: classes, values, boxes, a mask or an embedding, as its task is."""
+    """The model's answer for each image: classes, values, boxes, a mask or an embedding, depending on its task."""
     name = request.path_params["name"]
     model = registry_of(request).get(name)
     query, warning = model.cached(_read_query_string, request.scope["query_string"])
