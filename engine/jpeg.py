@@ -5,6 +5,7 @@ Only clearly well-formed files are accepted. Any file that libjpeg would repair 
 
 import struct
 from dataclasses import dataclass
+from math import prod
 from typing import NamedTuple
 
 MAX_SEGMENTS = 64
@@ -18,6 +19,7 @@ MAX_MCU_BLOCKS = 10
 _SOF0, _SOF1, _DHT, _SOS, _DQT, _DRI, _COM = 0xC0, 0xC1, 0xC4, 0xDA, 0xDB, 0xDD, 0xFE
 _APP0, _APP14, _APP15 = 0xE0, 0xEE, 0xEF
 _AC = 0x10
+_SAMPLING = {across << 4 | down: (across, down) for across in (1, 2, 4) for down in (1, 2, 4)}
 _SEGMENT, _FRAME = struct.Struct(">BBH"), struct.Struct(">BHHB")
 
 
@@ -110,13 +112,15 @@ def _read(data: memoryview) -> Jpeg | None:
         and scan[1 + 2 * count :] == b"\0\x3f\0"  # one scan with all 64 coefficients
     ):
         return None
-    dc, ac = [both >> 4 for both in scan[2:-3:2]], [_AC | both & 15 for both in scan[2:-3:2]]
-    used = list({*dc, *ac})
-    components = [
-        Component(across, down, quantizers[frame[8 + 3 * i]], used.index(dc[i]), used.index(ac[i]))
-        for i, (across, down) in enumerate(_sampling(frame[7::3]))
-    ]
-    if len(used) > 4 or any(max(huffman[name][16:]) > 15 for name in dc):  # a DC symbol is a number of bits
+    used: dict[int, int] = {}  # each Huffman table's index in `Jpeg.huffman`, by its class and number
+    components = []
+    for (across, down), table, both in zip(_sampling(frame[7::3]), frame[8::3], scan[2:-3:2], strict=True):
+        dc, ac = both >> 4, _AC | both & 15
+        if dc not in used and max(huffman[dc][16:]) > 15:  # a DC symbol is a number of bits
+            return None
+        indices = used.setdefault(dc, len(used)), used.setdefault(ac, len(used))
+        components.append(Component(across, down, quantizers[table], *indices))
+    if len(used) > 4:
         return None
     ycc = count == 3 and (jfif or (names != b"RGB" if adobe is None else adobe != 0))
     tables = [huffman[name] for name in used]
@@ -142,11 +146,9 @@ def _read_quantizers(segment: bytes, tables: dict[int, bytes]) -> None:
 
 def _sampling(declared: bytes) -> list[tuple[int, int]]:
     """Each component's sampling factors. A single component has one block per MCU, whatever it declares."""
-    blocks = [divmod(both, 16) for both in declared]
-    if not all(x in (1, 2, 4) and y in (1, 2, 4) for x, y in blocks):
-        raise ValueError
+    blocks = [_SAMPLING[both] for both in declared]
     if len(blocks) == 1:
         return [(1, 1)]
-    if sum(x * y for x, y in blocks) > MAX_MCU_BLOCKS:
+    if sum(map(prod, blocks)) > MAX_MCU_BLOCKS:
         raise ValueError
     return blocks

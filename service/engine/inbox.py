@@ -160,7 +160,7 @@ class Inbox:
         queue = inspections if isinstance(run.operation, INSPECTIONS) else main
         if not queue.items:
             queue.changed.notify()
-        data = front_end.memory[run.data] if isinstance(run.data, slice) else memoryview(run.data)
+        data = front_end.memory[slice(*run.data)] if isinstance(run.data, tuple) else memoryview(run.data)
         queue.items.append(Item(front_end, run, data))
 
     def _drop(self, front_end: _FrontEnd, id: int | None) -> None:

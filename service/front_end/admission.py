@@ -71,9 +71,8 @@ class Admission:
             raise
         else:
             request.reservation.shrink(request.reply_bytes if request.reply_bytes > SMALL_REPLY_BYTES else 0)
-            self._recorder.add_success(
-                request.rows, monotonic() - request.arrived, *request.seconds().values()
-            )
+            request.sum_timings()
+            self._recorder.add_success(request.rows, monotonic() - request.arrived, *request.seconds.values())
         finally:
             self.admitted -= 1
             self.dequeue(request)

@@ -32,7 +32,7 @@ class PendingItem:
     result: asyncio.Future[Any]
     on_outcome: Callable[[list["PendingItem"], Outcome], object]
     """Called once for all the items that one message answers."""
-    slot: slice | None = None
+    slot: tuple[int, int] | None = None
     id: int = field(default_factory=itertools.count().__next__)
 
 
@@ -115,5 +115,5 @@ class EngineConnections:
         for item in items:
             connection.rows_in_flight[self._index] -= item.sample.rows
             if item.slot:
-                self._slots.free(item.slot)
+                self._slots.free(*item.slot)
         items[0].on_outcome(items, outcome)

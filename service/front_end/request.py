@@ -1,10 +1,14 @@
 """What a front end keeps track of for one request, over either protocol."""
 
 import math
+from operator import attrgetter
 from time import monotonic
 from typing import NamedTuple
 
 from convserve.service.front_end.admission import Reservation
+
+_SECONDS = attrgetter("seconds")
+_SERVER_TIMING = b"decode;dur=%.3f, queue;dur=%.3f, inference;dur=%.3f"
 
 
 class Span(NamedTuple):
@@ -47,11 +51,11 @@ class Request:
         if not self.rows:
             self.decode_seconds_before_run += seconds
 
-    def seconds(self) -> dict[str, float]:
-        """The time spent in each stage. `queue` is all the waiting before the first run."""
+    def sum_timings(self) -> None:
+        """Sets `seconds` and `server_timing`, once the request has its results."""
+        decode, inference = sum(map(_SECONDS, self.decodes)), sum(map(_SECONDS, self.runs))
         waited = self.runs[0].start - self.queued_at if self.runs and self.queued_at else 0
-        return {
-            "decode": sum([span.seconds for span in self.decodes]),
-            "queue": max(waited - self.decode_seconds_before_run, 0.0),
-            "inference": sum([span.seconds for span in self.runs]),
-        }
+        queue = max(waited - self.decode_seconds_before_run, 0.0)
+        self.seconds = {"decode": decode, "queue": queue, "inference": inference}
+        """The time spent in each stage. `queue` is all the waiting before the first run."""
+        self.server_timing = _SERVER_TIMING % (1000 * decode, 1000 * queue, 1000 * inference)

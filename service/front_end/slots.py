@@ -15,7 +15,7 @@ class Slots:
         self._memory = memory
         self._taken = bytearray(len(memory) // _BLOCK_BYTES)
 
-    def store(self, parts: Sequence[Any], size: int) -> slice | None:
+    def store(self, parts: Sequence[Any], size: int) -> tuple[int, int] | None:
         """Copies flat buffers of `size` bytes in all, end to end. Returns where they are, or None if they don't fit."""
         blocks = size // _BLOCK_BYTES + 1
         first = self._taken.find(bytes(blocks))
@@ -25,8 +25,8 @@ class Slots:
         start = end = first * _BLOCK_BYTES
         for part in parts:
             self._memory[end : (end := end + len(part))] = part
-        return slice(start, end)
+        return start, end
 
-    def free(self, slot: slice) -> None:
-        first, blocks = slot.start // _BLOCK_BYTES, (slot.stop - slot.start) // _BLOCK_BYTES + 1
+    def free(self, start: int, end: int) -> None:
+        first, blocks = start // _BLOCK_BYTES, (end - start) // _BLOCK_BYTES + 1
         self._taken[first : first + blocks] = bytes(blocks)

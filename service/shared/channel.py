@@ -10,7 +10,8 @@ import traceback
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from itertools import starmap
+from typing import Any, NamedTuple
 
 _LENGTH = struct.Struct("<Q")
 _READ_BYTES = 2**18
@@ -29,9 +30,10 @@ class Channel:
         self._backlog: deque[memoryview] = deque()
         self._transport: asyncio.BaseTransport | None = None
 
-    def send(self, *messages: object) -> None:
+    def send(self, *messages: NamedTuple) -> None:
         """Sends the messages in one write. They are dropped if the other end is gone, which its reader notices."""
-        data = pickle.dumps(messages, pickle.HIGHEST_PROTOCOL)
+        # A class and its fields pickle several times as fast as an instance does.
+        data = pickle.dumps([(type(each), tuple(each)) for each in messages], pickle.HIGHEST_PROTOCOL)
         data = _LENGTH.pack(len(data)) + data
         with self._sending:
             if self._backlog:
@@ -81,7 +83,7 @@ class Channel:
             end = body + _LENGTH.unpack_from(buffer, start)[0]
             if end > len(buffer):
                 break
-            messages += pickle.loads(buffer[body:end])
+            messages += starmap(tuple.__new__, pickle.loads(buffer[body:end]))
             start = end
         del buffer[:start]
         return messages

@@ -69,8 +69,8 @@ class Run(NamedTuple):
     model_id: int
     operation: Operation
     rows: int
-    data: slice | bytes
-    """Where the input is in the front end's shared memory or, if that was full, the input itself."""
+    data: tuple[int, int] | bytes
+    """Where the input starts and ends in the front end's shared memory or, if that was full, the input itself."""
     deadline: float
     """By `time.monotonic`, which all processes share. The item is dropped if it has not started by then."""
     is_first: bool
@@ -94,7 +94,7 @@ class RunDone(NamedTuple):
 
     ids: list[int]
     result: Any
-    """These items' rows of each output, as a list of `PackedArray`; or a trace, a map or an exception."""
+    """These items' rows of each output, from `pack`; or a trace, a map or an exception."""
     decode_failed: list[int]
     """Which of these rows are JPEGs that the GPU could not decode. Their outputs mean nothing."""
     started: float
@@ -103,24 +103,14 @@ class RunDone(NamedTuple):
     """The rows in the whole batch, with those of other front ends."""
 
 
-class PackedArray(NamedTuple):
-    """A named array as plain values, which pickle several times as fast as an array does."""
-
-    name: str
-    dtype: str
-    shape: Shape
-    data: bytes | NDArray[Any]
-    """Its bytes. An array whose rows differ in length is sent as it is."""
-
-
-def pack(tensors: Tensors) -> list[PackedArray]:
+def pack(tensors: Tensors) -> list[tuple[str, str, Shape, Any]]:
+    """Each array's name, type, shape and bytes, which pickle quickly. A ragged array stands in for its bytes."""
     return [
-        PackedArray(name, array.dtype.str, array.shape, array if array.dtype == object else array.tobytes())
-        for name, array in tensors.items()
+        (name, x.dtype.str, x.shape, x if x.dtype == object else x.tobytes()) for name, x in tensors.items()
     ]
 
 
-def unpack(arrays: list[PackedArray]) -> Tensors:
+def unpack(arrays: list[tuple[str, str, Shape, Any]]) -> Tensors:
     return {
         name: np.ndarray(shape, dtype, data) if isinstance(data, bytes) else data
         for name, dtype, shape, data in arrays

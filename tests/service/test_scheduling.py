@@ -34,7 +34,7 @@ def test_every_item_is_answered_but_a_late_or_stray_one_does_not_run(tiny, libra
     inbox.connect(theirs, memoryview(tensor.tobytes()))
     channel, operation = Channel(ours), RunTensors({"input": ("<f4", (3, 32, 32))})
     for id, (model_id, deadline) in enumerate([(0, monotonic()), (0, math.inf), (7, math.inf)]):
-        channel.send(Run(id, model_id, operation, 2, slice(0, tensor.nbytes), deadline, is_first=True))
+        channel.send(Run(id, model_id, operation, 2, (0, tensor.nbytes), deadline, is_first=True))
 
     def all_answered():
         for message in channel.receive():
@@ -57,18 +57,18 @@ def test_slots_never_overlap_and_all_come_back(steps):
     for number, size in enumerate(steps):
         data = bytes([number % 256]) * abs(size)
         if size % 3 == 0 and held:
-            slots.free(held.pop(size % len(held))[0])
+            slots.free(*held.pop(size % len(held))[0])
         elif slot := slots.store([data[:5], data[5:]], len(data)):
             held.append((slot, data))
-        assert all(memory[slot].tobytes() == data for slot, data in held)
+        assert all(memory[slice(*slot)].tobytes() == data for slot, data in held)
     for slot, _ in held:
-        slots.free(slot)
-    assert slots.store([bytes(2**19 - 1)], 2**19 - 1) == slice(0, 2**19 - 1)
+        slots.free(*slot)
+    assert slots.store([bytes(2**19 - 1)], 2**19 - 1) == (0, 2**19 - 1)
 
 
 def test_a_sender_never_waits_for_a_reader_and_long_messages_keep_their_order():
     sender, reader = map(Channel, socket.socketpair())
-    messages, received = [bytes([size % 251]) * size for size in (3, 2_000_000, 0, 70_000)], []
+    messages, received = [Dropped(bytes([size % 251]) * size) for size in (3, 2_000_000, 0, 70_000)], []
     for message in messages:
         sender.send(message)
     wait_until(lambda: received.extend(reader.receive()) or len(received) == len(messages))

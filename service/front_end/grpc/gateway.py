@@ -18,7 +18,6 @@ from convserve.service.front_end.grpc.relay import STREAM_HEADER, Relay
 from convserve.service.front_end.reception import WRONG_KEY, Reception, describe_error, request_id
 from convserve.service.front_end.registry import Registry
 from convserve.service.front_end.slow_clients import SlowClientPolicy
-from convserve.service.front_end.telemetry.timing import server_timing
 from convserve.service.front_end.telemetry.tracing import Traced
 from convserve.service.shared.errors import Overloaded, Unavailable, forget_frames
 
@@ -83,7 +82,7 @@ class Gateway:
                 reply = await self._answer(method, call)
                 call.watch_reply()
                 if call.request:
-                    trailers.append(("server-timing", server_timing(call.request.seconds()).decode()))
+                    trailers.append(("server-timing", call.request.server_timing.decode()))
             else:
                 status, problem = _why_cancelled(context)
         except asyncio.CancelledError as cancelled:

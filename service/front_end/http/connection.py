@@ -8,7 +8,7 @@ from time import monotonic
 from typing import Any, NamedTuple
 
 import httptools
-from starlette.types import Scope
+from starlette.types import Message, Scope, Send
 from uvicorn.protocols.http.flow_control import HIGH_WATER_LIMIT, FlowControl
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
@@ -244,6 +244,32 @@ class _Flow(FlowControl):
     def resume_reading(self) -> None:
         if self.read_paused and not self._pipeline:
             super().resume_reading()
+
+
+def in_one_write(scope: Scope, send: Send) -> Send:
+    """A `send` that writes a reply's headers and its whole body together, and doesn't validate our own headers.
+
+    That saves about 6% of the CPU time of a prediction, by `benchmarks.server.host_cpu`.
+    """
+    connection = connection_of(scope)
+    cycle = connection.cycle
+    start: Message = {}
+
+    async def write(message: Message) -> None:
+        if not start:
+            start.update(message)
+            return
+        is_ordinary = start["status"] == 200 and cycle.keep_alive and CLOSE not in start["headers"]
+        if not is_ordinary or cycle.disconnected or connection.flow.write_paused:
+            await send(start)
+            await send(message)
+        else:
+            lines = map(b": ".join, cycle.default_headers + start["headers"])
+            connection.transport.write(b"\r\n".join([b"HTTP/1.1 200 OK", *lines, b"", message["body"]]))
+            cycle.response_started = cycle.response_complete = True
+            cycle.on_response()
+
+    return write if cycle.scope is scope else send  # otherwise `cycle` is a later, pipelined request's
 
 
 def connection_of(scope: Scope) -> Connection:

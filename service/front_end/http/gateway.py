@@ -16,7 +16,6 @@ from convserve.service.front_end.http.errors import Refusal
 from convserve.service.front_end.reception import WRONG_KEY, Reception, describe_error, request_id
 from convserve.service.front_end.registry import Registry
 from convserve.service.front_end.request import Request
-from convserve.service.front_end.telemetry.timing import server_timing
 from convserve.service.front_end.telemetry.tracing import Traced
 from convserve.service.shared.errors import Overloaded
 
@@ -41,11 +40,12 @@ class Gateway:
         async def stamp_and_send(message: Message) -> None:
             nonlocal status
             if message["type"] == "http.response.start":
-                self._reserve_large_reply(scope, int(header(message, b"content-length") or 0))
+                if (size := int(header(message, b"content-length") or 0)) > SMALL_REPLY_BYTES:
+                    self._reserve_large_reply(scope, size)
                 status = message["status"]
                 message["headers"] = headers = [*message["headers"], (b"x-request-id", identifier.encode())]
                 if status == 200 and "request" in scope:
-                    headers.append((b"server-timing", server_timing(scope["request"].seconds())))
+                    headers.append((b"server-timing", scope["request"].server_timing))
                 if self._registry.state.draining:  # so that the client's next request finds another replica
                     headers.append(CLOSE)
             await send(message)
@@ -85,7 +85,7 @@ class Gateway:
 
     def _reserve_large_reply(self, scope: Scope, size: int) -> None:
         """Counts a reply whose size was not known in advance, such as a summary. Raises if it doesn't fit."""
-        if size <= SMALL_REPLY_BYTES or ("request" in scope and scope["request"].reservation.size):
+        if "request" in scope and scope["request"].reservation.size:
             return
         if model := self._registry.serving.get(scope.get("path_params", {}).get("name")):
             model.admission.reserve(reservation := Reservation(), size)

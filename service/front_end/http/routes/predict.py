@@ -50,9 +50,7 @@ async def predict(request: Request) -> Response:
         "model": name,
         "results": fragments,
         "batch_size": max([run.batch_size for run in exchange.request.runs]),
-        "timing_ms": {
-            stage: round(seconds * 1000, 3) for stage, seconds in exchange.request.seconds().items()
-        },
+        "timing_ms": {stage: round(seconds * 1000, 3) for stage, seconds in exchange.request.seconds.items()},
     }
     return _json(model.info, reply)
 
