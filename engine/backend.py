@@ -31,9 +31,9 @@ class Options:
     check: bool = True
     """Refuse a GPU whose answer differs from the CPU's."""
     buckets: Literal["all", "on demand"] = "all"
-    """`all` makes every batch size's plan, or warms up the CPU, at start-up, as a server wants."""
+    """`all` builds the plan for every batch size at start-up, or warms up the CPU, as a server needs."""
     batch_sizes: tuple[int, ...] = ()
-    """The buckets below the largest batch, for a benchmark that tunes only those that it times."""
+    """If set, the only smaller batch sizes that get plans. A benchmark uses it to tune just those that it times."""
     jpeg: Literal["auto", "device", "host"] = "auto"
     """Where a GPU's JPEGs are decoded. `auto` is the faster, or the device if `tune` is off."""
     precision: Precision = "fp16"
@@ -131,9 +131,9 @@ class Backend(ABC):
     """`cpu` or `cuda:N`."""
     precision: Precision = "fp32"
     fp32_layers: frozenset[str] = frozenset()
-    """On a GPU, the layers that were kept in fp32 because fp16 would spoil the answer."""
+    """On a GPU, the layers that were kept in fp32 because fp16 overflowed or was too inaccurate."""
     layer_types: Mapping[str, ComputeType] | None = None
-    """On a GPU, the type that each layer computes in. The CPU keeps to `Graph.declared_type`."""
+    """On a GPU, the type that each layer computes in. On the CPU, see `Graph.declared_type`."""
     max_batch_size: int
     lanes: int
     """How many concurrent runs keep the device busy: with two, one is staged while the other computes."""

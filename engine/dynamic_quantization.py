@@ -1,4 +1,4 @@
-"""Spells `DynamicQuantize` out in simpler ops, for backends and files that have no such operation for one sample."""
+"""Expands `DynamicQuantize` into simpler ops, for backends and files that cannot quantise each sample separately."""
 
 import numpy as np
 

@@ -126,7 +126,7 @@ class Graph:
 
     @cached_property
     def readers(self) -> Mapping[Value, list[Node]]:
-        """A node that takes a value twice is listed twice."""
+        """The nodes that read each value. A node that takes a value twice is listed twice."""
         readers = defaultdict(list)
         for node in self.nodes:
             for value in node.inputs:
@@ -150,7 +150,7 @@ class Graph:
         return affected
 
     def rounding_of(self, value: Value) -> Quantize | None:
-        """The `Quantize` whose levels a value holds, also after ops that only move or pick elements."""
+        """The `Quantize` that produced a value, looking back through ops that only move or pick elements. Or None."""
         match self.producers.get(value):
             case Node(Quantize() as op):
                 return op

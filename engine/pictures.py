@@ -98,7 +98,7 @@ class Picture:
 
     def __init__(self, pixels: Pixels, crop: Crop | None = None) -> None:
         height, width, channels = pixels.shape
-        # the identity
+        # without a crop, the identity
         crop = crop or Crop((height, width), (0, 0), (height, width), Image.Resampling.BILINEAR)
         self.header = Header.of(height, width, channels, crop)
         self._parts: tuple[Part, ...] = self.header.pack(), np.ascontiguousarray(pixels).reshape(-1)
@@ -158,7 +158,10 @@ class Picture:
 
 @dataclass(frozen=True)
 class Intake:
-    """How to make pictures for a backend. It is small to pickle, so a process without the backend can use it."""
+    """The functions that make pictures for one backend, which decide how much work is left to its device.
+
+    It is small to pickle, so a process without the backend can use it.
+    """
 
     pixels: Callable[[Pixels, Crop], Picture] = Picture.cropped
     """Makes a picture from upright pixels that have the model's channels, and crops it unless the device will."""

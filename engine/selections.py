@@ -14,7 +14,7 @@ from convserve.engine.ops import DType, Op, Shape
 MAX_COUNT = 2048
 """The most rows that a ranking can have, because one thread block sorts them in shared memory."""
 LEVELS = 200
-SPOILT = 255
+INVALID_PIXEL = 255
 """The mask value of a pixel that has a NaN or infinite score."""
 
 
@@ -85,7 +85,9 @@ class ArgMax(Mask):
 
     def output_shape(self, *inputs: Shape) -> Shape:
         shape = super().output_shape(*inputs)
-        require(inputs[0][1] <= SPOILT, f"a mask holds at most {SPOILT} classes, not {inputs[0][1]}")
+        require(
+            inputs[0][1] <= INVALID_PIXEL, f"a mask holds at most {INVALID_PIXEL} classes, not {inputs[0][1]}"
+        )
         return shape
 
 

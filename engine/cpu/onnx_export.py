@@ -72,7 +72,7 @@ def export(graph: Graph, portable: bool = False) -> OnnxModel:
 
 
 def _drop_unread_floats(graph: onnx.GraphProto) -> None:
-    """ConvInteger reads the integers behind a DequantizeLinear, which onnxruntime would still run."""
+    """Removes each DequantizeLinear that is unused because ConvInteger reads its input. onnxruntime would run it."""
     read = {name for node in graph.node for name in node.input} | {output.name for output in graph.output}
     for index, node in reversed(list(enumerate(graph.node))):
         if node.op_type == "DequantizeLinear" and node.output[0] not in read:

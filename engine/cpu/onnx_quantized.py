@@ -15,7 +15,7 @@ from convserve.engine.cpu.saturation import LARGEST_SAFE_WEIGHT, int8_weights_sa
 from convserve.engine.ops import Conv, ConvTranspose, Linear, Op, Quantize
 
 _LARGEST_BIAS = 2**30
-"""In units of the int32 sums, whose other half is left for the products."""
+"""The largest bias as an int32, which leaves half of the range for the products."""
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class ClippedQuantize(Quantize):
 
 
 class ConvToFloats(Conv):
-    """A quantised convolution that reads a rounding directly, and whose own output is not rounded."""
+    """A quantised convolution whose input comes straight from a `Quantize`, and whose output stays float."""
 
 
 def quantize(write: Writer, op: Quantize, x: str) -> str:
@@ -46,7 +46,7 @@ def dynamic_quantize(write: Writer, x: str) -> str:
 
 
 def is_float_layer(op: Op) -> bool:
-    """By default, onnxruntime rounds the weights of such a layer if it lies between two quantised tensors."""
+    """Whether a layer has float weights, which onnxruntime would by default quantise between two QDQ pairs."""
     return isinstance(op, ConvTranspose) or (isinstance(op, Conv | Linear) and op.weight_scales is None)
 
 
@@ -89,7 +89,7 @@ def dequantized_weight(write: Writer, op: Conv | Linear, transposed: bool = Fals
 
 def conv_to_floats(write: Writer, op: ConvToFloats, x: str, **attributes: Any) -> str:
     assert op.weight_scales is not None
-    integers, scale, zero_point = write.inputs_of(x)  # which is a DequantizeLinear's output
+    integers, scale, zero_point = write.inputs_of(x)  # x is a DequantizeLinear's output
     weight, weight_zero = (
         write.constant(each, np.uint8) for each in _stored_weight(write, op, unsigned=True)
     )

@@ -79,7 +79,7 @@ def _mask(write: Writer, op: selections.Mask, x: str) -> str:
     y = write(
         "Where",
         write("IsNaN", _nan_if_not_finite(write, x, -2, channels)),
-        write.floats(selections.SPOILT),
+        write.floats(selections.INVALID_PIXEL),
         y,
     )
     return write("Cast", write("Flatten", y), to=onnx.TensorProto.UINT8)

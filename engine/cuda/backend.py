@@ -1,4 +1,4 @@
-"""Runs a graph on a GPU: a CUDA graph for each batch bucket and kind of input, all in one arena."""
+"""Runs a graph on a GPU: one CUDA graph for each batch size and kind of input, all in one memory arena."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from convserve.engine.backend import Backend, Options, PlanReport, Step, bucket_sizes, default_float_type
 from convserve.engine.cuda import layout
-from convserve.engine.cuda.device.intake import take_pixels
+from convserve.engine.cuda.device.intake import picture_from_pixels
 from convserve.engine.cuda.device.lane import Lane, Staged
 from convserve.engine.cuda.device.runtime import Gpu
 from convserve.engine.cuda.kernels import jpeg, resample
@@ -21,7 +21,7 @@ from convserve.engine.cuda.overflow_flags import OVERFLOW_FLAGS, apply_flags
 from convserve.engine.cuda.passes import fuse
 from convserve.engine.cuda.planning.report import LaunchTime, configuration, report
 from convserve.engine.cuda.tuning.planner import Planner
-from convserve.engine.cuda.workspace import Program, Workspace
+from convserve.engine.cuda.workspace import CapturedPlan, Workspace
 from convserve.engine.forking import ForkSafeLock
 from convserve.engine.graph import Graph, Value
 from convserve.engine.ops import Array
@@ -32,7 +32,7 @@ Batch = Sequence[Picture] | Mapping[str, Array]
 
 
 class Recovery(Protocol):
-    """Replaces the rows of a batch's results that overflowed."""
+    """Recomputes the rows of a batch that overflowed fp16. `Fp32Rerun` implements it."""
 
     def repair(self, size_index: int, batch: Batch, results: dict[str, Array]) -> dict[str, Array]: ...
 
@@ -44,7 +44,7 @@ class Recovery(Protocol):
 
 class CudaBackend(Backend):
     lanes = 2
-    intake = Intake(take_pixels)
+    intake = Intake(picture_from_pixels)
 
     def __init__(
         self, fused: Graph, normalization: Normalization | None, workspace: Workspace, options: Options
@@ -73,9 +73,9 @@ class CudaBackend(Backend):
         options: Options,
         lanes: int = lanes,
     ) -> list["CudaBackend"]:
-        """A backend for each of one network's graphs, in one workspace.
+        """Opens a backend for each input size of one network. They share one workspace.
 
-        Closing any of them closes them all, and `gpu`. So does a failure here.
+        They take ownership of `gpu`: closing any of them, or a failure here, closes them all and `gpu` too.
         """
         with ExitStack() as on_failure, gpu.active():
             on_failure.callback(gpu.close)
@@ -122,22 +122,22 @@ class CudaBackend(Backend):
         return self._repaired(batch, self._results(batch, names))
 
     def recover_with(self, recovery: Recovery, size_index: int) -> None:
-        """Passes every batch's results through `recovery`, which knows this backend's input size by that index."""
+        """Passes every batch's results through `recovery`. `size_index` tells it which input size this backend has."""
         self._recovery, self._size_index = recovery, size_index
 
     def _repaired(self, batch: Batch, results: dict[str, Array]) -> dict[str, Array]:
         return self._recovery.repair(self._size_index, batch, results) if self._recovery else results
 
     def check_plans(self, check: Callable[[int, bool], None]) -> None:
-        """Calls `check(batch_size, pictures)` for the smallest plan and any built so far, and for others before use."""
+        """Calls `check(batch_size, pictures)` for the smallest plan and those already built. Others wait until used."""
         self._check = check
         self._require_check(self._buckets[0], pictures=self._normalization is not None)
-        for spec in [spec for graph, spec in self._workspace.programs if graph is self._graph]:
+        for spec in [spec for graph, spec in self._workspace.captured_plans if graph is self._graph]:
             self._require_check(spec.batch_size, pictures=spec.normalization is not None)
         self._last_source = self._normalization
 
-    def audit(self, batch: Batch, names: Collection[str]) -> dict[str, Array]:
-        """Results for the check. The arena is first filled with NaN, so that a value left unwritten shows."""
+    def run_for_check(self, batch: Batch, names: Collection[str]) -> dict[str, Array]:
+        """Runs a batch for the CPU check. The arena is first filled with NaN, to expose unwritten values."""
         return self._results(batch, names, wipe=True)
 
     def _require_check(self, size: int, pictures: bool) -> None:
@@ -160,22 +160,22 @@ class CudaBackend(Backend):
         read: Callable[[NDArray[np.uint8], Value], Array],
         wipe: bool = False,
     ) -> dict[str, Array]:
-        """Runs a batch, and has `read` make each named result from the lane's download of it."""
+        """Runs a batch on the lane. `read` converts each named result's downloaded bytes to an array."""
         stored = self._graph.results
         values = {name: stored[name] for name in (*names, *stored.keys() & {OVERFLOW_FLAGS})}
-        with self._loaded(lane, batch, wipe) as program:
-            lane.stream.replay(program.graph)
+        with self._loaded(lane, batch, wipe) as captured:
+            lane.stream.replay(captured.graph)
             fetched = {
-                name: lane.fetch(name, program.address(v), _count(batch)) for name, v in values.items()
+                name: lane.fetch(name, captured.address(v), _count(batch)) for name, v in values.items()
             }
         lane.wait_for_end()
         results = {name: read(data, values[name]) for name, data in fetched.items()}
         apply_flags(results)
-        gave_up = None if isinstance(batch, Mapping) else lane.cropper.gave_up()
-        return results if gave_up is None else {**results, DECODE_FAILED: cast(Array, gave_up)}
+        decode_failed = None if isinstance(batch, Mapping) else lane.cropper.decode_failed()
+        return results if decode_failed is None else {**results, DECODE_FAILED: cast(Array, decode_failed)}
 
     def time_crops(self, pictures: Sequence[Picture]) -> tuple[NDArray[np.uint8] | None, float]:
-        """The pictures' crops, or None if a JPEG failed to decode, and the milliseconds that they took."""
+        """Decodes and resizes the pictures. Returns the crops, or None if a JPEG failed, and the milliseconds taken."""
         shape = (len(pictures), *pictures[0].input_size, pictures[0].header.channels)
         with self._workspace.lane(self._graph) as lane:
             address, start = self._gpu.allocate(prod(shape)), lane.stream.mark(timed=True)
@@ -183,17 +183,17 @@ class CudaBackend(Backend):
             ms = lane.stream.mark(timed=True).ms_since(start)
             crops = lane.stream.read(address, prod(shape)).reshape(shape)
             self._gpu.free(address)
-            return None if np.any(lane.cropper.gave_up()) else crops, ms
+            return None if np.any(lane.cropper.decode_failed()) else crops, ms
 
     def _trace_decoding(self, picture: Picture) -> list[Step]:
-        """The steps that decode a JPEG. Their sizes are of the part of the photo that the crop reaches."""
+        """Times the kernels that decode a JPEG. The reported shapes cover only the region that the crop reads."""
         header, marks = picture.header, []
         with self._workspace.lane(self._graph) as lane:
             lane.cropper.crop(
                 [picture], lane.crops, lambda each: marks.append((each, lane.stream.mark(timed=True)))
             )
             lane.stream.finish()
-            if np.any(lane.cropper.gave_up()):
+            if np.any(lane.cropper.decode_failed()):
                 raise DecodeFailed
             return [
                 Step(
@@ -215,14 +215,14 @@ class CudaBackend(Backend):
     def trace(self, picture: Picture) -> list[Step]:
         steps = self._trace_decoding(picture) if picture.is_jpeg else []
         decoded_ms = steps[-1].start_ms + steps[-1].ms if steps else 0
-        with self._workspace.lane(self._graph) as lane, self._loaded(lane, [picture]) as program:
-            lane.stream.replay(program.graph)  # keeps the GPU busy while the host queues the steps
+        with self._workspace.lane(self._graph) as lane, self._loaded(lane, [picture]) as captured:
+            lane.stream.replay(captured.graph)  # keeps the GPU busy while the host queues the steps
             marks = [lane.stream.mark(timed=True)]
-            for call in program.calls[0]:
+            for call in captured.calls[0]:
                 lane.stream.run(call)
                 marks.append(lane.stream.mark(timed=True))
             times = [(start.ms_since(marks[0]), end.ms_since(start)) for start, end in pairwise(marks)]
-        for (problem, launch), (start_ms, ms) in zip(program.plan.choices, times, strict=True):
+        for (problem, launch), (start_ms, ms) in zip(captured.plan.choices, times, strict=True):
             made = [node.output for node in problem.span]
             step = Step(
                 layers=problem.layers,
@@ -242,28 +242,30 @@ class CudaBackend(Backend):
     def activations(self, batch: Batch, row: int) -> dict[Value, Array]:
         """For one row of the batch, every value that the plan stores in memory, in order."""
         stored = {}
-        with self._workspace.lane(self._graph) as lane, self._loaded(lane, batch, wipe=True) as program:
-            slice_index, row = divmod(row, program.plan.spec.batch_size)
-            for (problem, launch), call in zip(program.plan.choices, program.calls[slice_index], strict=True):
+        with self._workspace.lane(self._graph) as lane, self._loaded(lane, batch, wipe=True) as captured:
+            slice_index, row = divmod(row, captured.plan.spec.batch_size)
+            for (problem, launch), call in zip(
+                captured.plan.choices, captured.calls[slice_index], strict=True
+            ):
                 lane.stream.run(call)
                 for value in (node.output for node in problem.span if node.output in launch.values):
                     size = layout.image_bytes(buffer := value.buffer or value)
-                    first = program.arena + program.plan.offset(buffer, slice_index)
+                    first = captured.arena + captured.plan.offset(buffer, slice_index)
                     data = lane.stream.read(first + row * size, size)
                     stored[value.traced] = layout.from_storage(data, value)
         return stored
 
     def time_batch(self, batch_size: int, repeats: int) -> list[float]:
-        with self._gpu.active(), self._workspace.turn:
-            program = self._program(self._last_source, batch_size)
+        with self._gpu.active(), self._workspace.arena_lock:
+            captured = self._captured_plan(self._last_source, batch_size)
             self._workspace.arena_free.wait()
-            return self._gpu.stream.time(program.graph, repeats)
+            return self._gpu.stream.time(captured.graph, repeats)
 
     def time_launches(self, batch: Batch, repeats: int) -> list[LaunchTime]:
         """Times each launch of the batch's plan, repeated in a CUDA graph so that launch overhead is left out."""
         times = []
-        with self._workspace.lane(self._graph) as lane, self._loaded(lane, batch) as program:
-            for (problem, launch), call in zip(program.plan.choices, program.calls[0], strict=True):
+        with self._workspace.lane(self._graph) as lane, self._loaded(lane, batch) as captured:
+            for (problem, launch), call in zip(captured.plan.choices, captured.calls[0], strict=True):
                 ms = min(lane.stream.time(lane.stream.capture([call] * repeats), 3)) / repeats
                 times.append(LaunchTime(ms, problem.estimates[launch]))
         return times
@@ -271,8 +273,8 @@ class CudaBackend(Backend):
     def plan(self, batch_size: int) -> PlanReport:
         size = self._bucket(batch_size) if batch_size <= self.max_batch_size else batch_size
         spec = Spec(self._gpu.target, size, self._normalization)
-        program = self._workspace.programs.get((self._graph, spec))
-        return report(program.plan if program else self._planner.preview(spec))
+        captured = self._workspace.captured_plans.get((self._graph, spec))
+        return report(captured.plan if captured else self._planner.preview(spec))
 
     @property
     def device_bytes(self) -> int:
@@ -291,32 +293,32 @@ class CudaBackend(Backend):
         return next(size for size in self._buckets if size >= count)
 
     @contextmanager
-    def _loaded(self, lane: Lane, batch: Batch, wipe: bool = False) -> Iterator[Program]:
-        """Uploads the batch and copies it into the arena, which is this lane's until the block's work is done."""
+    def _loaded(self, lane: Lane, batch: Batch, wipe: bool = False) -> Iterator[CapturedPlan]:
+        """Uploads the batch into the arena, and yields its plan. Other lanes wait for the work queued in the block."""
         staged: Staged
         if isinstance(batch, Mapping):
             source, staged = None, lane.stage_tensors(batch)
         else:
             source, staged = self._normalization, lane.stage_pictures(batch)
-        with self._workspace.turn:
-            program, self._last_source = self._program(source, _count(batch)), source
+        with self._workspace.arena_lock:
+            captured, self._last_source = self._captured_plan(source, _count(batch)), source
             lane.stream.wait_for(self._workspace.arena_free)
             if wipe:
-                lane.stream.fill(self._workspace.arena, 0xFF, program.plan.arena_bytes)
+                lane.stream.fill(self._workspace.arena, 0xFF, captured.plan.arena_bytes)
             for value, address in staged.items():
-                size = _count(batch) * program.plan.spec.input_bytes(value)
-                lane.stream.copy(program.address(value), address, size)
+                size = _count(batch) * captured.plan.spec.input_bytes(value)
+                lane.stream.copy(captured.address(value), address, size)
             try:
-                yield program
+                yield captured
             finally:
                 self._workspace.arena_free = lane.mark_end()
 
-    def _program(self, source: Normalization | None, count: int) -> Program:
+    def _captured_plan(self, source: Normalization | None, count: int) -> CapturedPlan:
         spec = Spec(self._gpu.target, self._bucket(count), source)
-        if (self._graph, spec) not in self._workspace.programs:
+        if (self._graph, spec) not in self._workspace.captured_plans:
             self._workspace.arena_free.wait()
             self._build([spec])
-        return self._workspace.programs[self._graph, spec]
+        return self._workspace.captured_plans[self._graph, spec]
 
     def _build(self, specs: Sequence[Spec]) -> None:
         self._workspace.add(self._graph, plans := self._planner.plans(specs, self._tune))

@@ -1,4 +1,4 @@
-"""Where in its input a Resize reads."""
+"""Computes the input coordinates that a Resize samples."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from convserve.engine.ops import Array, Resize
 
 
 def source_coordinates(op: Resize, axis: int, in_size: int) -> Array:
-    """For each output line (axis 0) or column (axis 1), clamped to the input. In fp32, as ties depend on it."""
+    """The input coordinate of each output line (axis 0) or column (axis 1). It is in fp32, as ties depend on that."""
     out_size = op.size[axis]
     scale = np.float32(op.scales[axis]) if op.scales else np.float32(out_size) / np.float32(in_size)
     out = np.arange(out_size, dtype=np.float32)

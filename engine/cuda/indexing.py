@@ -1,6 +1,6 @@
-"""Says where a move's elements come from, in a few numbers for each axis, whatever the size of the image.
+"""Index maps, which describe data movement (transpose, slice, pad) as a size and a stride for each axis.
 
-An index counts the elements of one sample in the source model's order, so a reshape changes none.
+An index is an element's flat position in one sample, in the source model's layout, so a reshape changes no index.
 """
 
 from collections.abc import Iterable, Sequence
@@ -36,14 +36,14 @@ class Axis:
 
 @dataclass(frozen=True)
 class IndexMap:
-    """Takes an index in a move's output apart into positions on `axes`, and adds up their shares and `offset`."""
+    """Maps an output index to an input index: unravels it over `axes`, and adds each axis's term to `offset`."""
 
     axes: tuple[Axis, ...]
     offset: int = 0
 
     @classmethod
     def of(cls, axes: Iterable[Axis], offset: int = 0) -> "IndexMap":
-        """The map with the fewest axes: none of size 1, and no neighbours that count on from each other."""
+        """Builds the map with the fewest axes, by dropping those of size 1 and merging contiguous neighbours."""
         kept: list[Axis] = []
         for axis in axes:
             if axis.plain and axis.size == 1:
@@ -59,7 +59,10 @@ class IndexMap:
         return len(self.axes) == 1 and self.axes[0].plain and self.axes[0].stride == 1
 
     def by_channel(self, pixels: int) -> tuple[int, int] | None:
-        """If output channel c, of `pixels` elements, reads only input channel first + c: first, and its pixels."""
+        """If every output channel c reads only input channel first + c, returns `first` and the input's pixel count.
+
+        `pixels` is the number of elements in one output channel.
+        """
         outer, *inner = self.axes
         share, left_over = divmod(pixels, prod(axis.size for axis in inner))
         if left_over or not outer.plain or outer.stride <= 0:
@@ -70,7 +73,7 @@ class IndexMap:
         return (first, in_pixels) if first == last else None
 
     def then(self, second: "IndexMap") -> "IndexMap | None":
-        """One map for both, if this one's axes can be cut so that each moves along just one of `second`'s."""
+        """Composes this map with `second`. None unless its axes can be split so that each follows one of `second`'s."""
         if not all(axis.plain and axis.stride >= 0 for axis in (*self.axes, *second.axes)):
             return None
         sizes = tuple(axis.size for axis in second.axes)

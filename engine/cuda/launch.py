@@ -36,7 +36,7 @@ class Spec:
 
 @dataclass(frozen=True)
 class Region:
-    """The memory of a value, of which a launch touches `image_bytes` in each image."""
+    """A pointer to a value's memory. `image_bytes` is how much of each image the launch reads or writes."""
 
     value: Value
     image_bytes: int
@@ -48,7 +48,7 @@ class Region:
 
 @dataclass(frozen=True)
 class TensorMap(Region):
-    """Describes a value to Hopper's copy engine, which then copies one tap of a tile's windows at a time."""
+    """A TMA descriptor in im2col mode, with which Hopper copies one filter tap for all of a tile's pixels."""
 
     batch_size: int
     window: Window
@@ -65,7 +65,7 @@ class Scratch:
 
 @dataclass(frozen=True)
 class Packed:
-    """Constant data, such as weights, made only if a launch needs it. Equal ones share their GPU memory."""
+    """Constant data, such as weights, that is packed only if a launch is used. Equal ones share their GPU memory."""
 
     pack: Callable[..., NDArray[Any]]
     arguments: tuple[Hashable, ...]
@@ -81,7 +81,7 @@ class Packed:
 Pointer = Region | Scratch | Packed
 
 Fields = Mapping[str, Any]
-"""A struct's fields: numbers, pointers, other structs and lists. None, or a list's missing end, is zeros."""
+"""A C struct's fields: numbers, pointers, other structs and lists. None, and a short list's tail, become zeros."""
 
 
 @dataclass(frozen=True)
@@ -92,8 +92,8 @@ class Work:
     instructions: float = 0  # besides mma, summed over the threads
     shared_traffic: float = 0  # bytes
     l2_traffic: float = 0  # bytes: every block reads the weights again
-    round_trips: float = 2  # to global memory, one after another
-    registers: int = 40  # of a thread
+    round_trips: float = 2  # dependent accesses to global memory
+    registers: int = 40  # per thread
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,7 +104,7 @@ class Launch:
     threads: int
     work: Work = Work()
     needs_timing: bool = False
-    """Chosen only once the tuner has verified and timed it on this card, and never by the cost model."""
+    """If set, only the tuner may choose this launch, after verifying and timing it. The cost model never does."""
 
     @property
     def shared_bytes(self) -> int:
@@ -122,7 +122,7 @@ class Launch:
 
     @cached_property
     def values(self) -> Mapping[Value, int]:
-        """The bytes touched in each image of every value that is read or written."""
+        """Every value that the launch reads or writes, with the bytes that it touches in each image."""
         regions = (pointer for pointer in self.pointers if isinstance(pointer, Region))
         return {region.value: region.image_bytes for region in sorted(regions, key=lambda r: r.image_bytes)}
 

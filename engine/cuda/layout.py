@@ -1,7 +1,7 @@
-"""How an activation lies in GPU memory: [image][pixel][channel], whatever its rank and its type.
+"""The memory layout of activations: channels-last, [image][pixel][channel], for every rank and type.
 
-Axis 1 is the channels, padded to whole chunks of eight, and the axes after it are flattened into pixels.
-A view has some of the chunks in each of its buffer's pixels. A quantised value's pixels start at multiples of 16
+Axis 1 is the channels, padded to whole "chunks" of eight, and the axes after it are flattened into pixels. A view is a
+range of chunks within each pixel of another value, its buffer. A quantised value's pixels start at multiples of 16
 channels, because the tensor-core kernels copy 16 bytes at a time.
 """
 
@@ -16,11 +16,11 @@ from convserve.engine.ops import Shape
 
 CHUNK = 8
 CHUNK_BYTES = 16
-"""Of fp16. A chunk of another type has eight channels too."""
+"""The size of an fp16 chunk. A chunk has eight channels in every type."""
 LARGEST = 65504.0
 """The largest finite fp16 value."""
 SMALLEST = 2.0**-14
-"""The smallest fp16 value that has all its digits."""
+"""The smallest normal fp16 value."""
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -40,7 +40,7 @@ def pixels(shape: Shape) -> int:
 
 
 def pitch(shape: Shape) -> int:
-    """The chunks in a pixel."""
+    """The number of chunks in a pixel."""
     return ceil_div(channels(shape), CHUNK)
 
 
@@ -50,17 +50,17 @@ def alignment(value: Value) -> int:
 
 
 def aligned_pitch(value: Value) -> int:
-    """The chunks that a pixel takes up, with those that only align the next."""
+    """The number of chunks in a pixel, including any padding that aligns the next pixel."""
     return round_up(channels(value.shape), alignment(value)) // CHUNK
 
 
 def spacing(value: Value) -> int:
-    """The chunks from one of a value's pixels to the next."""
+    """The stride between a value's pixels, in chunks. In a view, it is the pitch of its buffer."""
     return aligned_pitch(value.buffer or value)
 
 
 def as_image(shape: Shape) -> Shape:
-    """The four-axis shape that is stored in the same way."""
+    """The NCHW shape that has the same memory layout as `shape`."""
     return 1, channels(shape), prod(shape[2:3]), prod(shape[3:])
 
 
@@ -91,7 +91,7 @@ def to_storage(array: NDArray[Any]) -> NDArray[Any]:
 
 
 def from_storage(data: NDArray[np.uint8], value: Value) -> NDArray[Any]:
-    """A copy of the value, from images of its buffer, in the source model's layout. Real numbers become float32."""
+    """Copies a value out of its buffer's bytes, in the source model's layout. fp16 and 8-bit data become float32."""
     stored = view_of_storage(data, value)
     if rounding := value.quantization:
         return (stored.astype(np.float32, order="C") - rounding.zero_point) * np.float32(rounding.scale)
@@ -99,7 +99,7 @@ def from_storage(data: NDArray[np.uint8], value: Value) -> NDArray[Any]:
 
 
 def view_of_storage(data: NDArray[np.uint8], value: Value) -> NDArray[Any]:
-    """The value in the source model's shape, as a view of images of its buffer."""
+    """Like `from_storage`, but a numpy view of `data`, with no conversion."""
     shape = value.shape
     buffer = data.view(value.dtype).reshape(-1, pixels(shape), spacing(value) * CHUNK)
     stored = buffer[..., value.first_channel :]

@@ -1,4 +1,4 @@
-"""Bounds the size of a fused graph's values, to tell which of them could overflow fp16."""
+"""Bounds the magnitudes of a fused graph's values, to tell which of them could overflow fp16."""
 
 from collections.abc import Mapping
 from math import inf

@@ -49,9 +49,10 @@ MAX_BINS = 32
 
 @dataclass(frozen=True, eq=False)
 class ResNetUnit(Op):
-    """epilogue(conv(x · gate) + r), where r is nothing, z if `residual`, or `shortcut`(z).
+    """A fused convolution: epilogue(conv(x · gate) + r), where r is nothing, z if `residual`, or `shortcut`(z).
 
-    The inputs are x, then the per-channel gate if `gated`, then z if r needs it.
+    Despite the name, it covers every dense or grouped convolution and linear layer. The inputs are x, then the
+    per-channel gate if `gated`, then z if r needs it.
     """
 
     conv: Conv
@@ -60,9 +61,9 @@ class ResNetUnit(Op):
     shortcut: Conv | None = None
     epilogue: Epilogue = ()
     integer: bool = False
-    """Whether it multiplies bytes by int8 weights. Its shortcut then joins wherever a residual would."""
+    """Whether it runs in int8. Its shortcut is then added where a residual would be, and not to the same sums."""
     shortcut_rounding: Quantize | None = None
-    """In an integer unit, what rounds the shortcut's result before it is added."""
+    """In an int8 unit, the quantisation of the shortcut's result before it is added, if there is one."""
 
     def output_shape(self, *inputs: Shape) -> Shape:
         # A linear layer is a pointwise convolution, of an input of any rank.
@@ -103,7 +104,7 @@ def convolution_op(conv: Conv) -> ResNetUnit | Depthwise:
 
 @dataclass(frozen=True, eq=False)
 class TransposedUnit(Op):
-    """epilogue(a transposed convolution of x). No kernel runs it: it absorbs what follows, and is split into phases."""
+    """epilogue(a transposed convolution of x). It has no kernel: `split_phases` turns it into plain convolutions."""
 
     conv: Conv
     """The transposed convolution's window and taps, with the output channels first as in a plain one."""
@@ -116,14 +117,14 @@ class TransposedUnit(Op):
 
 @dataclass(frozen=True)
 class StoredMoments(Moments):
-    """The moments of restore(x)."""
+    """The batch's mean and variance of restore(x), where x was stored standardised (see `lower_batch_norms`)."""
 
     restore: Affine
 
 
 @dataclass(frozen=True, eq=False)
 class StoredNorm:
-    """A batch norm of restore(x), by that value's moments."""
+    """A batch norm of restore(x), which uses the batch's own statistics of that value."""
 
     layer: BatchNorm
     restore: Affine
@@ -133,8 +134,8 @@ class StoredNorm:
 class BatchUnit(Op):
     """epilogue(norm(x) + r), where r is nothing, z if `residual`, or `shortcut`(z).
 
-    It is what remains of a ResNetUnit with `use_global_stats=False`, once its convolutions have been stored and
-    measured. The inputs are x and its moments, then z if r needs it, then for a shortcut z's moments.
+    It ends a residual block whose batch norms use batch statistics, and so cannot fold into its convolutions. The
+    inputs are x and its moments, then z if r needs it, then for a shortcut z's moments.
     """
 
     norm: StoredNorm
@@ -157,7 +158,7 @@ class Elementwise(Op):
     residual: bool = False
     epilogue: Epilogue = ()
     flags_overflows: bool = False
-    """Whether one more input follows all those: the flags that it sets if it stores a NaN as a byte."""
+    """Whether there is a further, last input: the overflow flags, which it sets if it has to quantise a NaN."""
 
     reads_float32 = True
 
@@ -174,20 +175,20 @@ class Cast(Elementwise):
 
 @dataclass(frozen=True, eq=False)
 class Gather(Op):
-    """Rearranges values. `maps` take an index in the output, one after another, to one in the joined inputs."""
+    """Rearranges data. `maps`, applied in order, take an output index to an index in the concatenated inputs."""
 
     shape: Shape
     maps: tuple[IndexMap, ...] = ()
     axis: int = 1  # along which the inputs are joined
-    fill: float = 0.0  # where a map finds padding
+    fill: float = 0.0  # the value of padding
     whole_chunks: bool = False
-    """Set where chunks stay whole although their channels shift from pixel to pixel."""
+    """Set if every output chunk is one whole input chunk, although `first_channel` cannot show it."""
 
     def output_shape(self, *inputs: Shape) -> Shape:
         return self.shape
 
     def first_channel(self, *inputs: Shape) -> int | None:
-        """If the output has one run of the joined inputs' chunks, in all its pixels: the channel that comes first."""
+        """If the output reads a chunk-aligned range of the concatenated inputs' channels, its start. Otherwise None."""
         joined = self._joined(inputs)
         if channels(self.shape) == channels(joined) == 1:
             return 0
@@ -200,7 +201,7 @@ class Gather(Op):
         return first if size == pixels(joined) and not any(edge % CHUNK for edge in edges) else None
 
     def keeps_pixels(self, *inputs: Shape) -> bool:
-        """For a gather of whole chunks: whether each stays at its pixel."""
+        """For a gather of whole chunks: whether every chunk stays at the same pixel position."""
         return pixels(self.shape) == pixels(self._joined(inputs)) and all(each.is_run for each in self.maps)
 
     def _joined(self, inputs: tuple[Shape, ...]) -> Shape:
@@ -209,7 +210,7 @@ class Gather(Op):
 
 @dataclass(frozen=True)
 class View(Op):
-    """A value that lies in its input's memory, or whose inputs lie in its own. It needs no launch."""
+    """A channel slice or concatenation that is done by aliasing memory, and so needs no launch."""
 
     shape: Shape
 
@@ -219,7 +220,10 @@ class View(Op):
 
 @dataclass(frozen=True)
 class Heads:
-    """Matrices in an activation. Its pixels are their rows, and head h's channels start at first + h · stride."""
+    """Where an activation holds one matrix for each attention head.
+
+    The pixels are the rows, and head h has `width` channels, starting at first + h · stride.
+    """
 
     first: int
     stride: int
@@ -232,7 +236,7 @@ class Heads:
 
 @dataclass(frozen=True, eq=False)
 class HeadProduct(Op):
-    """a · bᵀ for each head. The output is heads too, each padded to whole chunks."""
+    """a · bᵀ for each head. The output is laid out as `Heads` too, with each head padded to whole chunks."""
 
     heads: Shape
     operands: tuple[Heads, ...]
@@ -246,7 +250,7 @@ class HeadProduct(Op):
 
 @dataclass(frozen=True, eq=False)
 class HeadAttention(Op):
-    """`Attention` of queries, keys and values that are heads. So is the output, each padded to whole chunks."""
+    """`Attention` whose queries, keys, values and output are laid out as `Heads`. Output heads are padded to chunks."""
 
     heads: Shape
     operands: tuple[Heads, ...]
@@ -262,15 +266,15 @@ class HeadAttention(Op):
 
 @dataclass(frozen=True, eq=False)
 class YoloHead(Op):
-    """[1, 4 + classes, anchors]: each anchor's box, and the sigmoids of its class logits.
+    """Decodes a YOLO head to [1, 4 + classes, anchors]: each anchor's box, and the sigmoids of its class logits.
 
-    The inputs are each level's four sides, and then each level's class logits. Anchors are their pixels.
+    The inputs are each level's box regression (four sides), and then each level's class logits. A pixel is an anchor.
     """
 
     box_terms: Array
-    """[4, anchors, 5]: each number of a box, as multiples of the distances to its four sides and a constant."""
+    """[4, anchors, 5]: for each box coordinate, the coefficients of the four side distances, and a constant."""
     bin_values: Array | None
-    """A side is the logits of a distribution over these distances (DFL), or with None the distance itself."""
+    """With DFL, the distance for each bin of a side's distribution. None if the network outputs distances directly."""
 
     def output_shape(self, *inputs: Shape) -> Shape:
         return 1, 4 + channels(inputs[-1]), self.box_terms.shape[1]
@@ -306,7 +310,7 @@ class RankAnchors(Selection):
 
 @dataclass(frozen=True)
 class Ingest(Op):
-    """Turns an input, as the host sends it, into an activation."""
+    """Converts a network input, uint8 pixels or float32 tensors, to the GPU's activation layout."""
 
     patch: Pair = (1, 1)
     """Each patch of this size becomes one pixel, whose channels run by input channel, line and column."""

@@ -1,4 +1,4 @@
-"""Finds the values that are already rounded to eight bits, so that storing them as bytes loses nothing."""
+"""Finds the values that are already quantised to eight bits, so that storing them as uint8 loses nothing."""
 
 from collections.abc import Mapping
 
@@ -9,7 +9,7 @@ from convserve.engine.ops import Op, Quantize
 
 
 def only_picks(op: Op) -> bool:
-    """Whether each output is one of the inputs, or zero. Rounding then gives the same before the op as after it."""
+    """Whether each output element is an input element or zero. Such an op commutes with quantisation."""
     match op:
         case ops.Reshape() | ops.Transpose() | ops.Slice() | ops.Concat() | Cast():
             return True
@@ -21,7 +21,7 @@ def only_picks(op: Op) -> bool:
 
 
 def rounding_of(node: Node, known: Mapping[Value, Quantize]) -> Quantize | None:
-    """The rounding that the node's output has had, given those of the values before it."""
+    """The quantisation of the node's output, or None. `known` has those of the values before it."""
     match node.op:
         case Quantize() as rounding:
             return rounding

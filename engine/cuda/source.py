@@ -25,7 +25,7 @@ class Kernel:
 
     @classmethod
     def of(cls, name: str, **config: int | str) -> "Kernel":
-        """A choice in CAPITALS is a constant, and any other is a type."""
+        """A keyword in CAPITALS becomes a `constexpr` constant, and any other becomes a type alias."""
         return cls(name, tuple(config.items()))
 
     def __str__(self) -> str:
@@ -66,10 +66,10 @@ def _with_headers(name: str) -> str:
 
 @cache
 def struct_type(kernel: str, struct: str) -> np.dtype[np.void]:
-    """The numpy twin of a plain struct in a kernel's source.
+    """The numpy dtype of a plain struct, parsed from a kernel's source.
 
-    CuPy checks nothing about a kernel's arguments. Each kernel therefore takes one struct, which the host fills
-    by field name, so that the two sides cannot disagree about an order or a width.
+    CuPy checks nothing about a kernel's arguments. Each kernel therefore takes one struct, which the host fills by
+    field name, so that the two sides cannot disagree about an order or a width.
     """
     text = re.sub(r"//.*", "", _with_headers(kernel))
     fields: list[Any] = []
@@ -84,7 +84,7 @@ def struct_type(kernel: str, struct: str) -> np.dtype[np.void]:
     dtype = np.dtype(fields, align=True)
     if fields[0][1] != _PLAIN_TYPES["TensorMap"]:
         return dtype
-    # numpy knows no such alignment, so tensor maps come first in their struct, whose size is then rounded up.
+    # numpy cannot express 64-byte alignment. So tensor maps come first in their struct, and its size is rounded up.
     size = dtype.itemsize + -dtype.itemsize % _TENSOR_MAP_ALIGNMENT
     padded: Any = {"names": dtype.names, "formats": [dtype[i] for i in range(len(fields))], "itemsize": size}
     return cast(np.dtype[np.void], np.dtype(padded, align=True))

@@ -12,9 +12,9 @@ class Target:
     sm: int
     multiprocessors: int
     shared_bytes: int
-    """The most that one block may have."""
+    """The most shared memory that one block may have."""
     macs_per_cycle: int
-    """What mma.sync gets from one multiprocessor."""
+    """One multiprocessor's fp16 rate with mma.sync."""
     memory_bytes_per_cycle: int
 
     @property
@@ -22,7 +22,7 @@ class Target:
         return f"sm_{self.sm}"
 
 
-# One common card for each architecture. The rates are rough: they only rank candidates that were not timed.
+# One common GPU for each architecture. The rates are rough: they only rank candidates that were not timed.
 TARGETS = (
     Target(75, 40, 64 * KIB, 512, 200),  # T4
     Target(80, 108, 163 * KIB, 1024, 1100),  # A100
@@ -47,9 +47,9 @@ def named_target(arch: str) -> Target:
 
 
 def device_target(sm: int, multiprocessors: int, shared_bytes: int, memory_bytes_per_cycle: int) -> Target:
-    """The target for a real card: its own figures, and the tensor cores of the newest of `TARGETS` that is no newer.
+    """The target for a real GPU: its own figures, with the tensor-core rate of the nearest earlier entry in `TARGETS`.
 
-    A card that reports no bandwidth gets that one's, in proportion to its multiprocessors.
+    If the GPU reports no bandwidth, that entry's is used too, scaled by the number of multiprocessors.
     """
     if sm < TARGETS[0].sm:
         raise ModelError(f"this GPU is sm_{sm}, and the kernels need {TARGETS[0].arch} or later")

@@ -8,7 +8,7 @@ from queue import LifoQueue
 from typing import Any
 
 from convserve.engine.cuda.device.lane import Lane
-from convserve.engine.cuda.device.runtime import Call, Gpu
+from convserve.engine.cuda.device.runtime import BoundLaunch, Gpu
 from convserve.engine.cuda.launch import Launch, Scratch, Spec
 from convserve.engine.cuda.planning.plan import Plan
 from convserve.engine.forking import never_free_in_forks
@@ -18,12 +18,12 @@ REPLAYS = 5
 
 
 @dataclass(frozen=True)
-class Program:
+class CapturedPlan:
     """A plan bound to the arena, and captured as a CUDA graph."""
 
     plan: Plan
     arena: int
-    calls: Sequence[Sequence[Call]]
+    calls: Sequence[Sequence[BoundLaunch]]
     """The launches for each slice of the batch."""
     graph: Any
 
@@ -32,13 +32,13 @@ class Program:
 
 
 class Workspace:
-    """One lane uses the arena at a time. The lock `turn` orders them on the host, and `arena_free` on the GPU."""
+    """One lane uses the arena at a time. `arena_lock` orders the lanes on the host, and `arena_free` on the GPU."""
 
     def __init__(self, gpu: Gpu, lanes: Sequence[Lane]) -> None:
         self.gpu = gpu
-        self.programs: dict[tuple[Graph, Spec], Program] = {}
+        self.captured_plans: dict[tuple[Graph, Spec], CapturedPlan] = {}
         self.arena = self._arena_bytes = 0
-        self.turn = threading.Lock()
+        self.arena_lock = threading.Lock()
         self.arena_free = gpu.stream.mark()
         self._idle: LifoQueue[Lane] = LifoQueue()
         for lane in lanes:
@@ -64,37 +64,37 @@ class Workspace:
         # CUDA graphs hold addresses, so a new arena means capturing the earlier plans again.
         if size > self._arena_bytes:
             previous, self.arena, self._arena_bytes = self.arena, self.gpu.allocate(size), size
-            new = {key: program.plan for key, program in self.programs.items()} | new
-            self.programs = {}
+            new = {key: captured.plan for key, captured in self.captured_plans.items()} | new
+            self.captured_plans = {}
             if previous:
                 self.gpu.free(previous)
         for key, plan in new.items():
-            self.programs[key] = self._capture(plan)
+            self.captured_plans[key] = self._capture(plan)
         self.gpu.stream.finish()
 
     def time(self, graph: Graph, plan: Plan) -> float:
-        """The milliseconds of a plan that has the same launches as one that was added."""
-        calls = self.programs[graph, plan.whole].calls
+        """Times a variant of an added plan, with the same launches but other overlaps, in milliseconds."""
+        calls = self.captured_plans[graph, plan.whole].calls
         return min(self.gpu.stream.time(self._capture_calls(plan, calls), REPLAYS))
 
     def close(self) -> None:
         if self.gpu.inherited:
             return
         with self.gpu.releasing():
-            self.programs.clear()
+            self.captured_plans.clear()
             while not self._idle.empty():
                 self._idle.get().close()
             vars(self).pop("arena_free", None)
             self.gpu.close()
 
-    def _capture(self, plan: Plan) -> Program:
-        def bind(launch: Launch, slice_index: int) -> Call:
+    def _capture(self, plan: Plan) -> CapturedPlan:
+        def bind(launch: Launch, slice_index: int) -> BoundLaunch:
             return self.gpu.call(launch, lambda buffer: self.arena + plan.offset(buffer, slice_index))
 
         calls = [[bind(launch, index) for launch in plan.launches] for index in range(plan.slices)]
-        return Program(plan, self.arena, calls, self._capture_calls(plan, calls))
+        return CapturedPlan(plan, self.arena, calls, self._capture_calls(plan, calls))
 
-    def _capture_calls(self, plan: Plan, calls: Sequence[Sequence[Call]]) -> Any:
+    def _capture_calls(self, plan: Plan, calls: Sequence[Sequence[BoundLaunch]]) -> Any:
         return self.gpu.stream.capture(
             replace(call, starts_early=False) if index in plan.serialized else call
             for one_slice in calls

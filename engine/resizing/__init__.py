@@ -1,1 +1,1 @@
-"""Resizing photos exactly as the library that a model was trained with does, for every backend."""
+"""Resizes photos exactly as the library that a model was trained with does, for every backend."""

@@ -1,4 +1,4 @@
-"""How a photo is resized, and then cut or padded, to a network's input."""
+"""How a photo is resized, and then cropped or padded, to a network's input size."""
 
 from dataclasses import dataclass
 from typing import Literal

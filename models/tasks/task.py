@@ -17,7 +17,7 @@ from convserve.engine.cuda.checking.overflow import likely_cause
 from convserve.engine.errors import InputError
 from convserve.engine.graph import Graph
 from convserve.engine.ops import Array
-from convserve.engine.selections import SPOILT
+from convserve.engine.selections import INVALID_PIXEL
 from convserve.models.checkpoint import Checkpoint, TaskName
 from convserve.models.images.preprocessing import Geometry, Preprocessing
 
@@ -230,7 +230,7 @@ def ragged(rows: Sequence[NDArray[Any]]) -> NDArray[Any]:
 def _non_finite_rows(array: NDArray[Any]) -> list[int]:
     if array.dtype == object:
         return [row for row, values in enumerate(array) if not np.isfinite(values).all()]
-    non_finite = array == SPOILT if array.dtype == np.uint8 else ~np.isfinite(array)
+    non_finite = array == INVALID_PIXEL if array.dtype == np.uint8 else ~np.isfinite(array)
     return list(np.flatnonzero(non_finite.reshape(len(array), -1).any(1)).tolist())
 
 

@@ -128,13 +128,13 @@ def test_more_sizes_take_no_more_of_a_gpu_than_the_largest_alone(tmp_path, gpu):
 def test_a_fault_in_the_plans_of_a_later_size_alone_is_refused(tmp_path, gpu, monkeypatch):
     from convserve.engine.cuda.backend import CudaBackend
 
-    audit = CudaBackend.audit
+    run_for_check = CudaBackend.run_for_check
 
     def wrong_when_tall(backend, batch, names):
         tall = isinstance(batch, list) and len(batch) == 2 and batch[0].input_size == (16, 8)
-        return {name: -y if tall else y for name, y in audit(backend, batch, names).items()}
+        return {name: -y if tall else y for name, y in run_for_check(backend, batch, names).items()}
 
-    monkeypatch.setattr(CudaBackend, "audit", wrong_when_tall)
+    monkeypatch.setattr(CudaBackend, "run_for_check", wrong_when_tall)
     with pytest.raises(convserve.ModelError, match="for pictures at batch 2"):
         Model(Runner("m", read_checkpoint(write(tmp_path)), Options("cuda", 2, False)))
 

@@ -22,7 +22,7 @@ pytestmark = pytest.mark.skipif(
 BRIEF_TUNING = """
 from convserve.engine.cuda.tuning import cache
 from convserve.engine.cuda.tuning import planner
-from convserve.engine.cuda.tuning import testbed
+from convserve.engine.cuda.tuning import profiler
 from convserve.engine.cuda.tuning import tuner
 from convserve.engine.cuda.workspace import Workspace
 from convserve.service.cli import main
@@ -36,7 +36,7 @@ def tune(choices, measure):
 
 planner.schedule, planner.tune = likeliest, tune
 cache.TimingCache.read, cache.TimingCache.add = lambda _: {}, lambda *_: None
-testbed.LAUNCHES_PER_GRAPH = testbed.REPLAYS = testbed.JURY = 1
+profiler.LAUNCHES_PER_GRAPH = profiler.REPLAYS = profiler.VOTERS = 1
 Workspace.time = lambda workspace, graph, plan: 0.5 if plan.serialized else 1.0
 raise SystemExit(main())
 """

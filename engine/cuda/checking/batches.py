@@ -1,4 +1,4 @@
-"""The check for a graph that mixes its samples, where a row's right answer depends on the rest of its batch."""
+"""The check for a graph that computes across its batch, such as a batch norm that uses batch statistics."""
 
 from collections.abc import Mapping
 from contextlib import closing
@@ -9,7 +9,7 @@ import numpy as np
 from convserve.engine.cpu.backend import CpuBackend
 from convserve.engine.cuda import layout
 from convserve.engine.cuda.checking.check import SAMPLES, Checker, CheckReport, Probes
-from convserve.engine.cuda.checking.yardstick import TOLERANCE, Yardstick
+from convserve.engine.cuda.checking.error_metric import TOLERANCE, ErrorMetric
 from convserve.engine.graph import Graph, Value
 from convserve.engine.ops import Array, BatchNorm
 from convserve.engine.pictures import Normalization
@@ -35,14 +35,14 @@ class BatchChecker(Checker):
         seeds = (rows % SAMPLES).tolist()
         with closing(CpuBackend(graph, None, batch_size)) as cpu:
             expected = cpu.run(self.probes.tensors(seeds))
-        actual: Mapping[str, Array] = backend.audit(self.probes.batch(seeds, pictures), graph.outputs)
+        actual: Mapping[str, Array] = backend.run_for_check(self.probes.batch(seeds, pictures), graph.outputs)
         unstable = _after_few_values(graph, batch_size)
         errors = {
-            name: float(Yardstick(expected[name]).errors(actual[name], rows).max())
+            name: float(ErrorMetric(expected[name]).errors(actual[name], rows).max())
             for name, value in graph.outputs.items()
             if value not in unstable
         }
-        # There is an output for each batch norm, and those after a fault would only repeat it.
+        # Report only the first output that fails: each batch norm has an output, and later ones inherit the error.
         off = next((name for name, error in errors.items() if error > TOLERANCE), None)
         if off is None:
             return CheckReport(backend.device, {name: errors.get(name, 0.0) for name in graph.outputs})

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from convserve.engine.backend import Precision
 from convserve.engine.cpu.backend import CpuBackend
+from convserve.engine.cuda.checking.error_metric import TOLERANCE, ErrorMetric
 from convserve.engine.cuda.checking.overflow import OVERFLOW
-from convserve.engine.cuda.checking.yardstick import TOLERANCE, Yardstick
 from convserve.engine.cuda.layout import LARGEST
 from convserve.engine.dynamic_quantization import expand_dynamic_quantization
 from convserve.engine.errors import ModelError
@@ -34,12 +34,12 @@ if TYPE_CHECKING:
     from convserve.engine.cuda.backend import Batch, CudaBackend
 
 SAMPLES = 8
-"""The number of test samples. The CPU computes them once, whatever the number of plans and their batch sizes."""
+"""The number of test inputs. The CPU computes their outputs once, for all plans and batch sizes."""
 
 AUTO_TARGET = 1e-2
-"""The largest error that `--precision auto` leaves to fp16."""
+"""If fp16's error exceeds this, `--precision auto` moves layers to fp32."""
 MAX_QUANTIZED_LIMIT = 0.5
-"""However unstable a quantised network is, a wrong kernel's error of about 1 must fail."""
+"""Caps the tolerance of a quantised network, so that a broken kernel, whose error is about 1, always fails."""
 
 _LOGITS = "logits of "
 
@@ -48,10 +48,10 @@ _LOGITS = "logits of "
 class CheckReport:
     device: str
     errors: Mapping[str, float]
-    """Each output's error on its worst sample, as `Yardstick` measures it. Infinite if a value is NaN."""
+    """Each output's error on its worst sample, as `ErrorMetric` measures it. Infinite if a value is NaN."""
     first_layer_off: str | None = None
     plan: str = ""
-    """The plan that failed, in words."""
+    """Which plan failed, as a phrase for the message."""
     precision: Precision = "fp16"
     limit: float = TOLERANCE
 
@@ -76,7 +76,7 @@ class CheckReport:
 
 
 def with_logits(graph: Graph) -> Graph:
-    """Adds as extras the inputs of each final softmax, sigmoid or selection, which the check compares instead."""
+    """Adds the inputs of each final softmax, sigmoid or selection as extra results, for the check to compare."""
     inner = [x for value in _answers(graph).values() for x in _stages(graph, value)]
     extras = {
         _LOGITS + value.name: value
@@ -87,7 +87,7 @@ def with_logits(graph: Graph) -> Graph:
 
 
 def _answers(graph: Graph) -> dict[str, Value]:
-    """The results that the check judges: the outputs, and the selections and flat copies that a task has added."""
+    """The results to check: the outputs, and the selections (such as top-k) and flattened outputs that a task added."""
     selected = {
         node.output for node in graph.nodes if isinstance(node.op, Selection) or _copies_output(graph, node)
     }
@@ -105,7 +105,10 @@ def _copies_output(graph: Graph, node: Node) -> bool:
 
 
 def _tail(graph: Graph, value: Value) -> tuple[Node, ...]:
-    """The nodes from a final softmax, sigmoid or selection up to `value`. Such a tail can hide or magnify errors."""
+    """The nodes from a final softmax, sigmoid or selection up to `value`, or none.
+
+    Such a "tail" can hide or magnify errors, so its inputs and the tail itself are checked separately.
+    """
     match node := graph.producers.get(value):
         case Node(Activation("Sigmoid"), (logits,)) if moves := _joining_levels(graph, logits):
             return (*moves, node)
@@ -119,9 +122,9 @@ def _tail(graph: Graph, value: Value) -> tuple[Node, ...]:
 
 
 def _joining_levels(graph: Graph, value: Value) -> tuple[Node, ...]:
-    """The moves that make `value`, if all they do is flatten and join several feature maps, as a detector's levels.
+    """The nodes that compute `value`, if they only flatten and concatenate feature maps, such as a detector's levels.
 
-    The check then keeps those maps instead, so that a plan need not store them joined.
+    The check then compares the separate maps, so that a plan need not store their concatenation.
     """
     sources, moves = {value}, list[Node]()
     for node in reversed(graph.nodes):
@@ -147,12 +150,12 @@ def _stages(graph: Graph, value: Value) -> list[Value]:
 
 
 class Probes:
-    """Test inputs that resemble photos. On white noise, many networks answer next to nothing."""
+    """Synthetic test inputs that resemble photos. On white noise, many networks' outputs are almost constant."""
 
     def __init__(self, graph: Graph, normalization: Normalization | None, count: int = SAMPLES) -> None:
         scenes = {x.name: np.concatenate([_scene(x.shape, n) for n in range(count)]) for x in graph.inputs}
         self._tensors = {name: 2 * scene - 1 for name, scene in scenes.items()}
-        if normalization:  # both kinds of input then have the same answers
+        if normalization:  # so that pictures and tensors have the same expected outputs
             ((name, scene),) = scenes.items()
             self._pixels = (255 * scene).astype(np.uint8).transpose(0, 2, 3, 1)
             self._tensors = {name: normalization.apply(self._pixels)}
@@ -180,7 +183,10 @@ def _scene(shape: Shape, seed: int) -> Array:
 
 
 def arrangements(batch_size: int) -> Iterator[NDArray[np.intp]]:
-    """Yields each run's sample for each row. Run k uses digit k of the row's index, so any two rows differ in a run."""
+    """For each run, yields which sample goes in each row of the batch.
+
+    Run k uses digit k of the row's index in base SAMPLES. So any two rows differ in some run, which exposes a mix-up.
+    """
     place = 1
     while place == 1 or place < batch_size:
         yield np.arange(batch_size) // place % SAMPLES
@@ -188,7 +194,7 @@ def arrangements(batch_size: int) -> Iterator[NDArray[np.intp]]:
 
 
 def _with_nudged_scales(graph: Graph) -> Graph:
-    """The quantised graph with each activation's scale changed by 2⁻¹⁰, up or down, as fp16 might change its values."""
+    """A copy of a quantised graph with each activation's scale perturbed by ±2⁻¹⁰, like fp16's rounding error."""
     random = np.random.default_rng(0)
     nodes = (
         replace(node, op=replace(op, scale=op.scale * (1 + float(random.choice((-1, 1))) * 2**-10)))
@@ -200,10 +206,10 @@ def _with_nudged_scales(graph: Graph) -> Graph:
 
 
 class Checker:
-    """Compares any number of plans with the CPU's answers to the samples. `graph` is from `with_logits`."""
+    """Compares a GPU's plans with the CPU's outputs on the test inputs. `graph` must come from `with_logits`."""
 
     _can_widen = True
-    """Whether the plans that it checks could be in fp32 instead."""
+    """Whether a failure's message may suggest `--precision fp32`."""
 
     def __init__(self, graph: Graph, normalization: Normalization | None) -> None:
         self._graph, self.probes = graph, Probes(graph, normalization)
@@ -216,25 +222,25 @@ class Checker:
             for value in stages
         }
         self.logits = {name: value for value, name in self._names.items() if not _tail(graph, value)}
-        """The values that are compared with the CPU's: each answer as it is before its tail."""
+        """The values that are compared with the CPU's: each result before its final softmax, sigmoid or selection."""
         self.expected = self._on_cpu(graph.ending_at(self.logits), range(SAMPLES))
         self._use(np.arange(SAMPLES))
         noise = self._quantization_noise()
         self.limit = max(TOLERANCE, noise)
-        """The largest error with which a plan may answer."""
+        """The largest error that passes the check."""
         self.target = max(AUTO_TARGET, noise)
-        """The largest error with which `--precision auto` keeps no layer in fp32."""
+        """The largest error that `--precision auto` accepts without moving layers to fp32."""
 
     def _use(self, seeds: NDArray[np.intp]) -> None:
         self._seeds = seeds
-        self._yardsticks = {name: Yardstick(answers[seeds]) for name, answers in self.expected.items()}
+        self._metrics = {name: ErrorMetric(answers[seeds]) for name, answers in self.expected.items()}
 
     def _quantization_noise(self) -> float:
-        """How far a right GPU may be from the CPU, in a graph that rounds its activations to eight bits.
+        """The tolerance that a correct GPU needs, in a graph that quantises its activations.
 
-        A value near a tie rounds either way, by a whole step, and that tips more ties in every later layer. How much
-        this grows depends on the network. So the CPU measures it, against a copy of the graph in which other ties
-        tip, and twice its worst sample's distance is allowed.
+        A value near a rounding boundary can round either way, by a whole step, and that flips more roundings in every
+        later layer. The growth depends on the network. So the CPU measures it against a copy of the graph with slightly
+        perturbed scales, and the tolerance is twice the worst sample's error.
         """
         if not self._graph.rounds_activations:
             return 0.0
@@ -244,17 +250,17 @@ class Checker:
         return min(max([2 * distance for distance in distances] + [TOLERANCE]), MAX_QUANTIZED_LIMIT)
 
     def has_answer(self, sample: int) -> bool:
-        """Whether the CPU's answer to the sample is free of NaN."""
+        """Whether the CPU's outputs for the sample are free of NaN."""
         return not any(np.isnan(answers[sample]).any() for answers in self.expected.values())
 
     def distance(self, logits: Mapping[str, Array], sample: int) -> float:
-        """The error of the worst of `logits`, which are a batch of this one sample."""
-        return max(self._yardsticks[name].error(logits[name][0], sample) for name in self.logits)
+        """The largest error among `logits`, which were computed for a batch of just this sample."""
+        return max(self._metrics[name].error(logits[name][0], sample) for name in self.logits)
 
     def measure(self, backend: "CudaBackend", sample: int) -> float:
         """The error of the backend's smallest plan on one sample."""
         batch = self.probes.batch([sample], self._takes_pictures)
-        return self.distance(self._audit_stages(backend, batch), sample)
+        return self.distance(self._run_stages(backend, batch), sample)
 
     def require(self, backend: "CudaBackend", batch_size: int, pictures: bool) -> None:
         """Raises ModelError unless the plan passes."""
@@ -263,12 +269,12 @@ class Checker:
             raise ModelError(f"{report} Use {wider}--device cpu, or --no-check to run it anyway.")
 
     def check(self, backend: "CudaBackend", batch_size: int, pictures: bool) -> CheckReport:
-        """Judges every row of the plan for one bucket and one kind of input."""
+        """Checks every row of the plan for one batch size and one kind of input."""
         errors = dict.fromkeys(self._graph.outputs, 0.0)
         for samples in arrangements(batch_size):
             seeds = self._seeds[samples].tolist()
             batch = self.probes.batch(seeds, pictures)
-            by_row = self._errors(self._audit_stages(backend, batch), samples)
+            by_row = self._errors(self._run_stages(backend, batch), samples)
             for name, found in by_row.items():
                 if name in errors or found.max() > self.limit:  # a task's extras are listed only if they fail
                     errors[name] = max(errors.get(name, 0.0), float(found.max()))
@@ -278,7 +284,7 @@ class Checker:
             layers = self._on_cpu(
                 self._graph.ending_at({n.name: n.output for n in self._graph.nodes}), [seeds[row]]
             )
-            # A tinted sample may overflow where no photo does. It is then replaced by the first, which must not.
+            # A synthetic sample may overflow where no photo would. Replace it with sample 0, the mildest, and retry.
             largest = LARGEST if backend.precision != "fp32" else np.finfo(np.float32).max
             overflows = not all((np.abs(layer) <= largest).all() for layer in layers.values())
             if seeds[row] and overflows and np.inf in errors.values():
@@ -288,15 +294,17 @@ class Checker:
                 value.name
                 for value, actual in backend.activations(batch, row).items()
                 if value in self._graph.producers
-                and Yardstick(layers[value.name], by_channel=False).error(actual[0], 0) > self.limit
+                and ErrorMetric(layers[value.name], by_channel=False).error(actual[0], 0) > self.limit
             )
             plan = f" for {'pictures' if pictures else 'tensors'} at batch {batch_size}"
             return CheckReport(backend.device, errors, next(off, None), plan, backend.precision, self.limit)
         return CheckReport(backend.device, errors, limit=self.limit)
 
-    def _audit_stages(self, backend: "CudaBackend", batch: "Batch") -> dict[str, Array]:
-        """The GPU's value for every stage. A stage that is stored inside an output is sliced from that output."""
-        actual = backend.audit(batch, [name for value, name in self._names.items() if value in self._stored])
+    def _run_stages(self, backend: "CudaBackend", batch: "Batch") -> dict[str, Array]:
+        """The GPU's values before and after each tail. One that is stored inside an output is sliced from it."""
+        actual = backend.run_for_check(
+            batch, [name for value, name in self._names.items() if value in self._stored]
+        )
         for value, name in self._names.items():
             if name not in actual and (found := self._graph.output_holding(value)):
                 output, channels = found
@@ -306,7 +314,7 @@ class Checker:
     def _errors(
         self, actual: Mapping[str, Array], samples: NDArray[np.intp]
     ) -> dict[str, NDArray[np.float64]]:
-        """Each answer's error in each row. A tail is judged on the GPU's own inputs, so that near ties agree."""
+        """Each result's error in each row. A tail's reference uses the GPU's own inputs, so ties break alike."""
         errors = {}
         for value, name in self._names.items():
             if tail := _tail(self._graph, value):
@@ -319,7 +327,7 @@ class Checker:
                 off = np.where(np.isnan(exact) & np.isnan(actual[name]), 0, off)
                 errors[value] = np.nan_to_num(off, nan=np.inf, posinf=np.inf).reshape(len(off), -1).max(1)
             else:
-                errors[value] = self._yardsticks[name].errors(actual[name], samples)
+                errors[value] = self._metrics[name].errors(actual[name], samples)
         return {name: np.max([errors[x] for x in stages], 0) for name, stages in self._stages.items()}
 
     def _on_cpu(self, graph: Graph, seeds: Sequence[int]) -> dict[str, Array]:

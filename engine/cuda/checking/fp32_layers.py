@@ -1,6 +1,6 @@
-"""Finds the layers that a network must keep in fp32, if fp16 overflows or is too coarse on the check's samples.
+"""Finds the layers that must run in fp32, when fp16 overflows or is too inaccurate on the check's test inputs.
 
-The CPU ranks the layers, and the GPU decides: every choice that is returned has been run on all the samples.
+The CPU ranks the layers by sensitivity. Each candidate set is then tried on the GPU, on all the test inputs.
 """
 
 import hashlib
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 MAX_PRUNING_TRIALS = 32
-"""Each trial packs and uploads the model's weights. When the trials run out, the choice is sound but not minimal."""
+"""Each trial packs and uploads the model's weights. If the trials run out, the set is sufficient but not minimal."""
 
 
 def choose_fp32_layers(
@@ -38,7 +38,9 @@ def choose_fp32_layers(
 
     `fp16_errors` are each sample's with no layer in fp32. `open_trial` opens the graph with some layers in fp32.
     """
-    samples = sorted(fp16_errors, key=lambda sample: -fp16_errors[sample])  # a bad choice then fails at once
+    samples = sorted(
+        fp16_errors, key=lambda sample: -fp16_errors[sample]
+    )  # worst first, so a bad set fails early
 
     def suffices(groups: Sequence[Collection[str]]) -> bool:
         with closing(open_trial(frozenset().union(*groups))) as backend:
@@ -57,7 +59,7 @@ def choose_fp32_layers(
             with suppress(OSError):
                 cache.replace_file(path, json.dumps(layers).encode())
     except ModelError as reason:  # the check then decides whether the model may serve as it is
-        log.warning("fp16 %s on the start-up samples, and fp32 is no remedy: %s", symptom, reason)
+        log.warning("fp16 %s on the start-up samples, and fp32 does not fix it: %s", symptom, reason)
         return frozenset()
 
     chosen = frozenset(layers)
@@ -67,10 +69,10 @@ def choose_fp32_layers(
 
 
 def _fewest(ranked: list[FusedLayers], suffices: Callable[[list[FusedLayers]], bool]) -> list[FusedLayers]:
-    """Takes the shortest start of the ranking that suffices, then drops from it whatever is not needed.
+    """Finds the shortest prefix of the ranking that suffices, then prunes the nodes that it doesn't need.
 
-    The ranking is only an estimate, so a needed node may come late in it. Dropping long runs first, and then runs
-    of half the length, finds such a node in few trials.
+    The ranking is only an estimate, so a needed node may come late in it. Pruning tries to drop long stretches first,
+    and then halves their length, which isolates such a node in few trials.
     """
     kept = ranked[: bisect_left(range(len(ranked)), True, lo=1, key=lambda count: suffices(ranked[:count]))]
     length, trials = len(kept), 0
@@ -84,7 +86,7 @@ def _fewest(ranked: list[FusedLayers], suffices: Callable[[list[FusedLayers]], b
 
 
 def _cache_path(graph: Graph, checker: Checker) -> Path:
-    """The CPU's answers to the samples identify the weights, and are far fewer bytes to hash."""
+    """Keyed by the CPU's outputs on the test inputs, which identify the weights and are far quicker to hash."""
     digest = hashlib.sha256(f"{source_digest()} {list(graph.values)}".encode())
     for answers in checker.expected.values():
         digest.update(answers.tobytes())
@@ -92,7 +94,7 @@ def _cache_path(graph: Graph, checker: Checker) -> Path:
 
 
 def _read(path: Path) -> list[str]:
-    """An earlier start's choice. A missing or damaged file only costs a new search."""
+    """The layers that an earlier start chose. A missing or damaged file only costs a new search."""
     try:
         return [str(layer) for layer in json.loads(path.read_bytes())]
     except (OSError, ValueError, TypeError):

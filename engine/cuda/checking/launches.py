@@ -1,7 +1,7 @@
-"""The check for plans that give gradients or inner layers. It judges each launch on the GPU's own inputs to it.
+"""The check for plans that output gradients or inner layers: each launch is checked on the GPU's own inputs to it.
 
-End to end, a right gradient can differ from the CPU's by a tenth, because rounding tips a few ReLUs the other way.
-Here the CPU starts afresh from every value that the GPU stored, so both take the same slopes and no error adds up.
+End to end, a correct gradient can differ from the CPU's by 10%, because rounding flips a few ReLUs. Here the CPU
+recomputes each value from the values that the GPU stored, so the ReLUs agree and errors don't accumulate.
 """
 
 from collections.abc import Iterator, Mapping
@@ -13,7 +13,7 @@ import numpy as np
 
 from convserve.engine.cpu.backend import CpuBackend
 from convserve.engine.cuda.checking.check import SAMPLES, Checker, CheckReport, Probes
-from convserve.engine.cuda.checking.yardstick import CHANNEL_FLOOR, FLOOR, TOLERANCE, Yardstick
+from convserve.engine.cuda.checking.error_metric import CHANNEL_FLOOR, FLOOR, TOLERANCE, ErrorMetric
 from convserve.engine.gradients.backward import seeds_of
 from convserve.engine.gradients.scaling import Tensors, run_scaled
 from convserve.engine.graph import Graph, Value
@@ -27,7 +27,7 @@ TRIES = 3
 
 
 class LaunchChecker(Checker):
-    """For plans that take tensors."""
+    """Checks every value that a plan stores. It supports tensor inputs only."""
 
     def __init__(self, graph: Graph) -> None:
         self._graph, self.probes = graph, Probes(graph, None)
@@ -45,7 +45,7 @@ class LaunchChecker(Checker):
                 expected = cpu.run(inputs | {names[value]: x for value, x in stored.items()})
                 for value, actual in stored.items():
                     floor = CHANNEL_FLOOR if value in self._gradients else FLOOR
-                    error = Yardstick(expected[names[value]], False, floor).error(actual[0], 0)
+                    error = ErrorMetric(expected[names[value]], False, floor).error(actual[0], 0)
                     errors[row, value] = min(error, errors.get((row, value), np.inf))
                 if row == batch_size - 1 and max(errors.values()) <= TOLERANCE:
                     return CheckReport(
@@ -61,21 +61,23 @@ class LaunchChecker(Checker):
         """For each try and each row: the row's index, its inputs, and the values that the GPU stored for it."""
         traced = {*self._graph.inputs, *self._graph.producers}
         for first in range(TRIES):
-            inputs, outputs = self._audit(backend, ((first + np.arange(batch_size)) % SAMPLES).tolist())
+            inputs, outputs = self._run_for_check(
+                backend, ((first + np.arange(batch_size)) % SAMPLES).tolist()
+            )
             for row in range(batch_size):
-                # The outputs come from the captured CUDA graph, since that is what serves.
+                # Take the outputs from the captured CUDA graph, since that is what requests run.
                 stored = backend.activations(inputs, row)
                 stored |= {value: outputs[name][[row]] for name, value in self._graph.outputs.items()}
                 known = {value: x for value, x in stored.items() if value in traced}
                 yield row, {name: x[[row]] for name, x in inputs.items()}, known
 
-    def _audit(self, backend: "CudaBackend", samples: list[int]) -> tuple[Tensors, Tensors]:
+    def _run_for_check(self, backend: "CudaBackend", samples: list[int]) -> tuple[Tensors, Tensors]:
         """The inputs and outputs of one run. The inputs are exact in fp16, and gradients are scaled as usual."""
         runs: list[tuple[Tensors, Tensors]] = []
 
         def run(inputs: Tensors) -> Tensors:
             exact = {name: x.astype(np.float16).astype(np.float32) for name, x in inputs.items()}
-            runs.append((exact, backend.audit(exact, self._graph.outputs)))
+            runs.append((exact, backend.run_for_check(exact, self._graph.outputs)))
             return runs[-1][1]
 
         if self._seed_names:

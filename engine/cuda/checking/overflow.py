@@ -1,4 +1,4 @@
-"""Explains a NaN in a GPU's output, which is what the kernels make of a value that overflows fp16."""
+"""Explains a NaN in a GPU's output. The kernels turn any value that overflows fp16 into NaN."""
 
 from collections.abc import Mapping
 from contextlib import closing
@@ -13,7 +13,7 @@ from convserve.engine.ops import Array
 _OVERFLOW = "an overflow of fp16, which ends at 65,504 (the CPU computes in fp32{})"
 OVERFLOW = _OVERFLOW.format("")
 FORWARD_OVERFLOW = _OVERFLOW.format(", as does a GPU with --precision fp32")
-"""For a forward pass. Gradients and a batch's statistics have only fp16."""
+"""The explanation for a forward pass. Gradients and batch statistics have no fp32 kernels to suggest."""
 
 
 def likely_cause(precision: Precision, output: Array, overflow: str = FORWARD_OVERFLOW) -> str:

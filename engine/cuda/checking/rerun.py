@@ -18,7 +18,7 @@ from convserve.engine.forking import ForkSafeLock
 from convserve.engine.graph import Graph
 from convserve.engine.ops import Array, Reshape, Transpose
 from convserve.engine.pictures import DECODE_FAILED
-from convserve.engine.selections import SPOILT, Mask
+from convserve.engine.selections import INVALID_PIXEL, Mask
 
 if TYPE_CHECKING:
     from convserve.engine.cuda.backend import Batch, CudaBackend
@@ -120,7 +120,7 @@ def _rows_beyond_pixels(tensors: Collection[Array]) -> list[int]:
 def _has_nan(array: Array) -> bool:
     """A maximum passes NaN on and allocates nothing. In a mask, the largest byte stands for NaN."""
     largest = array.max()
-    return bool(largest == SPOILT if array.dtype == np.uint8 else largest != largest)
+    return bool(largest == INVALID_PIXEL if array.dtype == np.uint8 else largest != largest)
 
 
 def _one_row(batch: "Batch", row: int) -> "Batch":

@@ -1,4 +1,4 @@
-"""Ranks a network's layers by how far their rounding to fp16 moves its answer. It needs no GPU."""
+"""Ranks a network's layers by how much rounding them to fp16 changes the output. It needs no GPU."""
 
 from collections.abc import Collection
 from contextlib import closing
@@ -18,10 +18,10 @@ FusedLayers = tuple[str, ...]
 
 
 def most_sensitive_first(graph: Graph, checker: Checker, sample: int) -> list[FusedLayers]:
-    """The layers of each node that a GPU would run in fp16, ordered by the harm that this does on one sample.
+    """The layers of each fused fp16 node, sorted by the output error that its rounding causes on one sample.
 
-    A value escapes rounding only if its writer and its readers are all in fp32. So a node is charged with the
-    rounding of its output or of an input, whichever is worse. The rounding of weights is not simulated.
+    A value avoids rounding only if its producer and all its readers are in fp32. So a node's score is the error from
+    rounding its output or one of its inputs, whichever is larger. The rounding of weights is not simulated.
     """
     fused = fuse(graph)
     by_layer = {layer: node.output for node in graph.nodes for layer in node.layers}
@@ -39,7 +39,7 @@ def most_sensitive_first(graph: Graph, checker: Checker, sample: int) -> list[Fu
         if node.output in rounded:
             harm[node.output] = effects.get(rounded[node.output], 0.0)
             scores[node.layers] = max(scores.get(node.layers, 0.0), harm[node.output], of_inputs)
-        else:  # a node that a pass added only hands its input on
+        else:  # a node that a pass added just forwards its input
             harm[node.output] = 0.0 if node.layers else of_inputs
     return sorted(scores, key=lambda layers: -scores[layers])
 
@@ -71,7 +71,7 @@ def _rounding_effects(
 
 
 def _with_offsets(graph: Graph, values: Collection[Value]) -> tuple[Graph, dict[Value, Value]]:
-    """A graph that adds a new input to each of the values, so that one session can disturb any. And those inputs."""
+    """Adds a new graph input to each of the values, so that one session can perturb any. Also returns those inputs."""
     offsets = {value: Value(f"offset {index}", value.shape) for index, value in enumerate(values)}
     sums = {value: Value(f"sum {index}", value.shape) for index, value in enumerate(values)}
 

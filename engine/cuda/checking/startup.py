@@ -13,7 +13,7 @@ from convserve.engine.cuda.checking.fp32_layers import choose_fp32_layers
 from convserve.engine.cuda.checking.jpeg import device_decodes
 from convserve.engine.cuda.checking.launches import LaunchChecker
 from convserve.engine.cuda.checking.rerun import Fp32Rerun
-from convserve.engine.cuda.device.intake import take_jpeg, take_pixels
+from convserve.engine.cuda.device.intake import picture_from_jpeg, picture_from_pixels
 from convserve.engine.cuda.device.runtime import Gpu
 from convserve.engine.cuda.launch import Spec
 from convserve.engine.cuda.passes import fuse
@@ -39,13 +39,13 @@ def open_backends(
             network.attach_rerun(backends)
         if normalization and device_decodes(backends[0], len(normalization.mean), options):
             for backend in backends:
-                backend.intake = Intake(take_pixels, take_jpeg)
+                backend.intake = Intake(picture_from_pixels, picture_from_jpeg)
         on_failure.pop_all()
     return backends
 
 
 def check(graph: Graph, normalization: Normalization | None, gpu: Gpu, options: Options) -> CheckReport:
-    """The worse report of the two plans for `options.max_batch_size`: for pictures and for tensors. Closes `gpu`."""
+    """Checks the picture plan and the tensor plan for `max_batch_size`, and returns the worse report. Closes `gpu`."""
     network = _Network([graph], normalization, gpu.index, options)
     with closing(network.open(gpu)[0]) as backend:
         kinds = dict.fromkeys([bool(normalization), False])
@@ -54,7 +54,7 @@ def check(graph: Graph, normalization: Normalization | None, gpu: Gpu, options: 
 
 
 class _Network:
-    """One network's graphs, one for each input size, and the CPU's answers to which all its backends are held."""
+    """One network's graph at each input size, with the checkers that all its backends share."""
 
     def __init__(
         self, graphs: Sequence[Graph], normalization: Normalization | None, gpu_index: int, options: Options
@@ -103,7 +103,7 @@ class _Network:
         return CudaBackend.at_sizes(self._graphs, self._normalization, Gpu(self._gpu_index), options)
 
     def attach_checks(self, backends: Sequence[CudaBackend]) -> None:
-        """Has each plan checked before its first use. With the check off, runs one sample to see that it can."""
+        """Arranges for each plan to be checked before its first use. With the check off, just runs one sample."""
         for index, (graph, backend) in enumerate(zip(self._graphs, backends, strict=True)):
             if self._options.check:
                 backend.check_plans(partial(self.checker(index).require, backend))
@@ -116,15 +116,15 @@ class _Network:
         for index, backend in enumerate(backends):
             backend.recover_with(rerun, index)
         if self._options.buckets == "all":
-            # A server compiles the kernels now, so that no request waits for the compiler. Their weights can wait,
-            # and so can a failure, which concerns only an input that overflows.
+            # A server compiles the fp32 kernels now, so that no request waits for the compiler. The weights are
+            # uploaded only when an input overflows, and any failure is reported then.
             with closing(Gpu(self._gpu_index)) as gpu, suppress(ModelError):
                 for graph in self._graphs:
                     specs = [Spec(gpu.target, 1, source) for source in {self._normalization, None}]
                     Planner(fuse(graph, "fp32"), gpu).plans(specs, may_tune=False)
 
     def _errors_if_too_large(self, size_index: int, backend: CudaBackend) -> dict[int, float]:
-        """Each sample's error if any passes the target, and otherwise nothing."""
+        """Each sample's error if any exceeds the checker's target, and otherwise an empty dict."""
         checker = self.checker(size_index)
         errors = {
             sample: checker.measure(backend, sample)

@@ -1,1 +1,1 @@
-"""The GPU itself: its compiler, memory and streams."""
+"""The code that touches a real GPU: the compiler, memory, streams and photo uploads."""

@@ -1,7 +1,7 @@
 """Compiles kernels with NVRTC, to code that a given driver can load on a given GPU. It never touches the GPU.
 
-CuPy's own compiler will not do. It cannot target sm_90a, it loads what it compiles in the same call, and it
-takes the newest NVRTC that it finds, such as torch's, whether or not the driver is as new.
+CuPy's own compiler is not used. It cannot target sm_90a, it loads what it compiles in the same call, and it takes the
+newest NVRTC that it finds, such as torch's, even if the driver is too old for it.
 """
 
 import ctypes
@@ -62,7 +62,7 @@ class Nvrtc:
 def installed() -> list[Nvrtc]:
     """The usable NVRTCs, best first: the wheel that convserve is tested with, then what NVIDIA's search finds."""
     found = []
-    # The search comes first, because it would settle for a library that is already loaded.
+    # Search first: if the wheel's library were already loaded, the search would just return that.
     with suppress(RuntimeError):  # which it raises for a library that is missing or does not load
         library = pathfinder.load_nvidia_dynamic_lib("nvrtc").abs_path
         if library and (headers := pathfinder.find_nvidia_header_directory("cudart")):
@@ -97,7 +97,7 @@ class Compiler:
             )
         self.nvrtc, self.arch = choices[0]
         self.sm = int(self.arch.partition("_")[2].rstrip("a"))
-        """What the kernels are compiled for, which is older than the GPU if NVRTC does not know that."""
+        """The architecture that kernels are compiled for. It is older than the GPU's if NVRTC doesn't know the GPU."""
         self._locks: dict[Kernel, ForkSafeLock] = {}
         self._results: dict[Kernel, bytes | str] = {}
 
@@ -119,7 +119,7 @@ class Compiler:
     def _cached(self, source: str) -> bytes:
         path = FOLDER / hashlib.sha256(f"{self} {COMPILER_OPTIONS} {source}".encode()).hexdigest()
         with _compile_lock(path):
-            # zlib has a checksum, and damaged code could crash the driver.
+            # Compressed for zlib's checksum, since damaged code could crash the driver.
             with suppress(OSError, zlib.error):
                 return zlib.decompress(path.read_bytes())
             code = self.nvrtc.compile(source, self.arch)

@@ -1,4 +1,4 @@
-"""Turns a batch of pictures into their crops on the GPU: one copy for each, then one CUDA graph for all."""
+"""Decodes, resizes and crops a batch of pictures on the GPU, with one upload and one CUDA graph."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from convserve.engine.cuda.device.runtime import Bytes, Call, Gpu, OutOfMemoryError, Stream
+from convserve.engine.cuda.device.runtime import BoundLaunch, Bytes, Gpu, OutOfMemoryError, Stream
 from convserve.engine.cuda.kernels import jpeg, resample
 from convserve.engine.cuda.kernels.resample import Extent, Pass
 from convserve.engine.cuda.launch import Launch
@@ -20,21 +20,21 @@ PHOTO_SCRATCH = 2 << 20
 MAX_GRAPHS = 128
 """The most CUDA graphs that a cropper keeps. The least recently used is dropped first."""
 
-_JOB = struct_type("resample", "Job")
-assert _JOB.names == ("picture", "scratch", "crop", "status")
+_PHOTO = struct_type("resample", "Photo")
+assert _PHOTO.names == ("picture", "scratch", "crop", "status")
 
 
 class Cropper:
-    """One stream's decoding and resizing. A batch that overflows the staging or scratch memory goes in rounds.
+    """Decodes and resizes on one stream. A batch that exceeds the staging or scratch memory runs in several rounds.
 
-    The scratch memory grows to hold the largest single photo so far, which the intake bounds.
+    The scratch memory grows to fit the largest photo so far, up to `picture_factory.MAX_SCRATCH`.
     """
 
     def __init__(self, gpu: Gpu, stream: Stream, host: Bytes, device: int, max_batch_size: int) -> None:
         """`host` is pinned, and is uploaded to the same offsets at `device`."""
         self._gpu, self._stream, self._host, self._device = gpu, stream, host, device
         self._max_batch_size = max_batch_size
-        self._jobs = host[: round_up(max_batch_size * _JOB.itemsize, 16)].view(np.uint64)
+        self._photos = host[: round_up(max_batch_size * _PHOTO.itemsize, 16)].view(np.uint64)
         self._scratch_bytes = min(max(max_batch_size * PHOTO_SCRATCH, LARGE_SCRATCH), 8 * LARGE_SCRATCH)
         self._scratch = gpu.allocate(self._scratch_bytes)
         self._statuses = gpu.allocate(4 * max_batch_size)
@@ -50,19 +50,19 @@ class Cropper:
         first, staging = pictures[0].header, self._host.data
         crop_bytes = first.out_height * first.out_width * first.channels
         self._jpegs, self._skipped = [picture.is_jpeg for picture in pictures], []
-        jobs: list[int] = []
+        photos: list[int] = []
         headers: list[Header] = []
-        used, scratch = self._jobs.nbytes, 0
+        used, scratch = self._photos.nbytes, 0
         for row, picture in enumerate(pictures):
             header = picture.header
             if used + header.nbytes > len(staging) or scratch + header.scratch > self._scratch_bytes:
-                self._run(jobs, headers, used, before)
+                self._run(photos, headers, used, before)
                 self._stream.finish()
-                jobs, headers, used, scratch = [], [], self._jobs.nbytes, 0
-                if not self._make_room(header.scratch):
+                photos, headers, used, scratch = [], [], self._photos.nbytes, 0
+                if not self._grow_scratch(header.scratch):
                     self._skipped.append(row)
                     continue
-            jobs += (
+            photos += (
                 self._device + used,
                 self._scratch + scratch,
                 to + row * crop_bytes,
@@ -72,9 +72,9 @@ class Cropper:
             for part in picture.parts():
                 staging[used : (used := used + len(part))] = part  # type: ignore[assignment]
             used, scratch = round_up(used, 16), round_up(scratch + header.scratch, 128)
-        self._run(jobs, headers, used, before)
+        self._run(photos, headers, used, before)
 
-    def gave_up(self) -> NDArray[np.bool_] | None:
+    def decode_failed(self) -> NDArray[np.bool_] | None:
         """Once the stream has finished a batch that had JPEGs: for each row, whether the GPU failed to decode it."""
         if not any(self._jpegs):
             return None
@@ -83,8 +83,8 @@ class Cropper:
         failed[self._skipped] = True
         return failed
 
-    def _make_room(self, size: int) -> bool:
-        """Whether the scratch memory, which must be idle, now holds `size` bytes."""
+    def _grow_scratch(self, size: int) -> bool:
+        """Grows the scratch memory, which must be idle, to `size` bytes if needed. False if out of memory."""
         if size > self._scratch_bytes:
             try:
                 with self._gpu.active():
@@ -97,13 +97,13 @@ class Cropper:
         return True
 
     def _run(
-        self, jobs: list[int], headers: list[Header], used: int, before: Callable[[Pass], None] | None
+        self, photos: list[int], headers: list[Header], used: int, before: Callable[[Pass], None] | None
     ) -> None:
         if not headers:
             return
         extent = Extent.of(headers)
-        self._jobs[: len(jobs)] = jobs
-        self._jobs[len(jobs) :] = 0
+        self._photos[: len(photos)] = photos
+        self._photos[len(photos) :] = 0
         self._stream.upload(self._device, self._host[:used])
         if before:
             self._queue(self._calls(extent), before)
@@ -115,16 +115,16 @@ class Cropper:
         self._graphs[extent] = graph
         self._stream.replay(graph)
 
-    def _calls(self, extent: Extent) -> dict[Pass, Call]:
-        def call(each: Pass) -> Call:
-            params = {"jobs": self._device, "step": each.step}
+    def _calls(self, extent: Extent) -> dict[Pass, BoundLaunch]:
+        def call(each: Pass) -> BoundLaunch:
+            params = {"photos": self._device, "step": each.step}
             grid = each.blocks, min(extent.photos, self._max_batch_size)
             return self._gpu.call(Launch(each.kernel, params, grid, each.threads))
 
         passes = (jpeg.passes(extent) if extent.scan_bytes else []) + resample.passes(extent)
         return {each: call(each) for each in passes}
 
-    def _queue(self, calls: dict[Pass, Call], before: Callable[[Pass], None] = lambda _: None) -> None:
+    def _queue(self, calls: dict[Pass, BoundLaunch], before: Callable[[Pass], None] = lambda _: None) -> None:
         for each, call in calls.items():
             before(each)
             self._stream.run(call)

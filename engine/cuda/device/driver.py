@@ -50,7 +50,7 @@ def launch_early(function: int, launch: Launch, params: NDArray[np.void], stream
 
 
 def encode_tensor_map(source: TensorMap, address: int) -> tuple[int, bytes]:
-    """The status, and the bytes of a kernel's `TensorMap`. The driver lists axes from the innermost outwards."""
+    """Returns the driver's status and the encoded `TensorMap`. The driver lists axes innermost first."""
     _, _, height, width = layout.as_image(source.value.shape)
     channels = layout.aligned_pitch(source.value) * layout.CHUNK
     pixel_bytes = layout.spacing(source.value) * layout.chunk_bytes(source.value)

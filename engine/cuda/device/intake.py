@@ -18,18 +18,18 @@ MAX_PHOTO_BYTES = 8 << 20
 """A decoded photo that is larger than this, before or between its two resizing passes, is resized on the host."""
 
 
-def can_stage(crop: Crop, height: int, width: int, channels: int) -> bool:
+def device_can_resize(crop: Crop, height: int, width: int, channels: int) -> bool:
     largest = height * max(width, crop.size[1] * (2 if crop.resizer == "opencv" else 1)) * channels
     return largest <= MAX_PHOTO_BYTES and reproduces(crop, height, width)
 
 
-def take_pixels(pixels: Pixels, crop: Crop) -> Picture:
-    return Picture(pixels, crop) if can_stage(crop, *pixels.shape) else Picture.cropped(pixels, crop)
+def picture_from_pixels(pixels: Pixels, crop: Crop) -> Picture:
+    return Picture(pixels, crop) if device_can_resize(crop, *pixels.shape) else Picture.cropped(pixels, crop)
 
 
-def take_jpeg(jpeg: Jpeg, orientation: int, channels: str, crop: Crop) -> Picture | None:
+def picture_from_jpeg(jpeg: Jpeg, orientation: int, channels: str, crop: Crop) -> Picture | None:
     height, width = (jpeg.width, jpeg.height) if orientation > 4 else (jpeg.height, jpeg.width)
-    # A block takes at least two bits, so a few bytes cannot claim a large photo's memory.
+    # Each 8×8 block takes at least two bits, so reject a tiny file that declares a large photo.
     if not height * width // 256 <= len(jpeg.scan) <= MAX_FILE_BYTES or height * width > MAX_JPEG_PIXELS:
         return None
     if not reproduces(crop, height, width, MAX_JPEG_SIDE):

@@ -1,4 +1,4 @@
-"""Carries one batch to the GPU and its results back, through buffers that are allocated once."""
+"""Uploads one batch to the GPU and downloads its results, through buffers that are allocated once."""
 
 from collections.abc import Mapping, Sequence
 from math import prod
@@ -17,14 +17,14 @@ from convserve.engine.ops import Array
 from convserve.engine.pictures import Picture
 
 Staged = Mapping[Value, int]
-"""The address of each input's samples."""
+"""The device address at which each input has been uploaded."""
 
 LONGEST_SPIN_SECONDS = 0.001
 """Waking a thread adds to a request's latency, so a lane spins while its waits are shorter than this."""
 
 
 class Lane:
-    """A GPU stream with its staging buffers. Its copies, decoding and resizing overlap with another lane's network."""
+    """A GPU stream with its staging buffers. Its copies, decoding and resizing overlap with another lane's kernels."""
 
     def __init__(self, gpu: Gpu, graphs: Sequence[Graph], max_batch_size: int, pictures: bool) -> None:
         """`graphs` are one network at each of its input sizes. Only the first takes tensors."""
@@ -61,7 +61,7 @@ class Lane:
         assert all(picture.input_size == value.shape[2:] for picture in pictures)
         self.cropper.crop(pictures, self.crops)
         if any(picture.is_large for picture in pictures):
-            self.stream.finish()  # or the other lane's network would queue behind this, for its turn in the arena
+            self.stream.finish()  # before taking the arena, or the other lane would wait for this decoding
         return {value: self.crops}
 
     def fetch(self, name: str, address: int, count: int) -> Bytes:

@@ -1,4 +1,4 @@
-"""The GPU itself: memory, streams, kernels and graphs. Nothing else imports CuPy."""
+"""A thin layer over CUDA's memory, streams, kernels and graphs. No other module imports CuPy."""
 
 import logging
 import os
@@ -41,7 +41,7 @@ _no_capture = ForkSafeLock()
 
 
 class _LoadedKernels:
-    """By device and kernel. Models share them, so reloading one compiles and loads nothing."""
+    """Loaded kernels, by device and kernel. Models share them, so reloading a model compiles and loads nothing."""
 
     def __init__(self) -> None:
         self.functions: dict[tuple[int, Kernel], Any] = {}
@@ -55,7 +55,7 @@ Locate = Callable[[Value | Scratch], int]
 
 
 class OutOfMemoryError(ModelError):
-    """The GPU is short of memory, and may not be later."""
+    """An allocation on the GPU failed. A later one may succeed."""
 
 
 def _check(status: int) -> None:
@@ -74,7 +74,7 @@ def device_count() -> int:
 
 
 @dataclass(frozen=True)
-class Call:
+class BoundLaunch:
     """A launch with its kernel loaded and its addresses filled in."""
 
     launch: Launch
@@ -85,7 +85,7 @@ class Call:
 
 
 class Event:
-    """A point in a stream's work, which may be recorded anew. A thread that waits for it sleeps, or else spins."""
+    """A reusable CUDA event. A thread that waits for it sleeps or, with `spins`, busy-waits."""
 
     def __init__(self, timed: bool = False, spins: bool = False) -> None:
         self.handle = cupy.cuda.Event(block=not spins, disable_timing=not timed)
@@ -116,7 +116,7 @@ class Stream:
     def fill(self, to: int, byte: int, size: int) -> None:
         _cuda.memsetAsync(to, byte, size, self.handle.ptr)
 
-    def run(self, call: Call) -> None:
+    def run(self, call: BoundLaunch) -> None:
         launch = call.launch
         if call.starts_early:
             _check(driver.launch_early(call.function.kernel.ptr, launch, call.params, self.handle.ptr))
@@ -124,8 +124,8 @@ class Stream:
         with self.handle:
             call.function(launch.grid, (launch.threads,), (call.params,), shared_mem=launch.shared_bytes)
 
-    def capture(self, calls: Iterable[Call]) -> Any:
-        """A CUDA graph of the calls, which are not run. It holds addresses, and keeps nothing alive."""
+    def capture(self, calls: Iterable[BoundLaunch]) -> Any:
+        """Captures the launches as a CUDA graph, without running them. The caller must keep their memory alive."""
 
         def queue() -> None:
             for call in calls:
@@ -134,7 +134,7 @@ class Stream:
         return self.capture_work(queue)
 
     def capture_work(self, queue: Callable[[], object]) -> Any:
-        """The same of whatever `queue` puts on this stream, which may include copies from and to pinned memory."""
+        """Captures whatever `queue` puts on this stream, which may include copies from and to pinned memory."""
         with _no_capture:
             # Relaxed, because the garbage collector may free some other memory on this thread meanwhile.
             self.handle.begin_capture(_cuda.streamCaptureModeRelaxed)
@@ -177,7 +177,7 @@ class Stream:
 
 
 class Gpu:
-    """One owner's use of a device. It holds what it allocates until `close`. Use it inside `active`."""
+    """A handle on a device, which owns all that it allocates until `close`. Call its methods inside `active`."""
 
     def __init__(self, index: int) -> None:
         self.index, self._ordinal = index, visibility.ordinal(index)
@@ -187,12 +187,12 @@ class Gpu:
         self._pinned: list[Any] = []
         self._constants: dict[Packed, int] = {}
         self.warn_once: Callable[[str], None] = cache(log.warning)
-        device_count()  # starts the driver, which until then refuses to say which device a thread uses
+        device_count()  # initialises the driver, which `active` needs in order to read the current device
         with self.active():
             device = cupy.cuda.Device(self._ordinal)
             self.name: str = _cuda.getDeviceProperties(self._ordinal)["name"].decode()
             figures = device.attributes
-            # Memory moves its bus's width twice in each of its own cycles. A slice of a card has part of the bus.
+            # Double data rate times the bus width. A MIG slice reports its own part of the bus.
             bytes_per_ms = 2 * figures["MemoryClockRate"] * figures["GlobalMemoryBusWidth"] // 8
             self.target = device_target(
                 int(device.compute_capability),
@@ -202,14 +202,14 @@ class Gpu:
             )
             version = _cuda.driverGetVersion()
             self.compiler = _compiler(self.target.sm, (version // 1000, version % 1000 // 10))
-            # CUDA graphs can hold such launches from 12.3 on.
+            # CUDA graphs support programmatic dependent launch from CUDA 12.3 on.
             self.overlaps_launches = self.compiler.sm >= 90 and version >= 12030
             self.software = f"driver {version}, {self.compiler}"
             self.stream = Stream()
 
     @property
     def inherited(self) -> bool:
-        """Whether this process is a fork of the one that opened the device. Nothing here is its to use or to free."""
+        """Whether this process is a fork of the one that opened the device. If so, it must not use or free it."""
         return os.getpid() != self._pid
 
     @contextmanager
@@ -225,7 +225,7 @@ class Gpu:
 
     @contextmanager
     def releasing(self) -> Iterator[None]:
-        """Selects this device, unless it has failed. On a thread with none, freeing takes a context on device 0."""
+        """Selects this device, unless it has failed. Freeing with none selected would create a context on device 0."""
         with ExitStack() as stack:
             with suppress(*_CUDA_ERRORS):
                 stack.enter_context(self._selected())
@@ -265,7 +265,7 @@ class Gpu:
         return int(memory.ptr)
 
     def allocate_pinned(self, size: int) -> Bytes:
-        """Host memory that copies without the CPU's help."""
+        """Page-locked host memory, for asynchronous copies."""
         self._pinned.append(cupy.cuda.PinnedMemoryPointer(cupy.cuda.PinnedMemory(size), 0))
         return np.frombuffer(self._pinned[-1], np.uint8, size)
 
@@ -314,7 +314,7 @@ class Gpu:
 
     @contextmanager
     def compiling(self, kernels: Iterable[Kernel]) -> Iterator[None]:
-        """Compiles ahead of need, in order and on every core. The block's end waits for none of it."""
+        """Compiles the kernels in the background, in order, on every core. Leaving the block cancels the rest."""
         pool = ThreadPoolExecutor(available_cores(), "compile")
         try:
             for kernel in dict.fromkeys(kernels):
@@ -340,8 +340,8 @@ class Gpu:
             return False
         return True
 
-    def call(self, launch: Launch, locate: Locate | None = None) -> Call:
-        """Uploads the launch's weights, unless they are here already. `locate` places its activations."""
+    def call(self, launch: Launch, locate: Locate | None = None) -> BoundLaunch:
+        """Loads the kernel, uploads new weights and fills in the parameters. `locate` gives activations' addresses."""
 
         def bind(pointer: Pointer) -> int | bytes:
             if isinstance(pointer, Packed):
@@ -358,9 +358,9 @@ class Gpu:
 
         params = fill_struct(struct_type(launch.kernel.name, "Params"), launch.params, bind)
         starts_early = self.overlaps_launches and launch.kernel.starts_early
-        return Call(launch, self.function(launch.kernel), params, starts_early)
+        return BoundLaunch(launch, self.function(launch.kernel), params, starts_early)
 
     def constant_bytes(self, launch: Launch) -> int:
-        """The size of the weights of a launch that has been made a call."""
+        """The size of a launch's weights, which must already have been uploaded."""
         packed = {pointer for pointer in launch.pointers if isinstance(pointer, Packed)}
         return sum(self._memory[self._constants[pointer]].size for pointer in packed)

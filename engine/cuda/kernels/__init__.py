@@ -1,4 +1,20 @@
-"""The kernels. Each `.cu` file has a launcher, mostly like-named, which offers the ways it could compute a span."""
+"""The kernels. Each `.cu` file has a Python launcher, usually of the same name, which lists candidate launches.
+
+Activations are channels-last (vectors.cuh), and the tensor-core kernels are built from tiles.cuh. The terms are:
+
+chunk    eight channels of one pixel, which is 16 bytes in fp16: the unit of loads and stores
+pitch    the number of chunks in a pixel
+spacing  the stride between pixels, in chunks. It exceeds the pitch in a view
+line     a row of an image. "Row" is kept for a row of a matrix, which in a convolution is one output pixel
+tap      one position in a filter
+slab     32 output channels
+run      the input channels that one mma consumes: 16 in fp16, 32 in int8
+step     one iteration of a GEMM's main loop over K
+sums     accumulators
+held     kept in registers
+
+`config.cuh` is not a file: `Kernel.source` replaces it with the launcher's compile-time constants and types.
+"""
 
 from collections.abc import Iterator
 

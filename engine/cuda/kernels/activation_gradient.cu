@@ -14,7 +14,7 @@ struct Params {
 
 INLINE float between(float low, float x, float high) { return low < x && x < high ? 1.0f : 0.0f; }
 
-// Those from Hardswish on are x * gate(x), whose slope is gate(x) + x * gate'(x).
+// From Hardswish on, f(x) = x * gate(x), whose derivative is gate(x) + x * gate'(x).
 template <Function F>
 INLINE float slope(float x, float alpha, float beta) {
   if constexpr (F == Function::ReLU) return x > 0.0f ? 1.0f : 0.0f;
@@ -43,7 +43,7 @@ extern "C" __global__ void activation_gradient(const __grid_constant__ Params p)
   const int index = blockIdx.x * blockDim.x + threadIdx.x;
   if (index >= p.count) return;
   const Vector dy = load<__half>(p.gradient, index), x = load<__half>(p.input, index);
-  // A comparison would turn an overflow of the forward pass into a plausible slope.
+  // Keep a NaN from the forward pass. A comparison would turn it into a plausible derivative.
   const Vector dx =
       each([&](int i) { return isnan(x[i]) ? x[i] : dy[i] * slope<FUNCTION>(x[i], p.alpha, p.beta); });
   store<__half>(p.output, index, dx, p.channels - 8 * divide(index, p.pitch).remainder);

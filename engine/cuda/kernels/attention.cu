@@ -18,19 +18,19 @@ struct Params {
   Heads queries, keys, values;
   Chunk* output;
   const Chunk* bias;  // fp32, [head][query][key], with the keys padded to whole steps
-  int out_spacing, bias_head_stride, bias_query_stride;  // in eights, and zero along a broadcast axis
+  int out_spacing, bias_head_stride, bias_query_stride;  // in chunks; zero along a broadcast axis
   float scale;                                           // like the bias, it has been multiplied by log2(e)
   Divisor value_tiles;
 };
 
-// Combines what the four threads that share a row hold.
+// Reduces across the four threads that share a row.
 template <class Combine>
 INLINE float across_row(float x, Combine combine) {
   x = combine(x, __shfl_xor_sync(0xffffffff, x, 1));
   return combine(x, __shfl_xor_sync(0xffffffff, x, 2));
 }
 
-// A warp's weighted means of the values so far. A thread holds two channels of each chunk, for ROWS rows.
+// The online softmax's state for a warp. A thread holds two channels of each chunk, for ROWS rows.
 struct RunningMeans {
   float sums[ROWS / 2][VALUE_CHUNKS][4] = {};
   float totals[ROWS] = {};  // of this thread's own weights
@@ -44,7 +44,7 @@ struct RunningMeans {
 
   INLINE float& sum(int row, int chunk, int i) { return sums[row / 2][chunk][row % 2 * 2 + i]; }
 
-  // Turns a row's next scores into weights. A NaN stays out of the peak, and goes into the sums.
+  // Turns a row's next scores into weights, and rescales its sums. A NaN skips the maximum, not the sums.
   INLINE void weigh(int row, Vector (&scores)[SLABS]) {
     float peak = peaks[row];
 #pragma unroll
@@ -60,7 +60,7 @@ struct RunningMeans {
       totals[row] += scores[i / 8][i % 8] = exp2f(scores[i / 8][i % 8] - peak);
   }
 
-  // Adds a slab of keys' values, whose rows were shuffled as the keys' were.
+  // Accumulates the values of 32 keys. The values' rows were shuffled in the same way as the keys'.
   INLINE void add(const Chunk (&weights)[ROWS], Tile<VALUE_CHUNKS> values) {
 #pragma unroll
     for (int k = 0; k < 2; ++k) {
@@ -77,7 +77,7 @@ struct RunningMeans {
     }
   }
 
-  // Writes the means to the warp's rows of a tile, where four threads' channels meet in each chunk.
+  // Normalises the sums, and writes them to the warp's rows of a tile. Four threads fill each chunk.
   INLINE void finish(Tile<VALUE_CHUNKS> tile) {
 #pragma unroll
     for (int row = 0; row < ROWS; ++row) {
@@ -92,7 +92,7 @@ struct RunningMeans {
   }
 };
 
-// The blocks whose registers a multiprocessor must hold. Left to choose, ptxas spills to fit one more.
+// The minimum blocks per multiprocessor. Without a bound, ptxas spills registers to fit one more.
 constexpr int RESIDENT = ROWS == 2 && KEY_CHUNKS <= 8 && VALUE_CHUNKS <= 8 ? 3 : 2;
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) attention(const __grid_constant__ Params p) {
@@ -105,9 +105,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) attention(const 
 
   const Tile<KEY_CHUNKS> queries{shared};
   Matrix(p.queries, image, head)
-      .copy_to<QUERIES, false>(queries, first_query, 0);  // lands with the first keys
+      .copy_to<QUERIES, false>(queries, first_query, 0);  // completes with the first keys
 
-  // This thread's eight scores in a row and a slab, from their products.
+  // Scales, biases and masks this thread's eight products of one row and one slab.
   const auto scores_of = [&](const Vector& products, int row, int chunk) {
     Vector bias = {};
     if constexpr (BIASED) {

@@ -8,7 +8,7 @@ struct Params {
   Heads queries, keys, values;
   Chunk* output;
   const Chunk* bias;                                     // [head][query][key]
-  int out_spacing, bias_head_stride, bias_query_stride;  // in eights, and zero along a broadcast axis
+  int out_spacing, bias_head_stride, bias_query_stride;  // in chunks; zero along a broadcast axis
   float scale;                                           // like the bias, it has been multiplied by log2(e)
   Divisor value_tiles;
 };
@@ -33,7 +33,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention_fp32(const __gri
     const Vector scores =
         each([&](int i) { return i < real ? fmaf(product[i], p.scale, bias[i]) : -infinity(); });
 
-    // A NaN stays out of the peak, and goes into the sums.
+    // A NaN skips the maximum but reaches the sums.
     const float earlier_peak = peak;
 #pragma unroll
     for (int key = 0; key < 8; ++key) peak = fmaxf(peak, scores[key]);

@@ -1,6 +1,5 @@
 // output = activation(norm(x) + r), where r is nothing, z, or norm(z), and each norm takes its mean and
-// variance from moments.cu. This ends a ResNet unit that uses its batch's statistics. A thread owns one
-// chunk.
+// variance from moments.cu. It ends a ResNet block that uses batch statistics. A thread owns one chunk.
 #include "epilogue.cuh"
 
 #include "config.cuh"  // Activation
@@ -8,7 +7,7 @@
 struct Term {
   const Chunk* data;     // or null
   const Chunk* moments;  // fp32, [mean, variance][chunk]; or null, for a term that is added as it is
-  const Chunk* restore;  // fp32, for each chunk eight scales and eight shifts: what the data stands for
+  const Chunk* restore;  // fp32 scales and shifts that undo the standardisation of `data`
   const Chunk* affine;   // the norm's own scales and shifts, likewise
   float epsilon;
 };

@@ -14,7 +14,7 @@ LANES, SLICES = 4, 32
 ROWS_PER_THREAD = 16
 """A thread has at least about this many rows, so that reading outweighs merging."""
 MAX_ROW_GROUPS = 256
-"""One block merges them in turn. The number ignores the card, so that every card sums in the same order."""
+"""One block merges the groups in turn. The limit is the same on every GPU, so that all sum in the same order."""
 
 
 def launches(span: Span, spec: Spec) -> Iterator[Launch]:

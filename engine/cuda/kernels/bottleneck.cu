@@ -1,15 +1,15 @@
-// A bottleneck from its 3×3 onwards, and the start of the next, in one launch:
+// A ResNet bottleneck from its 3×3 onwards, and the first 1×1 of the next one, in one launch:
 //
 //   middle = MiddleActivation(conv(x))                                       never stored
 //   wide   = WideActivation(pointwise(middle) + residual or pointwise(z))    stored
 //   next   = NextActivation(pointwise(wide))                                 stored, if NEXT_SLABS > 0
 //
-// Only the first convolution looks at neighbouring pixels, so nothing is computed twice. A block owns TILE_M
-// pixels and a warp all the channels of its share, which lets each product's result stay in the registers
-// that the next one reads. `wide` is made, stored and consumed one slab at a time.
+// Only the first convolution reads neighbouring pixels, so nothing is computed twice. A block owns TILE_M
+// pixels, and each warp owns all the channels of its pixels. So each GEMM's result stays in the registers
+// that the next one reads. `wide` is computed, stored and consumed one slab (32 channels) at a time.
 //
-// All three convolutions read Operands: fp16 or quantised bytes. In int8 the shortcut has sums and scales of
-// its own, and joins as the residual would, as in resnet_unit.cu.
+// All three convolutions read Operands: fp16 or uint8. In int8 the shortcut has its own sums and scales, and
+// is added in place of the residual, as in resnet_unit.cu.
 #include "convolution.cuh"
 
 // TILE_M, WARPS, STAGES, WIDE_STAGES, MIDDLE_SLABS, SHORTCUT_SLABS, NEXT_SLABS, STASHED, SHARED_BYTES,
@@ -23,9 +23,9 @@ constexpr int ROWS = Gemm::ROWS, SLAB_RUNS = 16 / CHUNK_CHANNELS<Operand>;
 constexpr int MIDDLE_RUNS = MIDDLE_SLABS * SLAB_RUNS, HELD_RUNS = MIDDLE_RUNS + SHORTCUT_SLABS * SLAB_RUNS;
 constexpr bool SHORTCUT_APART = Gemm::QUANTIZED && SHORTCUT_SLABS > 0;
 
-// A bundle is all that one slab of `wide` needs: its weights, its tables, and its weights into `next`. A
-// table has a float for each channel: the bias, then in int8 the scales, and then the same two for the
-// shortcut.
+// A bundle is the constants for one slab of `wide`: its weights, its tables, and its weights into `next`. A
+// table has a float for each channel. The bias comes first, then in int8 the scales, and then the same two
+// for the shortcut.
 constexpr int TABLES = HELD_RUNS * SLAB_WEIGHTS, TABLE_CHUNKS = 2 * SLAB_CHUNKS;
 constexpr int NEXT_WEIGHTS = TABLES + (SHORTCUT_APART ? 4 : Gemm::QUANTIZED ? 2 : 1) * TABLE_CHUNKS;
 constexpr int BUNDLE_CHUNKS = NEXT_WEIGHTS + NEXT_SLABS * SLAB_RUNS * SLAB_WEIGHTS;
@@ -41,8 +41,8 @@ struct Params {
   Output middle, wide, next, projected;
 };
 
-// A thread's share of the widening product's input: `middle`, and then the shortcut's input. Where the
-// registers cannot hold it, it is STASHED in shared memory behind the bundles, which no other thread reads.
+// A thread's part of the input to the `wide` GEMM: `middle`, and then the shortcut's input. If it doesn't fit
+// in registers, it is STASHED in a private piece of shared memory after the bundles.
 struct Held {
   Fragment* stash;
   Fragment registers[ROWS / 2][HELD_RUNS];
@@ -62,8 +62,7 @@ struct Held {
     }
   }
 
-  // Sets `y` to this thread's chunks of runs [BEGIN, END) times a bundle's weights, plus the bias in
-  // `tables`.
+  // y = runs [BEGIN, END) of the held input times a bundle's weights, plus the bias in `tables`.
   template <int BEGIN, int END>
   INLINE void project(Vector (&y)[ROWS], const Chunk* bundle, const Chunk* tables) {
     Accumulator<ROWS, 1, Sum> sums;
@@ -80,7 +79,7 @@ struct Held {
   }
 };
 
-// Left to choose for Turing, ptxas spills a few registers to fit one more block. Zero leaves it to choose.
+// Minimum blocks per multiprocessor, or 0 for no bound. On Turing, ptxas otherwise spills to fit one more.
 constexpr int RESIDENT = __CUDA_ARCH__ < 800 ? 1 : 0;
 
 extern "C" __global__ void __launch_bounds__(Gemm::THREADS, RESIDENT)
@@ -107,7 +106,7 @@ extern "C" __global__ void __launch_bounds__(Gemm::THREADS, RESIDENT)
       });
     }
   }
-  // Unrolled whole, a wide shortcut's loads would all be hoisted, and crowd the registers.
+  // With full unrolling, a wide shortcut's loads would all be hoisted and use too many registers.
   constexpr int UNROLL = STASHED ? 4 : SHORTCUT_SLABS + 1;
 #pragma unroll UNROLL
   for (int slab = 0; slab < SHORTCUT_SLABS; ++slab) {
@@ -121,7 +120,7 @@ extern "C" __global__ void __launch_bounds__(Gemm::THREADS, RESIDENT)
     });
   }
 
-  // Each slab's residual is asked for as soon as the one before has been used, a whole step ahead.
+  // Each slab's residual is prefetched a whole step ahead, as soon as the previous one has been used.
   Stored<Addend> residual[ROWS] = {};
   const auto load_residual = [&](int slab) {
     const int chunk = slab * SLAB_CHUNKS + own_chunk();

@@ -22,7 +22,7 @@ TILES = ((256, 8), (128, 4), (128, 8), (64, 4))
 """A block's pixels and warps."""
 STAGES = 3
 MAX_MIDDLE_CHANNELS = 128
-"""Wider layers are bound by their arithmetic, and the registers could not hold them."""
+"""Wider layers are compute-bound, so fusing gains nothing, and they would not fit in registers."""
 _IN_BUNDLES = {"bias": None, "scales": None}
 
 

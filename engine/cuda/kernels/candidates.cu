@@ -1,8 +1,9 @@
-// A detector's best boxes, as rows of box, score, class and anchor in fp32, from each anchor's best class.
+// A detector's top boxes, as rows of box, score, class and anchor in fp32, from each anchor's best class.
 //
-// The grid is (runs of rows, images). Every block reads all of its image's best scores, and selects and sorts
-// only the anchors of its own rows, so blocks need not wait for each other. With EVERY_CLASS an image has one
-// block, which then ranks all the classes of the winners: no other anchor can hold one of the best pairs.
+// The grid is (groups of output rows, images). Every block reads all of its image's best scores, and selects
+// and sorts only the ranks of its own rows, so blocks need not wait for each other. With EVERY_CLASS an image
+// has one block, which then ranks all the classes of the top anchors. That is exact, because every top
+// (anchor, class) pair belongs to a top anchor.
 #include "selection.cuh"
 
 #include "config.cuh"  // Box, Score, EVERY_CLASS, CAPACITY, THREADS
@@ -23,10 +24,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) candidates(const __grid_co
   const float* const best = p.best + best_index(image, p.anchors);
 
   wait_for_previous_launch();
-  bool spoilt = false;
+  bool invalid = false;
   const int skipped = ranking.rank(first_row, end_row, p.anchors, [&](int anchor) {
     const float score = __ldg(best + anchor);
-    spoilt |= !isfinite(score);
+    invalid |= !isfinite(score);
     return key_of(score, anchor);
   });
   if constexpr (EVERY_CLASS) {
@@ -41,8 +42,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) candidates(const __grid_co
     });
   }
 
-  spoilt = __syncthreads_or(spoilt);
-  write_rows<7>(p.output, image, first_row, end_row, p.count, spoilt, [&](int row, float (&cells)[7]) {
+  invalid = __syncthreads_or(invalid);
+  write_rows<7>(p.output, image, first_row, end_row, p.count, invalid, [&](int row, float (&cells)[7]) {
     const Key key = ranking.keys[row - skipped];
     const int index = index_of(key);
     const auto [anchor, label] =

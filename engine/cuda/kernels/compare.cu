@@ -1,7 +1,7 @@
 // The largest difference between two activations, and the largest magnitude in the first, so that the tuner
-// can check every candidate's whole output without copying it to the host. A NaN counts as infinitely far
-// off; an expected value that has overflowed says nothing, and is skipped. The gaps between a view's pixels
-// must stay unwritten.
+// can check every candidate's whole output without copying it to the host. An actual NaN counts as an
+// infinite difference, and a non-finite expected value is skipped. The gaps between a view's pixels must stay
+// unwritten.
 #include "vectors.cuh"
 
 #include "config.cuh"  // Element

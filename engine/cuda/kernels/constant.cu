@@ -1,4 +1,4 @@
-// Writes the same stored activation for every image.
+// Broadcasts a constant tensor over the batch.
 #include "vectors.cuh"
 
 #include "config.cuh"  // Element

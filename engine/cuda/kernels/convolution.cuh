@@ -1,8 +1,8 @@
 // Convolution as an implicit GEMM: [output pixels] × [taps · input channels] × [output channels].
 //
-// The left matrix is never built. A step covers TILE_K channels of one tap, so each of its rows is a run of
-// chunks in the input, or zeros where the tap falls in the padding. In a quantised input, zero is the zero
-// point. Pitches and spacings here count 16-byte chunks, which hold 16 channels of such an input.
+// The im2col matrix is never built. A step covers TILE_K channels of one tap, so each of its rows is
+// consecutive chunks of the input, or zeros where the tap falls in the padding. A quantised input is padded
+// with its zero point. Pitches and spacings here count 16-byte chunks, which hold 16 channels in int8.
 #pragma once
 #include "tiles.cuh"
 
@@ -48,9 +48,9 @@ INLINE void prefetch_weights(const Convolution& conv) {
   prefetch_together(conv.weights, conv.steps * conv.slabs * (PITCH / 2 * SLAB_WEIGHTS));
 }
 
-// A block's TILE_M × TILE_N share of the product, divided among WARPS_M × WARPS_N warps, and the copies that
-// bring in its operands. Each kind of GEMM adds its SHARED_CHUNKS, and an `accumulate` that adds steps
-// [begin, end) of the tile at (first_row, first_slab) to the sums.
+// A block's TILE_M × TILE_N tile of the output, divided among WARPS_M × WARPS_N warps, and the loads of its
+// operands. Each kind of GEMM derives from this. It defines SHARED_CHUNKS, and an `accumulate` that adds
+// steps [begin, end) of the tile at (first_row, first_slab) to the sums.
 template <class Operand, int TILE_M, int TILE_N, int TILE_K, int WARPS_M, int WARPS_N>
 struct Tiling {
   static constexpr int M = TILE_M, N = TILE_N, THREADS = 32 * WARPS_M * WARPS_N;
@@ -65,7 +65,7 @@ struct Tiling {
   static INLINE int warp_row() { return warp() / WARPS_N * 8 * ROWS; }
   static INLINE int warp_slab() { return warp() % WARPS_N * SLABS; }
 
-  // The windows of the tile's pixels. A thread copies the same column of COPIES of them in every step.
+  // The input addresses for the tile's pixels. In each step, a thread copies one chunk of COPIES pixels.
   struct Windows {
     static constexpr int SPACING = THREADS / PITCH, COPIES = M / SPACING;
     static_assert(SPACING % 8 == 0 && COPIES * SPACING == M);
@@ -83,7 +83,7 @@ struct Tiling {
         left[i] = x * in.stride_x - in.pad_left;
         origin[i] = ((image * in.height + top[i]) * in.width + left[i]) * in.spacing;
         gate[i] = image * in.pitch;
-        if (row >= rows.count) top[i] = in.height;  // below the image, for every tap
+        if (row >= rows.count) top[i] = in.height;  // makes every tap read padding
       }
     }
 
@@ -111,7 +111,7 @@ struct Tiling {
     }
   };
 
-  // A step's weights, which have all the slabs side by side for each run of input channels.
+  // Loads a step's weights, which are stored as [run of input channels][slab].
   template <class Copy>
   static INLINE void load_weights(const Convolution& conv, int first_slab, int step, Chunk* to, bool needed,
                                   Copy copy) {
@@ -123,14 +123,14 @@ struct Tiling {
     });
   }
 
-  // Adds a step with mma. fragment(m, k) is run k of this warp's pixels 16m onwards.
+  // Accumulates one step with mma. fragment(m, k) is run k of the 16 pixels from 16m on, in this warp's tile.
   template <class Fragments, class Refill>
   static INLINE void multiply(Sums& sums, Fragments fragment, const Chunk* weights, Refill refill) {
 #pragma unroll
     for (int k = 0; k < RUNS; ++k) {
       sums.multiply([&](int m) { return fragment(m, k); },
                     weights + (k * N / 32 + warp_slab()) * SLAB_WEIGHTS);
-      // Here, and with no branch, its address arithmetic overlaps with the mma instead of holding them up.
+      // Start the next loads here, without a branch, so that their address arithmetic overlaps with the mma.
       if (k == 0) refill();
     }
   }
@@ -139,7 +139,7 @@ struct Tiling {
 struct AsyncCopy {
   INLINE void operator()(Chunk* to, const Chunk* from, bool valid) const { copy_async(to, from, valid); }
 
-  // cp.async can fill in only zeros. The barrier that publishes the copies publishes this store too.
+  // cp.async can pad only with zeros, so store other padding directly. The pipeline's barrier covers both.
   INLINE void operator()(Chunk* to, const Chunk* from, bool valid, Chunk padding) const {
     if (valid) copy_async(to, from);
     if (!valid) *to = padding;

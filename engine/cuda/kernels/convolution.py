@@ -11,12 +11,12 @@ from convserve.engine.graph import Value
 from convserve.engine.ops import Conv
 
 PATCH_REACH = 64
-"""The pixels that a patch holds before its tile, and after it. A 3×3 needs a line and one."""
+"""The halo of patch_gemm.cuh: the pixels before and after a tile. A 3×3 needs the image's width plus one."""
 
 
 @dataclass(frozen=True)
 class Tile:
-    """A block's pixels, output channels and input channels in a step, and how its warps divide the first two."""
+    """A block's GEMM tile: m pixels, n output channels and k input channels a step, on warps_m × warps_n warps."""
 
     m: int
     n: int
@@ -25,7 +25,7 @@ class Tile:
     warps_n: int
     stages: int
     method: Literal["mma", "staged", "patch"] = "mma"
-    """ImplicitGemm, the same with its copies staged in registers, or PatchGemm."""
+    """`mma` is ImplicitGemm, `staged` is the same with its copies staged in registers, and `patch` is PatchGemm."""
     integer: bool = False
 
     @property
@@ -117,7 +117,7 @@ def geometry(conv: Conv, x: Value, output: Value, tile_n: int, tile_k: int) -> F
 
 
 def groups_to_merge(conv: Conv, x: Value, tile_n: int) -> int:
-    """Narrow groups run as one wider group with block-diagonal weights: as few as fill whole tiles."""
+    """How many groups to run as one, with block-diagonal weights: the fewest that fill whole tiles."""
     inputs, outputs = conv.weight.shape[1], len(conv.weight) // conv.groups
     for count in range(1, conv.groups):
         if (

@@ -23,7 +23,7 @@ struct Params {
   unsigned* arrivals;   // [image][group of chunks]
 };
 
-// Adds up the threads' totals, first in each block and then across blocks, always in the same order.
+// Reduces the threads' totals to the means, within each block and then across blocks, in a fixed order.
 INLINE void store_means(const Vector& total, const Params& p) {
   __shared__ Vector totals[MAX_THREADS];
   totals[threadIdx.x] = total;
@@ -63,7 +63,7 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS) depthwise(const __grid
 
     const int top = first_y * STRIDE_Y - in.pad_top, line_pitch = in.width * in.spacing;
     const int origin = (image * in.height + top) * line_pitch + chunk / MULTIPLIER;
-    // Unrolled, a wide filter's loads would all be hoisted, and crowd the registers.
+    // With full unrolling, a wide filter's loads would all be hoisted and use too many registers.
     constexpr int UNROLL = FILTER_WIDTH <= 3 ? FILTER_WIDTH : 1;
 #pragma unroll UNROLL
     for (int tap_x = 0; tap_x < FILTER_WIDTH; ++tap_x) {

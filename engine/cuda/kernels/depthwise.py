@@ -65,7 +65,7 @@ def _launches(op: Depthwise, node: Node, means: Value | None, spec: Spec) -> Ite
         loads = window.size[1] * (input_lines + window.size[0])
         work = Work(
             instructions=threads * (14 * loads + CHUNK * lines * (window.taps + 3) + 60),
-            shared_traffic=threads * loads * CHUNK_BYTES,  # L1 and shared memory are one
+            shared_traffic=threads * loads * CHUNK_BYTES,  # L1 shares its bandwidth with shared memory
             l2_traffic=threads * (input_lines * window.stride[1] + lines) * CHUNK_BYTES,
             round_trips=1 + window.size[1] / 2 + (3 if means else 0),
             registers=min(8 + CHUNK * (lines + window.size[0]) + 4 * input_lines, 255),

@@ -1,13 +1,13 @@
 // The gradient of a depthwise convolution's input, which is a transposed depthwise convolution: each pixel
 // sums gradient * weight over the windows that covered it.
 //
-// A thread owns one chunk of the output and gathers its terms in fp32, so there are no atomics, and no zeros
-// stand in for a stride. The convolution's output channel c filtered its input channel c / MULTIPLIER.
+// A thread owns one chunk of the output and gathers its terms in fp32, so it needs no atomics and multiplies
+// no inserted zeros. The convolution's output channel c read its input channel c / MULTIPLIER.
 #include "vectors.cuh"
 
 #include "config.cuh"  // MULTIPLIER
 
-// The convolution along its height or its width.
+// The convolution's geometry along one axis.
 struct Slide {
   int taps, padding, dilation, positions;
   Divisor stride, length;
@@ -22,7 +22,7 @@ struct Params {
   Divisor pitch;
 };
 
-// The window whose `tap` lies on the line or column `at`, or -1.
+// The output position whose `tap` reads input line or column `at`, or -1 if none does.
 INLINE int window_with(int tap, int at, const Slide& slide) {
   const int start = at + slide.padding - tap * slide.dilation;
   if (start < 0) return -1;

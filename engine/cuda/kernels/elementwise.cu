@@ -1,5 +1,4 @@
-// output = activation(operator(a, b) + residual), for what no convolution could absorb. A thread owns one
-// chunk.
+// output = activation(operator(a, b) + residual), for ops that were not fused. A thread owns one chunk.
 #include "epilogue.cuh"
 
 enum class Operator { First, Add, Sub, Mul, Div, Max, Min, Pow, PReLU };
@@ -21,8 +20,7 @@ struct Params {
   int count, channels, spacing;
   Divisor pitch, pixels;
   Quantization quantization;
-  Chunk*
-      overflow_flags;  // or null: one fp16 chunk for each image, set to NaN if the image loses one in a byte
+  Chunk* overflow_flags;  // or null. Each image's is set to NaN if a NaN is quantised
 };
 
 template <class Element, bool CONSTANT = false>

@@ -9,7 +9,7 @@ enum class Function {
   Quantize,
   ReLU,
   Clip,
-  WideClip,  // with a bound beyond fp16
+  WideClip,  // a Clip with a bound beyond fp16's range
   LeakyReLU,
   ELU,
   Sigmoid,
@@ -44,8 +44,7 @@ INLINE float clip(float x, float low, float high) { return minimum(maximum(x, lo
 INLINE float sigmoid(float x) { return __fdividef(1.0f, 1.0f + __expf(-x)); }
 INLINE float softplus(float x) { return maximum(x, 0.0f) + log1pf(__expf(-fabsf(x))); }
 
-// The same angle less its whole turns, with which the hardware's sine loses accuracy. 2π is split into two
-// floats.
+// Reduces an angle to [-π, π], outside which the hardware's sine is inaccurate. 2π is split into two floats.
 INLINE float principal_angle(float x) {
   const float turns = rintf(x * 0.159154943f);
   return fmaf(turns, 1.74845553e-7f, fmaf(turns, -6.28318548f, x));
@@ -76,19 +75,18 @@ INLINE float evaluate(float x, float alpha, float beta) {
   if constexpr (F == Function::Cos) return __cosf(principal_angle(x));
 }
 
-// The same for a result that is about to be rounded to fp16, where fewer instructions are exact enough.
+// A cheaper `evaluate`, which is accurate enough for a result that is about to be rounded to fp16.
 template <Function F>
 INLINE float approximate(float x, float alpha, float beta) {
-  // x · sigmoid(2u) = x/2 + x/2 · tanh(u). PTX bounds the error by 2⁻¹² |x|. For a negative x that is an
-  // absolute error, and no share of the small result.
+  // x · sigmoid(2u) = x/2 + x/2 · tanh(u). PTX bounds the error by 2⁻¹² |x|. For a negative x the result is
+  // small, so the error is small only in absolute terms.
   const auto gated_by_tanh = [&](float u) { return fmaf(0.5f * x, approximate_tanh(u), 0.5f * x); };
   if constexpr (F == Function::SiLU) {
     return gated_by_tanh(0.5f * x);
   } else if constexpr (F == Function::GELUTanh) {
     return gated_by_tanh(x * fmaf(x * x, 0.0356774081f, 0.797884561f));
   } else if constexpr (F == Function::GELU) {
-    // x Φ(x) = max(x, 0) - |x| Φ(-|x|). The polynomial is a minimax fit of log₂ Φ(-|x|): the error is under
-    // 1e-6.
+    // x Φ(x) = max(x, 0) - |x| Φ(-|x|). A minimax polynomial fits log₂ Φ(-|x|), for an error under 1e-6.
     const float t = fabsf(x);
     const float log_tail =
         -1.0f + t * (-1.15102275f +
@@ -114,9 +112,9 @@ struct Chain {
     return x;
   }
 
-  // The same, rounded to fp16. Only the result can overflow: a huge sum that is clipped does not.
+  // `apply`, rounded to fp16. Only the result can overflow: a huge sum that is clipped does not.
   static INLINE Chunk finish(const Vector& x, const Epilogue& epilogue, int chunk) {
-    // Rounding keeps the order of values, so clipping afterwards gives the same, two channels at a time.
+    // Rounding is monotonic, so it can come first, and the clip can work on two fp16 channels at a time.
     if constexpr (IS_JUST<Function::ReLU>) {
       return mark_overflow(maximum(rounded(x), Chunk{}));
     } else if constexpr (IS_JUST<Function::Clip>) {
@@ -145,7 +143,7 @@ struct Chain {
   }
 };
 
-// Where a layer's sums go: pixels = activation(sums · scales + bias + residual).
+// A layer's epilogue and destination: pixels = activation(sums · scales + bias + residual).
 struct Output {
   Chunk* pixels;
   const Chunk* residual;  // or null
@@ -156,13 +154,14 @@ struct Output {
   Quantization quantization, residual_quantization;
 };
 
-// An fp16 kernel serves layers with and without a residual. An int8 one has no registers to spare for that.
+// An fp16 kernel tests for a residual at run time. An int8 one is short of registers, so it is compiled with
+// Addend = Nothing if there is none.
 template <class Addend>
 INLINE bool has_residual(const Output& out) {
   return sizeof(Stored<Addend>) > sizeof(Nothing) && out.residual;
 }
 
-// A chunk of sums that have their bias, through the activation and converted to an Element.
+// Applies the activation to a chunk of sums that include the bias, and converts it to Elements.
 template <class Activation, class Element>
 INLINE Stored<Element> activated(const Vector& x, const Output& out, int chunk, const Vector& residual = {}) {
   if constexpr (sizeof(Stored<Element>) == sizeof(Nothing)) {
@@ -177,7 +176,7 @@ INLINE Stored<Element> activated(const Vector& x, const Output& out, int chunk, 
   }
 }
 
-// The same with a residual, which is added first unless the activation has a step for it.
+// `activated` with a residual, which is added first unless the activation has a step for it.
 template <class Activation, class Element, class Residual>
 INLINE Stored<Element> activated_sum(const Vector& x, const Residual& residual, const Output& out,
                                      int chunk) {

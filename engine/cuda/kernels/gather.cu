@@ -1,23 +1,23 @@
-// Every move that a view cannot make: reshape, transpose, concat, slice, pad, nearest resize. A thread owns
-// one element of the output, which is a WHOLE chunk where the channels move in eights, and otherwise a single
-// channel. It works out where that comes from, as indexing.py describes. The grid is (elements, images).
+// Data movement that cannot be a view: reshape, transpose, concat, slice, pad, nearest resize. A thread owns
+// one element of the output: a WHOLE chunk if channels move in groups of eight, and otherwise a single
+// channel. It computes its source with the index maps of indexing.py. The grid is (elements, images).
 #include "vectors.cuh"
 
 #include "config.cuh"  // WHOLE, READS_BYTES, Element
 
-// The axes of each index map, innermost first. The last of a map adds its offset.
+// One axis of an index map. Each map's axes are listed innermost first, and its last adds the map's offset.
 struct Axis {
   const int* lines;  // or null
   Divisor size;
   int stride, margin, inside, ends_map, offset;
 };
 
-// One of the inputs, which are joined along an axis. It has `length` of each run of indices, from `first` on.
+// One of the concatenated inputs. Of every `Params::run` indices, it supplies `length`, from `first` on.
 struct Source {
   const Chunk* data;
   Divisor pixels;
   int spacing, is_float, first, length;
-  Quantization quantization;  // with a scale of zero, unless it is bytes
+  Quantization quantization;  // its scale is zero unless the input is uint8
 };
 
 struct Params {
@@ -32,7 +32,7 @@ struct Params {
   Quantization quantization;
 };
 
-// The index in the joined inputs that an index in the output reads, or -1 for the fill.
+// Maps an output index to an index in the concatenated inputs, or to -1 for padding.
 INLINE int origin(int index, const Params& p) {
   int sum = 0;
 #pragma unroll 1
@@ -48,7 +48,7 @@ INLINE int origin(int index, const Params& p) {
   return index;
 }
 
-// The chunk that starts at an index in the joined inputs, or unless WHOLE that one value in every channel.
+// Loads the chunk at an index in the concatenated inputs. Unless WHOLE, broadcasts that one value.
 INLINE Vector read(int image, int index, const Params& p) {
   const auto [runs, within_run] = divide(index, p.run);
   int which = 0;

@@ -1,8 +1,9 @@
-// Products of computed matrices. An activation holds one matrix for each head: its pixels are the rows, and
-// each head has a run of its chunks. A block has four warps, each of which owns 8 · ROWS rows of the result.
+// GEMMs whose operands are both activations, as in attention. An activation holds one matrix for each head:
+// its pixels are the rows, and each head has a range of its chunks. A block has four warps, each of which
+// owns 8 · ROWS rows of the result.
 //
-// No host can pack a computed operand, so its rows are shuffled on their way into shared memory instead. As
-// in tiles.cuh, the eight sums that a thread holds for a row are then eight consecutive columns.
+// The host cannot pack such an operand as it does weights, so its rows are shuffled on their way into shared
+// memory. As in tiles.cuh, a thread's eight sums for a row are then eight consecutive columns.
 #pragma once
 #include "tiles.cuh"
 

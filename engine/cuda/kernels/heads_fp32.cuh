@@ -3,7 +3,7 @@
 #pragma once
 #include "heads.cuh"
 
-// One head's matrix in one image. Beyond its last row and its last chunk, it repeats them.
+// One head's matrix in one image. Reads are clamped to its last row and its last chunk.
 struct FloatMatrix {
   const Heads& heads;
   int corner;

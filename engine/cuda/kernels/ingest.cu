@@ -1,5 +1,5 @@
-// Converts a network's input to an activation, in which each patch of its pixels may become one pixel. A
-// thread owns one chunk. Threads run along the pixels, or along a patch's lines, as the input does.
+// Converts a network's input to the activation layout. For a patch embedding, each patch becomes one pixel. A
+// thread owns one chunk. Adjacent threads read adjacent input, so loads coalesce.
 #include "inputs.cuh"
 
 #include "config.cuh"  // BYTES, ROUNDED, PATCH_HEIGHT, PATCH_WIDTH, Element

@@ -10,8 +10,8 @@ struct Input {
   Quantization rounding;  // for a model that quantises its input
 };
 
-// Zero for a negative `pixel`, or a channel that does not exist. It loads something even then, because a
-// branch round each load would make a thread wait for its loads one by one.
+// Returns zero for a negative `pixel`, or a channel that does not exist. It loads from a clamped address even
+// then, because a branch around each load would serialise the thread's loads.
 template <bool BYTES, bool ROUNDED>
 INLINE float read_input(const Input& input, int image, int pixel, int channel) {
   const size_t first = size_t(image) * input.channels * input.pixels;

@@ -5,7 +5,7 @@
 
 struct Params {
   const Chunk* input;
-  const float* coordinates;  // in the input, and inside it: those of each output line, then of each column
+  const float* coordinates;  // the clamped input coordinate of each output line, then of each column
   Chunk* output;
   int height, width, count, spacing, out_spacing;
   Divisor pitch, out_height, out_width;

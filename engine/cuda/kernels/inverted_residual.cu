@@ -1,14 +1,14 @@
-// An inverted residual in one launch, so that its wide hidden tensors never reach global memory:
+// A MobileNet inverted residual in one launch, so that its wide hidden tensors never reach global memory:
 //
 //   hidden   = ExpandActivation(pointwise(x))          or x itself, if INPUT_STEPS is 0
 //   filtered = FilterActivation(depthwise(hidden))
 //   output   = ProjectActivation(pointwise(filtered) + residual)    or `filtered`, if OUTPUT_SLABS is 0
 //
-// A block owns a tile of output pixels, 8 across and WARPS · LINES down, and walks through the hidden
-// channels a slab at a time. All warps expand the patch of pixels under the tile's windows into shared
-// memory. Each thread then filters one chunk of LINES vertically adjacent pixels, which is just what it must
-// hold to add that slab to the projection. Without a projection the slabs are independent, and several blocks
-// may divide them. The grid is (tiles across, tiles down · shares of the slabs, images).
+// A block owns a tile of output pixels, 8 across and WARPS · LINES down, and loops over the hidden channels a
+// slab (32) at a time. All warps expand the tile's input patch, with its halo, into shared memory. Each
+// thread then filters one chunk of LINES vertically adjacent pixels, which is exactly its mma fragment for
+// the projection. Without a projection the slabs are independent, so several blocks may share them. The grid
+// is (tiles across, tiles down · groups of slabs, images).
 #include "stencil.cuh"
 #include "tiles.cuh"
 
@@ -23,7 +23,7 @@ constexpr int PADDED_PIXELS = 8 * PATCH_ROWS * WARPS, HIDDEN_CHUNKS = PADDED_PIX
 constexpr bool EXPANDS = INPUT_STEPS > 0, PROJECTS = OUTPUT_SLABS > 0;
 constexpr int INPUT_PITCH = EXPANDS ? 2 * INPUT_STEPS : 1;
 
-// What one hidden slab needs, in one run of memory: the three layers' weights and the first two's biases.
+// A bundle is the constants for one hidden slab: the three layers' weights and the first two's biases.
 constexpr int EXPAND_BIAS = INPUT_STEPS * SLAB_WEIGHTS;
 constexpr int FILTER_WEIGHTS = EXPAND_BIAS + (EXPANDS ? 2 * SLAB_CHUNKS : 0);
 constexpr int FILTER_BIAS = FILTER_WEIGHTS + FILTER_HEIGHT * FILTER_WIDTH * SLAB_CHUNKS;
@@ -45,9 +45,9 @@ struct Params {
   Output output;
 };
 
-// Shared memory serves two pixels' slabs at a time, without a bank conflict if one lies at an even place and
-// one at an odd. Writes go to neighbours, but reads are STRIDE apart: at stride 2, swapping every other pair
-// of pixels suits both.
+// A shared-memory access covers two pixels' slabs, without a bank conflict if one is at an even position and
+// one at an odd. Writes go to adjacent pixels, but reads are STRIDE apart. At stride 2, swapping every other
+// pair of pixels avoids conflicts in both.
 INLINE int hidden_index(unsigned pixel, int chunk) {
   return (STRIDE == 2 ? pixel ^ (pixel >> 1 & 1) : pixel) * SLAB_CHUNKS + chunk;
 }
@@ -65,8 +65,8 @@ INLINE void project_or_store(Projection& projection, const Chunk (&filtered)[LIN
   }
 }
 
-// No launch bounds: told the block's size, ptxas spills a few registers to fit in one more block, for which
-// there may be no shared memory. A block this small can launch whatever its threads take.
+// No launch bounds: given the block's size, ptxas spills registers to fit one more block, for which there may
+// be no shared memory. A block of up to 256 threads can launch with any number of registers.
 static_assert(THREADS <= 256);
 extern "C" __global__ void inverted_residual(const __grid_constant__ Params p) {
   extern __shared__ Chunk shared[];

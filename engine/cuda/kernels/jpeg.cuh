@@ -1,18 +1,18 @@
-// A baseline JPEG as the host describes it. The description is trusted, and the file's own bytes are not: its
-// tables and its coded data may hold anything.
+// A baseline JPEG, as parsed by the host. The sizes and offsets are trusted, but the Huffman tables and the
+// entropy-coded data come from the file and may hold anything.
 //
 // The components are interleaved in MCUs, each a few 8×8 blocks of every component. Only the window of MCUs
-// that the crop reaches is stored, MCU by MCU. A block is 64 coefficients in zigzag order, and later its
-// first half is 64 samples. The upright pixels that the crop reaches go at the start of the scratch memory.
+// that the crop reads is stored, MCU by MCU. A block is 64 coefficients in zigzag order, and the IDCT
+// overwrites its first half with 64 samples. The decoded, upright pixels come first in scratch memory.
 #pragma once
 #include "picture.cuh"
 
-// Bits of a job's status. The photo is good only if it is exactly ENDED.
+// Bits of a photo's status. Decoding has succeeded only if the status is exactly ENDED.
 constexpr int ENDED = 1, DAMAGED = 2;
 
 struct Component {
-  int log_across, log_down;  // its blocks in an MCU
-  int first_block;           // among those of an MCU. For a component that is absent, their number
+  int log_across, log_down;  // log2 of its blocks in an MCU
+  int first_block;           // its first block's index in an MCU, or `mcu_blocks` if it is absent
   int dc_table, ac_table;
   unsigned quantizers[16];  // bytes, in zigzag order
 };
@@ -22,12 +22,12 @@ struct Table {
   unsigned symbols[64];  // bytes, in the order of their codes
 };
 
-// The coded data follows.
+// The header of a JPEG picture. The entropy-coded data follows it in memory.
 struct Jpeg {
   int height, width;  // as stored
-  int orientation;    // as EXIF counts
+  int orientation;    // EXIF's, from 1 to 8
   int grey, ycc, bgr;
-  int log_across, log_down, mcu_blocks;  // the largest component's blocks in an MCU, and everyone's
+  int log_across, log_down, mcu_blocks;  // the largest sampling factors, and all blocks in an MCU
   int mcus_across, mcus, restart_interval;
   int window_top, window_height, window_left, window_width;  // in MCUs
   int blocks_at, pieces_at, spans_at, codes_at;              // offsets in the scratch memory
@@ -39,10 +39,12 @@ struct Block {
   uint4 rows[8];
 };
 
-__device__ const Jpeg& jpeg_of(const Job& job) { return *reinterpret_cast<const Jpeg*>(job.picture + 1); }
+__device__ const Jpeg& jpeg_of(const Photo& photo) {
+  return *reinterpret_cast<const Jpeg*>(photo.picture + 1);
+}
 
-__device__ Block* blocks_of(const Job& job) {
-  return reinterpret_cast<Block*>(job.scratch + jpeg_of(job).blocks_at);
+__device__ Block* blocks_of(const Photo& photo) {
+  return reinterpret_cast<Block*>(photo.scratch + jpeg_of(photo).blocks_at);
 }
 
 __device__ int byte_of(const unsigned* words, int index) {

@@ -88,7 +88,7 @@ def describe(jpeg: Jpeg, orientation: int, channels: str, crop: Crop) -> Picture
 
 
 def _window(start: int, count: int, length: int, backwards: bool, mcu: int) -> tuple[int, int]:
-    """Along one stored axis, the first MCU that upright pixels need, and how many. Upsampling reads two further."""
+    """Along one stored axis, the first MCU that the crop needs, and how many. Upsampling needs a 2-pixel margin."""
     if backwards:
         start = length - start - count
     first = max(start - 2, 0) // mcu

@@ -1,4 +1,4 @@
-// Finds the Huffman code that the next 16 bits of a JPEG begin with, in one look-up for nearly all.
+// Look-up tables that decode the Huffman code at the start of 16 bits, nearly always in one access.
 #pragma once
 #include "jpeg.cuh"
 
@@ -6,10 +6,10 @@
 
 constexpr int NO_CODE = 17;  // as a length
 
-// What a code means. `bits` counts the code and the `size` bits of value that follow it. As an AC code, it
-// moves on by `advance` coefficients.
+// A decoded Huffman symbol. `bits` counts the code and the `size` value bits that follow it. For an AC code,
+// `advance` is the number of coefficients that it covers.
 struct Symbol {
-  unsigned short packed;  // zero in a Codes, for a code that it does not cover
+  unsigned short packed;  // zero for a code that is not in the look-up table
 
   static INLINE Symbol of(int length, int symbol) {
     const int zeros = symbol >> 4, size = symbol & 15;
@@ -33,7 +33,7 @@ struct CodesOfLength {
   }
 };
 
-// The slow way, which tries every length from that of `codes` on.
+// The slow path, which tries every code length from that of `codes` on.
 INLINE Symbol search(const Table& table, int bits, CodesOfLength codes = {1, 0, 0}) {
 #pragma unroll 1
   for (; codes.length < NO_CODE; codes = codes.next(table)) {
@@ -45,8 +45,8 @@ INLINE Symbol search(const Table& table, int bits, CodesOfLength codes = {1, 0, 
   return Symbol::of(NO_CODE, 0);
 }
 
-// A table's codes by their first ten bits. Longer codes are rare, so nearly all begin with six ones, and
-// those are listed by their last ten. The rest are searched for.
+// The look-up table for one Huffman table. Codes of up to ten bits are indexed by their first ten bits.
+// Nearly all longer ones begin with six ones, and are indexed by their last ten. The rest use `search`.
 struct alignas(16) Codes {
   static constexpr int INDEX_BITS = 10, HALF = 1 << INDEX_BITS, FIRST_LONG = (1 << 16) - HALF;
   Symbol symbols[2 * HALF];
@@ -76,6 +76,6 @@ struct alignas(16) Codes {
 constexpr int TABLES = 4;
 static_assert(TABLES * sizeof(Codes) == CODES_BYTES);
 
-__device__ Codes* codes_of(const Job& job) {
-  return reinterpret_cast<Codes*>(job.scratch + jpeg_of(job).codes_at);
+__device__ Codes* codes_of(const Photo& photo) {
+  return reinterpret_cast<Codes*>(photo.scratch + jpeg_of(photo).codes_at);
 }

@@ -1,5 +1,5 @@
-// Makes the upright pixels that a crop reaches from a JPEG's samples: libjpeg's upsampling and colour
-// conversion, then Pillow's turn and its conversion to the model's channels. A thread owns a pixel.
+// Turns a JPEG's samples into the upright pixels that the crop reads: libjpeg's chroma upsampling and colour
+// conversion, then the EXIF rotation, and Pillow's conversion to the model's channels. A thread owns a pixel.
 #include "jpeg.cuh"
 
 // One component's samples, which lie in blocks among those of the others.
@@ -15,8 +15,8 @@ struct Plane {
   }
 };
 
-// A component at a stored pixel. One at half resolution is 3/4 of the nearest sample and 1/4 of the next,
-// with a rounding that alternates. libjpeg repeats the samples of any other, and of a very narrow one.
+// A component's value at a pixel. At half resolution this is libjpeg's "fancy" upsampling: 3/4 of the nearest
+// sample and 1/4 of the next, with alternating rounding. Other ratios and very narrow images repeat samples.
 __device__ int upsampled(const Jpeg& jpeg, const Block* blocks, int index, int y, int x) {
   const Component& c = jpeg.components[index];
   const Plane plane = {
@@ -34,9 +34,9 @@ __device__ int upsampled(const Jpeg& jpeg, const Block* blocks, int index, int y
   return (9 * near + 3 * (plane.at(next_row, column) + plane.at(row, next_column)) + far + 8 - (x & 1)) >> 4;
 }
 
-INLINE void make_pixel(const Job& job, unsigned index) {
-  const Header& header = *job.picture;
-  const Jpeg& jpeg = jpeg_of(job);
+INLINE void make_pixel(const Photo& photo, unsigned index) {
+  const Header& header = *photo.picture;
+  const Jpeg& jpeg = jpeg_of(photo);
   const int line = header.down.start + index / header.across.reach;
   const int column = header.across.start + index % header.across.reach;
   const int turn = jpeg.orientation;
@@ -44,7 +44,7 @@ INLINE void make_pixel(const Job& job, unsigned index) {
   if (turn == 3 || turn == 4 || turn == 6 || turn == 7) y = jpeg.height - 1 - y;
   if (turn == 2 || turn == 3 || turn == 7 || turn == 8) x = jpeg.width - 1 - x;
 
-  const Block* blocks = blocks_of(job);
+  const Block* blocks = blocks_of(photo);
   int red = upsampled(jpeg, blocks, 0, y, x), green = red, blue = red;
   if (!jpeg.grey) green = upsampled(jpeg, blocks, 1, y, x), blue = upsampled(jpeg, blocks, 2, y, x);
   if (jpeg.ycc) {
@@ -53,7 +53,7 @@ INLINE void make_pixel(const Job& job, unsigned index) {
     green = clamp(luma + ((32768 - 22554 * cb - 46802 * cr) >> 16), 0, 255);
     blue = clamp(luma + ((116130 * cb + 32768) >> 16), 0, 255);
   }
-  Byte* pixel = job.scratch + index * header.channels;
+  Byte* pixel = photo.scratch + index * header.channels;
   if (header.channels == 1) {
     pixel[0] = (19595 * red + 38470 * green + 7471 * blue + 32768) >> 16;
   } else {
@@ -62,8 +62,8 @@ INLINE void make_pixel(const Job& job, unsigned index) {
 }
 
 extern "C" __global__ void jpeg_colour(const __grid_constant__ Params p) {
-  const Job job = p.jobs[blockIdx.y];
-  if (!job.picture || *job.status != ENDED) return;
-  for_each_index(job.picture->down.reach * job.picture->across.reach,
-                 [&](unsigned i) { make_pixel(job, i); });
+  const Photo photo = p.photos[blockIdx.y];
+  if (!photo.picture || *photo.status != ENDED) return;
+  for_each_index(photo.picture->down.reach * photo.picture->across.reach,
+                 [&](unsigned i) { make_pixel(photo, i); });
 }

@@ -1,13 +1,13 @@
-// Turns JPEGs' coded data into coefficients, in parallel although no code's start is known before the last
-// one's end. It relies on Huffman codes falling back into step (Weißenberger and Schmidt, arXiv 2111.09219).
+// Huffman-decodes JPEGs in parallel, although a code's start is unknown until the previous one is decoded. It
+// relies on Huffman codes self-synchronising (Weißenberger and Schmidt, arXiv 2111.09219).
 //
-// A thread owns a piece of 128 bytes, and a block a span of 128 pieces. There are three launches:
-//   GUESS  Each thread decodes its piece as if an MCU began there, and publishes the state in which it ends.
-//          One whose neighbour ended in another state than it assumed decodes again, until none does.
-//   JOIN   The same, with each span entered as the one before it was left. Then all decode again, to count.
-//   WRITE  Each thread now knows its MCU and DC values, and decodes once more to store and to check.
-// So the serial work is at most two spans. Data that stays out of step for longer, as megapixels of one flat
-// colour do, is flagged for the host. So is anything that libjpeg would warn of or refuse.
+// A thread owns a "piece" of 128 bytes, and a block a "span" of 128 pieces. There are three launches:
+//   GUESS  Each thread decodes its piece as if an MCU began there, and publishes its final state. It decodes
+//          again whenever its left neighbour's final state differs from the one it started in.
+//   JOIN   The same, but each span starts in the previous span's final state. Then all count their MCUs.
+//   WRITE  Each thread now knows its MCU and DC values, and decodes once more to store and validate.
+// So the serial work is at most two spans. Data that takes longer to synchronise, such as megapixels of one
+// flat colour, is flagged for the host to decode. So is anything that libjpeg would warn about or refuse.
 #include "jpeg_codes.cuh"  // with config.cuh: THREADS, PIECE_BYTES
 
 enum Step { GUESS, JOIN, WRITE };
@@ -16,7 +16,7 @@ constexpr int ROW_BYTES = PIECE_BYTES + 16;  // a piece's last symbol, or a mark
 constexpr int MARK_WORDS = ROW_BYTES / 32 + 1;
 constexpr int RST0 = 0xD0, EOI = 0xD9;
 
-// What a stretch of data holds. MCUs and DC differences count from its last marker, which resets them.
+// Counts over a stretch of data, for a prefix sum. A restart marker resets the MCUs and the DC differences.
 struct Tally {
   int markers, mcus, ended;
   int dc[3];
@@ -28,7 +28,7 @@ __device__ Tally operator+(const Tally& a, Tally b) {
   return b;
 }
 
-// A state is a byte each for the bit in the piece, the coefficient in the block and the block in the MCU.
+// `entry` and `exit` are decoder states: a byte each for the bit, the coefficient and the block in the MCU.
 struct Piece {
   int entry, exit;
   Tally tally;  // that of the span's earlier pieces, after JOIN
@@ -55,8 +55,8 @@ struct Row {
 };
 static_assert(sizeof(Row) / 4 % 2, "an odd pitch spreads a warp's rows over the banks");
 
-// Reads a row through registers, so that no load lies between one symbol's length and the next's look-up.
-struct Reader {
+// Keeps the next bits in registers, so that no load lies between one symbol's length and the next's look-up.
+struct BitReader {
   const Row& row;
   int bit;
   unsigned words[3];
@@ -81,8 +81,8 @@ __shared__ Row rows[THREADS];
 __shared__ Tally sums[THREADS];
 __shared__ int exits[THREADS];
 
-__device__ void load_codes(const Job& job) {
-  const uint4* from = reinterpret_cast<const uint4*>(codes_of(job));
+__device__ void load_codes(const Photo& photo) {
+  const uint4* from = reinterpret_cast<const uint4*>(codes_of(photo));
 #pragma unroll
   for (int first = 0; first < sizeof(codes) / sizeof(uint4); first += THREADS) {
     const int i = first + threadIdx.x;
@@ -112,16 +112,16 @@ __device__ int unstuff(const Jpeg& jpeg, int start, int left) {
   return 8 * own;
 }
 
-// Where the MCU that a tally has reached belongs. It keeps the JPEG's geometry, which any store could change
-// for all that the compiler knows.
+// The output position of the current MCU. It copies the JPEG's geometry into registers, because the compiler
+// would otherwise reload it after every store.
 struct Place {
   Block* window;
   int mcus, mcus_across, restart_interval, mcu_blocks, top, height, left, width;
   long long mcu;
   unsigned y, x;
 
-  Place(const Job& job, const Jpeg& jpeg)
-      : window(blocks_of(job)),
+  Place(const Photo& photo, const Jpeg& jpeg)
+      : window(blocks_of(photo)),
         mcus(jpeg.mcus),
         mcus_across(jpeg.mcus_across),
         restart_interval(jpeg.restart_interval),
@@ -149,12 +149,13 @@ struct Place {
 };
 
 // Decodes the symbols that begin in the thread's first `end` bits, from `state`, and adds them to the tally.
-// Returns the next piece's state, or when WRITING the bits to set in the status. Every turn consumes a bit.
+// Returns the next piece's state or, when WRITING, the bits to set in the status. Every iteration consumes at
+// least one bit, so the loop ends on any input.
 //
-// A warp pays for a branch that any of its lanes takes, so all that is common is done by selection instead.
+// The common cases use selects and not branches, to avoid divergence.
 template <bool WRITING>
-__device__ int decode(const Job& job, int end, int state, Tally& tally) {
-  const Jpeg& jpeg = jpeg_of(job);
+__device__ int decode(const Photo& photo, int end, int state, Tally& tally) {
+  const Jpeg& jpeg = jpeg_of(photo);
   Row& row = rows[threadIdx.x];
   const int second = jpeg.components[1].first_block, third = jpeg.components[2].first_block;
   const int mcu_blocks = jpeg.mcu_blocks;
@@ -166,10 +167,10 @@ __device__ int decode(const Job& job, int end, int state, Tally& tally) {
     dc_tables |= component.dc_table << 2 * block, ac_tables |= component.ac_table << 2 * block;
   }
 
-  Reader reader{row};
+  BitReader reader{row};
   reader.seek(state & 255);
   int k = state >> 8 & 255, block = state >> 16, marker = row.next_marker(reader.bit);
-  Place place(job, jpeg);
+  Place place(photo, jpeg);
   if (WRITING) place.seek(tally);
   while (reader.bit < end) {
     const int table = (k ? ac_tables : dc_tables) >> 2 * block & 3;
@@ -177,7 +178,7 @@ __device__ int decode(const Job& job, int end, int state, Tally& tally) {
     Symbol symbol = codes[table].look_up(bits >> 16);
     if (!symbol.packed | (reader.bit + symbol.bits() > marker)) {
       if (!symbol.packed) symbol = codes[table].search_unlisted(bits >> 16);
-      if (reader.bit + symbol.bits() > marker) {  // the ones that pad a byte are no whole code
+      if (reader.bit + symbol.bits() > marker) {  // only padding bits remain before the marker
         const int code = row.byte(marker / 8 + 1);
         if (WRITING) {
           if (k || block || marker - reader.bit > 7) return DAMAGED;
@@ -194,7 +195,7 @@ __device__ int decode(const Job& job, int end, int state, Tally& tally) {
     }
     reader.skip(symbol.bits());
 
-    // A negative value begins with a zero, and counts up from the least.
+    // JPEG's EXTEND: a value whose first bit is 0 is negative.
     const unsigned extra = bits << symbol.length();
     const int coded = __funnelshift_l(extra, 0, symbol.size()) - (extra >> 31 ? 0 : (1 << symbol.size()) - 1);
     const int changed = k ? -1 : component_of(block), next = k ? k + symbol.advance() : 1;
@@ -220,7 +221,7 @@ __device__ int decode(const Job& job, int end, int state, Tally& tally) {
   return WRITING ? 0 : (reader.bit - end) | k << 8 | block << 16;
 }
 
-// Leaves in `sums` each thread's tally, added to those of all the threads before it.
+// An inclusive prefix sum of the threads' tallies, into `sums`.
 __device__ void accumulate(Tally tally) {
   sums[threadIdx.x] = tally;
 #pragma unroll 1
@@ -234,16 +235,16 @@ __device__ void accumulate(Tally tally) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) jpeg_huffman(const __grid_constant__ Params p) {
-  const Job job = p.jobs[blockIdx.y];
-  if (!job.picture) return;
+  const Photo photo = p.photos[blockIdx.y];
+  if (!photo.picture) return;
   const int span = blockIdx.x, thread = threadIdx.x, start = (span * THREADS + thread) * PIECE_BYTES;
-  const int left = job.picture->scan_bytes - start;
-  if (span * THREADS * PIECE_BYTES >= job.picture->scan_bytes) return;
-  const Jpeg& jpeg = jpeg_of(job);
-  Span* const spans = reinterpret_cast<Span*>(job.scratch + jpeg.spans_at);
-  Piece& saved = reinterpret_cast<Piece*>(job.scratch + jpeg.pieces_at)[span * THREADS + thread];
+  const int left = photo.picture->scan_bytes - start;
+  if (span * THREADS * PIECE_BYTES >= photo.picture->scan_bytes) return;
+  const Jpeg& jpeg = jpeg_of(photo);
+  Span* const spans = reinterpret_cast<Span*>(photo.scratch + jpeg.spans_at);
+  Piece& saved = reinterpret_cast<Piece*>(photo.scratch + jpeg.pieces_at)[span * THREADS + thread];
   Piece piece = saved;
-  load_codes(job);
+  load_codes(photo);
   const int end = left > 0 ? unstuff(jpeg, start, left) : 0;
 
   if (p.step == WRITE) {
@@ -253,20 +254,20 @@ extern "C" __global__ void __launch_bounds__(THREADS) jpeg_huffman(const __grid_
     for (int i = thread * share; i < min((thread + 1) * share, span); ++i) tally = tally + spans[i].tally;
     accumulate(tally);
     tally = sums[THREADS - 1] + piece.tally;
-    if (left <= 0 || tally.ended) return;  // phones append other images, and videos
+    if (left <= 0 || tally.ended) return;  // phones append other images and videos after EOI
     const bool in_step = thread || !span || piece.entry == spans[span - 1].exit;
-    if (const int status = in_step ? decode<true>(job, end, piece.entry, tally) : DAMAGED) {
-      atomicOr(job.status, status);
+    if (const int status = in_step ? decode<true>(photo, end, piece.entry, tally) : DAMAGED) {
+      atomicOr(photo.status, status);
     }
     return;
   }
 
   int entry = p.step == JOIN && span && !thread ? spans[span - 1].guessed_exit : piece.entry;
   bool stale = left > 0 && (p.step == GUESS || entry != piece.entry);
-  while (__syncthreads_or(stale)) {  // each round settles at least the first stale piece for good
+  while (__syncthreads_or(stale)) {  // each round fixes at least the first stale piece
     if (stale) {
-      Tally unused = {};  // which halves the instructions of these rounds
-      piece.entry = entry, piece.exit = decode<false>(job, end, entry, unused);
+      Tally unused = {};  // a dead tally halves the instructions of these rounds
+      piece.entry = entry, piece.exit = decode<false>(photo, end, entry, unused);
     }
     exits[thread] = piece.exit;
     __syncthreads();
@@ -276,7 +277,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) jpeg_huffman(const __grid_
   if (p.step == GUESS) {
     if (thread == THREADS - 1) spans[span].guessed_exit = piece.exit;
   } else {
-    if (left > 0) decode<false>(job, end, piece.entry, piece.tally);
+    if (left > 0) decode<false>(photo, end, piece.entry, piece.tally);
     accumulate(piece.tally);
     if (thread == THREADS - 1) spans[span].exit = piece.exit, spans[span].tally = sums[thread];
     piece.tally = thread ? sums[thread - 1] : Tally{};

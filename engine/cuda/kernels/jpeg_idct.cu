@@ -2,8 +2,8 @@
 // Loeffler, Ligtenberg and Moschytz's factorisation, down the columns and then along the rows. A thread owns
 // a block, and keeps it in registers.
 //
-// libjpeg-turbo's vector code works in 16 bits, and wraps or saturates where no real photo reaches. A block
-// that comes near that is flagged for the host.
+// libjpeg-turbo's SIMD code works in 16 bits, and overflows on values that no real photo has. A block that
+// comes near those is flagged for the host to decode.
 #include "jpeg.cuh"
 
 constexpr int FRACTION_BITS = 13;  // of the constants
@@ -51,15 +51,15 @@ __device__ __forceinline__ bool reaches(const int (&values)[64], int limit) {
 }
 
 extern "C" __global__ void jpeg_idct(const __grid_constant__ Params p) {
-  const Job job = p.jobs[blockIdx.y];
-  if (!job.picture || *job.status != ENDED) return;
-  const Jpeg& jpeg = jpeg_of(job);
+  const Photo photo = p.photos[blockIdx.y];
+  if (!photo.picture || *photo.status != ENDED) return;
+  const Jpeg& jpeg = jpeg_of(photo);
   const int count = jpeg.window_height * jpeg.window_width * jpeg.mcu_blocks;
   for_each_index(count, [&](unsigned index) {
     const int place = index % jpeg.mcu_blocks;
     const int component =
         (place >= jpeg.components[1].first_block) + (place >= jpeg.components[2].first_block);
-    Block& block = blocks_of(job)[index];
+    Block& block = blocks_of(photo)[index];
     unsigned words[32];
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
@@ -79,7 +79,7 @@ extern "C" __global__ void jpeg_idct(const __grid_constant__ Params p) {
     wild |= reaches(values, 1 << 14);
 #pragma unroll
     for (int y = 0; y < 8; ++y) transform<1, FRACTION_BITS + KEPT_BITS + 3>(values + 8 * y);
-    if (wild | reaches(values, 1 << 9)) atomicOr(job.status, DAMAGED);
+    if (wild | reaches(values, 1 << 9)) atomicOr(photo.status, DAMAGED);
 
     const auto four = [&](int i) {
       const auto sample = [&](int j) { return unsigned(clamp(values[4 * i + j] + 128, 0, 255)) << 8 * j; };

@@ -1,5 +1,5 @@
-// The gradient of a layer norm's input. With n = (x - mean(x)) / spread and g = gradient * scale, it is
-// (g - mean(g) - n * mean(g * n)) / spread, where each mean is over one pixel's channels.
+// The gradient of a layer norm's input. With n = (x - mean(x)) / std(x) and g = gradient * scale, it is (g -
+// mean(g) - n * mean(g * n)) / std(x), where each mean is over one pixel's channels.
 //
 // LANES threads of a warp share a pixel, as in normalize.cu.
 #include "vectors.cuh"

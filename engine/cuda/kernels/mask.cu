@@ -1,9 +1,10 @@
-// A byte for each pixel: its best channel or, with LEVELS, how many of that many even thresholds its one
-// probability exceeds. LANES threads share a pixel. An image's bytes are padded to a multiple of eight.
+// A segmentation mask, with a byte for each pixel: the argmax over its channels or, with LEVELS, its one
+// probability quantised to that many levels. LANES threads share a pixel. An image's bytes are padded to a
+// multiple of eight.
 #include "epilogue.cuh"
 #include "selection.cuh"
 
-#include "config.cuh"  // Element, LANES, LEVELS, SIGMOID, SPOILT
+#include "config.cuh"  // Element, LANES, LEVELS, SIGMOID, INVALID_PIXEL
 
 struct Params {
   const Chunk* input;
@@ -19,5 +20,5 @@ extern "C" __global__ void mask(const __grid_constant__ Params p) {
   const auto [score, channel] = best_channel<Element, LANES>(p.input, source * p.spacing, p.channels);
   const int byte = LEVELS ? int(ceilf(LEVELS * __saturatef(SIGMOID ? sigmoid(score) : score))) : channel;
   if (pixel < padded && threadIdx.x % LANES == 0)
-    p.output[image * padded + pixel] = isnan(score) ? SPOILT : byte;
+    p.output[image * padded + pixel] = isnan(score) ? INVALID_PIXEL : byte;
 }

@@ -15,7 +15,7 @@ struct Params {
   Divisor column_tiles;
 };
 
-// Left to choose, ptxas spills on sm_8x to fit one more block.
+// Without the bound of three blocks, ptxas spills on sm_8x to fit one more.
 extern "C" __global__ void __launch_bounds__(THREADS, 3) matmul(const __grid_constant__ Params p) {
   extern __shared__ Chunk shared[];
   wait_for_previous_launch();

@@ -1,5 +1,4 @@
-// What matmul.cu computes, in fp32 on the CUDA cores. A block computes one chunk of THREADS pixels of one
-// head.
+// What matmul.cu computes, in fp32 on the CUDA cores. A block owns one chunk of a head's THREADS pixels.
 #include "heads_fp32.cuh"
 
 struct Params {

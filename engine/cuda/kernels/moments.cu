@@ -1,9 +1,8 @@
 // Each channel's mean and biased variance over all the rows of a batch, a row being one pixel of one image.
 //
-// No square of a raw value is ever summed, so a large mean costs the variance nothing: a thread keeps a
-// running mean and the squared distances from it (Welford), and such summaries are merged in pairs (Chan,
-// Golub and LeVeque), first in each block and then by the last block to finish. The order is fixed, and so is
-// the result.
+// It never sums raw squares, so a large mean causes no cancellation. A thread keeps a running mean and the
+// squared distances from it (Welford). These summaries are merged in pairs (Chan, Golub and LeVeque), first
+// in each block and then by the last block to finish. The order is fixed, so the result is deterministic.
 //
 // A block owns LANES chunks, and SLICES rows out of every SLICES * gridDim.x. The grid is (groups of rows,
 // groups of chunks). The output is fp32, [image][mean, variance][channel], and the same for every image.
@@ -13,7 +12,7 @@
 
 struct Params {
   const Chunk* input;
-  const Chunk* restore;  // fp32, for each chunk eight scales and eight shifts: what the input stands for
+  const Chunk* restore;  // fp32 scales and shifts that undo the standardisation of `input`
   float* output;
   float* partials;     // [group of rows][count, mean, squares][channel]
   unsigned* arrivals;  // [group of chunks]
@@ -23,7 +22,7 @@ struct Params {
 struct Summary {
   float count, mean, squares;
 
-  // `other` may be empty, unless this is.
+  // At least one of the two must be non-empty.
   INLINE void merge(const Summary& other) {
     const float distance = other.mean - mean, share = __fdividef(other.count, count + other.count);
     mean += distance * share;

@@ -1,6 +1,6 @@
-// Layer norm or softmax over each pixel's channels. LANES threads of a warp share a pixel, and go through it
-// three times: for its centre, for its spread, and to write it. Each keeps its HELD chunks in registers. A
-// pixel that is too wide for that, with HELD = 0, is read again from L1.
+// Layer norm or softmax over each pixel's channels. LANES threads of a warp share a pixel, and make three
+// passes: for the mean or maximum, for the variance or sum, and to write. Each keeps its HELD chunks in
+// registers. A pixel that is too wide for that, with HELD = 0, is read again from L1.
 #include "vectors.cuh"
 
 enum class Kind { LayerNorm, Softmax, LogSoftmax };

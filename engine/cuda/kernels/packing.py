@@ -45,9 +45,9 @@ def _words(matrix: NDArray[Any], multiple: int) -> Words:
 
 
 def fragments(matrix: NDArray[Any], held: bool = False) -> Words:
-    """[output, input channels] as [run of input channels][slab][SLAB_WEIGHTS chunks], for `Accumulator::multiply`.
+    """Packs an [output, input] matrix in mma fragment order, as [run of input channels][slab][SLAB_WEIGHTS chunks].
 
-    `held` is for `multiply_held`, whose input channels are shuffled within each slab as results are.
+    With `held` it is for `Accumulator::multiply_held`, whose input is a previous GEMM's result, still in registers.
     """
     runs = 2 if held and matrix.dtype != np.int8 else 1  # in a slab
     matrix = _words(matrix, 16 * runs)
@@ -72,7 +72,7 @@ def swizzled_rows(matrix: NDArray[Any], pitch: int) -> Words:
 
 
 def block_diagonal(conv: Conv, merged: int, multiple: int, integer: bool = False) -> NDArray[Any]:
-    """Weights as [output, taps · input channels], with `merged` groups as one, and its inputs padded to a multiple."""
+    """Weights as [output, taps · inputs]. Every `merged` groups form one block, whose inputs pad to `multiple`."""
     out_channels, inputs = conv.weight.shape[:2]
     taps = weights(conv, integer).reshape(out_channels, inputs, -1).swapaxes(1, 2)
     matrix = np.zeros((out_channels, conv.window.taps, round_up(merged * inputs, multiple)), taps.dtype)
@@ -99,7 +99,7 @@ def bias(*convs: Conv | None) -> Array:
 
 
 def sum_scales(conv: Conv, input_rounding: Quantize) -> Array:
-    """What one unit of each channel's integer sum stands for."""
+    """Each output channel's dequantisation scale: its weight scale times the input's scale."""
     assert conv.weight_scales is not None
     return padded(conv.weight_scales.astype(np.float64) * input_rounding.scale, SLAB).astype(np.float32)
 
@@ -121,6 +121,6 @@ def scales_and_shifts(scale: Array, shift: Array) -> Array:
 
 
 def bundles(count: int, parts: Iterable[NDArray[Any]]) -> NDArray[np.uint8]:
-    """Cuts each part into `count` pieces, and puts together the pieces that one pipeline step needs."""
+    """Splits each part into `count` pieces, and interleaves them so that each step's constants are contiguous."""
     pieces = [np.ascontiguousarray(part).reshape(count, -1).view(np.uint8) for part in parts]
     return np.concatenate(pieces, axis=1)

@@ -1,10 +1,9 @@
-// A 3×3 convolution that keeps its image's size, with mma, reading each input once instead of once for each
-// tap.
+// A 3×3 convolution with stride 1 and padding 1, on mma, which loads each input once and not nine times.
 //
-// The batch's pixels are numbered line after line, so a tap's inputs are the tile's own pixels shifted by up
-// to a line and one. The patch is all those pixels, for TILE_K channels; it stays in shared memory for nine
-// steps, while the next one arrives and only the weights go through the ring. Where a tap falls in the
-// padding, the shift would reach another line or image, so that lane reads zeros instead.
+// The batch's pixels are numbered line after line, so a tap's inputs are the tile's own pixels, shifted by up
+// to the width plus one. The "patch" is the tile with that halo, for TILE_K channels. It stays in shared
+// memory for nine steps while the next one loads, and only the weights go through the pipeline's ring. Where
+// a tap falls in the padding, the shift would reach another line or image, so that lane reads zeros instead.
 #pragma once
 #include "convolution.cuh"
 
@@ -17,7 +16,7 @@ struct PatchGemm : T {
   static constexpr int ALIGNMENT = 8 * sizeof(Chunk);
   static_assert(STAGES <= TAPS, "a patch must be spent before the one after the next is asked for");
 
-  // It takes no share of the steps: `begin` is 0.
+  // It does not support split-K: `begin` must be 0.
   static INLINE void accumulate(typename T::Sums& sums, Chunk* shared, const Convolution& conv,
                                 const Rows& rows, int first_row, int first_slab, int, int end) {
     const Sweep& in = conv.input;

@@ -1,8 +1,8 @@
-// What the kernels that turn a batch of photos into crops share. Their grids are (work, photos), and each
-// finds all that it needs in its photo, so the host does nothing for one but copy it and place its memory.
-// A grid may be too large, and except for jpeg_huffman too small, so one CUDA graph serves many batches.
+// Shared by the kernels that decode and resize a batch of photos. Their grids are (work, photos). Each reads
+// its sizes from its photo's header, so the host only has to copy the photo and assign its memory. They use
+// grid-stride loops, so one CUDA graph serves many batches. Only jpeg_huffman needs a full-size grid.
 //
-// None of them starts early. Its waiting blocks would keep the other lane's network off the multiprocessors.
+// None uses programmatic dependent launch: its waiting blocks would occupy SMs that the other stream needs.
 #pragma once
 #include "ptx.cuh"
 
@@ -20,7 +20,8 @@ struct Header {
   Axis down, across;
 };
 
-struct Job {
+// One photo's buffers in device memory.
+struct Photo {
   const Header* picture;  // null past the batch's last
   Byte* scratch;
   Byte* crop;
@@ -28,7 +29,7 @@ struct Job {
 };
 
 struct Params {
-  const Job* jobs;
+  const Photo* photos;
   int step;  // for a kernel that is launched more than once
 };
 

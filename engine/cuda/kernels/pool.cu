@@ -32,8 +32,7 @@ extern "C" __global__ void pool(const __grid_constant__ Params p) {
       const int y = out_y * in.stride_y - in.pad_top + tap_y * in.dilation_y;
       const int x = out_x * in.stride_x - in.pad_left + tap_x * in.dilation_x;
       taps += within(y - p.counted_top, p.counted_height) & within(x - p.counted_left, p.counted_width);
-      // A tap in the padding loads something too: a branch would make the thread wait for its loads one by
-      // one.
+      // A tap in the padding loads a dummy pixel, because a branch would serialise the loads.
       const bool inside = within(y, in.height) & within(x, in.width);
       const int source = image * in.height * in.width + (inside ? y * in.width + x : 0);
       const Vector v = load<Input>(in.pixels, source * in.spacing + chunk, p.input_quantization);

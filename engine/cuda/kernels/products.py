@@ -1,4 +1,4 @@
-"""Launches matmul.cu and attention.cu, and their twins in fp32."""
+"""Launches matmul.cu and attention.cu, and their fp32 versions."""
 
 from collections.abc import Iterator
 from math import e, log2, prod
@@ -16,9 +16,9 @@ from convserve.engine.ops import Array
 
 THREADS = 128
 MOST_KEYS = 64
-"""In one step of the attention kernel."""
+"""The most keys in one step of the attention kernel."""
 FP32_STEP_INSTRUCTIONS = 100
-"""To load eight chunks and multiply each by another."""
+"""The cost model's instruction count for loading eight chunks and multiplying each by another."""
 
 
 def launches(span: Span, spec: Spec) -> Iterator[Launch]:
@@ -158,7 +158,7 @@ def _bias_shape(op: HeadAttention, keys: int) -> tuple[int, int, int]:
 def _pack_bias(op: HeadAttention, keys: int) -> Array:
     assert op.bias is not None
     heads, queries, pitch = _bias_shape(op, keys)
-    # Exporters mask with the lowest float, which has to stay finite: a row that is all masked is then a mean.
+    # Exporters mask with the lowest float. Keep it finite, so that a fully masked row gives a mean and not NaN.
     limit = np.finfo(np.float32).max
     bias = np.where(np.isinf(op.bias), op.bias, np.clip(op.bias.astype(np.float64) * log2(e), -limit, limit))
     bias = np.broadcast_to(bias, (1, *op.heads, queries, keys)) if heads > 1 else bias

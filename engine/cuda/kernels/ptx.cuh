@@ -36,9 +36,9 @@ INLINE void prefetch_to_l2(const void* address) {
 
 [[maybe_unused]] constexpr bool LAUNCHES_OVERLAP = __CUDA_ARCH__ >= 900;
 
-// From Hopper on, a launch starts while the one before it is still running (programmatic dependent launch).
-// Until it calls this, a thread may read constants, but no activation, and may write no global memory.
-// The next launch is let in only afterwards, so that no more than two ever overlap.
+// From Hopper on, a launch starts while the previous one is still running (programmatic dependent launch).
+// Until it calls this, a thread may read constants, but must not read activations or write global memory. The
+// next launch is released only afterwards, so that no more than two ever overlap.
 INLINE void wait_for_previous_launch() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -61,7 +61,7 @@ INLINE void wait_for_copies() {
 #endif
 }
 
-// Each lane points at one chunk in shared memory: that of row lane % 16, in column half lane / 16.
+// ldmatrix. Each lane points at one chunk in shared memory: that of row lane % 16, in column half lane / 16.
 INLINE Fragment load_fragment(const Chunk* chunk) {
   Fragment a;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
@@ -130,8 +130,8 @@ INLINE unsigned pack_bytes(int a, int b, int c, int d) {
 // Hopper's wgmma, which needs sm_90a. The four warps of a warpgroup start a product together, and the tensor
 // cores then read its operands from shared memory and update the sums in the background.
 
-// Describes two chunks' columns of a matrix that lies in shared memory as a Tile<PITCH> does, at a multiple
-// of 1024 bytes. `corner` is where the first row's columns would be without the swizzle.
+// The wgmma descriptor of a matrix that is two chunks wide, within a Tile<PITCH> that is aligned to 1024
+// bytes. `corner` is the unswizzled address of its first chunk.
 template <int PITCH>
 INLINE unsigned long long describe_matrix(const Chunk* corner) {
   static_assert(PITCH == 8 || PITCH == 4 || PITCH == 2);
@@ -141,12 +141,11 @@ INLINE unsigned long long describe_matrix(const Chunk* corner) {
          SWIZZLE << 62;
 }
 
-// Opens a group of products, after whatever else wrote their sums.
+// Call it before a group of wgmmas, and after any other write to their accumulators.
 INLINE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 INLINE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
-// Waits for all but the newest PENDING groups. Until then, neither their sums nor their operands may be
-// touched.
+// Waits for all but the newest PENDING groups. Until then, their sums and operands must not be touched.
 template <int PENDING>
 INLINE void wait_for_products() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
@@ -202,7 +201,7 @@ INLINE void wgmma(Sum (&sums)[N / 2], unsigned long long a, unsigned long long b
 }
 // clang-format on
 
-// Hopper's copy engine (TMA) moves a whole tile at one thread's request, and counts its bytes at a barrier.
+// Hopper's copy engine (TMA) moves a whole tile at one thread's request, and signals an mbarrier.
 
 // An mbarrier. A phase ends once its arrivals and its expected bytes are all in, and then the next begins.
 struct Barrier {
@@ -226,8 +225,8 @@ struct Barrier {
                  : "memory");
   }
 
-  // Waits for the end of a phase, counted from 0. The barrier knows only whether its phase is odd, so it must
-  // have reached this one, and must not end the next.
+  // Waits for the end of a phase, counted from 0. The barrier tracks only the parity, so it must currently be
+  // in this phase or the next.
   INLINE void wait(int phase) {
     unsigned ended;
     do {
@@ -257,9 +256,9 @@ INLINE void copy_bulk(Chunk* to, const Chunk* from, int bytes, Barrier& landed) 
       : "memory");
 }
 
-// Copies one tap of consecutive windows (im2col), from the window whose corner is at (image, y, x) on through
-// the following lines and images. The tap is `down` and `across` from each corner. Outside the tensor are
-// zeros.
+// An im2col TMA copy of one filter tap for consecutive windows. It starts at the window whose corner is
+// (image, y, x), and wraps into the following lines and images. The tap is `down` and `across` from each
+// corner. Reads outside the tensor give zeros.
 INLINE void copy_windows(Chunk* to, const TensorMap& map, int channel, int image, int y, int x,
                          unsigned short down, unsigned short across, Barrier& landed) {
   asm volatile(
@@ -276,7 +275,7 @@ INLINE bool elected() {
   return chosen;
 }
 
-// A warpgroup gives up all but COUNT registers of each thread, or waits for others to, and takes that many.
+// setmaxnreg: a warpgroup shrinks to COUNT registers a thread, or waits until it can grow to that many.
 template <int COUNT>
 INLINE void shrink_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
@@ -322,7 +321,7 @@ INLINE To bits_as(const From& from) {
 INLINE __half2 as_halves(unsigned word) { return bits_as<__half2_raw>(word); }
 INLINE unsigned as_word(__half2 halves) { return bits_as<unsigned>(__half2_raw(halves)); }
 
-// The same for both fp16 halves of a word at once. Turing has only comparisons for those.
+// NaN-propagating maximum or minimum of two packed fp16 pairs. Turing has to build it from comparisons.
 template <bool LARGER>
 INLINE unsigned extreme_halves(unsigned a, unsigned b) {
   const __half2 x = as_halves(a), y = as_halves(b);

@@ -1,10 +1,10 @@
-// Pillow's 8-bit resize or OpenCV's bilinear one, to the bit, in three launches: the filters, a pass along
-// the lines of every photo in a batch, and a pass down the columns. Both have fixed-point weights, so
-// integers reproduce them exactly. Between the passes a sample is a byte for Pillow, and 16 bits for OpenCV.
+// Pillow's 8-bit resize or OpenCV's bilinear one, bit for bit, in three launches: the filter weights, a
+// horizontal pass over every photo in the batch, and a vertical pass. Both libraries use fixed-point weights,
+// so integers reproduce them exactly. Between the passes a sample is 8 bits for Pillow, and 16 for OpenCV.
 // Only the pixels inside the crop are computed. A thread owns one of them, or one filter.
 //
-// A filter is its first input, its number of taps, and their weights. One with no taps is padding. Columns of
-// that pass through the second pass unchanged, like any flat colour.
+// A filter is its first input, its number of taps, and their weights. One with no taps writes the padding
+// colour, which the second pass leaves unchanged.
 #include "picture.cuh"
 
 #include "config.cuh"  // CHANNELS
@@ -14,7 +14,7 @@ enum Step { FILTERS, ACROSS, DOWN };
 constexpr int PILLOW_BITS = 22;  // of a weight's fraction
 constexpr int OPENCV_BITS = 11;
 
-// A double that is rounded after every operation, as on the host. A fused multiply-add would move last bits.
+// A double that is rounded after every operation, as on the host. An FMA would change the result.
 struct Real {
   double value;
 
@@ -88,7 +88,7 @@ __device__ void pillow(const Taps& taps) {
   }
 }
 
-// OpenCV drops low bits where these two do.
+// These two passes truncate low bits at the same points as OpenCV.
 __device__ void opencv_across(const Taps& taps) {
   const Byte *left = taps.input + taps.first, *right = left + (taps.count - 1) * taps.spacing;
 #pragma unroll
@@ -111,10 +111,10 @@ __device__ void opencv_down(const Taps& taps) {
 }
 
 // Makes one filter, or one pixel of a pass.
-INLINE void make(const Job& job, int step, unsigned index) {
-  const Header& header = *job.picture;
+INLINE void make(const Photo& photo, int step, unsigned index) {
+  const Header& header = *photo.picture;
   const Axis &down = header.down, &across = header.across;
-  int* const down_filters = reinterpret_cast<int*>(job.scratch + header.decoder_scratch);
+  int* const down_filters = reinterpret_cast<int*>(photo.scratch + header.decoder_scratch);
   int* const across_filters = down_filters + down.outputs * (2 + down.taps);
   Byte* const halfway = reinterpret_cast<Byte*>(across_filters + across.outputs * (2 + across.taps));
 
@@ -136,11 +136,11 @@ INLINE void make(const Job& job, int step, unsigned index) {
   const bool vertical = step == DOWN;
   const int y = index / across.outputs, x = index - y * across.outputs;
   const int* filter = vertical ? down_filters + y * (2 + down.taps) : across_filters + x * (2 + across.taps);
-  Taps taps = {halfway, job.crop, 0, CHANNELS, int(index) * CHANNELS, filter[1], filter + 2, header.fill};
+  Taps taps = {halfway, photo.crop, 0, CHANNELS, int(index) * CHANNELS, filter[1], filter + 2, header.fill};
   if (vertical) {
     taps.first = (filter[0] * across.outputs + x) * CHANNELS, taps.spacing *= across.outputs;
   } else if (header.scan_bytes) {  // the decoder has made only what the crop reaches
-    taps.input = job.scratch, taps.output = halfway;
+    taps.input = photo.scratch, taps.output = halfway;
     taps.first = (y * across.reach + filter[0]) * CHANNELS;
   } else {
     taps.input = reinterpret_cast<const Byte*>(&header + 1), taps.output = halfway;
@@ -156,10 +156,10 @@ INLINE void make(const Job& job, int step, unsigned index) {
 }
 
 extern "C" __global__ void resample(const __grid_constant__ Params p) {
-  const Job job = p.jobs[blockIdx.y];
-  if (!job.picture) return;
-  const Axis &down = job.picture->down, &across = job.picture->across;
+  const Photo photo = p.photos[blockIdx.y];
+  if (!photo.picture) return;
+  const Axis &down = photo.picture->down, &across = photo.picture->across;
   const int lines = p.step == DOWN ? down.outputs : down.reach;
   const int count = p.step == FILTERS ? down.outputs + across.outputs : lines * across.outputs;
-  for_each_index(count, [&](unsigned index) { make(job, p.step, index); });
+  for_each_index(count, [&](unsigned index) { make(photo, p.step, index); });
 }

@@ -28,14 +28,14 @@ def kernel(channels: int) -> Kernel:
 
 
 class Extent(NamedTuple):
-    """All that a batch's launches depend on. It is rounded, so that batches share their CUDA graphs."""
+    """The sizes that determine a batch's launches. They are rounded up, so that batches can share CUDA graphs."""
 
     photos: int
     channels: int
     out_height: int
     out_width: int
     pixels: int
-    """Roughly the most that a crop reaches."""
+    """Roughly the most source pixels that one crop reads."""
     scan_bytes: int
     """At least the longest JPEG's coded data, or zero if there is no JPEG."""
 

@@ -1,9 +1,9 @@
-// output = activation(conv(x) + bias + r), where r is nothing, a residual, or a second convolution of another
-// input (the projection shortcut). Batch norm is folded into weights and bias.
+// The general tensor-core convolution: output = activation(conv(x) + bias + r), where r is nothing, a
+// residual, or a second convolution of another input (the projection shortcut). Batch norm is folded in.
 //
-// The convolutions read Operands, the residual is of Addends, and the output of Elements. In fp16 a shortcut
-// adds to the same sums. In int8 it has scales of its own, so it is computed first (SHORTCUT_APART) and waits
-// in registers as the residual: as bytes if the model rounds it, and otherwise as floats.
+// Operand is the type of the convolutions' inputs, Addend of the residual, and Element of the output. In fp16
+// a shortcut adds to the same sums. In int8 it has its own scales, so it is computed first (SHORTCUT_APART)
+// and kept in registers as the residual: as uint8 if the model quantises it, and otherwise as floats.
 //
 // Block x owns a tile of TILE_M output pixels and TILE_N channels; consecutive blocks share their pixels,
 // which therefore come from L2. With SPLIT_K, gridDim.y blocks divide a tile's steps among them.
@@ -40,8 +40,8 @@ struct Params {
   Output shortcut;
 };
 
-// Every split publishes its sums, and the last to finish adds them all up in the order of the splits. The
-// result thus does not depend on which finished when. Returns whether this block holds it.
+// Split-K's reduction. Every split stores its sums, and the last to finish adds them up in a fixed order, so
+// the result is deterministic. Returns whether this block has the total.
 INLINE bool combine_splits(Gemm::Sums& accumulator, const Params& p) {
   constexpr int COUNT = sizeof(accumulator.sums) / sizeof(FourSums);
   auto& sums = reinterpret_cast<Sum(&)[COUNT][4]>(accumulator.sums);
@@ -64,8 +64,7 @@ INLINE bool combine_splits(Gemm::Sums& accumulator, const Params& p) {
   return true;
 }
 
-// Left to choose, ptxas spills a few registers of these kernels to fit one more block. Zero leaves it to
-// choose.
+// Minimum blocks per multiprocessor, or 0 for no bound. ptxas otherwise spills these to fit one more.
 constexpr int RESIDENT = GATED || SHORTCUT_APART ? 1 : 0;
 
 extern "C" __global__ void __launch_bounds__(Gemm::THREADS, RESIDENT)
@@ -79,7 +78,7 @@ extern "C" __global__ void __launch_bounds__(Gemm::THREADS, RESIDENT)
   for (int i = 0; i < p.convolution_count; ++i) prefetch_weights<Gemm::PITCH>(p.convolutions[i]);
   wait_for_previous_launch();
 
-  // There are no registers to hold the residual until the end, but it can wait in L2.
+  // There are no registers to hold the residual until the epilogue, so prefetch it to L2.
   if (const Output& out = p.output; has_residual<Addend>(out)) {
     spread<TILE_M * TILE_N / 32, Gemm::THREADS>([&](unsigned i) {
       const int row = first_row + i / (TILE_N / 32), chunk = (first_slab + i % (TILE_N / 32)) * SLAB_CHUNKS;

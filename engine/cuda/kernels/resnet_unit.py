@@ -25,7 +25,7 @@ TILES = (
     Tile(256, 128, 32, 4, 2, stages=3),
     Tile(128, 128, 64, 2, 2, stages=3),
     Tile(128, 128, 32, 2, 2, stages=4),
-    # For shallow layers, which wait on memory, so that more warps are worth more than larger ones.
+    # For shallow layers, which are memory-bound, so that more warps help more than larger ones.
     Tile(128, 128, 32, 2, 4, stages=3),
     Tile(128, 64, 32, 2, 2, stages=4),
     Tile(64, 128, 32, 2, 2, stages=3),
@@ -47,7 +47,7 @@ TRIAL_TILES = (
     Tile(128, 32, 32, 4, 1, stages=2, method="staged"),
     Tile(64, 64, 32, 2, 2, stages=2, method="staged"),
 )
-"""Only a timing on the card selects one of these. Each adds a compilation for every activation to a cold start."""
+"""Only a timing on the GPU selects one of these. Each adds a compilation for every activation to a cold start."""
 
 SPLITS = (1, 2, 4, 8, 16)
 """Powers of two, so that the kernel divides its steps with a shift."""
@@ -92,7 +92,7 @@ def _launches(unit: ResNetUnit, node: Node, tile: Tile, spec: Spec, needs_timing
     column_tiles = ceil_div(y.shape[1], tile.n)
     tiles = ceil_div(pixels["count"], tile.m) * column_tiles
 
-    # The last block alone reads every split's sums.
+    # Split only small tiles, since one block has to read every split's sums.
     can_split = tile.sums_per_thread <= 32 and tile.method != "patch" and not config["SHORTCUT_APART"]
     kernel = Kernel.of(
         "resnet_unit",
@@ -122,7 +122,7 @@ def _launches(unit: ResNetUnit, node: Node, tile: Tile, spec: Spec, needs_timing
     for splits in SPLITS:
         work = tile.work(steps / splits, unit.gated)
         if splits > 1:
-            # Splitting is for filling the card, and pays only while each split has a few steps to pipeline.
+            # Split-K helps only to fill idle multiprocessors, and only while each split has a few steps to pipeline.
             if not can_split or tiles * splits > 2 * spec.target.multiprocessors or steps < 3 * splits:
                 return
             partial_bytes = 4 * tile.m * tile.n * splits

@@ -1,16 +1,14 @@
 // What resnet_unit.cu and depthwise.cu compute, with activations and weights in fp32, on the CUDA cores.
 //
-// A thread owns one chunk of ROWS output pixels, and a warp four chunks of 8 · ROWS pixels. So four threads
-// ask for each input together and eight for each weight, and the block's other warps find those weights in
-// L1.
+// A thread owns one chunk of ROWS output pixels, and a warp four chunks of 8 · ROWS pixels. So each input
+// load is shared by four threads and each weight load by eight, and other warps find the weights in L1.
 #include "convolution.cuh"
 
 #include "config.cuh"  // ROWS, GATED, DEPTHWISE, Activation
 
 constexpr int THREADS = 128;
 
-// The chunks of the output come in groups, each of which reads only its own `group_pitch` chunks of the
-// input.
+// The output's chunks come in groups, each of which reads only its own `group_pitch` input chunks.
 struct Filter {
   Sweep input;
   const Chunk* gate;     // [image][chunk]: scales the input, in a GATED kernel
@@ -70,7 +68,7 @@ INLINE void accumulate(Vector (&sums)[ROWS], const Filter& filter, int first_row
   }
 }
 
-// The blocks whose registers a multiprocessor must hold. Left to choose, ptxas spills to fit one more.
+// The minimum blocks per multiprocessor. Without a bound, ptxas spills registers to fit one more.
 constexpr int RESIDENT = ROWS == 1 ? 6 : ROWS <= 4 && !GATED ? 3 : 2;
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)

@@ -16,7 +16,7 @@ from convserve.engine.ops import Array, Conv
 
 THREADS = 128
 ROWS = (1, 4, 8)
-"""A thread's pixels. More of them share each weight that it loads, and fewer fill the card."""
+"""The choices of pixels per thread. More reuse each weight better, and fewer give more blocks."""
 
 
 def launches(span: Span, spec: Spec) -> Iterator[Launch]:
@@ -67,7 +67,7 @@ def _launches(unit: ResNetUnit, node: Node, spec: Spec) -> Iterator[Launch]:
 def _filter(
     conv: Conv, x: Value, output: Value, gate: Value | None = None, depthwise: bool = False
 ) -> Fields:
-    """Narrow groups run as one with block-diagonal weights: as few as fill whole chunks."""
+    """The kernel's `Filter` struct. Narrow groups are merged, with block-diagonal weights, to fill whole chunks."""
     inputs, outputs = conv.weight.shape[1], len(conv.weight) // conv.groups
     merged = min(CHUNK // gcd(CHUNK, inputs, outputs), conv.groups)
     return {

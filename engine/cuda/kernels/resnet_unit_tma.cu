@@ -62,7 +62,7 @@ INLINE void for_each_run(const Params& p, F f) {
   }
 }
 
-// Waits until the step's stage is free, and returns it. Its `full` barrier then expects so many more bytes.
+// Waits until the step's stage is free, and returns its index. Its `full` barrier then expects `bytes` more.
 INLINE int acquire(Ring& ring, unsigned step, int bytes) {
   const int stage = step % STAGES;
   if (step >= STAGES) ring.empty[stage].wait(step / STAGES - 1);
@@ -157,7 +157,7 @@ INLINE void consume(Ring& ring, const Params& p, int consumer) {
     Sums sums;
     if constexpr (!IS_INTEGER<Sum>) sums.add_bias(p.output, corner.slab);
     wait_for_previous_launch();
-    Floats::Chunks<Addend> residual;  // lands during the products
+    Floats::Chunks<Addend> residual;  // loads while the wgmmas run
     if constexpr (!SHORTCUT_APART) residual = Floats::load_residual<Addend>(p.output, corner.slab, pixel);
     pin(sums);
 
@@ -183,7 +183,7 @@ INLINE void consume(Ring& ring, const Params& p, int consumer) {
 
 extern "C" __global__ void __launch_bounds__(THREADS, CONSUMERS > 1 ? 1 : 2)
     resnet_unit_tma(const __grid_constant__ Params p) {
-  extern __shared__ __align__(1024) Chunk shared[];  // the swizzles go by the address
+  extern __shared__ __align__(1024) Chunk shared[];  // the swizzle depends on the address
   Ring& ring = *reinterpret_cast<Ring*>(shared);
   if (threadIdx.x == 0) {
     for (int i = 0; i < STAGES; ++i) ring.full[i].initialize(2), ring.empty[i].initialize(4 * WARPGROUPS);
@@ -197,7 +197,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, CONSUMERS > 1 ? 1 : 2)
   }
   __syncthreads();
 
-  // The shuffle shows ptxas that a warp has one value, which it can then keep in a uniform register.
+  // The shuffle tells ptxas that the value is warp-uniform, so that it can use a uniform register.
   const int warp_index = __shfl_sync(0xffffffff, warp(), 0);
   if (warp_index < 4) {
     if constexpr (CONSUMERS > 1) shrink_registers<CONSUMERS == 2 ? 40 : 32>();

@@ -23,7 +23,7 @@ from convserve.engine.ops import Conv
 
 @dataclass(frozen=True)
 class Tile:
-    """A block's pixels and output channels at a time, the warpgroups that share them, and its teams of those."""
+    """A tile of m pixels and n output channels. `warpgroups` share one tile, and `teams` of them ping-pong."""
 
     m: int
     n: int
@@ -41,7 +41,7 @@ class Tile:
 
     @property
     def blocks_per_multiprocessor(self) -> int:
-        """A lone consumer leaves room for a second block, or for the next launch's to start."""
+        """A block with one consumer leaves resources for a second block, or for one of the next launch."""
         return 2 if self.warpgroups * self.teams == 1 else 1
 
 
@@ -108,8 +108,8 @@ def _launch(
     y, channel_bytes = node.output, 1 if unit.integer else 2
     step_bytes = _step_bytes(channel_bytes * max(group_inputs(conv, x, tile.n) for conv, x in convs))
     k, stage_bytes = step_bytes // channel_bytes, step_bytes * (tile.m + tile.n)
-    room = spec.target.shared_bytes // tile.blocks_per_multiprocessor - RESERVED_BYTES
-    stages = min(room // stage_bytes, MOST_STAGES)
+    available = spec.target.shared_bytes // tile.blocks_per_multiprocessor - RESERVED_BYTES
+    stages = min(available // stage_bytes, MOST_STAGES)
     kernel = Kernel.of(
         "resnet_unit_tma",
         TILE_M=tile.m,

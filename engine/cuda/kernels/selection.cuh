@@ -1,5 +1,5 @@
-// What the selections share: a pixel's best channel, and a block's ranking of many scores. Of equal scores
-// the lower index wins, so neither depends on the order in which threads run.
+// Shared by the top-k, box and mask kernels: a pixel's argmax, and a block-wide top-k. Among equal scores the
+// lower index wins, so both are deterministic.
 #pragma once
 #include "vectors.cuh"
 
@@ -16,17 +16,17 @@ struct Best {
   int channel;
 };
 
-// The best of the channels that a thread is shown, in ascending order.
+// A running argmax. Add the channels in ascending order.
 struct BestChannel {
   Best best{-infinity(), 0};
-  float spoilage = 0.0f;
+  float nan_if_invalid = 0.0f;
 
   INLINE void add(float score, int channel) {
-    spoilage = fmaf(score, 0.0f, spoilage);
+    nan_if_invalid = fmaf(score, 0.0f, nan_if_invalid);
     if (score > best.score) best = {score, channel};
   }
 
-  // The best that any of LANES adjacent threads has seen.
+  // Reduces over LANES adjacent threads.
   template <int LANES>
   INLINE Best among() {
 #pragma unroll
@@ -35,9 +35,9 @@ struct BestChannel {
                        __shfl_xor_sync(0xffffffff, best.channel, distance)};
       if (other.score > best.score || (other.score == best.score && other.channel < best.channel))
         best = other;
-      spoilage += __shfl_xor_sync(0xffffffff, spoilage, distance);
+      nan_if_invalid += __shfl_xor_sync(0xffffffff, nan_if_invalid, distance);
     }
-    return {best.score + spoilage, best.channel};
+    return {best.score + nan_if_invalid, best.channel};
   }
 };
 
@@ -57,7 +57,7 @@ INLINE Best best_channel(const Chunk* chunks, int index, int channels, int first
   return best.among<LANES>();
 }
 
-// Where an image starts in the table of best classes. It has every anchor's score, and then their classes.
+// The offset of an image in the table of best classes, which has every anchor's score and then their classes.
 INLINE int best_index(int image, int anchors) { return image * 8 * ceil_div(2 * anchors, 8); }
 
 INLINE void store_best(float* table, int image, int anchor, int anchors, const Best& best) {
@@ -68,7 +68,7 @@ INLINE void store_best(float* table, int image, int anchor, int anchors, const B
 // A score and its index in one number. No two are equal, and the best is the smallest.
 using Key = unsigned long long;
 
-// Turns a float's bits into an integer that falls as the float rises, and back.
+// Maps a float's bits to an integer that sorts in descending order of the float. It is its own inverse.
 INLINE unsigned falling(unsigned bits) { return bits >> 31 ? bits : bits ^ 0x7fffffff; }
 
 INLINE Key key_of(float score, int index) {
@@ -94,20 +94,20 @@ INLINE void for_each_key(int count, Keys key, Visit visit) {
   }
 }
 
-// The keys from `first` to `last`: there are `inside` of them, and `before` better ones.
+// A range of keys from `first` to `last`. It contains `inside` keys, and `before` keys rank ahead of it.
 struct KeyRange {
   Key first, last;
   int before, inside;
 };
 
-// Shared memory in which a block finds the keys of a few ranks among many. CAPACITY is a power of two.
+// A block-wide top-k in shared memory: a radix select, then a bitonic sort. CAPACITY is a power of two.
 template <int CAPACITY>
 struct alignas(16) Ranking {
   Key keys[CAPACITY];
   int histogram[256], found;
 
-  // Sorts a part of key(0) ... key(count - 1) into `keys`, which includes the ranks from `begin` up to `end`.
-  // Returns the rank of keys[0]. The more of CAPACITY is spare, the fewer passes it makes over the keys.
+  // Fills `keys` with a sorted subset of key(0) ... key(count - 1) that includes the ranks [begin, end).
+  // Returns the rank of keys[0]. Spare CAPACITY reduces the number of passes over the keys.
   template <class Keys>
   INLINE int rank(int begin, int end, int count, Keys key) {
     const int spare = (CAPACITY - (end - begin)) / 2;
@@ -125,8 +125,7 @@ struct alignas(16) Ranking {
     return low.before;
   }
 
-  // A range that holds the key of this rank: a radix selection, which settles a byte a pass until the range
-  // is narrow enough.
+  // Radix select: narrows down the range that holds the key of this rank, one byte a pass.
   template <class Keys, class Test>
   INLINE KeyRange range_of(int rank, int count, Keys key, Test narrow_enough) {
     KeyRange range{0, ~Key(0), 0, count};
@@ -148,7 +147,7 @@ struct alignas(16) Ranking {
     return range;
   }
 
-  // How many groups of eight bins hold only wanted keys, short of the last. Adds their keys to `before`.
+  // Counts the leading groups of eight bins that end before the `wanted`-th key. Adds their keys to `before`.
   INLINE int skip_full_groups(int wanted, int& before) const {
     const int group = threadIdx.x % 32;
     int own = 0;
@@ -182,18 +181,17 @@ struct alignas(16) Ranking {
   }
 };
 
-// Writes rows `begin` up to `end` of this image's fp32 table [count, COLUMNS], which is stored column by
-// column, and any padding after them. fill(row, cells) gives a row, unless the image is `spoilt`: then all is
-// NaN.
+// Writes rows [begin, end) of this image's fp32 table [count, COLUMNS], which is stored column by column, and
+// any padding after them. fill(row, cells) computes a row. If the image is `invalid`, all cells are NaN.
 template <int COLUMNS, class Fill>
-INLINE void write_rows(float* tables, int image, int begin, int end, int count, bool spoilt, Fill fill) {
+INLINE void write_rows(float* tables, int image, int begin, int end, int count, bool invalid, Fill fill) {
   const int padded = 8 * ceil_div(count, 8);
   for (int row = begin + threadIdx.x; row < (end < count ? end : padded); row += blockDim.x) {
     float cells[COLUMNS] = {};
-    if (row < count && !spoilt) fill(row, cells);
+    if (row < count && !invalid) fill(row, cells);
 #pragma unroll
     for (int i = 0; i < COLUMNS; ++i) {
-      tables[(image * COLUMNS + i) * padded + row] = spoilt ? not_a_number() : cells[i];
+      tables[(image * COLUMNS + i) * padded + row] = invalid ? not_a_number() : cells[i];
     }
   }
 }

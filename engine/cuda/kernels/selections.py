@@ -8,7 +8,7 @@ from convserve.engine.cuda.launch import Launch, Region, Span, Spec, Work
 from convserve.engine.cuda.ops import BestClasses, RankAnchors
 from convserve.engine.cuda.source import Kernel
 from convserve.engine.graph import Node, Value
-from convserve.engine.selections import LEVELS, SPOILT, Levels, Mask, TopK
+from convserve.engine.selections import INVALID_PIXEL, LEVELS, Levels, Mask, TopK
 
 ROWS_PER_BLOCK = 256
 """Of a detector's candidates. Fewer are quicker to sort, but every block passes over all the anchors' scores."""
@@ -27,7 +27,7 @@ def launches(span: Span, spec: Spec) -> Iterator[Launch]:
 
 
 def _capacity(count: int) -> int:
-    """How many keys a block sorts. Room to spare saves passes over all the scores."""
+    """How many keys a block sorts. Spare capacity saves passes over all the scores."""
     return max(64, 1 << (count - 1).bit_length())
 
 
@@ -117,7 +117,7 @@ def _mask(op: Mask, x: Value, y: Value, spec: Spec) -> Launch:
         LANES=lanes,
         LEVELS=LEVELS if isinstance(op, Levels) else 0,
         SIGMOID=op == Levels("sigmoid"),
-        SPOILT=SPOILT,
+        INVALID_PIXEL=INVALID_PIXEL,
     )
     params = {
         "input": Region.whole(x),

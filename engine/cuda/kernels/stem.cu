@@ -1,11 +1,11 @@
-// output = max_pool(activation(conv(normalise(input)) + bias)), for a convolution of up to four channels with
-// an even stride. A 1×1 pool stands for none.
+// A network's first layer: output = max_pool(activation(conv(normalise(input)) + bias)), for a convolution of
+// up to four channels with an even stride. A 1×1 pool means no pooling.
 //
-// A block convolves a tile of TILE_HEIGHT × 16 pixels, a warp LINES lines of it, and pools what that covers.
-// The input patch lies in shared memory with four channels a pixel, so a chunk is two pixels and every window
-// starts on one. The taps under a filter row are then consecutive chunks, which ldmatrix reads in place, and
-// a 7×7 filter over three channels costs a depth of 7 · 8 · 4 = 224 for its 147 weights. The grid is (across,
-// down, images).
+// A block convolves a tile of TILE_HEIGHT × 16 pixels, LINES lines for each warp, and then pools it. The
+// input patch is in shared memory with four channels a pixel, so a chunk is two pixels and every window
+// starts at a chunk. The taps of a filter row are then consecutive chunks, which ldmatrix reads in place. A
+// 7×7 filter over three channels thus has K = 7 · 8 · 4 = 224 for its 147 weights. The grid is (across, down,
+// images).
 #include "inputs.cuh"
 #include "tiles.cuh"
 
@@ -18,7 +18,7 @@ constexpr int POOLED_HEIGHT = (TILE_HEIGHT - POOL) / POOL_STRIDE + 1;
 constexpr int POOLED_WIDTH = (TILE_WIDTH - POOL) / POOL_STRIDE + 1;
 
 // A step covers four taps of a filter row. Shared memory first holds the weights and the patch, and then the
-// convolved tile as [slab][pixel][chunk], with the slabs out of step by half the banks.
+// convolved tile as [slab][pixel][chunk]. Slabs are offset by half the banks, to avoid conflicts.
 constexpr int WEIGHT_CHUNKS = FILTER_HEIGHT * STEPS * SLABS * SLAB_WEIGHTS;
 constexpr int PATCH_HEIGHT = STRIDE * (TILE_HEIGHT - 1) + FILTER_HEIGHT;
 constexpr int PATCH_PITCH = STRIDE / 2 * (TILE_WIDTH - 1) + 2 * STEPS;
@@ -98,8 +98,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) stem(const __grid_constant
     }
     const int index =
         ((image * p.out_height + first_y + y) * p.out_width + first_x + x) * out.spacing + chunk;
-    if constexpr (sizeof(Element) ==
-                  1) {  // the activation has rounded it, and fp16 keeps the 256 levels apart
+    if constexpr (sizeof(Element) == 1) {  // already quantised, and fp16 resolves all 256 levels
       reinterpret_cast<Bytes*>(out.pixels)[index] = quantize_quickly(widen(largest), out.quantization);
     } else {
       out.pixels[index] = largest;

@@ -1,4 +1,4 @@
-// The arithmetic of a depthwise convolution, wherever its inputs lie.
+// The inner loop of a depthwise convolution, shared by depthwise.cu and inverted_residual.cu.
 #pragma once
 #include "vectors.cuh"
 

@@ -14,7 +14,7 @@ from convserve.engine.ops import RELU, Activation, Array, Conv, Quantize
 from convserve.engine.window import Window
 
 REGISTER_BUDGET = 240
-"""A thread can have 255. Launchers only estimate their need, and the tuner drops what spills all the same."""
+"""The most registers that a launcher's estimate may reach. A thread has 255, and the tuner drops kernels that spill."""
 
 
 def divisor(value: int) -> Fields:
@@ -44,7 +44,7 @@ def sweep(value: Value, window: Window, output: Value) -> Fields:
 
 @cache
 def _covered(window: Window, axis: int, size: int, positions: int) -> int:
-    """How many lines or columns some tap falls on. A strided pointwise convolution skips the others."""
+    """How many input lines or columns are read at all. A strided pointwise convolution skips the others."""
     starts = np.arange(positions) * window.stride[axis] - window.padding[axis]
     taps = starts[:, None] + np.arange(window.size[axis]) * window.dilation[axis]
     return int(np.isin(np.arange(size), taps).sum())
@@ -57,7 +57,7 @@ def quantization(rounding: Quantize | None) -> Fields | None:
 
 
 def before_storing(epilogue: Epilogue, value: Value) -> Epilogue:
-    """The epilogue without its last steps, where storing the value as bytes does what they would."""
+    """Drops a final `Quantize`, and a ReLU before it, if the conversion to uint8 on storing has the same effect."""
     if not (rounding := value.quantization) or epilogue[-1:] != (rounding,):
         return epilogue
     return epilogue[:-2] if rounding.zero_point == 0 and epilogue[-2:-1] == (RELU,) else epilogue[:-1]

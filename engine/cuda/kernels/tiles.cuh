@@ -44,21 +44,21 @@ struct Tile {
   // The swizzle repeats every eight rows, so for a multiple of eight this is a constant offset.
   INLINE Tile from_row(int row) const { return {chunks + row * PITCH}; }
 
-  // Run k of rows 16m onwards.
+  // Loads the fragment for run k of the 16 rows from 16m on.
   INLINE Fragment fragment(int m, int k) const {
     return load_fragment(from_row(16 * m).at(lane() % 16, 2 * k + lane() / 16));
   }
 };
 
-// Pixels 16m onwards of a slab of results, as the input of another product: its first (k = 0) or second run.
-// The channels are out of order, so that product's weights must have been shuffled to match.
+// Reuses a slab of results, in registers, as another GEMM's left operand: run k (0 or 1) of the 16 pixels
+// from 16m on. The channels are permuted, so that GEMM's weights must be packed to match.
 template <int ROWS>
 INLINE Fragment held_fragment(const Chunk (&x)[ROWS], int m, int k) {
   const Chunk upper = x[2 * m], lower = x[2 * m + 1];
   return k == 0 ? Fragment{upper.x, lower.x, upper.y, lower.y} : Fragment{upper.z, lower.z, upper.w, lower.w};
 }
 
-// A slab of bytes is a single run.
+// In int8, a slab is a single run.
 template <int ROWS>
 INLINE Fragment held_fragment(const Bytes (&x)[ROWS], int m, int) {
   return {x[2 * m].x, x[2 * m + 1].x, x[2 * m].y, x[2 * m + 1].y};
@@ -70,7 +70,7 @@ struct Accumulator {
   static_assert(ROWS % 2 == 0, "an mma covers 16 pixels");
   Sum sums[ROWS / 2][SLABS][4][4] = {};
 
-  // Starting at the bias, where it is at hand, saves adding it.
+  // Initialises the sums to the bias, which saves adding it later.
   INLINE void start_at(const Vector& bias) {
     static_assert(SLABS == 1);
 #pragma unroll
@@ -95,7 +95,7 @@ struct Accumulator {
     }
   }
 
-  // Adds a slab of input channels that the threads hold as they would their results.
+  // Accumulates a slab of input channels that are a previous GEMM's results, still in registers.
   template <class Held>
   INLINE void multiply_held(const Held (&x)[ROWS], const Chunk* weights) {
 #pragma unroll
@@ -119,7 +119,7 @@ struct Accumulator {
     for (int i = 0; i < 8; ++i) sums[row / 2][slab][i / 2][row % 2 * 2 + i % 2] += x[i];
   }
 
-  // The numbers that the sums stand for, as the methods below need them. Float sums are those already.
+  // Dequantises integer sums. Float sums are returned as they are, by reference.
   INLINE decltype(auto) as_floats(const Output& out, int first_slab) {
     if constexpr (IS_INTEGER<Sum>) {
       Accumulator<ROWS, SLABS> floats;
@@ -211,8 +211,8 @@ struct Accumulator {
     return floats.template activate<Chain<>, Addend>(shortcut, first_slab);
   }
 
-  // Finishes and writes sums that have their bias. No load can move ahead of a store, so the stores come
-  // last.
+  // Applies the residual and the activation to sums that include the bias, and stores them. All stores come
+  // last, because the compiler cannot move a load above a store.
   template <class Activation, class Element, class Addend, class Pixels>
   INLINE void store(const Output& out, int first_slab, Pixels pixel, const Chunks<Addend>& residual,
                     bool present) {
@@ -226,7 +226,7 @@ struct Accumulator {
   template <class Activation, class Element = __half, class Addend = __half, class Pixels>
   INLINE void finish(Output out, int first_slab, Pixels pixel) {
     add_bias(out, first_slab);
-    if constexpr (!Activation::ADDS_RESIDUAL) {  // added as it arrives, it holds its registers the least
+    if constexpr (!Activation::ADDS_RESIDUAL) {  // adding it right away frees its registers
       if (has_residual<Addend>(out))
         add(load_residual<Addend>(out, first_slab, pixel), out.residual_quantization);
       out.residual = nullptr;
@@ -248,8 +248,8 @@ INLINE void spread(F f) {
 // next steps are in flight while one computes. The ring is free again on return.
 //
 // load(step, buffer, needed) starts a step's copies; past the end, where they are not `needed`, it must read
-// nothing. compute(step, buffer, refill) runs once the whole block's copies have landed, and calls refill()
-// once, at the point where starting the next load gets least in its way.
+// nothing. compute(step, buffer, refill) runs once the whole block's copies have arrived. It must call
+// refill() once, which starts the next load, at whatever point suits its own instructions.
 template <int STAGES, int STAGE_CHUNKS, class Load, class Compute>
 INLINE void pipeline(Chunk* ring, int begin, int end, Load load, Compute compute) {
   constexpr int AHEAD = STAGES - 1;
@@ -273,9 +273,9 @@ INLINE void pipeline(Chunk* ring, int begin, int end, Load load, Compute compute
   __syncthreads();
 }
 
-// The same over two buffers, for Turing, which has no asynchronous copy: the next step's COPIES chunks wait
-// in each thread's registers while this one computes. `load` makes its copies with a fourth argument, and is
-// run twice for a step: once for where they come from, and once for where they go.
+// A double-buffered `pipeline` for Turing, which has no cp.async: the next step's COPIES chunks are staged in
+// each thread's registers while this step computes. `load` takes a copy function as its fourth argument. It
+// is called twice for each step: once to read from global memory, and once to write to shared memory.
 template <int COPIES, int STAGE_CHUNKS, class Load, class Compute>
 INLINE void staged_pipeline(Chunk* ring, int begin, int end, Load load, Compute compute) {
   Chunk held[COPIES];
@@ -291,7 +291,7 @@ INLINE void staged_pipeline(Chunk* ring, int begin, int end, Load load, Compute 
     Chunk* const buffer = ring + (step & 1) * STAGE_CHUNKS;
     int i = 0;
     load(step, buffer, true, [&](Chunk* to, const Chunk*, bool, Chunk = {}) { *to = held[i++]; });
-    // Plain loads cannot cross the barrier. After it, or as __ldg, ptxas puts them off behind the arithmetic.
+    // Fetch before the barrier, with plain loads. Otherwise ptxas delays the loads until after the mma.
     fetch(step + 1);
     __syncthreads();
     compute(step, buffer, [] {});

@@ -1,11 +1,11 @@
-// What every kernel needs. Activations are [image][pixel][chunk]: NHWC fp16, fp32 or quantised bytes, with
-// the channels padded to whole chunks of eight. A `pitch` is the number of chunks in a pixel, and a `spacing`
-// the number from one pixel to the next, which is larger in a view of some of a buffer's channels. Padding
-// channels may hold any finite value.
+// Types and loads that every kernel uses. Activations are [image][pixel][chunk]: NHWC in fp16, fp32 or uint8,
+// with the channels padded to whole chunks of eight. A `pitch` is the number of chunks in a pixel, and a
+// `spacing` is the stride between pixels, which is larger in a view of some of a buffer's channels. Padding
+// channels may hold any finite value. kernels/__init__.py lists the other terms.
 //
-// A value that overflows fp16 becomes NaN, which every function, pool and product passes on to the image's
-// output. As infinity, it would leave a later clip, sigmoid or division looking like an answer. A byte
-// cannot hold NaN: overflow_flags.py says what happens there.
+// A value that overflows fp16 is stored as NaN, which every later op propagates to the image's output. An
+// infinity would not do: a later clip, sigmoid or division would turn it into a plausible number. uint8
+// cannot hold NaN, so quantised graphs use overflow_flags.py.
 #pragma once
 #include "ptx.cuh"
 
@@ -51,7 +51,7 @@ INLINE Chunk rounded(const Vector& v) {
   return {pair(0), pair(2), pair(4), pair(6)};
 }
 
-// Infinity becomes NaN and all else stays, at one instruction for two channels.
+// Turns infinity into NaN and leaves other values unchanged, in one instruction for two channels.
 INLINE __half2 mark_overflow(__half2 x) { return __hfma2(x, as_halves(0), x); }
 
 INLINE Chunk mark_overflow(Chunk x) {
@@ -59,7 +59,8 @@ INLINE Chunk mark_overflow(Chunk x) {
   return {pair(x.x), pair(x.y), pair(x.z), pair(x.w)};
 }
 
-// Dearer than mark_overflow(rounded(v)), but keeps what is infinite in fp32 too, such as a logarithm of zero.
+// Rounds to fp16, with NaN for an overflow. It is slower than mark_overflow(rounded(v)), but keeps a value
+// that is infinite in fp32 too, such as log(0).
 INLINE Chunk narrow(const Vector& v) {
   const auto overflows = [](float x) { return fabsf(x) >= 65520.0f && isfinite(x); };
   return rounded(each([&](int i) { return overflows(v[i]) ? __int_as_float(0x7fffffff) : v[i]; }));
@@ -110,7 +111,7 @@ INLINE Bytes quantize(const Vector& v, const Quantization& q) {
   return nearest_bytes(each([&](int i) { return steps_from_zero(v[i], q) + q.zero_point; }));
 }
 
-// The same in half the instructions. With an odd zero point, an exact tie goes to the other neighbour.
+// `quantize` in half the instructions. With an odd zero point, an exact tie rounds the other way.
 INLINE Bytes quantize_quickly(const Vector& v, const Quantization& q) {
   return nearest_bytes(each([&](int i) { return fmaf(v[i], q.inverse_scale, q.zero_point); }));
 }
@@ -131,7 +132,7 @@ INLINE Vector widen(const Vector& v, const Quantization&) { return v; }
 struct Nothing {};
 INLINE Vector widen(Nothing, const Quantization&) { return {}; }
 
-// What holds eight channels of type Element.
+// Stored<Element> is the type that holds eight channels of type Element.
 Nothing stored_form(Nothing);
 Bytes stored_form(Byte);
 Chunk stored_form(__half);
@@ -213,8 +214,7 @@ INLINE Division divide(int n, const Divisor& by) {  // for n >= 0
   return {quotient, n - quotient * by.value};
 }
 
-// The grid's threads ask for constants between them, which then come from DRAM while the previous launch
-// ends.
+// The whole grid prefetches constants to L2, so that they load from DRAM while the previous launch finishes.
 INLINE void prefetch_together(const Chunk* chunks, int count) {
   constexpr int LINE = 128 / sizeof(Chunk), MOST = (16 << 20) / sizeof(Chunk);  // more might not stay in L2
   if (!LAUNCHES_OVERLAP || count > MOST) return;
@@ -226,7 +226,7 @@ INLINE void prefetch_together(const Chunk* chunks, int count) {
   }
 }
 
-// The image that a window slides over, and how it slides.
+// A convolution's or pool's input, with its stride, padding and dilation.
 struct Sweep {
   const Chunk* pixels;
   int height, width, pitch, spacing;

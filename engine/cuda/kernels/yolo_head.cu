@@ -20,7 +20,7 @@ struct Params {
   Level levels[8];
   int level_count, anchors;
   float bin_values[32];
-  // A box's number is the dot product of its factors with the four distances, plus its offset.
+  // A box coordinate is the dot product of its factors with the four distances, plus its offset.
   const float4* factors;  // [anchor][4]
   const float* offsets;   // [anchor][4]
   float4* output;
@@ -60,20 +60,20 @@ INLINE float distance(const Chunk* chunks, int index, int side, const Params& p)
     for (int bin = 0; bin < BINS; ++bin) largest = fmaxf(largest, logits[bin / 8][bin % 8]);
 #pragma unroll
     for (int bin = 0; bin < BINS; ++bin) {
-      const float power = __expf(logits[bin / 8][bin % 8] - largest);  // NaN comes back here
+      const float power = __expf(logits[bin / 8][bin % 8] - largest);  // restores a NaN that fmaxf dropped
       total += power, weighted = fmaf(power, p.bin_values[bin], weighted);
     }
     return __fdividef(weighted, total);
   }
 }
 
-// The numbers that an anchor's four threads hold.
+// Gathers one value from each of an anchor's four threads.
 INLINE float4 from_lanes(float own) {
   const auto from = [&](int lane) { return __shfl_sync(0xffffffff, own, lane, LANES); };
   return {from(0), from(1), from(2), from(3)};
 }
 
-// Channel by channel, since a choice between whole structs would put them in local memory.
+// Selects field by field, since selecting between whole structs would put them in local memory.
 INLINE float4 choose(bool first, float4 a, float4 b) {
   return {first ? a.x : b.x, first ? a.y : b.y, first ? a.z : b.z, first ? a.w : b.w};
 }
@@ -99,8 +99,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) yolo_head(const __grid_con
   const auto store_quad = [&](int quad, const float4& values) {
     if (slot < p.anchors && quad < QUADS) quads[quad] = values;
   };
-  // The box shifts the classes by half of a 32-byte sector. So that every store still fills whole sectors,
-  // neighbours store the halves that meet, and the last lane holds its upper quad back for a round.
+  // The box offsets the classes by half of a 32-byte sector. So that every store instruction still fills
+  // whole sectors, adjacent lanes store adjacent quads, and the last lane delays its upper quad by a round.
   float4 held = box;
   BestChannel best;
 #pragma unroll 1

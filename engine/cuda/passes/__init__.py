@@ -1,6 +1,6 @@
-"""Graph → Graph functions that turn the layers as their author wrote them into one node for each kernel.
+"""Graph → Graph functions that turn a model's layers into one node for each kernel.
 
-These fusions always pay. Those that may not, across convolutions, are candidates for the planner instead.
+These fusions are always faster. Fusions across convolutions may not be, so the planner chooses those instead.
 """
 
 from collections.abc import Callable, Collection
@@ -41,14 +41,14 @@ def fuse(graph: Graph, precision: FloatType = "fp16", fp32_layers: Collection[st
         expand_dynamic_quantization,
         lower_candidates,
         ingest_inputs,
-        hoist_roundings,  # before the moves merge, which a rounding between them would prevent
+        hoist_roundings,  # before moves are merged, since a Quantize between two moves would block that
         zero_relu_offsets,
         ingest_patches,
-        move_to_channels,  # adds transposes, which in a channels-last block undo the author's own ...
-        sink_transposes,  # ... once they meet
+        move_to_channels,  # adds transposes, which in a channels-last block cancel the model's own ...
+        sink_transposes,  # ... when this brings them together
         anchor_constants,
-        lower_products,  # once the transposes around linear layers are there to see through
-        fuse_yolo_heads,  # once every spelling of their softmax has become the same
+        lower_products,  # after the transposes around linear layers exist, so that it can look through them
+        fuse_yolo_heads,  # after the various forms of their softmax have been normalised
         lower_batch_norms,  # only those that use their batch's statistics; lower_ops takes the rest
         fold_input_scales,
         lower_ops,
@@ -57,14 +57,14 @@ def fuse(graph: Graph, precision: FloatType = "fp16", fp32_layers: Collection[st
         fold_affines,  # before residuals, which must not be scaled along with the convolution
         fuse_residuals,  # before epilogues, which come after the addition
         fuse_epilogues,
-        split_phases,  # once a transposed convolution has its epilogue, which could not pass the phases' gather
-        fuse_gates,  # after those, so that a product which absorbed anything else stays a node of its own
-        partial(assign_types, assignment=assignment),  # to the fused nodes, each of which has one type
+        split_phases,  # after epilogues, which could not be fused across the gather that it adds
+        fuse_gates,  # after the other fusions: a multiplication that has absorbed anything stays a node
+        partial(assign_types, assignment=assignment),  # after fusion, as a fused node has one type
         widen_values,
-        lower_integer_units,  # of those that are not wanted in fp32
+        lower_integer_units,  # only those that were not assigned fp32
         insert_casts,
         store_bytes,
-        place_views,  # last: types and places are those of the values that remain
+        place_views,  # last, once the set of values and their types is final
     )
     for apply in passes:
         graph = apply(graph)

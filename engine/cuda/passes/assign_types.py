@@ -28,7 +28,7 @@ class Assignment:
 
 
 def assign_types(graph: Graph, assignment: Assignment) -> Graph:
-    """Widens the nodes that the assignment wants in fp32."""
+    """Changes the output of each node that the assignment wants in fp32 to float32."""
     wide = {node.output for node in graph.nodes if assignment.wants_fp32(node)}
     # Passes add nodes that belong to no layer, such as transposes. Next to an fp32 node, they must not round.
     added = [node for node in graph.nodes if not node.layers]
@@ -42,7 +42,7 @@ def assign_types(graph: Graph, assignment: Assignment) -> Graph:
 
 
 def stored_in_fp32(graph: Graph, values: Iterable[Value]) -> Graph:
-    """The graph with those of the values that are fp16 widened."""
+    """A copy of the graph in which those of `values` that were fp16 are float32."""
     return graph.with_values(
         {y: replace(y, dtype="float32", original=y.traced) for y in values if y.dtype == "float16"}
     )

@@ -17,7 +17,7 @@ def fold_input_scales(node: Node, rewriter: Rewriter) -> Value | None:
             scale is not None and pixels(scale.shape) == 1 and x.shape == y.shape
         ):
             weight = op.weight * scale.reshape(-1, 1, 1, 1)
-            # A layer scale may be 1e-6. The seed's scale makes up for that in a gradient, but not in a weight.
+            # A layer scale may be 1e-6. Loss scaling makes up for that in a gradient, but a weight would underflow.
             if np.abs(weight).mean() >= SMALLEST:
                 return rewriter.emit(replace(op, weight=weight), x, layers=first.layers + node.layers)
     return None

@@ -1,4 +1,4 @@
-"""Appends activations, per-channel arithmetic and late residuals to the kernel that makes their input."""
+"""Fuses activations, per-channel arithmetic and post-activation residuals into the kernel that makes their input."""
 
 from dataclasses import replace
 
@@ -49,7 +49,7 @@ def _add_last(node: Node, rewriter: Rewriter) -> Value | None:
             rewriter.position(producer.inputs[0]) if producer and isinstance(producer.op, ResNetUnit) else 0
         )
 
-    # Of two convolutions, the one that reaches further back is the shortcut, and the other takes the sum.
+    # If both terms are convolutions, the one with the earlier input is the shortcut. Fuse the sum into the other.
     terms = sorted(node.inputs, key=input_position, reverse=True)
     for term, z in terms, terms[::-1]:
         match rewriter.absorbable(term):

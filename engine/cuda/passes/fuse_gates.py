@@ -1,4 +1,4 @@
-"""Has a convolution apply a squeeze-excite gate as it reads its input, which saves writing the product."""
+"""Fuses a squeeze-excite gate's multiplication into the next convolution's loads, so the product is never stored."""
 
 from dataclasses import replace
 

@@ -1,4 +1,4 @@
-"""Moves an addition into the kernel that makes one of its terms, or both if both are convolutions or batch norms."""
+"""Fuses an addition into the kernel that computes one term, or both terms if they are convolutions or batch norms."""
 
 from dataclasses import replace
 
@@ -22,7 +22,7 @@ def fuse_residuals(node: Node, rewriter: Rewriter) -> Value | None:
             Node(ResNetUnit(residual=False, shortcut=None) as unit, (x,)) as main,
             Node(ResNetUnit(residual=False, shortcut=None) as other, (z,)) as side,
         ):
-            # The shortcut is the one that reaches further back, whichever way round the sum was written.
+            # The shortcut is the branch with the earlier input, whichever way round the sum was written.
             if rewriter.position(z) > rewriter.position(x):
                 unit, x, main, other, z, side = other, z, side, unit, x, main
             fused = replace(unit, shortcut=other.conv)

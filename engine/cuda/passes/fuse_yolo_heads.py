@@ -1,8 +1,8 @@
-"""Makes one node of what follows the last convolutions of an anchor-free YOLO, such as v8, 11 or 26.
+"""Fuses the box decoding after the last convolutions of an anchor-free YOLO, such as v8, 11 or 26, into one node.
 
-Such a network ends in a concatenation of boxes and sigmoids of class logits. Exports spell the boxes in many ways, but
-all are linear in the distances from an anchor to its box's four sides. So the pass works out that linear function,
-whatever its spelling. Any other graph is left as it is.
+Such a network ends in a concatenation of boxes and sigmoids of class logits. Exporters compute the boxes in many ways,
+but all are linear in the distances from an anchor to its box's four sides. So the pass derives that linear function
+symbolically. Any other graph is left as it is.
 """
 
 import numpy as np
@@ -28,7 +28,7 @@ from convserve.engine.rewriter import Rewriter, graph_pass
 from convserve.engine.selections import Selection
 
 Terms = NDArray[np.float64]
-"""[channel, anchor, 5]: a value as multiples of each anchor's four distances, and a constant."""
+"""[channel, anchor, 5]: a value as the coefficients of each anchor's four distances, and a constant."""
 
 
 class _Mismatch(Exception):
@@ -65,7 +65,7 @@ class _Matcher:
         self._distances: Value | None = None
 
     def nodes(self) -> list[Node]:
-        """Those whose work the head does, in order."""
+        """The nodes that the fused head replaces, in order."""
         return sorted(self._passed, key=lambda node: self._rewriter.position(node.output))
 
     def head(self, boxes: Value, scores: Value) -> tuple[YoloHead, list[Value]]:
@@ -91,7 +91,7 @@ class _Matcher:
         return node
 
     def _levels(self, value: Value, channels: range) -> list[Value]:
-        """The convolutions' outputs, rounded or not, whose pixels in turn are these channels of `value`."""
+        """The per-level convolution outputs, quantised or not, that make up these channels of `value`."""
         match self._rewriter.producer(value):
             case Node(Quantize()) if len(channels) == value.shape[1] and len(value.shape) == 4:
                 return [value]
@@ -143,7 +143,7 @@ class _Matcher:
         raise _Mismatch
 
     def _distributions(self, distances: Value) -> tuple[Value, Array | None]:
-        """The logits of each side's bins, if the distances are their expectations, and the distance of each bin."""
+        """If the distances come from DFL, its logits and each bin's distance. Otherwise `distances` and None."""
         match self._producer(distances):
             case Node(Reshape(), (means,)) if means.shape == (1, 1, *distances.shape[1:]):
                 pass
@@ -179,7 +179,7 @@ class _Matcher:
 
 
 def _kept_channels(node: Node) -> range:
-    """Of a slice that takes a run of channels, with all their pixels in order."""
+    """The channels that a slice keeps. It must keep consecutive channels, and all their pixels."""
     match node.op:
         case Slice((_, kept, *others)) if kept.step == 1 and others == list(
             map(range, node.inputs[0].shape[2:])

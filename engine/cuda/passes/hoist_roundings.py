@@ -1,7 +1,7 @@
 """Moves each `Quantize` up to the node that computes its values, past max-pools, concatenations and other moves.
 
-There it joins an epilogue, and the moves handle bytes. A value is rounded only once in the same way, although
-exporters repeat a `Quantize` for each reader and after each move.
+There it fuses into an epilogue, and the moves work on 8-bit data. Redundant ones are dropped: exporters repeat a
+`Quantize` for each reader and after each move.
 """
 
 from dataclasses import replace
@@ -49,7 +49,7 @@ def _hoist(graph: Graph) -> Graph:
             match rewriter.absorbable(x):
                 case Node(Ingest(rounding=None) as ingest, inputs):
                     return rewriter.emit(replace(ingest, rounding=rounding), *inputs, layers=layers)
-                # A value that has other readers would need a launch of its own to be rounded.
+                # Stop at a value that has other readers, since quantising it would take a launch of its own.
                 case Node(op, inputs) as move if only_picks(op) and all(
                     is_rounded(part) or rewriter.absorbable(part) for part in inputs
                 ):

@@ -1,4 +1,4 @@
-"""Makes the conversion of each input a node, which a stem can then absorb."""
+"""Inserts an `Ingest` node after each input, which the first convolution's kernel (stem.cu) can then fuse."""
 
 from convserve.engine.cuda.ops import Ingest
 from convserve.engine.graph import Graph

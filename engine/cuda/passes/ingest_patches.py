@@ -1,6 +1,6 @@
 """Turns a transformer's patch embedding into a pointwise convolution, of an input that is ingested as patches.
 
-As a convolution, each of its many taps would fill a whole step of the product with three channels.
+As an ordinary convolution, each of its many taps would take a whole GEMM step for only three channels.
 """
 
 from dataclasses import replace

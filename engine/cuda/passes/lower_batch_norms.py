@@ -1,8 +1,8 @@
-"""Splits a batch norm that uses its batch's statistics in two: a reduction, and the unit that applies its result.
+"""Splits a batch norm that uses its batch's statistics in two: a reduction, and a node that applies its result.
 
-Such a norm cannot be folded into the convolution before it, whose raw output may overflow fp16, vanish in it, or vary
-by less than its steps. So the convolution stores its output standardised by the moving statistics, which costs nothing,
-and the two kernels undo that in fp32.
+Such a norm cannot be folded into the convolution before it. That convolution's raw output may overflow or underflow
+fp16, or vary by less than fp16 resolves. So it is stored standardised by the moving statistics, which folds into the
+weights for free, and the two kernels undo that in fp32.
 """
 
 import numpy as np
@@ -35,7 +35,7 @@ def lower_batch_norms(graph: Graph) -> Graph:
 
 
 def _stored(x: Value, rewriter: Rewriter) -> tuple[Affine, Value]:
-    """What turns the stored value back into `x`, and that value."""
+    """Returns the affine that restores `x` from its stored form, and that stored value."""
     graph = rewriter.original
     readers = [node.op for node in graph.readers[x]]
     norm = next((op for op in readers if isinstance(op, BatchNorm)), None)

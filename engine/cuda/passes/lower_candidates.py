@@ -1,6 +1,6 @@
 """Splits a detector's selection into its two steps: each anchor's best class, and the ranking of the anchors.
 
-Boxes and scores that an output joins are read from that output, so that `fuse_yolo_heads` need store them only there.
+If boxes and scores are concatenated into an output, it reads them there, so `fuse_yolo_heads` stores them only once.
 """
 
 from convserve.engine.cuda.ops import BestClasses, RankAnchors

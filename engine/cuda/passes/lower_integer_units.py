@@ -1,6 +1,6 @@
-"""Chooses the quantised convolutions that multiply integers, and fuses their projection shortcuts.
+"""Chooses which quantised convolutions run in int8, and fuses their projection shortcuts.
 
-The others compute in float, on weights and inputs that are rounded all the same.
+The others compute in float, on the dequantised weights and inputs.
 """
 
 from dataclasses import replace
@@ -13,9 +13,9 @@ from convserve.engine.ops import Conv, Quantize
 from convserve.engine.rewriter import Rewriter
 
 FEWEST_CHANNELS = 16
-"""With fewer, most of each product would be padding. Such a layer is a stem, which has its own kernel in fp16."""
+"""With fewer input channels, most of each mma would be padding. Such a layer is a stem, and has its own fp16 kernel."""
 MOST_PRODUCTS = 2**31 // (255 * 128)
-"""More could overflow a 32-bit sum."""
+"""The most products in one output's sum. More could overflow int32."""
 
 
 def lower_integer_units(graph: Graph) -> Graph:
@@ -49,6 +49,6 @@ def lower_integer_units(graph: Graph) -> Graph:
 
 
 def _adjoins_depthwise(node: Node, graph: Graph) -> bool:
-    """In fp16, such a layer can join `inverted_residual`, whose hidden tensor never reaches memory."""
+    """Such a layer stays in fp16, so that it can fuse into `inverted_residual` and never store its hidden tensor."""
     neighbours = graph.producers.get(node.inputs[0]), graph.sole_reader(node.output)
     return any(other and isinstance(other.op, Depthwise) for other in neighbours)

@@ -1,4 +1,4 @@
-"""Rewrites each op that only moves values as a gather, and makes a run of them one."""
+"""Rewrites each op that only rearranges data as a `Gather`, and merges consecutive ones."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -62,7 +62,7 @@ def broadcast(source: Shape, shape: Shape) -> Gather:
 
 
 def _by_lines(source: Shape, lines: Sequence[NDArray[Any] | None]) -> Gather:
-    """Picks the given lines of each axis, or all for None."""
+    """A gather that picks the given indices along each axis, or the whole axis for None."""
     axes = [
         Axis(size, stride) if picked is None else Axis(len(picked), stride, lines=tuple(picked.tolist()))
         for size, stride, picked in zip(source, strides(source), lines, strict=True)

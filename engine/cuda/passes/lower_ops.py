@@ -1,4 +1,4 @@
-"""Rewrites each layer, moves aside, as the op of the kernel that will compute it, with nothing fused yet."""
+"""Rewrites each arithmetic layer as the op of the kernel that will compute it, with nothing fused yet."""
 
 from dataclasses import replace
 from typing import Any
@@ -23,7 +23,7 @@ def lower_ops(node: Node, rewriter: Rewriter) -> Value | None:
         return rewriter.emit(op, *inputs, layers=node.layers)
 
     def is_mask(addend: ops.Array | None) -> bool:
-        """A convolution that added a mask would take the sum for an overflow."""
+        """Whether it is a huge constant that masks a softmax or maximum. In an epilogue it would count as overflow."""
         return beyond_fp16(addend) and node.output in maskable(rewriter.original)
 
     x, shape = node.inputs[0], node.output.shape
@@ -50,7 +50,7 @@ def lower_ops(node: Node, rewriter: Rewriter) -> Value | None:
 
 
 def _broadcast(value: Value, shape: Shape, rewriter: Rewriter) -> Value:
-    """The elementwise kernel can repeat one pixel over an image. Any other broadcast is written out."""
+    """The elementwise kernel can broadcast one pixel over an image. Any other broadcast is materialised."""
     if value.shape == shape or (value.shape[:2] == shape[:2] and layout.pixels(value.shape) == 1):
         return value
     return rewriter.emit(broadcast(value.shape, shape), value)

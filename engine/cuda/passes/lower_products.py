@@ -1,4 +1,4 @@
-"""Gives attention and matrix products their operands as heads, read where they already lie if possible."""
+"""Lowers attention and matrix products to `Heads` operands, which are read in place wherever that is possible."""
 
 from math import prod
 
@@ -36,7 +36,10 @@ def lower_products(node: Node, rewriter: Rewriter) -> Value | None:
 
 
 def _in_place(x: Value, rewriter: Rewriter) -> tuple[Value, Heads] | None:
-    """The earliest value that `x` only rearranges, and that holds it as heads: usually a projection's output."""
+    """Looks back through the moves that made `x` for the earliest value that already holds it as `Heads`.
+
+    That is usually the output of the QKV projection.
+    """
     count, (length, width) = prod(x.shape[:-2]), x.shape[-2:]
     origins: IndexMap | None = IndexMap.of([Axis(prod(x.shape), 1)])
     found = None
@@ -52,7 +55,7 @@ def _in_place(x: Value, rewriter: Rewriter) -> tuple[Value, Heads] | None:
 
 
 def _as_heads(origins: IndexMap, count: int, length: int, width: int) -> Heads | None:
-    """The heads that `origins` reads, if each is `width` channels, in whole chunks, of `length` pixels."""
+    """The `Heads` layout that the index map `origins` reads, or None if it reads no chunk-aligned one."""
     first, stride = origins.offset // length, origins.axes[0].stride // length if count > 1 else 0
     expected = IndexMap.of(
         [Axis(count, stride * length), Axis(length, 1), Axis(width, length)], first * length
@@ -62,7 +65,7 @@ def _as_heads(origins: IndexMap, count: int, length: int, width: int) -> Heads |
 
 
 def _copied(x: Value, swap: Transpose, rewriter: Rewriter) -> tuple[Value, Heads]:
-    """`x` written out as heads, each padded with zeros to whole chunks."""
+    """Copies `x` into the `Heads` layout, with each head zero-padded to whole chunks."""
     *outer, length, width = x.shape
     y, padded = rewriter.emit(swap, x), layout.round_up(width, layout.CHUNK)
     if padded > width:

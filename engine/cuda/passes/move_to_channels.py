@@ -1,4 +1,4 @@
-"""Transposes the input of an op that works along some axis, so that the axis is where its kernel wants it."""
+"""Transposes around a linear layer, norm, softmax or reduction, so that its axis is where its kernel expects it."""
 
 from dataclasses import replace
 from math import prod

@@ -1,7 +1,7 @@
-"""Makes views of the gathers that only cut, join or rename channels, so that they need no launch.
+"""Turns gathers that only slice, concatenate or reshape along the channels into views, which need no launch.
 
-A slice lies inside its input. The parts of a concatenation lie inside it, and their producers write them there.
-A copy remains where a boundary is not at a whole chunk, a value already has a home, or its kernel needs it dense.
+A slice aliases its input. The parts of a concatenation alias it, so their producers write straight into it. A copy
+remains if a boundary is not chunk-aligned, if a value is already a view of another, or if a kernel needs it dense.
 """
 
 from collections.abc import Iterator, Sequence
@@ -24,7 +24,7 @@ from convserve.engine.graph import Graph, Node, Value
 from convserve.engine.ops import Concat, Constant, LayerNorm, Pool, Reduce, Resize, Softmax
 from convserve.engine.selections import Selection
 
-# The ops whose kernels take a spacing between pixels.
+# The ops whose kernels support a pixel stride, and so can write into a view.
 _WRITE_VIEWS = (
     ResNetUnit,
     Depthwise,
@@ -52,7 +52,7 @@ def place_views(graph: Graph) -> Graph:
         if len(node.inputs) == 1 and (_renames(node) or node.output not in homes.dense):
             homes.put(node.output, node.inputs[0], first)
             views[node] = [replace(node, op=View(node.output.shape))]
-    # Widest first, so that a dense block's narrower concatenations find their parts side by side already.
+    # Widest first, so that a DenseNet block's narrower concatenations find their parts already adjacent.
     for node, _ in sorted(runs, key=lambda run: -channels(run[0].output.shape)):
         if len(node.inputs) > 1:
             views[node] = homes.join(node)
@@ -77,7 +77,7 @@ def _first_channel(node: Node) -> int | None:
     end, available = first + channels(y.shape), sum(channels(x.shape) for x in node.inputs)
     if len(node.inputs) > 1:
         return 0 if op.axis == 1 and (first, end) == (0, available) else None
-    # Channels that are cut off must not become padding: they could be NaN.
+    # A slice must not end inside a chunk: the dropped channels would become its padding, and could be NaN.
     return first if end % CHUNK == 0 or end == available else None
 
 
@@ -126,7 +126,7 @@ class _Homes:
         return {v: replace(v, buffer=buffer, first_channel=at, original=v.traced) for v, buffer, at in homes}
 
     def join(self, node: Node) -> list[Node]:
-        """Places a concatenation or its parts, and returns the nodes that compute it then."""
+        """Makes a concatenation a view of its parts, or its parts views of it. Returns the nodes that replace it."""
         y, runs = node.output, self._runs(node.inputs)
         if len(runs) == 1 and y not in self.dense and y not in self._inside:
             self.put(y, runs[0].buffer, runs[0].first)
@@ -168,7 +168,7 @@ class _Homes:
 
 
 def _in_stages(node: Node) -> Iterator[Node]:
-    """A gather of more inputs than its kernel takes joins the first few beforehand."""
+    """Splits a gather that has more inputs than its kernel takes, by concatenating the first few beforehand."""
     while isinstance(node.op, Gather) and len(node.inputs) > MAX_GATHER_INPUTS:
         yield (stage := _concatenation(node.inputs[:MAX_GATHER_INPUTS], node.op.axis, node))
         node = replace(node, inputs=(stage.output, *node.inputs[MAX_GATHER_INPUTS:]))

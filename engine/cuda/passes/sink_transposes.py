@@ -19,7 +19,7 @@ def sink_transposes(node: Node, rewriter: Rewriter) -> Value | None:
         return value, tuple(range(len(value.shape)))
 
     def already_undone(value: Value, order: tuple[int, ...]) -> Value | None:
-        """What `order` makes `value` of, if an earlier reader needed that, as a transformer's first norm does."""
+        """`value` with the transpose `order` undone, if an earlier node computed that, as a ViT's first norm does."""
         undoing = Transpose(tuple(np.argsort(order).tolist()))
         readers = rewriter.original.readers[value]
         return next((x.output for x in readers if x.op == undoing and rewriter.producer(x.output)), None)
@@ -52,7 +52,7 @@ def sink_transposes(node: Node, rewriter: Rewriter) -> Value | None:
 def _join_tokens(
     node: Node, op: Concat, sources: Sequence[Value], orders: Sequence[tuple[int, ...]], rewriter: Rewriter
 ) -> Value | None:
-    """Joins constants, such as a class token, to a value as it was before its transpose."""
+    """Moves a transpose past a concatenation with constants, such as a class token."""
     constants = [
         made if (made := rewriter.producer(x)) and isinstance(made.op, Constant) else None
         for x in node.inputs

@@ -1,9 +1,9 @@
-"""Computes a transposed convolution by sub-pixel phases, so that no zeros stand in for its stride.
+"""Decomposes a strided transposed convolution into sub-pixel phases, to avoid multiplying by inserted zeros.
 
-Output lines that lie a stride apart are all made by the same taps of the filter, and so are such columns. Each of these
-phases is a plain convolution of the input with those taps alone. Phases with equally many taps run as one convolution
-with more output channels, which makes one launch if the stride divides the filter's size, and never more than four. A
-gather then interleaves the phases.
+Output lines that lie a stride apart all use the same filter taps, and so do such columns. Each of these phases is a
+plain convolution of the input with those taps alone. Phases with equally many taps run as one convolution with more
+output channels. That is one launch if the stride divides the filter's size, and never more than four. A gather then
+interleaves the phases.
 """
 
 from dataclasses import dataclass, replace
@@ -51,7 +51,7 @@ class _Split:
     filters: list[_Filters]
     phase_count: int
     length: int
-    """Of every plain convolution's output."""
+    """The output size of each phase's convolution along this axis."""
     phase: Indices
     """For each output line, its phase, or -1 if it falls between the taps."""
     position: Indices

@@ -1,7 +1,7 @@
-"""Stores a rounded value as bytes wherever its producer can write them and all its readers can read them.
+"""Stores a quantised value as uint8 wherever its producer can write that type and all its readers can read it.
 
-Any other stays a float. An integer unit that needs such a value gets a copy in bytes. Where an overflow of fp16 could
-reach a value, only the elementwise kernel may make its bytes, since it alone sets overflow flags (overflow_flags.py).
+Any other stays a float, and an int8 convolution that reads it gets a uint8 copy. If an fp16 overflow could reach a
+value, only the elementwise kernel may quantise it, since no other sets overflow flags (overflow_flags.py).
 """
 
 from dataclasses import replace
@@ -27,7 +27,7 @@ def store_bytes(graph: Graph) -> Graph:
     overflowing, may_be_nan = may_overflow(graph), set[Value]()
     for node in graph.nodes:
         y = node.output
-        # An integer unit multiplies bytes, whatever they were copied from.
+        # An int8 convolution's operands will be uint8, so only its residual can bring in a NaN.
         reads_nan = not may_be_nan.isdisjoint(node.inputs[len(_integer_operands(node)) :])
         writers = Elementwise if reads_nan else (Ingest, ResNetUnit, *_CONVERTING)
         if y in rounded and isinstance(node.op, writers) and _is_read_as_bytes(y, graph, rounded):
@@ -39,7 +39,7 @@ def store_bytes(graph: Graph) -> Graph:
 
 
 def _integer_operands(node: Node) -> tuple[Value, ...]:
-    """The inputs that must be bytes: all of an integer unit's but its residual."""
+    """The inputs that must be uint8: all the inputs of an int8 convolution, except its residual."""
     if not (isinstance(unit := node.op, ResNetUnit) and unit.integer):
         return ()
     return node.inputs[:-1] if unit.residual else node.inputs
@@ -60,7 +60,7 @@ def _is_read_as_bytes(x: Value, graph: Graph, rounded: dict[Value, Quantize]) ->
 
 
 def _round_while_storing(graph: Graph, may_be_nan: set[Value]) -> Graph:
-    """A pool or a move has no epilogue, but by writing bytes it does the work of a `Quantize` after it."""
+    """Fuses a `Quantize` into the pool or gather before it, which has no epilogue but can store uint8."""
     nodes = {node.output: node for node in graph.nodes}
     for node in graph.nodes:
         match node:
@@ -88,7 +88,7 @@ def _copy_for_integer_units(graph: Graph, rounded: dict[Value, Quantize]) -> Gra
 
 
 def _flag_overflows(graph: Graph, may_be_nan: set[Value]) -> Graph:
-    """Gives the flags to each node that could store a NaN as a byte. A first node clears them."""
+    """Adds the flags as an input of each node that could quantise a NaN, and a first node that clears them."""
     flags = Value(OVERFLOW_FLAGS, (1, 1))
     nodes = [
         replace(node, op=replace(node.op, flags_overflows=True), inputs=(*node.inputs, flags))

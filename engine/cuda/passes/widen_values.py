@@ -1,8 +1,8 @@
-"""Stores values in fp32 where fp16 would spoil them.
+"""Stores values in fp32 in two places where fp16 is never enough.
 
-One place is the arithmetic after the last convolution, with the moves and softmaxes that follow it: a detector's
-coordinates reach 640, where fp16's steps are half a pixel. The other is the way from a mask or a pad beyond fp16's
-range, such as -1e9, to the maximum or softmax that it is meant for.
+One is the arithmetic after the last convolution, with the moves and softmaxes that follow it: a detector's coordinates
+reach 640, where fp16 resolves only half a pixel. The other is the path from a mask or a pad beyond fp16's range, such
+as -1e9, to the maximum or softmax that consumes it.
 """
 
 import numpy as np
@@ -45,7 +45,7 @@ def widen_values(graph: Graph) -> Graph:
 
 
 def continues_decoding(node: Node, term: Value, rewriter: Rewriter) -> bool:
-    """Whether a sum is part of the fp32 arithmetic after the last convolution, and so must not fuse into one."""
+    """Whether a sum is part of the fp32 arithmetic after the last convolution, and so must stay unfused."""
     match rewriter.producer(term):
         case Node(Elementwise(Arithmetic())):
             return node.output not in _before_convolutions(rewriter.original)
@@ -65,7 +65,7 @@ def _convolves(op: Op) -> bool:
 
 
 def _masks(node: Node) -> bool:
-    """Whether the node brings in a constant that is too large for fp16. Infinity is not."""
+    """Whether the node introduces a finite constant that is too large for fp16."""
     match node.op:
         case Gather(fill=constant) | Elementwise(Arithmetic(constant=np.ndarray() as constant)):
             return beyond_fp16(np.nan_to_num(constant, posinf=0, neginf=0))

@@ -1,7 +1,7 @@
-"""Gives a value that is rounded after a ReLU a zero point of 0, where its file has another, as TensorRT's do.
+"""Changes the zero point of a `Quantize` after a ReLU to 0, if the file has another, as TensorRT's exports do.
 
-The value is the same, since it uses no level below its zero point. Its padding is then zero bytes, which is all that
-Hopper's copy engine can pad with.
+The values don't change, since a ReLU uses no level below the zero point. Padding is then zero bytes, which is the only
+padding that Hopper's TMA can produce.
 """
 
 from convserve.engine.cuda.roundings import only_picks

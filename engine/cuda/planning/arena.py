@@ -16,7 +16,7 @@ class Lifetime:
     size: int
     first: int
     last: int
-    """The first and the last launch that need the buffer."""
+    """The indices of the first and the last launch that need the buffer."""
 
 
 def place(buffers: Mapping[Key, Lifetime]) -> dict[Key, int]:

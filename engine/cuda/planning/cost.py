@@ -1,6 +1,6 @@
 """Estimates a launch's duration, to rank the candidates that have not been timed.
 
-The constants are round figures for recent NVIDIA cards, and have not been fitted to measurements.
+The constants are round figures for recent NVIDIA GPUs, and have not been fitted to measurements.
 """
 
 from math import prod
@@ -11,7 +11,7 @@ from convserve.engine.cuda.layout import ceil_div
 LAUNCH_CYCLES = 3000  # between dependent nodes of a CUDA graph
 ROUND_TRIP_CYCLES = 600
 
-# Of one multiprocessor.
+# The limits of one multiprocessor.
 REGISTERS = 65536
 THREADS = 1536
 INSTRUCTIONS_PER_CYCLE = 128
@@ -43,5 +43,5 @@ def estimate_cycles(launch: Launch, spec: Spec) -> float:
 
 
 def _overlapped(*cycles: float) -> float:
-    """A roofline with rounded corners: the tightest limit dominates, and one that comes close adds to it."""
+    """A smooth maximum of the limits, as in a roofline with rounded corners."""
     return float(sum(limit**4 for limit in cycles) ** 0.25)

@@ -1,4 +1,4 @@
-"""Chooses the launches for one batch size, and where their activations lie. It needs no device."""
+"""Chooses the launches for one batch size, and assigns memory to their activations. It needs no device."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -18,7 +18,7 @@ Timings = dict[str, Verdict]
 
 Choice = tuple[Problem, Launch]
 
-# Penalties that rank the last resorts. If even a wrong launch is chosen, the check refuses the model.
+# Costs that rank the last resorts. If a "wrong" launch has to be chosen, the CPU check then refuses the model.
 _UNTIMED, _PENALTIES = 1e8, {"spills": 1e10, "wrong": 1e12, "fails": 1e14}
 
 
@@ -33,9 +33,9 @@ class Plan:
     slices: int = 1
     """How many times the launches run, each on the next `spec.batch_size` samples."""
     strides: Mapping[Value | Scratch, int] = field(default_factory=dict)
-    """The bytes from one slice's input or result to the next's. All slices share the other buffers."""
+    """For the inputs and results, the bytes from one slice to the next. All slices reuse the other buffers."""
     serialized: frozenset[int] = frozenset()
-    """The launches, by index, that start only once the one before has ended, though they could overlap it."""
+    """The indices of the launches for which programmatic dependent launch is turned off."""
 
     @property
     def whole(self) -> Spec:
@@ -58,7 +58,7 @@ def make_plan(graph: Graph, problems: Sequence[Problem], timings: Timings) -> Pl
 
 
 def _cheapest_cover(problems: Sequence[Problem], timings: Timings, timed: bool) -> list[Choice]:
-    """Problems are edges between positions in the list of nodes, and this is the shortest path along it."""
+    """The cheapest launches that cover all nodes: a shortest path, on which each problem is an edge over its span."""
     nodes = dict.fromkeys(problem.span[0] for problem in problems)
     positions = {node: position for position, node in enumerate(nodes)}
     paths: dict[int, tuple[float, list[Choice]]] = {0: (0.0, [])}

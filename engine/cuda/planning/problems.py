@@ -30,7 +30,7 @@ class Problem:
 
     @cached_property
     def signature(self) -> str:
-        """Describes the problem by its shapes and not its weights, so that like layers share their timings."""
+        """Describes the problem by its shapes and not its weights, so that similar layers share their timings."""
         source = " from bytes" if self.spec.normalization and isinstance(self.span[0].op, Ingest) else ""
         layers = (f"{_describe(node.op)} of {node.input_shapes}{_storage(node)}" for node in self.span)
         return f"batch {self.spec.batch_size}{source}: {', '.join(layers)}"
@@ -103,11 +103,9 @@ def _storage(node: Node) -> str:
 def _describe(item: object) -> str:
     if isinstance(item, np.ndarray):
         return str(list(item.shape))
-    if isinstance(
-        item, Quantize
-    ):  # its scale is like a weight, and only a zero point of 0 changes the kernel
+    if isinstance(item, Quantize):  # only whether its zero point is 0 affects the timing
         return f"Quantize({'signed' if item.zero_point else 'unsigned'})"
-    if isinstance(item, Activation):  # its constants do not change its time either
+    if isinstance(item, Activation):  # its constants don't affect the timing
         return item.function
     if isinstance(item, tuple):
         return f"({', '.join(map(_describe, item))})"

@@ -11,7 +11,7 @@ from convserve.engine.cuda.planning.plan import Plan, Timings, Verdict, make_pla
 from convserve.engine.cuda.planning.problems import Problem, find_problems
 from convserve.engine.cuda.tuning import whole_plans
 from convserve.engine.cuda.tuning.cache import TimingCache
-from convserve.engine.cuda.tuning.testbed import Testbed
+from convserve.engine.cuda.tuning.profiler import LaunchProfiler
 from convserve.engine.cuda.tuning.tuner import schedule, tune
 from convserve.engine.errors import DeviceError
 from convserve.engine.graph import Graph
@@ -43,7 +43,7 @@ class Planner:
             self._timings |= dict.fromkeys(failed, "fails")
 
     def refine(self, plans: Sequence[Plan], time: Callable[[Plan], float] | None) -> list[Plan]:
-        """Faster replacements for some of the plans, by the times of whole plans.
+        """Tunes overlaps and slicing by timing whole plans, and returns the plans that this improves.
 
         `time` gives a plan's milliseconds. Without it, and once the budget is spent, only cached times count.
         """
@@ -70,11 +70,11 @@ class Planner:
 
         def measure(problem: Problem, launch: Launch) -> Verdict | None:
             try:
-                return testbed.measure(problem, launch)
+                return profiler.measure(problem, launch)
             except DeviceError as error:
                 if not launch.needs_timing:
                     raise
-                # The fault has cost this process its GPU. Ban the unproven kernels, so that the next start survives.
+                # This process can no longer use the GPU. Ban the opt-in kernels, so that the next start survives.
                 self._cache.add(
                     {p.key(unproven): "wrong" for p, unproven in choices if unproven.needs_timing}
                 )
@@ -82,8 +82,8 @@ class Planner:
                     f"{error}, while trying {launch.label}; start again, and such kernels will be left out"
                 ) from error
 
-        # The losers' weights and the test buffers go with this Gpu, before the model allocates its arena.
+        # A separate Gpu handle frees the candidates' weights and buffers before the model allocates its arena.
         with closing(Gpu(self._gpu.index)) as gpu, gpu.active():
-            testbed = Testbed(gpu, problems)
-            with gpu.compiling(kernel for choice in choices for kernel in testbed.kernels(*choice)):
+            profiler = LaunchProfiler(gpu, problems)
+            with gpu.compiling(kernel for choice in choices for kernel in profiler.kernels(*choice)):
                 return tune(choices, measure)

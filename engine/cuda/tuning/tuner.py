@@ -47,9 +47,7 @@ def tune(
     with tqdm(choices, "Tuning", unit="launch", leave=False, disable=None) as progress:
         for n, (problem, launch) in enumerate(progress):
             if clock() > deadline:
-                log.info(
-                    "tuning ran out of time after the likeliest %d candidates; the next start goes on", n
-                )
+                log.info("tuning ran out of time after %d candidates; the next start times the rest", n)
                 break
             if (verdict := measure(problem, launch)) is not None:
                 timings[problem.key(launch)] = verdict

@@ -1,4 +1,4 @@
-"""The choices that only the time of a whole plan can make: which launches overlap, and whether to run in slices."""
+"""The choices that need a whole plan to be timed: which launches overlap, and whether to split the batch."""
 
 import hashlib
 from collections import defaultdict
@@ -28,9 +28,9 @@ def key(plan: Plan) -> str:
 
 
 def choose_overlaps(plan: Plan, time: Timer) -> Plan:
-    """The plan, with those launches serialised that lose by starting early.
+    """Turns programmatic dependent launch off for the launches that it slows down.
 
-    Early blocks crowd onto whichever multiprocessors have room first, and can leave the others idle later.
+    Blocks that start early crowd onto the first free multiprocessors, and can leave the others idle later.
     """
     alike = defaultdict(set)
     for index, ((before, _), (problem, _)) in enumerate(pairwise(plan.choices), 1):
@@ -44,7 +44,7 @@ def choose_overlaps(plan: Plan, time: Timer) -> Plan:
 
 
 def choose_slices(graph: Graph, plan: Plan, others: Sequence[Plan], time: Timer) -> Plan:
-    """The plan, or repeats of a smaller one if those are faster, as they can be when its tensors stay in L2."""
+    """The plan, or a smaller batch's plan repeated if that is faster, as it can be when its tensors stay in L2."""
     size = plan.spec.batch_size
     parts = [
         part

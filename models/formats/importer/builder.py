@@ -23,12 +23,12 @@ from convserve.models.formats.importer.operands import (
     floats,
     image_size,
 )
-from convserve.models.formats.importer.program import Call, Constant
+from convserve.models.formats.importer.program import Constant, OpCall
 from convserve.models.formats.importer.untrained import Resample, Standardize
 
 
 class Builder(BatchTracer):
-    call: Call
+    call: OpCall
     """The call that is being converted."""
 
     def __init__(self, batch_sizes: tuple[int, ...], trained: Collection[Constant] = ()) -> None:

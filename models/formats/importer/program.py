@@ -14,7 +14,7 @@ Constant = np.ndarray
 
 
 @dataclass(frozen=True)
-class Call:
+class OpCall:
     """One use of an operator, whose `type` is the format's own. A tensor named "" is an omitted optional one."""
 
     name: str
@@ -30,7 +30,9 @@ class Call:
         return set(self.inputs).union(*(inner.reads for branch in branches for inner in branch.calls))
 
 
-def needed_calls(calls: Sequence[Call], tensors: Iterable[str], given: Collection[str] = ()) -> list[Call]:
+def needed_calls(
+    calls: Sequence[OpCall], tensors: Iterable[str], given: Collection[str] = ()
+) -> list[OpCall]:
     """The calls that compute these tensors, if the `given` ones are known already."""
     wanted, needed = set(tensors), []
     for call in reversed(calls):
@@ -54,7 +56,7 @@ class Input:
 class Program:
     inputs: Sequence[Input]
     constants: Mapping[str, Constant]
-    calls: Sequence[Call]
+    calls: Sequence[OpCall]
     outputs: Mapping[str, str]
     """The tensor behind each output's name."""
     metadata: Mapping[str, str] = field(default_factory=dict)

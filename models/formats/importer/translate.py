@@ -32,7 +32,7 @@ from convserve.models.formats.importer.operands import (
     bounded,
 )
 from convserve.models.formats.importer.patterns import restore_layers
-from convserve.models.formats.importer.program import Call, Constant, Program
+from convserve.models.formats.importer.program import Constant, OpCall, Program
 
 Converter = Callable[..., Any]
 IntegerRule = Callable[..., Sequence[Operand]]
@@ -51,13 +51,13 @@ class Dialect:
     """How to translate one format's operators."""
 
     converters: Mapping[str, Converter]
-    folder: Callable[[Call], Callable[..., Any] | None]
+    folder: Callable[[OpCall], Callable[..., Any] | None]
     """Returns a function that evaluates a call on constant arrays, or None if the operator cannot be folded."""
     shape_operators: Collection[str]
     """The operators that give a constant for a computed tensor, such as its shape."""
     constants_are_trained: bool = False
     """Whether the format stores weights apart from literals, so that a summary can count even a scalar."""
-    result_shapes: Callable[[Call, Sequence[Value | Constant | None]], Sequence[Shape | None]] | None = None
+    result_shapes: Callable[[OpCall, Sequence[Value | Constant | None]], Sequence[Shape | None]] | None = None
     """Infers a refused call's output shapes where it can, so that the calls after it can still be checked."""
     integer_rules: Mapping[str, IntegerRule] = field(default_factory=dict)
 
@@ -142,7 +142,7 @@ class _Walk:
             return _Lost(constant=False)
         return operand
 
-    def _call(self, call: Call, operands: list[Any]) -> Sequence[Operand | _Lost]:
+    def _call(self, call: OpCall, operands: list[Any]) -> Sequence[Operand | _Lost]:
         constant = all(x.constant if isinstance(x, _Lost) else isinstance(x, Sizes | None) for x in operands)
         folder = self._dialect.folder(call) if constant else None
         converter = self._dialect.converters.get(call.type)
@@ -171,7 +171,7 @@ class _Walk:
             for _, shape in zip_longest(call.outputs, shapes)
         ]
 
-    def _result_shapes(self, call: Call, operands: list[Any]) -> Sequence[Shape | None]:
+    def _result_shapes(self, call: OpCall, operands: list[Any]) -> Sequence[Shape | None]:
         """The output shapes of a refused call. They are known only at batch 1, where ours equal the file's."""
         known = self._builder.batch_sizes[0] == 1 and not any(
             isinstance(x, _Lost | Integers) for x in operands
@@ -182,7 +182,7 @@ class _Walk:
             call, [x.arrays[0] if isinstance(x, BatchDependent) else x for x in operands]
         )
 
-    def _convert_integers(self, call: Call, *operands: Any) -> Sequence[Operand]:
+    def _convert_integers(self, call: OpCall, *operands: Any) -> Sequence[Operand]:
         def convert(*reals: Any) -> Sequence[Operand | _Lost]:
             complaints = _attribute_complaints(call, self._dialect.converters[call.type])
             require(not complaints, f"on integers there is no {' or '.join(complaints)}")
@@ -191,7 +191,7 @@ class _Walk:
         self._builder.layer, self._builder.call = call.name, call
         return self._dialect.integer_rules[call.type](self._builder, convert, *operands)
 
-    def _convert(self, call: Call, *operands: Any) -> Sequence[Operand | _Lost]:
+    def _convert(self, call: OpCall, *operands: Any) -> Sequence[Operand | _Lost]:
         converter = self._dialect.converters[call.type]
         signature = _signature(converter)
         for name, given in signature.bind(self._builder, *operands, **call.attributes).arguments.items():
@@ -222,7 +222,7 @@ def attribute_types(converter: Converter) -> dict[str, Any]:
     return {each.name: each.annotation for each in parameters if each.kind is each.KEYWORD_ONLY}
 
 
-def _attribute_complaints(call: Call, converter: Converter) -> list[str]:
+def _attribute_complaints(call: OpCall, converter: Converter) -> list[str]:
     accepted = attribute_types(converter)
     return [
         f"{call.type} with {name}={reprlib.repr(value)}"

@@ -14,7 +14,7 @@ from convserve.engine.errors import ModelError
 from convserve.engine.graph import Value
 from convserve.models.formats.importer.builder import Builder
 from convserve.models.formats.importer.operands import floats
-from convserve.models.formats.importer.program import Call, Constant, needed_calls
+from convserve.models.formats.importer.program import Constant, OpCall, needed_calls
 from convserve.models.formats.importer.translate import Converter
 
 _DYNAMIC_QUANTIZE = "DynamicQuantizeLinear and DequantizeLinear"
@@ -43,7 +43,7 @@ DYNAMIC_CONVERTERS: dict[str, Converter] = {
 }
 
 
-def lower_dynamic(calls: Sequence[Call], outputs: Collection[str]) -> list[Call]:
+def lower_dynamic(calls: Sequence[OpCall], outputs: Collection[str]) -> list[OpCall]:
     """The calls with each integer layer, and the scaling of its sums, replaced."""
     producers = {name: call for call in calls for name in call.outputs}
     lowered = [step for call in calls for step in _lower(call, producers) or [call]]
@@ -51,22 +51,22 @@ def lower_dynamic(calls: Sequence[Call], outputs: Collection[str]) -> list[Call]
     return lowered if len(lowered) == len(calls) else needed_calls(lowered, outputs)
 
 
-def _lower(call: Call, producers: dict[str, Call]) -> list[Call] | None:
-    def made_by(name: str, *types: str) -> Call | None:
+def _lower(call: OpCall, producers: dict[str, OpCall]) -> list[OpCall] | None:
+    def made_by(name: str, *types: str) -> OpCall | None:
         return producers[name] if name in producers and producers[name].type in types else None
 
     match call.type, list(call.inputs):
         case "DynamicQuantizeLinear", [x]:
-            return [Call(call.name, _DYNAMIC_QUANTIZE, [x], [_real(call.outputs[0])], {}), call]
+            return [OpCall(call.name, _DYNAMIC_QUANTIZE, [x], [_real(call.outputs[0])], {}), call]
         case "DequantizeLinear", [x, *_] if source := made_by(x, "DynamicQuantizeLinear"):
             if list(source.outputs) == list(call.inputs):
-                return [Call(call.name, "Identity", [_real(x)], call.outputs, {})]
+                return [OpCall(call.name, "Identity", [_real(x)], call.outputs, {})]
         case kind, _ if kind in _LAYERS:
             # If no Mul follows to scale it, the layer outputs its raw integer sums, as if its scales were 1.
             one = f"{call.outputs[0]}:one"
             steps = _layer(call, [one, one], call.outputs, producers)
             return steps and [
-                Call(call.name, "Constant", [], [one], {"value": np.ones((), np.float32)}),
+                OpCall(call.name, "Constant", [], [one], {"value": np.ones((), np.float32)}),
                 *steps,
             ]
         case "Mul", [first, second]:
@@ -80,17 +80,17 @@ def _lower(call: Call, producers: dict[str, Call]) -> list[Call] | None:
         case "com.microsoft.DynamicQuantizeMatMul", [x, *others]:
             rounded, weight = (f"{call.outputs[0]}:{role}" for role in ("input", "weight"))
             steps = [
-                Call(f"{call.name}.input", _DYNAMIC_QUANTIZE, [x], [rounded], {}),
-                Call(call.name, "DequantizeLinear", others[:3], [weight], {"axis": -1}),
-                Call(call.name, "MatMul", [rounded, weight], call.outputs, {}),
+                OpCall(f"{call.name}.input", _DYNAMIC_QUANTIZE, [x], [rounded], {}),
+                OpCall(call.name, "DequantizeLinear", others[:3], [weight], {"axis": -1}),
+                OpCall(call.name, "MatMul", [rounded, weight], call.outputs, {}),
             ]
             return _with_bias(steps, others[3:])
     return None
 
 
 def _layer(
-    layer: Call, scales: Sequence[str], outputs: Sequence[str], producers: dict[str, Call]
-) -> list[Call] | None:
+    layer: OpCall, scales: Sequence[str], outputs: Sequence[str], producers: dict[str, OpCall]
+) -> list[OpCall] | None:
     """A float layer on the dequantised operands of an integer one. None if the scales are not theirs."""
     x, weight, x_zero, weight_zero = [*layer.inputs, "", ""][:4]
     calls, reals, scales = [], [], list(scales)
@@ -105,16 +105,16 @@ def _layer(
             reals.append(f"{outputs[0]}:{len(reals)}")
             axis = 0 if layer.type == "ConvInteger" else -1
             inputs = [tensor, scales.pop(0), zero_point]
-            calls.append(Call(layer.name, "DequantizeLinear", inputs, reals[-1:], {"axis": axis}))
-    return [*calls, Call(layer.name, _LAYERS[layer.type], reals, outputs, layer.attributes)]
+            calls.append(OpCall(layer.name, "DequantizeLinear", inputs, reals[-1:], {"axis": axis}))
+    return [*calls, OpCall(layer.name, _LAYERS[layer.type], reals, outputs, layer.attributes)]
 
 
-def _with_bias(calls: list[Call] | None, bias: Sequence[str]) -> list[Call] | None:
+def _with_bias(calls: list[OpCall] | None, bias: Sequence[str]) -> list[OpCall] | None:
     if not (calls and any(bias)):
         return calls
     *before, last = calls
     product = f"{last.outputs[0]}:product"
-    add = Call(f"{last.name}.bias", "Add", [product, *bias], last.outputs, {})
+    add = OpCall(f"{last.name}.bias", "Add", [product, *bias], last.outputs, {})
     return [*before, replace(last, outputs=[product]), add]
 
 

@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError
 from onnx import AttributeProto, TensorProto, helper
 
 from convserve.engine.errors import ModelError, require
-from convserve.models.formats.importer.program import Call, Input, Program
+from convserve.models.formats.importer.program import Input, OpCall, Program
 from convserve.models.formats.importer.translate import MALFORMED, Dialect
 from convserve.models.formats.onnx.dynamic import lower_dynamic
 from convserve.models.formats.onnx.external_data import ExternalData
@@ -121,18 +121,18 @@ def channels_first(program: Program) -> Program | None:
     match program.inputs:
         case [Input(sizes=[batch, height, width, 1 | 3 as channels]) as image] if height not in (1, 3):
             tensor = f"{image.tensor}/channels_first"
-            turn = Call(tensor, "Transpose", [tensor], [image.tensor], {"perm": [0, 2, 3, 1]})
+            turn = OpCall(tensor, "Transpose", [tensor], [image.tensor], {"perm": [0, 2, 3, 1]})
             image = replace(image, tensor=tensor, sizes=[batch, channels, height, width])
             return replace(program, inputs=[image], calls=[turn, *program.calls])
     return None
 
 
-def _call(node: onnx.NodeProto, data: ExternalData) -> Call:
+def _call(node: onnx.NodeProto, data: ExternalData) -> OpCall:
     kind = _text(node.op_type) if node.domain in _STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
     attributes = {_text(attribute.name): _attribute(attribute, data) for attribute in node.attribute}
     if kind == "Split" and len(node.input) == 1 and "split" not in attributes:
         attributes.setdefault("num_outputs", len(node.output))  # it was implicit before opset 18
-    return Call(_text(node.name or node.output[0]), kind, list(node.input), list(node.output), attributes)
+    return OpCall(_text(node.name or node.output[0]), kind, list(node.input), list(node.output), attributes)
 
 
 def _attribute(attribute: AttributeProto, data: ExternalData) -> Any:

@@ -13,7 +13,7 @@ from convserve.engine.errors import ModelError
 from convserve.engine.graph import Value
 from convserve.engine.ops import Shape
 from convserve.models.formats.importer.operands import MAX_ELEMENTS, MAX_STORED, bounded
-from convserve.models.formats.importer.program import Call, Constant
+from convserve.models.formats.importer.program import Constant, OpCall
 
 # The operators that exporters apply to shapes, weights, masks and position tables. None is random or loops.
 _FOLDED = """
@@ -26,13 +26,13 @@ _FOLDED = """
 """.split()  # noqa: SIM905
 
 
-def folder(call: Call, opset: int) -> Callable[..., Any] | None:
+def folder(call: OpCall, opset: int) -> Callable[..., Any] | None:
     if call.type == "Constant" and isinstance(value := call.attributes.get("value"), np.ndarray):
         return lambda: value  # paddle2onnx stores every weight this way
     return partial(_evaluate, call, opset) if call.type in _FOLDED else None
 
 
-def _evaluate(call: Call, opset: int, *inputs: Constant | None) -> list[Constant]:
+def _evaluate(call: OpCall, opset: int, *inputs: Constant | None) -> list[Constant]:
     from onnx.reference import ReferenceEvaluator  # slow to import, and many files fold nothing
 
     feeds = {f"x{index}": array for index, array in enumerate(inputs) if array is not None}
@@ -47,13 +47,13 @@ def _evaluate(call: Call, opset: int, *inputs: Constant | None) -> list[Constant
         raise ModelError(f"its constants do not suit it ({str(error)[:120]})") from None
 
 
-def result_shapes(call: Call, inputs: Sequence[Value | Constant | None], opset: int) -> list[Shape | None]:
+def result_shapes(call: OpCall, inputs: Sequence[Value | Constant | None], opset: int) -> list[Shape | None]:
     """A call's output shapes, or None for those that ONNX cannot infer. Computed inputs count as floats."""
     shapes = _inferred(call, inputs, opset)
     return [shape if shape and min(shape) > 0 and prod(shape) <= MAX_ELEMENTS else None for shape in shapes]
 
 
-def _inferred(call: Call, inputs: Sequence[Value | Constant | None], opset: int) -> list[Shape]:
+def _inferred(call: OpCall, inputs: Sequence[Value | Constant | None], opset: int) -> list[Shape]:
     types, data = {}, {}
     try:
         for index, x in enumerate(inputs):
@@ -72,7 +72,7 @@ def _inferred(call: Call, inputs: Sequence[Value | Constant | None], opset: int)
     return [tuple(size.dim_value for size in shape) for shape in shapes]
 
 
-def _node(call: Call, inputs: Sequence[object]) -> onnx.NodeProto:
+def _node(call: OpCall, inputs: Sequence[object]) -> onnx.NodeProto:
     """The call as a node from x0, x1, ... to y0, y1, ..."""
     names = ["" if x is None else f"x{index}" for index, x in enumerate(inputs)]
     attributes: dict[str, Any] = {

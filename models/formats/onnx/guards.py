@@ -7,10 +7,10 @@ the output, so the guard must go. An image with such a query then fails instead.
 from collections.abc import Sequence
 from dataclasses import replace
 
-from convserve.models.formats.importer.program import Call
+from convserve.models.formats.importer.program import OpCall
 
 
-def without_nan_guards(calls: Sequence[Call]) -> list[Call]:
+def without_nan_guards(calls: Sequence[OpCall]) -> list[OpCall]:
     """Replaces each Where(IsNaN(x), anything, x) with an Identity, where x is a softmax's output."""
     softmaxes = {name for call in calls if call.type == "Softmax" for name in call.outputs}
     tested = {

@@ -7,14 +7,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from convserve.models.formats.importer.program import Call
+from convserve.models.formats.importer.program import OpCall
 
 _MICROSOFT = "com.microsoft."
 _UNARY = ("AveragePool", "GlobalAveragePool", "LeakyRelu", "ReduceMean", "Sigmoid", "Softmax")
 _BINARY = ("Add", "MatMul", "Mul")
 
 
-def lower_qlinear(call: Call) -> list[Call]:
+def lower_qlinear(call: OpCall) -> list[OpCall]:
     """The standard calls that compute the same as this one, which may be just itself."""
     kind, inputs = call.type.removeprefix(_MICROSOFT), list(call.inputs)
     operator = kind.removeprefix("QLinear") if kind.startswith("QLinear") else None
@@ -36,18 +36,18 @@ def lower_qlinear(call: Call) -> list[Call]:
 
 
 def _lower(
-    call: Call,
+    call: OpCall,
     operator: str,
     operands: Sequence[Sequence[str]],
     output: Sequence[str],
     bias: Sequence[str] = (),
     weight_axis: int = 0,
-) -> list[Call]:
+) -> list[OpCall]:
     """Each operand is a tensor, its scale and its zero point. `output` is a scale and a zero point, or empty."""
-    calls: list[Call] = []
+    calls: list[OpCall] = []
 
     def add(name: str, kind: str, inputs: Sequence[str], attributes: Mapping[str, Any]) -> str:
-        calls.append(Call(name, kind, inputs, [f"{call.outputs[0]}:{len(calls)}"], attributes))
+        calls.append(OpCall(name, kind, inputs, [f"{call.outputs[0]}:{len(calls)}"], attributes))
         return calls[-1].outputs[0]
 
     def dequantize(inputs: Sequence[str], axis: int) -> str:

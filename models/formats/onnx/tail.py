@@ -16,7 +16,7 @@ from convserve.engine.cpu.onnx_model import OnnxModel
 from convserve.engine.cpu.session import Session
 from convserve.engine.errors import require
 from convserve.engine.ops import Array
-from convserve.models.formats.importer.program import Call, Program, needed_calls
+from convserve.models.formats.importer.program import OpCall, Program, needed_calls
 
 _CHOOSERS = ("TopK", "NonMaxSuppression")
 _RANKERS = ("ArgMax", "ArgMin", "TopK")
@@ -89,7 +89,7 @@ class OnnxTail:
         self,
         model: onnx.ModelProto,
         program: Program,
-        calls: list[Call],
+        calls: list[OpCall],
         heads: Mapping[str, str],
         chooses_boxes: bool,
     ) -> None:
@@ -142,7 +142,7 @@ class OnnxTail:
         return {name: own[name] for name in self._names}
 
 
-def _constant(program: Program, calls: list[Call], operator: str, place: int) -> float | None:
+def _constant(program: Program, calls: list[OpCall], operator: str, place: int) -> float | None:
     """The number that the first call of an operator takes as one of its inputs."""
     literals = {call.outputs[0]: call.attributes.get("value") for call in calls if call.type == "Constant"}
     for call in calls:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from convserve.engine.errors import require
-from convserve.models.formats.importer.program import Call, Constant, Input, Program
+from convserve.models.formats.importer.program import Constant, Input, OpCall, Program
 
 SIZES = "sizes"
 """Our own operator, which joins a list of one-number tensors into a vector."""
@@ -20,7 +20,7 @@ def declared_input(name: str, tensor: str, dtype: str, shape: Sequence[int]) -> 
 
 class Calls:
     def __init__(self, parameters: Mapping[str, Constant], parameter_names: Mapping[str, str]) -> None:
-        self.calls: list[Call] = []
+        self.calls: list[OpCall] = []
         self.constants = {tensor: parameters[name] for tensor, name in parameter_names.items()}
         self._parameter_names = parameter_names
         self._counts: Counter[str] = Counter()
@@ -31,7 +31,7 @@ class Calls:
         """Records an operator call. One with weights is named after them: `conv2d_3` for `conv2d_3.w_0`."""
         weights = [self._parameter_names[tensor] for tensor in inputs if tensor in self._parameter_names]
         name = weights[0].rsplit(".", 1)[0] if weights and ".b_" not in weights[0] else None
-        self.calls.append(Call(name or f"{kind}_{self._counts[kind]}", kind, inputs, outputs, attributes))
+        self.calls.append(OpCall(name or f"{kind}_{self._counts[kind]}", kind, inputs, outputs, attributes))
         self._counts[kind] += 1
 
     def constant(self, value: object) -> str:

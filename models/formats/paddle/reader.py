@@ -8,7 +8,7 @@ from typing import Any
 from google.protobuf.message import DecodeError
 
 from convserve.engine.errors import ModelError
-from convserve.models.formats.importer.program import Call, Program
+from convserve.models.formats.importer.program import OpCall, Program
 from convserve.models.formats.importer.translate import MALFORMED, Dialect
 from convserve.models.formats.paddle import json_program, legacy_program
 from convserve.models.formats.paddle.folding import FOLDERS
@@ -35,7 +35,7 @@ def parse_paddle(path: Path) -> tuple[Program, Dialect]:
 def _dialect(names: Mapping[str, str]) -> Dialect:
     """The converters and constant-folding functions, by the file's own op names. `names` maps those to Paddle 3's."""
 
-    def folder(call: Call) -> Callable[..., Any] | None:
+    def folder(call: OpCall) -> Callable[..., Any] | None:
         function = FOLDERS.get(names.get(call.type, ""))
         return partial(function, **call.attributes) if function else None
 

@@ -15,7 +15,7 @@ from convserve.engine.ops import (
     Softmax,
     Transpose,
 )
-from convserve.engine.selections import SPOILT
+from convserve.engine.selections import INVALID_PIXEL
 from convserve.models.checkpoint import Checkpoint, MaskScaling
 from convserve.models.formats.settings.ambiguous import AmbiguousOutput
 from convserve.models.formats.settings.endings import OutputRange
@@ -26,11 +26,11 @@ SETTINGS = ("classes_last", "mask_scaling")
 
 def read_segmenter(checkpoint: Checkpoint, settings: Config) -> Checkpoint:
     shape, size = checkpoint.main_output_shape, checkpoint.graph.inputs[0].shape[2:]
-    forms = f"[batch, height, width] or that with an axis of up to {SPOILT} classes, second or last"
+    forms = f"[batch, height, width] or that with an axis of up to {INVALID_PIXEL} classes, second or last"
     require(len(shape) in (3, 4), f"its output {checkpoint.main_output} has shape {list(shape)}, not {forms}")
     checkpoint = replace(checkpoint, classes_last=len(shape) == 4 and _classes_last(checkpoint, settings))
     is_map = len(shape) == 4 or _has_proportions(shape[1:], size, within=4)
-    if not is_map or checkpoint.mask_shape[1] > SPOILT:
+    if not is_map or checkpoint.mask_shape[1] > INVALID_PIXEL:
         raise AmbiguousOutput(f"is not {forms}", 'another "task" or "output"')
     # transformers names its output "logits", and resizes those before the argmax. So must any model with coarse logits.
     coarse = checkpoint.mask_shape[2:] != size
@@ -50,7 +50,7 @@ def is_evident(checkpoint: Checkpoint, settings: Config, labels: int) -> bool:
     channels = checkpoint.main_output_shape[axis]
     if channels == 1:  # even a sigmoid may give a matte or a disparity
         return labels in (1, 2)
-    if channels > SPOILT:
+    if channels > INVALID_PIXEL:
         return False
     if labels == channels or checkpoint.main_output == "logits":
         return True
@@ -69,8 +69,8 @@ def _classes_last(checkpoint: Checkpoint, settings: Config) -> bool:
         return axis == 3
     shape, size = checkpoint.main_output_shape, checkpoint.graph.inputs[0].shape[2:]
     first, last = (_has_proportions(sides, size, within=1.25) for sides in (shape[2:], shape[1:3]))
-    if first == last and min(shape[1], shape[3]) <= SPOILT < max(shape[1], shape[3]):
-        return shape[3] <= SPOILT
+    if first == last and min(shape[1], shape[3]) <= INVALID_PIXEL < max(shape[1], shape[3]):
+        return shape[3] <= INVALID_PIXEL
     if first == last:
         raise AmbiguousOutput(
             "may have its classes on the second axis or on the last",

@@ -13,7 +13,7 @@ from math import prod
 import numpy as np
 from PIL import Image
 
-from convserve.engine.cuda.device.intake import take_jpeg, take_pixels
+from convserve.engine.cuda.device.intake import picture_from_jpeg, picture_from_pixels
 from convserve.engine.cuda.kernels import jpeg, resample
 from convserve.engine.cuda.launch import Launch
 from convserve.engine.pictures import Intake
@@ -23,7 +23,7 @@ from convserve.models.images.photos import prepare_for_device
 from convserve.models.images.preprocessing import Preprocessing
 from tests.engine.cuda.harness import open_gpu
 
-INTAKE = Intake(take_pixels, take_jpeg)
+INTAKE = Intake(picture_from_pixels, picture_from_jpeg)
 SIMPLEJPEG_SAMPLINGS = ("440", "411") if find_spec("simplejpeg") else ()
 """Those that Pillow cannot write."""
 SAMPLINGS = "444", "422", "420", *SIMPLEJPEG_SAMPLINGS, "Gray"
@@ -155,14 +155,17 @@ def by_device(gpu, picture, blocks=lambda each: each.blocks):
         flat + b"\xd9" * (-len(flat) % 4),
         *(b"\xff" * size for size in (header.scratch, prod(shape), 4)),
     )
-    job = [gpu.put(np.frombuffer(data, np.uint8)) for data in contents]
-    jobs = gpu.put(np.array(job, np.uint64).view(np.uint8))
+    buffers = [gpu.put(np.frombuffer(data, np.uint8)) for data in contents]
+    photos = gpu.put(np.array(buffers, np.uint64).view(np.uint8))
     extent = resample.Extent.of([header])
     for each in jpeg.passes(extent) + resample.passes(extent):
-        params = {"jobs": jobs, "step": each.step}
+        params = {"photos": photos, "step": each.step}
         gpu.stream.run(gpu.call(Launch(each.kernel, params, (blocks(each), 1), each.threads)))
-    crop, status = gpu.stream.read(job[2], len(contents[2])), gpu.stream.read(job[3], 4).view(np.int32)
-    for address in (*job, jobs):
+    crop, status = (
+        gpu.stream.read(buffers[2], len(contents[2])),
+        gpu.stream.read(buffers[3], 4).view(np.int32),
+    )
+    for address in (*buffers, photos):
         gpu.free(address)
     return crop.reshape(shape) if status == jpeg.ENDED else None
 

@@ -89,11 +89,11 @@ def _apply(op, shape, x, *others):
                 [rank(op, *inputs) if ok else np.full(shape[1:], np.nan) for ok, inputs in samples]
             )
         case selections.ArgMax():
-            return np.where(np.isfinite(x).all(1), x.argmax(1), selections.SPOILT).reshape(len(x), -1)
+            return np.where(np.isfinite(x).all(1), x.argmax(1), selections.INVALID_PIXEL).reshape(len(x), -1)
         case selections.Levels(scores):
             p = FUNCTIONS["Sigmoid"](x, 0, 0) if scores == "sigmoid" else x
             exceeded = (p[..., None] > np.arange(selections.LEVELS) / selections.LEVELS).sum(-1)
-            return np.where(np.isfinite(x), exceeded, selections.SPOILT).reshape(len(x), -1)
+            return np.where(np.isfinite(x), exceeded, selections.INVALID_PIXEL).reshape(len(x), -1)
         case ops.Moments():
             others = 0, *range(2, x.ndim)
             return np.stack([np.stack([x.mean(others), x.var(others)], 1)] * len(x))

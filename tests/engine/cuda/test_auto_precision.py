@@ -193,7 +193,11 @@ def fragile():
 )
 def test_a_photo_that_overflows_gets_the_right_answer_whatever_is_asked_for(fragile, extras, outputs):
     (graph, backend), pictures = fragile, flat([255, 50, 255])
-    assert np.isnan(backend.audit(pictures, ["output1"])["output1"][:, 0]).tolist() == [True, False, True]
+    assert np.isnan(backend.run_for_check(pictures, ["output1"])["output1"][:, 0]).tolist() == [
+        True,
+        False,
+        True,
+    ]
     expected = on_cpu(graph, pictures, extras, outputs)
     assert_same(backend.run_pictures(pictures, extras, outputs), expected)
     with backend.borrow_results(pictures, extras, outputs) as borrowed:

@@ -137,12 +137,12 @@ def test_networks_from_bytes(gpu, graph):
 
 @slow
 def test_the_tuner_verifies_and_times_every_candidate(gpu):
-    from convserve.engine.cuda.tuning.testbed import Testbed
+    from convserve.engine.cuda.tuning.profiler import LaunchProfiler
 
     with open_gpu(gpu) as device, device.active():
         problems = find_problems(fuse(small_classifier(), "fp32"), Spec(device.target, 2, IMAGENET))
-        testbed = Testbed(device, problems)
-        assert {type(testbed.measure(p, launch)) for p in problems for launch in p.estimates} == {float}
+        profiler = LaunchProfiler(device, problems)
+        assert {type(profiler.measure(p, launch)) for p in problems for launch in p.estimates} == {float}
 
 
 def test_timings_in_one_precision_are_not_taken_for_the_other(gpu):

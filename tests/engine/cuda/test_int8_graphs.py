@@ -13,7 +13,7 @@ from convserve.engine.cuda.ops import Cast, View
 from convserve.engine.cuda.passes import fuse
 from convserve.engine.cuda.planning.problems import find_problems
 from convserve.engine.cuda.planning.report import report
-from convserve.engine.cuda.tuning import testbed as testbed_module
+from convserve.engine.cuda.tuning import profiler as profiler_module
 from convserve.engine.devices import Options, open_backend
 from tests.engine.cuda.harness import Planted, Runner, assert_close, open_gpu, random_inputs
 from tests.engine.cuda.networks import Network, planned, window
@@ -187,13 +187,13 @@ def test_the_tuner_accepts_every_right_candidate_and_finds_a_wrong_zero_point(gp
     graph = fuse(net.graph(net.through_bytes(net.ending(net.unit(y, 32, act=None), x))))
     with open_gpu(gpu) as card, card.active():
         problems = find_problems(graph, Spec(card.target, 2))
-        testbed = testbed_module.Testbed(card, problems)
-        verdicts = [testbed.measure(problem, launch) for problem in problems for launch in problem.estimates]
+        profiler = profiler_module.LaunchProfiler(card, problems)
+        verdicts = [profiler.measure(problem, launch) for problem in problems for launch in problem.estimates]
         assert {type(verdict) for verdict in verdicts} == {float}
         problem = next(p for p in problems if p.span[0].compute_type == "int8")
         launch = problem.established[0]
         padded_with_zeros = Planted.into(launch.kernel, "*to = padding;", "*to = {};")
-        assert testbed.measure(problem, replace(launch, kernel=padded_with_zeros)) == "wrong"
+        assert profiler.measure(problem, replace(launch, kernel=padded_with_zeros)) == "wrong"
 
 
 @pytest.mark.usefixtures("cache")

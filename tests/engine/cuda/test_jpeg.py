@@ -235,7 +235,7 @@ def test_a_batch_mixes_files_and_pixels_and_goes_in_rounds(card, memory, request
     else:
         (address,) = lane.stage_pictures(pictures).values()
     crops = lane.stream.read(address, 5 * 8 * 8 * 3).reshape(5, 8, 8, 3)
-    assert lane.cropper.gave_up().tolist() == [False, True, memory == "exhausted", False, False]
+    assert lane.cropper.decode_failed().tolist() == [False, True, memory == "exhausted", False, False]
     for row in (0, 3) if memory == "exhausted" else (0, 2, 3):
         np.testing.assert_array_equal(crops[row], by_pillow(files[row], SMALL))
     np.testing.assert_array_equal(crops[4], PIXELS[:8, :8])
@@ -256,7 +256,7 @@ def test_batches_that_share_a_cuda_graph_get_their_own_crops_and_verdicts(card):
         lane.stream.fill(lane.crops, 0, crops.size)
         lane.stage_pictures([prepare_for_device(file, SMALL, INTAKE).picture for file in files])
         crops = lane.stream.read(lane.crops, crops.size).reshape(crops.shape)
-        assert lane.cropper.gave_up().tolist() == [file is damaged for file in files]
+        assert lane.cropper.decode_failed().tolist() == [file is damaged for file in files]
         for crop, file in zip(crops, files, strict=False):
             assert file is damaged or np.array_equal(crop, by_pillow(file, SMALL))
         assert not crops[len(files) :].any(), "an earlier batch's job ran again"

@@ -11,7 +11,7 @@ from convserve.engine.backend import Options
 from convserve.engine.cuda.launch import Spec
 from convserve.engine.cuda.passes import fuse
 from convserve.engine.cuda.planning.problems import find_problems
-from convserve.engine.cuda.tuning import testbed
+from convserve.engine.cuda.tuning import profiler
 from convserve.engine.errors import ModelError
 from convserve.engine.selections import ArgMax, Candidates, Levels, Selection, TopK
 from tests.engine.cuda.harness import Runner, open_gpu, random_inputs
@@ -99,7 +99,7 @@ def test_the_check_refuses_a_wrong_flat_copy_of_an_output(monkeypatch):
 def test_the_tuner_confirms_every_selection(device):
     with open_gpu(device) as gpu:
         problems = find_problems(fuse(near_ties()), Spec(gpu.target, 2))
-        trials = testbed.Testbed(gpu, problems)
+        trials = profiler.LaunchProfiler(gpu, problems)
         selecting = [problem for problem in problems if isinstance(problem.span[0].op, Selection)]
         assert [type(trials.measure(problem, *problem.estimates)) for problem in selecting] == [float] * 5
 

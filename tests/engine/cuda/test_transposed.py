@@ -39,7 +39,7 @@ def assert_right(graph, precision):
     inputs = random_inputs(graph, 2, exact_in=stored)
     options = Options("cuda", 2, tune=False, check=False, buckets="on demand", precision=precision)
     with closing(open_backend(graph, None, options)) as backend:
-        actual = backend.audit(inputs, graph.outputs)  # from an arena full of NaN
+        actual = backend.run_for_check(inputs, graph.outputs)  # from an arena full of NaN
     for name, expected in evaluate(graph, inputs).items():
         assert_close(actual[name], expected, name, tolerance)
 

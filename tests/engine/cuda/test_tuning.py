@@ -169,7 +169,7 @@ def test_a_wrong_fusion_is_found_on_the_device(cache, emulator, caplog):
 
 
 def test_a_wrong_favourite_does_not_become_the_reference(emulator):
-    from convserve.engine.cuda.tuning.testbed import Testbed
+    from convserve.engine.cuda.tuning.profiler import LaunchProfiler
 
     net = Network()
     problems = planned(fuse(net.graph(net.unit(net.input(64, 6, 6), 64))), 1, normalization=None)[1]
@@ -181,13 +181,13 @@ def test_a_wrong_favourite_does_not_become_the_reference(emulator):
 
     pattern = rf"resnet_unit grid=\({favourite.grid[0]}, .*shared={favourite.shared_bytes}$"
     with open_gpu(0) as gpu, gpu.active(), emulator.inject(corrupt=pattern):
-        testbed = Testbed(gpu, problems)
-        wrong = [launch for launch in problem.estimates if testbed.measure(problem, launch) == "wrong"]
+        profiler = LaunchProfiler(gpu, problems)
+        wrong = [launch for launch in problem.estimates if profiler.measure(problem, launch) == "wrong"]
     assert wrong == [launch for launch in problem.estimates if looks(launch) == looks(favourite)]
 
 
 def test_an_overflow_in_some_channels_does_not_excuse_wrong_values_in_others(gpu):
-    from convserve.engine.cuda.tuning.testbed import Testbed
+    from convserve.engine.cuda.tuning.profiler import LaunchProfiler
 
     net = Network()
     y = net(
@@ -198,4 +198,4 @@ def test_an_overflow_in_some_channels_does_not_excuse_wrong_values_in_others(gpu
     right = problems[-1].established[0]
     one_pixel = replace(right, params={**right.params, "rows": {**right.params["rows"], "count": 1}})
     with open_gpu(gpu) as device, device.active():
-        assert Testbed(device, problems).measure(problems[-1], one_pixel) == "wrong"
+        assert LaunchProfiler(device, problems).measure(problems[-1], one_pixel) == "wrong"

@@ -89,7 +89,7 @@ def test_a_model_loads_where_its_trials_do_not_fit_and_is_tuned_at_the_next_star
 
 
 def test_candidates_that_need_timing_cannot_outvote_the_established(gpu):
-    from convserve.engine.cuda.tuning.testbed import Testbed
+    from convserve.engine.cuda.tuning.profiler import LaunchProfiler
 
     *others, problem = planned(fuse(one_layer()), 1, normalization=None)[1]
     right = problem.established[0]
@@ -99,10 +99,10 @@ def test_candidates_that_need_timing_cannot_outvote_the_established(gpu):
     sound = replace(right, needs_timing=True)
     problem = replace(problem, estimates=dict.fromkeys([*without_relu, sound, right], 1.0))
     with open_gpu(gpu) as device, device.active():
-        testbed = Testbed(device, [*others, problem])
-        assert {testbed.measure(problem, launch) for launch in without_relu} == {"wrong"}
-        assert testbed.measure(problem, sound) > 0
-        assert testbed.measure(problem, right) > 0
+        profiler = LaunchProfiler(device, [*others, problem])
+        assert {profiler.measure(problem, launch) for launch in without_relu} == {"wrong"}
+        assert profiler.measure(problem, sound) > 0
+        assert profiler.measure(problem, right) > 0
 
 
 def test_a_new_candidate_that_faults_the_gpu_costs_one_start(cache, emulator, monkeypatch):
@@ -124,10 +124,10 @@ def test_a_new_candidate_that_faults_the_gpu_costs_one_start(cache, emulator, mo
 
 
 def peak_bytes(monkeypatch, problems):
-    """The most that the testbed holds over a whole schedule. Allocations are counted, and nothing is run."""
+    """The most that the profiler holds over a whole schedule. Allocations are counted, and nothing is run."""
     import cupy
 
-    from convserve.engine.cuda.tuning.testbed import Testbed
+    from convserve.engine.cuda.tuning.profiler import LaunchProfiler
 
     held = []
     with open_gpu(0) as gpu, monkeypatch.context() as patch:
@@ -141,8 +141,8 @@ def peak_bytes(monkeypatch, problems):
         gpu.function = gpu.can_run = Mock()
         gpu.spills = Mock(return_value=False)
         gpu.stream = Mock(**{"read.return_value": np.zeros(8, np.uint8), "time.return_value": [1.0]})
-        testbed = Testbed(gpu, problems)
-        assert all(testbed.measure(*choice) > 0 for choice in schedule(problems, {}))
+        profiler = LaunchProfiler(gpu, problems)
+        assert all(profiler.measure(*choice) > 0 for choice in schedule(problems, {}))
     return max(held)
 
 
@@ -158,6 +158,6 @@ def test_the_weights_of_earlier_candidates_do_not_pile_up(emulator, monkeypatch)
     for channels in range(255, 235, -1):
         x = net.conv(x, channels)
     layer_bytes = 2 * 256 * 256
-    monkeypatch.setattr("convserve.engine.cuda.tuning.testbed.KEPT_WEIGHT_BYTES", 0, raising=False)
+    monkeypatch.setattr("convserve.engine.cuda.tuning.profiler.KEPT_WEIGHT_BYTES", 0, raising=False)
     problems = planned(fuse(net.graph(x)), 1, normalization=None)[1]
     assert peak_bytes(monkeypatch, problems) < 8 * layer_bytes

@@ -25,7 +25,7 @@ JOIN = ops.Concat(1)
 def run(graph, inputs):
     backend = open_backend(graph, None, Options("cuda", 2, tune=False, check=False, buckets="on demand"))
     try:
-        return backend.audit(inputs, graph.outputs)  # from an arena full of NaN
+        return backend.run_for_check(inputs, graph.outputs)  # from an arena full of NaN
     finally:
         backend.close()
 
@@ -101,15 +101,17 @@ def test_the_check_names_a_wrong_layer_that_writes_a_view(emulator, cache):
 
 
 def test_the_tuner_accepts_a_view_and_refuses_a_write_beside_it(gpu):
-    from convserve.engine.cuda.tuning.testbed import Testbed
+    from convserve.engine.cuda.tuning.profiler import LaunchProfiler
 
     with open_gpu(0) as device, device.active():
         problems = find_problems(fuse(between_views(BLOCKS["depthwise"])), Spec(device.target, 2, None))
         problem = next(p for p in problems if p.established[0].kernel.name == "depthwise")
-        testbed, launch = Testbed(device, problems), problem.established[0]
-        assert isinstance(testbed.measure(problem, launch), float)
+        profiler, launch = LaunchProfiler(device, problems), problem.established[0]
+        assert isinstance(profiler.measure(problem, launch), float)
         dense = {**launch.params["output"], "spacing": launch.params["output"]["pitch"]}
-        assert testbed.measure(problem, replace(launch, params={**launch.params, "output": dense})) == "wrong"
+        assert (
+            profiler.measure(problem, replace(launch, params={**launch.params, "output": dense})) == "wrong"
+        )
 
 
 @pytest.mark.parametrize(

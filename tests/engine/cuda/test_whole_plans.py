@@ -37,10 +37,10 @@ GRAPH = network()
 def default_launches(cache, monkeypatch):
     """Times each launch as the cost model expects, without running it, so that only whole plans are in question."""
 
-    def measure(testbed, problem, launch):
+    def measure(profiler, problem, launch):
         return "spills" if launch.needs_timing else float(problem.estimates[launch])
 
-    monkeypatch.setattr("convserve.engine.cuda.tuning.testbed.Testbed.measure", measure)
+    monkeypatch.setattr("convserve.engine.cuda.tuning.profiler.LaunchProfiler.measure", measure)
     monkeypatch.setattr("convserve.engine.cuda.device.runtime.Gpu.compiling", lambda *_: nullcontext())
     monkeypatch.setattr(whole_plans, "BUDGET_SECONDS", np.inf)
 

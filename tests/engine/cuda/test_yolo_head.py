@@ -12,7 +12,7 @@ from convserve.engine.cuda.checking.check import with_logits
 from convserve.engine.cuda.launch import Spec
 from convserve.engine.cuda.passes import fuse
 from convserve.engine.cuda.planning.problems import find_problems
-from convserve.engine.cuda.tuning import testbed
+from convserve.engine.cuda.tuning import profiler
 from convserve.engine.errors import ModelError
 from convserve.engine.selections import Candidates
 from tests.engine.cuda.harness import Runner, assert_close, open_gpu, random_inputs
@@ -207,7 +207,7 @@ def test_a_graph_that_differs_takes_the_general_path(gpu, options):
     assert "YoloHead" not in kinds(graph)
     inputs = random_inputs(graph, 2)
     with closing(devices.open_backend(graph, None, Options("cuda", 2, False, False, "on demand"))) as backend:
-        results = backend.audit(inputs, graph.results)
+        results = backend.run_for_check(inputs, graph.results)
     expected = evaluate(graph, inputs)["output"]
     assert_close(results["output"][:, :4], expected[:, :4])
     assert_close(results["output"][:, 4:], expected[:, 4:])
@@ -299,6 +299,6 @@ def test_the_check_refuses_wrong_logits_that_the_sigmoid_hides(emulator, cache, 
 def test_the_tuner_confirms_the_head_with_and_without_its_best_classes(device):
     with open_gpu(device) as gpu:
         problems = find_problems(fuse(head()), Spec(gpu.target, 2))
-        trials = testbed.Testbed(gpu, problems)
+        trials = profiler.LaunchProfiler(gpu, problems)
         heads = [problem for problem in problems if problem.span[0].op.type == "YoloHead"]
         assert [type(trials.measure(problem, *problem.estimates)) for problem in heads] == [float] * 2

@@ -124,14 +124,14 @@ def test_a_crowded_jpeg_that_the_device_gives_up_on_the_second_time_goes_to_the_
         calls.append(pictures)
         original(cropper, [another] if len(calls) == 2 else pictures, to)
 
-    def gave_up(cropper, original=Cropper.gave_up):
+    def decode_failed(cropper, original=Cropper.decode_failed):
         return np.ones(1, bool) if len(calls) == 2 else original(cropper)
 
     WHITE.save(file := tmp_path / "white.jpg")
     with loaded(crowd_in_bright_photos(tmp_path), "cuda", check=False, jpeg="device") as model:
         calls, another = [], runner_of(model).prepare(SQUARE).picture
         monkeypatch.setattr(Cropper, "crop", crop)
-        monkeypatch.setattr(Cropper, "gave_up", gave_up)
+        monkeypatch.setattr(Cropper, "decode_failed", decode_failed)
         (result,) = runner_of(model).predict_each([file], runner_of(model).task.options())
     assert calls[0][0].is_jpeg
     assert_found(result, FOUND)

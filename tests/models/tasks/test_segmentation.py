@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 import convserve
-from convserve.engine.selections import SPOILT
+from convserve.engine.selections import INVALID_PIXEL
 from convserve.models.tasks.segmentation import MASK, UNSEEN
 from convserve.models.tasks.task import OutputError
 from tests.models.accuracy import loaded
@@ -85,7 +85,7 @@ def test_a_pixel_that_is_not_finite_fails_its_photo_alone(tmp_path):
     batch, options = [runner_of(model).prepare(painted((8, 8)))] * 2, [runner_of(model).task.options()] * 2
     outputs = runner_of(model).compute([each.picture for each in batch], [MASK]).value
     assert list(outputs) == [MASK]
-    outputs[MASK][1, 5] = SPOILT
+    outputs[MASK][1, 5] = INVALID_PIXEL
     good, bad = runner_of(model).task.postprocess(outputs, [each.geometry for each in batch], options, "fp16")
     assert not good.pixels.any()
     assert isinstance(bad, OutputError)

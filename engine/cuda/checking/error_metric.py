@@ -1,4 +1,4 @@
-"""An error measure on which fp16's rounding scores low, and a fault in any single channel scores high."""
+"""The check's error metric: small for fp16's rounding noise, and large for a fault in even a single channel."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -6,11 +6,11 @@ from numpy.typing import NDArray
 from convserve.engine.ops import Array
 
 TOLERANCE = 5e-2
-"""The largest error that passes. fp16 typically costs 1e-3, and a wrong kernel about 1."""
+"""The largest error that passes. fp16's rounding typically gives 1e-3, and a broken kernel about 1."""
 FLOOR = 0.1
-"""A sample's error is relative to the expected root mean square, or to this if that is nearly zero."""
+"""A sample's error is divided by the RMS of the expected values, or by this if that is smaller."""
 CHANNEL_FLOOR = 2.0**-14
-"""The least scale that a channel's error is measured against. Below it, fp16 loses precision."""
+"""The same floor for one channel's error. It is fp16's smallest normal number."""
 CHANNEL_WEIGHT = 0.25
 """The worst of a thousand logits is off by several times their average, so a channel's error counts for less."""
 FEW_VALUES = 16
@@ -18,10 +18,10 @@ FEW_VALUES = 16
 Doubles = NDArray[np.float64]
 
 
-class Yardstick:
-    """Measures one output's error, relative to the size of its expected values on several samples.
+class ErrorMetric:
+    """Measures one output's error, relative to the RMS of its expected values over several samples.
 
-    Nothing says which axis holds the channels, so each index of every axis is judged as one.
+    The channel axis is unknown, so every index of every axis is treated as a channel.
     """
 
     def __init__(self, expected: Array, by_channel: bool = True, floor: float = FLOOR) -> None:
@@ -31,7 +31,7 @@ class Yardstick:
         self._channels = [self._scales(finite, axis) for axis in range(1, finite.ndim) if by_channel]
 
     def errors(self, batch: Array, samples: NDArray[np.intp]) -> Doubles:
-        """Each row's error. A row that repeats an earlier one of its sample, as most do, costs only a comparison."""
+        """Each row's error. Most rows equal an earlier row of the same sample, and reuse its error."""
         errors, latest = np.empty(len(batch)), dict[int, int]()
         for row, sample in enumerate(samples.tolist()):
             repeats = sample in latest and np.array_equal(batch[row], batch[latest[sample]])
@@ -50,11 +50,11 @@ class Yardstick:
         return float(np.inf if np.isnan(errors[0]) else max(errors))
 
     def _scales(self, expected: Doubles, axis: int) -> Doubles:
-        """What each channel's error is divided by: its root mean square, raised where that understates rounding."""
+        """What each channel's error is divided by: its RMS, raised where that would exaggerate rounding noise."""
         channels = _rows(expected, axis).reshape(expected.shape[axis], len(expected), -1)
         size, spread = np.sqrt((channels**2).mean(2).max(1)), channels.std((1, 2))
-        # Large terms may cancel, as in a logit near zero. Such a channel still varies as much as the others,
-        # and if it has few values, it is among the smallest by chance.
+        # A channel can be small because large terms cancel, as in a logit near zero, so also scale by how much it
+        # varies. A channel with few values can be small by chance, so floor it at the 10th percentile.
         if (live := spread > 0).any():
             size = np.maximum(size, spread / np.median(spread[live] / size[live]))
         if channels.shape[2] < FEW_VALUES:
@@ -65,5 +65,5 @@ class Yardstick:
 
 
 def _rows(array: Doubles, axis: int) -> Doubles:
-    """A row for each index of `axis`."""
+    """Reshapes the array to a matrix with one row for each index of `axis`."""
     return np.moveaxis(array, axis, 0).reshape(array.shape[axis], -1)

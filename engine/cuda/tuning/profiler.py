@@ -1,4 +1,4 @@
-"""Runs one candidate on the GPU, on noise: does it spill, is it right, and how long does it take?"""
+"""Runs one candidate launch on random inputs, to find whether it spills, whether it is correct, and its time."""
 
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, islice
@@ -6,7 +6,7 @@ from itertools import accumulate, islice
 import numpy as np
 
 from convserve.engine.cuda import layout
-from convserve.engine.cuda.device.runtime import Call, Gpu, OutOfMemoryError
+from convserve.engine.cuda.device.runtime import BoundLaunch, Gpu, OutOfMemoryError
 from convserve.engine.cuda.launch import Launch, Scratch
 from convserve.engine.cuda.ops import Ingest
 from convserve.engine.cuda.planning.arena import ALIGNMENT
@@ -23,17 +23,17 @@ LAUNCHES_PER_GRAPH = 8
 """Copies of a launch that are timed together, to measure what one costs inside a CUDA graph."""
 REPLAYS = 4
 """Times that the graph is replayed. The fastest counts, since the host may fall behind during any one."""
-JURY = 5
+VOTERS = 5
 """How many kernels vote on a node's correct output. They are the cheapest of those that need no timing."""
 KEPT_WEIGHT_BYTES = 128 << 20
 """Weights stay on the GPU for later candidates, up to this many bytes or three times the largest launch's."""
 
 
-class Testbed:
+class LaunchProfiler:
     """Verifies and times candidate launches.
 
-    A candidate is right if it agrees with its nodes run one by one, each by a launch that most others confirm.
-    The testbed needs a `Gpu` to itself. It frees all of that `Gpu`'s memory whenever it needs room.
+    A candidate is correct if it agrees with its nodes run one by one, each by a reference kernel that a majority of
+    kernels agree with. It needs a `Gpu` handle to itself, because it frees all of that handle's memory at times.
     """
 
     def __init__(self, gpu: Gpu, problems: Sequence[Problem]) -> None:
@@ -48,7 +48,7 @@ class Testbed:
         """The kernels that `measure` will need for this candidate, in the order in which it needs them."""
         yield launch.kernel
         for node in problem.span:
-            yield from (juror.kernel for juror in _jurors(self._alone[node, problem.spec])[:JURY])
+            yield from (voter.kernel for voter in _voters(self._alone[node, problem.spec])[:VOTERS])
         yield from (compare_kernel(node.output) for node in problem.span)
 
     def measure(self, problem: Problem, launch: Launch) -> Verdict | None:
@@ -80,17 +80,17 @@ class Testbed:
     def _reference(self, problem: Problem) -> Launch:
         """A launch of one node whose output most voters confirm, or else the first. The CPU check has the last word."""
         if problem not in self._references:
-            if not (jury := list(islice(filter(self._gpu.can_run, _jurors(problem)), JURY))):
-                raise ModelError(f"no established kernel can run {problem.layers}, so nothing can confirm it")
+            if not (voters := list(islice(filter(self._gpu.can_run, _voters(problem)), VOTERS))):
+                raise ModelError(f"no reference kernel can run {problem.layers} to verify it")
 
             def confirmed(a: Launch) -> bool:
-                return 2 * sum(a is b or bool(self._verified(problem, b, [a])) for b in jury) > len(jury)
+                return 2 * sum(a is b or bool(self._verified(problem, b, [a])) for b in voters) > len(voters)
 
-            self._references[problem] = next(filter(confirmed, jury), jury[0])
+            self._references[problem] = next(filter(confirmed, voters), voters[0])
         return self._references[problem]
 
-    def _verified(self, problem: Problem, launch: Launch, references: Sequence[Launch]) -> Call | None:
-        """Runs the launch and the references on noise. Returns its call if their outputs agree, or else None."""
+    def _verified(self, problem: Problem, launch: Launch, references: Sequence[Launch]) -> BoundLaunch | None:
+        """Runs the launch and the references on random inputs. Returns it bound if the outputs agree, or else None."""
         gpu, made = self._gpu, [node.output for node in problem.span]
         inputs = [value for node in problem.span for value in node.inputs if value not in made]
         written = [value for value in made if value in launch.values]
@@ -100,7 +100,7 @@ class Testbed:
         expected = dict(zip(inputs + made, places, strict=False))
         actual = expected | dict(zip(written, places[-len(written) :], strict=True))
 
-        def bind(launch: Launch, values: dict[Value, int]) -> Call:
+        def bind(launch: Launch, values: dict[Value, int]) -> BoundLaunch:
             return gpu.call(launch, lambda buffer: scratch if isinstance(buffer, Scratch) else values[buffer])
 
         calls = [*(bind(reference, expected) for reference in references), bind(launch, actual)]
@@ -147,7 +147,7 @@ class Testbed:
 
 
 def _rounding_allowance(node: Node) -> float:
-    """How far two right outputs can differ, as stored, when each rounding to eight bits tips the other way."""
+    """How far two correct outputs can differ, in stored units, if every quantisation rounds the other way."""
     steps = (*getattr(node.op, "epilogue", ()), getattr(node.op, "shortcut_rounding", None))
     allowance = sum(step.scale for step in steps if isinstance(step, Quantize))
     stored = node.output.quantization
@@ -158,12 +158,12 @@ def compare_kernel(value: Value) -> Kernel:
     return Kernel.of("compare", Element=layout.element(value))
 
 
-def _jurors(problem: Problem) -> list[Launch]:
+def _voters(problem: Problem) -> list[Launch]:
     """For each kernel that may run untimed, its launch that the cost model expects to be fastest."""
-    jurors: dict[Kernel, Launch] = {}
+    voters: dict[Kernel, Launch] = {}
     for launch in problem.established:
-        jurors.setdefault(launch.kernel, launch)
-    return list(jurors.values())
+        voters.setdefault(launch.kernel, launch)
+    return list(voters.values())
 
 
 def _size(value: Value, problem: Problem) -> int:
