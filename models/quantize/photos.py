@@ -38,7 +38,7 @@ class Split:
 
 
 def samples_needed(agreement: float) -> int:
-    """The smallest held-out set in which one changed answer is still within `agreement`."""
+    """With fewer samples in the proof, a single changed answer would be more than `agreement` allows."""
     return max(_MIN_PROOF, ceil(round(1 / (1 - agreement), 6)))
 
 
