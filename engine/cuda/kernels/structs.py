@@ -53,7 +53,16 @@ def _covered(window: Window, axis: int, size: int, positions: int) -> int:
 def quantization(rounding: Quantize | None) -> Fields | None:
     if not rounding:
         return None
-    return {"scale": rounding.scale, "inverse_scale": 1 / rounding.scale, "zero_point": rounding.zero_point}
+    scale, zero_point = rounding.scale, rounding.zero_point
+    odd = zero_point % 2
+    return {
+        "scale": scale,
+        "inverse_scale": 1 / scale,
+        "zero_point": zero_point,
+        "factor": -1 / scale if odd else 1 / scale,
+        "even_offset": 255 - zero_point if odd else zero_point,
+        "flipped_bits": 0xFFFFFFFF if odd else 0,
+    }
 
 
 def before_storing(epilogue: Epilogue, value: Value) -> Epilogue:

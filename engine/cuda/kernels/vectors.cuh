@@ -92,6 +92,8 @@ using Bytes = uint2;
 // A byte stands for (byte - zero_point) · scale. Kernels ignore this for values of any other type.
 struct Quantization {
   float scale, inverse_scale, zero_point;
+  float factor, even_offset;  // these and `flipped_bits` are for quantize_quickly
+  unsigned flipped_bits;
 };
 
 // x / scale, rounded to the nearest integer with ties to even. Adding 1.5 · 2²³ leaves no bits for a
@@ -111,9 +113,12 @@ INLINE Bytes quantize(const Vector& v, const Quantization& q) {
   return nearest_bytes(each([&](int i) { return steps_from_zero(v[i], q) + q.zero_point; }));
 }
 
-// `quantize` in half the instructions. With an odd zero point, an exact tie rounds the other way.
+// `quantize` in about half the instructions, by adding the zero point before rounding. Only an even offset
+// leaves ties rounding to an even step. So for an odd zero point this computes 255 - byte, whose offset is
+// even, and flips its bits.
 INLINE Bytes quantize_quickly(const Vector& v, const Quantization& q) {
-  return nearest_bytes(each([&](int i) { return fmaf(v[i], q.inverse_scale, q.zero_point); }));
+  const Bytes bytes = nearest_bytes(each([&](int i) { return fmaf(v[i], q.factor, q.even_offset); }));
+  return {bytes.x ^ q.flipped_bits, bytes.y ^ q.flipped_bits};
 }
 
 // A byte in the lowest bits of the float 2²³ adds its value to that, so no conversion is needed.

@@ -149,3 +149,15 @@ def test_two_teams_take_turns_at_tiles_that_each_begin_with_a_shortcut(hopper):
         exact=True,
     )
     assert all(launch.params["tiles"] > 4 * launch.grid[0] for launch in launches)
+
+
+@pytest.mark.parametrize("zero_point", [0, 101, 140, 255])
+def test_a_tie_rounds_to_an_even_step_and_a_large_value_saturates_with_any_zero_point(gpu, zero_point):
+    net = QuantizedNetwork()
+    scales = np.resize(np.float32([0.5, 0.25, 2, 2**30]), 16)
+    weight = np.diag(scales)[..., None, None]
+    x = net.rounded(Network.input(net, 16, 16, 16), 128, 1.0)
+    y = net.rounded(net(ops.Conv(weight, None, window(1), weight_scales=scales), x), zero_point, 1.0)
+    every_byte = np.tile(np.arange(-128, 128, dtype=np.float32).reshape(16, 16), (2, 16, 1, 1))
+    launches = check(gpu, net.graph(net.through_bytes(y)), inputs={"input0": every_byte})
+    assert types(launches, "Element") == {"unsigned char"}
