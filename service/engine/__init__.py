@@ -1,1 +1,1 @@
-"""The process that owns one device: it loads the models there, and runs the batches of every front end."""
+"""The process that owns one device: it loads the models there, and batches the work of all front ends."""

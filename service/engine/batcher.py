@@ -1,4 +1,4 @@
-"""The threads that run one model's batches. They see only items, and nothing of the requests behind them."""
+"""The threads that run one model's batches. An item is one photo or tensor; they know nothing of requests."""
 
 import logging
 import threading
@@ -20,9 +20,9 @@ _counting = threading.Lock()  # during a reload, two batchers write the same cou
 
 
 class Batcher:
-    """Has a thread for each of the backend's lanes, and one for inspections.
+    """Has a thread for each batch that the backend can run at once, and one for the `INSPECTIONS`.
 
-    A free thread takes whatever is waiting, with no timer. One that meets a device fault calls `on_fault` and ends.
+    A free thread takes whatever is waiting, with no timer. On a device fault, it calls `on_fault` and ends.
     `process` is the engine's number in the shared counters.
     """
 

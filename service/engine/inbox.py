@@ -38,7 +38,7 @@ class Queue:
         self.changed = threading.Condition(lock)
         self.closed = False
         self.reads_sockets = reads_sockets
-        """False for a queue that seldom has work. If its thread did the reading, it would delay every other's."""
+        """Whether its threads take turns reading the sockets. A rarely used queue's would only add a hand-off."""
         self._max_batch_size = max_batch_size
 
     def take_batch(self) -> list[Item]:

@@ -25,7 +25,7 @@ T = TypeVar("T")
 
 
 class Engine:
-    """The supervisor calls the public methods other than `run`. It refers to a model by the id of its load."""
+    """The supervisor calls the public methods other than `run`. Each load or reload of a model has its own id."""
 
     def __init__(
         self, index: int, device: str, settings: Settings, counters: SharedCounters, own_process: bool
@@ -93,7 +93,7 @@ class Engine:
         return await asyncio.to_thread(runner.summary if kind == "summary" else runner.plan, batch_size)
 
     async def stop(self) -> bool:
-        """Closes everything and returns True, unless that would mean waiting for a batch that nobody wants."""
+        """Closes everything and returns True, or returns False at once if an abandoned batch is still running."""
         if any(batcher.longest_run_seconds() for batcher in self.batchers.values()):
             return False
         await self.keep_only(set())

@@ -1,1 +1,1 @@
-"""The processes that speak HTTP and gRPC. `request.py` has the whole life of a request."""
+"""The processes that speak HTTP and gRPC. `prediction.py` has the whole life of a request."""

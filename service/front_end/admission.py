@@ -27,7 +27,7 @@ _CLOCK_SKEW_SECONDS = 0.05
 _NO_BYTES = "its share of the bytes in flight is used up"
 _TOO_SLOW = "requests in its queue have waited for half the deadline"
 _SPARE = 1 / 8
-"""The size of the spare, as a fraction of the share. One request may take this fraction of what is left of it."""
+"""The size of the spare pool, as a fraction of the share. One request may take this fraction of what is free in it."""
 _SHORTAGE_SECONDS = 5
 """How long a budget counts as crowded after a request did not fit."""
 
@@ -156,7 +156,7 @@ class Reservation:
     budget: ByteBudget | None = None
     size = 0
     spare = 0
-    """The part of `size` that came from the spare."""
+    """The part of `size` that came from the spare pool."""
 
     def shrink(self, size: int) -> None:
         """Gives back all but `size` bytes."""
@@ -170,8 +170,8 @@ class Reservation:
 class ByteBudget:
     """One model's share of `--max-inflight-mb`.
 
-    A request that is alone always fits. Beyond the share is a small spare, of which each request gets only a part.
-    So however many large requests wait, one that is much smaller still gets in.
+    A lone request always fits. Beyond the share is a small spare pool, of which each request gets only a part.
+    So small requests still get in while large ones have used up the share.
     """
 
     def __init__(self, gauges: ModelGauges, index: int, share: Callable[[], float]) -> None:

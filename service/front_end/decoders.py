@@ -1,4 +1,4 @@
-"""Has clients' image files decoded in decoder processes, so that no file can take more than its allowance.
+"""Sends clients' image files to decoder processes, which limit each file's memory and CPU time.
 
 Each file first gets a short try in the quick queue. One that is large, or proves costly, starts again in the slow
 queue, which has decoders of its own and so holds up no ordinary photo.
@@ -63,7 +63,7 @@ class Decoders:
         self._settings, self._pool, self._pixels, self._admission = settings, pool, pixels, admission
         self._quick_seconds = min(QUICK_SECONDS, settings.max_decode_seconds)
         self.quick, self.slow = FairSemaphore(count), FairSemaphore(count)
-        # A slow turn is long, so one request may use all but one of the slow decoders.
+        # A slow decode takes long, so one request may use all but one of the slow decoders.
         self._slow_share = max(count - 1, 1)
         self._slow_shares: WeakKeyDictionary[Request, asyncio.Semaphore] = WeakKeyDictionary()
 
@@ -79,7 +79,7 @@ class Decoders:
 
     @asynccontextmanager
     async def decode(self, request: Request, query: Query, upload: Upload) -> AsyncIterator[Any]:
-        """Gives the decoded photo. The block keeps its turn, so decoding pauses while photos can't be handed on."""
+        """Yields the decoded photo. The block keeps its queue slot, so busy engines apply backpressure to decoding."""
         assert query.preprocessing
         use = query.decode or partial(Photo.prepare, stage=query.intake.pixels)
         decoder = PhotoDecoder(query.preprocessing, self._settings.max_pixels, use)

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 BACKLOG = 2048
 ACCEPTED_AT_ONCE = 16
-"""In one iteration of the event loop. A connection that is evicted for them takes four iterations to close."""
+"""Connections accepted per iteration of the event loop. One that is evicted for them takes four iterations to close."""
 _OTHER_FILES = 256
 """The descriptors that a front end sets aside for everything but the connections that it counts."""
 

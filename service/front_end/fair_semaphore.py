@@ -11,9 +11,9 @@ from convserve.service.front_end.request import Request
 
 
 class FairSemaphore:
-    """Lets callers in while their weights add up to less than the capacity, so the last one may overshoot it.
+    """A weighted semaphore. It admits callers until their weights reach the capacity, so the last may overshoot.
 
-    Waiting requests get one turn each, in rotation. Every other turn goes to the oldest instead: otherwise many long
+    Waiting requests are served round-robin. But every other turn goes to the oldest: otherwise many long
     requests would advance together, and all miss their deadlines.
     """
 

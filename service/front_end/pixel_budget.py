@@ -37,7 +37,7 @@ class PixelBudget:
             self._reserved[self._index] -= pixels
 
     def _take(self, pixels: int, since: float) -> bool:
-        """It adds before it checks, so that of two processes which try together, at least one sees the other."""
+        """Reserves the pixels if they fit. It adds before it checks, so two processes can't take the same ones."""
         if any(0 < other < since for other in self._waiting_since):
             return False
         self._reserved[self._index] += pixels

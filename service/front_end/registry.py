@@ -45,7 +45,7 @@ class Registry:
         self._replaced: list[ServedModel] = []
 
     def get(self, name: str) -> ServedModel:
-        """Admit a request to it without awaiting anything first, so that a reload waits for that request."""
+        """The serving model. Don't await before admitting a request to it, or a reload may close it meanwhile."""
         if outage := self.state.outage:
             raise Unavailable(outage)
         if model := self.serving.get(name):

@@ -44,7 +44,7 @@ class ServedModel:
         self._parsers = ThreadPoolExecutor(threads, "parse")
 
     def inspection_turn(self, request: Request, query: Query) -> AbstractAsyncContextManager[None]:
-        """An inspection may wait seconds for a plan to compile, so only a few photos may be under way for one."""
+        """Limits how many photos are in flight for `INSPECTIONS`, which may wait seconds for kernels to compile."""
         if not isinstance(query.operation, INSPECTIONS):
             return nullcontext()
         request.is_slow = True

@@ -49,7 +49,7 @@ class Client(Protocol):
         """Whether it has ever sent a request's complete headers."""
 
     def waiting(self) -> Wait | None:
-        """None while it is the client that waits for the server."""
+        """The transfer that the server is waiting for, or None if the client is waiting for the server."""
 
     def give_up(self, reason: str) -> None:
         """Ends the wait, with an error reply if the client may still read one."""

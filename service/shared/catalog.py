@@ -1,4 +1,4 @@
-"""Which name stands for which checkpoint. A client picks from these names, and never gives a path."""
+"""Maps the models' names to their checkpoints. A client picks from these names, and never gives a path."""
 
 import os
 from pathlib import Path
@@ -32,7 +32,7 @@ class Catalog:
             self.at_start[name] = source
 
     def sources(self) -> dict[str, str]:
-        """Each source by name: those given at start-up, and the model folder's, less links that lead out or nowhere."""
+        """Each source by name: those given at start-up, and the model folder's, except broken or outside links."""
         found = {}
         if self._folder and self._folder.is_dir():
             for path in sorted(self._folder.iterdir()):

@@ -1,4 +1,4 @@
-"""What every part of the server that forks needs."""
+"""Helpers for forking child processes."""
 
 import ctypes
 import signal

@@ -13,7 +13,7 @@ SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2
 """The histograms' buckets. A histogram's cells are a count for each, one for longer times, and the sum."""
 STAGES = ("request", "decode", "queue", "inference")
 DECODER_AND_ENDED_CPU = ("ended", "")
-"""The key for the CPU seconds of decoders and of processes that have ended, which a scrape cannot ask."""
+"""The key for the CPU seconds of decoders and of processes that have ended, which a scrape cannot read in /proc."""
 Counts = Mapping[Key, NDArray[np.float64]]
 
 

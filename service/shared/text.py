@@ -1,4 +1,4 @@
-"""Keeps the names in users' files and requests from acting on a log or a terminal."""
+"""Escapes control characters in users' text, before it is written to a log or a terminal."""
 
 import re
 

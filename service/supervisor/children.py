@@ -42,7 +42,7 @@ _private_files: WeakSet[socket.socket | IO[bytes]] = WeakSet()
 
 
 def private(file: File) -> File:
-    """Marks a socket or file to be closed in every child that is forked, but for the one that is given it."""
+    """Marks a socket or file to be closed in every forked child, except the child that it is passed to."""
     _private_files.add(file)
     return file
 
@@ -122,7 +122,7 @@ class Child(Generic[P]):
 
 
 def call_all(calls: Iterable[Awaitable[object]]) -> Awaitable[object]:
-    """Makes calls to several children now. A child that has died has no more use for its call, so that is no error."""
+    """Makes calls to several children now. Errors are logged, except that of a child that has died."""
 
     def log_errors(outcomes: asyncio.Future[list[object]]) -> None:
         for outcome in () if outcomes.cancelled() or outcomes.exception() else outcomes.result():
@@ -135,7 +135,7 @@ def call_all(calls: Iterable[Awaitable[object]]) -> Awaitable[object]:
 
 
 def call_in_fork(function: Callable[[], int]) -> int:
-    """Calls a function in a process of its own. It is for a call after which this process could no longer fork."""
+    """Calls a function in a child process. Use it for one that would make forking unsafe, as starting CUDA does."""
     result = inherited_memory(8).cast("q")  # not a pool, whose locks would need /dev/shm
     process = multiprocessing.get_context("fork").Process(target=lambda: result.__setitem__(0, function()))
     process.start()

@@ -43,7 +43,7 @@ RESTART_DELAYS = (0, 0.5, 1, 2, 4, 8, 16, 30)
 """The seconds before a child is replaced, after its first failure in a row, its second, and so on."""
 FAILURES_TO_FAIL_LIVENESS = 5
 STABLE_SECONDS = 60
-"""A replacement that works for this long ends a row of failures."""
+"""A replacement that works for this long resets the count of failures."""
 _ONE_PIXEL_GIF = b"GIF89a\1\0\1\0\0\0\0,\0\0\0\0\1\0\1\0\0\2\2D\1\0;"
 
 
@@ -253,7 +253,7 @@ class Server:
             reason = await asyncio.shield(child.failure)
 
     async def _clean_up_after(self, child: Child[Any], process: int) -> None:
-        """Gives back what a dead child held of the limits, and keeps its CPU time in the metrics."""
+        """Releases a dead child's share of the queues and budgets, and keeps its CPU time in the metrics."""
         with suppress(TimeoutError):  # a process that is stuck in a driver cannot even be killed
             await asyncio.wait_for(child.exit_status(), MIN_SILENCE_SECONDS)
         self.counters.release(process)

@@ -1,4 +1,4 @@
-"""Lets calls that arrived together go on together, as HTTP requests do.
+"""Holds back calls that arrived together until all are ready, so that they are batched as HTTP requests are.
 
 grpcio hands over only one call in every few iterations of the event loop. So each would travel to a fast engine and
 back on its own, which takes as much CPU time as all the rest of a small call.

@@ -31,7 +31,7 @@ class NoRequest(InputError):
 
 
 class Call:
-    """It is a `Client` of the policy `uploads` while its request arrives, and of `replies` while its reply leaves."""
+    """One call. Slow-client policies watch it: `uploads` while its request arrives, then `replies`."""
 
     model: str | None = None
     request: Request | None = None

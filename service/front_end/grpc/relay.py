@@ -73,7 +73,7 @@ class Stream:
         self._moved_at, self.connection.last_moving_opened_at = self.connection.moved, self._opened_at
 
     def progress(self) -> int:
-        """The bytes to its credit since it was last asked.
+        """The bytes of progress since the previous call, for the slow-client policy.
 
         The streams of a connection take turns, and on a slow link a turn can be minutes away. So a stream that is
         waiting for its turn is credited with an equal share of the connection's traffic. It has missed its turn once

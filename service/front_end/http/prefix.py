@@ -1,4 +1,4 @@
-"""Serving under an ingress's path prefix."""
+"""Serves the app under an ingress's path prefix (`--root-path`)."""
 
 import re
 

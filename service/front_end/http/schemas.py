@@ -15,7 +15,7 @@ from convserve.models.tasks.detection import Detection
 from convserve.models.tasks.segmentation import Segment
 
 FINGERPRINT = "X-Model-Fingerprint"
-"""The header that tells which of a name's successive models a reply came from."""
+"""The header that identifies the model that answered, so that clients can notice a reload."""
 
 
 class Error(BaseModel):
@@ -78,7 +78,7 @@ class ModelDescription(BaseModel):
     inputs: list[Tensor]
     outputs: list[Tensor]
     preprocessing: Preprocessing | None = Field(description="Null for a model that takes only tensors.")
-    why_no_images: str | None = Field(description="What predict would refuse any image with, if it would.")
+    why_no_images: str | None = Field(description="Why predict refuses all images, if it does.")
     classes: int = Field(description="How many labels it has.")
     embedding: bool = Field(False, description="Whether predict can give embeddings.")
     heatmap: bool = Field(False, description="Whether predict can give heat maps.")

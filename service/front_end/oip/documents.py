@@ -1,4 +1,4 @@
-"""What the protocol's other calls answer, as plain data with the protocol's own field names."""
+"""The replies to the protocol's calls other than infer, as plain data with the protocol's own field names."""
 
 import asyncio
 from typing import Any

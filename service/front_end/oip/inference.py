@@ -29,7 +29,7 @@ PHOTOS = "image"
 """The input of `BYTES` that a model with preprocessing takes in place of its tensor."""
 
 _RAW_BYTES = 12
-"""What a number takes on its way out as binary data: joined with the other rows, in the message, and in a socket."""
+"""The memory per output number in a binary reply, which is copied into the joined rows, the message and the socket."""
 _CLASS_BYTES = 192
 """The same for a `value:index:label`, without the label's own letters."""
 _SMALL_REPLY_BYTES = 2**18

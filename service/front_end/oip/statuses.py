@@ -32,5 +32,5 @@ _STATUSES: dict[Any, int] = {  # the first match counts
 
 
 def status_of(error: BaseException) -> int | None:
-    """None for an error that nobody foresaw, whose text is not for clients."""
+    """None for an unexpected error, whose text must not reach clients."""
     return next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), None)

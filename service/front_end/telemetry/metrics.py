@@ -31,7 +31,7 @@ _GAUGES = {
     "inflight_bytes": "Bytes of the request bodies and replies held",
     "gpu_memory_bytes": "GPU memory that the model holds",
 }
-# The limit on open files is each process's own, so the count to hold against it is the largest.
+# The limit on open files is each process's own, so the largest count is the one to compare with it.
 _NOT_SUMMED = {"process_start_time_seconds": min, "process_max_fds": min, "process_open_fds": max}
 
 

@@ -1,4 +1,4 @@
-"""Images in, and out a map of what in each speaks for a class."""
+"""The route that explains a classification, with a Grad-CAM or saliency map for each image."""
 
 import asyncio
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""What is loaded, and what it is made of."""
+"""The routes that describe the loaded models: their metadata, labels, layers and kernel launches."""
 
 import hashlib
 from typing import Annotated, Any, Literal

@@ -25,7 +25,7 @@ _BRACKET_ASTRAY = re.compile(rb"\[(?<![\[,]\[)|\](?![\],])")
 
 
 def loads(text: bytes) -> Any:
-    """Parses JSON. Given white space after the first bracket, orjson expects few values, and can run out of room."""
+    """Parses JSON. White space after the first bracket is dropped, as it makes orjson allocate too little."""
     text = text.lstrip(_SPACE)
     return orjson.loads(text[:1] + text[1:].lstrip(_SPACE))
 

@@ -19,7 +19,7 @@ Document = TypeVar("Document", bound=BaseModel)
 def parse(kind: type[Document], text: bytes) -> Document:
     if sum(map(text.count, b"[{,")) > _MAX_VALUES:
         advice = "send flat or binary data, of numbers only"
-        raise Refusal(413, f"the JSON has over {_MAX_VALUES:,} values that are no tensor's numbers: {advice}")
+        raise Refusal(413, f"the JSON has over {_MAX_VALUES:,} values outside its tensors' data: {advice}")
     try:
         return kind.model_validate(loads(text.removeprefix(b"\xef\xbb\xbf")))
     except orjson.JSONDecodeError as error:
