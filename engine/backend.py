@@ -10,7 +10,7 @@ from PIL import Image
 
 from convserve.engine.graph import ComputeType, FloatType
 from convserve.engine.ops import Array, Shape
-from convserve.engine.pictures import Crop, Intake, Picture
+from convserve.engine.pictures import Crop, Picture, PictureFactory
 from convserve.engine.reports.tables import table
 from convserve.engine.resizing.crop import Pixels, pixels_of
 
@@ -138,11 +138,13 @@ class Backend(ABC):
     lanes: int
     """How many concurrent runs keep the device busy: with two, one is staged while the other computes."""
 
-    intake = Intake()
+    picture_factory = PictureFactory()
 
     def prepare(self, image: Image.Image | Pixels, crop: Crop) -> Picture:
         """Does the host's share of the work on one RGB or L image, for `run_pictures`."""
-        return self.intake.pixels(pixels_of(image) if isinstance(image, Image.Image) else image, crop)
+        return self.picture_factory.pixels(
+            pixels_of(image) if isinstance(image, Image.Image) else image, crop
+        )
 
     @abstractmethod
     def run_pictures(

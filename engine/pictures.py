@@ -157,7 +157,7 @@ class Picture:
 
 
 @dataclass(frozen=True)
-class Intake:
+class PictureFactory:
     """The functions that make pictures for one backend, which decide how much work is left to its device.
 
     It is small to pickle, so a process without the backend can use it.

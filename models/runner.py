@@ -117,8 +117,8 @@ class Runner:
         """Like `prepare`, but leaves a JPEG undecoded if the GPU decodes JPEGs. Damage then shows when it runs."""
         if isinstance(source, Image.Image | np.ndarray):
             return self.prepare(open_image(source))
-        file, intake = contents(source), self._open_backend.intake
-        undecoded = prepare_for_device(file, self.require_preprocessing(), intake)
+        file, picture_factory = contents(source), self._open_backend.picture_factory
+        undecoded = prepare_for_device(file, self.require_preprocessing(), picture_factory)
         return undecoded or self.prepare(open_image(file))
 
     # Running one batch of pictures, which all have the same input size.
@@ -144,7 +144,7 @@ class Runner:
         outputs = self.task.complete_candidates(outputs, cutoffs, run_again)
         return RunResult(outputs, tuple(sorted(failed)))
 
-    def own_outputs_for(self, pictures: Sequence[Picture]) -> RunResult[dict[str, Array]]:
+    def raw_outputs_for(self, pictures: Sequence[Picture]) -> RunResult[dict[str, Array]]:
         """The outputs as the model's file defines them, for pictures of the first input size."""
         outputs, decode_failed = _split_decode_failures(self._open_backend.run_pictures(pictures))
         if self.checkpoint.tail and self.checkpoint.tail.reads_values:
@@ -153,7 +153,7 @@ class Runner:
             name: np.broadcast_to(np.float32(0), (len(pictures), *shape[1:]))
             for name, shape in self.checkpoint.input_shapes.items()
         }
-        return RunResult(self.own_outputs(placeholders, outputs), decode_failed)
+        return RunResult(self.raw_outputs(placeholders, outputs), decode_failed)
 
     def trace(self, picture: Picture) -> RunResult[Trace]:
         """Runs one picture a step at a time, and times each step."""
@@ -251,7 +251,7 @@ class Runner:
         """The inputs' batch size. Raises InputError if their names or shapes are not the model's."""
         return batch_size_of(self.name, self.checkpoint.input_shapes, inputs)
 
-    def own_outputs(self, inputs: Mapping[str, Array], outputs: dict[str, Array]) -> dict[str, Array]:
+    def raw_outputs(self, inputs: Mapping[str, Array], outputs: dict[str, Array]) -> dict[str, Array]:
         """The outputs as the model's file defines them: the backend's, after any post-processing in that file."""
         return self.checkpoint.tail(inputs, outputs) if self.checkpoint.tail else outputs
 
@@ -272,7 +272,7 @@ class Runner:
             found = self._open_inspector.activations(graph, fed, layers)
             graph = graph.ending_at({name: graph.find(name) for name in found} | dict(graph.outputs))
         rows = overflowed(graph, fed, found | outputs) if self.precision != "fp32" else []
-        outputs = found | self.own_outputs(arrays, outputs)
+        outputs = found | self.raw_outputs(arrays, outputs)
         if rows:
             error = OutputError(f"{self.name} gave NaN for the samples {rows} because of {FORWARD_OVERFLOW}")
             error.outputs = outputs

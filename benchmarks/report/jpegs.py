@@ -60,7 +60,7 @@ def rates(settings: Settings) -> Iterator[Record]:
                 "mean_kb": round(sum(map(len, good)) / len(good) / 1000),
                 "decoded_on_the_gpu": len(decoded),
                 "ok": answers[decoder] == answers["host"]
-                and bool(model.backend.intake.jpeg) == (decoder == "device"),
+                and bool(model.backend.picture_factory.jpeg) == (decoder == "device"),
             }
             if not settings.emulated:
                 record["timing"] = {"jpegs_per_second": _rate(model, good)}

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from convserve.engine.backend import Backend, Options, PlanReport, Step, bucket_sizes, default_float_type
 from convserve.engine.cuda import layout
-from convserve.engine.cuda.device.intake import picture_from_pixels
 from convserve.engine.cuda.device.lane import Lane, Staged
+from convserve.engine.cuda.device.picture_factory import picture_from_pixels
 from convserve.engine.cuda.device.runtime import Gpu
 from convserve.engine.cuda.kernels import jpeg, resample
 from convserve.engine.cuda.launch import Spec
@@ -25,7 +25,7 @@ from convserve.engine.cuda.workspace import CapturedPlan, Workspace
 from convserve.engine.forking import ForkSafeLock
 from convserve.engine.graph import Graph, Value
 from convserve.engine.ops import Array
-from convserve.engine.pictures import DECODE_FAILED, DecodeFailed, Intake, Normalization, Picture
+from convserve.engine.pictures import DECODE_FAILED, DecodeFailed, Normalization, Picture, PictureFactory
 from convserve.engine.sharing import share_weights
 
 Batch = Sequence[Picture] | Mapping[str, Array]
@@ -44,7 +44,7 @@ class Recovery(Protocol):
 
 class CudaBackend(Backend):
     lanes = 2
-    intake = Intake(picture_from_pixels)
+    picture_factory = PictureFactory(picture_from_pixels)
 
     def __init__(
         self, fused: Graph, normalization: Normalization | None, workspace: Workspace, options: Options

@@ -12,7 +12,7 @@ from PIL import Image
 
 from convserve.engine.cores import available_cores
 from convserve.engine.jpeg import read_jpeg
-from convserve.engine.pictures import Crop, Intake, Picture
+from convserve.engine.pictures import Crop, Picture, PictureFactory
 from convserve.engine.resizing.crop import Pixels
 from convserve.models.images.decoding import MAX_PIXELS, ImageError, ImageSource, ImageTooLarge, decode_pixels
 from convserve.models.images.jpeg import orientation_of
@@ -56,13 +56,20 @@ class Photo:
 
 
 def prepare_for_device(
-    file: bytes | memoryview, preprocessing: Preprocessing, intake: Intake, max_pixels: int = MAX_PIXELS
+    file: bytes | memoryview,
+    preprocessing: Preprocessing,
+    picture_factory: PictureFactory,
+    max_pixels: int = MAX_PIXELS,
 ) -> Prepared | None:
     """Prepares a JPEG for the device to decode, without copying it. It is quick enough for an event loop.
 
     It never raises. It returns None for any file that the host must decode, or refuse, through a `Photo`.
     """
-    if intake.jpeg is None or (jpeg := read_jpeg(file)) is None or jpeg.height * jpeg.width > max_pixels:
+    if (
+        picture_factory.jpeg is None
+        or (jpeg := read_jpeg(file)) is None
+        or jpeg.height * jpeg.width > max_pixels
+    ):
         return None
     if (orientation := orientation_of(jpeg, file, max_pixels)) is None:
         return None
@@ -73,7 +80,7 @@ def prepare_for_device(
     )  # `Photo` applies its limit to this
     if prod(as_stored.crop.resized) > max_pixels:
         return None
-    picture = intake.jpeg(jpeg, orientation, preprocessing.channels, geometry.crop)
+    picture = picture_factory.jpeg(jpeg, orientation, preprocessing.channels, geometry.crop)
     return Prepared(picture, geometry, file) if picture else None
 
 

@@ -61,7 +61,7 @@ def describe(runner: Runner) -> ModelInfo:
         precision=runner.precision,
         max_batch_size=backend.max_batch_size,
         lanes=backend.lanes,
-        intake=backend.intake,
+        picture_factory=backend.picture_factory,
         fingerprint=_fingerprint(checkpoint),
     )
 

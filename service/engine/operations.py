@@ -48,11 +48,11 @@ def run_batch(runner: Runner, items: Sequence[Item]) -> RunResult[Any]:
             outputs = set().union(*{each.outputs for each in asked})
             return runner.compute([item.picture for item in items], outputs, [each.cutoff for each in asked])
         case RunPhoto():
-            return runner.own_outputs_for([item.picture for item in items])
+            return runner.raw_outputs_for([item.picture for item in items])
         case RunTensors(names):
             inputs = {name: _joined([item.tensors[name] for item in items]) for name in names}
             computed = runner.backend.run(runner.checkpoint.graph_inputs(inputs))
-            return RunResult(runner.own_outputs(inputs, computed))
+            return RunResult(runner.raw_outputs(inputs, computed))
         case TracePhoto():
             return runner.trace(items[0].picture)
         case Explain(options):

@@ -81,7 +81,7 @@ class Decoders:
     async def decode(self, request: Request, query: Query, upload: Upload) -> AsyncIterator[Any]:
         """Yields the decoded photo. The block keeps its queue slot, so busy engines apply backpressure to decoding."""
         assert query.preprocessing
-        use = query.decode or partial(Photo.prepare, stage=query.intake.pixels)
+        use = query.decode or partial(Photo.prepare, stage=query.picture_factory.pixels)
         decoder = PhotoDecoder(query.preprocessing, self._settings.max_pixels, use)
         async with self.quick.turn(request):
             with labelling_errors(upload.label):

@@ -72,7 +72,9 @@ def _for_device(model: ServedModel, request: Request, query: Query, upload: Uplo
     """The file as a JPEG that the device can decode, or None. Only its headers are read."""
     assert query.preprocessing
     started = monotonic()
-    jpeg = prepare_for_device(upload.data, query.preprocessing, query.intake, model.settings.max_pixels)
+    jpeg = prepare_for_device(
+        upload.data, query.preprocessing, query.picture_factory, model.settings.max_pixels
+    )
     if jpeg:
         request.add_decode(started)
     return jpeg

@@ -7,7 +7,7 @@ from math import prod
 from typing import Any, NamedTuple
 
 from convserve.engine.graph import find_layer
-from convserve.engine.pictures import Intake
+from convserve.engine.pictures import PictureFactory
 from convserve.models.images.photos import Photo
 from convserve.models.images.preprocessing import Geometry, Preprocessing
 from convserve.models.images.preview import preview as make_preview
@@ -52,7 +52,7 @@ class Query:
     """An upper bound on one photo's raw outputs, for a task whose outputs can be large."""
     preprocessing: Preprocessing | None = None
     """None if the query is for tensors."""
-    intake: Intake = Intake()  # noqa: RUF009
+    picture_factory: PictureFactory = PictureFactory()  # noqa: RUF009
     """How much of the work on a photo is left to the device. By default, none."""
     decode: Callable[[Photo], Any] | None = None
     """If set, the decoder process calls this on the photo instead of preparing the model's input."""
@@ -79,7 +79,7 @@ def prediction(model: ModelInfo, options: object) -> Query:
         task.result_bytes(options),
         task.max_output_bytes,
         task.require_preprocessing(),
-        model.intake,
+        model.picture_factory,
     )
 
 
@@ -92,7 +92,7 @@ def prediction_with_layers(model: ModelInfo, options: object, layers: Sequence[s
         operation=PredictWithLayers(query.operation, layers),
         postprocess=_results_with_activations,
         result_bytes=query.result_bytes + layer_bytes,
-        intake=Intake(),  # the graphs for inspections take tensors, so the host decodes and crops
+        picture_factory=PictureFactory(),  # the graphs for inspections take tensors, so the host decodes and crops
     )
 
 
@@ -108,7 +108,10 @@ def explanation(model: ModelInfo, options: ExplainOptions) -> Query:
 
 def trace(model: ModelInfo) -> Query:
     return Query(
-        TracePhoto(), _as_it_is, preprocessing=model.task.require_preprocessing(), intake=model.intake
+        TracePhoto(),
+        _as_it_is,
+        preprocessing=model.task.require_preprocessing(),
+        picture_factory=model.picture_factory,
     )
 
 
@@ -122,7 +125,9 @@ def photo_outputs(model: ModelInfo) -> Query:
     preprocessing = model.task.require_preprocessing()
     if preprocessing.sizes:
         preprocessing = preprocessing.at(preprocessing.size)
-    return Query(RunPhoto(), split_outputs, preprocessing=preprocessing, intake=model.intake)
+    return Query(
+        RunPhoto(), split_outputs, preprocessing=preprocessing, picture_factory=model.picture_factory
+    )
 
 
 def tensor_outputs(inputs: Tensors) -> Query:

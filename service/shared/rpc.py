@@ -26,7 +26,7 @@ class ProcessGone(RuntimeError):
     """The process at the other end has ended."""
 
 
-class _Call(NamedTuple):
+class _Invocation(NamedTuple):
     id: int
     method: str
     arguments: tuple[object, ...]
@@ -54,7 +54,7 @@ class Rpc(Generic[Remote]):
         await self._channel.listen(self._receive, self._fail_pending)
 
     def call(self, method: str, *arguments: object) -> asyncio.Future[Any]:
-        call = _Call(next(self._ids), method, arguments)
+        call = _Invocation(next(self._ids), method, arguments)
         result = self._pending[call.id] = asyncio.get_running_loop().create_future()
         self._channel.send(call)
         if self.closed.is_set():
@@ -64,15 +64,15 @@ class Rpc(Generic[Remote]):
     def close(self) -> None:
         self._channel.close()
 
-    def _receive(self, message: _Call | _Return) -> None:
-        if isinstance(message, _Call):
+    def _receive(self, message: _Invocation | _Return) -> None:
+        if isinstance(message, _Invocation):
             task = asyncio.create_task(self._answer(message))
             self._answering.add(task)
             task.add_done_callback(self._answering.discard)
         else:
             self._resolve(message)
 
-    async def _answer(self, call: _Call) -> None:
+    async def _answer(self, call: _Invocation) -> None:
         try:
             self._channel.send(_Return(call.id, await getattr(self._handler, call.method)(*call.arguments)))
         except Exception as error:

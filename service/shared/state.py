@@ -6,7 +6,7 @@ from typing import Any
 
 from convserve.engine.backend import Precision
 from convserve.engine.ops import Shape
-from convserve.engine.pictures import Intake
+from convserve.engine.pictures import PictureFactory
 from convserve.models.images.preprocessing import Preprocessing
 from convserve.models.tasks.task import Task
 from convserve.service.shared.statistics import Counts
@@ -29,7 +29,7 @@ class ModelInfo:
     max_batch_size: int
     lanes: int
     """How many batches can run at once."""
-    intake: Intake
+    picture_factory: PictureFactory
     fingerprint: str
 
 

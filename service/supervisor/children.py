@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 _POLL_SECONDS = 2
 
 
-class Program(Protocol):
+class ChildMain(Protocol):
     """What a child runs."""
 
     async def run(self, control: socket.socket, handover: Handover) -> None:
@@ -36,7 +36,7 @@ class Program(Protocol):
         """Returns within three seconds: None if all is well, or else why the child must be replaced."""
 
 
-P = TypeVar("P", bound=Program)
+P = TypeVar("P", bound=ChildMain)
 File = TypeVar("File", socket.socket, IO[bytes])
 _private_files: WeakSet[socket.socket | IO[bytes]] = WeakSet()
 
@@ -155,7 +155,7 @@ async def reap_orphans() -> None:
         await asyncio.sleep(1)
 
 
-def _run_forked(program: Program, control: socket.socket, handover: Handover, kept: set[object]) -> None:
+def _run_forked(program: ChildMain, control: socket.socket, handover: Handover, kept: set[object]) -> None:
     bind_to_parent()
     for number in (signal.SIGINT, signal.SIGTERM):  # a terminal and systemd signal the whole process group
         signal.signal(number, signal.SIG_IGN)

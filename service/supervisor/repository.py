@@ -137,7 +137,7 @@ class Repository:
     def _merged(self, infos: list[ModelInfo]) -> ModelInfo:
         """One description for all engines. A photo may go to any, so GPUs decode JPEGs only if they all can."""
         return replace(
-            min(infos, key=lambda info: info.intake.jpeg is not None),
+            min(infos, key=lambda info: info.picture_factory.jpeg is not None),
             device=",".join(device for _, device in sorted(self.devices.items())),
             lanes=infos[0].lanes * len(self._engines),
         )

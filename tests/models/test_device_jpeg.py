@@ -44,7 +44,8 @@ def test_every_file_gets_the_hosts_answer_or_error(gpu):
             assert runner_of(model).prepare_source(PLAIN).picture.is_jpeg == (jpeg == "auto")
             answers[jpeg] = list(map(repr, runner_of(model).predict_each(files, ClassOptions())))
             assert (
-                pickle.loads(pickle.dumps(runner_of(model).backend.intake)) == runner_of(model).backend.intake
+                pickle.loads(pickle.dumps(runner_of(model).backend.picture_factory))
+                == runner_of(model).backend.picture_factory
             )
     assert answers["auto"] == answers["host"]
     assert ["truncated" in answer for answer in answers["auto"][:2]] == [False, True]

@@ -13,14 +13,14 @@ from convserve.engine.cuda.checking.fp32_layers import choose_fp32_layers
 from convserve.engine.cuda.checking.jpeg import device_decodes
 from convserve.engine.cuda.checking.launches import LaunchChecker
 from convserve.engine.cuda.checking.rerun import Fp32Rerun
-from convserve.engine.cuda.device.intake import picture_from_jpeg, picture_from_pixels
+from convserve.engine.cuda.device.picture_factory import picture_from_jpeg, picture_from_pixels
 from convserve.engine.cuda.device.runtime import Gpu
 from convserve.engine.cuda.launch import Spec
 from convserve.engine.cuda.passes import fuse
 from convserve.engine.cuda.tuning.planner import Planner
 from convserve.engine.errors import ModelError
 from convserve.engine.graph import Graph
-from convserve.engine.pictures import Intake, Normalization
+from convserve.engine.pictures import Normalization, PictureFactory
 
 _ONE_SAMPLE = Options(max_batch_size=1, tune=False, buckets="on demand")
 """For the backends that try a choice of types, or rerun a sample."""
@@ -39,7 +39,7 @@ def open_backends(
             network.attach_rerun(backends)
         if normalization and device_decodes(backends[0], len(normalization.mean), options):
             for backend in backends:
-                backend.intake = Intake(picture_from_pixels, picture_from_jpeg)
+                backend.picture_factory = PictureFactory(picture_from_pixels, picture_from_jpeg)
         on_failure.pop_all()
     return backends
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from convserve.engine.cuda import layout
 from convserve.engine.cuda.device.cropper import Cropper
-from convserve.engine.cuda.device.intake import STAGING_BYTES
+from convserve.engine.cuda.device.picture_factory import STAGING_BYTES
 from convserve.engine.cuda.device.runtime import Bytes, Event, Gpu, Stream
 from convserve.engine.graph import Graph, Value
 from convserve.engine.ops import Array

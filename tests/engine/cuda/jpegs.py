@@ -13,17 +13,17 @@ from math import prod
 import numpy as np
 from PIL import Image
 
-from convserve.engine.cuda.device.intake import picture_from_jpeg, picture_from_pixels
+from convserve.engine.cuda.device.picture_factory import picture_from_jpeg, picture_from_pixels
 from convserve.engine.cuda.kernels import jpeg, resample
 from convserve.engine.cuda.launch import Launch
-from convserve.engine.pictures import Intake
+from convserve.engine.pictures import PictureFactory
 from convserve.engine.resizing.crop import image_of, pixels_of
 from convserve.models.images.decoding import decode, open_image
 from convserve.models.images.photos import prepare_for_device
 from convserve.models.images.preprocessing import Preprocessing
 from tests.engine.cuda.harness import open_gpu
 
-INTAKE = Intake(picture_from_pixels, picture_from_jpeg)
+FACTORY = PictureFactory(picture_from_pixels, picture_from_jpeg)
 SIMPLEJPEG_SAMPLINGS = ("440", "411") if find_spec("simplejpeg") else ()
 """Those that Pillow cannot write."""
 SAMPLINGS = "444", "422", "420", *SIMPLEJPEG_SAMPLINGS, "Gray"
@@ -173,7 +173,7 @@ def by_device(gpu, picture, blocks=lambda each: each.blocks):
 def fate(gpu, file, preprocessing=None):
     """Where the file is decoded. Fails if that is the device, and Pillow refuses it or differs in any byte."""
     preprocessing = preprocessing or Whole()
-    if (prepared := prepare_for_device(file, preprocessing, INTAKE)) is None:
+    if (prepared := prepare_for_device(file, preprocessing, FACTORY)) is None:
         return "not taken"
     if (crop := by_device(gpu, prepared.picture)) is None:
         return "given up"

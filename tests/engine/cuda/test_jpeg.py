@@ -18,7 +18,7 @@ from tests.engine.cuda.harness import open_gpu
 from tests.engine.cuda.jpegs import (
     AC_SYMBOLS,
     DC_SYMBOLS,
-    INTAKE,
+    FACTORY,
     Whole,
     any_file,
     by_device,
@@ -92,7 +92,7 @@ def test_a_grid_that_was_made_for_other_photos_gives_the_same_bytes(card, blocks
     file = turned(save(scene(np.random.default_rng(0), 150, 170, 60), quality=95), 6)
     assert len(file) > SPAN_BYTES
     for preprocessing in Whole(), recipe((140, 140), (160, 160)):
-        crop = by_device(card, prepare_for_device(file, preprocessing, INTAKE).picture, blocks)
+        crop = by_device(card, prepare_for_device(file, preprocessing, FACTORY).picture, blocks)
         np.testing.assert_array_equal(crop, by_pillow(file, preprocessing), strict=True)
 
 
@@ -136,7 +136,7 @@ def test_an_overfull_huffman_table_is_flagged_though_its_data_would_decode(card,
 
 def test_an_orientation_in_xmp(card):
     xmp = b'http://ns.adobe.com/xap/1.0/\0<x tiff:Orientation="6"/>'
-    assert prepare_for_device(with_segment(PLAIN, 0xE1, xmp), SMALL, INTAKE).geometry.size == (40, 56)
+    assert prepare_for_device(with_segment(PLAIN, 0xE1, xmp), SMALL, FACTORY).geometry.size == (40, 56)
     assert fate(card, with_segment(PLAIN, 0xE1, xmp)) == "exact"
 
 
@@ -202,13 +202,13 @@ def test_damage_is_flagged(card, name):
 
 @pytest.mark.parametrize("name", NOT_TAKEN)
 def test_what_is_never_sent_to_the_device(name):
-    assert prepare_for_device(NOT_TAKEN[name], SMALL, INTAKE) is None
+    assert prepare_for_device(NOT_TAKEN[name], SMALL, FACTORY) is None
 
 
 def test_a_photo_over_the_limit_as_it_is_or_once_resized_is_for_the_host_to_refuse():
-    assert prepare_for_device(PLAIN, SMALL, INTAKE, max_pixels=40 * 56)
-    assert not prepare_for_device(PLAIN, SMALL, INTAKE, max_pixels=40 * 56 - 1)
-    assert not prepare_for_device(PLAIN, recipe((64, 64)), INTAKE, max_pixels=40 * 56)
+    assert prepare_for_device(PLAIN, SMALL, FACTORY, max_pixels=40 * 56)
+    assert not prepare_for_device(PLAIN, SMALL, FACTORY, max_pixels=40 * 56 - 1)
+    assert not prepare_for_device(PLAIN, recipe((64, 64)), FACTORY, max_pixels=40 * 56)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -226,7 +226,7 @@ def test_a_batch_mixes_files_and_pixels_and_goes_in_rounds(card, memory, request
     if memory != "ample":  # room for the small files alone
         monkeypatch.setattr(cropper, "LARGE_SCRATCH", 6144)
     files = [PLAIN, GIVEN_UP["cut off"], save(scene(RANDOM, 90, 120), subsampling=0), RESTARTING]
-    pictures = [prepare_for_device(file, SMALL, INTAKE).picture for file in files]
+    pictures = [prepare_for_device(file, SMALL, FACTORY).picture for file in files]
     pictures = [Picture.from_buffer(b"".join(each.parts())) for each in pictures] + [Picture(PIXELS[:8, :8])]
     lane = lane_for(card, 5)
     if memory == "exhausted":
@@ -254,7 +254,7 @@ def test_batches_that_share_a_cuda_graph_get_their_own_crops_and_verdicts(card):
     crops = np.zeros((4, 8, 8, 3), np.uint8)
     for files in [PLAIN, RESTARTING, damaged, larger], [larger, damaged, PLAIN], [RESTARTING, PLAIN, larger]:
         lane.stream.fill(lane.crops, 0, crops.size)
-        lane.stage_pictures([prepare_for_device(file, SMALL, INTAKE).picture for file in files])
+        lane.stage_pictures([prepare_for_device(file, SMALL, FACTORY).picture for file in files])
         crops = lane.stream.read(lane.crops, crops.size).reshape(crops.shape)
         assert lane.cropper.decode_failed().tolist() == [file is damaged for file in files]
         for crop, file in zip(crops, files, strict=False):

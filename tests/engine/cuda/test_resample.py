@@ -102,6 +102,6 @@ def test_pictures_that_pillow_cropped_mix_with_the_others(device):
     ids=["another filter", "OpenCV's bicubic", "a tall photo", "a large photo"],
 )
 def test_what_is_left_to_pillow(gpu, crop, size):
-    from convserve.engine.cuda.device.intake import device_can_resize
+    from convserve.engine.cuda.device.picture_factory import device_can_resize
 
     assert not device_can_resize(crop, *size, channels=3)

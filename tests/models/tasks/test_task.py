@@ -32,11 +32,12 @@ def computed(model, batch):
 
 
 def test_a_pickled_task_gives_each_photo_of_a_batch_what_it_asked_for(model):
-    pickled = pickle.dumps((runner_of(model).task, runner_of(model).backend.intake))
+    pickled = pickle.dumps((runner_of(model).task, runner_of(model).backend.picture_factory))
     assert b"numpy" not in pickled
-    task, intake = pickle.loads(pickled)
+    task, picture_factory = pickle.loads(pickled)
     batch = [
-        Photo(image, task.require_preprocessing(), MAX_PIXELS).prepare(intake.pixels) for image in photos(3)
+        Photo(image, task.require_preprocessing(), MAX_PIXELS).prepare(picture_factory.pixels)
+        for image in photos(3)
     ]
     results = task.postprocess(*computed(model, batch), MIXED, "fp32")
     for prepared, options, result in zip(batch, MIXED, results, strict=True):
