@@ -11,6 +11,7 @@ from convserve.models.checkpoint import Checkpoint, Layout, Scores, TaskName, ve
 from convserve.models.formats.labels import count_labels, read_classes, read_labels
 from convserve.models.formats.settings import detectors, layout_recognition, segmenters
 from convserve.models.formats.settings.ambiguous import AmbiguousOutput
+from convserve.models.formats.settings.coarse_scores import RuinedScores, check_score_steps
 from convserve.models.formats.settings.endings import OutputRange, final_function, is_normalized
 from convserve.models.formats.settings.ultralytics import LETTERBOX, UltralyticsMetadata
 from convserve.models.sources.config import Config
@@ -66,28 +67,30 @@ def with_task(checkpoint: Checkpoint, files: ModelDescription) -> tuple[Checkpoi
     try:
         checkpoint, implied = _for_task(checkpoint, task, files) if task else _without_task(checkpoint, files)
     except AmbiguousOutput as ambiguity:
-        checkpoint, implied = _without_predictions(checkpoint, task, files, ambiguity)
+        why = f"{_the_output(checkpoint)} {ambiguity.problem}: in {own.where}, add {ambiguity.remedy}"
+        checkpoint, implied = _without_predictions(checkpoint, task, files, why)
+    except RuinedScores as ruined:
+        checkpoint, implied = _without_predictions(checkpoint, task, files, str(ruined))
     if implied and "resize" in own:  # `resize` has its own default crop
         implied = {key: value for key, value in implied.items() if key != "crop"}
     return checkpoint, implied
 
 
 def _without_predictions(
-    checkpoint: Checkpoint, task: TaskName | None, files: ModelDescription, ambiguity: AmbiguousOutput
+    checkpoint: Checkpoint, task: TaskName | None, files: ModelDescription, why: str
 ) -> tuple[Checkpoint, ImageSettings | None]:
-    """Marks a checkpoint whose output is ambiguous, so that `predict` refuses photos.
+    """Marks a checkpoint whose output cannot be read, so that `predict` refuses photos.
 
     /v2 still returns its raw outputs for a photo, which is prepared as the stated task or layout implies.
     """
     own = files.own
-    why = f"{_the_output(checkpoint)} {ambiguity.problem}: in {own.where}, add {ambiguity.remedy}"
     classes = vector_length(checkpoint.main_output_shape)
     labels = files.labels(classes) if classes else None  # for /v2's classification extension
     checkpoint = replace(checkpoint, labels=labels, why_no_predictions=why, warnings=(why,))
     if task != "detection":
         return checkpoint, _WHOLE_PHOTO if task == "segmentation" else {}
-    if "layout" in own:
-        return checkpoint, detectors.IMAGE_SETTINGS[_named_layout(own)]
+    if layout := _named_layout(own) if "layout" in own else detectors.exported(checkpoint, files.export):
+        return checkpoint, detectors.IMAGE_SETTINGS[layout]
     return replace(checkpoint, why_no_images=why), None
 
 
@@ -169,6 +172,7 @@ def _detector(checkpoint: Checkpoint, files: ModelDescription) -> tuple[Checkpoi
         len(shape) == 3,
         f"its output {checkpoint.main_output} has shape {list(shape)}, but a detector's has three axes",
     )
+    checkpoint = check_score_steps(checkpoint)  # first, since ruined scores fit no layout
     if "layout" in own:
         layout = _named_layout(own)
     else:

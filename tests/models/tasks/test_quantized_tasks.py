@@ -9,7 +9,7 @@ from convserve.models.formats.readers import read_checkpoint
 from tests.models.onnx.files import normal, original_outputs
 from tests.models.onnx.quantized_files import quantize_static, weight
 from tests.models.runners import classify, runner_of
-from tests.models.tasks.tiny import painted, save
+from tests.models.tasks.tiny import ULTRALYTICS, painted, save
 
 PHOTO = painted((32, 32), red=(0, 0, 32, 8), green=(0, 8, 20, 32))
 TENSOR = np.float32([PHOTO]).transpose(0, 3, 1, 2) / 255
@@ -58,3 +58,46 @@ def test_a_quantised_segmenter_with_as_many_classes_as_rows_has_its_classes_last
 def test_a_map_of_rounded_probabilities_is_recognised_as_a_segmenters(tmp_path):
     path = quantized(tmp_path, "c = Conv(x, w) y = Softmax <axis = 1> (c)")
     assert read_checkpoint(path).task == "segmentation"
+
+
+def quantized_detector(folder, largest_box, settings, metadata=None, form=QuantFormat.QDQ, **options):
+    """A YOLOv8 head, after onnxruntime's quantiser has rounded every node that `options` don't exclude."""
+    body = """c = Conv<strides=[8,8]>(x, w) logits = Reshape(c, shape) scores = Sigmoid(logits)
+        d = Conv<strides=[8,8]>(x, v) e = Reshape(d, shape) f = Sigmoid(e) boxes = Mul(f, side)
+        ["join"] head = Concat<axis=1>(boxes, scores) ["last"] y = Reshape(head, shape)"""
+    constants = {"w": 4 * weight(3, 3, 1, 1), "v": abs(normal(4, 3, 1, 1)) * 9, "shape": [1, -1, 16]}
+    path = save(folder, body, settings, metadata, side=float(largest_box), **constants)
+    return quantize_static(path, [TENSOR[0]], quant_format=form, activation_type=QuantType.QUInt8, **options)
+
+
+@pytest.mark.parametrize(
+    ("settings", "metadata", "options"),
+    [
+        (None, ULTRALYTICS, {}),
+        (None, ULTRALYTICS, {"form": QuantFormat.QOperator}),
+        ({"layout": "yolov8"}, None, {"nodes_to_exclude": ["last"]}),
+        ({"mean": 0, "std": 1}, None, {}),
+    ],
+    ids=["metadata", "QLinear operators", "named layout", "unnamed layout"],
+)
+def test_a_detector_whose_scores_can_only_be_zero_gives_tensors_but_no_boxes(
+    tmp_path, settings, metadata, options
+):
+    path = quantized_detector(tmp_path, 640, settings, metadata, **options)
+    with convserve.load(path, "cpu") as model:
+        with pytest.raises(convserve.InputError, match=r"together with its boxes.*`convserve quantize`"):
+            model.predict([PHOTO])
+        output = model.run({"x": TENSOR})["y"]
+    assert not output[:, 4:].any()
+    np.testing.assert_allclose(output, original_outputs(path, {"x": TENSOR})[0], atol=640 / 254)
+
+
+def test_a_detector_with_coarse_scores_has_a_warning(tmp_path):
+    (warning,) = read_checkpoint(quantized_detector(tmp_path, 64, None, ULTRALYTICS)).warnings
+    assert "in steps of 0.25" in warning
+
+
+def test_a_detector_whose_boxes_are_rounded_apart_from_its_scores_has_no_warning(tmp_path):
+    path = quantized_detector(tmp_path, 640, None, ULTRALYTICS, nodes_to_exclude=["join", "last"])
+    assert not read_checkpoint(path).warnings
+    assert convserve.load(path, "cpu").predict([PHOTO])[0]
