@@ -8,7 +8,7 @@ import numpy as np
 
 from convserve.engine import devices
 from convserve.engine.backend import Backend
-from convserve.engine.cuda.checking.overflow import OVERFLOW, likely_cause
+from convserve.engine.cuda.checking.overflow import likely_cause
 from convserve.engine.errors import InputError
 from convserve.engine.forking import ForkSafeLock
 from convserve.engine.gradients.backward import Target, differentiate, find_target
@@ -35,17 +35,19 @@ class Inspector:
         self._options = replace(
             options, max_batch_size=size, tune=False, check_each_launch=True, buckets="on demand"
         )
+        self._on_cpu = replace(self._options, device="cpu", precision="fp32")
         if options.device == "cpu":
-            self._options = self._backward_options = replace(self._options, precision="fp32")
-        else:  # the kernels for gradients have only fp16
-            self._backward_options = replace(self._options, precision="fp16", fp32_layers=frozenset())
+            self._options = self._on_cpu
+        # A GPU's kernels for gradients have only fp16, so the CPU takes a model that has layers in fp32.
+        in_fp16 = options.device != "cpu" and not options.fp32_layers
+        self._backward_options = replace(self._options, precision="fp16") if in_fp16 else self._on_cpu
         self._open: dict[Hashable, tuple[Graph, Backend]] = {}
         self._turn = ForkSafeLock()
 
     def activations(self, graph: Graph, inputs: Tensors, layers: Sequence[str]) -> dict[str, Array]:
         values = {name: graph.find(name) for name in _names(layers, "layers")}
         key = graph, frozenset(values.items())
-        with self._backend(key, lambda: graph.ending_at(values)) as (_, backend):
+        with self._backend(key, lambda: graph.ending_at(values), self._options) as (_, backend):
             return self._in_batches(backend.run, inputs)
 
     def picture_activations(self, picture: Picture, layers: Sequence[str]) -> dict[str, Array]:
@@ -61,7 +63,7 @@ class Inspector:
         for name, target in targets.items():
             if isinstance(target, Node):
                 gradients[name] = gradients[name].sum(0, np.float64).astype(np.float32)[:, None]
-        return {name: self.finite(f"gradient for {name}", x, backward=True) for name, x in gradients.items()}
+        return {name: self.finite(f"gradient for {name}", x) for name, x in gradients.items()}
 
     def explain(self, picture: Picture, output: str, question: ExplainOptions, index: int) -> RawMap:
         """The Grad-CAM or saliency map for the class `index`."""
@@ -73,18 +75,14 @@ class Inspector:
         scored = graph.ending_at({output: logits}, {mapped: layer})
         found = self._backward(scored, inputs, [seed], {layer.name: layer})
         result = RawMap.of(question.method, index, layer.name, found[mapped][0], found[layer.name][0])
-        self.finite("map", result.values, backward=True)
+        self.finite("map", result.values)
         return result
 
-    def finite(self, what: str, array: Array, backward: bool = False) -> Array:
+    def finite(self, what: str, array: Array) -> Array:
         """Returns the array, or raises OutputError if it has NaN or infinity."""
         if np.isfinite(array).all():
             return array
-        cause = (
-            likely_cause(self._backward_options.precision, array, OVERFLOW)
-            if backward
-            else likely_cause(self._options.precision, array)
-        )
+        cause = likely_cause(self._options.precision, array)
         raise OutputError(f"{self._name} gave a non-finite {what} (NaN or infinity){cause}")
 
     @property
@@ -110,13 +108,24 @@ class Inspector:
     def _backward(
         self, graph: Graph, inputs: Tensors, seeds: Sequence[Array], wrt: Mapping[str, Target]
     ) -> dict[str, Array]:
-        """The gradients for each sample, and the graph's extras."""
-        key = tuple(graph.results.items()), frozenset(wrt.items())
-        with self._backend(key, lambda: differentiate(graph, wrt), backward=True) as (backward, backend):
-            named = dict(zip((x.name for x in backward.inputs[len(graph.inputs) :]), seeds, strict=True))
-            if backend.precision == "fp32":
-                return self._in_batches(backend.run, {**inputs, **named})
-            return self._in_batches(lambda x: run_scaled(backend.run, x, named, wrt), {**inputs, **named})
+        """The gradients for each sample, and the graph's extras.
+
+        If a GPU overflows, the CPU computes them again, unless the user asked for fp16.
+        """
+
+        def run(options: devices.Options) -> dict[str, Array]:
+            key = tuple(graph.results.items()), frozenset(wrt.items())
+            with self._backend(key, lambda: differentiate(graph, wrt), options) as (backward, backend):
+                named = dict(zip((x.name for x in backward.inputs[len(graph.inputs) :]), seeds, strict=True))
+                if backend.precision == "fp32":
+                    return self._in_batches(backend.run, {**inputs, **named})
+                return self._in_batches(lambda x: run_scaled(backend.run, x, named, wrt), {**inputs, **named})
+
+        found = run(self._backward_options)
+        may_rerun = self._backward_options.precision == "fp16" and self._options.precision != "fp16"
+        if may_rerun and not all(np.isfinite(array).all() for array in found.values()):
+            return run(self._on_cpu)
+        return found
 
     def _in_batches(self, run: Callable[[Tensors], Tensors], inputs: Tensors) -> dict[str, Array]:
         count, step = len(next(iter(inputs.values()))), self._options.max_batch_size
@@ -125,15 +134,15 @@ class Inspector:
 
     @contextmanager
     def _backend(
-        self, key: Hashable, build: Callable[[], Graph], backward: bool = False
+        self, key: Hashable, build: Callable[[], Graph], options: devices.Options
     ) -> Iterator[tuple[Graph, Backend]]:
         """Holds the lock, and yields the graph for `key` with its backend, which may displace the oldest."""
+        key = key, options
         with self._turn:
             if key not in self._open:
                 graph = build()
                 if len(self._open) == KEPT_BACKENDS:
                     self._open.pop(next(iter(self._open)))[1].close()
-                options = self._backward_options if backward else self._options
                 self._open[key] = graph, devices.open_backend(graph, None, options)
             self._open[key] = self._open.pop(key)  # the latest is last
             yield self._open[key]

@@ -137,10 +137,31 @@ def test_the_commands_take_the_precision(bright, tmp_path, capsys):
 
 
 @pytest.mark.matrix
-def test_in_fp32_layers_have_room_too_but_gradients_still_name_fp16(bright):
+def test_in_fp32_layers_have_room_too(bright):
     model = convserve.load(bright, "cuda", max_batch_size=1, tune=False, precision="fp32")
     np.testing.assert_allclose(model.activations([WHITE], ["positive"])[0]["positive"], 8e4, 1e-5)
-    with pytest.raises(RuntimeError, match=r"overflow of fp16.*the CPU computes in fp32\)$"):
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize(("precision", "gain"), [("auto", 8e4), ("fp32", 8e4), ("auto", 1.6e5)])
+def test_a_photo_that_overflows_has_the_cpus_explanation_and_gradients(tmp_path, precision, gain):
+    path, photo = amplifier(tmp_path / "model.onnx", gain), WHITE.copy()
+    photo.paste(GREY, (0, 2))
+    tensor = np.float32([photo]).transpose(0, 3, 1, 2) / 255
+    answers = []
+    for device in "cuda", "cpu":
+        with convserve.load(path, device, max_batch_size=1, tune=False, precision=precision) as model:
+            gradient = model.gradients({"x": tensor}, {"y": [[1, 0]]}, ["x"])["x"]
+            answers.append((gradient, model.explain([photo], method="saliency")[0].values))
+    for actual, expected in zip(*answers, strict=True):
+        assert np.ptp(expected) > 0
+        np.testing.assert_allclose(actual, expected, 1e-5)
+
+
+@pytest.mark.matrix
+def test_in_fp16_gradients_name_the_overflow(bright):
+    model = convserve.load(bright, "cuda", max_batch_size=1, tune=False, precision="fp16")
+    with pytest.raises(RuntimeError, match="overflow of fp16"):
         model.gradients({"x": TENSORS[1:2]}, {"y": [[1, 0]]}, ["x"])
 
 

@@ -16,9 +16,13 @@ FORWARD_OVERFLOW = _OVERFLOW.format(", as does a GPU with --precision fp32")
 """The explanation for a forward pass. Gradients and batch statistics have no fp32 kernels to suggest."""
 
 
-def likely_cause(precision: Precision, output: Array, overflow: str = FORWARD_OVERFLOW) -> str:
+def likely_cause(precision: Precision, output: Array) -> str:
     """A clause to append to a message about a non-finite output. With `auto`, fp32 has been tried already."""
-    return f", most likely because of {overflow}" if precision == "fp16" and np.isnan(output).any() else ""
+    return (
+        f", most likely because of {FORWARD_OVERFLOW}"
+        if precision == "fp16" and np.isnan(output).any()
+        else ""
+    )
 
 
 def overflowed(graph: Graph, inputs: Mapping[str, Array], outputs: Mapping[str, Array]) -> list[int]:

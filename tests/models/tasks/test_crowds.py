@@ -153,3 +153,23 @@ def test_only_a_crowded_photo_brings_its_head_off_the_device(tmp_path, gpu, monk
         runner_of(model).predict_batch(batch[:1], [usual])
     assert [len(result.detections) for result in results] == [0, 0, len(FOUND)]
     assert sizes == [3 * candidates, head, candidates]
+
+
+@pytest.mark.matrix
+def test_a_crowded_photo_that_overflows_gets_all_its_boxes(tmp_path, gpu, caplog):
+    body = """g = GlobalAveragePool(x) huge = Conv(g, up) on = Relu(huge) back = Conv(on, down)
+        m = ReduceMean<axes=[1], keepdims=0>(back) s = Mul(m, scores) y = Add(s, boxes)"""
+    is_score = (np.arange(7) >= 4)[:, None]
+    constants = {
+        "up": np.float32([2**15, 2**14, 2**14]).reshape(1, 3, 1, 1),
+        "down": np.full((1, 1, 1, 1), 2.0**-16),
+        "scores": np.float32([ROWS.T * is_score]),
+        "boxes": np.float32([ROWS.T * ~is_score]),
+    }
+    path = save(tmp_path, body, metadata=ULTRALYTICS, **constants)
+    with loaded(path, "cuda in auto", max_batch_size=2) as model:
+        runner = runner_of(model)
+        dark, white = runner.predict_each([painted((SIDE, SIDE)), WHITE], runner.task.options())
+    assert "in fp32, one at a time" in caplog.text
+    assert not dark.detections
+    assert_found(white, FOUND)
