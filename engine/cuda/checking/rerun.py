@@ -4,7 +4,7 @@ The kernels turn an overflow into NaN, which reaches that sample's results and n
 overflows pays only for one pass over its results, on the host.
 
 In a quantised graph, flags carry the NaN past the bytes (overflow_flags.py), unless an input itself overflows.
-So the inputs are watched there too: a tensor with values that no photo could give is run in fp32.
+So the input tensors are checked there too.
 """
 
 import logging
@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from convserve.engine.cuda.layout import LARGEST
 from convserve.engine.errors import ModelError
 from convserve.engine.forking import ForkSafeLock
 from convserve.engine.graph import Graph
@@ -24,9 +25,6 @@ if TYPE_CHECKING:
     from convserve.engine.cuda.backend import Batch, CudaBackend
 
 log = logging.getLogger(__name__)
-
-LARGEST_PIXEL = 255
-"""The largest input that a photo gives, even to a model that takes its pixels unscaled."""
 
 
 class Fp32Rerun:
@@ -50,7 +48,7 @@ class Fp32Rerun:
         # A mask marks the NaNs in its scores, which are far more bytes to search.
         rows = _rows_with_nan([results[name] for name in names if masks.get(name) not in results])
         if self._hides_overflows and isinstance(batch, Mapping):
-            rows = sorted({*rows, *_rows_beyond_pixels(batch.values())})
+            rows = sorted({*rows, *_rows_beyond_fp16(batch.values())})
         if DECODE_FAILED in results:
             rows = [row for row in rows if not results[DECODE_FAILED][row]]
         if not rows:
@@ -110,10 +108,10 @@ def _rows_with_nan(arrays: Collection[Array]) -> list[int]:
     return sorted(rows)
 
 
-def _rows_beyond_pixels(tensors: Collection[Array]) -> list[int]:
-    """The rows that hold NaN, or a value of larger magnitude than any pixel's."""
+def _rows_beyond_fp16(tensors: Collection[Array]) -> list[int]:
+    """The rows that hold NaN, or a value that is too large for fp16."""
     flat = [np.reshape(tensor, (len(tensor), -1)) for tensor in tensors]
-    within = [(x.max(1) <= LARGEST_PIXEL) & (x.min(1) >= -LARGEST_PIXEL) for x in flat]
+    within = [(x.max(1) <= LARGEST) & (x.min(1) >= -LARGEST) for x in flat]
     return list(np.flatnonzero(~np.all(within, 0)).tolist())
 
 

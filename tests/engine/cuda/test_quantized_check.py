@@ -72,3 +72,18 @@ def test_layers_that_overflow_before_a_rounding_are_kept_in_fp32_although_no_nan
         assert {huge.name, small.name} <= backend.fp32_layers
         assert backend.layer_types[graph.nodes[-1].name] == "int8"
     assert "has an error of" in caplog.text
+
+
+@pytest.mark.matrix
+def test_a_large_tensor_is_run_again_only_if_it_overflows(caplog):
+    net = Network()
+    large = net(ops.Conv(np.ones((16, 3, 1, 1), np.float32), None, window(1)), net.input(3, 4, 4))
+    small = net(ops.Conv(np.eye(16, dtype=np.float32)[..., None, None] / 2**14, None, window(1)), large)
+    scales = np.full(8, 1 / 64, np.float32)
+    integer = ops.Conv(np.rint(net.normal(8, 16, 1, 1, scale=20)) * scales[0], None, window(1), 1, scales)
+    graph = net.graph(net(integer, net(ops.Quantize(1 / 16, 0), small)))
+    with closing(open_backend(graph, None, OPTIONS)) as backend:
+        for level, overflows in (4096, False), (32768, True):
+            inputs = {"input0": np.full((1, 3, 4, 4), level, np.float32)}
+            assert_close(backend.run(inputs)["output0"], evaluate(graph, inputs)["output0"])
+            assert ("in fp32, one at a time" in caplog.text) == overflows
