@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from math import sqrt
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar, cast
 
 import numpy as np
@@ -24,6 +25,8 @@ class Score(NamedTuple):
     value: float
     samples: int
     """How many photos, boxes or pixels it was measured on."""
+    photos: int
+    """How many photos those samples came from."""
 
 
 class Agreement(ABC, Generic[R]):
@@ -31,6 +34,8 @@ class Agreement(ABC, Generic[R]):
 
     measure: ClassVar[str]
     unit: ClassVar[str] = "photos"
+    is_share_of_photos: ClassVar[bool] = False
+    """Whether each photo either agrees or does not, so that the score has a binomial confidence interval."""
 
     def __init__(self, task: Task[Any, Any]) -> None:
         self.options = task.options(top_k=task.classes)
@@ -51,6 +56,7 @@ class Agreement(ABC, Generic[R]):
 
 class TopClasses(Agreement[Classified]):
     measure = "same top class"
+    is_share_of_photos = True
 
     def __init__(self, task: Task[Any, Any]) -> None:
         self.options = task.options(top_k=10)
@@ -59,7 +65,7 @@ class TopClasses(Agreement[Classified]):
         same = [
             a.predictions[0].index == b.predictions[0].index for a, b in zip(expected, actual, strict=True)
         ]
-        return Score(float(np.mean(same)), len(same))
+        return Score(float(np.mean(same)), len(same), len(same))
 
     def estimate(self, expected: Sequence[Classified], actual: Sequence[Classified]) -> float:
         """Few photos change their class, so their count is noisy. This uses how far every photo moves instead.
@@ -92,11 +98,12 @@ class Labels(_AllScores):
     """For a classifier that scores each label alone, or has only one. Its top class says too little, or nothing."""
 
     measure = "same labels over 0.5"
+    is_share_of_photos = True
 
     def score(self, expected: Sequence[Array], actual: Sequence[Array]) -> Score:
         a, b = np.array(expected), np.array(actual)
         same = ((a > 0.5) == (b > 0.5)).all(axis=1) & (a.argmax(axis=1) == b.argmax(axis=1))
-        return Score(float(same.mean()), len(same))
+        return Score(float(same.mean()), len(same), len(same))
 
     def estimate(self, expected: Sequence[Array], actual: Sequence[Array]) -> float:
         """As for top classes, the mean change of a probability stands for the share that cross 0.5."""
@@ -111,7 +118,7 @@ class Values(_AllScores):
     def score(self, expected: Sequence[Array], actual: Sequence[Array]) -> Score:
         a, b = np.array(expected, np.float64), np.array(actual, np.float64)
         error, variance = np.square(a - b).mean(axis=0), a.var(axis=0)
-        return Score(1 - float((error / variance.clip(min=1e-60)).max()), len(a))
+        return Score(1 - float((error / variance.clip(min=1e-60)).max()), len(a), len(a))
 
 
 class Cosine(Agreement[Embedded]):
@@ -120,7 +127,7 @@ class Cosine(Agreement[Embedded]):
     def score(self, expected: Sequence[Embedded], actual: Sequence[Embedded]) -> Score:
         a, b = (np.array([each.embedding for each in side], np.float64) for side in (expected, actual))
         lengths = np.linalg.norm(a, axis=1) * np.linalg.norm(b, axis=1)
-        return Score(float(((a * b).sum(axis=1) / lengths.clip(min=1e-300)).mean()), len(a))
+        return Score(float(((a * b).sum(axis=1) / lengths.clip(min=1e-300)).mean()), len(a), len(a))
 
 
 class MaskPixels(Agreement[Segmented]):
@@ -130,14 +137,13 @@ class MaskPixels(Agreement[Segmented]):
     unit = "mask pixels"
 
     def score(self, expected: Sequence[Segmented], actual: Sequence[Segmented]) -> Score:
-        same = total = 0
+        """Each photo counts the same, however many pixels it has."""
+        counts = []
         for first, second in zip(expected, actual, strict=True):
             a, b = first.pixels, second.pixels
-            for mask in (a, b):
-                foreground = (mask != 0) & (mask != UNSEEN)
-                same += int((foreground & (a == b)).sum())
-                total += int(foreground.sum())
-        return _share(same, total)
+            in_a, in_b = ((mask != 0) & (mask != UNSEEN) for mask in (a, b))
+            counts.append((2 * int((in_a & (a == b)).sum()), int(in_a.sum() + in_b.sum()), 1 / a.size))
+        return _share(counts)
 
 
 class MatchedBoxes(Agreement[Detected]):
@@ -154,13 +160,15 @@ class MatchedBoxes(Agreement[Detected]):
         self.options = task.options(threshold=self._threshold * self._SLACK)
 
     def score(self, expected: Sequence[Detected], actual: Sequence[Detected]) -> Score:
-        matched = total = 0
+        counts = []
         for a, b in zip(expected, actual, strict=True):
+            matched = total = 0
             for own, others in (a.detections, b.detections), (b.detections, a.detections):
                 wanted = [each for each in own if each.score > self._threshold]
                 matched += self._matches(wanted, others)
                 total += len(wanted)
-        return _share(matched, total)
+            counts.append((matched, total, 1.0))
+        return _share(counts)
 
     def _matches(self, boxes: Sequence[Detection], others: Sequence[Detection]) -> int:
         """How many of the boxes find a match, if the best choose first and no match is used twice."""
@@ -184,9 +192,24 @@ def _iou(box: Floats, others: Floats) -> Floats:
     return overlaps
 
 
-def _share(agreeing: int, total: int) -> Score:
-    """From counts over both models, in which a box or pixel that both have appears twice."""
-    return Score(agreeing / total if total else 1.0, (total + 1) // 2)
+def _share(counts: Sequence[tuple[int, int, float]]) -> Score:
+    """Takes for each photo the boxes or pixels that agree, their total, and the weight of one.
+
+    The counts are over both models, so a box or pixel that both have appears twice.
+    """
+    agreeing, totals, weights = np.array(counts).T
+    value = float(agreeing @ weights / (totals @ weights)) if totals.any() else 1.0
+    return Score(value, (int(totals.sum()) + 1) // 2, int(np.count_nonzero(totals)))
+
+
+def lower_bound(share: float, count: int) -> float:
+    """Wilson's lower confidence bound for a share that was measured on `count` samples.
+
+    It fails about 2.5% of the time. So it keeps 95% confidence although two models may be tried on the same photos.
+    """
+    z = 1.96
+    margin = z * sqrt(share * (1 - share) / count + (z / (2 * count)) ** 2)
+    return (share + z**2 / (2 * count) - margin) / (1 + z**2 / count)
 
 
 def agreement_for(checkpoint: Checkpoint, task: Task[Any, Any]) -> Agreement[Any]:

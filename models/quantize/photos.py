@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 _TUNING_SHARE = 0.4
 _MIN_TUNING, _MAX_TUNING = 16, 192
-_MIN_PROOF, _MAX_PROOF = 20, 1000
+MIN_PROOF, _MAX_PROOF = 20, 1000
 _THUMBNAIL = (32, 32)
 _COPY_TOLERANCE = 8
 """Resizing a photo, or saving it again as a JPEG, moves no pixel of its thumbnail by more grey levels than this."""
@@ -39,7 +39,7 @@ class Split:
 
 def samples_needed(agreement: float) -> int:
     """With fewer samples in the proof, a single changed answer would be more than `agreement` allows."""
-    return max(_MIN_PROOF, ceil(round(1 / (1 - agreement), 6)))
+    return max(MIN_PROOF, ceil(round(1 / (1 - agreement), 6)))
 
 
 def split_photos(files: Sequence[str], preprocessing: Preprocessing, agreement: float) -> Split:

@@ -13,11 +13,11 @@ from convserve.engine.graph import Graph, Node
 from convserve.engine.ops import Conv, DynamicQuantize, Linear, Op, Quantize
 from convserve.models.checkpoint import Checkpoint
 from convserve.models.images.photos import Prepared
-from convserve.models.quantize.agreement import Agreement, agreement_for
+from convserve.models.quantize.agreement import Agreement, agreement_for, lower_bound
 from convserve.models.quantize.calibration import Calibration
 from convserve.models.quantize.folder import write_folder
 from convserve.models.quantize.folding import fold_into_convolutions
-from convserve.models.quantize.photos import samples_needed, split_photos
+from convserve.models.quantize.photos import MIN_PROOF, samples_needed, split_photos
 from convserve.models.quantize.placement import always_float, int8_candidates, weighted_layers
 from convserve.models.quantize.progress import progress
 from convserve.models.quantize.report import SENSITIVE, Proof, Report, percent
@@ -104,13 +104,19 @@ def quantize(
 def _prove(
     agreement: Agreement[Any], expected: Sequence[Any], actual: Sequence[Any], required: float
 ) -> Proof:
-    value, samples = agreement.score(expected, actual)
+    value, samples, photos = agreement.score(expected, actual)
     if samples < samples_needed(required):
         raise InputError(
             f"too few {agreement.unit} to tell whether int8 keeps an agreement of {required:g}: that takes "
             f"{samples_needed(required):,}, and the model finds {samples:,} in the {len(expected):,} held-out photos"
         )
-    return Proof(agreement.measure, value, required, samples, agreement.unit, len(expected))
+    if photos < MIN_PROOF:
+        raise InputError(
+            f"too few photos with {agreement.unit} to tell whether int8 keeps its answers: that takes {MIN_PROOF}, "
+            f"and the model finds something in only {photos} of the {len(expected):,} held-out photos"
+        )
+    bound = lower_bound(value, samples) if agreement.is_share_of_photos else None
+    return Proof(agreement.measure, value, required, samples, agreement.unit, len(expected), bound)
 
 
 def _predict(

@@ -24,6 +24,8 @@ class Proof:
     unit: str
     """What `samples` counts: photos, boxes or mask pixels."""
     photos: int
+    at_least: float | None
+    """The agreement on further photos of the same kind, with 95% confidence. Only a share of photos has this bound."""
 
     @property
     def holds(self) -> bool:
@@ -67,6 +69,8 @@ class Report:
             lines.insert(
                 2, f"Skipped:   {self.copies:,} copies of other photos, {self.unreadable:,} unreadable files"
             )
+        if (bound := self.agreement.at_least) is not None:
+            lines.insert(1, f"           At least {percent(bound)} on other such photos, with 95% confidence")
         if self.rejected is not None:
             lines.append(
                 f"A first attempt with more layers in int8 reached {percent(self.rejected)} on the same photos."

@@ -39,7 +39,7 @@ def compare_speed(
 ) -> Speed:
     """The two models take turns, and each one's best run counts, so that other work on the machine matters little."""
     batch = pictures[:BATCH_SIZE]
-    options = Options(device, len(batch), buckets="on demand", jpeg="host")
+    options = Options(device, len(batch), buckets="on demand", jpeg="host", precision="auto")
     with (
         closing(Runner(name, original, options)) as first,
         closing(Runner(name, quantized, replace(options, device=first.device))) as second,

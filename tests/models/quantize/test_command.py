@@ -2,12 +2,14 @@
 
 import json
 import shutil
+from math import comb
 from pathlib import Path
 
 import numpy as np
 import onnx
 import onnxruntime
 import pytest
+from PIL import Image
 
 import convserve
 from convserve.models.formats.readers import read_checkpoint
@@ -117,6 +119,24 @@ def test_the_text_report_has_the_agreement_the_layers_and_the_speed(classifier, 
     assert printed.endswith(f"convserve serve {output}\n")
 
 
+def test_the_report_says_how_low_the_agreement_may_be_on_other_photos(classifier, report):
+    """At the bound, so many agreeing photos or more are about as rare as 2.5%, by the binomial distribution."""
+    proof = report(classifier)["agreement"]
+    count, low = proof["samples"], proof["at_least"]
+    outcomes = range(round(proof["value"] * count), count + 1)
+    assert 0.02 < sum(comb(count, k) * low**k * (1 - low) ** (count - k) for k in outcomes) < 0.035
+
+
+@pytest.mark.matrix
+def test_a_model_that_overflows_fp16_is_timed_on_a_gpu_as_it_would_be_served(gpu, tmp_path, report):
+    body = "huge = Conv(x, up) on = Abs(huge) back = Conv(on, down)" + BODY.replace("(x,", "(back,")
+    same = np.eye(3)[..., None, None]
+    source = network(
+        tmp_path / "float", {"task": "embedding"}, weight(12, 16), body=body, up=same * 6e4, down=same / 6e4
+    )
+    assert report(source, "--device=cuda")["speed"]["device"] == "cuda:0"
+
+
 def test_a_timm_folder_keeps_its_preprocessing_and_labels(tmp_path, report, output):
     source = save_tiny_mobilenet(tmp_path / "timm", classes=2)
     report(source, "--agreement=0.9")
@@ -182,6 +202,38 @@ def test_a_detector_is_judged_by_matched_boxes_and_keeps_its_settings(tmp_path, 
 
 def test_photos_in_which_a_detector_finds_nothing_prove_nothing(tmp_path, refusal):
     assert "too few boxes to tell" in refusal(detector(tmp_path / "float", -50.0))
+
+
+def marker_finder(folder):
+    """A segmenter that finds pure red, which no `photo` has."""
+    ending = "rest = Conv(features, head) red = Conv(x, redness, offset) y = Add(rest, red)"
+    constants = {"redness": np.float32([50, -50, -50]).reshape(1, 3, 1, 1), "offset": [-295.0]}
+    return network(folder, {"task": "segmentation"}, weight(1, 16, 1, 1) / 10, ending, **constants)
+
+
+def test_masks_in_only_a_few_photos_prove_nothing(tmp_path, refusal):
+    photos = save_photos(tmp_path / "photos", range(100))
+    for seed in range(10):
+        marked = photo(seed)
+        marked.paste("red", (0, 0, 24, 20))
+        marked.save(photos / f"{seed}.bmp")
+    assert "too few photos with mask pixels" in refusal(marker_finder(tmp_path / "float"), photos=photos)
+
+
+def test_one_huge_photo_does_not_outweigh_the_others_masks(tmp_path, photos, report):
+    """Nothing in a flat photo is near an edge of its mask, so both models agree on all of it."""
+    source = network(tmp_path / "float", {"task": "segmentation"}, weight(3, 16, 1, 1), MAP)
+    ordinary = report(source, "--agreement=0.95")["agreement"]["value"]
+    shutil.copytree(photos, mixed := tmp_path / "mixed")
+    held_out = split_photos(
+        list(map(str, mixed.iterdir())), read_checkpoint(source).preprocessing, 0.95
+    ).proof
+    flat = [Image.new("RGB", (SIDE, SIDE), colour) for colour in ("black", "white", "red", "lime", "blue")]
+    with convserve.load(source, "cpu") as model:
+        foreground = [(each.pixels > 0).mean() for each in model.predict(flat)]
+    flat[np.argmax(foreground)].resize((1500, 1500)).save(held_out[0], "PNG")
+    with_huge = report(source, "--agreement=0.95", "--force", photos=mixed)["agreement"]["value"]
+    assert 1 - with_huge == pytest.approx(1 - ordinary, rel=0.1)
 
 
 def with_a_fragile_layer(folder, branch):
