@@ -60,9 +60,7 @@ def test_a_tensor_that_overflows_before_a_rounding_gets_the_right_answer():
 
 
 @pytest.mark.matrix
-def test_layers_that_overflow_before_a_rounding_are_kept_in_fp32_although_no_nan_shows(
-    no_earlier_choices, caplog
-):
+def test_layers_that_overflow_before_a_rounding_are_kept_in_fp32(no_earlier_choices, caplog):
     net = Network()
     huge, small = overflowing(net, net.unit(net.input(3, 6, 6), 8, 3))
     scales = np.full(8, 1 / 64, np.float32)
@@ -71,7 +69,7 @@ def test_layers_that_overflow_before_a_rounding_are_kept_in_fp32_although_no_nan
     with closing(open_backend(graph, None, OPTIONS)) as backend:
         assert {huge.name, small.name} <= backend.fp32_layers
         assert backend.layer_types[graph.nodes[-1].name] == "int8"
-    assert "has an error of" in caplog.text
+    assert "fp16 overflows on the start-up samples" in caplog.text
 
 
 @pytest.mark.matrix
