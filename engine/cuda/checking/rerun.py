@@ -1,10 +1,10 @@
-"""Gives a sample that overflows fp16 its right answer, by running it again in fp32.
+"""Reruns a sample in fp32 if it overflows fp16.
 
 The kernels turn an overflow into NaN, which reaches that sample's results and no other's. So a batch in which nothing
 overflows pays only for one pass over its results, on the host.
 
-In a quantised graph, flags carry the NaN past the bytes (overflow_flags.py), unless an input itself overflows.
-So the input tensors are checked there too.
+In a quantised graph, uint8 cannot hold NaN, so flags report an overflow (overflow_flags.py). They miss an input
+that itself overflows, so the input tensors are checked too.
 """
 
 import logging
@@ -42,10 +42,10 @@ class Fp32Rerun:
         self._opening = ForkSafeLock()
 
     def repair(self, size_index: int, batch: "Batch", results: dict[str, Array]) -> dict[str, Array]:
-        """The results of a batch, with each row that has NaN replaced. A NaN that is the model's own comes back."""
+        """Replaces each row that has NaN with its fp32 result. If the model gives NaN in fp32 too, the NaN stays."""
         names = [name for name in results if name != DECODE_FAILED]
         masks = self._masks[size_index]
-        # A mask marks the NaNs in its scores, which are far more bytes to search.
+        # A mask shows any NaN in the scores that it was made from, so skip those scores, which are much larger.
         rows = _rows_with_nan([results[name] for name in names if masks.get(name) not in results])
         if self._hides_overflows and isinstance(batch, Mapping):
             rows = sorted({*rows, *_rows_beyond_fp16(batch.values())})
@@ -88,7 +88,7 @@ class Fp32Rerun:
 
 
 def _masks_by_scores(graph: Graph) -> dict[str, str]:
-    """For each result that holds the scores from which a mask is made, in any order of axes: that mask's name."""
+    """Maps the name of each result that a mask is computed from, in any axis order, to that mask's name."""
     masks = {
         node.inputs[0]: name
         for name, value in graph.results.items()
@@ -116,7 +116,7 @@ def _rows_beyond_fp16(tensors: Collection[Array]) -> list[int]:
 
 
 def _has_nan(array: Array) -> bool:
-    """A maximum passes NaN on and allocates nothing. In a mask, the largest byte stands for NaN."""
+    """`max` propagates NaN and allocates nothing. In a mask, INVALID_PIXEL stands for NaN."""
     largest = array.max()
     return bool(largest == INVALID_PIXEL if array.dtype == np.uint8 else largest != largest)
 
