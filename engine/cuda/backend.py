@@ -17,7 +17,7 @@ from convserve.engine.cuda.device.picture_factory import picture_from_pixels
 from convserve.engine.cuda.device.runtime import Gpu
 from convserve.engine.cuda.kernels import jpeg, resample
 from convserve.engine.cuda.launch import Spec
-from convserve.engine.cuda.overflow_flags import OVERFLOW_FLAGS, apply_flags
+from convserve.engine.cuda.overflow_flags import OVERFLOW_FLAGS, apply_flags, apply_input_limits, input_limits
 from convserve.engine.cuda.passes import fuse
 from convserve.engine.cuda.planning.report import LaunchTime, configuration, report
 from convserve.engine.cuda.tuning.planner import Planner
@@ -55,6 +55,7 @@ class CudaBackend(Backend):
         self.precision, self.fp32_layers = options.precision, options.fp32_layers
         self.layer_types = {layer: node.compute_type for node in fused.nodes for layer in node.layers}
         self._planner = Planner(self._graph, gpu)
+        self._input_limits = input_limits(fused)
         self._recovery: Recovery | None = None
         self._size_index = 0
         smaller = () if fused.mixes_samples else options.batch_sizes or bucket_sizes(self.max_batch_size)
@@ -171,7 +172,10 @@ class CudaBackend(Backend):
         lane.wait_for_end()
         results = {name: read(data, values[name]) for name, data in fetched.items()}
         apply_flags(results)
-        decode_failed = None if isinstance(batch, Mapping) else lane.cropper.decode_failed()
+        if isinstance(batch, Mapping):
+            apply_input_limits(results, batch, self._input_limits)
+            return results
+        decode_failed = lane.cropper.decode_failed()
         return results if decode_failed is None else {**results, DECODE_FAILED: cast(Array, decode_failed)}
 
     def time_crops(self, pictures: Sequence[Picture]) -> tuple[NDArray[np.uint8] | None, float]:

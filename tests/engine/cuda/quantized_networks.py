@@ -5,6 +5,7 @@ from functools import cache
 import numpy as np
 
 from convserve.engine import ops
+from convserve.engine.cuda.kernels.resnet_unit import TILES, TRIAL_TILES
 from tests.engine.cuda.networks import Network, window
 
 PLACEMENTS = ("onnxruntime", "tensorrt")
@@ -71,3 +72,9 @@ class QuantizedNetwork(Network):
 @cache
 def resnet50(placement):
     return QuantizedNetwork(placement).resnet(224, [(64, 3), (128, 4), (256, 6), (512, 3)], 1000)
+
+
+def mma_tile_count(sm):
+    """How many of resnet_unit's tiles an int8 layer can get. Turing adds the staged ones, and lacks one that spills."""
+    tiles = TILES + TRIAL_TILES
+    return len(tiles) - 1 if sm < 80 else sum(tile.method != "staged" for tile in tiles)

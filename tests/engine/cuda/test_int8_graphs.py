@@ -213,3 +213,19 @@ def test_an_overflow_between_integer_layers_spoils_only_its_sample_and_auto_repa
 
     assert np.isnan(answers("fp16")).all((1, 2, 3)).tolist() == [False, True, False]
     assert_close(answers("auto")[1], evaluate(graph, inputs)["output0"][1])
+
+
+@pytest.mark.usefixtures("cache")
+@pytest.mark.parametrize("rounds_input", [False, True])
+def test_in_fp16_an_input_that_overflows_gives_nan_unless_the_model_rounds_it_first(gpu, rounds_input):
+    net = QuantizedNetwork()
+    x = net.input(8, 4, 4) if rounds_input else Network.input(net, 8, 4, 4)
+    graph = net.graph(net.unit(net.unit(x, 16), 16))
+    inputs = random_inputs(graph, 4)
+    inputs["input0"][:, 0, 0, 0] = 6e4, 7e4, -np.inf, np.nan
+    options = Options("cuda", 4, False, check=False, batch_sizes=(4,), precision="fp16")
+    with closing(open_backend(graph, None, options)) as backend:
+        actual = backend.run(inputs)["output0"]
+    right = 3 if rounds_input else 1
+    assert_close(actual[:right], evaluate(graph, {"input0": inputs["input0"][:right]})["output0"])
+    assert np.isnan(actual[right:]).all()

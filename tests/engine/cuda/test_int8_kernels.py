@@ -9,10 +9,11 @@ import numpy as np
 import pytest
 
 from convserve.engine import ops
+from convserve.engine.cuda.kernels import resnet_unit_tma
 from convserve.engine.cuda.kernels.resnet_unit import SPLITS
 from tests.engine.cuda.harness import check_candidates, config, open_gpu
 from tests.engine.cuda.networks import Network, window
-from tests.engine.cuda.quantized_networks import PLACEMENTS, QuantizedNetwork
+from tests.engine.cuda.quantized_networks import PLACEMENTS, QuantizedNetwork, mma_tile_count
 
 EVERY_TILE = bool(os.environ.get("EVERY_TILE"))
 
@@ -32,25 +33,41 @@ def types(launches, name):
     return {config(launch)[name] for launch in launches}
 
 
-@slow
-@pytest.mark.parametrize("zero_point", [0, 101])
-def test_the_integer_sums_of_every_tile_and_split_equal_numpys(device, zero_point):
-    """The output is the sums themselves. To fit fp16, the second half of the channels nearly cancels the first.
+def check_sums(device, kernel, outputs, zero_point, **options):
+    """Checks a layer whose output is its integer sums. To fit fp16, half of the channels nearly cancel the others.
 
     Bytes and weights span their ranges, so a single product that is missing or misplaced shows.
     """
     net = Network()
-    first = net.random.integers(-126, 128, (136, 192, 3, 3))
+    first = net.random.integers(-126, 128, (outputs, 192, 3, 3))
     second = (net.random.random(first.shape) < 0.002) - first
     weight = np.concatenate([first, second], 1).astype(np.float32)
-    conv = ops.Conv(weight, None, window(3), weight_scales=np.ones(136, np.float32))
+    conv = ops.Conv(weight, None, window(3), weight_scales=np.ones(outputs, np.float32))
     graph = net.graph(net(conv, net(ops.Quantize(1.0, zero_point), net.input(384, 5, 5))))
     x = np.tile(net.random.integers(0, 256, (2, 192, 5, 5)) - zero_point, (1, 2, 1, 1)).astype(np.float32)
-    launches = check(device, graph, every_tile=True, inputs={"input0": x})
-    assert {launch.grid[1] for launch in launches if launch.kernel.name == "resnet_unit"} == set(SPLITS)
+    launches = check_candidates(device, graph, kernel, inputs={"input0": x}, exact=True, **options)
+    assert types(launches, "Operand") == {"unsigned char"}
+    return launches
+
+
+@slow
+def test_the_integer_sums_of_every_mma_tile_and_split_equal_numpys(device):
+    launches = check_sums(device, "resnet_unit(_tma)?", 136, zero_point=101)
+    assert {launch.kernel.name for launch in launches} == {"resnet_unit"}  # TMA pads only with zeros
     with open_gpu(device) as gpu:
-        has_wgmma = gpu.target.sm == 90 and zero_point == 0
-    assert any(launch.kernel.name == "resnet_unit_tma" for launch in launches) == has_wgmma
+        assert len({launch.kernel for launch in launches}) == mma_tile_count(gpu.target.sm)
+    assert {launch.grid[1] for launch in launches} == set(SPLITS)
+
+
+@slow
+def test_the_integer_sums_of_every_wgmma_tile_equal_numpys(hopper):
+    assert len(check_sums(hopper, "resnet_unit_tma", 200, zero_point=0)) == len(resnet_unit_tma.TILES)
+    for tile in resnet_unit_tma.NARROW_TILES:
+
+        def is_tile(launch, size=(tile.m, tile.n)):
+            return (config(launch)["TILE_M"], config(launch)["TILE_N"]) == size
+
+        check_sums(hopper, "resnet_unit_tma", tile.n, zero_point=0, where=is_tile)
 
 
 @pytest.mark.parametrize(
