@@ -71,11 +71,8 @@ async def predict(
 def _for_device(model: ServedModel, request: Request, query: Query, upload: Upload) -> Prepared | None:
     """The file as a JPEG that the device can decode, or None. Only its headers are read."""
     assert query.preprocessing
-    started = monotonic()
-    jpeg = prepare_for_device(
-        upload.data, query.preprocessing, query.picture_factory, model.settings.max_pixels
-    )
-    if jpeg:
+    started, max_pixels = monotonic(), model.settings.max_pixels
+    if jpeg := prepare_for_device(upload.data, query.preprocessing, query.picture_factory, max_pixels):
         request.add_decode(started)
     return jpeg
 

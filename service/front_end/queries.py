@@ -107,12 +107,8 @@ def explanation(model: ModelInfo, options: ExplainOptions) -> Query:
 
 
 def trace(model: ModelInfo) -> Query:
-    return Query(
-        TracePhoto(),
-        _as_it_is,
-        preprocessing=model.task.require_preprocessing(),
-        picture_factory=model.picture_factory,
-    )
+    preprocessing = model.task.require_preprocessing()
+    return Query(TracePhoto(), _as_it_is, preprocessing=preprocessing, picture_factory=model.picture_factory)
 
 
 def preview(model: ModelInfo) -> Query:
