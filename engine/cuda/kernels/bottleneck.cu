@@ -79,8 +79,10 @@ struct Held {
   }
 };
 
-// Minimum blocks per multiprocessor, or 0 for no bound. On Turing, ptxas otherwise spills to fit one more.
-constexpr int RESIDENT = __CUDA_ARCH__ < 800 ? 1 : 0;
+// Minimum blocks per multiprocessor, or 0 for no bound. Without a bound, ptxas spills to fit one more block:
+// on Turing, and in the largest tile if it rounds an int8 shortcut. Elsewhere the bound only costs occupancy.
+constexpr bool WOULD_SPILL = __CUDA_ARCH__ < 800 || (SHORTCUT_APART && sizeof(Addend) == 1 && TILE_M == 256);
+constexpr int RESIDENT = WOULD_SPILL ? 1 : 0;
 
 extern "C" __global__ void __launch_bounds__(Gemm::THREADS, RESIDENT)
     bottleneck(const __grid_constant__ Params p) {

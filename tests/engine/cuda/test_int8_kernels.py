@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from convserve.engine import ops
-from convserve.engine.cuda.kernels import resnet_unit_tma
+from convserve.engine.cuda.kernels import bottleneck, resnet_unit_tma
 from convserve.engine.cuda.kernels.resnet_unit import SPLITS
 from tests.engine.cuda.harness import check_candidates, config, open_gpu
 from tests.engine.cuda.networks import Network, window
@@ -21,10 +21,10 @@ slow = pytest.mark.matrix
 placements = pytest.mark.parametrize("placement", PLACEMENTS)
 
 
-def check(device, graph, kernel="resnet_unit(_tma)?", every_tile=EVERY_TILE, **options):
+def check(device, graph, kernel="resnet_unit(_tma)?", **options):
     def is_chosen(launch):
         small = config(launch)["TILE_M"] * config(launch).get("TILE_N", 64) <= 64 * 64
-        return config(launch)["Operand"] == "unsigned char" and (small or every_tile)
+        return config(launch)["Operand"] == "unsigned char" and (small or EVERY_TILE)
 
     return check_candidates(device, graph, kernel, where=is_chosen, exact=True, **options)
 
@@ -91,10 +91,10 @@ def test_padding_reads_as_the_zero_point_at_any_stride_and_dilation(device, zero
 
 @slow
 @pytest.mark.parametrize(("inputs", "outputs", "groups"), [(128, 128, 32), (48, 64, 2)])
-def test_groups(device, inputs, outputs, groups):
+def test_groups(gpu, inputs, outputs, groups):
     net = QuantizedNetwork()
     y = net.unit(net.input(inputs, 6, 7, zero_point=0), outputs, 3, groups=groups)
-    check(device, net.graph(net.through_bytes(y)))
+    check(gpu, net.graph(net.through_bytes(y)))
 
 
 @pytest.mark.parametrize("placement", [PLACEMENTS[0], pytest.param(PLACEMENTS[1], marks=slow)])
@@ -122,26 +122,35 @@ def test_an_fp16_layer_writes_bytes_for_an_integer_one_which_adds_and_writes_fp1
     assert pairs == {("__half", "unsigned char"), ("unsigned char", "__half")}
 
 
-@pytest.mark.parametrize(
-    ("placement", "width", "shortcut", "stride", "following"),
-    [
-        ("onnxruntime", 24, 40, 2, 24),
-        *(
-            pytest.param(*case, marks=slow)
-            for case in [
-                ("onnxruntime", 128, 256, 2, 128),
-                ("tensorrt", 64, 64, 1, 64),
-                ("tensorrt", 24, 96, 1, 24),
-            ]
-        ),
-    ],
-)
-def test_a_bottleneck_hands_bytes_on_in_registers(device, placement, width, shortcut, stride, following):
+def bottleneck_block(placement, width, shortcut, stride, following):
     net = QuantizedNetwork(placement)
     z = net.read(net.input(shortcut, 9, 10))
     wide = net.bottleneck_tail(net.input(width, 9, 10), z, 4 * width, stride)
-    graph = net.graph(net.through_bytes(net.unit(wide, following)), net.through_bytes(wide))
-    assert len(types(check(device, graph, "bottleneck"), "NEXT_SLABS")) == 2
+    return net.graph(net.through_bytes(net.unit(wide, following)), net.through_bytes(wide))
+
+
+@pytest.mark.parametrize(
+    "block",
+    [
+        ("onnxruntime", 24, 40, 2, 24),
+        pytest.param(("onnxruntime", 128, 256, 2, 128), marks=slow),
+        pytest.param(("tensorrt", 64, 64, 1, 64), marks=slow),
+    ],
+    ids=str,
+)
+def test_a_bottleneck_with_a_shortcut_hands_bytes_on_in_registers(gpu, block):
+    assert len(types(check(gpu, bottleneck_block(*block), "bottleneck"), "NEXT_SLABS")) == 2
+
+
+@slow
+def test_every_bottleneck_tile_is_exact_with_its_bytes_in_registers_or_stashed(device):
+    graph = bottleneck_block("tensorrt", 64, 256, 1, 128)
+    launches = check_candidates(
+        device, graph, "bottleneck", where=lambda x: config(x)["NEXT_SLABS"], exact=True
+    )
+    assert {(config(x)["TILE_M"], config(x)["WARPS"]) for x in launches} == set(bottleneck.TILES)
+    assert types(launches, "STASHED") == {False, True}
+    assert types(launches, "Operand") == {"unsigned char"}
 
 
 @placements

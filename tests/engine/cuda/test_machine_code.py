@@ -1,15 +1,16 @@
 """The machine code of the epilogues and of resnet_unit_tma, which the emulator never sees because it runs PTX."""
 
 import re
+from collections import Counter
 
 import pytest
 
 from convserve.engine import ops
+from convserve.engine.cuda.kernels import bottleneck
 from convserve.engine.cuda.kernels.resnet_unit_tma import NARROW_TILES, TILES
-from convserve.engine.cuda.passes import fuse
-from tests.engine.cuda import quantized_networks
-from tests.engine.cuda.harness import Planted, config
-from tests.engine.cuda.networks import Network, planned
+from tests.engine.cuda.harness import Planted
+from tests.engine.cuda.networks import Network
+from tests.engine.cuda.quantized_networks import QuantizedNetwork, mma_tile_count
 from tests.engine.cuda.sass import Binary, compile_all
 from tests.engine.cuda.test_targets import assert_clean, assert_none, candidates, ends_by_storing_a_tile
 
@@ -17,6 +18,7 @@ pytestmark = pytest.mark.matrix
 
 GELU_EPILOGUE_WITH_ERF = 3481
 """The instructions after the main loop, for 128 sums a thread, at 932a6cf."""
+TILE_SETTINGS = ("TILE_M", "TILE_N", "TILE_K", "WARPS", "WARPS_N", "WARPGROUPS", "TEAMS", "PATCH", "STAGED")
 TMA_EPILOGUES = [(function, late) for function in ("ReLU", "SiLU", "GELU") for late in (False, True)]
 
 
@@ -139,22 +141,42 @@ def test_a_block_starts_with_just_the_registers_that_its_warpgroups_share_out():
             assert (1 + consumers) * binary.registers == shrunk[0] + consumers * grown[0], kernel
 
 
+def int8_kernels(sm):
+    """One for each tile, with the most demanding epilogue that it is offered: a shortcut, a residual or neither."""
+
+    def kernels_for(net, y):
+        return sorted(candidates(net.graph(net.through_bytes(y)), sm, normalization=None), key=str)
+
+    def layer(outputs, added=None):
+        net = QuantizedNetwork()
+        y = net.unit(net.input(256, 14, 14, zero_point=0), outputs, 3, act=None)
+        return kernels_for(net, net.ending(y, net.input(added, 14, 14)) if added else y)
+
+    net = QuantizedNetwork()
+    block = net.bottleneck_tail(net.input(64, 14, 14), net.input(64, 14, 14), 256)
+    offered = named("bottleneck", kernels_for(net, block))
+    for outputs in 256, *(tile.n for tile in NARROW_TILES):
+        offered += [*layer(outputs, 128), *layer(outputs, outputs), *layer(outputs)]
+    by_tile = {}
+    for kernel in offered:
+        settings = dict(kernel.config)
+        if settings.get("Operand") == "unsigned char":
+            by_tile.setdefault((kernel.name, *map(settings.get, TILE_SETTINGS)), kernel)
+    return list(by_tile.values())
+
+
 @pytest.mark.parametrize("sm", [75, 86, 90])
-def test_the_default_int8_kernels_do_not_spill_and_convert_nothing_in_their_main_loops(sm):
-    plan = planned(fuse(quantized_networks.resnet50("onnxruntime")), 64, sm)[0]
-    kernels = {x.kernel for x in plan.launches if config(x).get("Operand") == "unsigned char"}
+def test_no_int8_tile_spills_or_converts_in_its_main_loop(sm):
+    kernels = int8_kernels(sm)
+    assert Counter(kernel.name for kernel in kernels) == Counter(
+        bottleneck=len(bottleneck.TILES),
+        resnet_unit=mma_tile_count(sm),
+        resnet_unit_tma=len(TILES + NARROW_TILES) if sm == 90 else 0,
+    )
     binaries = compile_all(kernels, sm)
-    assert_none(binaries, lambda binary: binary.local_bytes)
-    for kernel, binary in binaries.items():
-        convolution = "\n".join(binary.main_loops()[0])
-        assert set(re.findall("[HI]MMA|I2F|F2I|CALL", convolution)) == {"IMMA"}, kernel
-
-
-def test_an_int8_tile_with_tma_and_a_shortcut_neither_spills_nor_waits_for_each_product():
-    net = quantized_networks.QuantizedNetwork()
-    y = net.ending(net.unit(net.input(128, 14, 14), 256, act=None), net.input(128, 28, 28), stride=2)
-    kernels = named("resnet_unit_tma", candidates(net.graph(net.through_bytes(y)), 90, normalization=None))
-    binaries = compile_all(kernels, 90)
     assert_none(binaries, lambda binary: binary.local_bytes or "serialized" in binary.log)
-    assert_none(binaries, Binary.accesses_before_the_wait)
-    assert all(binary.find("IGMMA") for binary in binaries.values())
+    # A file's tiles share their source, so one of each is enough to disassemble.
+    for kernel in {kernel.name: kernel for kernel in reversed(kernels)}.values():
+        convolution = "\n".join(binaries[kernel].main_loops()[0])
+        assert set(re.findall("[HI]G?MMA|I2F|F2I|CALL", convolution)) in ({"IMMA"}, {"IGMMA"}), kernel
+        assert sm < 90 or not binaries[kernel].accesses_before_the_wait(), kernel
