@@ -3,8 +3,7 @@
 The kernels turn an overflow into NaN, which reaches that sample's results and no other's. So a batch in which nothing
 overflows pays only for one pass over its results, on the host.
 
-In a quantised graph, uint8 cannot hold NaN, so flags report an overflow (overflow_flags.py). They miss an input
-that itself overflows, so the input tensors are checked too.
+In a quantised graph, uint8 cannot hold NaN, so flags report an overflow (overflow_flags.py).
 """
 
 import logging
@@ -13,7 +12,6 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from convserve.engine.cuda.layout import LARGEST
 from convserve.engine.errors import ModelError
 from convserve.engine.forking import ForkSafeLock
 from convserve.engine.graph import Graph
@@ -37,7 +35,6 @@ class Fp32Rerun:
     def __init__(self, graphs: Sequence[Graph], open_backends: Callable[[], Sequence["CudaBackend"]]) -> None:
         self._open_backends = open_backends
         self._masks = [_masks_by_scores(graph) for graph in graphs]
-        self._hides_overflows = graphs[0].rounds_activations
         self._backends: Sequence[CudaBackend] = ()
         self._opening = ForkSafeLock()
 
@@ -47,8 +44,6 @@ class Fp32Rerun:
         masks = self._masks[size_index]
         # A mask shows any NaN in the scores that it was made from, so skip those scores, which are much larger.
         rows = _rows_with_nan([results[name] for name in names if masks.get(name) not in results])
-        if self._hides_overflows and isinstance(batch, Mapping):
-            rows = sorted({*rows, *_rows_beyond_fp16(batch.values())})
         if DECODE_FAILED in results:
             rows = [row for row in rows if not results[DECODE_FAILED][row]]
         if not rows:
@@ -106,13 +101,6 @@ def _rows_with_nan(arrays: Collection[Array]) -> list[int]:
         if _has_nan(array):
             rows.update(row for row in range(len(array)) if _has_nan(array[row : row + 1]))
     return sorted(rows)
-
-
-def _rows_beyond_fp16(tensors: Collection[Array]) -> list[int]:
-    """The rows that hold NaN, or a value that is too large for fp16."""
-    flat = [np.reshape(tensor, (len(tensor), -1)) for tensor in tensors]
-    within = [(x.max(1) <= LARGEST) & (x.min(1) >= -LARGEST) for x in flat]
-    return list(np.flatnonzero(~np.all(within, 0)).tolist())
 
 
 def _has_nan(array: Array) -> bool:
