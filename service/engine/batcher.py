@@ -7,7 +7,7 @@ from time import monotonic
 
 from convserve.engine.errors import DeviceError
 from convserve.models.runner import Runner, RunResult
-from convserve.service.engine.inbox import Inbox, Queue, by_front_end, report_dropped
+from convserve.service.engine.inbox import Inbox, Queue, by_front_end
 from convserve.service.engine.operations import Item, run_batch
 from convserve.service.shared.channel import portable
 from convserve.service.shared.counters import CountTable, ModelGauges
@@ -61,21 +61,14 @@ class Batcher:
 
     def _work(self, queue: Queue) -> None:
         try:
-            while not queue.closed:
-                self._run_unless_late(self._inbox.next_batch(queue))
+            while batch := self._inbox.next_batch(queue):
+                self._run(batch)
+                del batch  # or an idle thread would keep its last inputs in memory
         except DeviceError as error:
             self._on_fault(str(error))
         except BaseException as error:
             log.exception("a thread that runs %s has died", self.runner.name)
             self._on_fault(f"a thread that runs {self.runner.name} has died of {type(error).__name__}")
-
-    def _run_unless_late(self, items: list[Item]) -> None:
-        now = monotonic()
-        batch = [item for item in items if now < item.run.deadline]
-        if len(batch) < len(items):
-            report_dropped(item for item in items if now >= item.run.deadline)
-        if batch:
-            self._run(batch)
 
     def _run(self, batch: list[Item]) -> None:
         groups = by_front_end(batch)

@@ -54,7 +54,8 @@ class Queue:
         return batch
 
     def drop(self, unwanted: Callable[[Item], bool]) -> None:
-        report_dropped(filter(unwanted, self.items))
+        for front_end, group in by_front_end(filter(unwanted, self.items)).items():
+            front_end.send(Dropped([item.run.id for item in group]))
         self.items = [item for item in self.items if not unwanted(item)]
 
 
@@ -174,8 +175,3 @@ def by_front_end(items: Iterable[Item]) -> dict[Channel, list[Item]]:
     for item in items:
         groups[item.front_end].append(item)
     return groups
-
-
-def report_dropped(items: Iterable[Item]) -> None:
-    for front_end, group in by_front_end(items).items():
-        front_end.send(Dropped([item.run.id for item in group]))

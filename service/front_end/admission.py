@@ -7,14 +7,14 @@ or the reply doesn't fit in its byte budget. The limits are shared by all front 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from time import monotonic
 from typing import TYPE_CHECKING, NoReturn
 
 from convserve.service.settings import MEGABYTE, Settings
-from convserve.service.shared.counters import ModelGauges
-from convserve.service.shared.errors import DeadlinePassed, Overloaded, ReplyTooLarge
+from convserve.service.shared.counters import ModelGauges, SharedCounters
+from convserve.service.shared.errors import Overloaded, Refusal
 from convserve.service.shared.statistics import Recorder
 
 if TYPE_CHECKING:
@@ -25,7 +25,6 @@ SMALL_REPLY_BYTES = 2**15
 _CLOCK_SKEW_SECONDS = 0.05
 """A client cancels at its own deadline, which by the server's clock can be about this much early."""
 _NO_BYTES = "its share of the bytes in flight is used up"
-_TOO_SLOW = "requests in its queue have waited for half the deadline"
 _SPARE = 1 / 8
 """The size of the spare pool, as a fraction of the share. One request may take this fraction of what is free in it."""
 _SHORTAGE_SECONDS = 5
@@ -50,7 +49,6 @@ class Admission:
         self.admitted = 0
         """The requests that have been admitted and have not ended. A reload waits for them."""
         self._queued: dict[Request, None] = {}  # oldest first
-        self._is_stalled_anywhere = False
 
     @contextmanager
     def admit(self, request: Request) -> Iterator[None]:
@@ -67,7 +65,7 @@ class Admission:
             self._count_failure(request, error)
             if isinstance(error, TimeoutError) and request.queued_at:
                 seconds = round(request.deadline - request.queued_at, 3)
-                raise DeadlinePassed(f"the request's deadline of {seconds:g} s has passed") from None
+                raise Refusal(504, f"the request's deadline of {seconds:g} s has passed") from None
             raise
         else:
             request.reservation.shrink(request.reply_bytes if request.reply_bytes > SMALL_REPLY_BYTES else 0)
@@ -103,41 +101,26 @@ class Admission:
         if total <= SMALL_REPLY_BYTES:
             return
         if total > (limit := self._settings.max_reply_mb) * MEGABYTE:
-            raise ReplyTooLarge(
+            raise Refusal(
+                413,
                 f"the reply would take {total / MEGABYTE:,.1f} MB to make, over the limit of {limit:g} MB: "
-                "ask for less in one request"
+                "ask for less in one request",
             )
         self.reserve(request.reservation, size if before > SMALL_REPLY_BYTES else total)
 
     def check_wait(self, seconds: float) -> None:
         """Refuses a new request if those ahead of it have already waited `seconds`, and that is half the timeout."""
         if seconds > self._settings.timeout / 2:
-            self._shed("queue", _TOO_SLOW)
-
-    def exchange_waits(self) -> None:
-        """Publishes the age of this front end's oldest queued request, and reads the others'. Call it often."""
-        oldest, limit = self._gauges.oldest_queued_at, monotonic() - self._settings.timeout / 2
-        oldest[self._index] = self._oldest_queued_at()
-        self._is_stalled_anywhere = any(0 < since < limit for since in oldest)
-
-    def close(self) -> None:
-        self._gauges.oldest_queued_at[self._index] = 0
+            self._shed("queue", "requests in its queue have waited for half the deadline")
 
     def _check_queue(self, depth: float) -> None:
         if depth >= self._settings.max_queue:
             self._shed("queue", f"its queue of {self._settings.max_queue} requests is full")
-        if depth > 0:
-            # A slow model's queue would otherwise stay so long that each request expired just as its turn came.
-            if self._is_stalled_anywhere:
-                self._shed("queue", _TOO_SLOW)
-            if since := self._oldest_queued_at():
-                self.check_wait(monotonic() - since)
-
-    def _oldest_queued_at(self) -> float:
-        for request in self._queued:
-            if not request.is_slow:
-                return request.queued_at or 0
-        return 0
+        # A slow model's queue would otherwise stay so long that each request expired just as its turn came.
+        for oldest in self._queued if depth > 0 else ():
+            if not oldest.is_slow:
+                self.check_wait(monotonic() - (oldest.queued_at or monotonic()))
+                break
 
     def _count_failure(self, request: Request, error: BaseException) -> None:
         self._recorder.add_failure(monotonic() - request.arrived)
@@ -223,6 +206,45 @@ class ByteBudget:
         self._spare[self._index] += size
         reservation.spare += size
         return True
+
+
+class PixelBudget:
+    """Bounds the pixels of the large images that all front ends are decoding. A caller waits, and is not refused.
+
+    It serves callers in the order in which they came, or small images could keep a large one out for ever.
+    """
+
+    def __init__(self, total: int, counters: SharedCounters, index: int) -> None:
+        self._total, self._index = total, index
+        self._reserved, self._waiting_since = counters.reserved_pixels, counters.waiting_for_pixels_since
+        self._first_in_line = asyncio.Lock()
+
+    @asynccontextmanager
+    async def reserve(self, pixels: int) -> AsyncIterator[None]:
+        """Waits until the pixels fit. An image that is larger than the whole budget is decoded alone."""
+        if pixels := min(pixels, self._total):
+            since = monotonic()
+            async with self._first_in_line:
+                self._waiting_since[self._index] = since
+                try:
+                    while not self._take(pixels, since):
+                        await asyncio.sleep(0.002)  # another process cannot wake this one
+                finally:
+                    self._waiting_since[self._index] = 0
+        try:
+            yield
+        finally:
+            self._reserved[self._index] -= pixels
+
+    def _take(self, pixels: int, since: float) -> bool:
+        """Reserves the pixels if they fit. It adds before it checks, so two processes can't take the same ones."""
+        if any(0 < other < since for other in self._waiting_since):
+            return False
+        self._reserved[self._index] += pixels
+        if sum(self._reserved) <= self._total:
+            return True
+        self._reserved[self._index] -= pixels
+        return False
 
 
 class RefusalPacer:

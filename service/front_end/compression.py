@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Callable
 
 from convserve.engine.errors import InputError
-from convserve.service.shared.errors import RequestTooLarge
+from convserve.service.shared.errors import Refusal
 
 GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
 _INPUT_STEP, _OUTPUT_STEP = 2**18, 2**20
@@ -24,16 +24,17 @@ async def inflate(body: bytes, limit: int, reserve: Callable[[int], object]) -> 
                 if stream.eof:  # gzip files may be joined end to end
                     stream, members = zlib.decompressobj(GZIP_OR_ZLIB), members + 1
                     if members > _FREE_MEMBERS + inflated.tell() // _BYTES_PER_MEMBER:
-                        raise RequestTooLarge(
+                        raise Refusal(
+                            413,
                             f"the compressed body has more members than the limit of {_FREE_MEMBERS}, "
-                            f"and one more for each {_BYTES_PER_MEMBER:,} bytes in them"
+                            f"and one more for each {_BYTES_PER_MEMBER:,} bytes in them",
                         )
                 try:
                     piece = await asyncio.to_thread(stream.decompress, pending, _OUTPUT_STEP)
                 except zlib.error:
                     raise InputError("the body is not valid gzip or deflate data") from None
                 if inflated.tell() + len(piece) > limit:
-                    raise RequestTooLarge(f"the decompressed body is over the limit of {limit:,} bytes")
+                    raise Refusal(413, f"the decompressed body is over the limit of {limit:,} bytes")
                 if piece:
                     reserve(len(piece))
                     inflated.write(piece)

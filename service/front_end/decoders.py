@@ -23,7 +23,7 @@ from convserve.service.decoder.decoding import (
     check_headers,
     labelling_errors,
 )
-from convserve.service.front_end.admission import Admission
+from convserve.service.front_end.admission import Admission, PixelBudget
 from convserve.service.front_end.decoder_pool import (
     MAX_IDLE_BYTES,
     DecoderFailed,
@@ -34,7 +34,6 @@ from convserve.service.front_end.decoder_pool import (
     Usage,
 )
 from convserve.service.front_end.fair_semaphore import FairSemaphore
-from convserve.service.front_end.pixel_budget import PixelBudget
 from convserve.service.front_end.queries import Query
 from convserve.service.front_end.request import Request
 from convserve.service.settings import Settings

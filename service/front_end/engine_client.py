@@ -13,7 +13,7 @@ from convserve.service.front_end.engine_connections import EngineConnections, Ou
 from convserve.service.front_end.fair_semaphore import FairSemaphore
 from convserve.service.front_end.queries import Query, Sample, split_outputs
 from convserve.service.front_end.request import Request, Span
-from convserve.service.shared.errors import RunFailed, Unavailable
+from convserve.service.shared.errors import Refusal, Unavailable
 from convserve.service.shared.messages import (
     INSPECTIONS,
     Dropped,
@@ -75,7 +75,7 @@ class EngineClient:
         return result
 
     def _receive(self, items: list[PendingItem], outcome: Outcome) -> None:
-        if isinstance(outcome, Dropped):  # their requests have ended, or are about to reach their deadlines
+        if isinstance(outcome, Dropped):  # their requests have ended
             self.window.release(sum(item.weight for item in items))
             return
         if isinstance(outcome, Unavailable):
@@ -92,7 +92,7 @@ class EngineClient:
             _resolve(items[row], DECODE_FAILED)
         outputs = unpack(outcome.result) if isinstance(outcome.result, list) else outcome.result
         if isinstance(outputs, Exception):
-            error = RunFailed(str(outputs)) if isinstance(outputs, ModelError) else outputs
+            error = Refusal(500, str(outputs)) if isinstance(outputs, ModelError) else outputs
             self._finish(items, [error] * len(items))
         elif self._is_slow(items[0].query, outputs):
             for item, own in zip(items, self._split(items, outputs), strict=True):

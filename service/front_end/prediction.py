@@ -79,17 +79,24 @@ def _for_device(model: ServedModel, request: Request, query: Query, upload: Uplo
 
 async def _run_all(run: Callable[[Any], Awaitable[Any]], inputs: Sequence[Any]) -> list[Any]:
     """Runs the inputs concurrently. The first error cancels the others."""
-
-    async def run_one(input: Any) -> Any:
-        try:
-            return await run(input)
-        except asyncio.CancelledError as error:
-            forget_frames(error)
-            raise
-
-    tasks = [asyncio.create_task(run_one(input)) for input in inputs]
+    tasks: list[asyncio.Future[Any]] = []
     try:
+        for input in inputs:
+            tasks.append(asyncio.ensure_future(run(input)))
+            if len(tasks) % 16 == 0:
+                await asyncio.sleep(
+                    0
+                )  # reading a JPEG's headers can take a millisecond, and others are waiting
         return await asyncio.gather(*tasks)
-    finally:
+    except BaseException:
         for task in tasks:
             task.cancel()
+            task.add_done_callback(_discard_outcome)  # by then the first error has been reported
+        raise
+
+
+def _discard_outcome(task: asyncio.Future[Any]) -> None:
+    try:
+        task.result()
+    except BaseException as error:
+        forget_frames(error)

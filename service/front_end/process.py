@@ -1,6 +1,7 @@
 """A front end's main loop, and the calls that the supervisor makes to it."""
 
 import asyncio
+import gc
 import logging
 import mmap
 import socket
@@ -48,6 +49,9 @@ class FrontEnd:
 
     async def run(self, control: socket.socket, handover: Handover) -> None:
         use_one_heap()
+        gc.set_threshold(
+            10_000
+        )  # requests leave no cycles, so collecting as often as by default only costs time
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(available_cores() + 1))
         self._handover, supervisor = handover, Rpc[SupervisorCalls](control, self)
         slots = Slots(memoryview(mmap.mmap(self.slot_file.fileno(), 0)))
@@ -56,15 +60,13 @@ class FrontEnd:
         )
         files = _FILES_WITH_GRPC if self.grpc_listener else 1
         connections = connection_limit(files * self.settings.max_connections) // files
-        self._http = HttpServer(self.registry, self.http_listener, connections)
-        self._servers.append(self._http)
+        self._servers.append(HttpServer(self.registry, self.http_listener, connections))
         if self.grpc_listener:
             from convserve.service.front_end.grpc.server import GrpcServer  # grpcio is slow to import
 
             self._servers.append(GrpcServer(self.registry, self.grpc_listener, connections))
         await supervisor.listen()
         while not supervisor.closed.is_set():
-            self.registry.tick()
             for server in self._servers:
                 server.tick()
             await asyncio.sleep(_TICK_SECONDS)
@@ -89,10 +91,9 @@ class FrontEnd:
         except CannotStart as error:
             log.warning("%s", error)
 
-    async def heartbeat(self) -> str | None:
+    async def heartbeat(self) -> None:
         await asyncio.sleep(_HEARTBEAT_SECONDS)
         trim_heap()
-        return self._http.failure
 
     async def close_replaced(self) -> None:
         await self.registry.close_replaced()

@@ -7,11 +7,14 @@ import re
 from random import getrandbits
 from time import monotonic
 
-from convserve.service.front_end.oip.statuses import status_of
+from convserve.engine.errors import DeviceError, InputError, ModelError
+from convserve.models.images.decoding import ImageTooLarge
+from convserve.models.tasks.task import OutputError
 from convserve.service.front_end.registry import Registry
 from convserve.service.front_end.telemetry.tracing import Traced
-from convserve.service.shared.errors import forget_frames
+from convserve.service.shared.errors import Refusal, Unavailable, forget_frames
 from convserve.service.shared.logs import RequestRecord
+from convserve.service.shared.rpc import ProcessGone
 
 log = logging.getLogger(__name__)
 
@@ -19,6 +22,12 @@ WRONG_KEY = "the API key is missing or wrong: send the header `Authorization: Be
 _LONGEST_MESSAGE = 600
 """Error messages can quote a client's input, so they are cut to this. Escaped, it fits gRPC's 8 KB of metadata."""
 _REQUEST_ID = re.compile(r"[\w.:=+/-]{1,128}", re.ASCII)
+_STATUSES = (  # the first match counts
+    (ImageTooLarge, 413),
+    (InputError | ModelError, 400),
+    (OutputError, 500),
+    (DeviceError | Unavailable | ProcessGone, 503),
+)
 _DROPPED = (499, 504)
 
 
@@ -27,9 +36,16 @@ def request_id(offered: str) -> str:
     return offered if _REQUEST_ID.fullmatch(offered) else f"{getrandbits(64):016x}"
 
 
-def describe_error(error: Exception, request_id: str, status: int | None = None) -> tuple[int, str]:
+def status_of(error: Exception) -> int | None:
+    """The HTTP status of an error, or None for one that nobody foresaw."""
+    if isinstance(error, Refusal):
+        return error.status
+    return next((status for kinds, status in _STATUSES if isinstance(error, kinds)), None)
+
+
+def describe_error(error: Exception, request_id: str) -> tuple[int, str]:
     """The HTTP status of an error, and what the client is told. The text of an unforeseen one goes only to the log."""
-    if status := status or status_of(error):
+    if status := status_of(error):
         message = str(error)[:_LONGEST_MESSAGE].encode(errors="replace").decode()
     else:
         log.error(

@@ -3,25 +3,21 @@
 import asyncio
 from time import monotonic
 
-from convserve.engine.cores import available_cores
 from convserve.engine.errors import InputError
-from convserve.service.front_end.admission import Admission
+from convserve.service.front_end.admission import PixelBudget
 from convserve.service.front_end.decoder_pool import DecoderPool
-from convserve.service.front_end.decoders import Decoders
-from convserve.service.front_end.engine_client import EngineClient
 from convserve.service.front_end.engine_connections import EngineConnections
-from convserve.service.front_end.pixel_budget import PixelBudget
 from convserve.service.front_end.served_model import ServedModel
 from convserve.service.front_end.slots import Slots
 from convserve.service.front_end.telemetry.tracing import start_tracer
 from convserve.service.settings import MEGABYTE, Settings
 from convserve.service.shared.catalog import Catalog
 from convserve.service.shared.counters import SharedCounters
-from convserve.service.shared.errors import Forbidden, Unavailable, UnknownModel
+from convserve.service.shared.errors import Refusal, Unavailable
 from convserve.service.shared.memory import free_unloaded_models
 from convserve.service.shared.rpc import ReportKind, SupervisorCalls
-from convserve.service.shared.state import LoadedModel, ServerState
-from convserve.service.shared.statistics import DECODER_AND_ENDED_CPU, Recorder
+from convserve.service.shared.state import ServerState
+from convserve.service.shared.statistics import DECODER_AND_ENDED_CPU
 
 
 class Registry:
@@ -35,10 +31,10 @@ class Registry:
         supervisor: SupervisorCalls,
     ) -> None:
         self.settings, self.catalog, self.counts = settings, catalog, counters.tables[index]
-        self._index, self.counters, self._supervisor = index, counters, supervisor
+        self.index, self.counters, self._supervisor = index, counters, supervisor
         self.engines = EngineConnections(index, counters, slots)
         self.decoder_pool = DecoderPool(self._count_decoder_seconds)
-        self._pixels = PixelBudget(settings.max_inflight_pixels, counters, index)
+        self.pixels = PixelBudget(settings.max_inflight_pixels, counters, index)
         self.state = ServerState()
         self.tracer = start_tracer(quiet=index > 0)
         self.serving: dict[str, ServedModel] = {}
@@ -53,7 +49,7 @@ class Registry:
         if name in self.state.loading:
             raise Unavailable(f"{name} is still loading")
         names = ", ".join(self.serving or sorted(self.state.loading)) or "none"
-        raise UnknownModel(f"no model named {name!r} is loaded; this server has: {names}")
+        raise Refusal(404, f"no model named {name!r} is loaded; this server has: {names}")
 
     async def load(self, name: str, parameters: object) -> None:
         """Returns once every front end serves the new model, and any old one's memory is free."""
@@ -80,16 +76,12 @@ class Registry:
         self.engines.update(state.engine_faults)
         before = {model.loaded.id: model for model in self.serving.values()}
         self.serving = {
-            name: before.pop(loaded.id) if loaded.id in before else self._open(loaded)
+            name: before.pop(loaded.id) if loaded.id in before else ServedModel(loaded, self)
             for name, loaded in state.serving.items()
         }
         for model in before.values():
             model.admission.budget.closing_since = monotonic()
             self._replaced.append(model)
-
-    def tick(self) -> None:
-        for model in self.serving.values():
-            model.admission.exchange_waits()
 
     async def close_replaced(self) -> None:
         """Returns once the models that have stopped serving have answered their last requests."""
@@ -97,29 +89,15 @@ class Registry:
             if self._replaced[0].admission.admitted:
                 await asyncio.sleep(0.01)
             else:
-                self._replaced.pop(0).close()
+                del self._replaced[0]
                 await asyncio.to_thread(free_unloaded_models)
 
     async def close(self) -> None:
-        for model in self.serving.values():
-            model.close()
         await self.decoder_pool.close()
         if self.tracer:
             await asyncio.to_thread(self.tracer.close)
 
-    def _open(self, loaded: LoadedModel) -> ServedModel:
-        name, settings = loaded.info.name, self.settings.of(loaded.info.name)
-        gauges, recorder = self.counters.model(self.state.known[name]), Recorder(self.counts, name)
-        admission = Admission(name, settings, gauges, self._index, self._share_of_bytes, recorder)
-        # Connections are not spread evenly, so a front end may need more than its share of the cores.
-        cores = available_cores()
-        count = settings.decode_threads or min(cores, 2 * cores // self.counters.front_ends + 1)
-        decoders = Decoders(settings, count, self.decoder_pool, self._pixels, admission)
-        return ServedModel(
-            loaded, settings, admission, decoders, EngineClient(loaded, self.engines, admission), count
-        )
-
-    def _share_of_bytes(self) -> float:
+    def share_of_bytes(self) -> float:
         """Models get equal shares of the bytes in flight, so that a busy one cannot shut out another."""
         share = self.settings.max_inflight_mb * MEGABYTE // (len(self.serving) or 1)
         return max(share, self.settings.max_body_bytes)
@@ -129,10 +107,10 @@ class Registry:
 
     def _require_allow_load(self) -> None:
         if not self.settings.allow_load:
-            raise Forbidden("loading and unloading are off: start the server with --allow-load")
+            raise Refusal(403, "loading and unloading are off: start the server with --allow-load")
 
     async def _source(self, name: str) -> str:
         sources = await asyncio.to_thread(self.catalog.sources)
         if name not in sources:
-            raise UnknownModel(f"{name!r} was not named at start-up, and is not in the model folder")
+            raise Refusal(404, f"{name!r} was not named at start-up, and is not in the model folder")
         return sources[name]

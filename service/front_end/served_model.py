@@ -6,17 +6,21 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, nullcontext
 from functools import lru_cache
 from time import monotonic
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
+from convserve.engine.cores import available_cores
 from convserve.service.front_end.admission import Admission
 from convserve.service.front_end.decoders import Decoders
 from convserve.service.front_end.engine_client import EngineClient
 from convserve.service.front_end.fair_semaphore import FairSemaphore
 from convserve.service.front_end.queries import Query
 from convserve.service.front_end.request import Request
-from convserve.service.settings import Settings
 from convserve.service.shared.messages import INSPECTIONS
 from convserve.service.shared.state import LoadedModel
+from convserve.service.shared.statistics import Recorder
+
+if TYPE_CHECKING:
+    from convserve.service.front_end.registry import Registry
 
 T = TypeVar("T")
 
@@ -27,21 +31,23 @@ _SMALL_BODY_BYTES = 2**16
 class ServedModel:
     """Every model has its own queues and threads, so a busy one doesn't hold up another."""
 
-    def __init__(
-        self,
-        loaded: LoadedModel,
-        settings: Settings,
-        admission: Admission,
-        decoders: Decoders,
-        engines: EngineClient,
-        threads: int,
-    ) -> None:
-        self.loaded, self.info, self.settings = loaded, loaded.info, settings
-        self.admission, self.decoders, self.engines = admission, decoders, engines
+    def __init__(self, loaded: LoadedModel, registry: "Registry") -> None:
+        self.loaded, self.info, name = loaded, loaded.info, loaded.info.name
+        self.settings = settings = registry.settings.of(name)
+        gauges, recorder = (
+            registry.counters.model(registry.state.known[name]),
+            Recorder(registry.counts, name),
+        )
+        self.admission = Admission(name, settings, gauges, registry.index, registry.share_of_bytes, recorder)
+        # Connections are not spread evenly, so a front end may need more than its share of the cores.
+        cores = available_cores()
+        threads = settings.decode_threads or min(cores, 2 * cores // registry.counters.front_ends + 1)
+        self.decoders = Decoders(settings, threads, registry.decoder_pool, registry.pixels, self.admission)
+        self.engines = EngineClient(loaded, registry.engines, self.admission)
         self._inspections = FairSemaphore(2 * loaded.info.lanes)
         self.cached: Callable[..., Any] = lru_cache(64)(lambda function, *key: function(loaded.info, *key))
         """Calls `function(info, *key)`, and remembers the result for no longer than the model is loaded."""
-        self._parsers = ThreadPoolExecutor(threads, "parse")
+        self._parsers = ThreadPoolExecutor(threads, "parse")  # its threads end when the model is freed
 
     def inspection_turn(self, request: Request, query: Query) -> AbstractAsyncContextManager[None]:
         """Limits how many photos are in flight for `INSPECTIONS`, which may wait seconds for kernels to compile."""
@@ -59,7 +65,3 @@ class ServedModel:
             parsed = await asyncio.get_running_loop().run_in_executor(self._parsers, function, body)
         request.add_decode(started)
         return parsed
-
-    def close(self) -> None:
-        self.admission.close()
-        self._parsers.shutdown(wait=False, cancel_futures=True)

@@ -30,8 +30,6 @@ class ModelGauges(NamedTuple):
 
     queued: Gauge
     """Front ends add the requests that they queue, and engines subtract those that they are running."""
-    oldest_queued_at: Gauge
-    """When the front end's longest-waiting request joined the queue, or 0."""
     reserved_bytes: Gauge
     """For request bodies and replies."""
     spare_bytes: Gauge

@@ -1,4 +1,4 @@
-"""Why a request can fail, apart from a mistake in its input. `front_end/oip/statuses.py` gives each its status."""
+"""Why the server fails a request, apart from a mistake in its input."""
 
 
 class Unavailable(Exception):
@@ -9,36 +9,12 @@ class Overloaded(Unavailable):
     """The model has no capacity for the request now."""
 
 
-class UnknownModel(Exception):
-    """No model has that name."""
+class Refusal(Exception):
+    """Any other failure that a client is told about, with its HTTP status. gRPC derives its code from that."""
 
-
-class DeadlinePassed(Exception):
-    """The request's time ran out before its results came."""
-
-
-class UploadStalled(Exception):
-    """The client took too long to send its request."""
-
-
-class RunFailed(Exception):
-    """A loaded model failed to run, through no fault of the client's."""
-
-
-class ReplyTooLarge(Exception):
-    """The request asks for a reply that is over the limit."""
-
-
-class RequestTooLarge(Exception):
-    """The request has more rows or images than the limit."""
-
-
-class NotFinite(Exception):
-    """An output that the request asks for has NaN or infinity for these inputs."""
-
-
-class Forbidden(Exception):
-    """The server's options do not allow the call."""
+    def __init__(self, status: int, message: str, headers: dict[str, str] | None = None) -> None:
+        super().__init__(message)
+        self.status, self.headers = status, headers
 
 
 def forget_frames(error: BaseException) -> None:

@@ -3,8 +3,8 @@
 import json
 import logging
 import sys
-from functools import lru_cache
-from time import gmtime, localtime, strftime, time
+from datetime import UTC, datetime
+from time import time
 
 from convserve.service.shared.text import printable
 
@@ -21,19 +21,9 @@ class RequestRecord(logging.LogRecord):
         self.msecs = self.created % 1 * 1000
 
 
-@lru_cache(1)
-def _second(seconds: int, is_json: bool) -> str:
-    return (
-        strftime("%Y-%m-%dT%H:%M:%S", gmtime(seconds))
-        if is_json
-        else strftime("%Y-%m-%d %H:%M:%S", localtime(seconds))
-    )
-
-
 class TextFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        when = f"{_second(int(record.created), False)},{int(record.msecs):03}"
-        line = f"{when} {record.levelname} {printable(record.getMessage())}"
+        line = f"{self.formatTime(record)} {record.levelname} {printable(record.getMessage())}"
         if not record.exc_info:
             return line
         # Indented, so that no line of an error's message can pass for a record.
@@ -43,7 +33,7 @@ class TextFormatter(logging.Formatter):
 class JsonFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         entry = {
-            "time": f"{_second(int(record.created), True)}.{int(record.msecs):03}+00:00",
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
             "level": record.levelname.lower(),
             "message": record.getMessage(),
             **getattr(record, "fields", {}),

@@ -71,8 +71,6 @@ class Run(NamedTuple):
     rows: int
     data: tuple[int, int] | bytes
     """Where the input starts and ends in the front end's shared memory or, if that was full, the input itself."""
-    deadline: float
-    """By `time.monotonic`, which all processes share. The item is dropped if it has not started by then."""
     is_first: bool
     """Whether this is its request's first item. The request stops counting as queued when that starts."""
 

@@ -5,8 +5,7 @@ import time
 import numpy as np
 import pytest
 
-from convserve.service.front_end.http.routes.explain import ExplainReply
-from convserve.service.front_end.http.schemas import PredictReply
+from convserve.service.front_end.http.schemas import ExplainReply, PredictReply
 from tests.service.servers import Gate, ServerThread, encode, picture, png, refusal, scores, wait_until
 
 EXPLAIN = "/v1/models/tiny/explain"

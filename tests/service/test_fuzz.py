@@ -12,10 +12,9 @@ import pytest
 
 from convserve.engine.jpeg import read_jpeg
 from convserve.models.images.jpeg import orientation_of
-from convserve.service.front_end.http.errors import Refusal
 from convserve.service.front_end.http.uploads import read_uploads
 from convserve.service.front_end.http.v2 import arrays, wire
-from convserve.service.front_end.oip.statuses import status_of
+from convserve.service.front_end.reception import status_of
 from tests.models.fuzzing import ROUNDS, damage_bytes, damage_tree
 from tests.service.scenes import turned_photo
 from tests.service.servers import encode, picture
@@ -48,7 +47,7 @@ def refused(attempt):
         try:
             attempt(random.Random(seed))
         except Exception as error:
-            if not 400 <= (error.status if isinstance(error, Refusal) else status_of(error) or 500) < 500:
+            if not 400 <= (status_of(error) or 500) < 500:
                 raise AssertionError(f"seed {seed} raised {error!r}") from error
             count += 1
     return count

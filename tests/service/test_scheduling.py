@@ -1,10 +1,8 @@
 """The small mechanisms under the request path: shared memory, channels, and the queues' fairness."""
 
 import asyncio
-import math
 import socket
 from functools import wraps
-from time import monotonic
 
 import numpy as np
 import pytest
@@ -14,18 +12,19 @@ from hypothesis import strategies as st
 import convserve
 from convserve.service.engine.batcher import Batcher
 from convserve.service.engine.inbox import Inbox
+from convserve.service.front_end.admission import PixelBudget
 from convserve.service.front_end.fair_semaphore import FairSemaphore
-from convserve.service.front_end.pixel_budget import PixelBudget
 from convserve.service.front_end.request import Request
 from convserve.service.front_end.slots import Slots
 from convserve.service.shared.channel import Channel
 from convserve.service.shared.counters import SharedCounters
-from convserve.service.shared.messages import Dropped, Run, RunTensors, unpack
+from convserve.service.shared.errors import Unavailable
+from convserve.service.shared.messages import Cancel, Dropped, Run, RunTensors, unpack
 from tests.models.runners import runner_of
 from tests.service.servers import wait_until
 
 
-def test_every_item_is_answered_but_a_late_or_stray_one_does_not_run(tiny, library):
+def test_every_item_is_answered_but_a_cancelled_or_stray_one_does_not_run(tiny, library):
     tensor = np.random.default_rng(0).normal(size=(2, 3, 32, 32)).astype(np.float32)
     inbox, counters, faults, replies = Inbox(), SharedCounters(1, 1), [], {}
     runner = runner_of(convserve.load(tiny, device="cpu"))
@@ -33,8 +32,10 @@ def test_every_item_is_answered_but_a_late_or_stray_one_does_not_run(tiny, libra
     ours, theirs = socket.socketpair()
     inbox.connect(theirs, memoryview(tensor.tobytes()))
     channel, operation = Channel(ours), RunTensors({"input": ("<f4", (3, 32, 32))})
-    for id, (model_id, deadline) in enumerate([(0, monotonic()), (0, math.inf), (7, math.inf)]):
-        channel.send(Run(id, model_id, operation, 2, (0, tensor.nbytes), deadline, is_first=True))
+    runs = [
+        Run(id, model_id, operation, 2, (0, tensor.nbytes), True) for id, model_id in enumerate([0, 0, 7])
+    ]
+    channel.send(*runs, Cancel(0))
 
     def all_answered():
         for message in channel.receive():
@@ -43,7 +44,7 @@ def test_every_item_is_answered_but_a_late_or_stray_one_does_not_run(tiny, libra
 
     wait_until(all_answered)
     batcher.close(), inbox.close(), channel.close()
-    assert (replies[0], replies[2], faults) == (Dropped([0]), Dropped([2]), [])
+    assert (replies[0], type(replies[2].result), faults) == (Dropped([0]), Unavailable, [])
     np.testing.assert_array_equal(
         unpack(replies[1].result)["logits"], library.run({"input": tensor})["logits"]
     )

@@ -14,7 +14,7 @@ from convserve.service.front_end.grpc.relay import HEAD_BYTES, Stream
 from convserve.service.front_end.registry import Registry
 from convserve.service.front_end.request import Request
 from convserve.service.front_end.slow_clients import SlowClientPolicy, Wait
-from convserve.service.shared.errors import Overloaded, RequestTooLarge, UploadStalled
+from convserve.service.shared.errors import Overloaded, Refusal
 
 log = logging.getLogger(__name__)
 
@@ -82,7 +82,7 @@ class Call:
             nonlocal reserved
             try:
                 if stream.unread > limit + _PREFIX_BYTES:
-                    raise RequestTooLarge(f"the request is over this method's limit of {limit:,} bytes")
+                    raise Refusal(413, f"the request is over this method's limit of {limit:,} bytes")
                 if stream.unread >= HEAD_BYTES:  # so that `reserve` can use `head`
                     reserve(stream.unread - reserved)
                     reserved = stream.unread
@@ -119,7 +119,7 @@ class Call:
 
     def give_up(self, reason: str) -> None:
         if not self._is_replying:
-            self.interrupt(UploadStalled(f"the request did not arrive: {reason}"))
+            self.interrupt(Refusal(408, f"the request did not arrive: {reason}"))
         elif not (transport := self._stream.connection.transport).is_closing():
             log.warning("closed a gRPC connection whose client did not read a reply: %s", reason)
             transport.abort()  # grpcio cannot withdraw a single reply

@@ -7,7 +7,7 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from convserve.service.front_end.grpc.call import Call
 from convserve.service.front_end.grpc.gateway import Method
 from convserve.service.front_end.grpc.protocol import INFERENCE, parse
-from convserve.service.shared.errors import UnknownModel
+from convserve.service.shared.errors import Refusal
 from convserve.service.shared.state import ServerState
 
 _LIVENESS = "liveness"
@@ -28,7 +28,7 @@ async def _service(call: Call) -> str:
 async def _check(call: Call) -> bytes:
     health = _health(call.registry.state, await _service(call))
     if health.status == HealthCheckResponse.SERVICE_UNKNOWN:
-        raise UnknownModel(f"the service must be empty, {INFERENCE} or {_LIVENESS}")
+        raise Refusal(404, f"the service must be empty, {INFERENCE} or {_LIVENESS}")
     return health.SerializeToString()
 
 

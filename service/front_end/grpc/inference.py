@@ -1,6 +1,5 @@
 """The methods of `inference.GRPCInferenceService`."""
 
-from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
@@ -14,8 +13,6 @@ from convserve.service.front_end.oip.documents import Document
 from convserve.service.front_end.oip.inference import infer
 from convserve.service.front_end.request import Request
 from convserve.service.front_end.served_model import ServedModel
-
-Handler = Callable[[Call, Any], Awaitable[Document]]
 
 
 async def _infer(call: Call) -> bytes:
@@ -62,62 +59,45 @@ def _served(call: Call, name: str, version: str) -> ServedModel:
     return call.registry.get(name)
 
 
-async def _live(call: Call, request: Any) -> Document:
-    return {"live": not call.registry.state.fault}
-
-
-async def _ready(call: Call, request: Any) -> Document:
-    return {"ready": not call.registry.state.unready}
-
-
-async def _model_ready(call: Call, request: Any) -> Document:
-    """An unknown name or version is not an error, because Triton's clients poll this while a model loads."""
-    call.model = request.name
-    serving = request.name in call.registry.serving and request.version in ("", VERSION)
-    return {"ready": serving and not call.registry.state.unready}
-
-
-async def _server_metadata(call: Call, request: Any) -> Document:
-    return documents.server_metadata()
-
-
-async def _model_metadata(call: Call, request: Any) -> Document:
-    return documents.model_metadata(_served(call, request.name, request.version).info)
-
-
-async def _model_config(call: Call, request: Any) -> Document:
-    return {"config": documents.model_config(_served(call, request.name, request.version).info)}
-
-
-async def _statistics(call: Call, request: Any) -> Document:
-    if request.name:
-        _served(call, request.name, request.version)
-    return documents.statistics(call.registry, request.name)
-
-
-async def _index(call: Call, request: Any) -> Document:
-    return {"models": await documents.repository_index(call.registry, request.ready)}
-
-
-async def _load(call: Call, request: Any) -> Document:
+async def _answer_small(method: str, call: Call, request: Any) -> Document:
+    """The fields of the reply, for every method but ModelInfer."""
+    registry, state = call.registry, call.registry.state
+    match method:
+        case "ServerLive":
+            return {"live": not state.fault}
+        case "ServerReady":
+            return {"ready": not state.unready}
+        case "ModelReady":  # an unknown model is no error, because Triton's clients poll this while one loads
+            call.model = request.name
+            is_serving = request.name in registry.serving and request.version in ("", VERSION)
+            return {"ready": is_serving and not state.unready}
+        case "ServerMetadata":
+            return documents.server_metadata()
+        case "ModelMetadata":
+            return documents.model_metadata(_served(call, request.name, request.version).info)
+        case "ModelConfig":
+            return {"config": documents.model_config(_served(call, request.name, request.version).info)}
+        case "ModelStatistics":
+            if request.name:
+                _served(call, request.name, request.version)
+            return documents.statistics(registry, request.name)
+        case "RepositoryIndex":
+            return {"models": await documents.repository_index(registry, request.ready)}
     call.model = name = request.model_name or request.repository_name  # see inference.proto
-    await call.registry.load(name, request.parameters)
-    return {"model_name": name, "isLoaded": True}
-
-
-async def _unload(call: Call, request: Any) -> Document:
-    call.model = name = request.model_name or request.repository_name
-    await call.registry.unload(name)
+    if method == "RepositoryModelLoad":
+        await registry.load(name, request.parameters)
+        return {"model_name": name, "isLoaded": True}
+    await registry.unload(name)
     return {"model_name": name, "isUnloaded": True}
 
 
-def _small(name: str, route: str, handler: Handler, public: bool = False) -> tuple[str, Method]:
-    """Makes a method with small messages from a function that returns the reply's fields."""
+def _small(name: str, route: str, public: bool = False) -> tuple[str, Method]:
+    """A method whose messages are small enough to parse and build on the event loop."""
     described = POOL.FindServiceByName(INFERENCE).methods_by_name[name]
     request, reply = message(described.input_type.full_name), message(described.output_type.full_name)
 
     async def answer(call: Call) -> bytes:
-        fields = await handler(call, parse(request, await call.read()))
+        fields = await _answer_small(name, call, parse(request, await call.read()))
         return bytes(reply(**fields).SerializeToString())
 
     return name, Method(route, answer, public)
@@ -126,15 +106,15 @@ def _small(name: str, route: str, handler: Handler, public: bool = False) -> tup
 METHODS = dict(
     [
         ("ModelInfer", Method("infer", _infer)),
-        _small("ServerLive", "live", _live, public=True),
-        _small("ServerReady", "ready", _ready, public=True),
-        _small("ModelReady", "model_ready", _model_ready),
-        _small("ServerMetadata", "server_metadata", _server_metadata),
-        _small("ModelMetadata", "model_metadata", _model_metadata),
-        _small("ModelConfig", "model_config", _model_config),
-        _small("ModelStatistics", "model_statistics", _statistics),
-        _small("RepositoryIndex", "repository_index", _index),
-        _small("RepositoryModelLoad", "load", _load),
-        _small("RepositoryModelUnload", "unload", _unload),
+        _small("ServerLive", "live", public=True),
+        _small("ServerReady", "ready", public=True),
+        _small("ModelReady", "model_ready"),
+        _small("ServerMetadata", "server_metadata"),
+        _small("ModelMetadata", "model_metadata"),
+        _small("ModelConfig", "model_config"),
+        _small("ModelStatistics", "model_statistics"),
+        _small("RepositoryIndex", "repository_index"),
+        _small("RepositoryModelLoad", "load"),
+        _small("RepositoryModelUnload", "unload"),
     ]
 )

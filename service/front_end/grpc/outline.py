@@ -7,7 +7,7 @@ data may be large. This module walks the wire format, and skips that data.
 from collections.abc import Iterator
 
 from convserve.service.front_end.grpc.protocol import NotAMessage
-from convserve.service.shared.errors import RequestTooLarge
+from convserve.service.shared.errors import Refusal
 
 _MAX_FIELDS, _MAX_BYTES = 4096, 2**16
 _MODEL_NAME, _INPUTS, _CONTENTS, _RAW_CONTENTS = 1, 5, 5, 7  # see inference.proto
@@ -19,10 +19,10 @@ def check(body: bytes) -> None:
     other_bytes = len(body)
     for count, content_bytes in enumerate(_content_bytes(memoryview(body))):
         if count == _MAX_FIELDS:
-            raise RequestTooLarge(f"the request has over {_MAX_FIELDS:,} fields: use raw_input_contents")
+            raise Refusal(413, f"the request has over {_MAX_FIELDS:,} fields: use raw_input_contents")
         other_bytes -= content_bytes
     if other_bytes > _MAX_BYTES:
-        raise RequestTooLarge(f"the request has over {_MAX_BYTES:,} bytes besides its tensor data")
+        raise Refusal(413, f"the request has over {_MAX_BYTES:,} bytes besides its tensor data")
 
 
 def leading_model_name(head: bytes) -> str:

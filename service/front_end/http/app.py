@@ -7,24 +7,14 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from convserve.service.front_end.admission import RefusalPacer
-from convserve.service.front_end.http.errors import Refusal, describe_invalid
 from convserve.service.front_end.http.gateway import PROBES, Gateway
 from convserve.service.front_end.http.prefix import under
-from convserve.service.front_end.http.routes import (
-    explain,
-    health,
-    models,
-    page,
-    predict,
-    protocol,
-    repository,
-)
-from convserve.service.front_end.http.schemas import FINGERPRINT, Error
-from convserve.service.front_end.http.shortcut import shortcut
+from convserve.service.front_end.http.routes import models, page, predict, protocol
+from convserve.service.front_end.http.schemas import FINGERPRINT, Error, describe_invalid
 from convserve.service.front_end.registry import Registry
+from convserve.service.shared.errors import Refusal
 from convserve.version import VERSION
 
 _EXPOSED = ["Server-Timing", "X-Request-ID", "Retry-After", "Inference-Header-Content-Length", FINGERPRINT]
@@ -32,7 +22,7 @@ _EXPOSED = ["Server-Timing", "X-Request-ID", "Retry-After", "Inference-Header-Co
 
 
 def create_app(registry: Registry) -> ASGIApp:
-    prefix, origins, pacer = registry.settings.root_path, registry.settings.cors_origin, RefusalPacer()
+    prefix, origins = registry.settings.root_path, registry.settings.cors_origin
     app = FastAPI(
         title="convserve",
         version=VERSION,
@@ -42,16 +32,9 @@ def create_app(registry: Registry) -> ASGIApp:
         redirect_slashes=False,
         responses={"4XX": {"model": Error}, "5XX": {"model": Error}},
     )
-    for topic in (predict, explain, models, health, protocol, repository, page):
+    for topic in (predict, models, protocol, page):
         app.include_router(topic.router)
     routes = {route.name: route for route in predict.router.routes if isinstance(route, APIRoute)}
-
-    def gateway(app: ASGIApp) -> ASGIApp:
-        """CORS goes outside, so that a preflight needs no key and a page can read an error."""
-        app = Gateway(app, registry, pacer)
-        return CORSMiddleware(app, origins, ["*"], ["*"], expose_headers=_EXPOSED) if origins else app
-
-    app.add_middleware(gateway)
 
     # FastAPI's own errors go on to the gateway, which gives all of them one shape.
     @app.exception_handler(RequestValidationError)
@@ -64,10 +47,33 @@ def create_app(registry: Registry) -> ASGIApp:
         message = f"{asked}: {error.detail.lower()}; {prefix}/docs lists the routes"
         raise Refusal(error.status_code, message, dict(error.headers or {}))
 
+    @app.exception_handler(Exception)
+    async def pass_on(request: Request, error: Exception) -> NoReturn:
+        raise error
+
     if registry.settings.api_key:
         _document_key(app)
-    whole = shortcut(app, routes["predict"], gateway)
+    whole: ASGIApp = Gateway(_with_shortcut(app, routes["predict"]), registry)
+    if origins:  # outside the gateway, so that a preflight needs no key and a page can read an error
+        whole = CORSMiddleware(whole, origins, ["*"], ["*"], expose_headers=_EXPOSED)
     return under(prefix, whole) if prefix else whole
+
+
+def _with_shortcut(app: ASGIApp, route: APIRoute) -> ASGIApp:
+    """Calls one route's endpoint directly. That must take only the request, and return a response.
+
+    FastAPI's layers, routing and dependency injection would double the event loop's work for a prediction.
+    """
+
+    async def dispatch(scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["method"] == "POST" and (match := route.path_regex.match(scope["path"])):
+            scope["route"], scope["path_params"] = route, match.groupdict()
+            response = await route.endpoint(Request(scope, receive))
+            await response(scope, receive, send)
+        else:
+            await app(scope, receive, send)
+
+    return dispatch
 
 
 def _document_key(app: FastAPI) -> None:

@@ -10,7 +10,7 @@ from starlette.types import Scope
 
 from convserve.service.front_end.compression import inflate
 from convserve.service.front_end.http.connection import BodyReader, Connection, connection_of
-from convserve.service.front_end.http.errors import Refusal
+from convserve.service.shared.errors import Refusal
 
 _COMPRESSED = ("gzip", "x-gzip", "deflate")
 

@@ -11,13 +11,12 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from convserve.service.front_end.admission import SMALL_REPLY_BYTES, RefusalPacer, Reservation
 from convserve.service.front_end.http.body import header
-from convserve.service.front_end.http.connection import CLOSE, connection_of
-from convserve.service.front_end.http.errors import Refusal
+from convserve.service.front_end.http.connection import CLOSE, connection_of, in_one_write
 from convserve.service.front_end.reception import WRONG_KEY, Reception, describe_error, request_id
 from convserve.service.front_end.registry import Registry
 from convserve.service.front_end.request import Request
 from convserve.service.front_end.telemetry.tracing import Traced
-from convserve.service.shared.errors import Overloaded
+from convserve.service.shared.errors import Overloaded, Refusal
 
 PROBES = frozenset({"/v2/health/live", "/v2/health/ready"})
 _PUBLIC = PROBES | {"/", "/docs", "/openapi.json"}
@@ -27,15 +26,15 @@ _LEVELS = dict.fromkeys(PROBES | {"/metrics"}, logging.DEBUG)  # polled, so they
 class Gateway:
     """Pure ASGI middleware, since Starlette's `BaseHTTPMiddleware` costs a task and two streams per request."""
 
-    def __init__(self, app: ASGIApp, registry: Registry, pacer: RefusalPacer) -> None:
-        self._app = app
-        self._registry = registry
-        self._pacer = pacer
-        self._reception = Reception(registry)
+    def __init__(self, app: ASGIApp, registry: Registry) -> None:
+        self._app, self._registry = app, registry
+        self._reception, self._pacer = Reception(registry), RefusalPacer()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         began, status, identifier = monotonic(), 0, request_id(header(scope, b"x-request-id"))
         scope["registry"] = self._registry
+        if scope["method"] == "POST":  # whose replies are never streamed, and have only our own headers
+            send = in_one_write(scope, send)
 
         async def stamp_and_send(message: Message) -> None:
             nonlocal status
@@ -64,13 +63,11 @@ class Gateway:
                     "the client has left",
                 )  # nginx's status; only the log and the metrics see it
             else:
-                code, complaint = describe_error(
-                    error, identifier, isinstance(error, Refusal) and error.status
-                )
+                code, complaint = describe_error(error, identifier)
             if isinstance(error, Overloaded):
                 await self._pacer.wait()
             headers = (
-                {"Retry-After": "1"} if code == 503 else error.headers if isinstance(error, Refusal) else None
+                error.headers if isinstance(error, Refusal) else {"Retry-After": "1"} if code == 503 else {}
             )
             reply = Response(json.dumps({"error": complaint}), code, headers, "application/json")
             await reply(scope, receive, stamp_and_send)

@@ -2,16 +2,18 @@
 
 import json
 from collections import ChainMap
+from collections.abc import Sequence
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field, TypeAdapter
 
 from convserve.engine.backend import Precision
 from convserve.models.checkpoint import TaskName
-from convserve.models.images.preprocessing import Preprocessing
+from convserve.models.images.preprocessing import Box, Preprocessing
 from convserve.models.tasks import TASKS
 from convserve.models.tasks.classification import Heatmap, Prediction
 from convserve.models.tasks.detection import Detection
+from convserve.models.tasks.explanation import Method
 from convserve.models.tasks.segmentation import Segment
 
 FINGERPRINT = "X-Model-Fingerprint"
@@ -51,6 +53,23 @@ class PredictReply(BaseModel):
     results: list[ImageResult] = Field(description="One for each image, in order.")
     batch_size: int = Field(description="Images in the largest batch that these ran in, other requests' too.")
     timing_ms: Timing
+
+
+class ImageExplanation(BaseModel):
+    size: tuple[int, int] = Field(description="The upright photo's width and height.")
+    warnings: list[str] | None = Field(None, description="What was assumed or left out, if anything was.")
+    index: int
+    label: str
+    method: Method
+    layer: str = Field(description="The layer whose output is mapped or, for saliency, the input.")
+    values: list[list[float]] = Field(description="The map over `box`, row by row, from 0 to 1.")
+    range: tuple[float, float] = Field(description="The map's own values, for which 0 and 1 stand.")
+    box: Box = Field(description="Left, top, right and bottom, as fractions of the upright photo.")
+
+
+class ExplainReply(BaseModel):
+    model: str
+    results: list[ImageExplanation] = Field(description="One for each image, in order.")
 
 
 class ChromeTrace(BaseModel):
@@ -140,3 +159,10 @@ def json_body(model: type[BaseModel], *, required: bool = True) -> dict[str, Any
 
     content = {"application/json": {"schema": inline(schema)}}
     return {"requestBody": {"required": required, "content": content}}
+
+
+def describe_invalid(problems: Sequence[Any]) -> str:
+    """The first of pydantic's validation errors, as a sentence."""
+    where = ".".join(str(step) for step in problems[0]["loc"] if step not in ("query", "path"))
+    complaint = problems[0]["msg"].removeprefix("Input ").partition(" or instance of")[0]
+    return f"{where or 'the request'}: {complaint[0].lower()}{complaint[1:]}"

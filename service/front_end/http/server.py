@@ -1,10 +1,11 @@
-"""One front end's HTTP server: uvicorn, with our own connection class and no signal handling."""
+"""One front end's HTTP server: uvicorn, with our own connection class and without its main loop and signal handling."""
 
 import asyncio
 import math
 import socket
-from contextlib import AbstractContextManager, nullcontext
-from functools import partial
+from email.utils import formatdate
+from functools import lru_cache, partial
+from time import time
 
 import uvicorn
 
@@ -34,39 +35,29 @@ class HttpServer:
             backlog=ACCEPTED_AT_ONCE,
             timeout_graceful_shutdown=math.ceil(settings.longest_timeout) + 1,
         )
-        self._uvicorn = _Uvicorn(config)
-        self._serving: asyncio.Task[None] | None = None
-
-    @property
-    def failure(self) -> str | None:
-        """Why the server has stopped by itself, if it has."""
-        error = self._serving.exception() if self._serving and self._serving.done() else None
-        return f"its HTTP server has stopped: {error!r}" if error else None
+        config.load()
+        self._uvicorn = uvicorn.Server(config)
+        self._uvicorn.lifespan, self._uvicorn.servers = config.lifespan_class(config), []
 
     async def start(self) -> None:
-        self._serving = asyncio.create_task(self._uvicorn.serve([self._listener]))
-        while not self._uvicorn.started:
-            await asyncio.sleep(0.001)
-            if self._serving.done():
-                self._serving.result()  # raises what has stopped it
+        await self._uvicorn.startup([self._listener])
         # asyncio uses one number for the backlog and for how many connections it accepts at once.
         self._listener.listen(BACKLOG)
 
     def tick(self) -> None:
+        self._uvicorn.server_state.default_headers = _date_header(int(time()))
         self._slow_clients.tick()
 
     def stop_accepting(self) -> None:
-        for server in self._uvicorn.servers if self._uvicorn.started else ():
+        for server in self._uvicorn.servers:
             server.close()
 
     async def drain(self) -> None:
         if self._registry.state.draining:
             await asyncio.sleep(_LAST_CALL_SECONDS)
-        self._uvicorn.should_exit = True
-        if self._serving:
-            await self._serving
+        await self._uvicorn.shutdown([self._listener])
 
 
-class _Uvicorn(uvicorn.Server):
-    def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
-        return nullcontext()  # they are the supervisor's
+@lru_cache(1)
+def _date_header(second: int) -> list[tuple[bytes, bytes]]:
+    return [(b"date", formatdate(second, usegmt=True).encode())]

@@ -12,7 +12,7 @@ from python_multipart.multipart import MultipartParser, parse_options_header
 
 from convserve.engine.errors import InputError
 from convserve.service.front_end.decoders import Upload
-from convserve.service.front_end.http.errors import Refusal
+from convserve.service.shared.errors import Refusal
 
 _MULTIPART = re.compile(rb"[\r\n]{0,4}--([ -~]{1,200})\r\n")
 _JSON = re.compile(rb"(\xef\xbb\xbf|\xff\xfe|\xfe\xff)?[\s\0]{0,256}[{\[]")  # in UTF-8 or UTF-16

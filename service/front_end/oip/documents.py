@@ -6,7 +6,7 @@ from typing import Any
 from convserve.engine.ops import Shape
 from convserve.service.front_end.oip import VERSION
 from convserve.service.front_end.registry import Registry
-from convserve.service.shared.errors import UnknownModel
+from convserve.service.shared.errors import Refusal
 from convserve.service.shared.state import LoadedModel, ModelInfo
 from convserve.service.shared.statistics import Counts, totals
 from convserve.version import VERSION as SERVER_VERSION
@@ -31,7 +31,7 @@ _DURATIONS = {
 
 def check_version(version: str) -> None:
     if version != VERSION:
-        raise UnknownModel(f"there is no version {version!r}: every model has the one version {VERSION}")
+        raise Refusal(404, f"there is no version {version!r}: every model has the one version {VERSION}")
 
 
 def why_not_ready(registry: Registry, name: str) -> str | None:

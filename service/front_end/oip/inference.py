@@ -21,7 +21,7 @@ from convserve.service.front_end.oip.tensors import Input, Output
 from convserve.service.front_end.prediction import ReadBody, Work, predict
 from convserve.service.front_end.request import Request
 from convserve.service.front_end.served_model import ServedModel
-from convserve.service.shared.errors import NotFinite, RequestTooLarge
+from convserve.service.shared.errors import Refusal
 from convserve.service.shared.messages import Tensors, slice_rows
 from convserve.service.shared.state import ModelInfo
 
@@ -99,7 +99,7 @@ def _count_photos(inputs: Sequence[Input], limit: int) -> int:
     if [entry.name for entry in inputs] != [PHOTOS] or shape[1:] not in ([], [1]) or not any(shape[:1]):
         raise InputError(f"photos must be the only input: {PHOTOS}, of BYTES, with the shape [batch]")
     if shape[0] > limit:
-        raise RequestTooLarge(f"the request has more images than the limit of {limit}")
+        raise Refusal(413, f"the request has more images than the limit of {limit}")
     return shape[0]
 
 
@@ -110,7 +110,7 @@ def _count_rows(model: ModelInfo, inputs: Sequence[Input], limit: int) -> int:
         raise InputError("an input is given twice")
     for name, shape in shapes.items():
         if shape and shape[0] > limit:
-            raise RequestTooLarge(f"input {name} has a batch of {shape[0]}, over the limit of {limit}")
+            raise Refusal(413, f"input {name} has a batch of {shape[0]}, over the limit of {limit}")
         if len(shape) > 16 or min(shape, default=0) < 0 or prod(max(size, 1) for size in shape) > 2**40:
             raise InputError(f"input {name} has the impossible shape {shape[:16]}")
     arrays = {name: np.broadcast_to(0, shape) for name, shape in shapes.items()}
@@ -145,7 +145,7 @@ def _output(model: ModelInfo, wanted: Wanted, results: Sequence[Tensors]) -> Out
     tensor = results[0][name] if len(results) == 1 else np.concatenate([piece[name] for piece in results])
     if not np.isfinite(tensor).all():
         cause = likely_cause(model.precision, tensor)
-        raise NotFinite(f"output {name} is non-finite (NaN or infinity) for these inputs{cause}")
+        raise Refusal(422, f"output {name} is non-finite (NaN or infinity) for these inputs{cause}")
     if not wanted.classes:
         return Output(name, tensor.shape, tensor.ravel())
     texts = _classify(tensor.reshape(len(tensor), -1), wanted.classes, _labels(model, name))

@@ -1,37 +1,47 @@
-"""The routes that take images, for the result of the model's task, a trace or a preview."""
+"""The routes that take images, for the result of the model's task, an explanation, a trace or a preview."""
 
 import asyncio
 import reprlib
 from collections.abc import Callable
 from dataclasses import fields
 from functools import cache, partial
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import orjson
 from fastapi import APIRouter, Request, Response
+from fastapi import Query as Parameter
 from pydantic import TypeAdapter, ValidationError
 from starlette.datastructures import QueryParams
 
+from convserve.models.tasks.explanation import Method, explain_options
 from convserve.models.tasks.task import Result
 from convserve.models.trace import Trace
 from convserve.service.front_end import queries
-from convserve.service.front_end.http.errors import Refusal, describe_invalid
-from convserve.service.front_end.http.requests import Exchange, registry_of
+from convserve.service.front_end.http.requests import predict_images, registry_of
 from convserve.service.front_end.http.schemas import (
     A_JPEG,
     FINGERPRINT,
     IMAGES_BODY,
     PREDICT_PARAMETERS,
     ChromeTrace,
+    ExplainReply,
     PredictReply,
+    describe_invalid,
 )
 from convserve.service.front_end.queries import Query
+from convserve.service.shared.errors import Refusal
 from convserve.service.shared.state import ModelInfo
 
 router = APIRouter(prefix="/v1/models/{name}", tags=["Images"])
 _adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
 _dumps = partial(orjson.dumps, option=orjson.OPT_SERIALIZE_NUMPY)
 _LARGE_REPLY_BYTES = 2**21
+Target = Annotated[
+    str | None, Parameter(description="A class's index or label. By default, each image's top class.")
+]
+Layer = Annotated[
+    str | None, Parameter(description="A layer or a block. By default, the last before the head.")
+]
 
 
 @router.post("/predict", response_model=PredictReply, openapi_extra=IMAGES_BODY | PREDICT_PARAMETERS)
@@ -40,27 +50,36 @@ async def predict(request: Request) -> Response:
     name = request.path_params["name"]
     model = registry_of(request).get(name)
     query, warning = model.cached(_read_query_string, request.scope["query_string"])
-    with Exchange(request, model) as exchange:
-        results = await exchange.predict(query)
-    written = (orjson.Fragment(_dumps(_to_json(result, warning))) for result in results)
-    # orjson holds the GIL, so a large reply is written one result at a time, and the event loop runs in between.
-    is_large = exchange.request.reply_bytes > _LARGE_REPLY_BYTES
-    fragments = await asyncio.to_thread(list, written) if is_large else list(written)
+    results = await predict_images(request, model, query)
+    record = request.scope["request"]
     reply = {
         "model": name,
-        "results": fragments,
-        "batch_size": max([run.batch_size for run in exchange.request.runs]),
-        "timing_ms": {stage: round(seconds * 1000, 3) for stage, seconds in exchange.request.seconds.items()},
+        "results": await _serialized(results, record.reply_bytes, warning),
+        "batch_size": max([run.batch_size for run in record.runs]),
+        "timing_ms": {stage: round(seconds * 1000, 3) for stage, seconds in record.seconds.items()},
     }
     return _json(model.info, reply)
+
+
+@router.post("/explain", response_model=ExplainReply, openapi_extra=IMAGES_BODY)
+async def explain(
+    request: Request, name: str, target: Target = None, layer: Layer = None, method: Method = "gradcam"
+) -> Response:
+    """Grad-CAM at a layer, or each pixel's saliency, for any class."""
+    model = registry_of(request).get(name)
+    query = queries.explanation(model.info, explain_options(model.info.task, target, layer, method))
+    results = await predict_images(request, model, query)
+    return _json(
+        model.info,
+        {"model": name, "results": await _serialized(results, request.scope["request"].reply_bytes)},
+    )
 
 
 @router.post("/trace", response_model=Trace | ChromeTrace, openapi_extra=IMAGES_BODY)
 async def trace(request: Request, name: str, format: Literal["json", "chrome"] = "json") -> Response:
     """One image's run, step by step. `format=chrome` opens in Perfetto."""
     model = registry_of(request).get(name)
-    with Exchange(request, model) as exchange:
-        (steps,) = await exchange.predict(queries.trace(model.info), only_one_for="a trace")
+    (steps,) = await predict_images(request, model, queries.trace(model.info), only_one_for="a trace")
     return _json(model.info, steps.chrome() if format == "chrome" else steps)
 
 
@@ -68,8 +87,7 @@ async def trace(request: Request, name: str, format: Literal["json", "chrome"] =
 async def preview(request: Request, name: str) -> Response:
     """One image as a small, upright JPEG, on which its boxes, mask or heat map can be drawn."""
     model = registry_of(request).get(name)
-    with Exchange(request, model) as exchange:
-        (jpeg,) = await exchange.predict(queries.preview(model.info), only_one_for="a preview")
+    (jpeg,) = await predict_images(request, model, queries.preview(model.info), only_one_for="a preview")
     return Response(jpeg, 200, {FINGERPRINT: model.info.fingerprint}, "image/jpeg")
 
 
@@ -88,6 +106,14 @@ def _read_query_string(model: ModelInfo, text: bytes) -> tuple[Query, str | None
     if layers:
         return queries.prediction_with_layers(model, options, layers), warning
     return queries.prediction(model, options), warning
+
+
+async def _serialized(
+    results: list[Any], reply_bytes: int, warning: str | None = None
+) -> list[orjson.Fragment]:
+    """orjson holds the GIL, so a large reply is written on a thread, and the event loop runs between its results."""
+    written = (orjson.Fragment(_dumps(_to_json(result, warning))) for result in results)
+    return await asyncio.to_thread(list, written) if reply_bytes > _LARGE_REPLY_BYTES else list(written)
 
 
 def _to_json(result: Result, warning: str | None) -> dict[str, Any]:

@@ -1,26 +1,58 @@
-"""The Open Inference Protocol: metadata, configuration, statistics and tensors."""
+"""The Open Inference Protocol: the probes, a model's metadata, statistics and tensors, and the repository."""
 
 from functools import partial
 
 from fastapi import APIRouter, Depends, Request, Response
+from fastapi.responses import JSONResponse, PlainTextResponse
+from prometheus_client import generate_latest
 
-from convserve.service.front_end.http.requests import Exchange, registry_of
-from convserve.service.front_end.http.routes.health import verdict
+from convserve.service.front_end.http.body import read_body
+from convserve.service.front_end.http.requests import exchange, registry_of
 from convserve.service.front_end.http.schemas import json_body
 from convserve.service.front_end.http.v2 import schemas, wire
 from convserve.service.front_end.oip import documents, inference
 from convserve.service.front_end.oip.documents import Document
+from convserve.service.front_end.telemetry.metrics import Scrape
 
-router = APIRouter(prefix="/v2", tags=["Open Inference Protocol"])
-_model = APIRouter()
+router, _server, _model, _repository = APIRouter(), APIRouter(), APIRouter(), APIRouter()
+_MAX_BODY_BYTES = 2**16
+"""For the repository's calls."""
 
 
-@router.get("", response_model=schemas.ServerMetadata)
+@router.head("/v2/health/live", include_in_schema=False)
+@router.get("/v2/health/live", tags=["Health"], response_model=schemas.Live)
+async def live(request: Request) -> Response:
+    """200 from the start, and 503 while an engine or a worker keeps failing."""
+    return verdict("live", registry_of(request).state.fault)
+
+
+@router.head("/v2/health/ready", include_in_schema=False)
+@router.get("/v2/health/ready", tags=["Health"], response_model=schemas.Ready)
+async def ready(request: Request) -> Response:
+    """200 once the models have loaded, and 503 after SIGTERM or while every engine is down."""
+    return verdict("ready", registry_of(request).state.unready)
+
+
+@router.get("/metrics", tags=["Health"], response_class=PlainTextResponse)
+async def metrics(request: Request) -> Response:
+    """In Prometheus' text format."""
+    registry = registry_of(request)
+    text = generate_latest(Scrape(registry.counters, registry.state))
+    return Response(text, media_type="text/plain; version=0.0.4")
+
+
+def verdict(question: str, problem: str | None, **others: str) -> Response:
+    if problem:
+        return JSONResponse({**others, question: False, "error": problem}, 503, {"Retry-After": "1"})
+    return JSONResponse({**others, question: True})
+
+
+@_server.get("", response_model=schemas.ServerMetadata)
 async def server_metadata() -> Document:
     return documents.server_metadata()
 
 
-@router.get("/models/stats", response_model=schemas.StatsReply)
+@_server.get("/models/stats", response_model=schemas.StatsReply)
 async def all_statistics(request: Request) -> Document:
     return documents.statistics(registry_of(request))
 
@@ -36,8 +68,8 @@ async def infer(request: Request, name: str) -> Response:
     model, headers = registry_of(request).get(name), request.headers
     read = partial(wire.read_request, model.info, headers.get(wire.JSON_LENGTH))
     write = partial(wire.write_reply, model.info, headers.get("accept-encoding", ""))
-    with Exchange(request, model) as exchange:
-        return await inference.infer(model, exchange.request, exchange.read_body, read, write)
+    with exchange(request, model) as (record, read_its_body):
+        return await inference.infer(model, record, read_its_body, read, write)
 
 
 @_model.get("", response_model=schemas.ModelMetadata)
@@ -67,7 +99,39 @@ async def _check_version(version: str) -> None:
     documents.check_version(version)
 
 
-router.include_router(_model, prefix="/models/{name}")
-router.include_router(
+@_repository.post(
+    "/index",
+    openapi_extra=json_body(schemas.IndexRequest, required=False),
+    response_model=list[schemas.IndexEntry],
+)
+async def repository_index(request: Request) -> list[Document]:
+    """The models that are serving, and those that could be loaded."""
+    return await documents.repository_index(
+        registry_of(request), (await _read(request, schemas.IndexRequest)).ready
+    )
+
+
+@_repository.post("/models/{name}/load", openapi_extra=json_body(schemas.LoadRequest, required=False))
+async def load(request: Request, name: str) -> dict[str, str | bool]:
+    """Reads the model from its source again, and swaps it in once it is warm. Needs `--allow-load`."""
+    await registry_of(request).load(name, (await _read(request, schemas.LoadRequest)).parameters)
+    return {"name": name, "load": True}
+
+
+@_repository.post("/models/{name}/unload")
+async def unload(request: Request, name: str) -> dict[str, str | bool]:
+    """Returns when the model's last request is answered and its memory is free. Needs `--allow-load`."""
+    await registry_of(request).unload(name)
+    return {"name": name, "unload": True}
+
+
+async def _read(request: Request, kind: type[schemas.Document]) -> schemas.Document:
+    return schemas.parse(kind, await read_body(request, _MAX_BODY_BYTES) or b"{}")
+
+
+_server.include_router(_model, prefix="/models/{name}")
+_server.include_router(
     _model, prefix="/models/{name}/versions/{version}", dependencies=[Depends(_check_version)]
 )
+router.include_router(_server, prefix="/v2", tags=["Open Inference Protocol"])
+router.include_router(_repository, prefix="/v2/repository", tags=["Repository"])

@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal, TypeVar
 import orjson
 from pydantic import BaseModel, Field, ValidationError
 
-from convserve.service.front_end.http.errors import Refusal, describe_invalid
-from convserve.service.front_end.http.schemas import Tensor
+from convserve.service.front_end.http.schemas import Tensor, describe_invalid
 from convserve.service.front_end.http.v2.arrays import loads
+from convserve.service.shared.errors import Refusal
 
 _MAX_VALUES = 1_000_000
 """The most values in a request, apart from its tensors' numbers. Parsed, tiny ones take 25 times their size."""
