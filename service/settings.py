@@ -52,6 +52,8 @@ def counts(text: str) -> tuple[object, ...]:
 _ON, _OFF = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
 switch = _one_of(*_ON, *_OFF, convert=lambda text: text.lower() in _ON)
 count, fraction, _seconds = _number(int, 1), _number(float, 0, 1), _number(float, 0.001)
+_port, _megabytes = _number(int, 0, 65535), _number(float, 0.001)
+_METAVARS = {count: "N", _seconds: "SECONDS", _port: "PORT", _megabytes: "MB"}
 _DEVICES = "auto, cpu, cuda or cuda:N; for a server also cuda:N,cuda:M or cuda:all"
 _device = matching(
     r"auto|cpu|cuda|cuda:all|cuda:[0-9]+(, *cuda:[0-9]+)*",
@@ -76,7 +78,8 @@ def origins(text: str) -> list[object]:
     return [_origin(part.strip()) for part in text.split(",")]
 
 
-def _option(default: Any, parse: Parse, metavar: str | None, help: str) -> Any:
+def _option(default: Any, parse: Parse, help: str, metavar: str | None = None) -> Any:
+    metavar = metavar or _METAVARS.get(parse)
     return field(default=default, metadata={"parse": parse, "metavar": metavar, "help": help})
 
 
@@ -89,62 +92,58 @@ class Settings:
     other_input_sizes: Sequence[tuple[int, int, int]] = ()
     """For one model: the sizes that it takes beside `input_size`."""
 
-    config: Path | None = _option(None, _file, "FILE", "YAML with these options, and each model's own")  # noqa: RUF009
+    config: Path | None = _option(None, _file, "a YAML file of options, also for each model", "FILE")  # noqa: RUF009
 
-    host: str = _option("127.0.0.1", _text, "HOST", "the address to listen on; 0.0.0.0 for all")
-    port: int = _option(8000, _number(int, 0, 65535), "PORT", "0 takes a free one")
-    grpc_port: int | None = _option(None, _number(int, 0, 65535), "PORT", "serve gRPC too, on this port")
-    root_path: str = _option("", _prefix, "/PREFIX", "the path under which an ingress offers this server")
+    host: str = _option("127.0.0.1", _text, "the address to listen on: 0.0.0.0 or :: for all", "HOST")
+    port: int = _option(8000, _port, "the HTTP port; 0 takes a free one, which the log names")
+    grpc_port: int | None = _option(None, _port, "serve gRPC too, on this port")
+    root_path: str = _option("", _prefix, "the path under which an ingress offers this server", "/PREFIX")
     workers: int | None = _option(
-        None, _number(int, 1, 256), "N", "HTTP processes (default: by device and cores)"
+        None, _number(int, 1, 256), "how many front-end processes to run (default: by device and cores)", "N"
     )
 
-    device: str = _option("auto", _device, "DEVICE", _DEVICES)
+    device: str = _option("auto", _device, f"{_DEVICES}. Only auto falls back to the CPU", "DEVICE")
     jpeg: Literal["auto", "device", "host"] = _option(
-        "auto",
-        _one_of("auto", "device", "host"),
-        "WHERE",
-        "auto, device or host: what decodes JPEGs for a GPU",
+        "auto", _one_of("auto", "device", "host"), "decode a GPU's JPEGs on the device or the host", "WHERE"
     )
     precision: Literal["auto", "fp16", "fp32"] = _option(
-        "auto",
-        _one_of("auto", "fp16", "fp32"),
-        "TYPE",
-        "on a GPU: fp16, fp32 (exact but slower), or auto, which is fp16 with fp32 where fp16 would fail",
+        "auto", _one_of("auto", "fp16", "fp32"), "on a GPU: fp16, fp32, or auto, which mixes them", "TYPE"
     )
     input_size: tuple[int, int, int] | None = _option(
-        None, _shape, "C,H,W", "in place of the checkpoints' own"
+        None, _shape, "an input size, such as 3,224,224, in place of each model's own", "C,H,W"
     )
-    max_batch_size: int = _option(32, count, "N", "the most images in one run")
-    no_tune: bool = _option(False, switch, None, "choose kernels without timing them on this GPU")
-    no_check: bool = _option(False, switch, None, "do not compare the GPU's answer with the CPU's")
+    max_batch_size: int = _option(32, count, "the most images or rows in one run; larger requests are split")
+    no_tune: bool = _option(False, switch, "choose kernels without timing them on this GPU")
+    no_check: bool = _option(False, switch, "do not compare the GPU's answer with the CPU's")
     decode_threads: int | None = _option(
-        None, count, "N", "for each model in each worker (default: by cores)"
+        None, count, "decoder processes in each of a model's two queues, for each worker (default: by cores)"
     )
 
-    max_queue: int = _option(128, count, "N", "requests waiting for each model; more get 503")
-    timeout: float = _option(30, _seconds, "SECONDS", "from a body's end to its result; later 504")
-    max_connections: int = _option(1024, count, "N", "for each worker; stalled and idle ones make room")
-    max_body_mb: float = _option(32, _number(float, 0.001), "MB", "a body, as sent and decompressed")
-    max_reply_mb: float = _option(256, _number(float, 0.1), "MB", "the memory that one reply takes to make")
-    max_images: int = _option(128, count, "N", "images in one request")
-    max_rows: int = _option(1024, count, "N", "the batch size of one request's tensors")
-    max_pixels: int = _option(64_000_000, count, "N", "an image's pixels, before and after resizing")
-    max_inflight_mb: float = _option(512, _number(float, 0.001), "MB", "all bodies and replies; more get 503")
-    max_inflight_pixels: int = _option(128_000_000, count, "N", "large images being decoded; more wait")
-    max_decode_seconds: float = _option(15, _seconds, "SECONDS", "processor time for one image; more get 413")
+    max_queue: int = _option(128, count, "the most requests that may wait for one model; more get 503")
+    timeout: float = _option(30, _seconds, "the time allowed from a body's end to its result; after it, 504")
+    max_connections: int = _option(1024, count, "the most to each worker; a new one displaces an idle one")
+    max_body_mb: float = _option(32, _megabytes, "the largest request body, as sent and once decompressed")
+    max_reply_mb: float = _option(256, _number(float, 0.1), "the most memory that one reply may take", "MB")
+    max_images: int = _option(128, count, "the most images in one request")
+    max_rows: int = _option(1024, count, "the largest batch size of one request's tensors")
+    max_pixels: int = _option(64_000_000, count, "the most pixels in an image, before and after resizing")
+    max_inflight_mb: float = _option(512, _megabytes, "the memory for all bodies and replies; beyond it, 503")
+    max_inflight_pixels: int = _option(128_000_000, count, "the most pixels of large images decoded at once")
+    max_decode_seconds: float = _option(
+        15, _seconds, "the CPU time allowed to decode an image; after it, 413"
+    )
 
-    grace: float = _option(2, _number(float, 0), "SECONDS", "how long to go on accepting after SIGTERM")
-    hang_timeout: float = _option(120, _seconds, "SECONDS", "one batch that fails liveness")
+    grace: float = _option(2, _number(float, 0), "how long to keep accepting after SIGTERM", "SECONDS")
+    hang_timeout: float = _option(120, _seconds, "an engine that spends this long on one batch is replaced")
 
-    api_key: str | None = _option(None, _text, "KEY", "require `Authorization: Bearer KEY`")
-    cors_origin: Sequence[str] = _option((), origins, "ORIGIN", "whose pages may call the server; repeatable")
-    allow_load: bool = _option(False, switch, None, "let clients load, reload and unload models")
-    model_dir: Path | None = _option(None, _folder, "FOLDER", "where clients may load models from")  # noqa: RUF009
+    api_key: str | None = _option(None, _text, "require `Authorization: Bearer KEY`", "KEY")
+    cors_origin: Sequence[str] = _option((), origins, "a site that may call the server; repeatable", "ORIGIN")
+    allow_load: bool = _option(False, switch, "let clients load, reload and unload models")
+    model_dir: Path | None = _option(None, _folder, "a folder of models that clients may load", "FOLDER")  # noqa: RUF009
 
-    log_format: str = _option("text", _one_of("text", "json"), "FORMAT", "text or json")
+    log_format: str = _option("text", _one_of("text", "json"), "text, or json: one object a line", "FORMAT")
     log_level: str = _option(
-        "info", _one_of("debug", "info", "warning", "error"), "LEVEL", "warning omits the line per request"
+        "info", _one_of("debug", "info", "warning", "error"), "debug, info, warning or error", "LEVEL"
     )
 
     def __post_init__(self) -> None:

@@ -25,6 +25,8 @@ _npy_file = matching(r".+\.npy", "a file name that ends in .npy", Path)
 _png_file = matching(r".+\.png", "a file name that ends in .png", Path)
 _one_device = matching(r"auto|cpu|cuda(:[0-9]+)?", "auto, cpu, cuda or cuda:N")
 _agreement = matching(r"0?\.[0-9]{0,14}[1-9]0*", "a number above 0 and below 1, such as 0.98", float)
+_STARTUP = "device", "no_tune", "no_check"
+_RUNNING = *_STARTUP, "precision", "jpeg"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -49,78 +51,10 @@ def parser() -> argparse.ArgumentParser:
     top = _Parser(prog="convserve", description="Serve vision models from fused CUDA kernels.")
     top.add_argument("--version", action="version", version=f"convserve {VERSION}")
     commands = top.add_subparsers(title="commands", metavar="COMMAND", required=True)
-
-    def command(name: str, run: str, help: str) -> argparse.ArgumentParser:
-        added = commands.add_parser(name, help=help, description=f"{help[0].upper()}{help[1:]}.")
-        added.set_defaults(run=f"convserve.service.cli.{run}")
-        return added
-
-    def model_command(name: str, run: str, help: str, *options: str) -> argparse.ArgumentParser:
-        added = command(name, run, help)
-        added.add_argument("model", metavar="MODEL", help="a Hugging Face id (ID[@REVISION]), folder or file")
-        _add_options(added, "input_size", *options)
-        return added
-
-    startup = "device", "no_tune", "no_check"
-    running = *startup, "precision", "jpeg"
-    batching = *running, "max_batch_size"
-
-    _serve(command("serve", "serve:serve", "serve models over HTTP and gRPC"))
-    _predict(
-        model_command(
-            "predict", "predict:predict", "find classes, boxes, masks or embeddings in images", *batching
-        )
-    )
-    _evaluate(
-        model_command(
-            "eval", "evaluate:evaluate", "measure a classifier's accuracy on labelled images", *batching
-        )
-    )
-    _quantize(
-        model_command(
-            "quantize", "quantize:quantize", "make an int8 model, and check its answers on held-out photos"
-        )
-    )
-    _adapt(
-        model_command(
-            "adapt", "adapt:adapt", "update a model's batch norm statistics from unlabelled photos", *startup
-        )
-    )
-    _explain(
-        model_command(
-            "explain", "explain:explain", "show which parts of a photo support a class", *startup, "precision"
-        )
-    )
-    _convert(
-        command(
-            "convert", "convert:convert", "convert a PyTorch model to a folder that serves without PyTorch"
-        )
-    )
-
-    summary = model_command(
-        "summary", "reports:summary", "list a model's layers, shapes, parameters and MACs"
-    )
-    plan = model_command(
-        "plan", "reports:plan", "list the kernel launches that a GPU would run (needs no GPU)", "precision"
-    )
-    plan.add_argument("--arch", type=_arch, default="sm_90", help="the GPU's architecture (default: sm_90)")
-    check = model_command(
-        "check",
-        "reports:check",
-        "compare this GPU's results with the CPU's",
-        "device",
-        "precision",
-        "no_tune",
-    )
-    for report in (summary, plan, check):
-        report.add_argument(
-            "--batch-size", type=count, default=1, metavar="N", help="images in a batch (default: 1)"
-        )
-    for report in (summary, plan):
-        _add_json(report)
-
-    _bench(model_command("bench", "bench:bench", "measure latency and throughput on this machine", *running))
-    _trace(model_command("trace", "reports:trace", "time each step of running one image", *running))
+    for name, run, add_arguments, help in _COMMANDS:
+        command = commands.add_parser(name, help=help, description=f"{help[0].upper()}{help[1:]}.")
+        command.set_defaults(run=f"convserve.service.cli.{run}")
+        add_arguments(command)
     return top
 
 
@@ -135,6 +69,7 @@ def _serve(command: argparse.ArgumentParser) -> None:
 
 
 def _predict(command: argparse.ArgumentParser) -> None:
+    _add_model(command, *_RUNNING, "max_batch_size")
     _add_images(command)
     add = command.add_argument
     add("--top-k", type=count, default=5, metavar="K", help="how many classes to show (default: 5)")
@@ -154,6 +89,7 @@ def _predict(command: argparse.ArgumentParser) -> None:
 
 
 def _evaluate(command: argparse.ArgumentParser) -> None:
+    _add_model(command, *_RUNNING, "max_batch_size")
     command.add_argument(
         "folder", metavar="FOLDER", help="a folder with a subfolder of images for each class"
     )
@@ -161,6 +97,7 @@ def _evaluate(command: argparse.ArgumentParser) -> None:
 
 
 def _quantize(command: argparse.ArgumentParser) -> None:
+    _add_model(command)
     command.epilog = (
         "The photos need no labels, and should be like those that the model will see. A few hundred are best. "
         "If the int8 model does not reach --agreement, nothing is written."
@@ -186,6 +123,7 @@ def _quantize(command: argparse.ArgumentParser) -> None:
 
 
 def _adapt(command: argparse.ArgumentParser) -> None:
+    _add_model(command, *_STARTUP)
     _add_images(command)
     _add_output(command, "the adapted model", required=False)
     add = command.add_argument
@@ -202,6 +140,7 @@ def _adapt(command: argparse.ArgumentParser) -> None:
 
 
 def _explain(command: argparse.ArgumentParser) -> None:
+    _add_model(command, *_STARTUP, "precision")
     command.set_defaults(jpeg="host")
     add = command.add_argument
     add("image", metavar="IMAGE", help="the photo to explain")
@@ -242,6 +181,7 @@ def _convert(command: argparse.ArgumentParser) -> None:
 
 
 def _bench(command: argparse.ArgumentParser) -> None:
+    _add_model(command, *_RUNNING)
     add = command.add_argument
     add(
         "--batch-size",
@@ -254,10 +194,53 @@ def _bench(command: argparse.ArgumentParser) -> None:
 
 
 def _trace(command: argparse.ArgumentParser) -> None:
+    _add_model(command, *_RUNNING)
     command.add_argument("image", metavar="IMAGE", help="the photo to run")
     formats = command.add_mutually_exclusive_group()
     formats.add_argument("--json", action="store_true", help="print JSON instead of text")
     formats.add_argument("--chrome", action="store_true", help="print a Chrome trace, which Perfetto opens")
+
+
+def _summary(command: argparse.ArgumentParser, *options: str) -> None:
+    _add_model(command, *options)
+    _add_batch_size(command)
+    _add_json(command)
+
+
+def _plan(command: argparse.ArgumentParser) -> None:
+    _summary(command, "precision")
+    command.add_argument("--arch", type=_arch, default="sm_90", help="the GPU architecture (default: sm_90)")
+
+
+def _check(command: argparse.ArgumentParser) -> None:
+    _add_model(command, "device", "precision", "no_tune")
+    _add_batch_size(command)
+
+
+_COMMANDS = (
+    ("serve", "serve:serve", _serve, "serve models over HTTP and gRPC"),
+    ("predict", "predict:predict", _predict, "find classes, boxes, masks or embeddings in images"),
+    ("eval", "evaluate:evaluate", _evaluate, "measure a classifier's accuracy on labelled images"),
+    ("quantize", "quantize:quantize", _quantize, "make an int8 model, and check it on held-out photos"),
+    ("adapt", "adapt:adapt", _adapt, "update a model's batch norm statistics from unlabelled photos"),
+    ("explain", "explain:explain", _explain, "show which parts of a photo support a class"),
+    ("convert", "convert:convert", _convert, "convert a PyTorch model to a folder that needs no PyTorch"),
+    ("summary", "reports:summary", _summary, "list a model's layers, shapes, parameters and MACs"),
+    ("plan", "reports:plan", _plan, "list the kernel launches that a GPU would run (needs no GPU)"),
+    ("check", "reports:check", _check, "compare this GPU's results with the CPU's"),
+    ("bench", "bench:bench", _bench, "measure latency and throughput on this machine"),
+    ("trace", "reports:trace", _trace, "time each step of running one image"),
+)
+"""Each command's name, the function that runs it, the one that adds its arguments, and its help."""
+
+
+def _add_model(command: argparse.ArgumentParser, *options: str) -> None:
+    command.add_argument("model", metavar="MODEL", help="a Hugging Face id (ID[@REVISION]), folder or file")
+    _add_options(command, "input_size", *options)
+
+
+def _add_batch_size(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--batch-size", type=count, default=1, metavar="N", help="batch size (default: 1)")
 
 
 def _add_images(command: argparse.ArgumentParser) -> None:

@@ -82,9 +82,11 @@ class Decoders:
         assert query.preprocessing
         use = query.decode or partial(Photo.prepare, stage=query.picture_factory.pixels)
         decoder = PhotoDecoder(query.preprocessing, self._settings.max_pixels, use)
+        quick_try = partial(decoder.decode_if_small, upload.data, self._settings.max_inflight_pixels // 8)
         async with self.quick.turn(request):
-            with labelling_errors(upload.label):
-                photo = await self._try_quickly(request, upload.data, decoder)
+            photo, limit = None, Usage(base_memory(len(upload.data)), self._quick_seconds)
+            with labelling_errors(upload.label), suppress(DecoderFailed):
+                photo = await self._run(request, quick_try, limit)
             if photo is not None:
                 yield photo
                 return
@@ -95,13 +97,6 @@ class Decoders:
             with labelling_errors(upload.label):
                 photo = await self._decode_slowly(request, upload.data, decoder)
             yield photo
-
-    async def _try_quickly(self, request: Request, file: bytes, decoder: PhotoDecoder[T]) -> T | None:
-        """The decoded photo, or None if it is large or proves costly."""
-        work = partial(decoder.decode_if_small, file, self._settings.max_inflight_pixels // 8)
-        with suppress(DecoderFailed):
-            return await self._run(request, work, Usage(base_memory(len(file)), self._quick_seconds))
-        return None
 
     async def _decode_slowly(self, request: Request, file: bytes, decoder: PhotoDecoder[T]) -> T:
         """Allows memory for the pixels that the header declares or, if that is too little, for twice as many."""

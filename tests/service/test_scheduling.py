@@ -30,12 +30,13 @@ def test_every_item_is_answered_but_a_cancelled_or_stray_one_does_not_run(tiny, 
     runner = runner_of(convserve.load(tiny, device="cpu"))
     batcher = Batcher(runner, 0, inbox, 1, counters.model(0), counters.tables[1], faults.append)
     ours, theirs = socket.socketpair()
-    inbox.connect(theirs, memoryview(tensor.tobytes()))
     channel, operation = Channel(ours), RunTensors({"input": ("<f4", (3, 32, 32))})
     runs = [
         Run(id, model_id, operation, 2, (0, tensor.nbytes), True) for id, model_id in enumerate([0, 0, 7])
     ]
-    channel.send(*runs, Cancel(0))
+    for message in (*runs, Cancel(0)):
+        channel.send(message)
+    inbox.connect(theirs, memoryview(tensor.tobytes()))
 
     def all_answered():
         for message in channel.receive():

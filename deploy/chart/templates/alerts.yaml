@@ -28,7 +28,7 @@ spec:
           labels:
             severity: warning
           annotations:
-            summary: A replica's GPU faulted, or one of its workers hung or died.
+            summary: A replica's engine or one of its workers keeps failing.
         - alert: ConvserveErrors
           expr: >-
             sum by (namespace, service, model) (rate(convserve_requests_total{ {{- $work }},status=~"5.."}[5m]))

@@ -2,14 +2,13 @@
 
 import asyncio
 import io
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from collections.abc import Callable
 
 from starlette.requests import Request
 from starlette.types import Scope
 
 from convserve.service.front_end.compression import inflate
-from convserve.service.front_end.http.connection import BodyReader, Connection, connection_of
+from convserve.service.front_end.http.connection import BodyReader, connection_of
 from convserve.service.shared.errors import Refusal
 
 _COMPRESSED = ("gzip", "x-gzip", "deflate")
@@ -48,16 +47,16 @@ async def read_body(
     if (body := connection.whole_body(request.scope, limit)) is not None:
         reserve(len(body))
     else:
-        async with _refusing_if_stalled(connection, timeout):
-            body = await _receive(request, limit, reserve)
+        body = await _receive(request, limit, reserve, timeout)
     # It is inflated only once it is complete, so a client that stalls occupies no more memory than it has sent.
     return await inflate(body, limit, reserve) if encoding in _COMPRESSED else body
 
 
-@asynccontextmanager
-async def _refusing_if_stalled(connection: Connection, timeout: float | None) -> AsyncIterator[None]:
-    """Turns the block into a 408 if the `SlowClientPolicy` gives up on the upload."""
-    reasons = []
+async def _receive(
+    request: Request, limit: int, reserve: Callable[[int], None], timeout: float | None
+) -> bytes:
+    """Reads a body that is still arriving. It ends in a 408 if the `SlowClientPolicy` gives up on it."""
+    connection, reasons = connection_of(request.scope), []
 
     def give_up(reason: str) -> None:
         reasons.append(reason)
@@ -65,20 +64,15 @@ async def _refusing_if_stalled(connection: Connection, timeout: float | None) ->
 
     try:
         async with asyncio.timeout(None) as scope:
-            connection.reader = BodyReader(timeout, give_up)
-            yield
+            connection.reader, body = BodyReader(timeout, give_up), io.BytesIO()
+            async for piece in request.stream():
+                if body.tell() + len(piece) > limit:
+                    raise Refusal(413, f"the body is over the limit of {limit:,} bytes")
+                if piece:
+                    reserve(len(piece))
+                    body.write(piece)
+            return body.getvalue()
     except TimeoutError:
         raise Refusal(408, f"the body did not arrive: {reasons[0]}", {"Connection": "close"}) from None
     finally:
         connection.reader = None
-
-
-async def _receive(request: Request, limit: int, reserve: Callable[[int], None]) -> bytes:
-    with io.BytesIO() as body:
-        async for piece in request.stream():
-            if body.tell() + len(piece) > limit:
-                raise Refusal(413, f"the body is over the limit of {limit:,} bytes")
-            if piece:
-                reserve(len(piece))
-                body.write(piece)
-        return body.getvalue()

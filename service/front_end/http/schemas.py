@@ -140,7 +140,7 @@ PREDICT_PARAMETERS = {
     "parameters": [
         {"name": "name", "in": "path", "required": True, "schema": {"type": "string"}},
         *({"name": key, "in": "query", "schema": schema} for key, schema in ChainMap(*_OPTIONS).items()),
-        {"name": "layers", "in": "query", "schema": {"type": "string"}, "description": "Names, with commas."},
+        {"name": "layers", "in": "query", "schema": {"type": "string"}, "description": "Layers, as in a,b."},
     ]
 }
 """Every task's options in OpenAPI. The route reads its model's name and its query itself."""

@@ -14,7 +14,7 @@ from convserve.service.shared.statistics import DECODER_AND_ENDED_CPU, SECONDS
 
 _SIZES = tuple(2**power for power in range(9))
 _COUNTERS = {
-    "requests": ("HTTP requests", ["route", "model", "status"]),
+    "requests": ("Requests, over HTTP and gRPC", ["route", "model", "status"]),
     "shed": ("Requests refused with 503 because of overload", ["model", "reason"]),
     "cancelled": ("Admitted requests that were dropped", ["model", "reason"]),
     "loads": ("Loads and reloads", ["model", "result"]),
