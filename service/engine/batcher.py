@@ -37,8 +37,10 @@ class Batcher:
         on_fault: Callable[[str], object],
     ) -> None:
         self.runner, self._model_id, self._inbox, self._on_fault = runner, model_id, inbox, on_fault
-        self._process, self.gauges, self._counts = process, gauges, counts
+        self._process, self._gauges, self._counts = process, gauges, counts
         self._running_since: dict[int, float] = {}  # by thread
+        self._device_bytes = 0
+        self.count_device_bytes()
         main, inspections = inbox.open_queues(model_id, runner.backend.max_batch_size)
         self._threads = [
             threading.Thread(target=self._work, name="run", args=(queue,), daemon=True)
@@ -58,6 +60,14 @@ class Batcher:
         for thread in self._threads:
             thread.join()
         self.runner.close()
+        self.count_device_bytes()
+
+    def count_device_bytes(self) -> None:
+        """Brings the gauge up to date. During a reload, two models add to it."""
+        with _counting:
+            size = self.runner.device_bytes
+            self._gauges.device_bytes[self._process] += size - self._device_bytes
+            self._device_bytes = size
 
     def _work(self, queue: Queue) -> None:
         try:
@@ -97,7 +107,7 @@ class Batcher:
         requests, thread = sum([item.run.is_first for item in batch]), threading.get_ident()
         self._running_since[thread] = monotonic()
         with _counting:
-            self.gauges.queued[self._process] -= requests
+            self._gauges.queued[self._process] -= requests
         try:
             return run_batch(self.runner, batch)
         except DeviceError:
@@ -107,4 +117,4 @@ class Batcher:
         finally:
             del self._running_since[thread]
             with _counting:
-                self.gauges.queued[self._process] += requests
+                self._gauges.queued[self._process] += requests

@@ -16,8 +16,8 @@ from convserve.service.engine.inbox import Inbox
 from convserve.service.engine.loader import describe, load_model
 from convserve.service.settings import Settings
 from convserve.service.shared.counters import SharedCounters
-from convserve.service.shared.handover import Handover
-from convserve.service.shared.memory import free_unloaded_models, trim_heap
+from convserve.service.shared.memory import free_unloaded_models
+from convserve.service.shared.processes import Handover
 from convserve.service.shared.rpc import ReportKind, Rpc
 from convserve.service.shared.state import ModelInfo
 
@@ -52,12 +52,10 @@ class Engine:
     async def heartbeat(self) -> str | None:
         """Returns None within a second or, as soon as it is known, the reason why this engine must be replaced."""
         limit = self._settings.hang_timeout
-        if hung := [
-            each.runner.name for each in self.batchers.values() if each.longest_run_seconds() > limit
-        ]:
-            return f"a batch of {hung[0]} has hung for over {limit:g} s"
-        self._publish_device_memory()  # a request may have built a plan
-        trim_heap()
+        for model_id in self.batchers:
+            self.batchers[model_id].count_device_bytes()  # a request may have built a plan
+            if self.batchers[model_id].longest_run_seconds() > limit:
+                return f"a batch of {self.batchers[model_id].runner.name} has hung for over {limit:g} s"
         with suppress(TimeoutError):
             async with asyncio.timeout(min(limit / 5, 1)):
                 return await self._faults.get()
@@ -77,15 +75,13 @@ class Engine:
         self.batchers[model_id] = Batcher(
             runner, model_id, self._inbox, self._process, gauges, counts, self._report_fault
         )
-        self._publish_device_memory()
         return await self._on_loader(describe, runner)
 
     async def keep_only(self, model_ids: set[int]) -> None:
         """Closes every other model, and returns once its memory is free."""
         for model_id in self.batchers.keys() - model_ids:
             await self._on_loader(self.batchers[model_id].close)
-            self.batchers.pop(model_id).gauges.device_bytes[self._process] = 0
-            self._publish_device_memory()
+            del self.batchers[model_id]
         await self._on_loader(free_unloaded_models)
 
     async def report(self, model_id: int, kind: ReportKind, batch_size: int) -> object:
@@ -108,10 +104,3 @@ class Engine:
         """Any thread may call this."""
         if not self._loop.is_closed():
             self._loop.call_soon_threadsafe(self._faults.put_nowait, reason)
-
-    def _publish_device_memory(self) -> None:
-        for batcher in self.batchers.values():  # during a reload, two models have the same name
-            namesakes = [
-                each.runner for each in self.batchers.values() if each.runner.name == batcher.runner.name
-            ]
-            batcher.gauges.device_bytes[self._process] = sum(runner.device_bytes for runner in namesakes)

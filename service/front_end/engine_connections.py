@@ -10,11 +10,14 @@ from typing import Any
 
 from convserve.service.front_end.queries import Query, Sample
 from convserve.service.front_end.request import Request
-from convserve.service.front_end.slots import Slots
 from convserve.service.shared.channel import Channel
 from convserve.service.shared.counters import SharedCounters
 from convserve.service.shared.errors import Unavailable
 from convserve.service.shared.messages import Cancel, Dropped, Run, RunDone
+
+SLOT_BYTES = 64 << 20
+"""For each front end. Only the pages that have been used take up RAM."""
+_BLOCK_BYTES = 16 << 10
 
 Outcome = RunDone | Dropped | Unavailable
 
@@ -42,9 +45,33 @@ class _Connection:
         self.pending: dict[int, PendingItem] = {}
 
 
+class Slots:
+    """The shared memory that holds inputs for the engines. It uses the lowest free range, to touch few pages."""
+
+    def __init__(self, memory: memoryview) -> None:
+        self._memory = memory
+        self._taken = bytearray(len(memory) // _BLOCK_BYTES)
+
+    def store(self, parts: Sequence[Any], size: int) -> tuple[int, int] | None:
+        """Copies flat buffers of `size` bytes in all, end to end. Returns where they are, or None if they don't fit."""
+        blocks = size // _BLOCK_BYTES + 1
+        first = self._taken.find(bytes(blocks))
+        if first < 0:
+            return None
+        self._taken[first : first + blocks] = b"\1" * blocks
+        start = end = first * _BLOCK_BYTES
+        for part in parts:
+            self._memory[end : (end := end + len(part))] = part
+        return start, end
+
+    def free(self, start: int, end: int) -> None:
+        first, blocks = start // _BLOCK_BYTES, (end - start) // _BLOCK_BYTES + 1
+        self._taken[first : first + blocks] = bytes(blocks)
+
+
 class EngineConnections:
-    def __init__(self, index: int, counters: SharedCounters, slots: Slots) -> None:
-        self._index, self._rows_in_flight, self._slots = index, counters.rows_in_flight, slots
+    def __init__(self, index: int, counters: SharedCounters, slot_memory: memoryview) -> None:
+        self._index, self._rows_in_flight, self._slots = index, counters.rows_in_flight, Slots(slot_memory)
         self._connections: dict[int, _Connection] = {}
         self._up: list[_Connection] = []
         self._outage = "no engine is up"

@@ -14,12 +14,11 @@ from convserve.service.front_end.decoder_pool import CannotStart
 from convserve.service.front_end.descriptors import connection_limit
 from convserve.service.front_end.http.server import HttpServer
 from convserve.service.front_end.registry import Registry
-from convserve.service.front_end.slots import Slots
 from convserve.service.settings import Settings
 from convserve.service.shared.catalog import Catalog
 from convserve.service.shared.counters import SharedCounters
-from convserve.service.shared.handover import Handover
 from convserve.service.shared.memory import trim_heap, use_one_heap
+from convserve.service.shared.processes import Handover
 from convserve.service.shared.rpc import Rpc, SupervisorCalls
 from convserve.service.shared.state import ServerState
 
@@ -54,7 +53,7 @@ class FrontEnd:
         )  # requests leave no cycles, so collecting as often as by default only costs time
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(available_cores() + 1))
         self._handover, supervisor = handover, Rpc[SupervisorCalls](control, self)
-        slots = Slots(memoryview(mmap.mmap(self.slot_file.fileno(), 0)))
+        slots = memoryview(mmap.mmap(self.slot_file.fileno(), 0))
         self.registry = Registry(
             self.index, self.settings, self.catalog, self.counters, slots, supervisor.remote
         )
@@ -98,11 +97,7 @@ class FrontEnd:
     async def close_replaced(self) -> None:
         await self.registry.close_replaced()
 
-    async def stop_accepting(self) -> None:
-        for server in self._servers:
-            server.stop_accepting()
-
     async def drain(self) -> None:
-        """Returns once the admitted requests have been answered."""
+        """Stops listening, and returns once the admitted requests have been answered."""
         await asyncio.gather(*(server.drain() for server in self._servers))
         await self.registry.close()

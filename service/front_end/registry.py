@@ -8,7 +8,6 @@ from convserve.service.front_end.admission import PixelBudget
 from convserve.service.front_end.decoder_pool import DecoderPool
 from convserve.service.front_end.engine_connections import EngineConnections
 from convserve.service.front_end.served_model import ServedModel
-from convserve.service.front_end.slots import Slots
 from convserve.service.front_end.telemetry.tracing import start_tracer
 from convserve.service.settings import MEGABYTE, Settings
 from convserve.service.shared.catalog import Catalog
@@ -27,12 +26,12 @@ class Registry:
         settings: Settings,
         catalog: Catalog,
         counters: SharedCounters,
-        slots: Slots,
+        slot_memory: memoryview,
         supervisor: SupervisorCalls,
     ) -> None:
         self.settings, self.catalog, self.counts = settings, catalog, counters.tables[index]
         self.index, self.counters, self._supervisor = index, counters, supervisor
-        self.engines = EngineConnections(index, counters, slots)
+        self.engines = EngineConnections(index, counters, slot_memory)
         self.decoder_pool = DecoderPool(self._count_decoder_seconds)
         self.pixels = PixelBudget(settings.max_inflight_pixels, counters, index)
         self.state = ServerState()

@@ -9,7 +9,6 @@ import tempfile
 from typing import IO
 
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
-_M_ARENA_MAX = -8
 
 
 def inherited_memory(size: int) -> memoryview:
@@ -31,7 +30,7 @@ def memory_file(size: int) -> IO[bytes]:
 def use_one_heap() -> None:
     """Stops glibc from giving each new thread a heap of its own, up to 64 MB of which `trim_heap` cannot free."""
     if _GLIBC:
-        _GLIBC.mallopt(_M_ARENA_MAX, 1)
+        _GLIBC.mallopt(-8, 1)  # M_ARENA_MAX
 
 
 def trim_heap() -> None:

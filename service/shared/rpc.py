@@ -42,7 +42,7 @@ class Rpc(Generic[Remote]):
     """One end of a connection, for use on the event loop. The other end may call the async methods of `handler`."""
 
     def __init__(self, end: socket.socket, handler: object) -> None:
-        self._channel, self._handler = Channel(end), handler
+        self.channel, self._handler = Channel(end), handler
         self._ids = itertools.count()
         self._pending: dict[int, asyncio.Future[Any]] = {}
         self._answering: set[asyncio.Task[None]] = set()
@@ -51,18 +51,15 @@ class Rpc(Generic[Remote]):
         """The other end's handler. Calls are sent at once, and start there in order. They may raise ProcessGone."""
 
     async def listen(self) -> None:
-        await self._channel.listen(self._receive, self._fail_pending)
+        await self.channel.listen(self._receive, self._fail_pending)
 
     def call(self, method: str, *arguments: object) -> asyncio.Future[Any]:
         call = _Invocation(next(self._ids), method, arguments)
         result = self._pending[call.id] = asyncio.get_running_loop().create_future()
-        self._channel.send(call)
+        self.channel.send(call)
         if self.closed.is_set():
             self._fail_pending()
         return result
-
-    def close(self) -> None:
-        self._channel.close()
 
     def _receive(self, message: _Invocation | _Return) -> None:
         if isinstance(message, _Invocation):
@@ -74,9 +71,9 @@ class Rpc(Generic[Remote]):
 
     async def _answer(self, call: _Invocation) -> None:
         try:
-            self._channel.send(_Return(call.id, await getattr(self._handler, call.method)(*call.arguments)))
+            self.channel.send(_Return(call.id, await getattr(self._handler, call.method)(*call.arguments)))
         except Exception as error:
-            self._channel.send(_Return(call.id, error=portable(error)))
+            self.channel.send(_Return(call.id, error=portable(error)))
 
     def _resolve(self, message: _Return) -> None:
         result = self._pending.pop(message.id)

@@ -16,9 +16,8 @@ from contextlib import suppress
 from typing import IO, Generic, Protocol, TypeVar
 from weakref import WeakSet
 
-from convserve.service.shared.handover import Handover
 from convserve.service.shared.memory import inherited_memory
-from convserve.service.shared.processes import bind_to_parent
+from convserve.service.shared.processes import Handover, bind_to_parent
 from convserve.service.shared.rpc import ProcessGone, Rpc
 
 log = logging.getLogger(__name__)
@@ -90,13 +89,13 @@ class Child(Generic[P]):
 
     def hang_up(self) -> None:
         """Closes the connection, at which the child exits by itself."""
-        self._rpc.close()
+        self._rpc.channel.close()
 
     def kill(self) -> None:
         if self._process:
             self._process.kill()
             self._sender.close()
-        self._rpc.close()
+        self._rpc.channel.close()
 
     async def _watch(self) -> str:
         await self._rpc.listen()

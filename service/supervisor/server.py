@@ -16,10 +16,10 @@ from typing import IO, Any
 from convserve.engine.cores import available_cores
 from convserve.engine.devices import gpu_count
 from convserve.engine.errors import DeviceError, ModelError
-from convserve.models.images.decoding import open_image
+from convserve.models.images.decoding import enabled_formats
 from convserve.service.engine.process import Engine
+from convserve.service.front_end.engine_connections import SLOT_BYTES
 from convserve.service.front_end.process import FrontEnd
-from convserve.service.front_end.slots import SLOT_BYTES
 from convserve.service.settings import Settings, SettingsError
 from convserve.service.shared.catalog import Catalog
 from convserve.service.shared.counters import SharedCounters
@@ -44,7 +44,6 @@ RESTART_DELAYS = (0, 0.5, 1, 2, 4, 8, 16, 30)
 FAILURES_TO_FAIL_LIVENESS = 5
 STABLE_SECONDS = 60
 """A replacement that works for this long resets the count of failures."""
-_ONE_PIXEL_GIF = b"GIF89a\1\0\1\0\0\0\0,\0\0\0\0\1\0\1\0\0\2\2D\1\0;"
 
 
 def run(settings: Settings) -> int:
@@ -52,7 +51,7 @@ def run(settings: Settings) -> int:
     if not CAN_FORK and (settings.workers or 1) > 1:
         raise SettingsError("--workers above 1 needs Linux")
     server = Server(settings, fork=CAN_FORK)
-    open_image(_ONE_PIXEL_GIF)  # imports Pillow's plugins once, for all the front ends
+    enabled_formats()  # imports Pillow's plugins once, for all the front ends
     gc.freeze()  # or each full collection in a child would visit every imported module, and copy its pages
 
     async def main() -> None:
@@ -266,12 +265,9 @@ class Server:
             child.max_silence = DRAIN_SILENCE_SECONDS
         for listener in (*self._listeners, *self._grpc_listeners) if self._fork else ():
             listener.close()  # the front ends have their own copies
-        closed = call_all(child.remote.stop_accepting() for child in self.front_ends.values())
-        drained = call_all(child.remote.drain() for child in self.front_ends.values())
-        await closed
         if self.state.draining:
             log.info("stopping once the admitted requests are answered")
-        await drained
+        await call_all(child.remote.drain() for child in self.front_ends.values())
         if self.state.fault:
             self.status = 1
         # An orderly stop would have to wait for a download, for tuning or for a hung thread.

@@ -7,7 +7,6 @@ import socket
 import sys
 import time
 
-import httpx
 import psutil
 import pytest
 
@@ -26,6 +25,11 @@ CpuBackend.{method} = lambda *args, **kwargs: time.sleep({seconds}) or original(
 runpy.run_module("convserve", run_name="__main__")
 """
     return "-c", program
+
+
+def refuses_connections(server):
+    with socket.socket() as client:
+        return client.connect_ex(("127.0.0.1", server.port)) != 0
 
 
 def assert_no_orphans(server):
@@ -75,9 +79,8 @@ def test_sigterm_turns_unready_serves_through_the_grace_and_drains(tiny, tmp_pat
         assert server.probe("live") == 200
         during_grace = server.predict_later(png())
         server.wait_for_log("stopping once")
+        wait_until(lambda: refuses_connections(server))
         assert not all(reply.done() for reply in [*queued, during_grace])
-        with pytest.raises(httpx.ConnectError):
-            server.probe("live")
         assert [reply.result().status_code for reply in [*queued, during_grace]] == [200] * 7
         assert during_grace.result().headers["Connection"] == "close"
         assert server.exit_status() == 0

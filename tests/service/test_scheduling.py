@@ -13,9 +13,9 @@ import convserve
 from convserve.service.engine.batcher import Batcher
 from convserve.service.engine.inbox import Inbox
 from convserve.service.front_end.admission import PixelBudget
+from convserve.service.front_end.engine_connections import Slots
 from convserve.service.front_end.fair_semaphore import FairSemaphore
 from convserve.service.front_end.request import Request
-from convserve.service.front_end.slots import Slots
 from convserve.service.shared.channel import Channel
 from convserve.service.shared.counters import SharedCounters
 from convserve.service.shared.errors import Unavailable

@@ -68,9 +68,6 @@ class GrpcServer:
             partial(Connection, self._relay), sock=self._listener, backlog=_BACKLOG
         )
 
-    def stop_accepting(self) -> None:
-        self._accepting.close()
-
     def tick(self) -> None:
         self._gateway.uploads.tick()
         self._gateway.replies.tick()
@@ -78,6 +75,7 @@ class GrpcServer:
     async def drain(self) -> None:
         """Returns once every call that a client sent before it received the GOAWAY has been answered."""
         relay, deadline = self._relay, monotonic() + self._settings.longest_timeout + _QUIET_SECONDS
+        self._accepting.close()
         relay.go_away()
         self._gateway.end_streaming_calls()
         while (connections := relay.connections.values()) and monotonic() < deadline:

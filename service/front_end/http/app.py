@@ -1,5 +1,6 @@
 """The FastAPI application: every route, behind the gateway."""
 
+import re
 from typing import NoReturn
 
 from fastapi import FastAPI, Request
@@ -7,16 +8,17 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
+from starlette.responses import RedirectResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from convserve.service.front_end.http.gateway import PROBES, Gateway
-from convserve.service.front_end.http.prefix import under
 from convserve.service.front_end.http.routes import models, page, predict, protocol
 from convserve.service.front_end.http.schemas import FINGERPRINT, Error, describe_invalid
 from convserve.service.front_end.registry import Registry
 from convserve.service.shared.errors import Refusal
 from convserve.version import VERSION
 
+_ROUTE = r"/(v1|v2|docs|metrics|static|openapi\.json)?(/|$)"
 _EXPOSED = ["Server-Timing", "X-Request-ID", "Retry-After", "Inference-Header-Content-Length", FINGERPRINT]
 """The headers that a page on another origin may read."""
 
@@ -56,7 +58,7 @@ def create_app(registry: Registry) -> ASGIApp:
     whole: ASGIApp = Gateway(_with_shortcut(app, routes["predict"]), registry)
     if origins:  # outside the gateway, so that a preflight needs no key and a page can read an error
         whole = CORSMiddleware(whole, origins, ["*"], ["*"], expose_headers=_EXPOSED)
-    return under(prefix, whole) if prefix else whole
+    return _under(prefix, whole) if prefix else whole
 
 
 def _with_shortcut(app: ASGIApp, route: APIRoute) -> ASGIApp:
@@ -72,6 +74,25 @@ def _with_shortcut(app: ASGIApp, route: APIRoute) -> ASGIApp:
             await response(scope, receive, send)
         else:
             await app(scope, receive, send)
+
+    return dispatch
+
+
+def _under(prefix: str, app: ASGIApp) -> ASGIApp:
+    """The app, with or without `prefix` before its routes: some ingresses strip it, and probes never have it.
+
+    The prefix is dropped only where a route follows it, so that `/v1/models` means the same under a prefix of `/v1`.
+    """
+    prefixed = re.compile(re.escape(prefix) + _ROUTE)
+    to_page = RedirectResponse(f"{prefix}/")  # the page's links are relative
+
+    async def dispatch(scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["path"] == prefix and not re.fullmatch(_ROUTE, prefix):
+            await to_page(scope, receive, send)
+            return
+        if prefixed.match(scope["path"]):
+            scope["path"] = scope["path"].removeprefix(prefix)
+        await app(scope, receive, send)
 
     return dispatch
 

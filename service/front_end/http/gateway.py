@@ -33,7 +33,7 @@ class Gateway:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         began, status, identifier = monotonic(), 0, request_id(header(scope, b"x-request-id"))
         scope["registry"] = self._registry
-        if scope["method"] == "POST":  # whose replies are never streamed, and have only our own headers
+        if scope["method"] == "POST" and not self._registry.settings.cors_origin:  # which adds headers later
             send = in_one_write(scope, send)
 
         async def stamp_and_send(message: Message) -> None:

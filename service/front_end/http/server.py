@@ -48,11 +48,9 @@ class HttpServer:
         self._uvicorn.server_state.default_headers = _date_header(int(time()))
         self._slow_clients.tick()
 
-    def stop_accepting(self) -> None:
+    async def drain(self) -> None:
         for server in self._uvicorn.servers:
             server.close()
-
-    async def drain(self) -> None:
         if self._registry.state.draining:
             await asyncio.sleep(_LAST_CALL_SECONDS)
         await self._uvicorn.shutdown([self._listener])
