@@ -8,11 +8,11 @@ from pathlib import Path
 
 from PIL import Image
 
+from convserve.engine.atomic import atomic_file
 from convserve.engine.errors import InputError
 from convserve.models.images.decoding import decode, open_image
 from convserve.models.runner import Runner
 from convserve.models.tasks.task import Result
-from convserve.service.cli.pictures import save_new_png
 from convserve.service.cli.terminal import notice
 
 
@@ -44,3 +44,10 @@ def _save_under_free_name(picture: Image.Image, wanted: Path) -> Path:
                 save_new_png(picture, path)
                 return path
         path = wanted.with_stem(f"{wanted.stem}-{next(numbers)}")
+
+
+def save_new_png(picture: Image.Image, path: Path) -> None:
+    """The PNG appears whole or not at all. Raises FileExistsError if the name is taken, even while it is written."""
+    picture.info.clear()  # the photo's colour profile may be for CMYK or grey
+    with atomic_file(path, replace=False) as file:
+        picture.save(file, "PNG", compress_level=1)

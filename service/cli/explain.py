@@ -6,8 +6,8 @@ from argparse import Namespace
 from convserve.engine.errors import InputError
 from convserve.models.images.decoding import ImageError, decode, open_image
 from convserve.models.model import Model
+from convserve.service.cli.drawing import save_new_png
 from convserve.service.cli.loading import loaded
-from convserve.service.cli.pictures import save_new_png
 from convserve.service.cli.terminal import json_line, show
 from convserve.service.shared.text import printable
 

@@ -75,7 +75,7 @@ class Inbox:
         """Reads a front end's items from now on, until its socket closes."""
         with self._lock:
             self._selector.register(end, selectors.EVENT_READ, _FrontEnd(end, memory))
-        self._wake_reader.send(Cancel(-1))  # any message will do
+        self._wake_reader.send()
 
     def open_queues(self, model_id: int, max_batch_size: int) -> tuple[Queue, Queue]:
         """A model's main queue, and the one for its inspections."""
@@ -90,7 +90,7 @@ class Inbox:
                 queue.drop(lambda item: True)
                 queue.closed = True
                 queue.changed.notify_all()
-        self._wake_reader.send(Cancel(-1))  # any message will do
+        self._wake_reader.send()
 
     def next_batch(self, queue: Queue) -> list[Item]:
         """Waits for items in the queue, and takes a batch of them. It is empty once the queue has been closed."""

@@ -43,6 +43,17 @@ class _Connection:
     def __init__(self, end: socket.socket, rows_in_flight: Any) -> None:
         self.channel, self.rows_in_flight = Channel(end), rows_in_flight
         self.pending: dict[int, PendingItem] = {}
+        self._unsent: list[Run | Cancel] = []
+
+    def send(self, message: Run | Cancel) -> None:
+        """The messages of one turn of the event loop go in one write, so that they can share a batch."""
+        if not self._unsent:
+            asyncio.get_running_loop().call_soon(self._flush)
+        self._unsent.append(message)
+
+    def _flush(self) -> None:
+        self.channel.send(*self._unsent)
+        self._unsent.clear()
 
 
 class Slots:
@@ -103,13 +114,13 @@ class EngineConnections:
         connection.rows_in_flight[self._index] += rows
         item.slot = self._slots.store(parts, size)
         data = item.slot or b"".join(parts)
-        connection.channel.send(Run(item.id, model_id, operation, rows, data, item.is_first))
+        connection.send(Run(item.id, model_id, operation, rows, data, item.is_first))
 
     def cancel(self, item: PendingItem) -> None:
         """Asks the item's engine to drop it, unless it has started."""
         for connection in self._up:
             if item.id in connection.pending:
-                connection.channel.send(Cancel(item.id))
+                connection.send(Cancel(item.id))
 
     def close(self) -> None:
         for connection in self._connections.values():

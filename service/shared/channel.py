@@ -29,11 +29,10 @@ class Channel:
         self._backlog: deque[memoryview] = deque()
         self._transport: asyncio.BaseTransport | None = None
 
-    def send(self, message: NamedTuple) -> None:
-        """The message is dropped if the other end is gone, which the reader of this end notices."""
-        data = pickle.dumps(
-            (type(message), tuple(message)), pickle.HIGHEST_PROTOCOL
-        )  # faster than an instance
+    def send(self, *messages: NamedTuple) -> None:
+        """Sends them in one write. They are dropped if the other end is gone, which this end's reader notices."""
+        # A class and its fields pickle several times as fast as an instance does.
+        data = pickle.dumps([(type(each), tuple(each)) for each in messages], pickle.HIGHEST_PROTOCOL)
         data = _LENGTH.pack(len(data)) + data
         with self._sending:
             if self._backlog:
@@ -76,13 +75,13 @@ class Channel:
             (self._transport or self.socket).close()
 
     def _messages(self, data: bytes) -> list[Any]:
-        buffer, start, messages = self.unfinished, 0, []
+        buffer, start, messages = self.unfinished, 0, list[Any]()
         buffer += data
         while (body := start + _LENGTH.size) <= len(buffer):
             end = body + _LENGTH.unpack_from(buffer, start)[0]
             if end > len(buffer):
                 break
-            messages.append(tuple.__new__(*pickle.loads(buffer[body:end])))
+            messages.extend(tuple.__new__(*each) for each in pickle.loads(buffer[body:end]))
             start = end
         del buffer[:start]
         return messages

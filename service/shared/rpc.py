@@ -90,9 +90,8 @@ class Rpc(Generic[Remote]):
             self._resolve(_Return(id, error=ProcessGone("one of the server's processes has ended")))
 
 
-class _Proxy:
-    def __init__(self, rpc: Rpc[Any]) -> None:
-        self._rpc = rpc
+class _Proxy(NamedTuple):
+    rpc: Rpc[Any]
 
     def __getattr__(self, method: str) -> Any:
-        return partial(self._rpc.call, method)
+        return partial(self.rpc.call, method)

@@ -62,8 +62,8 @@ class Child(Generic[P]):
         self.max_silence = max_silence
         """The seconds for which it may leave a heartbeat unanswered."""
         ours, theirs = map(private, socket.socketpair())
-        self._rpc = Rpc[P](ours, handler)
-        self.remote = self._rpc.remote
+        self.rpc = Rpc[P](ours, handler)
+        self.remote = self.rpc.remote
         self._process = None
         if fork:
             self._sender, receiver = map(private, socket.socketpair())
@@ -82,23 +82,19 @@ class Child(Generic[P]):
 
     async def exit_status(self) -> int:
         """Waits for the child to end. The status is negative if a signal ended it."""
-        await self._rpc.closed.wait()
+        await self.rpc.closed.wait()
         while self._process and self._process.exitcode is None:
             await asyncio.sleep(0.005)
         return (self._process.exitcode or 0) if self._process else 0
-
-    def hang_up(self) -> None:
-        """Closes the connection, at which the child exits by itself."""
-        self._rpc.channel.close()
 
     def kill(self) -> None:
         if self._process:
             self._process.kill()
             self._sender.close()
-        self._rpc.channel.close()
+        self.rpc.channel.close()
 
     async def _watch(self) -> str:
-        await self._rpc.listen()
+        await self.rpc.listen()
         try:
             while not (reason := await self._heartbeat()):
                 pass

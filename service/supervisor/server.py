@@ -278,7 +278,7 @@ class Server:
                 if not await engine.remote.stop():
                     self.abandoned_work = True
                     continue
-            engine.hang_up()
+            engine.rpc.channel.close()  # at which it exits
             if await engine.exit_status():
                 self.status = 1
 
