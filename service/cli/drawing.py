@@ -1,4 +1,4 @@
-"""`convserve predict --draw`: saves each photo with its result drawn on it."""
+"""Saves the pictures that commands draw, such as each photo with its result for `convserve predict --draw`."""
 
 import os
 from collections.abc import Sequence

@@ -1,7 +1,7 @@
 """Admission control: decides which requests a model accepts, and sheds the others with 503.
 
 A model refuses a request when its queue is full, when the queue moves too slowly for the deadline, or when the body
-or the reply doesn't fit in its byte budget. The limits are shared by all front ends.
+or the reply doesn't fit in its byte budget. All front ends share the queue and the budget.
 """
 
 from __future__ import annotations
