@@ -4,6 +4,7 @@ import json
 import logging
 import sys
 from datetime import UTC, datetime
+from functools import lru_cache
 from time import time
 
 from convserve.service.shared.text import printable
@@ -21,9 +22,15 @@ class RequestRecord(logging.LogRecord):
         self.msecs = self.created % 1 * 1000
 
 
+@lru_cache(1)
+def _local_time(second: int) -> str:
+    return str(datetime.fromtimestamp(second))
+
+
 class TextFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        line = f"{self.formatTime(record)} {record.levelname} {printable(record.getMessage())}"
+        when = f"{_local_time(int(record.created))},{int(record.msecs):03}"
+        line = f"{when} {record.levelname} {printable(record.getMessage())}"
         if not record.exc_info:
             return line
         # Indented, so that no line of an error's message can pass for a record.
