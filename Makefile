@@ -23,7 +23,7 @@ lint: .venv/.installed-dev
 
 # Every kernel on every target, and whole networks on the kernels.
 test-matrix: .venv/.installed-dev
-	.venv/bin/python $(PYTEST) -m matrix
+	.venv/bin/python $(PYTEST) --no-loadscope-reorder -m matrix
 
 # Comparisons with torch, timm and transformers, which take several gigabytes.
 test-oracles: .venv-oracles/.installed
@@ -31,7 +31,7 @@ test-oracles: .venv-oracles/.installed
 
 # Real server processes under load, other people's clients, the guide's commands, and the page in Chromium. Needs chromium, curl and haproxy.
 test-system: .venv-clients/.installed
-	.venv-clients/bin/python -m pytest -q -m system
+	.venv-clients/bin/python -m pytest -q --numprocesses 2 --dist loadfile -m system
 
 .PHONY: test-readme test-deploy test-image
 

@@ -1,6 +1,7 @@
 """Gives the tests GPUs: the machine's own, or emulated ones where it has none."""
 
 import ctypes
+import gc
 import importlib.util
 import os
 import shutil
@@ -52,6 +53,13 @@ def _require_cupy():
 def _use(index):
     with _require_cupy().cuda.Device(index):
         yield index
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _quick_garbage_collection():
+    """Servers collect garbage at each load, which would otherwise visit all that earlier test files have imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture

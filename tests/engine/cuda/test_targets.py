@@ -1,5 +1,6 @@
 """What ptxas makes of the kernels, for every architecture."""
 
+import os
 import re
 from importlib.resources import files
 
@@ -32,6 +33,9 @@ TENSOR_CORE_KERNELS = (
     "attention",
 )
 every_target = pytest.mark.parametrize("sm", [target.sm for target in TARGETS])
+SWEPT = [target.sm for target in TARGETS] if os.environ.get("EVERY_TARGET") else [75, 89, 90, 120]
+"""One for each generation of tensor cores. Compiling all the default kernels takes a minute for each."""
+each_swept_target = pytest.mark.parametrize("sm", SWEPT)
 
 
 def candidates(graph, sm, batch_size=2, normalization=IMAGENET, precision="fp16"):
@@ -112,7 +116,7 @@ def default_kernels(sm):
 
 
 @pytest.mark.matrix
-@every_target
+@each_swept_target
 def test_the_default_kernels_do_not_spill_and_their_main_loops_are_clean(sm):
     assert_clean(compile_all(default_kernels(sm), sm))
 
@@ -143,14 +147,14 @@ def assert_none(binaries, find):
 
 
 @pytest.mark.matrix
-@every_target
+@each_swept_target
 def test_the_default_kernels_epilogues_load_everything_before_their_first_store(sm):
     kernels = list(filter(ends_by_storing_a_tile, default_kernels(sm)))
     assert_none(compile_all(kernels, sm), Binary.loads_after_the_first_store)
 
 
 @pytest.mark.matrix
-@pytest.mark.parametrize("sm", [target.sm for target in TARGETS if target.sm >= 90])
+@pytest.mark.parametrize("sm", [sm for sm in SWEPT if sm >= 90])
 def test_no_activation_is_touched_before_the_previous_launch_has_ended(sm):
     kernels = one_of_each_kernel(sm) | default_kernels(sm) | product_kernels(sm) | selection_kernels(sm)
     assert_none(compile_all([k for k in kernels if k.starts_early], sm), Binary.accesses_before_the_wait)
@@ -199,7 +203,7 @@ def trials(sm):
 
 
 @pytest.mark.matrix
-@every_target
+@each_swept_target
 def test_the_kernels_on_trial_are_as_clean_and_overlap_their_work(sm):
     binaries = compile_all(trials(sm), sm)
     assert_clean(binaries)

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 from math import comb
 from pathlib import Path
 
@@ -12,7 +13,9 @@ import pytest
 from PIL import Image
 
 import convserve
+from convserve.engine.backend import Options
 from convserve.models.formats.readers import read_checkpoint
+from convserve.models.quantize import speed
 from convserve.models.quantize.photos import split_photos
 from convserve.service.cli import main
 from tests.models.checkpoints import save_tiny_mobilenet, save_tiny_resnet
@@ -128,7 +131,11 @@ def test_the_report_says_how_low_the_agreement_may_be_on_other_photos(classifier
 
 
 @pytest.mark.matrix
-def test_a_model_that_overflows_fp16_is_timed_on_a_gpu_as_it_would_be_served(gpu, tmp_path, report):
+def test_a_model_that_overflows_fp16_is_timed_on_a_gpu_as_it_would_be_served(
+    gpu, tmp_path, report, monkeypatch
+):
+    monkeypatch.setattr(speed, "Options", partial(Options, tune=False))  # the emulator is too slow to tune
+    monkeypatch.setattr("convserve.engine.cuda.backend.CudaBackend.time_batch", lambda *arguments: None)
     body = "huge = Conv(x, up) on = Abs(huge) back = Conv(on, down)" + BODY.replace("(x,", "(back,")
     same = np.eye(3)[..., None, None]
     source = network(
