@@ -115,8 +115,9 @@ def test_on_a_gpu_the_answer_is_the_cpus_and_the_rows_are_the_traced_launches(pa
             expect(page.locator("#status")).to_contain_text("on cuda:0")
             expect(page.locator("#verdict")).to_have_text(library.predict(file)[0][0].label)
             expect(page.locator("#heat")).to_be_visible()
-            kernels = [
-                step["kernel"] for step in server.post("/v1/models/tiny/trace", content=file).json()["steps"]
-            ]
+            steps = server.post("/v1/models/tiny/trace", content=file).json()["steps"]
+            kernels = [" · ".join(filter(None, [step["kernel"], step["compute_type"]])) for step in steps]
             assert kernels[0].startswith("jpeg") == (name == "photo.jpg")
-            expect(page.locator("summary > :nth-child(2)")).to_have_text(kernels)
+            expect(page.locator("summary > :nth-child(2)")).to_have_text(
+                kernels
+            )

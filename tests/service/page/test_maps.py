@@ -7,6 +7,7 @@ import pytest
 from PIL import Image
 
 import convserve
+from convserve import Model
 from tests.models.checkpoints import save_tiny_resnet
 from tests.service import scenes
 from tests.service.page.heads import save_deep_head
@@ -144,7 +145,7 @@ def test_the_map_of_a_layer_far_down_the_page_is_in_view(page, expect, shows, se
 
 
 def test_a_model_without_a_heat_map_gets_one_unasked(page, expect, shows, server):
-    deep, photo = server.model("deep"), scenes.turned_photo("PNG")
+    deep, photo = Model(server.model("deep")), scenes.turned_photo("PNG")
     assert refusal(server.predict(photo, "deep", heatmap=True), 400)
     page.goto(server.url)
     page.select_option("#model", "deep")
@@ -212,7 +213,7 @@ def test_a_map_that_is_no_longer_wanted_is_given_up(page, expect, shows, server,
             shows(explained(model, png(1)), POOLED)
         else:
             page.select_option("#model", "deep")
-            shows(explained(server.model("deep"), png(0)))
+            shows(explained(Model(server.model("deep")), png(0)))
 
 
 def test_a_new_photo_has_no_map_until_its_own_comes_at_the_same_layer(page, expect, shows, server, model):
@@ -260,7 +261,7 @@ def test_a_model_that_is_chosen_during_an_outage_does_not_inherit_the_map(page, 
     expect(page.locator("#heat")).to_be_hidden()
     expect(page.locator("#steps")).to_be_hidden()
     page.unroute("**/v1/models")
-    shows(explained(server.model("deep"), png()))
+    shows(explained(Model(server.model("deep")), png()))
 
 
 def test_a_map_whose_request_broke_can_be_asked_for_again(page, expect, shows, server, model):
@@ -281,7 +282,7 @@ def test_on_a_gpu_a_click_draws_the_devices_map(page, expect, shows, tiny, libra
         expect(page.locator("#legend")).to_contain_text("Trace of photo.png")
         expect(page.locator("#status")).to_contain_text("on cuda:0")
         click_layer(page, "layer2.0.act3")
-        found = explained(server.model("tiny"), png(), layer="layer2.0.act3")
+        found = explained(Model(server.model("tiny")), png(), layer="layer2.0.act3")
         shows(found)
     np.testing.assert_allclose(found.values, explained(library, png(), layer="layer2").values, atol=5e-2)
 
