@@ -116,8 +116,8 @@ def test_on_a_gpu_the_answer_is_the_cpus_and_the_rows_are_the_traced_launches(pa
             expect(page.locator("#verdict")).to_have_text(library.predict(file)[0][0].label)
             expect(page.locator("#heat")).to_be_visible()
             steps = server.post("/v1/models/tiny/trace", content=file).json()["steps"]
-            kernels = [" · ".join(filter(None, [step["kernel"], step["compute_type"]])) for step in steps]
+            kernels = [step["kernel"] for step in steps]
             assert kernels[0].startswith("jpeg") == (name == "photo.jpg")
-            expect(page.locator("summary > :nth-child(2)")).to_have_text(
-                kernels
-            )
+            # A row has the type of its layers. Decoding and ranking are no layers of the model.
+            rows = [each if each.startswith(("jpeg", "top_k")) else f"{each} · fp16" for each in kernels]
+            expect(page.locator("summary > :nth-child(2)")).to_have_text(rows)
