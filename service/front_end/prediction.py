@@ -83,10 +83,8 @@ async def _run_all(run: Callable[[Any], Awaitable[Any]], inputs: Sequence[Any]) 
     try:
         for input in inputs:
             tasks.append(asyncio.ensure_future(run(input)))
-            if len(tasks) % 16 == 0:
-                await asyncio.sleep(
-                    0
-                )  # reading a JPEG's headers can take a millisecond, and others are waiting
+            if len(tasks) % 16 == 0:  # reading a JPEG's headers can take a millisecond, so let others run
+                await asyncio.sleep(0)
         return await asyncio.gather(*tasks)
     except BaseException:
         for task in tasks:

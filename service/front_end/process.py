@@ -48,9 +48,7 @@ class FrontEnd:
 
     async def run(self, control: socket.socket, handover: Handover) -> None:
         use_one_heap()
-        gc.set_threshold(
-            10_000
-        )  # requests leave no cycles, so collecting as often as by default only costs time
+        gc.set_threshold(10_000)  # requests leave no reference cycles, so collect less often
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(available_cores() + 1))
         self._handover, supervisor = handover, Rpc[SupervisorCalls](control, self)
         slots = memoryview(mmap.mmap(self.slot_file.fileno(), 0))

@@ -34,10 +34,8 @@ class ServedModel:
     def __init__(self, loaded: LoadedModel, registry: "Registry") -> None:
         self.loaded, self.info, name = loaded, loaded.info, loaded.info.name
         self.settings = settings = registry.settings.of(name)
-        gauges, recorder = (
-            registry.counters.model(registry.state.known[name]),
-            Recorder(registry.counts, name),
-        )
+        gauges = registry.counters.model(registry.state.known[name])
+        recorder = Recorder(registry.counts, name)
         self.admission = Admission(name, settings, gauges, registry.index, registry.share_of_bytes, recorder)
         # Connections are not spread evenly, so a front end may need more than its share of the cores.
         cores = available_cores()

@@ -11,6 +11,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import RedirectResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from convserve.service.front_end.http.connection import in_one_write
 from convserve.service.front_end.http.gateway import PROBES, Gateway
 from convserve.service.front_end.http.routes import models, page, predict, protocol
 from convserve.service.front_end.http.schemas import FINGERPRINT, Error, describe_invalid
@@ -58,7 +59,14 @@ def create_app(registry: Registry) -> ASGIApp:
     whole: ASGIApp = Gateway(_with_shortcut(app, routes["predict"]), registry)
     if origins:  # outside the gateway, so that a preflight needs no key and a page can read an error
         whole = CORSMiddleware(whole, origins, ["*"], ["*"], expose_headers=_EXPOSED)
-    return _under(prefix, whole) if prefix else whole
+    if prefix:
+        whole = _under(prefix, whole)
+
+    async def outermost(scope: Scope, receive: Receive, send: Send) -> None:
+        """The reply to a POST is never streamed, and has all its headers by now, so it can go in one write."""
+        await whole(scope, receive, in_one_write(scope, send) if scope["method"] == "POST" else send)
+
+    return outermost
 
 
 def _with_shortcut(app: ASGIApp, route: APIRoute) -> ASGIApp:

@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from convserve.service.front_end.admission import SMALL_REPLY_BYTES, RefusalPacer, Reservation
 from convserve.service.front_end.http.body import header
-from convserve.service.front_end.http.connection import CLOSE, connection_of, in_one_write
+from convserve.service.front_end.http.connection import CLOSE, connection_of
 from convserve.service.front_end.reception import WRONG_KEY, Reception, describe_error, request_id
 from convserve.service.front_end.registry import Registry
 from convserve.service.front_end.request import Request
@@ -33,8 +33,6 @@ class Gateway:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         began, status, identifier = monotonic(), 0, request_id(header(scope, b"x-request-id"))
         scope["registry"] = self._registry
-        if scope["method"] == "POST" and not self._registry.settings.cors_origin:  # which adds headers later
-            send = in_one_write(scope, send)
 
         async def stamp_and_send(message: Message) -> None:
             nonlocal status
@@ -58,10 +56,7 @@ class Gateway:
             if status:
                 raise
             if isinstance(error, CancelledError | ClientDisconnect):
-                code, complaint = (
-                    499,
-                    "the client has left",
-                )  # nginx's status; only the log and the metrics see it
+                code, complaint = 499, "the client has left"  # nginx's status, for the log and the metrics
             else:
                 code, complaint = describe_error(error, identifier)
             if isinstance(error, Overloaded):
