@@ -277,6 +277,11 @@ class BatchNorm(Op):
     def statistics(self) -> tuple[Array, ...]:
         return self.mean, self.variance
 
+    @property
+    def gain(self) -> Array:
+        """What each channel is multiplied by, when the moving statistics are used."""
+        return np.asarray(self.scale / np.sqrt(self.variance + np.float32(self.epsilon)))
+
 
 @dataclass(frozen=True)
 class Moments(Op):

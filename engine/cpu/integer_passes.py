@@ -57,7 +57,7 @@ def _fold_batch_norm(node: Node, rewriter: Rewriter) -> Value | None:
         return None
     if not isinstance(conv := source.op, Conv) or conv.weight_scales is None:
         return None
-    gain = norm.scale / np.sqrt(norm.variance + np.float32(norm.epsilon))
+    gain = norm.gain
     scales = conv.weight_scales * gain
     folded = replace(
         conv,

@@ -31,7 +31,7 @@ def input_gradient(emit: Emit, node: Node, index: int, dy: Value) -> Value:
         case ops.Linear(weight):
             return emit(ops.Linear(weight.T, None), dy)
         case ops.BatchNorm(use_global_stats=True):
-            gain = op.scale / np.sqrt(op.variance + np.float32(op.epsilon))
+            gain = op.gain
             return emit(Arithmetic("Mul", gain.reshape(1, -1, *[1] * len(x.shape[2:]))), dy)
         case ops.LayerNorm():
             return _layer_norm(emit, op, dy, x)

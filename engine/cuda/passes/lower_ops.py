@@ -38,7 +38,7 @@ def lower_ops(node: Node, rewriter: Rewriter) -> Value | None:
         case ops.ConvTranspose():
             return _lower_transposed(node, rewriter)
         case ops.BatchNorm():
-            scale = op.scale / np.sqrt(op.variance + np.float32(op.epsilon))
+            scale = op.gain
             return emit(Elementwise(epilogue=(Affine(scale, op.bias - op.mean * scale),)), x)
         case ops.Activation() | ops.Quantize():
             return emit(Elementwise(epilogue=(op,)), x)
