@@ -103,6 +103,8 @@ class Checkpoint:
     """What the data set calls each class, such as WordNet's ids, where the labels give that beside the names."""
     warnings: tuple[str, ...] = ()
     """What was assumed while reading the files, and what results will leave out."""
+    metadata: Mapping[str, str] = field(default_factory=dict, compare=False)
+    """The keys and values that the exporter wrote into an ONNX file."""
     origin: ModelFiles | Path | None = field(default=None, compare=False)
     """The files of a timm or transformers model, or the path of an ONNX or Paddle program."""
 

@@ -61,7 +61,10 @@ def _read(
     def read(size: InputSize | None) -> Checkpoint:
         graph = translate(program, dialect, program.input_shapes(size, sidecar.input_size))
         checkpoint = replace(
-            sidecar.checkpoint(graph, program.tail), channels_last=transposed is not None, origin=file
+            sidecar.checkpoint(graph, program.tail),
+            channels_last=transposed is not None,
+            metadata=program.metadata,
+            origin=file,
         )
         if (recipe := checkpoint.preprocessing) and program.inputs[0].type == "uint8":
             require(

@@ -23,6 +23,8 @@ class ModelInfo:
     labels: tuple[str, ...] | None
     inputs: Mapping[str, Shape]
     outputs: Mapping[str, Shape]
+    metadata: Mapping[str, str]
+    """The keys and values that the exporter wrote into the model's file."""
     task: Task[Any, Any]
     device: str
     precision: Precision
