@@ -13,6 +13,7 @@ from convserve.engine.errors import require
 from convserve.engine.graph import Graph
 from convserve.engine.ops import Array, Shape
 from convserve.engine.window import Pair
+from convserve.models.detector import Detector
 from convserve.models.images.preprocessing import Preprocessing
 from convserve.models.sources.model_files import ModelFiles
 
@@ -21,36 +22,7 @@ InputSize = tuple[int, int, int]
 Scores = Literal["softmax", "sigmoid", "none"]
 TaskName = Literal["classification", "regression", "detection", "segmentation", "embedding"]
 MaskScaling = Literal["classes", "logits"]
-Layout = Literal["yolov5", "yolov7", "yolov8", "yolov10", "yolox", "detr"]
-"""The layouts of a detector's output, each named after the network that introduced it."""
 MAX_CLASSES = 2**22
-
-
-@dataclass(frozen=True)
-class Detector:
-    """How to read a detector's output, and the defaults of a request."""
-
-    layout: Layout
-    classes: int
-    """0 if unknown, as for an output that already holds final detections and no per-class scores."""
-    corners: bool = False
-    """Whether a box is left, top, right and bottom, and not a centre and a size."""
-    oriented: bool = False
-    """Whether an angle follows the classes."""
-    every_class: bool = False
-    """Whether an anchor may give a box for each class, and not only for its best."""
-    objectness_alone: bool = False
-    """Whether a box's score is its objectness alone. YOLOv7 never trains the class score of a one-class model."""
-    across_classes: bool = False
-    """Whether a box suppresses those of other classes too."""
-    strides: tuple[int, ...] = ()
-    """For YOLOX, whose boxes are relative to the cells of these grids."""
-    boxes: str = ""
-    """For DETR, the output that has the boxes."""
-    threshold: float = 0.25
-    iou: float | None = 0.7
-    """The IoU threshold of non-maximum suppression, or None for a network that was trained to need none."""
-    max_detections: int = 300
 
 
 class Tail(Protocol):

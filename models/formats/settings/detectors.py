@@ -9,7 +9,8 @@ import numpy as np
 from convserve.engine.errors import ModelError, require
 from convserve.engine.graph import Graph
 from convserve.engine.ops import Activation
-from convserve.models.checkpoint import Checkpoint, Detector, Layout, Tail
+from convserve.models.checkpoint import Checkpoint, Tail
+from convserve.models.detector import Detector, Layout
 from convserve.models.formats.settings.ultralytics import LETTERBOX, UltralyticsMetadata
 from convserve.models.sources.config import Config
 

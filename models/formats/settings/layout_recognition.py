@@ -7,7 +7,8 @@ like DETR. So the model runs once, and a layout counts only if every column hold
 import numpy as np
 
 from convserve.engine.ops import Array
-from convserve.models.checkpoint import Checkpoint, Layout
+from convserve.models.checkpoint import Checkpoint
+from convserve.models.detector import Layout
 from convserve.models.formats.settings.ambiguous import AmbiguousOutput
 from convserve.models.formats.settings.detectors import LAYOUTS, boxes_beside, decodes_sizes, pyramid_strides
 from convserve.models.formats.settings.trial_runs import ROUNDING, outputs_for_noise

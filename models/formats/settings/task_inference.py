@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any, get_args
 
 from convserve.engine.errors import require
-from convserve.models.checkpoint import Checkpoint, Layout, Scores, TaskName, vector_length
+from convserve.models.checkpoint import Checkpoint, Scores, TaskName, vector_length
+from convserve.models.detector import Layout
 from convserve.models.formats.labels import count_labels, read_classes, read_labels
 from convserve.models.formats.settings import detectors, layout_recognition, segmenters
 from convserve.models.formats.settings.ambiguous import AmbiguousOutput

@@ -1,0 +1,222 @@
+"""Reads a detector's output. There is one small class for each layout, so the detection task knows of none.
+
+An "anchor" is one place in the output where a box may be: a cell of a grid, a query, or a row of final detections.
+A "candidate" is a row of a box's four numbers, its score, its class and its anchor.
+An anchor's "extra columns" follow its scores: keypoints, mask coefficients or an angle.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import numpy as np
+
+from convserve.engine.graph import Graph, Value
+from convserve.engine.ops import Activation, Array, Concat, Slice, Softmax, Transpose
+from convserve.engine.tracer import Tracer
+from convserve.engine.window import Pair
+from convserve.models.checkpoint import Checkpoint
+from convserve.models.detector import Layout
+from convserve.models.tasks.scores import probabilities
+from convserve.models.tasks.task import Outputs
+
+SCORE, CLASS, ANCHOR = 4, 5, 6
+"""The columns of a candidate's row, after the four of its box."""
+_SWAP = Transpose((0, 2, 1))
+
+
+class GraphSlicer:
+    """Appends slices and transposes to a network, but none that would only undo the network's own last steps."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.outputs, self.tracer = graph.outputs, Tracer.after(graph)
+        self._producers = graph.producers
+
+    def rows(self, value: Value, start: int, stop: int) -> Value:
+        """Slices axis 1. If the slice lies in one input of a concatenation, it reads that input, to save a copy."""
+        if (start, stop) == (0, value.shape[1]):
+            return value
+        if (node := self._producers.get(value)) and node.op == Concat(1):
+            offset = 0
+            for part in node.inputs:
+                if offset <= start and stop <= offset + part.shape[1]:
+                    return self.rows(part, start - offset, stop - offset)
+                offset += part.shape[1]
+        ranges = range(1), range(start, stop), range(value.shape[2])
+        return self.tracer.apply("detection:slice", Slice(ranges), value)
+
+    def swapped(self, value: Value) -> Value:
+        """Swaps axes 1 and 2. If the network has just swapped them, it returns the value from before that."""
+        if (node := self._producers.get(value)) and node.op == _SWAP:
+            return node.inputs[0]
+        return self.tracer.apply("detection:swap", _SWAP, value)
+
+
+class LayoutReader:
+    """Reads one layout. A method that takes `outputs` takes one photo's, without the batch axis."""
+
+    anchor_axis = 1
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        assert checkpoint.detector, "a reader that names the task detection also says how to read the output"
+        self.detector, self._main, self._scores = (
+            checkpoint.detector,
+            checkpoint.main_output,
+            checkpoint.scores,
+        )
+
+    @property
+    def output_names(self) -> tuple[str, ...]:
+        """The network's outputs that the methods which take `outputs` read."""
+        return (self._main, self.detector.boxes) if self.detector.boxes else (self._main,)
+
+    def anchors(self, graph: Graph) -> int:
+        return graph.outputs[self._main].shape[self.anchor_axis]
+
+    def extra_columns(self, outputs: Outputs) -> Array:
+        """[anchors, extra columns], of which most layouts have none."""
+        return outputs[self._main][:, :0]
+
+    def corners(self, candidates: Array, size: Pair) -> Array:
+        """Each candidate's left, top, right and bottom, in the pixels of an input of this height and width."""
+        return (
+            candidates[:, :4] if self.detector.corners else to_corners(candidates[:, :2], candidates[:, 2:4])
+        )
+
+
+class ScoresByClass(LayoutReader, ABC):
+    """A layout in which each anchor has a score for each class, so that the candidates have yet to be ranked."""
+
+    @abstractmethod
+    def candidate_inputs(self, graph: GraphSlicer) -> list[Value]:
+        """The inputs of `Candidates`: the boxes, the scores and any objectness, each as [1, rows, anchors]."""
+
+    @abstractmethod
+    def boxes_and_scores(self, outputs: Outputs) -> tuple[Array, Array]:
+        """The host's version of `candidate_inputs`: boxes [anchors, 4] and scores [anchors, classes]."""
+
+    def extra_rows(self, graph: GraphSlicer) -> Value | None:
+        """The graph's version of `extra_columns`, as [1, extra columns, anchors], if there are any."""
+        return None
+
+
+class ChosenBoxes(LayoutReader, ABC):
+    """A layout in which the network has chosen its best boxes, and each one's class."""
+
+    @abstractmethod
+    def candidates(self, outputs: Outputs) -> Array:
+        """All of the candidates, in any order."""
+
+
+class YoloV8(ScoresByClass):
+    """[4 + classes + extra columns, anchors]."""
+
+    anchor_axis = 2
+
+    def candidate_inputs(self, graph: GraphSlicer) -> list[Value]:
+        head = graph.outputs[self._main]
+        return [graph.rows(head, 0, 4), graph.rows(head, 4, 4 + self.detector.classes)]
+
+    def boxes_and_scores(self, outputs: Outputs) -> tuple[Array, Array]:
+        head = outputs[self._main]
+        return head[:4].T, head[4 : 4 + self.detector.classes].T
+
+    def extra_rows(self, graph: GraphSlicer) -> Value | None:
+        head, start = graph.outputs[self._main], 4 + self.detector.classes
+        return graph.rows(head, start, head.shape[1]) if start < head.shape[1] else None
+
+    def extra_columns(self, outputs: Outputs) -> Array:
+        return outputs[self._main][4 + self.detector.classes :].T
+
+
+class YoloV5(ScoresByClass):
+    """[anchors, 4 + objectness + classes + extra columns]. A score is the objectness times the class's score."""
+
+    def candidate_inputs(self, graph: GraphSlicer) -> list[Value]:
+        head = graph.swapped(graph.outputs[self._main])
+        scores = [] if self.detector.objectness_alone else [graph.rows(head, 5, 5 + self.detector.classes)]
+        return [graph.rows(head, 0, 4), *scores, graph.rows(head, 4, 5)]
+
+    def boxes_and_scores(self, outputs: Outputs) -> tuple[Array, Array]:
+        head = outputs[self._main]
+        objectness, scores = head[:, 4:5], head[:, 5 : 5 + self.detector.classes]
+        return head[:, :4], objectness if self.detector.objectness_alone else objectness * scores
+
+    def extra_rows(self, graph: GraphSlicer) -> Value | None:
+        head, start = graph.outputs[self._main], 5 + self.detector.classes
+        return graph.rows(graph.swapped(head), start, head.shape[2]) if start < head.shape[2] else None
+
+    def extra_columns(self, outputs: Outputs) -> Array:
+        return outputs[self._main][:, 5 + self.detector.classes :]
+
+
+class YoloX(YoloV5):
+    """As YOLOv5, but a box's centre is an offset from its cell, and its sides are logarithms, both in strides."""
+
+    def corners(self, candidates: Array, size: Pair) -> Array:
+        cells, strides = _cells(candidates[:, ANCHOR].astype(np.intp), self.detector.strides, size)
+        centres, sides = candidates[:, :2] + cells, np.exp(np.minimum(candidates[:, 2:4], 20))
+        return to_corners(centres * strides, sides * strides)
+
+
+class Detr(ScoresByClass):
+    """[queries, classes], beside [queries, 4] of centres and sides as fractions of the input."""
+
+    def candidate_inputs(self, graph: GraphSlicer) -> list[Value]:
+        head = graph.outputs[self._main]
+        if self._scores != "none":
+            function = Softmax(2) if self._scores == "softmax" else Activation("Sigmoid")
+            head = graph.tracer.apply("detection:scores", function, head)
+        boxes = graph.swapped(graph.outputs[self.detector.boxes])
+        return [boxes, graph.rows(graph.swapped(head), 0, self.detector.classes)]
+
+    def boxes_and_scores(self, outputs: Outputs) -> tuple[Array, Array]:
+        scores = probabilities(outputs[self._main], self._scores)
+        return outputs[self.detector.boxes], scores[:, : self.detector.classes]
+
+    def corners(self, candidates: Array, size: Pair) -> Array:
+        return to_corners(candidates[:, :2] * size[::-1], candidates[:, 2:4] * size[::-1])
+
+
+class YoloV10(ChosenBoxes):
+    """[boxes, 4 + score + class + extra columns]."""
+
+    def candidates(self, outputs: Outputs) -> Array:
+        rows = outputs[self._main]
+        return _numbered(rows[:, :4], rows[:, 4], rows[:, 5])
+
+    def extra_columns(self, outputs: Outputs) -> Array:
+        return outputs[self._main][:, 6:]
+
+
+_READERS: dict[Layout, type[ScoresByClass | ChosenBoxes]] = {
+    "yolov5": YoloV5,
+    "yolov7": YoloV5,
+    "yolov8": YoloV8,
+    "yolov10": YoloV10,
+    "yolox": YoloX,
+    "detr": Detr,
+}
+
+
+def reader_for(checkpoint: Checkpoint) -> ScoresByClass | ChosenBoxes:
+    assert checkpoint.detector
+    return _READERS[checkpoint.detector.layout](checkpoint)
+
+
+def to_corners(centres: Array, sides: Array) -> Array:
+    return np.concatenate([centres - sides / 2, centres + sides / 2], axis=1, dtype=np.float32)
+
+
+def _numbered(boxes: Array, scores: Array, classes: Array) -> Array:
+    """Candidates whose anchors are their row numbers."""
+    return np.column_stack([boxes, scores, classes, np.arange(len(boxes))]).astype(np.float32)
+
+
+def _cells(anchors: np.ndarray, strides: Sequence[int], size: Pair) -> tuple[Array, Array]:
+    """Each anchor's column and row in its grid, and that grid's stride. Anchors are numbered grid by grid."""
+    steps = np.array(strides)
+    heights, widths = -(-size[0] // steps), -(-size[1] // steps)
+    ends = np.cumsum(heights * widths)
+    grid = np.searchsorted(ends, anchors, side="right")
+    rows, columns = np.divmod(anchors - (ends - heights * widths)[grid], widths[grid])
+    return np.stack([columns, rows], 1).astype(np.float32), steps[grid, None].astype(np.float32)
