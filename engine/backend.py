@@ -8,7 +8,7 @@ from typing import Literal
 
 from PIL import Image
 
-from convserve.engine.graph import ComputeType, FloatType
+from convserve.engine.graph import ComputeType, FloatType, Graph
 from convserve.engine.ops import Array, Shape
 from convserve.engine.pictures import Crop, Picture, PictureFactory
 from convserve.engine.reports.tables import table
@@ -176,6 +176,30 @@ class Backend(ABC):
     @abstractmethod
     def close(self) -> None:
         """Frees the backend's memory. No run may be in flight, or follow."""
+
+    def at_size(self, graph: Graph) -> "Backend":
+        """A backend for the same network's `graph` at another input size, which shares this one's weights.
+
+        It is ready for a batch of one, and takes pictures and tensors. Other threads' batches keep running meanwhile.
+        Closing it frees what it alone holds, and must come before closing this one.
+        """
+        raise NotImplementedError
+
+    def make_plans(self, batch_size: int, pictures: bool) -> None:
+        """On a GPU, makes and checks the plans for all batches of pictures, or of tensors, up to this size.
+
+        A run makes its own plan if that is missing, so this is for callers whose runs must not wait.
+        """
+        return
+
+    def largest_planned(self, pictures: bool) -> int:
+        """Batches of pictures, or of tensors, up to this size run without waiting for a plan. It may be zero."""
+        return self.max_batch_size
+
+    @property
+    def own_bytes(self) -> int:
+        """For a backend from `at_size`, about how much memory closing it would free, on the host and the GPU."""
+        return 0
 
     def time_batch(self, batch_size: int, repeats: int) -> list[float] | None:
         """On a GPU, the milliseconds of each of `repeats` runs of the last batch's kernels, without its copies."""
