@@ -14,13 +14,14 @@ from convserve.engine.graph import Graph
 from convserve.engine.ops import Array, Shape
 from convserve.engine.window import Pair
 from convserve.models.detector import Detector
-from convserve.models.images.preprocessing import Preprocessing
+from convserve.models.images.interpolation import Method
+from convserve.models.images.preprocessing import Channels, Preprocessing
 from convserve.models.sources.model_files import ModelFiles
 
 InputSize = tuple[int, int, int]
 """Channels, height, width."""
 Scores = Literal["softmax", "sigmoid", "none"]
-TaskName = Literal["classification", "regression", "detection", "segmentation", "embedding"]
+TaskName = Literal["classification", "regression", "detection", "segmentation", "embedding", "image"]
 MaskScaling = Literal["classes", "logits"]
 MAX_CLASSES = 2**22
 
@@ -39,6 +40,20 @@ class Tail(Protocol):
 
     def __call__(self, inputs: Mapping[str, Array], outputs: Mapping[str, Array]) -> dict[str, Array]:
         """The file's own outputs for a batch, from the graph's."""
+
+
+@dataclass(frozen=True)
+class ImageOutput:
+    """How to read an output that is an image."""
+
+    channels: Channels
+    channels_last: bool
+    scale: int
+    """How many times the input's size it has. 1 unless that is a whole number."""
+    interpolation: Method
+    """How it is resized to the photo."""
+    ranges: tuple[tuple[float, float], ...]
+    """Each channel's values for black and white. If empty, a grey image is stretched to its own extremes."""
 
 
 @dataclass(frozen=True)
@@ -63,6 +78,7 @@ class Checkpoint:
     output: str | None = None
     """The name of the main output, if it is not the first."""
     detector: Detector | None = None
+    image_output: ImageOutput | None = None
     tail: Tail | None = None
     channels_last: bool = False
     """Whether the model's own input is [batch, height, width, channels]. The graph's is channels first, for photos."""

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from math import log
+from math import ceil, floor, log
 from typing import Literal
 
 import numpy as np
@@ -46,6 +46,14 @@ class Geometry:
         """The part of the photo that the network sees."""
         (height, width), (top, left), (rows, columns) = self.crop.resized, self.crop.corner, self.crop.size
         return left / width, top / height, (left + columns) / width, (top + rows) / height
+
+    @property
+    def visible_region(self) -> tuple[tuple[int, int, int, int], tuple[int, int, int, int]]:
+        """The part of the photo that the network sees, as a box in the photo's pixels and as one in the input's."""
+        (height, width), (top, left), (rows, columns) = self.crop.resized, self.crop.corner, self.crop.size
+        source = max(-left, 0), max(-top, 0), min(width - left, columns), min(height - top, rows)
+        x0, y0, x1, y1 = np.multiply(np.clip(self.box, 0, 1), self.size * 2).tolist()
+        return (floor(x0), floor(y0), ceil(x1), ceil(y1)), source
 
     def to_photo(self, points: ArrayLike) -> NDArray[np.float64]:
         """Maps points from the network's input to the upright photo. The last axis alternates x and y."""

@@ -14,6 +14,7 @@ from convserve.models.formats.settings.endings import final_function
 from convserve.models.tasks.classification import Classified
 from convserve.models.tasks.detection import Detected, Detection
 from convserve.models.tasks.embedding import Embedded
+from convserve.models.tasks.image import OutputImage
 from convserve.models.tasks.segmentation import UNSEEN, Segmented
 from convserve.models.tasks.task import Task
 
@@ -130,6 +131,19 @@ class Cosine(Agreement[Embedded]):
         return Score(float(((a * b).sum(axis=1) / lengths.clip(min=1e-300)).mean()), len(a), len(a))
 
 
+class ImagePixels(Agreement[OutputImage]):
+    """Each photo's error counts against its own image's variance, so that neither units nor offsets matter."""
+
+    measure = "mean R² of the pixels"
+
+    def score(self, expected: Sequence[OutputImage], actual: Sequence[OutputImage]) -> Score:
+        shares = []
+        for first, second in zip(expected, actual, strict=True):
+            a, b = first.values, second.values
+            shares.append(float(np.square(a - b).mean()) / max(float(a.var()), 1e-30))
+        return Score(1 - float(np.minimum(shares, 1).mean()), len(shares), len(shares))
+
+
 class MaskPixels(Agreement[Segmented]):
     """Class 0 is left out, since on most photos a mask of nothing but background would agree almost wholly."""
 
@@ -222,6 +236,8 @@ def agreement_for(checkpoint: Checkpoint, task: Task[Any, Any]) -> Agreement[Any
             return Cosine(task)
         case "segmentation":
             return MaskPixels(task)
+        case "image":
+            return ImagePixels(task)
         case "detection":
             return MatchedBoxes(task)
 

@@ -105,6 +105,10 @@ def _task_settings(checkpoint: Checkpoint) -> dict[str, object]:
             "mask_scaling": checkpoint.mask_scaling,
             "classes_last": checkpoint.classes_last,
         }
+    if image := checkpoint.image_output:
+        settings["output_interpolation"] = image.interpolation
+        if image.ranges:
+            settings["output_range"] = image.ranges[0] if len(set(image.ranges)) == 1 else "input"
     if checkpoint.class_ids and checkpoint.labels:  # `convserve eval` matches folders by these ids
         return settings | {"labels": list(zip(checkpoint.class_ids, checkpoint.labels, strict=True))}
     return settings | {"labels": checkpoint.labels}

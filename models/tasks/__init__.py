@@ -7,11 +7,19 @@ from convserve.models.checkpoint import Checkpoint
 from convserve.models.tasks.classification import Classification
 from convserve.models.tasks.detection import ObjectDetection
 from convserve.models.tasks.embedding import Embedding
+from convserve.models.tasks.image import ImageToImage
 from convserve.models.tasks.regression import Regression
 from convserve.models.tasks.segmentation import Segmentation
 from convserve.models.tasks.task import Task
 
-TASKS: list[type[Task[Any, Any]]] = [Classification, Regression, ObjectDetection, Segmentation, Embedding]
+TASKS: list[type[Task[Any, Any]]] = [
+    Classification,
+    Regression,
+    ObjectDetection,
+    Segmentation,
+    Embedding,
+    ImageToImage,
+]
 
 
 def choose_task(model_name: str, checkpoint: Checkpoint) -> tuple[Task[Any, Any], Graph]:

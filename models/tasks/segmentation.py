@@ -9,7 +9,7 @@ import colorsys
 import io
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from math import ceil, floor, inf, log, prod
+from math import floor, inf, log, prod
 from typing import Any
 
 import numpy as np
@@ -58,6 +58,7 @@ class Segment:
 @dataclass(frozen=True)
 class Segmented(Result):
     can_draw = True
+    has_png = True
 
     mask: str = field(repr=False)
     """A palette PNG of the photo's size, in base64, whose values are class indices."""
@@ -69,6 +70,9 @@ class Segmented(Result):
         """The mask as [height, width]."""
         return np.asarray(self._mask_image())
 
+    def to_png(self) -> bytes:
+        return base64.b64decode(self.mask)
+
     def to_table(self) -> Table:
         return Table(("index", "label", "fraction"), [(s.index, s.label, s.fraction) for s in self.segments])
 
@@ -79,7 +83,7 @@ class Segmented(Result):
         return Image.blend(photo, self._mask_image().convert("RGB"), _MASK_OPACITY)
 
     def _mask_image(self) -> Image.Image:
-        return Image.open(io.BytesIO(base64.b64decode(self.mask)))
+        return Image.open(io.BytesIO(self.to_png()))
 
 
 class Segmentation(Task[MaskOptions, Segmented]):
@@ -181,7 +185,7 @@ class Segmentation(Task[MaskOptions, Segmented]):
 
     def _segment(self, outputs: Outputs, geometry: Geometry, threshold: float | None) -> Segmented:
         """One photo's result, from its own row of each output."""
-        seen, source = _visible_region(geometry)
+        seen, source = geometry.visible_region
         size = seen[2] - seen[0], seen[3] - seen[1]
         scale = self._scale_logits if self._scales_logits else self._scale_classes
         mask = scale(outputs, threshold, geometry.crop.size, source, size)
@@ -231,15 +235,3 @@ def _logit(probability: float) -> float:
     if probability in (0, 1):
         return inf if probability else -inf
     return log(probability / (1 - probability))
-
-
-def _visible_region(geometry: Geometry) -> tuple[tuple[int, int, int, int], PixelBox]:
-    """The part of the photo that the network sees, as a box in the photo's pixels and as one in the input's."""
-    (height, width), (top, left), (rows, columns) = (
-        geometry.crop.resized,
-        geometry.crop.corner,
-        geometry.crop.size,
-    )
-    source = max(-left, 0), max(-top, 0), min(width - left, columns), min(height - top, rows)
-    x0, y0, x1, y1 = np.multiply(np.clip(geometry.box, 0, 1), geometry.size * 2).tolist()
-    return (floor(x0), floor(y0), ceil(x1), ceil(y1)), source

@@ -33,6 +33,8 @@ class Result(ABC):
 
     can_draw: ClassVar[bool] = False
     """Whether it implements `draw`."""
+    has_png: ClassVar[bool] = False
+    """Whether it implements `to_png`."""
 
     size: tuple[int, int]
     """The upright photo's width and height."""
@@ -57,6 +59,10 @@ class Result(ABC):
 
     def draw(self, photo: Image.Image) -> Image.Image:
         """A copy of the upright RGB photo with this result drawn on it."""
+        raise NotImplementedError
+
+    def to_png(self) -> bytes:
+        """The file of a result that is itself a picture, such as a mask."""
         raise NotImplementedError
 
     def without_extras(self) -> Self:

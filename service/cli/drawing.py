@@ -21,7 +21,9 @@ class Drawings:
 
     def __init__(self, folder: Path, files: Sequence[str], model: Runner) -> None:
         if not model.task.result_type.can_draw:
-            raise InputError(f"--draw shows boxes and masks, but {model.name}'s task is {model.task.name}")
+            raise InputError(
+                f"--draw shows boxes, masks and images, but {model.name}'s task is {model.task.name}"
+            )
         folder.mkdir(parents=True, exist_ok=True)
         self._folder, self._preprocessing = folder, model.require_preprocessing()
         self._common = os.path.commonpath([Path(os.path.abspath(file)).parent for file in files])  # noqa: PTH100

@@ -12,7 +12,7 @@ from convserve.models.formats.settings.trial_runs import ROUNDING, ending_of, ou
 
 def final_function(graph: Graph, output: Value) -> Scores | None:
     """The softmax or sigmoid in which an output ends, if there is one."""
-    match (node := _last_computation(graph, output)) and node.op:
+    match (node := last_computation(graph, output)) and node.op:
         case Softmax(log=False):
             return "softmax"
         case Activation("Sigmoid"):
@@ -86,11 +86,11 @@ def _is_squashed(ending: Graph) -> bool:
 
 def is_normalized(graph: Graph, output: Value) -> bool:
     """Whether an output is a value divided by a square root, as an embedding is by its length."""
-    node = _last_computation(graph, output)
+    node = last_computation(graph, output)
     if not (node and isinstance(node.op, Arithmetic) and node.op.operator == "Div" and len(node.inputs) == 2):
         return False
     length = node.inputs[1]
-    while node := _last_computation(graph, length):
+    while node := last_computation(graph, length):
         match node.op:
             case Activation("Sqrt") | Arithmetic("Pow"):
                 return True
@@ -101,7 +101,7 @@ def is_normalized(graph: Graph, output: Value) -> bool:
     return False
 
 
-def _last_computation(graph: Graph, value: Value) -> Node | None:
+def last_computation(graph: Graph, value: Value) -> Node | None:
     node = graph.producers.get(value)
     while node and isinstance(node.op, Quantize | Reshape | Slice | Transpose):
         node = graph.producers.get(node.inputs[0])

@@ -81,8 +81,8 @@ def join_sizes(first: Checkpoint, others: Iterable[Checkpoint]) -> Checkpoint:
 
 
 def _vector_length(checkpoint: Checkpoint) -> int:
-    """The length of a vector output, which must be the same at every input size. 0 for boxes and masks."""
-    spatial = checkpoint.task in ("detection", "segmentation")
+    """The length of a vector output, which must be the same at every input size. 0 for boxes, masks and images."""
+    spatial = checkpoint.task in ("detection", "segmentation", "image")
     return 0 if spatial else prod(checkpoint.graph.outputs[checkpoint.main_output].shape)
 
 

@@ -10,14 +10,14 @@ from convserve.engine.errors import require
 from convserve.models.checkpoint import Checkpoint, Scores, TaskName, vector_length
 from convserve.models.detector import Layout
 from convserve.models.formats.labels import count_labels, read_classes, read_labels
-from convserve.models.formats.settings import detectors, layout_recognition, segmenters
+from convserve.models.formats.settings import detectors, images, layout_recognition, segmenters
 from convserve.models.formats.settings.ambiguous import AmbiguousOutput
 from convserve.models.formats.settings.coarse_scores import RuinedScores, check_score_steps
 from convserve.models.formats.settings.endings import OutputRange, final_function, is_normalized
 from convserve.models.formats.settings.ultralytics import LETTERBOX, UltralyticsMetadata
 from convserve.models.sources.config import Config
 
-SETTINGS = ("task", "output", "labels", "scores", *detectors.SETTINGS, *segmenters.SETTINGS)
+SETTINGS = ("task", "output", "labels", "scores", *detectors.SETTINGS, *segmenters.SETTINGS, *images.SETTINGS)
 
 # What exporters and their users call an output.
 _CLASS_NAMES = ("logits", "pred_logits", "probabilities", "probs", "scores")
@@ -49,7 +49,7 @@ class ModelDescription:
 ImageSettings = dict[str, Any]
 """What a task implies of the preprocessing, in the settings file's terms. The file's own keys take precedence."""
 _WHOLE_PHOTO: ImageSettings = {"crop": "squash"}
-"""A segmenter's default, so that no part of a photo is cropped away and left without a mask."""
+"""The default for masks and images, so that no part of a photo is cropped away and left without an answer."""
 
 
 def with_task(checkpoint: Checkpoint, files: ModelDescription) -> tuple[Checkpoint, ImageSettings | None]:
@@ -89,7 +89,7 @@ def _without_predictions(
     labels = files.labels(classes) if classes else None  # for /v2's classification extension
     checkpoint = replace(checkpoint, labels=labels, why_no_predictions=why, warnings=(why,))
     if task != "detection":
-        return checkpoint, _WHOLE_PHOTO if task == "segmentation" else {}
+        return checkpoint, _WHOLE_PHOTO if task in ("segmentation", "image") else {}
     if layout := _named_layout(own) if "layout" in own else detectors.exported(checkpoint, files.export):
         return checkpoint, detectors.IMAGE_SETTINGS[layout]
     return replace(checkpoint, why_no_images=why), None
@@ -103,6 +103,10 @@ def _for_task(
         return _detector(checkpoint, files)
     if task == "segmentation":
         return _segmenter(checkpoint, files), LETTERBOX if files.export.classes else _WHOLE_PHOTO
+    if task == "image":
+        settings = files.own.with_defaults(files.export.settings.values)
+        implied = LETTERBOX | _WHOLE_PHOTO if files.export.classes else _WHOLE_PHOTO
+        return images.read_image_output(checkpoint, settings), implied
     implied = files.export.classifier_image_settings(checkpoint.graph.inputs[0].shape)
     return _vector(checkpoint, files), implied
 
@@ -113,13 +117,16 @@ def _without_task(checkpoint: Checkpoint, files: ModelDescription) -> tuple[Chec
         return _vector_without_task(checkpoint, files), {}
     if not files.describe_images:  # it takes only tensors, so nothing reads its output
         return checkpoint, {}
-    if len(shape) == 3 and not any(key in own for key in segmenters.SETTINGS):
+    if images.is_evident(checkpoint, own) and not files.label_count:
+        return _for_task(checkpoint, "image", files)
+    is_map = shape[1:] == checkpoint.graph.inputs[0].shape[2:]
+    if len(shape) == 3 and not is_map and not any(key in own for key in segmenters.SETTINGS):
         return _for_task(checkpoint, "detection", files)
     if len(shape) == 4 and segmenters.is_evident(checkpoint, own, files.label_count):
         return _segmenter(replace(checkpoint, task="segmentation"), files), {}
     raise AmbiguousOutput(
         "may hold the classes of pixels, or something else, such as depths or colours",
-        '"task": "segmentation" if it holds classes',
+        '"task": "segmentation" if it holds classes, or "task": "image" for depths, mattes and colours',
     )
 
 

@@ -45,6 +45,8 @@ def read_metadata(metadata: Mapping[str, str]) -> UltralyticsMetadata:
         settings["task"] = "classification"
     elif task == "semantic":
         settings["task"] = "segmentation"
+    elif task == "depth":
+        settings |= {"task": "image", "output_interpolation": "align_corners"}
     elif task == "detect" or task in _LEFT_OUT:
         settings["task"] = "detection"
     elif task or "stride" not in metadata:  # the original YOLOv5 writes only the names and the stride

@@ -35,6 +35,10 @@ class ImageResult(BaseModel):
     segments: list[Segment] | None = Field(
         None, description="From segmentation: the mask's classes, largest first."
     )
+    image: str | None = Field(None, description="From the task `image`: a PNG in base64, RGB or 16-bit grey.")
+    range: tuple[float, float] | None = Field(
+        None, description="With a grey `image`: the values for which black and white stand."
+    )
     embedding: list[float] | None = Field(
         None, description="An embedder's output or, with `embedding=true`, a classifier's pooled features."
     )
@@ -104,6 +108,9 @@ class ModelDescription(BaseModel):
     threshold: float | None = Field(None, description="The default, where predict takes one.")
     iou: float | None = Field(None, description="The default, for a detector whose boxes are suppressed.")
     max_detections: int | None = Field(None, description="The default, for a detector.")
+    scale: int | None = Field(
+        None, description="For the task `image`: how many times a photo's size it gives."
+    )
     warnings: list[str] = Field(description="What was assumed of the model, and what its answers leave out.")
 
 

@@ -1,0 +1,185 @@
+"""Image to image: a depth map, a matte, or a restored or enlarged photo."""
+
+import base64
+import io
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from convserve.engine.graph import Graph
+from convserve.engine.ops import Array, Reshape
+from convserve.engine.tracer import Tracer
+from convserve.models.checkpoint import Checkpoint, ImageOutput
+from convserve.models.images.interpolation import interpolate
+from convserve.models.images.preprocessing import Geometry
+from convserve.models.tasks.scores import probabilities
+from convserve.models.tasks.task import Outputs, Result, Table, Task
+
+GREY = "image:grey"
+"""A one-channel output without its channel axis, which a GPU would pad to eight channels."""
+_WHITE = 2**16 - 1
+"""The highest level of a grey image."""
+
+
+@dataclass(frozen=True)
+class ImageOptions:
+    pass
+
+
+@dataclass(frozen=True)
+class OutputImage(Result):
+    can_draw = True
+    has_png = True
+
+    image: str = field(repr=False)
+    """A PNG in base64, RGB or 16-bit grey. Its size is the photo's, times the model's own scale."""
+    range: tuple[float, float] | None = None
+    """For a grey image, the model's values for which black and white stand."""
+
+    @property
+    def pixels(self) -> NDArray[np.uint8 | np.uint16]:
+        """The image as [height, width, 3] bytes or, if it is grey, [height, width] levels of 16 bits."""
+        return np.asarray(self._opened())
+
+    @property
+    def values(self) -> Array:
+        """A grey image in the model's own units, such as depths. An RGB image from 0 to 1."""
+        if self.range is None:
+            return self.pixels / np.float32(255)
+        black, white = self.range
+        return self.pixels * np.float32((white - black) / _WHITE) + np.float32(black)
+
+    def to_png(self) -> bytes:
+        return base64.b64decode(self.image)
+
+    def to_table(self) -> Table:
+        return Table(
+            ("width", "height", "black", "white"), [(*self._opened().size, *(self.range or ("", "")))]
+        )
+
+    def to_text(self) -> list[str]:
+        kind = "in RGB" if self.range is None else "in grey, from {:.6g} to {:.6g}".format(*self.range)
+        return ["  an image of {}×{} {}".format(*self._opened().size, kind)]
+
+    def draw(self, photo: Image.Image) -> Image.Image:
+        return self._opened()
+
+    def _opened(self) -> Image.Image:
+        return Image.open(io.BytesIO(self.to_png()))
+
+
+class ImageToImage(Task[ImageOptions, OutputImage]):
+    name = "image"
+    produces = "images"
+    postprocess_is_slow = True
+    options_type = ImageOptions
+    result_type = OutputImage
+
+    def __init__(self, model_name: str, checkpoint: Checkpoint) -> None:
+        super().__init__(model_name, checkpoint)
+        self._image, self._scores = _image_of(checkpoint), checkpoint.scores
+        self._source = GREY if self._image.channels == "L" else self.output
+        inputs = max(
+            graph.inputs[0].shape[2] * graph.inputs[0].shape[3]
+            for graph in (checkpoint.graph, *checkpoint.other_sizes)
+        )
+        self.max_output_bytes = 4 * len(self._image.channels) * inputs * self._image.scale**2
+
+    @staticmethod
+    def graph_for(checkpoint: Checkpoint) -> Graph:
+        graph, image = checkpoint.graph, _image_of(checkpoint)
+        if image.channels != "L":
+            return graph
+        tracer, output = Tracer.after(graph), graph.outputs[checkpoint.main_output]
+        sides = output.shape[1:3] if image.channels_last else output.shape[-2:]
+        return tracer.graph(graph.outputs, {GREY: tracer.apply(GREY, Reshape((1, *sides)), output)})
+
+    def check_options(self, options: ImageOptions) -> ImageOptions:
+        self.require_preprocessing()
+        return options
+
+    def needed_outputs(self, options: ImageOptions) -> tuple[str, ...]:
+        return (self._source,)
+
+    def extra_result_bytes(self, result: object) -> int:
+        """An image's size depends on its photo and on how well it compresses. It is copied twice on its way out."""
+        return 3 * len(result.image) if isinstance(result, OutputImage) else 0
+
+    def describe(self) -> dict[str, object]:
+        return super().describe() | {"scale": self._image.scale}
+
+    def _results(
+        self, outputs: Outputs, geometries: Sequence[Geometry], options: Sequence[ImageOptions]
+    ) -> list[OutputImage]:
+        return list(map(self._result, outputs[self._source], geometries))
+
+    def _result(self, output: Array, geometry: Geometry) -> OutputImage:
+        scale, (seen, _) = self._image.scale, geometry.visible_region
+        size = (seen[3] - seen[1]) * scale, (seen[2] - seen[0]) * scale
+        values = interpolate(self._without_padding(output, geometry), size, self._image.interpolation)
+        grey_range, warnings = None, []
+        if self._image.channels == "L":
+            levels, grey_range = self._grey(values[..., 0])
+        else:
+            levels = self._colour(values)
+        if self._is_mostly_clipped(output):
+            warnings.append(
+                'most of the output lies beyond black and white: check "output_range" in its settings'
+            )
+        image = Image.fromarray(levels)
+        if seen != (0, 0, *geometry.size):
+            part, image = image, Image.new(image.mode, (geometry.size[0] * scale, geometry.size[1] * scale))
+            image.paste(part, (seen[0] * scale, seen[1] * scale))
+            warnings.append(f"the model's crop covers only {list(seen)}: outside it, the image is black")
+        # Smooth pixels have few repeats to search for, so run lengths compress them as well, and much faster.
+        image.save(file := io.BytesIO(), "PNG", compress_level=1, compress_type=zlib.Z_RLE)
+        encoded = base64.b64encode(file.getbuffer()).decode()
+        return OutputImage(encoded, grey_range, **self.common_fields(geometry, *warnings))
+
+    def _without_padding(self, output: Array, geometry: Geometry) -> Array:
+        """The part of one photo's output that lies on the photo, as [height, width, channels]."""
+        if output.ndim == 2:
+            output = probabilities(output, self._scores)[..., None]
+        elif not self._image.channels_last:
+            output = np.moveaxis(output, 0, -1)
+        gains = np.divide(output.shape[:2], geometry.crop.size)[::-1]
+        left, top, right, bottom = np.rint(geometry.visible_region[1] * np.tile(gains, 2)).astype(int)
+        left, top = min(left, output.shape[1] - 1), min(top, output.shape[0] - 1)
+        return output[top : max(bottom, top + 1), left : max(right, left + 1)]
+
+    def _grey(self, values: Array) -> tuple[NDArray[np.uint16], tuple[float, float]]:
+        black, white = (
+            self._image.ranges[0] if self._image.ranges else (float(values.min()), float(values.max()))
+        )
+        return _levels(values, black, white, _WHITE).astype(np.uint16), (black, white)
+
+    def _colour(self, values: Array) -> NDArray[np.uint8]:
+        pixels = np.empty(values.shape, np.uint8)
+        for channel, (name, (black, white)) in enumerate(
+            zip(self._image.channels, self._image.ranges, strict=True)
+        ):
+            pixels[..., "RGB".index(name)] = _levels(values[..., channel], black, white, 255)
+        return pixels
+
+    def _is_mostly_clipped(self, output: Array) -> bool:
+        """Whether most values miss the range by over half its width, which no overexposed photo explains."""
+        if not self._image.ranges or self._scores != "none":
+            return False
+        low, high = np.min(self._image.ranges), np.max(self._image.ranges)
+        return bool((np.abs(output.reshape(-1)[::101] - (low + high) / 2) > high - low).mean() > 0.5)
+
+
+def _levels(values: Array, black: float, white: float, highest: int) -> Array:
+    """The values as whole numbers from 0 to `highest`. If black and white are equal, they are all 0."""
+    levels = values - np.float32(black)
+    levels *= np.float32(highest / (white - black) if abs(white - black) > 1e-30 else 0)
+    return np.rint(levels.clip(0, highest, out=levels), out=levels)
+
+
+def _image_of(checkpoint: Checkpoint) -> ImageOutput:
+    assert checkpoint.image_output, "a reader that names the task image also says how to read the output"
+    return checkpoint.image_output
