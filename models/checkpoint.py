@@ -1,6 +1,6 @@
 """`Checkpoint`: a model as read from its files, in one form for every file format."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import prod
@@ -9,7 +9,7 @@ from typing import Literal, Protocol
 
 import numpy as np
 
-from convserve.engine.errors import require
+from convserve.engine.errors import ModelError, require
 from convserve.engine.graph import Graph
 from convserve.engine.ops import Array, Shape
 from convserve.engine.window import Pair
@@ -72,6 +72,8 @@ class Checkpoint:
     """If the output's meaning is ambiguous: what is unclear, and which setting would resolve it."""
     other_sizes: tuple[Graph, ...] = ()
     """The graph at each of `preprocessing.sizes` after the first. They share their weights with `graph`."""
+    read_at: "Callable[[Pair], Checkpoint] | None" = field(default=None, compare=False)
+    """If the file leaves its input's height or width open: translates it again, from memory. See `at`."""
     own_size: Pair | None = None
     """The input height and width that the model's files state, even if the caller chose another size."""
     task: TaskName = "classification"
@@ -150,14 +152,28 @@ class Checkpoint:
         outputs = self.tail(inputs, {name: np.zeros(shape, np.float32) for name, shape in shapes.items()})
         return {name: array.shape for name, array in outputs.items()}
 
+    @property
+    def size(self) -> Shape:
+        """The height and width of the graph's first input."""
+        return self.graph.inputs[0].shape[2:]
+
+    def at(self, size: Pair) -> "Checkpoint":
+        """This model for one input size, with the same weights. Raises ModelError if it cannot take that size."""
+        fixed = {graph.inputs[0].shape[2:]: graph for graph in (self.graph, *self.other_sizes)}
+        if size in fixed:
+            sized = replace(self, graph=fixed[size])
+        elif self.read_at:
+            sized = self.read_at(size)
+        else:
+            raise ModelError(f"its input is fixed at {list(self.size)}")
+        recipe = self.preprocessing and self.preprocessing.at(size)
+        return replace(self, graph=sized.graph, tail=sized.tail, preprocessing=recipe, other_sizes=())
+
     def at_each_size(self) -> list["Checkpoint"]:
-        """One single-size checkpoint for each of this one's input sizes."""
-        if not (recipe := self.preprocessing) or not recipe.sizes:
+        """One single-size checkpoint for each input size that is known in advance."""
+        if not (recipe := self.preprocessing) or not (recipe.sizes or recipe.keep_shape):
             return [self]
-        return [
-            replace(self, graph=graph, preprocessing=recipe.at(size), other_sizes=())
-            for graph, size in zip((self.graph, *self.other_sizes), recipe.sizes, strict=True)
-        ]
+        return [self.at(size) for size in recipe.sizes or [recipe.size]]
 
 
 def vector_length(shape: Shape) -> int:

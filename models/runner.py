@@ -175,7 +175,7 @@ class Runner:
         return self._open_inspector.picture_activations(picture, layers)
 
     def _run_and_reduce(self, pictures: Sequence[Picture], needed: Collection[str]) -> RunResult[Outputs]:
-        graph, backend = self.graphs[pictures[0].input_size], self._backend_for(pictures[0])
+        backend, graph = self._backend_for(pictures[0]), self.graphs[pictures[0].input_size]
         extras = [name for name in graph.extras if name in needed]
         outputs = [name for name in graph.outputs if name in needed]
         if self.task.reduces_in_place:
@@ -295,7 +295,10 @@ class Runner:
         return found
 
     def _backend_for(self, picture: Picture) -> Backend:
-        return self._backends.get(picture.input_size, self._open_backend)
+        if (size := picture.input_size) not in self._backends:
+            graph = self.graphs[size] = choose_task(self.name, self.checkpoint.at(size))[1]
+            self._backends[size] = self._open_backend.at_size(graph)
+        return self._backends[size]
 
     @property
     def _open_backend(self) -> Backend:

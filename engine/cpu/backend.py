@@ -57,6 +57,9 @@ class CpuBackend(Backend):
             for graph, fed in zip(graphs, constants, strict=True)
         ]
 
+    def at_size(self, graph: Graph) -> "CpuBackend":
+        return CpuBackend(graph, self._normalization, self.max_batch_size)
+
     def warm_up(self) -> None:
         """Runs once, so that the first request doesn't wait for onnxruntime to allocate its memory."""
         self.run({value.name: np.zeros(value.shape, np.float32) for value in self._graph.inputs})

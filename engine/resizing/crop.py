@@ -1,6 +1,6 @@
 """How a photo is resized, and then cropped or padded, to a network's input size."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -34,10 +34,16 @@ class Crop:
     filter: Image.Resampling = Image.Resampling.BICUBIC
     fill: tuple[int, ...] = (0, 0, 0)  # for any part of the crop that lies outside the resized image
     resizer: Resizer = "pillow"
+    mirrors: bool = False
+    """Whether the padding mirrors the image, its edge included, instead of being `fill`."""
 
     def apply(self, image: Image.Image) -> Image.Image:
         """The reference implementation, which every backend must match."""
         (height, width), (top, left) = self.resized, self.corner
+        if self.mirrors:
+            whole = replace(self, corner=(0, 0), size=self.resized, mirrors=False).apply(image)
+            margins = (-top, self.size[0] + top - height), (-left, self.size[1] + left - width), (0, 0)
+            return image_of(np.pad(pixels_of(whole), margins, "symmetric"))
         if self.is_two_passes(image.height, image.width):  # the vertical pass can skip the cropped columns
             right, bottom = left + self.size[1], top + self.size[0]
             lines = image.resize((width, image.height), self.filter).crop((left, 0, right, image.height))

@@ -63,7 +63,7 @@ class Filters:
 def reproduces(crop: Crop, height: int, width: int, max_side: int = MAX_SIDE) -> bool:
     """Whether the tables give exactly what `crop.apply` does for an image of this size."""
     known = crop.filter == Resampling.BILINEAR if crop.resizer == "opencv" else crop.filter in _PILLOW_FILTERS
-    shows = bool(crop.visible(0) and crop.visible(1))
+    shows = bool(crop.visible(0) and crop.visible(1)) and not crop.mirrors
     return known and shows and crop.resizes_lines_first(height, width) and max(height, width) <= max_side
 
 

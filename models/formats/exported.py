@@ -6,6 +6,8 @@ from math import isclose
 from pathlib import Path
 
 from convserve.engine.errors import ModelError, require
+from convserve.engine.sharing import share_weights
+from convserve.engine.window import Pair
 from convserve.models.checkpoint import Checkpoint, InputSize
 from convserve.models.formats import image_processor
 from convserve.models.formats.importer.program import Program
@@ -14,7 +16,8 @@ from convserve.models.formats.onnx.file import channels_first, parse_onnx
 from convserve.models.formats.paddle.reader import parse_paddle
 from convserve.models.formats.settings.optimum import saved_settings
 from convserve.models.formats.settings.sidecar import SUFFIX, Sidecar
-from convserve.models.formats.settings.sizes import at_sizes
+from convserve.models.formats.settings.sizes import at_sizes, open_sides, require_sizes
+from convserve.models.images.keep_shape import KeepShape
 
 
 def exported_models(path: Path) -> list[Path]:
@@ -61,7 +64,7 @@ def _read(
     def read(size: InputSize | None) -> Checkpoint:
         graph = translate(program, dialect, program.input_shapes(size, sidecar.input_size))
         checkpoint = replace(
-            sidecar.checkpoint(graph, program.tail),
+            sidecar.checkpoint(graph, program.tail, size_is_open=open_sides(program) == 2),
             channels_last=transposed is not None,
             metadata=program.metadata,
             origin=file,
@@ -71,8 +74,24 @@ def _read(
                 not any(recipe.mean) and all(isclose(std, 1 / 255, rel_tol=1e-3) for std in recipe.std),
                 "its input is uint8, which takes pixels as they are: set mean to 0 and std to 0.00392157",
             )
-        return checkpoint
+        return resizable(checkpoint) if open_sides(program) else checkpoint
 
+    def resizable(first: Checkpoint) -> Checkpoint:
+        def read_at(size: Pair) -> Checkpoint:
+            shapes = program.input_shapes((first.graph.inputs[0].shape[1], *size), None)
+            return replace(first, graph=share_weights([first.graph, translate(program, dialect, shapes)])[1])
+
+        return replace(first, read_at=read_at)
+
+    if rule := sidecar.keep_shape:
+        require_sizes(
+            program, [rule.usual_size, rule.sizes_for(1, 2)[1], rule.sizes_for(2, 1)[1]], "keep_shape"
+        )
+    elif sidecar.may_imply_size and open_sides(program) == 2:
+        channels = program.inputs[0].sizes[1] or 3
+        recipe = read((channels, *KeepShape().usual_size)).preprocessing
+        if recipe and recipe.keep_shape:
+            return read((channels, *recipe.keep_shape.usual_size))
     if sidecar.sizes and not input_size:
         return at_sizes(program, sidecar.sizes, read)
     own_size = sidecar.sizes[0] if sidecar.sizes else sidecar.input_size and sidecar.input_size[1:]

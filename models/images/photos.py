@@ -34,25 +34,37 @@ class Prepared:
 
 
 class Photo:
-    """An image from `open_image`, not yet decoded. Raises ImageTooLarge if resizing would pass `max_pixels`."""
+    """An image from `open_image`, not yet decoded. Raises ImageTooLarge if it is too large for this model."""
 
     def __init__(self, image: Image.Image, preprocessing: Preprocessing, max_pixels: int) -> None:
         self.image, self.preprocessing = image, preprocessing
-        height, width = preprocessing.geometry(image).crop.resized
-        if height * width > max_pixels:
-            raise ImageTooLarge(
-                f"the image has {image.width}x{image.height} pixels, which resizing for this model makes "
-                f"{width}x{height}, over the limit of {max_pixels:,}"
-            )
-        self.pixels = max(image.height * image.width, height * width)
+        self._max_pixels = max_pixels
+        crop = _checked_geometry(preprocessing, image.height, image.width, max_pixels).crop
+        self.pixels = max(image.height * image.width, prod(crop.resized))
         """The size of the largest image that `prepare` will hold."""
 
     def prepare(self, stage: Callable[[Pixels, Crop], Picture]) -> Prepared:
         """Decodes the photo, with the GIL released. For `stage`, pass a backend's `picture_factory.pixels`."""
         recipe = self.preprocessing
         pixels = recipe.arrange(decode_pixels(self.image, recipe))
-        geometry = recipe.geometry_of(*pixels.shape[:2])
+        height, width = pixels.shape[:2]  # now upright
+        geometry = _checked_geometry(recipe, height, width, self._max_pixels)
         return Prepared(stage(pixels, geometry.crop), geometry)
+
+
+def _checked_geometry(preprocessing: Preprocessing, height: int, width: int, max_pixels: int) -> Geometry:
+    """The geometry of a photo of this size. Raises ImageTooLarge if it, or the input, would have too many pixels."""
+    if (limit := preprocessing.max_photo_pixels) and height * width > limit:
+        raise ImageTooLarge(f"the image has {width}x{height} pixels, over this model's limit of {limit:,}")
+    geometry = preprocessing.geometry_of(height, width)
+    limits = (geometry.crop.size, preprocessing.max_input_pixels), (geometry.crop.resized, max_pixels)
+    for (rows, columns), limit in limits:
+        if rows * columns > limit:
+            raise ImageTooLarge(
+                f"the image has {width}x{height} pixels, which resizing for this model makes "
+                f"{columns}x{rows}, over the limit of {limit:,}"
+            )
+    return geometry
 
 
 def prepare_for_device(
@@ -73,12 +85,11 @@ def prepare_for_device(
         return None
     if (orientation := orientation_of(jpeg, file, max_pixels)) is None:
         return None
-    stored = jpeg.height, jpeg.width
-    geometry = preprocessing.geometry_of(*(stored if orientation < 5 else stored[::-1]))
-    as_stored = (
-        geometry if orientation < 5 else preprocessing.geometry_of(*stored)
-    )  # `Photo` applies its limit to this
-    if prod(as_stored.crop.resized) > max_pixels:
+    try:  # as stored and then upright, like a `Photo`
+        geometry = _checked_geometry(preprocessing, jpeg.height, jpeg.width, max_pixels)
+        if orientation > 4:
+            geometry = _checked_geometry(preprocessing, jpeg.width, jpeg.height, max_pixels)
+    except ImageTooLarge:
         return None
     picture = picture_factory.jpeg(jpeg, orientation, preprocessing.channels, geometry.crop)
     return Prepared(picture, geometry, file) if picture else None

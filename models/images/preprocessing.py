@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from math import ceil, floor, log
+from math import ceil, floor, log, prod
 from typing import Literal
 
 import numpy as np
@@ -15,6 +15,7 @@ from convserve.engine.resizing import opencv
 from convserve.engine.resizing.crop import Crop, Pixels, Resizer, image_of, pixels_of
 from convserve.engine.window import Pair
 from convserve.models.images.decoding import DecodeOptions
+from convserve.models.images.keep_shape import KeepShape, PadWith
 
 Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos", "box", "hamming"]
 Channels = Literal["RGB", "BGR", "L"]
@@ -87,6 +88,10 @@ class Preprocessing(DecodeOptions):
     resizer: Resizer = "pillow"
     sizes: tuple[Pair, ...] = ()
     """If the network takes several input sizes, all of them. `size` is then the first."""
+    keep_shape: KeepShape | None = None
+    """If set, each photo's input size follows its shape. `size` is then the usual one, and `fit` is only for `at`."""
+    max_photo_pixels: int | None = None
+    """This model's own limit on a photo's area, for a task whose result is as large as the photo."""
 
     def __post_init__(self) -> None:
         require(min(*self.size, *self.resize) > 0, f"images cannot be resized to {list(self.resize)}")
@@ -109,19 +114,31 @@ class Preprocessing(DecodeOptions):
     def normalization(self) -> Normalization:
         return Normalization(self.mean, self.std)
 
+    @property
+    def max_input_pixels(self) -> int:
+        """The largest area that any photo's input can have."""
+        if self.keep_shape:
+            return self.keep_shape.max_input_pixels
+        return max(map(prod, self.sizes or [self.size]))
+
     def geometry(self, image: Image.Image) -> Geometry:
         return self.geometry_of(image.height, image.width)
 
     @lru_cache(maxsize=1024)  # noqa: B019, as a Preprocessing holds nothing worth freeing
     def geometry_of(self, height: int, width: int) -> Geometry:
         """The geometry of a photo that has this size once it is upright."""
-        gain = self._gain(height, width) if self.fit == "top-left" else None
+        gain = self._gain(height, width) if self.fit == "top-left" and not self.keep_shape else None
         return Geometry((width, height), self.crop(height, width), gain)
 
     def crop(self, height: int, width: int) -> Crop:
         """How an image of this size is resized, and cut or padded, to make the input."""
         if self.sizes:
             return self.at(self._nearest_size(height, width)).crop(height, width)
+        if rule := self.keep_shape:
+            resized, size = rule.sizes_for(height, width)
+            top, left = (-((size[axis] - resized[axis]) // 2) if rule.centered else 0 for axis in (0, 1))
+            fill, mirrors = self._colour(rule.pad_with), rule.pad_with == "mirror"
+            return Crop(resized, (top, left), size, self._filter, fill, self.resizer, mirrors)
         resized = self._resized(height, width)
         top, left = (self._offset(resized[axis] - self.size[axis]) for axis in (0, 1))
         return Crop(resized, (top, left), self.size, self._filter, self._fill, self.resizer)
@@ -149,9 +166,8 @@ class Preprocessing(DecodeOptions):
     def at(self, size: Pair) -> "Preprocessing":
         """The preprocessing for a single input size, with the same fraction of the shorter side cropped away."""
         height, width = (side * min(self.resize) // min(self.size) for side in size)
-        return replace(
-            self, size=size, resize=self.resize if size == self.size else (height, width), sizes=()
-        )
+        resize = self.resize if size == self.size else (height, width)
+        return replace(self, size=size, resize=resize, sizes=(), keep_shape=None)
 
     def _nearest_size(self, height: int, width: int) -> Pair:
         """The input size whose aspect ratio is nearest to the image's. Ties go to the nearest in area."""
@@ -166,8 +182,13 @@ class Preprocessing(DecodeOptions):
     @property
     def _fill(self) -> tuple[int, ...]:
         if self.fit == "contain":  # timm's border has the mean's colour
+            return self._colour("mean")
+        return self._colour("grey" if self.fit in LETTERBOXES else "black")
+
+    def _colour(self, name: PadWith) -> tuple[int, ...]:
+        if name == "mean":
             return tuple(max(round(255 * mean), 0) for mean in self.mean)
-        return (_LETTERBOX_GREY if self.fit in LETTERBOXES else 0,) * len(self.channels)
+        return (_LETTERBOX_GREY if name == "grey" else 0,) * len(self.channels)
 
     @property
     def _filter(self) -> Image.Resampling:

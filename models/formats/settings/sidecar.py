@@ -11,7 +11,7 @@ from convserve.models.checkpoint import Checkpoint, InputSize, Tail
 from convserve.models.formats.decode_settings import DECODE_SETTINGS, with_decode_settings
 from convserve.models.formats.settings import task_inference
 from convserve.models.formats.settings.inference_yml import read_inference_yml
-from convserve.models.formats.settings.sizes import read_sizes
+from convserve.models.formats.settings.sizes import read_keep_shape, read_sizes
 from convserve.models.formats.settings.ultralytics import read_metadata
 from convserve.models.images.preprocessing import FITS, LETTERBOXES, Channels, Interpolation, Preprocessing
 from convserve.models.sources.config import Config
@@ -29,7 +29,10 @@ _IMAGE_SETTINGS = (
     "mean",
     "std",
     "channels",
+    "keep_shape",
 )
+_FIXING = ("size", "sizes", "resize", "crop")
+"""The settings that put a fixed size in place of a library's rule for keeping each photo's shape."""
 
 
 _FITS = FITS | {fit: fit for fit in LETTERBOXES}
@@ -79,6 +82,17 @@ class Sidecar:
         sized = [config for config in (own, self._image, self._export.settings) if "size" in config]
         self._size = sized[0].sides("size") if sized else None
 
+        rule, is_fixed = (
+            read_keep_shape(self._image),
+            input_size is not None or "size" in own or "sizes" in own,
+        )
+        require(not rule or "resize" not in own, f"{own.where} has both keep_shape and resize: remove one")
+        self.keep_shape = None if is_fixed else rule
+        """The settings' rule for a size that follows the photo, unless something fixes the size."""
+        if self.keep_shape:
+            self._size = self.keep_shape.usual_size
+        self._may_keep_shape = input_size is None and not any(key in own for key in _FIXING)
+
     @property
     def input_size(self) -> InputSize | None:
         channels = self._image.choice("channels", "RGB", get_args(Channels))
@@ -88,7 +102,12 @@ class Sidecar:
     def describes_images(self) -> bool:
         return _describes_images(self._image)
 
-    def checkpoint(self, graph: Graph, tail: Tail | None) -> Checkpoint:
+    @property
+    def may_imply_size(self) -> bool:
+        """Whether no size is stated, but the stated task or layout may have a rule for keeping photos' shapes."""
+        return not self._size and self._may_keep_shape and ("task" in self._own or "layout" in self._own)
+
+    def checkpoint(self, graph: Graph, tail: Tail | None, size_is_open: bool) -> Checkpoint:
         plain = Checkpoint(graph, self._format, why_no_images=self._advice(graph), tail=tail)
         files = task_inference.ModelDescription(
             self._own, self._labels, self._folder, self._export, self.describes_images
@@ -96,9 +115,13 @@ class Sidecar:
         checkpoint, implied = task_inference.with_task(plain, files)
         if implied is None or not (_describes_images(self._image) or "mean" in implied):
             return checkpoint
-        return replace(
-            checkpoint, preprocessing=self._preprocessing(self._image.with_defaults(implied), graph)
-        )
+        config, keep_shape = self._image.with_defaults(implied), self.keep_shape
+        recipe = self._preprocessing(config, graph)
+        if size_is_open and self._may_keep_shape:
+            keep_shape = read_keep_shape(config)
+            if not keep_shape and recipe.fit == "letterbox":
+                keep_shape = self._export.keep_shape(recipe.size)
+        return replace(checkpoint, preprocessing=replace(recipe, keep_shape=keep_shape))
 
     def _advice(self, graph: Graph) -> str:
         match [list(value.shape[1:]) for value in graph.inputs]:
@@ -128,12 +151,16 @@ class Sidecar:
             config.refuse("size", f"the model's {[height, width]}")
 
         # As in torchvision, one number is the shorter side and two are both sides.
-        both_sides = isinstance(config.values.get("resize"), list)
+        both_sides = isinstance(config.values.get("resize"), list) or (
+            "keep_shape" in config and "resize" not in config
+        )
         rounding = config.choice("rounding", "torchvision", ("torchvision", "transformers", "paddle"))
+        grey_padding = config.section("keep_shape").values.get("pad_with") == "grey"
+        usual_crop = "letterbox" if grey_padding else "squash" if both_sides else "center"
         stated = Preprocessing(
             size,
             config.sides("resize") if "resize" in config else size,
-            _FITS[config.choice("crop", "squash" if both_sides else "center", _FITS)],
+            _FITS[config.choice("crop", usual_crop, _FITS)],
             config.choice("interpolation", "bilinear", get_args(Interpolation)),
             _per_channel(config, "mean", count),
             _per_channel(config, "std", count),

@@ -1,21 +1,54 @@
-"""Input sizes other than a model's own: the few that its `sizes` setting lists, or one that a caller forces."""
+"""Input sizes other than a model's own: by the settings `keep_shape` and `sizes`, or one that a caller forces."""
 
 import logging
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from math import prod
+from typing import get_args
 
 from convserve.engine.errors import ModelError, require
 from convserve.engine.sharing import share_weights
 from convserve.engine.window import Pair
 from convserve.models.checkpoint import Checkpoint, InputSize
 from convserve.models.formats.importer.program import Program
+from convserve.models.images.keep_shape import KeepShape, PadWith, Rounding
 from convserve.models.sources.config import Config
 
 log = logging.getLogger(__name__)
 
 MAX_SIZES = 8
 """Each size must be tuned and checked at every batch size, and more sizes mean emptier batches."""
+
+
+def read_keep_shape(settings: Config) -> KeepShape | None:
+    """The rule in the `keep_shape` setting, if there is one."""
+    if "keep_shape" not in settings:
+        return None
+    rule = Config(settings.section("keep_shape").values, f"{settings.where}'s keep_shape")
+    known = [field.name for field in fields(KeepShape)]
+    if unknown := [key for key in rule.values if key not in known]:
+        raise ModelError(f"{rule.where} has no setting {unknown[0]!r}: there are {', '.join(known)}")
+    scales = [key for key in ("shorter", "min_shorter", "inside", "nearest") if key in rule]
+    require(len(scales) < 2, f"{rule.where} has {' and '.join(scales)}, but only one can give the scale")
+    keep_shape = KeepShape(
+        shorter=rule.count("shorter", 0) or None,
+        min_shorter=rule.count("min_shorter", 0) or None,
+        longer=rule.count("longer", 0) or None,
+        inside=rule.sides("inside") if "inside" in rule else None,
+        nearest=rule.sides("nearest") if "nearest" in rule else None,
+        round=rule.choice("round", "down", get_args(Rounding)),
+        multiple=rule.count("multiple", 1),
+        pad_to=rule.sides("pad_to")
+        if isinstance(rule.values.get("pad_to"), list)
+        else rule.count("pad_to", 1),
+        min_padding=rule.count("min_padding", 0) if rule.values.get("min_padding") else 0,
+        pad_with=rule.choice("pad_with", "mean", get_args(PadWith)),
+        centered=rule.flag("centered", False),
+        max_pixels=rule.count("max_pixels", 0) or None,
+    )
+    if prod(keep_shape.usual_size) > keep_shape.max_input_pixels:
+        rule.refuse("max_pixels", f"enough for a usual photo's input, which is {list(keep_shape.usual_size)}")
+    return keep_shape
 
 
 def read_sizes(settings: Config) -> list[Pair]:
@@ -38,18 +71,8 @@ def read_sizes(settings: Config) -> list[Pair]:
 
 def at_sizes(program: Program, sizes: Sequence[Pair], read: Callable[[InputSize], Checkpoint]) -> Checkpoint:
     """The checkpoint that `read` gives at the first size, with its graphs at the others."""
-    shapes = [declared.sizes[1:] for declared in program.inputs]
-    require(
-        [len(shape) for shape in shapes] == [3], "its settings give sizes, but it does not take one image"
-    )
-    channels, *fixed = shapes[0]
-    for size in sizes:
-        require(
-            all(side in (None, wanted) for side, wanted in zip(fixed, size, strict=True)),
-            f"it cannot be resized to {list(size)}, as sizes in its settings asks: the file fixes its input at "
-            f"[{', '.join(str(side or '?') for side in fixed)}]. Export it with a dynamic height and width "
-            "(dynamic=True for Ultralytics, dynamic_shapes for torch.onnx.export), or remove sizes",
-        )
+    require_sizes(program, sizes, "sizes")
+    channels = program.inputs[0].sizes[1]
 
     def read_at(size: Pair) -> Checkpoint:
         try:
@@ -60,6 +83,31 @@ def at_sizes(program: Program, sizes: Sequence[Pair], read: Callable[[InputSize]
             ) from None
 
     return join_sizes(read_at(sizes[0]), map(read_at, sizes[1:]))
+
+
+def open_sides(program: Program) -> int:
+    """How many of the input's height and width the file leaves open. 0 unless it takes one image."""
+    match [declared.sizes for declared in program.inputs]:
+        case [[_, _, height, width]]:
+            return [height, width].count(None)
+    return 0
+
+
+def require_sizes(program: Program, sizes: Iterable[Pair], setting: str) -> None:
+    """Raises ModelError unless the file's input may have each of these sizes, which `setting` asks for."""
+    shapes = [declared.sizes[1:] for declared in program.inputs]
+    require(
+        [len(shape) for shape in shapes] == [3],
+        f"its settings give {setting}, but it does not take one image",
+    )
+    fixed = shapes[0][1:]
+    for size in sizes:
+        require(
+            all(side in (None, wanted) for side, wanted in zip(fixed, size, strict=True)),
+            f"it cannot be resized to {list(size)}, as {setting} in its settings asks: the file fixes its input at "
+            f"[{', '.join(str(side or '?') for side in fixed)}]. Export it with a dynamic height and width "
+            f"(dynamic=True for Ultralytics, dynamic_shapes for torch.onnx.export), or remove {setting}",
+        )
 
 
 def join_sizes(first: Checkpoint, others: Iterable[Checkpoint]) -> Checkpoint:
@@ -76,7 +124,7 @@ def join_sizes(first: Checkpoint, others: Iterable[Checkpoint]) -> Checkpoint:
         )
         sizes.append((height, width))
         graphs.append(share_weights([first.graph, other.graph])[1])
-    preprocessing = replace(first.preprocessing, sizes=tuple(sizes))
+    preprocessing = replace(first.preprocessing, sizes=tuple(sizes), keep_shape=None)
     return replace(first, preprocessing=preprocessing, other_sizes=tuple(graphs), own_size=sizes[0])
 
 

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from convserve.engine.ops import Shape
+from convserve.engine.window import Pair
+from convserve.models.images.keep_shape import KeepShape
 from convserve.models.sources.config import Config
 
 LETTERBOX = {"crop": "letterbox", "resizer": "opencv", "mean": 0, "std": 1}
@@ -26,6 +28,13 @@ class UltralyticsMetadata:
     classes: int = 0
     oriented: bool = False
     warnings: tuple[str, ...] = ()
+    stride: int = 0
+
+    def keep_shape(self, size: Pair) -> KeepShape | None:
+        """How Ultralytics letterboxes for a file whose size is open: it pads only up to a multiple of the stride."""
+        if "task" not in self.settings or not self.stride:
+            return None
+        return KeepShape(inside=size, round="nearest", pad_to=self.stride, pad_with="grey", centered=True)
 
     def classifier_image_settings(self, input_shape: Shape) -> dict[str, Any]:
         """How Ultralytics prepares a classifier's photos: it crops to a square size, and stretches to any other."""
@@ -54,7 +63,8 @@ def read_metadata(metadata: Mapping[str, str]) -> UltralyticsMetadata:
     if size := _literal(metadata.get("imgsz")):
         settings["size"] = list(size) if isinstance(size, tuple) else size
     warnings = (_LEFT_OUT[task],) if task in _LEFT_OUT else ()
-    return UltralyticsMetadata(Config(settings, "its metadata"), len(names), task == "obb", warnings)
+    stride = value if type(value := _literal(metadata.get("stride"))) is int and value > 0 else 0
+    return UltralyticsMetadata(Config(settings, "its metadata"), len(names), task == "obb", warnings, stride)
 
 
 def _literal(text: str | None) -> object:
