@@ -54,7 +54,10 @@ def export(folder, architecture, size, names=NAMES, stem=None, high_share=0.01, 
 
 
 def _calibrate(network, size, high_share):
-    """Sets the moving statistics from photos, and shifts the class logits so that this share of them is high."""
+    """Sets the moving statistics from photos, and shifts the class logits so that this share of them is high.
+
+    Keypoints, mask coefficients, angles and semantic logits are spread too, or every box would have the same ones.
+    """
     import torch
 
     photos = [photo(name).resize((size, size)).rotate(turn) for name in ("bus", "zidane") for turn in (0, 30)]
@@ -64,8 +67,8 @@ def _calibrate(network, size, high_share):
 
     def spread(layer, inputs, logits):
         layer.weight /= logits.std((0, 2, 3))[:, None, None, None]
-        logits = torch.conv2d(inputs[0], layer.weight)
-        layer.bias[:] = -1 - logits.transpose(0, 1).flatten(1).quantile(1 - high_share, 1)
+        logits = torch.conv2d(inputs[0], layer.weight).transpose(0, 1).flatten(1)
+        layer.bias[:] = -1 - logits.quantile(1 - high_share, 1) if layer in scoring else -logits.mean(1)
 
     for module in network.modules():
         if isinstance(module, torch.nn.BatchNorm2d):
@@ -75,13 +78,19 @@ def _calibrate(network, size, high_share):
             torch.nn.init.uniform_(module.bias, 0.1, 0.5)
     head = network.model[-1]
     scoring = [scale[-1] for name in ("cv3", "one2one_cv3") for scale in getattr(head, name, None) or ()]
+    others = [
+        branch[-1] if isinstance(branch, torch.nn.Sequential) else branch
+        for name in ("cv4", "one2one_cv4", "cv4_kpts", "one2one_cv4_kpts")
+        for branch in getattr(head, name, None) or ()
+    ] + list(getattr(head, "classifier", ()))
+    others = [layer for layer in others if isinstance(layer, torch.nn.Conv2d)]
     with torch.no_grad():
         if (
             getattr(head, "reg_max", 1) > 1
         ):  # untrained, every box would be 15 cells wide, and cover the photo
             for scale in head.cv2:
                 scale[-1].bias[:] = -0.6 * torch.arange(head.reg_max).repeat(4)
-        hooks = [layer.register_forward_hook(spread) for layer in scoring]
+        hooks = [layer.register_forward_hook(spread) for layer in scoring + others]
         network.train()(batch)
     for hook in hooks:
         hook.remove()
