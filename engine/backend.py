@@ -9,6 +9,7 @@ from typing import Literal
 from PIL import Image
 
 from convserve.engine.graph import ComputeType, FloatType, Graph
+from convserve.engine.held import HeldResult, HostResult
 from convserve.engine.ops import Array, Shape
 from convserve.engine.pictures import Crop, Picture, PictureFactory
 from convserve.engine.reports.tables import table
@@ -164,6 +165,22 @@ class Backend(ABC):
     ) -> Iterator[dict[str, Array]]:
         """`run_pictures` without its copies. The arrays may be float16 and strided, and last only for the block."""
         yield self.run_pictures(pictures, extras, outputs)
+
+    @contextmanager
+    def hold_results(
+        self,
+        pictures: Sequence[Picture],
+        extras: Collection[str],
+        outputs: Collection[str],
+        held: Collection[str],
+    ) -> Iterator[tuple[dict[str, Array], dict[str, HeldResult]]]:
+        """`run_pictures`, except that the results named in `held` stay on the device, until the block ends.
+
+        A sample that overflows fp16 is not run again: it has NaN in whatever depends on the overflow.
+        """
+        results = self.run_pictures(pictures, extras, outputs)
+        on_device: dict[str, HeldResult] = {name: HostResult(results.pop(name)) for name in held}
+        yield results, on_device
 
     @abstractmethod
     def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:

@@ -18,6 +18,10 @@ class Detector:
     """Whether a box is left, top, right and bottom, and not a centre and a size."""
     oriented: bool = False
     """Whether an angle follows the classes."""
+    keypoints: tuple[int, int] | None = None
+    """How many keypoints follow the classes, and the numbers in each: x, y in the input's pixels, and any score."""
+    prototypes: str = ""
+    """For instance masks, the output [batch, prototypes, height, width]. Their coefficients follow the classes."""
     every_class: bool = False
     """Whether an anchor may give a box for each class, and not only for its best."""
     objectness_alone: bool = False

@@ -130,7 +130,7 @@ class Runner:
 
         A detector runs a second time for any picture whose cutoff asks for more candidates than the device ranks.
         """
-        outputs, decode_failed = self._run_and_reduce(pictures, needed)
+        outputs, decode_failed = self._run_and_reduce(pictures, needed, cutoffs)
         if not any(cutoffs):
             return RunResult(outputs, decode_failed)
         failed = set(decode_failed)
@@ -174,10 +174,16 @@ class Runner:
         """The named layers' outputs for a picture that the host has decoded and cropped."""
         return self._open_inspector.picture_activations(picture, layers)
 
-    def _run_and_reduce(self, pictures: Sequence[Picture], needed: Collection[str]) -> RunResult[Outputs]:
+    def _run_and_reduce(
+        self, pictures: Sequence[Picture], needed: Collection[str], cutoffs: Sequence[Cutoff | None] = ()
+    ) -> RunResult[Outputs]:
         backend, graph = self._backend_for(pictures[0]), self.graphs[pictures[0].input_size]
         extras = [name for name in graph.extras if name in needed]
         outputs = [name for name in graph.outputs if name in needed]
+        if self.task.held_outputs and any(cutoffs):
+            with backend.hold_results(pictures, extras, outputs, self.task.held_outputs) as (fetched, held):
+                arrays, decode_failed = _split_decode_failures(fetched)
+                return RunResult(self.task.fetch_held(graph, arrays, held, cutoffs), decode_failed)
         if self.task.reduces_in_place:
             with backend.borrow_results(pictures, extras, outputs) as borrowed:
                 arrays, decode_failed = _split_decode_failures(borrowed)

@@ -24,6 +24,7 @@ from convserve.engine.cuda.tuning.planner import Planner
 from convserve.engine.cuda.workspace import CapturedPlan, Workspace
 from convserve.engine.forking import ForkSafeLock
 from convserve.engine.graph import Graph, Value
+from convserve.engine.held import HeldResult
 from convserve.engine.ops import Array
 from convserve.engine.pictures import DECODE_FAILED, DecodeFailed, Normalization, Picture, PictureFactory
 from convserve.engine.sharing import share_weights
@@ -118,6 +119,20 @@ class CudaBackend(Backend):
                 pictures, self._run_on(lane, pictures, [*outputs, *extras], layout.view_of_storage)
             )
 
+    @contextmanager
+    def hold_results(
+        self,
+        pictures: Sequence[Picture],
+        extras: Collection[str],
+        outputs: Collection[str],
+        held: Collection[str],
+    ) -> Iterator[tuple[dict[str, Array], dict[str, HeldResult]]]:
+        self._require_check(self._bucket(len(pictures)), pictures=True)
+        names = [name for name in (*outputs, *extras) if name not in held]
+        with self._workspace.lane(self._graph) as lane:
+            results = self._run_on(lane, pictures, names, layout.from_storage, held=held)
+            yield results, {name: lane.held[name] for name in held}
+
     def results(self, batch: Batch, names: Collection[str]) -> dict[str, Array]:
         self._require_check(self._bucket(_count(batch)), pictures=not isinstance(batch, Mapping))
         return self._repaired(batch, self._results(batch, names))
@@ -160,12 +175,15 @@ class CudaBackend(Backend):
         names: Collection[str],
         read: Callable[[NDArray[np.uint8], Value], Array],
         wipe: bool = False,
+        held: Collection[str] = (),
     ) -> dict[str, Array]:
         """Runs a batch on the lane. `read` converts each named result's downloaded bytes to an array."""
         stored = self._graph.results
         values = {name: stored[name] for name in (*names, *stored.keys() & {OVERFLOW_FLAGS})}
         with self._loaded(lane, batch, wipe) as captured:
             lane.stream.replay(captured.graph)
+            for name in held:
+                lane.held[name].hold(stored[name], captured.address(stored[name]), _count(batch))
             fetched = {
                 name: lane.fetch(name, captured.address(v), _count(batch)) for name, v in values.items()
             }

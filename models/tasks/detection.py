@@ -152,7 +152,7 @@ class ObjectDetection(Task[DetectionOptions, Detected]):
     def cutoff(self, options: DetectionOptions) -> Cutoff | None:
         if isinstance(self._layout, ChosenBoxes):
             return None
-        return options.threshold or 0, self._most_candidates(options)
+        return Cutoff(options.threshold or 0, options.iou, options.max_detections or 0)
 
     def complete_candidates(
         self, outputs: Outputs, cutoffs: Sequence[Cutoff | None], run_again: RunAgain
@@ -166,7 +166,7 @@ class ObjectDetection(Task[DetectionOptions, Detected]):
         crowded = {
             row: cutoff
             for row, cutoff in enumerate(cutoffs)
-            if cutoff and last_scores[row] > cutoff[0] and count < cutoff[1]
+            if cutoff and last_scores[row] > cutoff[0] and count < self._most_candidates(cutoff)
         }
         if not crowded:
             return outputs
@@ -174,10 +174,12 @@ class ObjectDetection(Task[DetectionOptions, Detected]):
         candidates = [ranked[0, :0]] * len(ranked)
         for index, (row, cutoff) in enumerate(crowded.items()):
             boxes, scores = self._layout.boxes_and_scores({name: x[index] for name, x in heads.items()})
-            candidates[row] = _rank(boxes, scores, self._detector.every_class, *cutoff)
+            candidates[row] = _rank(
+                boxes, scores, self._detector.every_class, cutoff.threshold, self._most_candidates(cutoff)
+            )
         return {**outputs, ALL_CANDIDATES: ragged(candidates)}
 
-    def _most_candidates(self, options: DetectionOptions) -> int:
+    def _most_candidates(self, options: DetectionOptions | Cutoff) -> int:
         """How many of the best candidates a result can depend on. Without suppression, that is `max_detections`."""
         return (options.max_detections or 0) if options.iou is None else MAX_BEFORE_SUPPRESSION
 

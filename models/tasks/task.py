@@ -16,6 +16,7 @@ from convserve.engine.backend import Precision
 from convserve.engine.cuda.checking.overflow import likely_cause
 from convserve.engine.errors import InputError
 from convserve.engine.graph import Graph
+from convserve.engine.held import HeldResult
 from convserve.engine.ops import Array
 from convserve.engine.selections import INVALID_PIXEL
 from convserve.models.checkpoint import Checkpoint, TaskName
@@ -25,6 +26,16 @@ from convserve.models.images.preprocessing import Geometry, Preprocessing
 class Table(NamedTuple):
     columns: Sequence[str]
     rows: Sequence[Sequence[object]]
+
+
+class Cutoff(NamedTuple):
+    """Which of a photo's candidate boxes its result depends on."""
+
+    threshold: float
+    """The score to exceed."""
+    iou: float | None
+    """Of non-maximum suppression, or None without it."""
+    max_detections: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,8 +85,6 @@ OptionsType = TypeVar("OptionsType")
 ResultType = TypeVar("ResultType", bound=Result)
 Outputs = Mapping[str, Array]
 """A batch's arrays by their names in the graph, each with a row for every photo. Some are `ragged`."""
-Cutoff = tuple[float, int]
-"""Which of a photo's candidate boxes its result depends on: the score to exceed, and the most boxes to keep."""
 RunAgain = Callable[[Sequence[int], Collection[str]], Outputs]
 """Runs the given rows of the batch a second time, and returns the named outputs."""
 
@@ -106,6 +115,8 @@ class Task(ABC, Generic[OptionsType, ResultType]):
     """Whether `postprocess` makes an image of the photo's size, which is slow however small the outputs are."""
     reduces_in_place = False
     """Whether `reduce` reads the backend's own buffers, to avoid copying a large output. It must copy what it keeps."""
+    held_outputs: tuple[str, ...] = ()
+    """The needed outputs that stay on the device, so that `fetch_held` can take only parts of them."""
     max_output_bytes = 0
     """An upper estimate of one photo's outputs before `postprocess`, if `result_bytes` doesn't count them."""
     options_type: type[OptionsType]
@@ -177,6 +188,12 @@ class Task(ABC, Generic[OptionsType, ResultType]):
     def reduce(self, graph: Graph, outputs: Outputs) -> Outputs:
         """Runs right after the backend, in its process: for steps that need the weights, or that shrink the outputs."""
         return outputs
+
+    def fetch_held(
+        self, graph: Graph, outputs: Outputs, held: Mapping[str, HeldResult], cutoffs: Sequence[Cutoff | None]
+    ) -> Outputs:
+        """Takes the place of `reduce` in a task that has `held_outputs`. It adds the parts that each photo needs."""
+        raise NotImplementedError
 
     def complete_candidates(
         self, outputs: Outputs, cutoffs: Sequence[Cutoff | None], run_again: RunAgain

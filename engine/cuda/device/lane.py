@@ -1,6 +1,8 @@
 """Uploads one batch to the GPU and downloads its results, through buffers that are allocated once."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from functools import partial
 from math import prod
 from time import perf_counter
 from typing import Any
@@ -10,6 +12,7 @@ from numpy.typing import NDArray
 
 from convserve.engine.cuda import layout
 from convserve.engine.cuda.device.cropper import Cropper
+from convserve.engine.cuda.device.held import DeviceResult
 from convserve.engine.cuda.device.picture_factory import STAGING_BYTES
 from convserve.engine.cuda.device.runtime import Bytes, Event, Gpu, Stream
 from convserve.engine.graph import Graph, Value
@@ -32,6 +35,8 @@ class Lane:
         self.graph = graph = graphs[0]
         """The graph that the current batch runs."""
         self.stream = Stream()
+        self.held = defaultdict[str, DeviceResult](partial(DeviceResult, gpu, self.stream))
+        """The results that the current batch keeps on the GPU, by name."""
         self._sleeping, self._spinning = Event(), Event(spins=True)
         self._end = self._sleeping
         # What is uploaded lies at the same offset on the host and on the device.

@@ -108,6 +108,10 @@ class ModelDescription(BaseModel):
     threshold: float | None = Field(None, description="The default, where predict takes one.")
     iou: float | None = Field(None, description="The default, for a detector whose boxes are suppressed.")
     max_detections: int | None = Field(None, description="The default, for a detector.")
+    keypoints: int | None = Field(None, description="For a pose model: how many each detection has.")
+    skeleton: list[tuple[int, int]] | None = Field(
+        None, description="The pairs of keypoints to join with lines, by index from 0, where they are known."
+    )
     scale: int | None = Field(
         None, description="For the task `image`: how many times a photo's size it gives."
     )

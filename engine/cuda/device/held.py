@@ -1,0 +1,89 @@
+"""Keeps a result on the GPU after its batch has left the arena, and launches anchor_columns.cu and mask_logits.cu."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from convserve.engine.cuda import layout
+from convserve.engine.cuda.device.runtime import Gpu, Stream
+from convserve.engine.cuda.kernels import structs
+from convserve.engine.cuda.launch import Fields, Launch
+from convserve.engine.cuda.source import Kernel
+from convserve.engine.graph import Value
+from convserve.engine.held import HeldResult, Indices, Windows, areas
+from convserve.engine.ops import Array
+
+THREADS = 256
+
+
+class DeviceResult(HeldResult):
+    """A lane's copy of one result. The other lane can use the arena while the host chooses what to fetch from it."""
+
+    def __init__(self, gpu: Gpu, stream: Stream) -> None:
+        self._gpu, self._stream = gpu, stream
+        self._copy, self._picks, self._weights, self._output = (_GrowingBuffer(gpu) for _ in range(4))
+
+    def hold(self, value: Value, address: int, count: int) -> None:
+        """Queues the copy of a value's first `count` samples, in place of the last batch's."""
+        self._value, self.shape, size = value, value.shape, count * layout.image_bytes(value)
+        self._stream.copy(self._copy.reserve(size), address, size)
+
+    def columns(self, samples: Indices, anchors: Indices) -> Array:
+        count, pitch, channels = len(samples), layout.pitch(self.shape), self.shape[1]
+        if not count:
+            return np.zeros((0, channels), np.float32)
+        picks = (samples * layout.pixels(self.shape) + anchors).astype(np.int32)
+        params = {
+            "input": self._copy.address,
+            "picks": self._upload(self._picks, picks),
+            "pitch": structs.divisor(pitch),
+            "count": count,
+        }
+        grid = (layout.ceil_div(count * pitch, THREADS),)
+        chunks = self._run("anchor_columns", params, grid, count * pitch * layout.CHUNK)
+        return chunks.reshape(count, -1)[:, :channels]
+
+    def weighted_sums(self, samples: Indices, weights: Array, windows: Windows) -> Array:
+        if not len(samples):
+            return np.zeros(0, np.float32)
+        (height, width), (left, top, right, _), pixels = self.shape[2:], windows.T, areas(windows)
+        fields = (samples * height + top) * width + left, right - left, pixels, np.cumsum(pixels) - pixels
+        table, padded = np.stack(fields, 1, dtype=np.int32), layout.to_storage(weights)
+        params = {
+            "prototypes": self._copy.address,
+            "windows": self._upload(self._picks, table),
+            "coefficients": self._upload(self._weights, padded),
+            "width": width,
+            "pitch": layout.pitch(self.shape),
+        }
+        grid = len(samples), layout.ceil_div(int(pixels.max()), THREADS)
+        return self._run("mask_logits", params, grid, int(pixels.sum()))
+
+    def _upload(self, buffer: "_GrowingBuffer", array: NDArray[Any]) -> int:
+        """The caller must keep the array until the stream has finished."""
+        self._stream.upload(buffer.reserve(array.nbytes), array.reshape(-1).view(np.uint8))
+        return buffer.address
+
+    def _run(self, kernel: str, params: Fields, grid: tuple[int, ...], floats: int) -> Array:
+        """Launches a kernel that reads the copy, and downloads the floats that it writes."""
+        params = {**params, "output": self._output.reserve(4 * floats)}
+        launch = Launch(Kernel.of(kernel, Element=layout.element(self._value)), params, grid, THREADS)
+        self._stream.run(self._gpu.call(launch))
+        return self._stream.read(self._output.address, 4 * floats).view(np.float32)
+
+
+class _GrowingBuffer:
+    """Device memory whose size is a power of two, so that it is seldom allocated again."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu, self.address, self._size = gpu, 0, 0
+
+    def reserve(self, size: int) -> int:
+        """The address of at least `size` bytes. Growing loses the contents, so nothing may be using them."""
+        if size > self._size:
+            size = 1 << (size - 1).bit_length()
+            previous, self.address, self._size = self.address, self._gpu.allocate(size), size
+            if previous:
+                self._gpu.free(previous)
+        return self.address
