@@ -20,11 +20,13 @@ from convserve.models.formats import image_processor
 from convserve.models.formats.output_folder import require_no_other_model
 from convserve.models.formats.settings.sidecar import SUFFIX
 from convserve.models.sources.model_files import ModelFiles, NotBuiltIn
+from convserve.models.sources.pickles import pickled_by
 from convserve.models.sources.weights import weight_files
 
 log = logging.getLogger(__name__)
 
 EXTRA = ("torch", "torchvision", "timm", "transformers", "onnxscript")
+_FOR_ULTRALYTICS = ("torch", "torchvision", "ultralytics")
 INSTALL = "pip install 'convserve[convert]'"
 MODEL = "model.onnx"
 SETTINGS = f"model{SUFFIX}"
@@ -37,11 +39,17 @@ def can_convert() -> bool:
     return all(map(find_spec, EXTRA))
 
 
-def require_ready_to_convert(output: Path, force: bool) -> None:
+def require_ready_to_convert(output: Path, force: bool, source: Path | None = None) -> None:
     """Checks the output folder and the installation, before the slow import of torch."""
     require_empty(output, force)
     require_no_other_model(output, (MODEL, SETTINGS), ("config.json", image_processor.FILE))
-    require(can_convert(), f"converting needs PyTorch and its model libraries: {INSTALL}")
+    if source and pickled_by(source) == "ultralytics":
+        require(
+            all(map(find_spec, _FOR_ULTRALYTICS)),
+            f"{source} is Ultralytics', so converting it needs that library here: pip install ultralytics",
+        )
+    else:
+        require(can_convert(), f"converting needs PyTorch and its model libraries: {INSTALL}")
 
 
 def conversion_command(source: str, *flags: str) -> str:

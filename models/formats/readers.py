@@ -2,10 +2,11 @@
 
 import os
 import re
+import shlex
 from dataclasses import replace
 from pathlib import Path
 
-from convserve.engine.errors import ModelError
+from convserve.engine.errors import ModelError, require
 from convserve.models.checkpoint import Checkpoint, InputSize
 from convserve.models.formats import image_processor
 from convserve.models.formats.converted import conversion_command, converted
@@ -15,6 +16,7 @@ from convserve.models.formats.timm import pretrained_section, read_timm
 from convserve.models.formats.transformers import read_transformers
 from convserve.models.sources.config import Config
 from convserve.models.sources.model_files import Folder, ModelFiles, NotBuiltIn
+from convserve.models.sources.pickles import USE_REPOSITORY, pickled_by
 from convserve.models.sources.weights import PICKLE_REFUSAL, PICKLE_SUFFIXES
 
 __all__ = ["InputSize", "default_name", "open_model_files", "read_checkpoint"]
@@ -94,6 +96,13 @@ def open_model_files(source: str | os.PathLike[str]) -> ModelFiles:
     suffix = path.suffix.lower()
     if suffix == ".safetensors" and path.with_name("config.json").exists():
         return Folder(path.parent, weights=path.name)
+    if pickler := pickled_by(path):
+        require(pickler == "ultralytics", USE_REPOSITORY)
+        command = shlex.join(["convserve", "convert", str(source), "--output", "converted"])
+        raise ModelError(
+            f"it is Ultralytics' pickle, and reading one can run code. If you trust it, run `{command}`, "
+            "which unpickles it with your own installation of Ultralytics, and load that folder"
+        )
     command = conversion_command(str(source), "--arch", "timm/NAME", "--preprocess", "HOW")
     advice = (
         f"{command} (or with --arch torchvision/NAME; HOW is stretch, crop or pretrained, as in training)"

@@ -1,7 +1,9 @@
 """`convserve convert`: the only command that imports torch."""
 
+import os
 import shlex
 from argparse import Namespace
+from pathlib import Path
 
 from convserve.engine.errors import ModelError
 from convserve.models.formats.converted import require_ready_to_convert
@@ -9,7 +11,7 @@ from convserve.service.cli.terminal import show
 
 
 def convert(args: Namespace) -> int:
-    require_ready_to_convert(args.output, args.force)
+    require_ready_to_convert(args.output, args.force, Path(os.path.expanduser(args.source)))  # noqa: PTH111
     from convserve.models.convert.export import export
     from convserve.models.convert.sources import read_original
 
