@@ -138,6 +138,7 @@ class Settings:
 
     api_key: str | None = _option(None, _text, "require `Authorization: Bearer KEY`", "KEY")
     cors_origin: Sequence[str] = _option((), origins, "a site that may call the server; repeatable", "ORIGIN")
+    plain_metadata: bool = _option(False, switch, "leave `image` and `result` out of a model's /v2 metadata")
     allow_load: bool = _option(False, switch, "let clients load, reload and unload models")
     model_dir: Path | None = _option(None, _folder, "a folder of models that clients may load", "FOLDER")  # noqa: RUF009
 

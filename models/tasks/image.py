@@ -56,6 +56,9 @@ class OutputImage(Result):
     def to_png(self) -> bytes:
         return base64.b64decode(self.image)
 
+    def png_fields(self) -> dict[str, object]:
+        return {"range": self.range} if self.range else {}
+
     def to_table(self) -> Table:
         return Table(
             ("width", "height", "black", "white"), [(*self._opened().size, *(self.range or ("", "")))]

@@ -73,6 +73,9 @@ class Segmented(Result):
     def to_png(self) -> bytes:
         return base64.b64decode(self.mask)
 
+    def png_fields(self) -> dict[str, object]:
+        return {"classes": [segment.index for segment in self.segments]}
+
     def to_table(self) -> Table:
         return Table(("index", "label", "fraction"), [(s.index, s.label, s.fraction) for s in self.segments])
 

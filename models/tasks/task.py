@@ -76,6 +76,10 @@ class Result(ABC):
         """The file of a result that is itself a picture, such as a mask."""
         raise NotImplementedError
 
+    def png_fields(self) -> dict[str, object]:
+        """The few short values that a reader of `to_png` needs beside the file."""
+        return {}
+
     def without_extras(self) -> Self:
         """The result without what was only added on request, such as a classifier's embedding."""
         return self

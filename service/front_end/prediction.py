@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
-from functools import partial
 from time import monotonic
 from typing import Any, NamedTuple
 
@@ -19,9 +18,8 @@ from convserve.service.shared.messages import Tensors
 class Work(NamedTuple):
     """A parsed request body: what to compute, and for which inputs."""
 
-    query: Query
-    inputs: Sequence[Upload] | Sequence[Tensors]
-    """Image files, or tensors in pieces of at most one batch. Each gets one result."""
+    jobs: Sequence[tuple[Query, Upload | Tensors]]
+    """A query and its input: an image file, or tensors of at most one batch. Each gets one result."""
     reply_bytes: int
     timeout: float = 0
     """The client's own limit in seconds, if it set one."""
@@ -34,7 +32,7 @@ ReadBody = Callable[[], Awaitable[bytes]]
 async def predict(
     model: ServedModel, request: Request, read_body: ReadBody, parse: Callable[[bytes], Awaitable[Work]]
 ) -> list[Any]:
-    """Returns a result for each input. Cancelling the calling task drops the work that has not started."""
+    """Returns a result for each job. Cancelling the calling task drops the work that has not started."""
     admission, decoders, engines = model.admission, model.decoders, model.engines
 
     async def run(query: Query, input: Upload | Tensors) -> Any:
@@ -56,16 +54,16 @@ async def predict(
         body = await read_body()
         admission.enqueue(request)
         async with asyncio.timeout_at(request.deadline) as timeout:
-            query, inputs, reply_bytes, client_timeout = await parse(body)
+            jobs, reply_bytes, client_timeout = await parse(body)
             if client_timeout:
                 request.limit_time(client_timeout)
                 timeout.reschedule(request.deadline)
             admission.reserve_reply(request, reply_bytes)
-            if len(inputs) == 1:
-                return [await run(query, inputs[0])]
+            if len(jobs) == 1:
+                return [await run(*jobs[0])]
             admission.check_wait(max(decoders.quick.backlog_seconds(), engines.window.backlog_seconds()))
-            await decoders.check_headers(request, [each for each in inputs if isinstance(each, Upload)])
-            return await _run_all(partial(run, query), inputs)
+            await decoders.check_headers(request, [each for _, each in jobs if isinstance(each, Upload)])
+            return await _run_all(run, jobs)
 
 
 def _for_device(model: ServedModel, request: Request, query: Query, upload: Upload) -> Prepared | None:
@@ -77,12 +75,12 @@ def _for_device(model: ServedModel, request: Request, query: Query, upload: Uplo
     return jpeg
 
 
-async def _run_all(run: Callable[[Any], Awaitable[Any]], inputs: Sequence[Any]) -> list[Any]:
-    """Runs the inputs concurrently. The first error cancels the others."""
+async def _run_all(run: Callable[..., Awaitable[Any]], jobs: Sequence[tuple[Any, ...]]) -> list[Any]:
+    """Runs the jobs concurrently. The first error cancels the others."""
     tasks: list[asyncio.Future[Any]] = []
     try:
-        for input in inputs:
-            tasks.append(asyncio.ensure_future(run(input)))
+        for job in jobs:
+            tasks.append(asyncio.ensure_future(run(*job)))
             if len(tasks) % 16 == 0:  # reading a JPEG's headers can take a millisecond, so let others run
                 await asyncio.sleep(0)
         return await asyncio.gather(*tasks)

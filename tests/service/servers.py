@@ -26,6 +26,25 @@ from convserve.service.supervisor.server import Server
 ROOT = Path(__file__).parents[2]
 PATIENCE = 60
 """Seconds. Only a failing test waits this long."""
+DTYPES = {"BOOL": "?", "BYTES": "O", "FP16": "<f2", "FP32": "<f4", "FP64": "<f8"}
+DTYPES |= {f"{kind}{bits}": f"{kind.lower()}{bits}" for kind in ("INT", "UINT") for bits in (8, 16, 32, 64)}
+"""NumPy's type for each of the inference protocol's."""
+
+
+def datatype_of(array):
+    return next(datatype for datatype, dtype in DTYPES.items() if array.dtype == dtype)
+
+
+def from_raw(raw, datatype):
+    """The flat array in a tensor's raw form. `BYTES` become text."""
+    if datatype != "BYTES":
+        return np.frombuffer(raw, DTYPES[datatype])
+    texts = []
+    while raw:
+        end = 4 + int.from_bytes(raw[:4], "little")
+        texts.append(raw[4:end].decode())
+        raw = raw[end:]
+    return np.array(texts, object)
 
 
 def picture(seed=0, size=(48, 40)):

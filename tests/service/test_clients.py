@@ -52,9 +52,13 @@ def test_triton_reads_health_metadata_and_configuration(client):
     assert client.is_model_ready("tiny", "1")
     assert not client.is_model_ready("other")
     assert client.get_server_metadata()["name"] == "convserve"
-    # What Triton's stock image client requires.
     metadata, config = client.get_model_metadata("tiny"), client.get_model_config("tiny")
-    assert (len(metadata["inputs"]), len(metadata["outputs"])) == (1, 1)
+    assert [each["name"] for each in metadata["inputs"] + metadata["outputs"]] == [
+        "input",
+        "image",
+        "logits",
+        "result",
+    ]
     assert (config["max_batch_size"], config["input"][0]["format"]) == (4, "FORMAT_NCHW")
 
 

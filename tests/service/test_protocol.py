@@ -3,16 +3,14 @@
 import gzip
 import json
 import re
-import struct
 
 import numpy as np
 import pytest
 
 from convserve.service.front_end.http.v2.schemas import InferReply
-from tests.service.servers import ServerThread, refusal
+from tests.service.servers import DTYPES, ServerThread, datatype_of, from_raw, refusal
 
 LENGTH = "Inference-Header-Content-Length"
-DTYPES = {"FP32": "<f4", "FP16": "<f2"}
 
 
 @pytest.fixture(scope="module")
@@ -26,7 +24,7 @@ def random(*shape, seed=0, datatype="FP32"):
 
 
 def entry(name, tensor, binary=False):
-    datatype = f"FP{8 * tensor.itemsize}"
+    datatype = datatype_of(tensor)
     carried = (
         {"parameters": {"binary_data_size": tensor.nbytes}} if binary else {"data": tensor.ravel().tolist()}
     )
@@ -52,19 +50,10 @@ def outputs(reply):
                 binary[: output.parameters.binary_data_size],
                 binary[output.parameters.binary_data_size :],
             )
-            values = np.frombuffer(blob, "<f4") if output.datatype == "FP32" else list(strings(blob))
-        found[output.name] = np.array(values, np.float32 if output.datatype == "FP32" else str).reshape(
-            output.shape
-        )
+            values = from_raw(blob, output.datatype)
+        found[output.name] = np.array(values, DTYPES[output.datatype]).reshape(output.shape)
     assert not binary
     return found
-
-
-def strings(blob):
-    while blob:
-        (size,) = struct.unpack_from("<I", blob)
-        yield blob[4 : 4 + size].decode()
-        blob = blob[4 + size :]
 
 
 def test_health_and_metadata_have_the_bodies_that_clients_read(server):
@@ -77,8 +66,14 @@ def test_health_and_metadata_have_the_bodies_that_clients_read(server):
             "name": "tiny",
             "versions": ["1"],
             "platform": "convserve",
-            "inputs": [{"name": "input", "datatype": "FP32", "shape": [-1, 3, 32, 32]}],
-            "outputs": [{"name": "logits", "datatype": "FP32", "shape": [-1, 10]}],
+            "inputs": [
+                {"name": "input", "datatype": "FP32", "shape": [-1, 3, 32, 32]},
+                {"name": "image", "datatype": "BYTES", "shape": [-1]},
+            ],
+            "outputs": [
+                {"name": "logits", "datatype": "FP32", "shape": [-1, 10]},
+                {"name": "result", "datatype": "BYTES", "shape": [-1]},
+            ],
         }
         config = server.get(f"{model}/config").json()
         assert config["max_batch_size"] == 4
@@ -90,7 +85,7 @@ def test_health_and_metadata_have_the_bodies_that_clients_read(server):
 
 
 @pytest.mark.parametrize("rows", [1, 4, 11])
-@pytest.mark.parametrize("datatype", DTYPES)
+@pytest.mark.parametrize("datatype", ["FP32", "FP16"])
 @pytest.mark.parametrize("binary", [False, True], ids=["json", "binary"])
 def test_any_batch_gives_the_librarys_logits(server, library, rows, datatype, binary):
     tensor = random(rows, 3, 32, 32, datatype=datatype)
@@ -173,7 +168,7 @@ BAD_INPUTS = {
     "negative size": ([A | {"shape": [-1, 2, 3]}, B], "inputs.0.shape.0"),
     "huge size": ([A | {"shape": [1, 2**62, 2**62]}, B], "impossible shape"),
     "two batch sizes": ([entry("a", np.ones((2, 2, 3), np.float32)), B], "one batch size"),
-    "datatype": ([A | {"datatype": "INT8"}, B], "'FP32', 'FP16', 'UINT8' or 'BYTES'"),
+    "datatype": ([A | {"datatype": "INT4"}, B], "'FP32', 'FP64' or 'BYTES'"),
     "too few values": ([A | {"data": [1]}, B], "takes 6 values"),
     "transposed values": ([A | {"data": [[[1, 2], [3, 4], [5, 6]]]}, B], r"has shape \[1, 3, 2\]"),
     "ragged values": ([A | {"data": [[1], 2]}, B], "regular array"),

@@ -130,14 +130,14 @@ def test_long_arrays_are_read_and_written_to_the_bit(server, monkeypatch, nested
 )
 def test_a_long_array_must_be_json_of_its_shape(text):
     with pytest.raises(InputError, match="input x"):
-        arrays.read_numbers("x", text.encode(), [2, 2])
+        arrays.read_numbers("x", "FP32", text.encode(), [2, 2])
 
 
 def test_dense_zeros_parse_however_the_json_is_indented():
     for count in range(1, 40_000, 997):
         zeros = b"[%s0]" % (b"0," * (count - 1))
         assert arrays.loads(b'{\n  "data":%s}' % zeros) == {"data": [0] * count}
-        assert arrays.read_numbers("x", b"[[%s]]" % zeros, [1, 1, count]).tolist() == [0] * count
+        assert arrays.read_numbers("x", "FP32", b"[[%s]]" % zeros, [1, 1, count]).tolist() == [0] * count
 
 
 def test_the_size_of_a_reply_is_refused_before_the_work(tmp_path):

@@ -74,7 +74,7 @@ async def _answer_small(method: str, call: Call, request: Any) -> Document:
         case "ServerMetadata":
             return documents.server_metadata()
         case "ModelMetadata":
-            return documents.model_metadata(_served(call, request.name, request.version).info)
+            return documents.model_metadata(_served(call, request.name, request.version))
         case "ModelConfig":
             return {"config": documents.model_config(_served(call, request.name, request.version).info)}
         case "ModelStatistics":

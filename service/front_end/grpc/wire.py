@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from convserve.engine.errors import InputError
 from convserve.service.front_end.grpc.protocol import message, parse
 from convserve.service.front_end.oip import VERSION
@@ -11,7 +13,16 @@ from convserve.service.front_end.oip.tensors import Input, Output
 from convserve.service.shared.state import ModelInfo
 
 _MAX_TENSORS = 256
-_CONTENTS = {"FP32": "fp32_contents", "UINT8": "uint_contents", "BYTES": "bytes_contents"}
+_CONTENTS = {
+    "BOOL": ("bool_contents", np.bool_),
+    **dict.fromkeys(["UINT8", "UINT16", "UINT32"], ("uint_contents", np.uint32)),
+    "UINT64": ("uint64_contents", np.uint64),
+    **dict.fromkeys(["INT8", "INT16", "INT32"], ("int_contents", np.int32)),
+    "INT64": ("int64_contents", np.int64),
+    "FP32": ("fp32_contents", np.float32),
+    "FP64": ("fp64_contents", np.float64),
+}
+"""For each type of numbers, the list that holds its elements, and that list's own type."""
 
 
 def read_model(body: bytes) -> tuple[str, str]:
@@ -30,12 +41,18 @@ def read_request(model: ModelInfo, body: bytes) -> InferRequest:
         raise InputError(
             "raw_input_contents must have one entry for each input, and no input may have contents"
         )
-    wanted = [Wanted(output.name, _count(output.parameters, "classification")) for output in request.outputs]
+    wanted = [
+        Wanted(
+            output.name, _count(output.parameters, "classification"), parameters=_values(output.parameters)
+        )
+        for output in request.outputs
+    ]
     return InferRequest(
         [_input(entry, raw[index] if raw else None) for index, entry in enumerate(inputs)],
         wanted or [Wanted(name) for name in model.outputs],
         request.id,
         _count(request.parameters, "timeout") / 1e6,
+        _values(request.parameters),
     )
 
 
@@ -56,14 +73,21 @@ def write_reply(model: ModelInfo, request: InferRequest, outputs: Sequence[Outpu
 def _input(entry: Any, raw: bytes | None) -> Input:
     if raw is not None:
         return Input(entry.name, entry.datatype, entry.shape, memoryview(raw))
+    if entry.datatype == "BYTES":
+        return Input(entry.name, "BYTES", entry.shape, lambda: entry.contents.bytes_contents)
     if entry.datatype not in _CONTENTS:
         raise InputError(
-            f"input {entry.name} must be one of {', '.join(_CONTENTS)}, or FP16 in raw_input_contents, "
+            f"input {entry.name} must be one of {', '.join(_CONTENTS)}, BYTES, or FP16 in raw_input_contents, "
             f"not {entry.datatype!r}"
         )
+    field, dtype = _CONTENTS[entry.datatype]
     return Input(
-        entry.name, entry.datatype, entry.shape, lambda: getattr(entry.contents, _CONTENTS[entry.datatype])
+        entry.name, entry.datatype, entry.shape, lambda: np.asarray(getattr(entry.contents, field), dtype)
     )
+
+
+def _values(parameters: Mapping[str, Any]) -> dict[str, object]:
+    return {name: value for name in parameters for _, value in parameters[name].ListFields()}
 
 
 def _count(parameters: Mapping[str, Any], name: str) -> int:

@@ -11,16 +11,25 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import RedirectResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from convserve.service.front_end.http import png
 from convserve.service.front_end.http.connection import in_one_write
 from convserve.service.front_end.http.gateway import PROBES, Gateway
 from convserve.service.front_end.http.routes import models, page, predict, protocol
-from convserve.service.front_end.http.schemas import FINGERPRINT, Error, describe_invalid
+from convserve.service.front_end.http.schemas import FINGERPRINT, Error
 from convserve.service.front_end.registry import Registry
+from convserve.service.front_end.results import describe_invalid
 from convserve.service.shared.errors import Refusal
 from convserve.version import VERSION
 
 _ROUTE = r"/(v1|v2|docs|metrics|static|openapi\.json)?(/|$)"
-_EXPOSED = ["Server-Timing", "X-Request-ID", "Retry-After", "Inference-Header-Content-Length", FINGERPRINT]
+_EXPOSED = [
+    "Server-Timing",
+    "X-Request-ID",
+    "Retry-After",
+    "Inference-Header-Content-Length",
+    FINGERPRINT,
+    *png.HEADERS.values(),
+]
 """The headers that a page on another origin may read."""
 
 

@@ -1,7 +1,7 @@
 """Where HTTP meets `prediction.py`: reads a body within the limits, and cancels a request whose client has left."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -9,7 +9,6 @@ from typing import Any
 from starlette.requests import ClientDisconnect
 from starlette.requests import Request as HttpRequest
 
-from convserve.engine.errors import InputError
 from convserve.service.front_end.http.body import declared_size, read_body
 from convserve.service.front_end.http.connection import connection_of
 from convserve.service.front_end.http.uploads import is_bare_image, read_uploads
@@ -52,16 +51,16 @@ def exchange(http: HttpRequest, model: ServedModel) -> Iterator[tuple[Request, R
 
 
 async def predict_images(
-    http: HttpRequest, model: ServedModel, query: Query, only_one_for: str = ""
+    http: HttpRequest, model: ServedModel, query: Query, check_count: Callable[[int], None] | None = None
 ) -> list[Any]:
-    """The query's result for each image in the body. `only_one_for` names a route that takes just one."""
+    """The query's result for each image in the body. `check_count` may refuse their number before any work."""
 
     async def parse(body: bytes) -> Work:
         find = partial(read_uploads, max_images=model.settings.max_images)
         uploads = find(body) if is_bare_image(body) else await model.parse(request, find, body)
-        if only_one_for and len(uploads) > 1:
-            raise InputError(f"{only_one_for} takes one image, not {len(uploads)}")
-        return Work(query, uploads, len(uploads) * query.result_bytes)
+        if check_count:
+            check_count(len(uploads))
+        return Work([(query, upload) for upload in uploads], len(uploads) * query.result_bytes)
 
     with exchange(http, model) as (request, read):
         return await predict(model, request, read, parse)

@@ -2,7 +2,6 @@
 
 import json
 from collections import ChainMap
-from collections.abc import Sequence
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field, TypeAdapter
@@ -80,10 +79,15 @@ class ChromeTrace(BaseModel):
     traceEvents: list[dict[str, Any]]
 
 
+Datatype = Literal[
+    "BOOL", "UINT8", "UINT16", "UINT32", "UINT64", "INT8", "INT16", "INT32", "INT64", "FP16", "FP32", "FP64", "BYTES"
+]  # fmt: skip
+
+
 class Tensor(BaseModel):
     name: str
-    datatype: Literal["FP32"] = "FP32"
-    shape: list[int] = Field(description="-1 is the batch.")
+    datatype: Datatype
+    shape: list[int] = Field(description="-1 is the batch, or any other size that varies.")
 
 
 class ModelDescription(BaseModel):
@@ -143,6 +147,7 @@ IMAGES_BODY: dict[str, Any] = {"requestBody": {"required": True, "content": _UPL
 """An upload in OpenAPI. The routes read bodies themselves, to apply the limits and ignore Content-Type."""
 
 OR_TEXT: dict[int | str, dict[str, Any]] = {200: {"content": {"text/plain": {"schema": {"type": "string"}}}}}
+OR_PNG: dict[int | str, dict[str, Any]] = {200: {"content": {"image/png": {"schema": _FILE}}}}
 A_JPEG: dict[int | str, dict[str, Any]] = {200: {"content": {"image/jpeg": {"schema": _FILE}}}}
 
 
@@ -170,10 +175,3 @@ def json_body(model: type[BaseModel], *, required: bool = True) -> dict[str, Any
 
     content = {"application/json": {"schema": inline(schema)}}
     return {"requestBody": {"required": required, "content": content}}
-
-
-def describe_invalid(problems: Sequence[Any]) -> str:
-    """The first of pydantic's validation errors, as a sentence."""
-    where = ".".join(str(step) for step in problems[0]["loc"] if step not in ("query", "path"))
-    complaint = problems[0]["msg"].removeprefix("Input ").partition(" or instance of")[0]
-    return f"{where or 'the request'}: {complaint[0].lower()}{complaint[1:]}"

@@ -4,8 +4,9 @@ import asyncio
 from typing import Any
 
 from convserve.engine.ops import Shape
-from convserve.service.front_end.oip import VERSION
+from convserve.service.front_end.oip import VERSION, photos
 from convserve.service.front_end.registry import Registry
+from convserve.service.front_end.served_model import ServedModel
 from convserve.service.shared.errors import Refusal
 from convserve.service.shared.state import LoadedModel, ModelInfo
 from convserve.service.shared.statistics import Counts, totals
@@ -46,8 +47,14 @@ def server_metadata() -> Document:
     return {"name": "convserve", "version": SERVER_VERSION, "extensions": _EXTENSIONS}
 
 
-def model_metadata(model: ModelInfo) -> Document:
-    return {"name": model.name, "versions": [VERSION], "platform": "convserve", **tensors(model)}
+def model_metadata(model: ServedModel) -> Document:
+    """The model's own tensors come first, as many clients take the first input and the first output."""
+    info, listed = model.info, tensors(model.info)
+    if info.preprocessing and not model.settings.plain_metadata:
+        listed["inputs"].append({"name": photos.input_name(info), "datatype": "BYTES", "shape": [-1]})
+        if photos.gives_results(info):
+            listed["outputs"].append({"name": photos.output_name(info), "datatype": "BYTES", "shape": [-1]})
+    return {"name": info.name, "versions": [VERSION], "platform": "convserve", **listed}
 
 
 def tensors(model: ModelInfo) -> Document:
@@ -60,7 +67,10 @@ def tensors(model: ModelInfo) -> Document:
 
 
 def model_config(model: ModelInfo) -> Document:
-    """The part of Triton's model configuration that its clients read."""
+    """The part of Triton's model configuration that its clients read.
+
+    It lists only the model's own tensors, since Ultralytics' client sends every input and asks for every output.
+    """
     inputs, outputs = (
         [{"name": name, "data_type": "TYPE_FP32", "dims": list(shape[1:])} for name, shape in shapes.items()]
         for shapes in (model.inputs, model.outputs)
@@ -75,6 +85,7 @@ def model_config(model: ModelInfo) -> Document:
         "input": inputs,
         "output": outputs,
         "dynamic_batching": {"max_queue_delay_microseconds": 0},
+        "parameters": {"metadata": {"string_value": repr(dict(model.metadata))}} if model.metadata else {},
     }
 
 

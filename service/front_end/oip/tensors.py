@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from math import prod
 from typing import Any, NamedTuple
 
@@ -9,11 +10,41 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convserve.engine.errors import InputError
-from convserve.engine.ops import Array
 
-DTYPES: dict[str, np.dtype[Any]] = {"FP32": np.dtype("<f4"), "FP16": np.dtype("<f2"), "UINT8": np.dtype("u1")}
+DTYPES: dict[str, np.dtype[Any]] = {
+    "BOOL": np.dtype(bool),
+    **{f"UINT{8 * size}": np.dtype(f"<u{size}") for size in (1, 2, 4, 8)},
+    **{f"INT{8 * size}": np.dtype(f"<i{size}") for size in (1, 2, 4, 8)},
+    **{f"FP{8 * size}": np.dtype(f"<f{size}") for size in (2, 4, 8)},
+}
+"""The protocol's types of numbers. Its only other type is `BYTES`."""
+_DATATYPES = {dtype: datatype for datatype, dtype in DTYPES.items()}
 _LENGTH = struct.Struct("<I")
 """What comes before each element of raw `BYTES`."""
+
+
+def datatype_of(dtype: np.dtype[Any]) -> str:
+    return _DATATYPES.get(dtype, "BYTES")
+
+
+def typed_numbers(name: str, datatype: str, elements: Any) -> NDArray[Any]:
+    """The numbers of an input, flat or nested, as an array of its type. Raises InputError if an integer doesn't fit."""
+    dtype = DTYPES[datatype]
+    if isinstance(elements, np.ndarray):
+        values = elements
+    else:
+        try:
+            values = np.asarray(elements, np.float64)
+        except (TypeError, ValueError):
+            raise InputError(f"the data of input {name} is not a regular array of numbers") from None
+        if datatype in ("INT64", "UINT64"):  # a float64 rounds those over 2**53
+            values = np.array(elements, object)
+    with np.errstate(over="ignore", invalid="ignore"), suppress(TypeError, ValueError, OverflowError):
+        narrowed = values.astype(dtype, copy=False)
+        if dtype.kind == "f" or np.array_equal(values, narrowed):
+            return narrowed
+    least, most = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    raise InputError(f"input {name} holds a value that is not a whole number from {least} to {most}")
 
 
 class Input(NamedTuple):
@@ -43,28 +74,19 @@ class Input(NamedTuple):
         return strings
 
     def _listed(self, elements: Any) -> NDArray[Any]:
-        dtype, shape = DTYPES[self.datatype], list(self.shape)
-        try:
-            with np.errstate(over="ignore"):
-                values = np.asarray(elements, dtype if dtype.kind == "f" else np.float32)
-        except (TypeError, ValueError):
-            raise InputError(f"the data of input {self.name} is not a regular array of numbers") from None
+        values, shape = typed_numbers(self.name, self.datatype, elements), list(self.shape)
         if values.size != prod(shape) or (values.ndim > 1 and list(values.shape) != shape):
             raise InputError(
                 f"input {self.name} has shape {shape}, which takes {prod(shape)} values, "
                 f"but its data has shape {list(values.shape)}",
             )
-        if dtype.kind == "f":
-            return values
-        with np.errstate(invalid="ignore"):
-            narrowed = values.astype(dtype)
-        if not np.array_equal(values, narrowed):
-            raise InputError(f"input {self.name} holds a value that is not a whole number from 0 to 255")
-        return narrowed
+        return values
 
     def _raw(self, raw: memoryview) -> NDArray[Any]:
         if len(raw) != (needed := prod(self.shape) * DTYPES[self.datatype].itemsize):
             raise InputError(f"input {self.name} takes {needed} bytes, but its binary data has {len(raw)}")
+        if self.datatype == "BOOL":  # NumPy takes a byte over 1 as it is
+            return typed_numbers(self.name, "BOOL", np.frombuffer(raw, np.uint8))
         return np.require(np.frombuffer(raw, DTYPES[self.datatype]), requirements="A")
 
     def _unframed(self, raw: memoryview, count: int) -> list[bytes]:
@@ -87,14 +109,14 @@ class Output(NamedTuple):
 
     name: str
     shape: Sequence[int]
-    values: Array | list[str]
+    values: NDArray[Any] | list[bytes]
     """Flat."""
 
     @property
     def datatype(self) -> str:
-        return "BYTES" if isinstance(self.values, list) else "FP32"
+        return "BYTES" if isinstance(self.values, list) else datatype_of(self.values.dtype)
 
     def raw(self) -> bytes:
         if isinstance(self.values, list):
-            return b"".join([_LENGTH.pack(len(text)) + text for text in map(str.encode, self.values)])
+            return b"".join([_LENGTH.pack(len(text)) + text for text in self.values])
         return self.values.tobytes()

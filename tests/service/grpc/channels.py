@@ -4,7 +4,7 @@ import grpc
 import numpy as np
 
 from convserve.service.front_end.grpc.protocol import INFERENCE, POOL, message
-from tests.service.servers import PATIENCE, ServerProcess
+from tests.service.servers import PATIENCE, ServerProcess, datatype_of, from_raw
 
 
 def address_of(server):
@@ -46,11 +46,13 @@ class Client:
 
 
 def tensors(model, **arrays):
-    """The fields of a request with raw FP32 inputs."""
+    """The fields of a request with raw inputs."""
     return {
         "model_name": model,
-        "inputs": [{"name": name, "datatype": "FP32", "shape": x.shape} for name, x in arrays.items()],
-        "raw_input_contents": [x.astype("<f4").tobytes() for x in arrays.values()],
+        "inputs": [
+            {"name": name, "datatype": datatype_of(x), "shape": x.shape} for name, x in arrays.items()
+        ],
+        "raw_input_contents": [x.tobytes() for x in arrays.values()],
     }
 
 
@@ -67,7 +69,7 @@ def photos(*files, model="tiny"):
 def outputs(call):
     reply = call.result()
     return {
-        entry.name: np.frombuffer(raw, "<f4").reshape(entry.shape)
+        entry.name: from_raw(raw, entry.datatype).reshape(entry.shape)
         for entry, raw in zip(reply.outputs, reply.raw_output_contents, strict=True)
     }
 

@@ -93,7 +93,7 @@ def with_input(**fields):
         (PAIR | {"raw_input_contents": [b"", b""]}, "INVALID_ARGUMENT", "takes 216 bytes"),
         (PAIR | {"raw_input_contents": []}, "INVALID_ARGUMENT", "takes 54 values"),
         (with_input(contents={"fp32_contents": [1]}), "INVALID_ARGUMENT", "no input may have contents"),
-        (with_input(datatype="INT64"), "INVALID_ARGUMENT", "not 'INT64'"),
+        (with_input(datatype="INT4"), "INVALID_ARGUMENT", "not 'INT4'"),
         (with_input(shape=[-1, 2, 3]), "INVALID_ARGUMENT", "impossible shape"),
         (PAIR | {"outputs": [{"name": "other"}]}, "INVALID_ARGUMENT", "not 'other'"),
         (PAIR | {"parameters": {"timeout": {"string_param": "1"}}}, "INVALID_ARGUMENT", "int64_param"),

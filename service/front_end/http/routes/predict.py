@@ -1,40 +1,36 @@
 """The routes that take images, for the result of the model's task, an explanation, a trace or a preview."""
 
 import asyncio
-import reprlib
-from collections.abc import Callable
-from dataclasses import fields
-from functools import cache, partial
+from functools import partial
 from typing import Annotated, Any, Literal
 
 import orjson
 from fastapi import APIRouter, Request, Response
 from fastapi import Query as Parameter
-from pydantic import TypeAdapter, ValidationError
 from starlette.datastructures import QueryParams
 
+from convserve.engine.errors import InputError
 from convserve.models.tasks.explanation import Method, explain_options
-from convserve.models.tasks.task import Result
 from convserve.models.trace import Trace
 from convserve.service.front_end import queries
+from convserve.service.front_end.http import png
+from convserve.service.front_end.http.body import header
 from convserve.service.front_end.http.requests import predict_images, registry_of
 from convserve.service.front_end.http.schemas import (
     A_JPEG,
     FINGERPRINT,
     IMAGES_BODY,
+    OR_PNG,
     PREDICT_PARAMETERS,
     ChromeTrace,
     ExplainReply,
     PredictReply,
-    describe_invalid,
 )
-from convserve.service.front_end.queries import Query
+from convserve.service.front_end.results import ParsedOptions, dumps, parse_options, result_json
 from convserve.service.shared.errors import Refusal
 from convserve.service.shared.state import ModelInfo
 
 router = APIRouter(prefix="/v1/models/{name}", tags=["Images"])
-_adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
-_dumps = partial(orjson.dumps, option=orjson.OPT_SERIALIZE_NUMPY)
 _LARGE_REPLY_BYTES = 2**21
 Target = Annotated[
     str | None, Parameter(description="A class's index or label. By default, each image's top class.")
@@ -44,13 +40,28 @@ Layer = Annotated[
 ]
 
 
-@router.post("/predict", response_model=PredictReply, openapi_extra=IMAGES_BODY | PREDICT_PARAMETERS)
+@router.post(
+    "/predict", response_model=PredictReply, responses=OR_PNG, openapi_extra=IMAGES_BODY | PREDICT_PARAMETERS
+)
 async def predict(request: Request) -> Response:
-    """The model's answer for each image: classes, values, boxes, a mask or an embedding, depending on its task."""
+    """The model's answer for each image, which depends on its task.
+
+    With `Accept: image/png`, one image's mask or output image is the body itself.
+    """
     name = request.path_params["name"]
     model = registry_of(request).get(name)
     query, warning = model.cached(_read_query_string, request.scope["query_string"])
-    results = await predict_images(request, model, query)
+    accepted = png.read_accept(header(request.scope, b"accept"))
+    as_png = accepted.prefers_png and _can_be_png(png.why_not(model.info, query), accepted)
+
+    def check_count(count: int) -> None:
+        nonlocal as_png
+        if as_png and count > 1:
+            as_png = _can_be_png(f"a PNG is the result of one image, not of {count}", accepted)
+
+    results = await predict_images(request, model, query, check_count)
+    if as_png:
+        return png.reply(model.info, results[0], warning)
     record = request.scope["request"]
     reply = {
         "model": name,
@@ -79,7 +90,7 @@ async def explain(
 async def trace(request: Request, name: str, format: Literal["json", "chrome"] = "json") -> Response:
     """One image's run, step by step. `format=chrome` opens in Perfetto."""
     model = registry_of(request).get(name)
-    (steps,) = await predict_images(request, model, queries.trace(model.info), only_one_for="a trace")
+    (steps,) = await predict_images(request, model, queries.trace(model.info), partial(_only_one, "a trace"))
     return _json(model.info, steps.chrome() if format == "chrome" else steps)
 
 
@@ -87,41 +98,35 @@ async def trace(request: Request, name: str, format: Literal["json", "chrome"] =
 async def preview(request: Request, name: str) -> Response:
     """One image as a small, upright JPEG, on which its boxes, mask or heat map can be drawn."""
     model = registry_of(request).get(name)
-    (jpeg,) = await predict_images(request, model, queries.preview(model.info), only_one_for="a preview")
+    (jpeg,) = await predict_images(
+        request, model, queries.preview(model.info), partial(_only_one, "a preview")
+    )
     return Response(jpeg, 200, {FINGERPRINT: model.info.fingerprint}, "image/jpeg")
 
 
-def _read_query_string(model: ModelInfo, text: bytes) -> tuple[Query, str | None]:
-    """What the query string asks for, and a warning if it has parameters that the task doesn't know."""
-    task = model.task
-    asked, known = dict(QueryParams(text)), [field.name for field in fields(task.options_type)]
-    layers, warning = asked.pop("layers").split(",") if "layers" in asked else [], None
-    if unknown := [name for name in asked if name not in known]:
-        names = reprlib.repr(unknown)[1:-1]  # shortened, as every result repeats them
-        warning = f"ignored {names} in the query: {task.name} takes {', '.join(known)}"
-    try:
-        options = task.check_options(_adapter(task.options_type).validate_python(asked))
-    except ValidationError as error:
-        raise Refusal(400, describe_invalid(error.errors())) from None
-    if layers:
-        return queries.prediction_with_layers(model, options, layers), warning
-    return queries.prediction(model, options), warning
+def _can_be_png(why_not: str | None, accepted: png.Accepted) -> bool:
+    """Raises if the reply cannot be a PNG and the client takes nothing else."""
+    if why_not and not accepted.takes_json:
+        raise Refusal(406, f"{why_not}: accept application/json")
+    return not why_not
+
+
+def _only_one(route: str, count: int) -> None:
+    if count > 1:
+        raise InputError(f"{route} takes one image, not {count}")
+
+
+def _read_query_string(model: ModelInfo, text: bytes) -> ParsedOptions:
+    return parse_options(model, QueryParams(text), "the query")
 
 
 async def _serialized(
     results: list[Any], reply_bytes: int, warning: str | None = None
 ) -> list[orjson.Fragment]:
     """orjson holds the GIL, so a large reply is written on a thread, and the event loop runs between its results."""
-    written = (orjson.Fragment(_dumps(_to_json(result, warning))) for result in results)
+    written = (orjson.Fragment(result_json(result, warning)) for result in results)
     return await asyncio.to_thread(list, written) if reply_bytes > _LARGE_REPLY_BYTES else list(written)
 
 
-def _to_json(result: Result, warning: str | None) -> dict[str, Any]:
-    parts = result.to_json()
-    if warning:
-        parts["warnings"] = [*parts.get("warnings", ()), warning]
-    return parts
-
-
 def _json(model: ModelInfo, content: object) -> Response:
-    return Response(_dumps(content), 200, {FINGERPRINT: model.fingerprint}, "application/json")
+    return Response(dumps(content), 200, {FINGERPRINT: model.fingerprint}, "application/json")

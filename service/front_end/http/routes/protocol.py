@@ -47,6 +47,7 @@ def verdict(question: str, problem: str | None, **others: str) -> Response:
     return JSONResponse({**others, question: True})
 
 
+@_server.get("/", include_in_schema=False)
 @_server.get("", response_model=schemas.ServerMetadata)
 async def server_metadata() -> Document:
     return documents.server_metadata()
@@ -64,7 +65,7 @@ async def all_statistics(request: Request) -> Document:
     openapi_extra=json_body(schemas.InferRequest),
 )
 async def infer(request: Request, name: str) -> Response:
-    """Tensors or photos in, tensors out. Binary ones follow the JSON; `Inference-Header-Content-Length` says where."""
+    """Tensors or photos in, tensors or results out. Binary ones start at `Inference-Header-Content-Length`."""
     model, headers = registry_of(request).get(name), request.headers
     read = partial(wire.read_request, model.info, headers.get(wire.JSON_LENGTH))
     write = partial(wire.write_reply, model.info, headers.get("accept-encoding", ""))
@@ -74,7 +75,7 @@ async def infer(request: Request, name: str) -> Response:
 
 @_model.get("", response_model=schemas.ModelMetadata)
 async def model_metadata(request: Request, name: str) -> Document:
-    return documents.model_metadata(registry_of(request).get(name).info)
+    return documents.model_metadata(registry_of(request).get(name))
 
 
 @_model.get("/ready", response_model=schemas.ModelReady)

@@ -15,6 +15,7 @@ import orjson
 from numpy.typing import NDArray
 
 from convserve.engine.errors import InputError
+from convserve.service.front_end.oip.tensors import DTYPES, typed_numbers
 
 _LONG_BYTES, _STEP_BYTES, _STEP_VALUES = 2**14, 2**19, 2**16
 _DATA = re.compile(rb'"data"\s*+:\s*+(\[[-+.0-9eE,\s\[\]]{%d,}+)(["}])' % _LONG_BYTES)
@@ -45,7 +46,7 @@ def cut_out(text: bytes) -> tuple[bytes, dict[str, bytes]]:
     return _DATA.sub(token, text), arrays
 
 
-def read_numbers(name: str, text: bytes, shape: Sequence[int]) -> NDArray[np.float64]:
+def read_numbers(name: str, datatype: str, text: bytes, shape: Sequence[int]) -> NDArray[Any]:
     """The numbers of an array that was cut out, which must be flat or nested in this shape."""
     count, found = prod(shape), text.count(b",") + 1
     if found != count:
@@ -56,7 +57,7 @@ def read_numbers(name: str, text: bytes, shape: Sequence[int]) -> NDArray[np.flo
     irregular = InputError(f"the data of input {name} is not a regular array of numbers in its shape")
     if nested and text.translate(None, _NOT_STRUCTURE) != _structure(shape):
         raise irregular
-    values, filled, start = np.empty(count), 0, 1
+    values, filled, start = np.empty(count, DTYPES[datatype]), 0, 1
     while start < len(text):
         end = text.find(b",", start + _STEP_BYTES) % len(text)  # without another comma, the last bracket
         step = text[start:end]
@@ -66,7 +67,7 @@ def read_numbers(name: str, text: bytes, shape: Sequence[int]) -> NDArray[np.flo
             numbers = loads(b"[%s]" % step.translate(_NO_BRACKETS))
         except orjson.JSONDecodeError as error:
             raise InputError(f"the data of input {name} is not valid JSON: {error.msg}") from None
-        values[filled : filled + len(numbers)] = numbers
+        values[filled : filled + len(numbers)] = typed_numbers(name, datatype, numbers)
         filled, start = filled + len(numbers), end + 1
     if filled != count:
         raise irregular
@@ -81,10 +82,11 @@ def _structure(shape: Sequence[int]) -> bytes:
     return text
 
 
-def write(values: NDArray[Any] | list[str]) -> orjson.Fragment:
+def write(values: NDArray[Any] | list[bytes]) -> orjson.Fragment:
     """A flat array as JSON. Other threads run between its steps."""
+    listed = [text.decode() for text in values] if isinstance(values, list) else values
     steps = [
-        orjson.dumps(values[start : start + _STEP_VALUES], option=orjson.OPT_SERIALIZE_NUMPY)[1:-1]
-        for start in range(0, len(values), _STEP_VALUES)
+        orjson.dumps(listed[start : start + _STEP_VALUES], option=orjson.OPT_SERIALIZE_NUMPY)[1:-1]
+        for start in range(0, len(listed), _STEP_VALUES)
     ]
     return orjson.Fragment(b"[%s]" % b",".join(steps))

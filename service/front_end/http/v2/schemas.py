@@ -3,10 +3,11 @@
 from typing import Annotated, Any, Literal, TypeVar
 
 import orjson
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from convserve.service.front_end.http.schemas import Tensor, describe_invalid
+from convserve.service.front_end.http.schemas import Datatype, Tensor
 from convserve.service.front_end.http.v2.arrays import loads
+from convserve.service.front_end.results import describe_invalid
 from convserve.service.shared.errors import Refusal
 
 _MAX_VALUES = 1_000_000
@@ -56,7 +57,7 @@ class ModelMetadata(BaseModel):
 
 class ConfigOutput(BaseModel):
     name: str
-    data_type: Literal["TYPE_FP32"] = "TYPE_FP32"
+    data_type: str = Field(description="`TYPE_` and its datatype, or `TYPE_STRING` for `BYTES`.")
     dims: list[int] = Field(description="Without the batch.")
 
 
@@ -72,6 +73,9 @@ class ModelConfig(BaseModel):
     input: list[ConfigInput]
     output: list[ConfigOutput]
     dynamic_batching: dict[str, int]
+    parameters: dict[str, dict[Literal["string_value"], str]] = Field(
+        description="`metadata` has the ONNX file's own metadata, as a Python literal."
+    )
 
 
 class InputParameters(BaseModel):
@@ -81,7 +85,7 @@ class InputParameters(BaseModel):
 class Input(BaseModel):
     name: str
     shape: list[Size] = Field(max_length=16)
-    datatype: Literal["FP32", "FP16", "UINT8", "BYTES"]
+    datatype: Datatype
     parameters: InputParameters | None = None
     data: list[Any] | None = Field(
         default=None, description="Numbers in row-major order, flat or nested; or files in base64."
@@ -89,6 +93,10 @@ class Input(BaseModel):
 
 
 class OutputParameters(BaseModel):
+    """Those of `result` may also have `/predict`'s options."""
+
+    model_config = ConfigDict(extra="allow")
+
     binary_data: bool | None = None
     classification: Size = Field(
         default=0, description="Return this many `value:index:label` strings instead."
@@ -101,6 +109,10 @@ class RequestedOutput(BaseModel):
 
 
 class RequestParameters(BaseModel):
+    """They may also have `/predict`'s options, for the output `result`."""
+
+    model_config = ConfigDict(extra="allow")
+
     binary_data_output: bool = False
     timeout: Size = Field(default=0, description="In microseconds. It can shorten the server's deadline.")
 
@@ -115,9 +127,9 @@ class InferRequest(BaseModel):
 class Output(BaseModel):
     name: str
     shape: list[int]
-    datatype: Literal["FP32", "BYTES"]
+    datatype: Datatype
     parameters: InputParameters | None = None
-    data: list[float] | list[str] | None = None
+    data: list[bool] | list[int] | list[float] | list[str] | None = None
 
 
 class InferReply(BaseModel):

@@ -14,7 +14,8 @@ from convserve.engine.errors import InputError
 from convserve.service.front_end.http.uploads import from_base64
 from convserve.service.front_end.http.v2 import arrays, schemas
 from convserve.service.front_end.oip import VERSION
-from convserve.service.front_end.oip.inference import PHOTOS, InferRequest, Wanted
+from convserve.service.front_end.oip.inference import InferRequest, Wanted
+from convserve.service.front_end.oip.photos import IMAGE
 from convserve.service.front_end.oip.tensors import Input, Output
 from convserve.service.shared.state import ModelInfo
 
@@ -38,6 +39,7 @@ def read_request(model: ModelInfo, json_length: str | None, body: bytes) -> Infe
         [_wanted(output, parameters.binary_data_output) for output in asked],
         document.id,
         parameters.timeout / 1e6,
+        parameters.model_extra or {},
     )
 
 
@@ -49,7 +51,7 @@ def _bare_input(model: ModelInfo, body: bytes) -> Input:
     is_tensor = len(body) == 4 * prod(shape) and not body.startswith((b"\xff\xd8\xff", b"\x89PNG"))
     if is_tensor or not model.preprocessing:
         return Input(name, "FP32", shape, memoryview(body))
-    return Input(PHOTOS, "BYTES", [1], lambda: [body])
+    return Input(IMAGE, "BYTES", [1], lambda: [body])
 
 
 def _inputs(
@@ -77,7 +79,7 @@ def _elements(entry: schemas.Input, long_arrays: dict[str, bytes]) -> Any:
     if len(data) == 1 and isinstance(data[0], str) and data[0] in long_arrays:
         if entry.datatype == "BYTES":
             raise InputError(f"the data of input {entry.name} must be base64 strings")
-        return arrays.read_numbers(entry.name, long_arrays[data[0]], entry.shape)
+        return arrays.read_numbers(entry.name, entry.datatype, long_arrays[data[0]], entry.shape)
     if entry.datatype == "BYTES":
         texts = [text[0] if isinstance(text, list) and len(text) == 1 else text for text in data]
         return [
@@ -89,7 +91,7 @@ def _elements(entry: schemas.Input, long_arrays: dict[str, bytes]) -> Any:
 def _wanted(output: schemas.RequestedOutput, raw: bool) -> Wanted:
     parameters = output.parameters or schemas.OutputParameters()
     raw = raw if parameters.binary_data is None else parameters.binary_data
-    return Wanted(output.name, parameters.classification, raw)
+    return Wanted(output.name, parameters.classification, raw, parameters.model_extra or {})
 
 
 def write_reply(
