@@ -17,6 +17,7 @@ from convserve.models.detector import Detector
 from convserve.models.images.interpolation import Method
 from convserve.models.images.preprocessing import Channels, Preprocessing
 from convserve.models.sources.model_files import ModelFiles
+from convserve.models.tensors import Signature, TensorType
 
 InputSize = tuple[int, int, int]
 """Channels, height, width."""
@@ -168,6 +169,15 @@ class Checkpoint:
             raise ModelError(f"its input is fixed at {list(self.size)}")
         recipe = self.preprocessing and self.preprocessing.at(size)
         return replace(self, graph=sized.graph, tail=sized.tail, preprocessing=recipe, other_sizes=())
+
+    @cached_property
+    def signature(self) -> Signature:
+        """The model's own inputs and outputs."""
+        inputs, outputs = (
+            {name: TensorType(np.dtype(np.float32), (None, *shape[1:])) for name, shape in shapes.items()}
+            for shapes in (self.input_shapes, self.output_shapes)
+        )
+        return Signature(inputs, outputs)
 
     def at_each_size(self) -> list["Checkpoint"]:
         """One single-size checkpoint for each input size that is known in advance."""
