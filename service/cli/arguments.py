@@ -91,7 +91,20 @@ def _predict(command: argparse.ArgumentParser) -> None:
 def _evaluate(command: argparse.ArgumentParser) -> None:
     _add_model(command, *_RUNNING, "max_batch_size")
     command.add_argument(
-        "folder", metavar="FOLDER", help="a folder with a subfolder of images for each class"
+        "data",
+        type=Path,
+        metavar="DATA",
+        help="for a classifier, a folder with a subfolder of images for each class; for a detector, COCO's JSON "
+        "or Ultralytics' data.yaml; for a segmenter, a folder of masks",
+    )
+    command.add_argument(
+        "--photos",
+        type=Path,
+        metavar="DIR",
+        help="the photos of the boxes or masks, if they are not beside them",
+    )
+    command.add_argument(
+        "--reduce-labels", action="store_true", help="in the masks, 0 stands for no class and 1 for the first"
     )
     _add_json(command)
 
@@ -220,7 +233,7 @@ def _check(command: argparse.ArgumentParser) -> None:
 _COMMANDS = (
     ("serve", "serve:serve", _serve, "serve models over HTTP and gRPC"),
     ("predict", "predict:predict", _predict, "find classes, boxes, masks or embeddings in images"),
-    ("eval", "evaluate:evaluate", _evaluate, "measure a classifier's accuracy on labelled images"),
+    ("eval", "evaluation:evaluate", _evaluate, "measure accuracy, mAP or mean IoU on labelled images"),
     ("quantize", "quantize:quantize", _quantize, "make an int8 model, and check it on held-out photos"),
     ("adapt", "adapt:adapt", _adapt, "update a model's batch norm statistics from unlabelled photos"),
     ("explain", "explain:explain", _explain, "show which parts of a photo support a class"),

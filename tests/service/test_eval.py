@@ -77,7 +77,7 @@ def test_folders_that_match_no_label_are_taken_in_order_with_a_notice(evaluate):
     [
         ({}, "has no subfolder with images"),
         ({"red": [RED], "teal": [GREEN], "blue": [BLUE]}, "the subfolder 'teal' is not a class of the model"),
-        ({"red": [None]}, "could be classified"),
+        ({"red": [None]}, "could be read"),
     ],
 )
 def test_a_folder_that_cannot_be_scored_is_refused(evaluate, folders, complaint):

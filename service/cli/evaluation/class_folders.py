@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from convserve.engine.errors import InputError
-from convserve.service.cli.class_names import ClassNames
+from convserve.service.cli.evaluation.class_names import ClassNames
 
-_SPLIT = re.compile(r"(.*[_ -])?(train(ing)?|val(id(ation)?)?|test(ing)?|dev|eval)[_ -]?(set|data|\d*)", re.I)
+SPLIT = re.compile(r"(.*[_ -])?(train(ing)?|val(id(ation)?)?|test(ing)?|dev|eval)[_ -]?(set|data|\d*)", re.I)
 _LISTED = 200
 """The most names that a message spells out."""
 
@@ -85,7 +85,7 @@ def _labels_line(mapping: ClassMapping) -> str:
 
 def _refuse_data_sets(folders: Sequence[Path], names: ClassNames) -> None:
     """Raises InputError if a subfolder, such as `val`, is itself a set of classes. `train` may be a class, too."""
-    splits = [folder for folder in folders if _SPLIT.fullmatch(folder.name)]
+    splits = [folder for folder in folders if SPLIT.fullmatch(folder.name)]
     data_sets = []
     for folder in folders:
         is_class, inner = bool(names.find(folder.name)), subfolders(folder)

@@ -1,24 +1,19 @@
-"""`convserve eval`: a classifier's accuracy on a folder that has a subfolder for each class."""
+"""A classifier's accuracy on a folder that has a subfolder for each class."""
 
-import json
 from argparse import Namespace
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
-from pathlib import Path
-
-from tqdm import tqdm
+from dataclasses import dataclass
 
 from convserve.engine.errors import InputError
 from convserve.engine.reports.tables import table
+from convserve.models.runner import Runner
 from convserve.models.tasks.classification import ClassOptions
-from convserve.service.cli.class_folders import candidate_mappings, choose_mapping, subfolders
-from convserve.service.cli.class_names import ClassNames
+from convserve.service.cli.evaluation.class_folders import candidate_mappings, choose_mapping, subfolders
+from convserve.service.cli.evaluation.class_names import ClassNames
+from convserve.service.cli.evaluation.report import SHOWN, Report, results_for
 from convserve.service.cli.files import images_in
-from convserve.service.cli.loading import loaded
-from convserve.service.cli.terminal import notice, show
-
-_SHOWN = 10
+from convserve.service.cli.terminal import notice
 
 
 @dataclass(frozen=True)
@@ -37,10 +32,7 @@ class Confusion:
 
 
 @dataclass(frozen=True)
-class Accuracy:
-    images: int
-    skipped: int
-    """The files that could not be classified. They are left out of the accuracies."""
+class Accuracy(Report):
     top_1: float
     top_5: float
     classes: list[ClassAccuracy]
@@ -53,48 +45,33 @@ class Accuracy:
         if self.confusions:
             worst = [
                 {"Worst classes": each.label, "Images": f"{each.images:,}", "Top-1": f"{each.top_1:.1%}"}
-                for each in self.classes[:_SHOWN]
+                for each in self.classes[:SHOWN]
                 if each.top_1 < 1
             ]
             confused = [
                 {"Actual": each.actual, "Taken for": each.predicted, "Images": f"{each.images:,}"}
-                for each in self.confusions[:_SHOWN]
+                for each in self.confusions[:SHOWN]
             ]
             parts += (table(rows, numbers=("Images", "Top-1")) for rows in (worst, confused))
         return "\n\n".join(parts)
 
 
-def evaluate(args: Namespace) -> int:
-    """Skips files that cannot be read, and returns 1 if there were any."""
-    files = {folder: found for folder in subfolders(Path(args.folder)) if (found := images_in(folder))}
+def measure(model: Runner, args: Namespace) -> Accuracy:
+    files = {folder: found for folder in subfolders(args.data) if (found := images_in(folder))}
     if not files:
-        raise InputError(f"{args.folder} has no subfolder with images: it needs one for each class")
+        raise InputError(f"{args.data} has no subfolder with images: it needs one for each class")
     folder_of = {file: folder.name for folder, found in files.items() for file in found}
-    with loaded(args, min(args.max_batch_size, len(folder_of))) as model:
-        if model.task.name != "classification":
-            raise InputError(f"eval takes a classifier, and the task of {model.name} is {model.task.name}")
-        options = model.task.check_options(ClassOptions())
-        names = ClassNames(model.classes, model.checkpoint.labels, model.checkpoint.class_ids)
-        mappings = candidate_mappings(list(files), names)
-        rankings = defaultdict(list)
-        results = model.predict_each(folder_of, options)
-        for file, result in zip(
-            tqdm(folder_of, unit="image", leave=False, disable=None), results, strict=True
-        ):
-            if isinstance(result, Exception):
-                notice(f"skipped {file}: {result}")
-            else:
-                rankings[folder_of[file]].append([prediction.index for prediction in result.predictions])
-    if not rankings:
-        raise InputError(f"no image in {args.folder} could be classified")
+    names = ClassNames(model.classes, model.checkpoint.labels, model.checkpoint.class_ids)
+    mappings = candidate_mappings(list(files), names)
+    rankings = defaultdict(list)
+    for file, result in results_for(model, list(folder_of), ClassOptions()):
+        rankings[folder_of[file]].append([prediction.index for prediction in result.predictions])
     top_classes = {folder: Counter(best[0] for best in found) for folder, found in rankings.items()}
     mapping = choose_mapping(mappings, top_classes)
     if mapping.how:
         notice(f"no subfolder is named for a label, so they are taken {mapping.how}")
     ranked = [(mapping.classes[folder], best) for folder, found in rankings.items() for best in found]
-    accuracy = _accuracy(ranked, names.labels, skipped=len(folder_of) - len(ranked))
-    show(json.dumps(asdict(accuracy)) if args.json else accuracy)
-    return 1 if accuracy.skipped else 0
+    return _accuracy(ranked, names.labels, skipped=len(folder_of) - len(ranked))
 
 
 def _accuracy(ranked: Sequence[tuple[int, list[int]]], labels: Sequence[str], skipped: int) -> Accuracy:
