@@ -4,7 +4,7 @@ import base64
 import io
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,7 @@ from convserve.engine.graph import Graph
 from convserve.engine.ops import Array, Reshape
 from convserve.engine.tracer import Tracer
 from convserve.models.checkpoint import Checkpoint, ImageOutput
+from convserve.models.images.decoding import MAX_PIXELS
 from convserve.models.images.interpolation import interpolate
 from convserve.models.images.preprocessing import Geometry
 from convserve.models.tasks.scores import probabilities
@@ -85,6 +86,10 @@ class ImageToImage(Task[ImageOptions, OutputImage]):
     def __init__(self, model_name: str, checkpoint: Checkpoint) -> None:
         super().__init__(model_name, checkpoint)
         self._image, self._scores = _image_of(checkpoint), checkpoint.scores
+        if self._preprocessing and self._image.scale > 1:
+            self._preprocessing = replace(
+                self._preprocessing, max_photo_pixels=MAX_PIXELS // self._image.scale**2
+            )
         self._source = GREY if self._image.channels == "L" else self.output
         inputs = max(
             graph.inputs[0].shape[2] * graph.inputs[0].shape[3]

@@ -44,6 +44,7 @@ def save_files(folder, page):
 
     tiny.colour_finder(folder, name="yolo11n")
     tiny.save(folder, "y = Conv(x, weight)", name="unet", weight=np.eye(3)[..., None, None])
+    tiny.save(folder, "y = Conv(x, weight)", name="depth", weight=np.ones((1, 3, 1, 1)))
     if page.stem in NEEDS_TORCH:
         (folder / "classes.txt").write_text("hen\nwren\nowl\n")
         subprocess.run([sys.executable, "-c", TRAIN], cwd=folder, check=True)

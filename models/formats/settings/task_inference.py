@@ -104,9 +104,7 @@ def _for_task(
     if task == "segmentation":
         return _segmenter(checkpoint, files), LETTERBOX if files.export.classes else _WHOLE_PHOTO
     if task == "image":
-        settings = files.own.with_defaults(files.export.settings.values)
-        implied = LETTERBOX | _WHOLE_PHOTO if files.export.classes else _WHOLE_PHOTO
-        return images.read_image_output(checkpoint, settings), implied
+        return _image(checkpoint, files)
     implied = files.export.classifier_image_settings(checkpoint.graph.inputs[0].shape)
     return _vector(checkpoint, files), implied
 
@@ -163,6 +161,15 @@ def _vector(checkpoint: Checkpoint, files: ModelDescription) -> Checkpoint:
     named = read_classes(files.label_source, "labels", prod(shape), files.folder)
     labels, ids = tuple(each.label for each in named), tuple(each.id for each in named)
     return replace(checkpoint, labels=labels or None, class_ids=ids if any(ids) else (), scores=scores)
+
+
+def _image(checkpoint: Checkpoint, files: ModelDescription) -> tuple[Checkpoint, ImageSettings]:
+    checkpoint = images.read_image_output(checkpoint, files.own.with_defaults(files.export.settings.values))
+    if files.export.classes:
+        return checkpoint, LETTERBOX | _WHOLE_PHOTO
+    # A network that restores or enlarges needs the photo's own pixels. One for depth needs its size in training.
+    gives_colours = checkpoint.image_output and checkpoint.image_output.channels != "L"
+    return checkpoint, {"keep_shape": {}} if gives_colours else _WHOLE_PHOTO
 
 
 def _segmenter(checkpoint: Checkpoint, files: ModelDescription) -> Checkpoint:

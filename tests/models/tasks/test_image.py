@@ -1,14 +1,17 @@
 """Images at the photo's size, from networks whose output is plain to see."""
 
 import io
+import json
 
 import numpy as np
+import onnx
 import pytest
 from PIL import Image
 
 import convserve
 from convserve.models.images.interpolation import interpolate
 from tests.models.accuracy import loaded
+from tests.models.onnx.files import model as onnx_model
 from tests.models.runners import runner_of
 from tests.models.tasks.tiny import SIDE, painted, save, turned
 
@@ -78,6 +81,19 @@ def test_a_depth_map_keeps_its_units(tmp_path, ending):
     np.testing.assert_allclose(result.values, expected, atol=1e-4)
     assert result.range == pytest.approx((expected.min(), expected.max()))
     assert Image.open(io.BytesIO(result.to_png())).mode == "I;16"
+
+
+def test_a_network_of_open_size_enlarges_the_photos_own_pixels(tmp_path):
+    onnx.save(onnx_model(ENLARGED, "float[N,3,H,W] x", "y", **CONSTANTS), tmp_path / "model.onnx")
+    (tmp_path / "model.convserve.json").write_text(json.dumps(SETTINGS))
+    photos = [noise((45, 70)), noise((7, 3))]
+    for photo, result in zip(photos, convserve.load(tmp_path, "cpu").predict(photos), strict=True):
+        np.testing.assert_array_equal(result.pixels, np.asarray(photo).repeat(2, 0).repeat(2, 1))
+
+
+def test_a_photo_whose_image_would_be_too_large_is_refused(tmp_path):
+    with pytest.raises(convserve.InputError, match="16,000,000"):
+        imager(tmp_path, ENLARGED).predict([Image.new("1", (4001, 4000))])
 
 
 def test_a_flat_depth_map_keeps_its_value(tmp_path):
