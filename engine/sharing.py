@@ -1,11 +1,12 @@
 """Deduplicates the weights among the graphs of one network at several input sizes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import fields, is_dataclass, replace
 from operator import is_
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from convserve.engine.graph import Graph
 
@@ -23,6 +24,23 @@ def share_weights(graphs: Sequence[Graph]) -> list[Graph]:
         return replace(graph, nodes=tuple(nodes))
 
     return [first, *map(sharing, others)]
+
+
+def unshared_bytes(graph: Graph, first: Graph) -> int:
+    """The size of the arrays that `graph` holds and `first` does not, such as a detector's anchors."""
+    ours, theirs = ({id(x): x for node in each.nodes for x in _arrays(node.op)} for each in (graph, first))
+    return sum(array.nbytes for key, array in ours.items() if key not in theirs)
+
+
+def _arrays(item: Any) -> Iterator[NDArray[Any]]:
+    if isinstance(item, np.ndarray):
+        yield item
+    elif type(item) is tuple:
+        for part in item:
+            yield from _arrays(part)
+    elif is_dataclass(item):
+        for field in fields(item):
+            yield from _arrays(getattr(item, field.name))
 
 
 def _shared(ours: Any, theirs: Any) -> Any:

@@ -1,9 +1,9 @@
 """Runs a graph on a GPU: one CUDA graph for each batch size and kind of input, all in one memory arena."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from math import prod
 from typing import Protocol, cast
 
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from convserve.engine.backend import Backend, Options, PlanReport, Step, bucket_sizes, default_float_type
 from convserve.engine.cuda import layout
-from convserve.engine.cuda.device.lane import Lane, Staged
+from convserve.engine.cuda.device.lane import Capacity, Lane
 from convserve.engine.cuda.device.picture_factory import picture_from_pixels
 from convserve.engine.cuda.device.runtime import Gpu
 from convserve.engine.cuda.kernels import jpeg, resample
@@ -27,18 +27,26 @@ from convserve.engine.graph import Graph, Value
 from convserve.engine.held import HeldResult
 from convserve.engine.ops import Array
 from convserve.engine.pictures import DECODE_FAILED, DecodeFailed, Normalization, Picture, PictureFactory
-from convserve.engine.sharing import share_weights
+from convserve.engine.sharing import share_weights, unshared_bytes
 
 Batch = Sequence[Picture] | Mapping[str, Array]
+
+BYTES_PER_LAUNCH = 16_000
+"""About what a captured plan holds on the host for each launch: its nodes, parameters and part of a CUDA graph."""
 
 
 class Recovery(Protocol):
     """Recomputes the rows of a batch that overflowed fp16. `Fp32Rerun` implements it."""
 
-    def repair(self, size_index: int, batch: Batch, results: dict[str, Array]) -> dict[str, Array]: ...
+    def rows_to_repair(self, results: Mapping[str, Array]) -> list[int]: ...
+
+    def repair(self, batch: Batch, results: dict[str, Array], rows: Sequence[int]) -> dict[str, Array]: ...
 
     @property
     def device_bytes(self) -> int: ...
+
+    @property
+    def own_bytes(self) -> int: ...
 
     def close(self) -> None: ...
 
@@ -48,22 +56,27 @@ class CudaBackend(Backend):
     picture_factory = PictureFactory(picture_from_pixels)
 
     def __init__(
-        self, fused: Graph, normalization: Normalization | None, workspace: Workspace, options: Options
+        self,
+        fused: Graph,
+        normalization: Normalization | None,
+        workspace: Workspace,
+        planner: Planner,
+        options: Options,
     ) -> None:
         self._workspace, self._gpu = workspace, (gpu := workspace.gpu)
         self.device, self.max_batch_size = f"cuda:{gpu.index}", options.max_batch_size
         self._graph, self._normalization, self._tune = fused, normalization, options.tune
         self.precision, self.fp32_layers = options.precision, options.fp32_layers
         self.layer_types = {layer: node.compute_type for node in fused.nodes for layer in node.layers}
-        self._planner = Planner(self._graph, gpu)
+        self._planner = planner
         self._input_limits = input_limits(fused)
         self._recovery: Recovery | None = None
-        self._size_index = 0
+        self._open_size: Callable[[Graph], CudaBackend] | None = None
         smaller = () if fused.mixes_samples else options.batch_sizes or bucket_sizes(self.max_batch_size)
         self._buckets = sorted({*smaller, self.max_batch_size})
         self._check: Callable[[int, bool], None] | None = None
         self._passed: set[tuple[int, bool]] = set()
-        self._checking = ForkSafeLock()
+        self._building, self._checking = ForkSafeLock(), ForkSafeLock()
         self._last_source = normalization
 
     @classmethod
@@ -83,20 +96,67 @@ class CudaBackend(Backend):
             on_failure.callback(gpu.close)
             default = default_float_type(options.precision)
             fused = share_weights([fuse(graph, default, options.fp32_layers) for graph in graphs])
-            pictures = normalization is not None
-            workspace = Workspace(
-                gpu, [Lane(gpu, fused, options.max_batch_size, pictures) for _ in range(lanes)]
+            sources = {graph: [normalization] for graph in fused}
+            sources[fused[0]] = list(dict.fromkeys([normalization, None]))
+            capacity = Capacity.covering(
+                Capacity.of(graph, Spec(gpu.target, options.max_batch_size, source))
+                for graph in fused
+                for source in sources[graph]
             )
-            backends = [cls(graph, normalization, workspace, options) for graph in fused]
-            for backend in backends if options.buckets == "all" else ():
-                sources = dict.fromkeys([normalization, None] if backend is backends[0] else [normalization])
+            workspace, planner = Workspace(gpu, fused, capacity, lanes), Planner(fused[0], gpu)
+            backends = [
+                cls(graph, normalization, workspace, planner.at_size(graph), options) for graph in fused
+            ]
+            for graph, backend in zip(fused, backends, strict=True) if options.buckets == "all" else ():
                 backend._build(
-                    [Spec(gpu.target, size, source) for source in sources for size in backend._buckets]
+                    [Spec(gpu.target, size, source) for source in sources[graph] for size in backend._buckets]
                 )
             if normalization:
                 gpu.function(resample.kernel(len(normalization.mean)))
             on_failure.pop_all()
         return backends
+
+    def at_size(self, graph: Graph) -> "CudaBackend":
+        assert self._open_size, "only the backends from `startup.open_backends` can open other sizes"
+        return self._open_size(graph)
+
+    def open_sizes_with(self, open_size: Callable[[Graph], "CudaBackend"]) -> None:
+        """Sets what `at_size` calls: a function that makes a `sibling`, and attaches its check and its recovery."""
+        self._open_size = open_size
+
+    def sibling(self, graph: Graph, options: Options) -> "CudaBackend":
+        """A backend with no plans yet, for another input size in the same workspace. Closing it closes no other."""
+        fused = fuse(graph, default_float_type(options.precision), options.fp32_layers)
+        fused = share_weights([self._workspace.graphs[0], fused])[1]
+        backend = CudaBackend(
+            fused, self._normalization, self._workspace, self._planner.at_size(fused), options
+        )
+        backend.picture_factory = self.picture_factory
+        return backend
+
+    def make_plans(self, batch_size: int, pictures: bool) -> None:
+        largest = self._bucket(min(batch_size, self.max_batch_size))
+        for size in (*(size for size in self._buckets if size < largest), largest):
+            self._require_plan(self._spec(size, pictures))
+            self._require_check(size, pictures)
+
+    def largest_planned(self, pictures: bool) -> int:
+        def is_ready(size: int) -> bool:
+            is_built = (self._graph, self._spec(size, pictures)) in self._workspace.captured_plans
+            return is_built and (not self._check or (size, pictures) in self._passed)
+
+        return max(takewhile(is_ready, self._buckets), default=0)
+
+    @property
+    def own_bytes(self) -> int:
+        workspace = self._workspace
+        plans = [each.plan for (graph, _), each in workspace.captured_plans.items() if graph is self._graph]
+        return (
+            self._gpu.constant_bytes(workspace.own_constants(self._graph))
+            + unshared_bytes(self._graph, workspace.graphs[0])
+            + BYTES_PER_LAUNCH * sum(len(plan.choices) for plan in plans)
+            + (self._recovery.own_bytes if self._recovery else 0)
+        )
 
     def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         return self.results(inputs, self._graph.outputs)
@@ -114,10 +174,14 @@ class CudaBackend(Backend):
         self, pictures: Sequence[Picture], extras: Collection[str], outputs: Collection[str]
     ) -> Iterator[dict[str, Array]]:
         self._require_check(self._bucket(len(pictures)), pictures=True)
-        with self._workspace.lane(self._graph) as lane:
-            yield self._repaired(
-                pictures, self._run_on(lane, pictures, [*outputs, *extras], layout.view_of_storage)
-            )
+        with self._lane(pictures) as lane:
+            results = self._run_on(lane, pictures, [*outputs, *extras], layout.view_of_storage)
+            if not (self._recovery and self._recovery.rows_to_repair(results)):
+                yield results
+                return
+            # A repair may have to make a plan, so it must not hold the lane.
+            results = {name: array.copy() for name, array in results.items()}
+        yield self._repaired(pictures, results)
 
     @contextmanager
     def hold_results(
@@ -129,7 +193,7 @@ class CudaBackend(Backend):
     ) -> Iterator[tuple[dict[str, Array], dict[str, HeldResult]]]:
         self._require_check(self._bucket(len(pictures)), pictures=True)
         names = [name for name in (*outputs, *extras) if name not in held]
-        with self._workspace.lane(self._graph) as lane:
+        with self._lane(pictures) as lane:
             results = self._run_on(lane, pictures, names, layout.from_storage, held=held)
             yield results, {name: lane.held[name] for name in held}
 
@@ -137,12 +201,14 @@ class CudaBackend(Backend):
         self._require_check(self._bucket(_count(batch)), pictures=not isinstance(batch, Mapping))
         return self._repaired(batch, self._results(batch, names))
 
-    def recover_with(self, recovery: Recovery, size_index: int) -> None:
-        """Passes every batch's results through `recovery`. `size_index` tells it which input size this backend has."""
-        self._recovery, self._size_index = recovery, size_index
+    def recover_with(self, recovery: Recovery) -> None:
+        """Passes every batch's results through `recovery`, which this backend then owns."""
+        self._recovery = recovery
 
     def _repaired(self, batch: Batch, results: dict[str, Array]) -> dict[str, Array]:
-        return self._recovery.repair(self._size_index, batch, results) if self._recovery else results
+        if self._recovery and (rows := self._recovery.rows_to_repair(results)):
+            return self._recovery.repair(batch, results, rows)
+        return results
 
     def check_plans(self, check: Callable[[int, bool], None]) -> None:
         """Calls `check(batch_size, pictures)` for the smallest plan and those already built. Others wait until used."""
@@ -165,7 +231,7 @@ class CudaBackend(Backend):
                 self._passed.add((size, pictures))
 
     def _results(self, batch: Batch, names: Collection[str], wipe: bool = False) -> dict[str, Array]:
-        with self._workspace.lane(self._graph) as lane:
+        with self._lane(batch) as lane:
             return self._run_on(lane, batch, names, layout.from_storage, wipe)
 
     def _run_on(
@@ -237,7 +303,7 @@ class CudaBackend(Backend):
     def trace(self, picture: Picture) -> list[Step]:
         steps = self._trace_decoding(picture) if picture.is_jpeg else []
         decoded_ms = steps[-1].start_ms + steps[-1].ms if steps else 0
-        with self._workspace.lane(self._graph) as lane, self._loaded(lane, [picture]) as captured:
+        with self._lane([picture]) as lane, self._loaded(lane, [picture]) as captured:
             lane.stream.replay(captured.graph)  # keeps the GPU busy while the host queues the steps
             marks = [lane.stream.mark(timed=True)]
             for call in captured.calls[0]:
@@ -253,7 +319,7 @@ class CudaBackend(Backend):
                 start_ms=decoded_ms + start_ms,
                 ms=ms,
                 macs=sum(node.macs for node in problem.span),
-                bytes=launch.activation_bytes(1) + self._gpu.constant_bytes(launch),
+                bytes=launch.activation_bytes(1) + self._gpu.constant_bytes(launch.constants),
                 kernel=launch.kernel.name,
                 config=configuration(launch),
                 compute_type=problem.span[0].compute_type,
@@ -264,7 +330,7 @@ class CudaBackend(Backend):
     def activations(self, batch: Batch, row: int) -> dict[Value, Array]:
         """For one row of the batch, every value that the plan stores in memory, in order."""
         stored = {}
-        with self._workspace.lane(self._graph) as lane, self._loaded(lane, batch, wipe=True) as captured:
+        with self._lane(batch) as lane, self._loaded(lane, batch, wipe=True) as captured:
             slice_index, row = divmod(row, captured.plan.spec.batch_size)
             for (problem, launch), call in zip(
                 captured.plan.choices, captured.calls[slice_index], strict=True
@@ -278,15 +344,14 @@ class CudaBackend(Backend):
         return stored
 
     def time_batch(self, batch_size: int, repeats: int) -> list[float]:
-        with self._gpu.active(), self._workspace.arena_lock:
-            captured = self._captured_plan(self._last_source, batch_size)
-            self._workspace.arena_free.wait()
-            return self._gpu.stream.time(captured.graph, repeats)
+        self._require_plan(spec := Spec(self._gpu.target, self._bucket(batch_size), self._last_source))
+        with self._workspace.paused():
+            return self._gpu.stream.time(self._workspace.captured_plans[self._graph, spec].graph, repeats)
 
     def time_launches(self, batch: Batch, repeats: int) -> list[LaunchTime]:
         """Times each launch of the batch's plan, repeated in a CUDA graph so that launch overhead is left out."""
         times = []
-        with self._workspace.lane(self._graph) as lane, self._loaded(lane, batch) as captured:
+        with self._lane(batch) as lane, self._loaded(lane, batch) as captured:
             for (problem, launch), call in zip(captured.plan.choices, captured.calls[0], strict=True):
                 ms = min(lane.stream.time(lane.stream.capture([call] * repeats), 3)) / repeats
                 times.append(LaunchTime(ms, problem.estimates[launch]))
@@ -305,8 +370,11 @@ class CudaBackend(Backend):
     def close(self) -> None:
         if self._recovery:
             self._recovery.close()
-        self._check = self._recovery = None
-        self._workspace.close()
+        self._check = self._recovery = self._open_size = None
+        if self._graph in self._workspace.graphs:
+            self._workspace.close()
+        else:
+            self._workspace.remove(self._graph)
 
     def _bucket(self, count: int) -> int:
         """The batch size of the plan for `count` samples. A graph that mixes its samples cannot be padded."""
@@ -314,19 +382,27 @@ class CudaBackend(Backend):
             return count
         return next(size for size in self._buckets if size >= count)
 
+    def _spec(self, count: int, pictures: bool) -> Spec:
+        return Spec(self._gpu.target, self._bucket(count), self._normalization if pictures else None)
+
+    def _lane(self, batch: Batch) -> AbstractContextManager[Lane]:
+        """A lane for the batch. Its plan is made first, so that no other batch waits for that."""
+        self._require_plan(self._spec(_count(batch), pictures=not isinstance(batch, Mapping)))
+        return self._workspace.lane(self._graph)
+
     @contextmanager
     def _loaded(self, lane: Lane, batch: Batch, wipe: bool = False) -> Iterator[CapturedPlan]:
         """Uploads the batch into the arena, and yields its plan. Other lanes wait for the work queued in the block."""
-        staged: Staged
-        if isinstance(batch, Mapping):
-            source, staged = None, lane.stage_tensors(batch)
-        else:
-            source, staged = self._normalization, lane.stage_pictures(batch)
+        spec = self._spec(_count(batch), pictures=not isinstance(batch, Mapping))
+        staged = lane.stage_tensors(batch) if isinstance(batch, Mapping) else lane.stage_pictures(batch)
         with self._workspace.arena_lock:
-            captured, self._last_source = self._captured_plan(source, _count(batch)), source
+            captured, self._last_source = (
+                self._workspace.captured_plans[self._graph, spec],
+                spec.normalization,
+            )
             lane.stream.wait_for(self._workspace.arena_free)
             if wipe:
-                lane.stream.fill(self._workspace.arena, 0xFF, captured.plan.arena_bytes)
+                lane.stream.fill(captured.arena, 0xFF, captured.plan.arena_bytes)
             for value, address in staged.items():
                 size = _count(batch) * captured.plan.spec.input_bytes(value)
                 lane.stream.copy(captured.address(value), address, size)
@@ -335,18 +411,22 @@ class CudaBackend(Backend):
             finally:
                 self._workspace.arena_free = lane.mark_end()
 
-    def _captured_plan(self, source: Normalization | None, count: int) -> CapturedPlan:
-        spec = Spec(self._gpu.target, self._bucket(count), source)
-        if (self._graph, spec) not in self._workspace.captured_plans:
-            self._workspace.arena_free.wait()
-            self._build([spec])
-        return self._workspace.captured_plans[self._graph, spec]
+    def _require_plan(self, spec: Spec) -> None:
+        if (self._graph, spec) in self._workspace.captured_plans:
+            return
+        with self._gpu.active(), self._building:
+            if (self._graph, spec) not in self._workspace.captured_plans:
+                self._build([spec])
 
     def _build(self, specs: Sequence[Spec]) -> None:
-        self._workspace.add(self._graph, plans := self._planner.plans(specs, self._tune))
-        time = partial(self._workspace.time, self._graph) if self._tune else None
-        if better := self._planner.refine(plans, time):
-            self._workspace.add(self._graph, better)
+        """Only tuning makes other batches wait, since they would spoil its timings."""
+        workspace = self._workspace
+        workspace.fit_lanes(self._graph, specs)
+        with workspace.paused() if self._tune else nullcontext():
+            workspace.add(self._graph, plans := self._planner.plans(specs, self._tune))
+            time = partial(workspace.time, self._graph) if self._tune else None
+            if better := self._planner.refine(plans, time):
+                workspace.add(self._graph, better)
 
 
 def _count(batch: Batch) -> int:

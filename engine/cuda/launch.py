@@ -127,6 +127,10 @@ class Launch:
         return {region.value: region.image_bytes for region in sorted(regions, key=lambda r: r.image_bytes)}
 
     @property
+    def constants(self) -> set[Packed]:
+        return {pointer for pointer in self.pointers if isinstance(pointer, Packed)}
+
+    @property
     def scratch(self) -> list[Scratch]:
         return [pointer for pointer in self.pointers if isinstance(pointer, Scratch)]
 

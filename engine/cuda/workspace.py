@@ -1,20 +1,23 @@
 """What a network's graphs, one for each input size, share on a GPU: its weights, one arena and the lanes."""
 
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from queue import LifoQueue
 from typing import Any
 
-from convserve.engine.cuda.device.lane import Lane
+from convserve.engine.cuda.device.lane import Capacity, Lane
 from convserve.engine.cuda.device.runtime import BoundLaunch, Gpu
-from convserve.engine.cuda.launch import Launch, Scratch, Spec
+from convserve.engine.cuda.launch import Launch, Packed, Scratch, Spec
 from convserve.engine.cuda.planning.plan import Plan
+from convserve.engine.errors import DeviceError, ModelError
 from convserve.engine.forking import never_free_in_forks
 from convserve.engine.graph import Graph, Value
 
 REPLAYS = 5
+HEADROOM = 1.125
+"""The arena and the lanes grow to this multiple of what a later input size needs, so that they seldom grow again."""
 
 
 @dataclass(frozen=True)
@@ -32,16 +35,25 @@ class CapturedPlan:
 
 
 class Workspace:
-    """One lane uses the arena at a time. `arena_lock` orders the lanes on the host, and `arena_free` on the GPU."""
+    """One lane uses the arena at a time. `arena_lock` orders the lanes on the host, and `arena_free` on the GPU.
 
-    def __init__(self, gpu: Gpu, lanes: Sequence[Lane]) -> None:
-        self.gpu = gpu
-        self.captured_plans: dict[tuple[Graph, Spec], CapturedPlan] = {}
-        self.arena = self._arena_bytes = 0
-        self.arena_lock = threading.Lock()
+    Plans come and go while batches run. Whatever must change is built beside the old and then swapped in, so a batch
+    waits only for the swap. No thread may add or remove plans while it holds a lane.
+    """
+
+    def __init__(self, gpu: Gpu, graphs: Sequence[Graph], capacity: Capacity, lanes: int) -> None:
+        """`graphs` stay until the workspace closes, and `capacity` is what they need of a lane."""
+        self.gpu, self.graphs = gpu, graphs
+        self.captured_plans: Mapping[tuple[Graph, Spec], CapturedPlan] = {}
+        """Replaced and never changed, so any thread may read it. Only under `arena_lock` may a plan be run."""
+        self.arena_lock = threading.RLock()
         self.arena_free = gpu.stream.mark()
+        self._arena = self._arena_bytes = 0
+        self._changing = threading.RLock()  # also guards `gpu.stream`, on which plans are captured
+        self._capacity, self._needs = capacity, {graphs[0]: capacity}
+        self._lanes = [Lane(gpu, capacity) for _ in range(lanes)]
         self._idle: LifoQueue[Lane] = LifoQueue()
-        for lane in lanes:
+        for lane in self._lanes:
             self._idle.put(lane)
         never_free_in_forks(self)
 
@@ -51,48 +63,129 @@ class Workspace:
         # Select the device first: that raises in a forked child, which could otherwise wait for a lane for ever.
         with self.gpu.active():
             lane = self._idle.get()
-            lane.graph = graph
             try:
-                yield lane
+                with lane.running(graph):
+                    yield lane
             finally:
                 self._idle.put(lane)
 
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Keeps all batches out of the arena, for timing. The block may add plans, but not change the lanes."""
+        with self.gpu.active(), self._changing, self.arena_lock:
+            self.arena_free.wait()
+            yield
+
     def add(self, graph: Graph, plans: Sequence[Plan]) -> None:
-        """Captures a graph's plans, in an arena that grows to the largest. Nothing may be running in it."""
+        """Uploads the plans' weights and captures them. The arena grows if it must. Call `fit_lanes` first."""
+        headroom = 1 if graph in self.graphs else HEADROOM
         new = {(graph, plan.whole): plan for plan in plans}
-        size = max(plan.arena_bytes for plan in plans)
-        # CUDA graphs hold addresses, so a new arena means capturing the earlier plans again.
-        if size > self._arena_bytes:
-            previous, self.arena, self._arena_bytes = self.arena, self.gpu.allocate(size), size
-            new = {key: captured.plan for key, captured in self.captured_plans.items()} | new
-            self.captured_plans = {}
-            if previous:
-                self.gpu.free(previous)
-        for key, plan in new.items():
-            self.captured_plans[key] = self._capture(plan)
-        self.gpu.stream.finish()
+        with self.gpu.active(), self._changing:
+            if (size := max(plan.arena_bytes for plan in plans)) > self._arena_bytes:
+                self._move_to_new_arena(self._plans() | new, int(headroom * size))
+            else:
+                self.captured_plans = {**self.captured_plans, **self._capture_all(new, self._arena)}
+
+    def fit_lanes(self, graph: Graph, specs: Sequence[Spec]) -> None:
+        """Makes the lanes large enough for these batches, until the graph is removed."""
+        needed = Capacity.covering(Capacity.of(graph, spec) for spec in specs)
+        with self.gpu.active(), self._changing:
+            self._needs[graph] = Capacity.covering([needed, self._needs.get(graph, needed)])
+            if not self._capacity.holds(needed):
+                self._replace_lanes(self._capacity.grown_for(needed, HEADROOM))
+
+    def remove(self, graph: Graph) -> None:
+        """Frees a graph's plans and the weights that only they use. None of its batches may be running.
+
+        The arena and the lanes shrink if they are now more than twice as large as the other plans need.
+        """
+        if self.gpu.inherited or not self._lanes:
+            return
+        with self.gpu.releasing(), self._changing:
+            self.captured_plans = {
+                key: each for key, each in self.captured_plans.items() if key[0] is not graph
+            }
+            plans = self._plans()
+            self.gpu.keep_constants({packed for plan in plans.values() for packed in plan.constants})
+            size = max((plan.arena_bytes for plan in plans.values()), default=self._arena_bytes)
+            self._needs.pop(graph, None)
+            capacity = Capacity.covering(self._needs.values())
+            # Shrinking needs memory too, and can wait. If the GPU has failed, the next batch says so.
+            with suppress(ModelError, DeviceError), self.gpu.active():
+                if 2 * size < self._arena_bytes:
+                    self._move_to_new_arena(plans, size)
+                if 2 * capacity.nbytes < self._capacity.nbytes:
+                    self._replace_lanes(capacity)
+
+    def own_constants(self, graph: Graph) -> set[Packed]:
+        """The constants that a graph's plans read, and those of `graphs` do not."""
+        own, shared = set[Packed](), set[Packed]()
+        for (owner, _), captured in self.captured_plans.items():
+            if owner is graph or owner in self.graphs:
+                (own if owner is graph else shared).update(captured.plan.constants)
+        return own - shared
 
     def time(self, graph: Graph, plan: Plan) -> float:
-        """Times a variant of an added plan, with the same launches but other overlaps, in milliseconds."""
+        """While `paused`, the milliseconds of a variant of an added plan: the same launches with other overlaps."""
         calls = self.captured_plans[graph, plan.whole].calls
         return min(self.gpu.stream.time(self._capture_calls(plan, calls), REPLAYS))
 
     def close(self) -> None:
         if self.gpu.inherited:
             return
-        with self.gpu.releasing():
-            self.captured_plans.clear()
+        with self.gpu.releasing(), self._changing:
+            self.captured_plans = {}
+            self._lanes = []
             while not self._idle.empty():
                 self._idle.get().close()
             vars(self).pop("arena_free", None)
             self.gpu.close()
 
-    def _capture(self, plan: Plan) -> CapturedPlan:
+    def _plans(self) -> dict[tuple[Graph, Spec], Plan]:
+        return {key: captured.plan for key, captured in self.captured_plans.items()}
+
+    def _move_to_new_arena(self, plans: Mapping[tuple[Graph, Spec], Plan], size: int) -> None:
+        """CUDA graphs hold addresses, so all plans are captured again. Meanwhile batches run in the old arena."""
+        arena = self.gpu.allocate(size)
+        with ExitStack() as on_failure:
+            on_failure.callback(self.gpu.free, arena)
+            captured = self._capture_all(plans, arena)
+            on_failure.pop_all()
+        old_arena, old_plans = self._arena, self.captured_plans
+        with self.arena_lock:
+            self._arena, self._arena_bytes, self.captured_plans = arena, size, captured
+            self.arena_free.wait()
+        del old_plans  # only now, since destroying their CUDA graphs takes time
+        if old_arena:
+            self.gpu.free(old_arena)
+
+    def _replace_lanes(self, capacity: Capacity) -> None:
+        with ExitStack() as on_failure:
+            lanes = []
+            for _ in self._lanes:
+                lanes.append(Lane(self.gpu, capacity))
+                on_failure.callback(lanes[-1].close)
+            on_failure.pop_all()
+        old_lanes = [self._idle.get() for _ in self._lanes]
+        self._lanes, self._capacity = lanes, capacity
+        for lane in lanes:
+            self._idle.put(lane)
+        for lane in old_lanes:
+            lane.close()
+
+    def _capture_all(
+        self, plans: Mapping[tuple[Graph, Spec], Plan], arena: int
+    ) -> dict[tuple[Graph, Spec], CapturedPlan]:
+        captured = {key: self._capture(plan, arena) for key, plan in plans.items()}
+        self.gpu.stream.finish()
+        return captured
+
+    def _capture(self, plan: Plan, arena: int) -> CapturedPlan:
         def bind(launch: Launch, slice_index: int) -> BoundLaunch:
-            return self.gpu.call(launch, lambda buffer: self.arena + plan.offset(buffer, slice_index))
+            return self.gpu.call(launch, lambda buffer: arena + plan.offset(buffer, slice_index))
 
         calls = [[bind(launch, index) for launch in plan.launches] for index in range(plan.slices)]
-        return CapturedPlan(plan, self.arena, calls, self._capture_calls(plan, calls))
+        return CapturedPlan(plan, arena, calls, self._capture_calls(plan, calls))
 
     def _capture_calls(self, plan: Plan, calls: Sequence[Sequence[BoundLaunch]]) -> Any:
         return self.gpu.stream.capture(

@@ -44,6 +44,10 @@ MAX_QUANTIZED_LIMIT = 0.5
 _LOGITS = "logits of "
 
 
+class CheckFailed(ModelError):
+    """A plan's results differ from the CPU's."""
+
+
 @dataclass(frozen=True)
 class CheckReport:
     device: str
@@ -211,8 +215,8 @@ class Checker:
     _can_widen = True
     """Whether a failure's message may suggest `--precision fp32`."""
 
-    def __init__(self, graph: Graph, normalization: Normalization | None) -> None:
-        self._graph, self.probes = graph, Probes(graph, normalization)
+    def __init__(self, graph: Graph, normalization: Normalization | None, samples: int = SAMPLES) -> None:
+        self._graph, self.probes = graph, Probes(graph, normalization, samples)
         self._takes_pictures = normalization is not None
         self._stages = {name: _stages(graph, value) for name, value in _answers(graph).items()}
         self._stored = {value: name for name, value in graph.results.items()}
@@ -223,13 +227,16 @@ class Checker:
         }
         self.logits = {name: value for value, name in self._names.items() if not _tail(graph, value)}
         """The values that are compared with the CPU's: each result before its final softmax, sigmoid or selection."""
-        self.expected = self._on_cpu(graph.ending_at(self.logits), range(SAMPLES))
-        self._use(np.arange(SAMPLES))
+        self.expected = self._reference(samples)
+        self._use(np.arange(samples))
         noise = self._quantization_noise()
         self.limit = max(TOLERANCE, noise)
         """The largest error that passes the check."""
         self.target = max(AUTO_TARGET, noise)
         """The largest error that `--precision auto` accepts without moving layers to fp32."""
+
+    def _reference(self, samples: int) -> dict[str, Array]:
+        return self._on_cpu(self._graph.ending_at(self.logits), range(samples))
 
     def _use(self, seeds: NDArray[np.intp]) -> None:
         self._seeds = seeds
@@ -266,7 +273,15 @@ class Checker:
         """Raises ModelError unless the plan passes."""
         if not (report := self.check(backend, batch_size, pictures)).passed:
             wider = "--precision fp32 or " if self._can_widen and backend.precision == "fp16" else ""
-            raise ModelError(f"{report} Use {wider}--device cpu, or --no-check to run it anyway.")
+            raise CheckFailed(f"{report} Use {wider}--device cpu, or --no-check to run it anyway.")
+
+    def worst_error(self, backend: "CudaBackend", batch_size: int, pictures: bool) -> float:
+        """The largest error in any row of a plan, with no search for its cause."""
+        runs = (
+            self._errors(self._run_stages(backend, self.probes.batch(samples.tolist(), pictures)), samples)
+            for samples in arrangements(batch_size)
+        )
+        return max(float(errors.max()) for by_row in runs for errors in by_row.values())
 
     def check(self, backend: "CudaBackend", batch_size: int, pictures: bool) -> CheckReport:
         """Checks every row of the plan for one batch size and one kind of input."""

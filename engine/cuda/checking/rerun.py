@@ -25,31 +25,57 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-class Fp32Rerun:
-    """One network's backends in fp32, for each input size, which are opened when a sample first needs them.
+class Fp32Network:
+    """One network in fp32, which is opened when a sample first needs it.
 
-    They run one sample at a time, which takes the least memory and only one plan. They have their own arena and lane,
-    so neither opening nor running them makes another batch wait.
+    It runs one sample at a time, which takes the least memory and only one plan. It has its own arena and lane, so
+    neither opening nor running it makes another batch wait.
     """
 
     def __init__(self, graphs: Sequence[Graph], open_backends: Callable[[], Sequence["CudaBackend"]]) -> None:
-        self._open_backends = open_backends
-        self._masks = [_masks_by_scores(graph) for graph in graphs]
-        self._backends: Sequence[CudaBackend] = ()
+        """`graphs` are the input sizes that were opened at start-up, and `open_backends` opens those."""
+        self.graphs, self._open_backends = graphs, open_backends
+        self.backends: Sequence[CudaBackend] = ()
         self._opening = ForkSafeLock()
 
-    def repair(self, size_index: int, batch: "Batch", results: dict[str, Array]) -> dict[str, Array]:
-        """Replaces each row that has NaN with its fp32 result. If the model gives NaN in fp32 too, the NaN stays."""
-        names = [name for name in results if name != DECODE_FAILED]
-        masks = self._masks[size_index]
+    def open_at(self, graph: Graph) -> "CudaBackend":
+        with self._opening:
+            if not self.backends:
+                self.backends = self._open_backends()
+                log.warning(
+                    "an input may have overflowed fp16. Such inputs are run again in fp32, one at a "
+                    "time; if they are common, --precision fp32 is faster"
+                )
+        if graph in self.graphs:
+            return self.backends[self.graphs.index(graph)]
+        return self.backends[0].at_size(graph)
+
+
+class Fp32Rerun:
+    """Repairs the batches of one input size. Closing that of a start-up size closes the whole `network`."""
+
+    def __init__(self, graph: Graph, network: Fp32Network) -> None:
+        self._graph, self._network = graph, network
+        self._masks = _masks_by_scores(graph)
+        self._backend: CudaBackend | None = None
+        self._opening = ForkSafeLock()
+
+    def open(self) -> "CudaBackend":
+        with self._opening:
+            self._backend = self._backend or self._network.open_at(self._graph)
+            return self._backend
+
+    def rows_to_repair(self, results: Mapping[str, Array]) -> list[int]:
         # A mask shows any NaN in the scores that it was made from, so skip those scores, which are much larger.
-        rows = _rows_with_nan([results[name] for name in names if masks.get(name) not in results])
-        if DECODE_FAILED in results:
-            rows = [row for row in rows if not results[DECODE_FAILED][row]]
-        if not rows:
-            return results
+        names = [name for name in results if name != DECODE_FAILED and self._masks.get(name) not in results]
+        rows = _rows_with_nan([results[name] for name in names])
+        return [row for row in rows if DECODE_FAILED not in results or not results[DECODE_FAILED][row]]
+
+    def repair(self, batch: "Batch", results: dict[str, Array], rows: Sequence[int]) -> dict[str, Array]:
+        """Replaces the rows with their fp32 results. If the model gives NaN in fp32 too, the NaN stays."""
+        names = [name for name in results if name != DECODE_FAILED]
         try:
-            backend = self._backend(size_index)
+            backend = self.open()
             answers = [backend.results(_one_row(batch, row), names) for row in rows]
         except ModelError as error:  # such as a lack of memory, which must not fail the rest of the batch
             log.error("an input may have overflowed fp16, and cannot be run again in fp32: %s", error)
@@ -65,21 +91,18 @@ class Fp32Rerun:
 
     @property
     def device_bytes(self) -> int:
-        return self._backends[0].device_bytes if self._backends else 0
+        return sum(backend.device_bytes for backend in self._network.backends[:1])
+
+    @property
+    def own_bytes(self) -> int:
+        return self._backend.own_bytes if self._backend else 0
 
     def close(self) -> None:
-        for backend in self._backends:
-            backend.close()
-
-    def _backend(self, size_index: int) -> "CudaBackend":
-        with self._opening:
-            if not self._backends:
-                self._backends = self._open_backends()
-                log.warning(
-                    "an input may have overflowed fp16. Such inputs are run again in fp32, one at a "
-                    "time; if they are common, --precision fp32 is faster"
-                )
-        return self._backends[size_index]
+        if self._graph in self._network.graphs:
+            for backend in self._network.backends:
+                backend.close()
+        elif self._backend:
+            self._backend.close()
 
 
 def _masks_by_scores(graph: Graph) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """Opens a network on a GPU: chooses its layers' types, has its plans checked, and prepares for overflows."""
 
+import logging
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
@@ -8,11 +9,19 @@ from functools import partial
 from convserve.engine.backend import Options
 from convserve.engine.cuda.backend import CudaBackend
 from convserve.engine.cuda.checking.batches import checker_for
-from convserve.engine.cuda.checking.check import SAMPLES, Checker, CheckReport, Probes, with_logits
+from convserve.engine.cuda.checking.check import (
+    SAMPLES,
+    Checker,
+    CheckFailed,
+    CheckReport,
+    Probes,
+    with_logits,
+)
 from convserve.engine.cuda.checking.fp32_layers import choose_fp32_layers
 from convserve.engine.cuda.checking.jpeg import device_decodes
+from convserve.engine.cuda.checking.later_sizes import require_at_later_size
 from convserve.engine.cuda.checking.launches import LaunchChecker
-from convserve.engine.cuda.checking.rerun import Fp32Rerun
+from convserve.engine.cuda.checking.rerun import Fp32Network, Fp32Rerun
 from convserve.engine.cuda.device.picture_factory import picture_from_jpeg, picture_from_pixels
 from convserve.engine.cuda.device.runtime import Gpu
 from convserve.engine.cuda.launch import Spec
@@ -21,6 +30,9 @@ from convserve.engine.cuda.tuning.planner import Planner
 from convserve.engine.errors import ModelError
 from convserve.engine.graph import Graph
 from convserve.engine.pictures import Normalization, PictureFactory
+from convserve.engine.sharing import share_weights
+
+log = logging.getLogger(__name__)
 
 _ONE_SAMPLE = Options(max_batch_size=1, tune=False, buckets="on demand")
 """For the backends that try a choice of types, or rerun a sample."""
@@ -35,8 +47,8 @@ def open_backends(
     with ExitStack() as on_failure:
         on_failure.callback(backends[0].close)
         network.attach_checks(backends)
-        if backends[0].precision == "auto":
-            network.attach_rerun(backends)
+        fp32 = network.attach_rerun(backends) if backends[0].precision == "auto" else None
+        network.attach_later_sizes(backends, fp32)
         if normalization and device_decodes(backends[0], len(normalization.mean), options):
             for backend in backends:
                 backend.picture_factory = PictureFactory(picture_from_pixels, picture_from_jpeg)
@@ -67,12 +79,7 @@ class _Network:
 
     def checker(self, size_index: int) -> Checker:
         if size_index not in self._checkers:
-            graph = self._graphs[size_index]
-            self._checkers[size_index] = (
-                LaunchChecker(graph)
-                if self._options.check_each_launch
-                else checker_for(graph, self._normalization)
-            )
+            self._checkers[size_index] = self._new_checker(self._graphs[size_index])
         return self._checkers[size_index]
 
     def open(self, gpu: Gpu) -> list[CudaBackend]:
@@ -111,10 +118,10 @@ class _Network:
                 sample = Probes(graph, self._normalization, 1).batch([0], bool(self._normalization))
                 backend.results(sample, graph.outputs)
 
-    def attach_rerun(self, backends: Sequence[CudaBackend]) -> None:
-        rerun = Fp32Rerun(self._graphs, self._open_in_fp32)
-        for index, backend in enumerate(backends):
-            backend.recover_with(rerun, index)
+    def attach_rerun(self, backends: Sequence[CudaBackend]) -> Fp32Network:
+        fp32 = Fp32Network(self._graphs, self._open_in_fp32)
+        for graph, backend in zip(self._graphs, backends, strict=True):
+            backend.recover_with(Fp32Rerun(graph, fp32))
         if self._options.buckets == "all":
             # A server compiles the fp32 kernels now, so that no request waits for the compiler. The weights are
             # uploaded only when an input overflows, and any failure is reported then.
@@ -122,6 +129,61 @@ class _Network:
                 for graph in self._graphs:
                     specs = [Spec(gpu.target, 1, source) for source in {self._normalization, None}]
                     Planner(fuse(graph, "fp32"), gpu).plans(specs, may_tune=False)
+        return fp32
+
+    def attach_later_sizes(self, backends: Sequence[CudaBackend], fp32: Fp32Network | None) -> None:
+        for backend in backends:
+            backend.open_sizes_with(partial(self._open_later_size, backend, fp32))
+
+    def _open_later_size(self, first: CudaBackend, fp32: Fp32Network | None, graph: Graph) -> CudaBackend:
+        """Opens another input size with the types that were chosen at start-up, or if `auto` must, all in fp32."""
+        graph = with_logits(share_weights([self._graphs[0], graph])[1])
+        options = replace(
+            self._options,
+            max_batch_size=first.max_batch_size,
+            batch_sizes=(),
+            tune=False,
+            precision=first.precision,
+            fp32_layers=first.fp32_layers,
+        )
+        try:
+            backend = self._checked_sibling(first, graph, options)
+        except CheckFailed:
+            if not fp32:
+                raise
+            backend = self._checked_sibling(first, graph, replace(options, precision="fp32"))
+            size = "x".join(map(str, graph.inputs[0].shape[2:]))
+            log.warning("fp16 overflows or is too inaccurate at %s, so that size runs in fp32", size)
+            return backend
+        if fp32:
+            backend.recover_with(rerun := Fp32Rerun(graph, fp32))
+            if fp32.backends:  # inputs do overflow, so spare the first at this size the wait
+                with suppress(ModelError):
+                    rerun.open()
+        return backend
+
+    def _checked_sibling(self, first: CudaBackend, graph: Graph, options: Options) -> CudaBackend:
+        backend = first.sibling(graph, options)
+        with ExitStack() as on_failure:
+            on_failure.callback(backend.close)
+            if not options.check:
+                backend.make_plans(1, pictures=self._normalization is not None)
+            elif options.check_each_launch or graph.mixes_samples:
+                backend.check_plans(partial(self._new_checker(graph).require, backend))
+            else:
+                limit = self.checker(0).limit
+                backend.check_plans(
+                    partial(require_at_later_size, graph, self._normalization, limit, backend)
+                )
+            on_failure.pop_all()
+        return backend
+
+    def _new_checker(self, graph: Graph) -> Checker:
+        return (
+            LaunchChecker(graph)
+            if self._options.check_each_launch
+            else checker_for(graph, self._normalization)
+        )
 
     def _errors_if_too_large(self, size_index: int, backend: CudaBackend) -> dict[int, float]:
         """Each sample's error if any exceeds the checker's target, and otherwise an empty dict."""
@@ -146,5 +208,6 @@ class _Network:
         with ExitStack() as on_failure:
             on_failure.callback(backends[0].close)
             self.attach_checks(backends)
+            self.attach_later_sizes(backends, None)
             on_failure.pop_all()
         return backends

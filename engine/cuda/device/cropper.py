@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from convserve.engine.cuda.device.runtime import BoundLaunch, Bytes, Gpu, OutOfMemoryError, Stream
+from convserve.engine.cuda.device.runtime import Allocations, BoundLaunch, Bytes, OutOfMemoryError, Stream
 from convserve.engine.cuda.kernels import jpeg, resample
 from convserve.engine.cuda.kernels.resample import Extent, Pass
 from convserve.engine.cuda.launch import Launch
@@ -30,15 +30,18 @@ class Cropper:
     The scratch memory grows to fit the largest photo so far, up to `picture_factory.MAX_SCRATCH`.
     """
 
-    def __init__(self, gpu: Gpu, stream: Stream, host: Bytes, device: int, max_batch_size: int) -> None:
+    def __init__(
+        self, memory: Allocations, stream: Stream, host: Bytes, device: int, max_batch_size: int
+    ) -> None:
         """`host` is pinned, and is uploaded to the same offsets at `device`."""
-        self._gpu, self._stream, self._host, self._device = gpu, stream, host, device
+        self._memory, self._gpu = memory, memory.gpu
+        self._stream, self._host, self._device = stream, host, device
         self._max_batch_size = max_batch_size
         self._photos = host[: round_up(max_batch_size * _PHOTO.itemsize, 16)].view(np.uint64)
         self._scratch_bytes = min(max(max_batch_size * PHOTO_SCRATCH, LARGE_SCRATCH), 8 * LARGE_SCRATCH)
-        self._scratch = gpu.allocate(self._scratch_bytes)
-        self._statuses = gpu.allocate(4 * max_batch_size)
-        self._fetched = gpu.allocate_pinned(4 * max_batch_size)
+        self._scratch = memory.allocate(self._scratch_bytes)
+        self._statuses = memory.allocate(4 * max_batch_size)
+        self._fetched = memory.allocate_pinned(4 * max_batch_size)
         self._jpegs: list[bool] = []
         self._skipped: list[int] = []
         self._graphs: dict[Extent, Any] = {}
@@ -59,7 +62,7 @@ class Cropper:
                 self._run(photos, headers, used, before)
                 self._stream.finish()
                 photos, headers, used, scratch = [], [], self._photos.nbytes, 0
-                if not self._grow_scratch(header.scratch):
+                if not self._grow_scratch(picture):
                     self._skipped.append(row)
                     continue
             photos += (
@@ -83,16 +86,18 @@ class Cropper:
         failed[self._skipped] = True
         return failed
 
-    def _grow_scratch(self, size: int) -> bool:
-        """Grows the scratch memory, which must be idle, to `size` bytes if needed. False if out of memory."""
-        if size > self._scratch_bytes:
+    def _grow_scratch(self, picture: Picture) -> bool:
+        """Grows the scratch memory, which must be idle, if needed. False if there is none for a JPEG."""
+        if (size := picture.header.scratch) > self._scratch_bytes:
             try:
                 with self._gpu.active():
-                    larger = self._gpu.allocate(size := round_up(size, LARGE_SCRATCH))
+                    larger = self._memory.allocate(size := round_up(size, LARGE_SCRATCH))
             except OutOfMemoryError:
+                if not picture.is_jpeg:
+                    raise
                 self._gpu.warn_once("the GPU has no memory for a large JPEG, so the host decodes such files")
                 return False
-            self._gpu.free(self._scratch)
+            self._memory.free(self._scratch)
             self._scratch, self._scratch_bytes = larger, size
         return True
 

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convserve.engine.cuda import layout
-from convserve.engine.cuda.device.runtime import Gpu, Stream
+from convserve.engine.cuda.device.runtime import Allocations, Stream
 from convserve.engine.cuda.kernels import structs
 from convserve.engine.cuda.launch import Fields, Launch
 from convserve.engine.cuda.source import Kernel
@@ -20,9 +20,9 @@ THREADS = 256
 class DeviceResult(HeldResult):
     """A lane's copy of one result. The other lane can use the arena while the host chooses what to fetch from it."""
 
-    def __init__(self, gpu: Gpu, stream: Stream) -> None:
-        self._gpu, self._stream = gpu, stream
-        self._copy, self._picks, self._weights, self._output = (_GrowingBuffer(gpu) for _ in range(4))
+    def __init__(self, memory: Allocations, stream: Stream) -> None:
+        self._gpu, self._stream = memory.gpu, stream
+        self._copy, self._picks, self._weights, self._output = (_GrowingBuffer(memory) for _ in range(4))
 
     def hold(self, value: Value, address: int, count: int) -> None:
         """Queues the copy of a value's first `count` samples, in place of the last batch's."""
@@ -76,14 +76,14 @@ class DeviceResult(HeldResult):
 class _GrowingBuffer:
     """Device memory whose size is a power of two, so that it is seldom allocated again."""
 
-    def __init__(self, gpu: Gpu) -> None:
-        self._gpu, self.address, self._size = gpu, 0, 0
+    def __init__(self, memory: Allocations) -> None:
+        self._memory, self.address, self._size = memory, 0, 0
 
     def reserve(self, size: int) -> int:
         """The address of at least `size` bytes. Growing loses the contents, so nothing may be using them."""
         if size > self._size:
             size = 1 << (size - 1).bit_length()
-            previous, self.address, self._size = self.address, self._gpu.allocate(size), size
+            previous, self.address, self._size = self.address, self._memory.allocate(size), size
             if previous:
-                self._gpu.free(previous)
+                self._memory.free(previous)
         return self.address

@@ -7,7 +7,7 @@ from convserve.engine.resizing.crop import Pixels
 from convserve.engine.resizing.filters import reproduces
 
 STAGING_BYTES = 32 << 20
-"""The size of a lane's buffer for uploads. A batch with more goes in several rounds."""
+"""The usual size of a lane's buffer for uploads. A batch with more goes in several rounds."""
 MAX_FILE_BYTES = 31 << 20
 MAX_JPEG_SIDE = 16_384
 MAX_JPEG_PIXELS = 100_000_000
@@ -16,6 +16,11 @@ MAX_SCRATCH = 512 << 20
 """The limit for one JPEG, which needs 6 bytes (4:2:0) to 9 (4:4:4) for each pixel that its crop reaches."""
 MAX_PHOTO_BYTES = 8 << 20
 """A decoded photo that is larger than this, before or between its two resizing passes, is resized on the host."""
+
+
+def staging_bytes(input_bytes: int) -> int:
+    """The size of a lane's buffer for uploads. It also holds a photo that the host has resized to the input's size."""
+    return STAGING_BYTES + max(input_bytes - MAX_FILE_BYTES, 0)
 
 
 def device_can_resize(crop: Crop, height: int, width: int, channels: int) -> bool:

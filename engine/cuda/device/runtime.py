@@ -3,7 +3,7 @@
 import logging
 import os
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -184,7 +184,7 @@ class Gpu:
         self._pid = os.getpid()
         never_free_in_forks(self)
         self._memory: dict[int, Any] = {}
-        self._pinned: list[Any] = []
+        self._pinned: dict[int, Any] = {}
         self._constants: dict[Packed, int] = {}
         self.warn_once: Callable[[str], None] = cache(log.warning)
         device_count()  # initialises the driver, which `active` needs in order to read the current device
@@ -254,7 +254,8 @@ class Gpu:
     def _still_works(self) -> bool:
         """Whether the device still answers. After a fault, such as an illegal address, every call fails."""
         try:
-            self.stream.handle.synchronize()
+            with _no_capture:  # waiting for a stream is an error while another thread captures on it
+                self.stream.handle.synchronize()
         except (AttributeError, *_CUDA_ERRORS):  # there is no stream if the device failed from the start
             return False
         return True
@@ -266,12 +267,19 @@ class Gpu:
 
     def allocate_pinned(self, size: int) -> Bytes:
         """Page-locked host memory, for asynchronous copies."""
-        self._pinned.append(cupy.cuda.PinnedMemoryPointer(cupy.cuda.PinnedMemory(size), 0))
-        return np.frombuffer(self._pinned[-1], np.uint8, size)
+        memory = cupy.cuda.PinnedMemoryPointer(cupy.cuda.PinnedMemory(size), 0)
+        self._pinned[memory.ptr] = memory
+        return np.frombuffer(memory, np.uint8, size)
 
     def free(self, address: int) -> None:
+        """Frees device or pinned memory. Pinned memory outlives this call if an array still refers to it."""
         with _no_capture:
-            del self._memory[address]
+            del (self._memory if address in self._memory else self._pinned)[address]
+
+    def keep_constants(self, kept: Collection[Packed]) -> None:
+        """Frees all other constants. No launch that reads one of those may run again."""
+        for packed in [packed for packed in self._constants if packed not in kept]:
+            self.free(self._constants.pop(packed))
 
     def free_all(self) -> None:
         with _no_capture:
@@ -360,7 +368,31 @@ class Gpu:
         starts_early = self.overlaps_launches and launch.kernel.starts_early
         return BoundLaunch(launch, self.function(launch.kernel), params, starts_early)
 
-    def constant_bytes(self, launch: Launch) -> int:
-        """The size of a launch's weights, which must already have been uploaded."""
-        packed = {pointer for pointer in launch.pointers if isinstance(pointer, Packed)}
-        return sum(self._memory[self._constants[pointer]].size for pointer in packed)
+    def constant_bytes(self, constants: Iterable[Packed]) -> int:
+        """The size of these constants, which must already have been uploaded."""
+        return sum(self._memory[self._constants[packed]].size for packed in constants)
+
+
+class Allocations:
+    """Some of a `Gpu`'s memory, which can be freed together and before the rest."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self.gpu = gpu
+        self._addresses: set[int] = set()
+
+    def allocate(self, size: int) -> int:
+        self._addresses.add(address := self.gpu.allocate(size))
+        return address
+
+    def allocate_pinned(self, size: int) -> Bytes:
+        array = self.gpu.allocate_pinned(size)
+        self._addresses.add(array.ctypes.data)
+        return array
+
+    def free(self, address: int) -> None:
+        self._addresses.remove(address)
+        self.gpu.free(address)
+
+    def free_all(self) -> None:
+        for address in list(self._addresses):
+            self.free(address)

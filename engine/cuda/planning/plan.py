@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Literal
 
 from convserve.engine.cuda import layout
-from convserve.engine.cuda.launch import Launch, Scratch, Spec
+from convserve.engine.cuda.launch import Launch, Packed, Scratch, Spec
 from convserve.engine.cuda.planning.arena import Lifetime, place
 from convserve.engine.cuda.planning.problems import Problem
 from convserve.engine.graph import Graph, Value
@@ -48,6 +49,17 @@ class Plan:
     @property
     def launches(self) -> list[Launch]:
         return [launch for _, launch in self.choices]
+
+    @cached_property
+    def constants(self) -> set[Packed]:
+        return {packed for launch in self.launches for packed in launch.constants}
+
+    def without_rivals(self) -> "Plan":
+        """The same plan without the candidates that lost, which are most of its memory."""
+        choices = [
+            (replace(p, estimates={launch: p.estimates[launch]}), launch) for p, launch in self.choices
+        ]
+        return replace(self, choices=choices)
 
 
 def make_plan(graph: Graph, problems: Sequence[Problem], timings: Timings) -> Plan:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import closing
+from copy import copy
 from math import inf
 from time import monotonic
 
@@ -23,6 +24,12 @@ class Planner:
         self._cache = TimingCache(f"{gpu.name}, {gpu.target}, {gpu.software}")
         self._timings = self._cache.read()
 
+    def at_size(self, graph: Graph) -> "Planner":
+        """A planner for the same network at another input size. The two share their timings."""
+        planner = copy(self)
+        planner._graph = graph
+        return planner
+
     def preview(self, spec: Spec) -> Plan:
         """The plan that the timings known so far would give. Nothing is compiled or timed."""
         return make_plan(self._graph, find_problems(self._graph, spec), self._timings)
@@ -39,7 +46,7 @@ class Planner:
             with self._gpu.active(), self._gpu.compiling(launch.kernel for _, launch in choices):
                 failed = [problem.key(launch) for problem, launch in choices if not self._gpu.can_run(launch)]
             if all(self._timings.get(key) == "fails" for key in failed):
-                return plans
+                return [plan.without_rivals() for plan in plans]
             self._timings |= dict.fromkeys(failed, "fails")
 
     def refine(self, plans: Sequence[Plan], time: Callable[[Plan], float] | None) -> list[Plan]:

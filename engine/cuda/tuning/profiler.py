@@ -104,7 +104,7 @@ class LaunchProfiler:
             return gpu.call(launch, lambda buffer: scratch if isinstance(buffer, Scratch) else values[buffer])
 
         calls = [*(bind(reference, expected) for reference in references), bind(launch, actual)]
-        self._kept_bytes = max(self._kept_bytes, 3 * gpu.constant_bytes(launch))
+        self._kept_bytes = max(self._kept_bytes, 3 * gpu.constant_bytes(launch.constants))
         self._fill_with_noise(places[0], places[len(inputs)] - places[0])
         for value in written:  # NaN wherever nothing is written, as between a view's pixels
             for address in expected[value], actual[value]:

@@ -10,6 +10,7 @@ import pytest
 from PIL import Image
 
 from convserve.engine.cuda.kernels.jpeg import HUFFMAN, SPAN_BYTES
+from convserve.engine.cuda.launch import Spec
 from convserve.engine.cuda.source import struct_type
 from convserve.engine.pictures import HEADER_BYTES, Picture
 from convserve.models.images.decoding import ImageError
@@ -32,7 +33,7 @@ from tests.engine.cuda.jpegs import (
     with_codes,
     with_segment,
 )
-from tests.engine.cuda.networks import Network
+from tests.engine.cuda.networks import IMAGENET, Network
 
 PHOTOS = Path(__file__).parents[4] / "shared/reference/photos"
 RANDOM = np.random.default_rng(0)
@@ -242,10 +243,13 @@ def test_a_batch_mixes_files_and_pixels_and_goes_in_rounds(card, memory, request
 
 
 def lane_for(card, max_batch_size):
-    from convserve.engine.cuda.device.lane import Lane
+    from convserve.engine.cuda.device.lane import Capacity, Lane
 
     net = Network()
-    return Lane(card, [net.graph(net.input(3, 8, 8))], max_batch_size, pictures=True)
+    graph = net.graph(net.input(3, 8, 8))
+    lane = Lane(card, Capacity.of(graph, Spec(card.target, max_batch_size, IMAGENET)))
+    lane.graph = graph
+    return lane
 
 
 def test_batches_that_share_a_cuda_graph_get_their_own_crops_and_verdicts(card):

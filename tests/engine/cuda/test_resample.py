@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from convserve.engine.cuda.launch import Spec
 from convserve.engine.pictures import Crop, Picture
 from convserve.engine.resizing.filters import reproduces
 from tests.engine.cuda.harness import open_gpu
-from tests.engine.cuda.networks import Network
+from tests.engine.cuda.networks import IMAGENET, Network
 
 BICUBIC, BILINEAR = Image.Resampling.BICUBIC, Image.Resampling.BILINEAR
 
@@ -19,7 +20,7 @@ def noise(random, height, width, channels=3):
 
 
 def assert_pillows_bytes(device, images, crops, pictures=None):
-    from convserve.engine.cuda.device.lane import Lane
+    from convserve.engine.cuda.device.lane import Capacity, Lane
 
     expected = np.stack(
         [Picture.of(crop.apply(image)).pixels for image, crop in zip(images, crops, strict=True)]
@@ -27,8 +28,10 @@ def assert_pillows_bytes(device, images, crops, pictures=None):
     count, height, width, channels = expected.shape
     net = Network()
     with open_gpu(device) as gpu, gpu.active():
-        lane = Lane(gpu, [net.graph(net.input(channels, height, width))], count, pictures=True)
-        (address,) = lane.stage_pictures(pictures or list(map(Picture.of, images, crops))).values()
+        graph = net.graph(net.input(channels, height, width))
+        lane = Lane(gpu, Capacity.of(graph, Spec(gpu.target, count, IMAGENET)))
+        with lane.running(graph):
+            (address,) = lane.stage_pictures(pictures or list(map(Picture.of, images, crops))).values()
         np.testing.assert_array_equal(
             lane.stream.read(address, expected.size).reshape(expected.shape), expected
         )
