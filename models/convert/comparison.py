@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -30,6 +32,10 @@ _ROUNDED_TOLERANCE = 5e-2
 """The error allowed in each output if the inputs differ by that rounding. The GPU check allows fp16 as much."""
 _SHAPES = ((375, 509), (642, 427), (300, 300), (45, 131))
 """Heights and widths: wide, tall and square, which leave odd margins to round, and one that must be enlarged."""
+_SMALL_SHAPES = ((75, 101), (130, 67), (64, 64), (45, 131))
+"""Likewise, for a network that runs at the picture's own size."""
+_LONG_SHAPES = ((360, 640), (701, 233))
+"""Shapes at which a limit on the longer side applies."""
 
 
 class Disagreement(ModelError):
@@ -49,28 +55,60 @@ class Differences:
 
 def compare(original: Original, converted: Checkpoint) -> Differences:
     """Raises Disagreement if a difference is too large."""
-    transform = original.transform
-    pixel_errors, output_errors = [], []
-    for checkpoint in converted.at_each_size():
-        if (recipe := checkpoint.preprocessing) is None:
-            raise ModelError(f"it would take no photos: {checkpoint.why_no_images}")
-        require(
-            not checkpoint.why_no_predictions,
-            f"it would give no predictions for photos, because {checkpoint.why_no_predictions}",
-        )
-        with closing(open_backend(checkpoint.graph, None, Options("cpu", 1))) as backend:
-            for shape in [_shape_for(recipe.size)] if converted.other_sizes else _SHAPES:
-                picture = sample_picture(*shape)
-                served_input = _our_input(recipe, picture)
-                ours, std = _network_input(transform, served_input, recipe.std)
-                theirs = ours
-                if transform.reference:
-                    with as_model_error("its transform fails on a test picture"):
-                        theirs = transform.reference(picture).float().numpy()[None]
-                    pixel_errors.append(_compare_inputs(ours, theirs, std, transform.resizes_bytes))
-                outputs = backend.run({"input": served_input})
-                output_errors.append(_compare_outputs(original, outputs, ours, theirs))
+    if converted.preprocessing is None:
+        raise ModelError(f"it would take no photos: {converted.why_no_images}")
+    require(
+        not converted.why_no_predictions,
+        f"it would give no predictions for photos, because {converted.why_no_predictions}",
+    )
+    recipe, pixel_errors, output_errors = converted.preprocessing, [], []
+    for size, shapes in groupby(_shapes_for(recipe), lambda shape: recipe.crop(*shape).size):
+        graph = converted.at(size).graph
+        with closing(open_backend(graph, None, Options("cpu", 1))) as backend:
+            for shape in shapes:
+                inputs = _inputs(original.transform, recipe, shape)
+                if inputs.difference is not None:
+                    pixel_errors.append(inputs.difference)
+                outputs = backend.run({graph.inputs[0].name: inputs.served})
+                output_errors.append(_compare_outputs(original, outputs, inputs.ours, inputs.theirs))
     return Differences(len(output_errors), max(pixel_errors, default=None), max(output_errors))
+
+
+def compare_preprocessing(transform: Transform, recipe: Preprocessing) -> None:
+    """Raises Disagreement unless `recipe` makes the transform's inputs. This needs no network."""
+    for shape in (*_SHAPES, *_LONG_SHAPES):
+        _inputs(transform, recipe, shape)
+
+
+class _Inputs(NamedTuple):
+    """What is made of one test picture."""
+
+    served: Array
+    """The converted model's input."""
+    ours: Array
+    """The same as the original network gets it, after any grey layer."""
+    theirs: Array
+    difference: float | None
+    """Between those two, out of 255. None if the original has no transform of its own."""
+
+
+def _inputs(transform: Transform, recipe: Preprocessing, shape: Pair) -> _Inputs:
+    picture = sample_picture(*shape)
+    served = _our_input(recipe, picture)
+    ours, std = _network_input(transform, served, recipe.std)
+    if not transform.reference:
+        return _Inputs(served, ours, ours, None)
+    with as_model_error("its transform fails on a test picture"):
+        theirs = transform.reference(picture).float().numpy()[None]
+    return _Inputs(served, ours, theirs, _compare_inputs(ours, theirs, std, transform.resizes_bytes))
+
+
+def _shapes_for(recipe: Preprocessing) -> Sequence[Pair]:
+    if recipe.sizes:
+        return [_shape_for(size) for size in recipe.sizes]
+    rule = recipe.keep_shape
+    is_unscaled = rule and not (rule.shorter or rule.min_shorter or rule.inside or rule.nearest)
+    return _SMALL_SHAPES if is_unscaled else _SHAPES
 
 
 def _shape_for(size: Pair) -> Pair:
@@ -125,6 +163,8 @@ def _largest_error(original: Original, x: Array, outputs: Mapping[str, Array]) -
     """The largest relative error against the original's outputs for `x`, and the name of that output."""
     with torch.no_grad(), as_model_error(f"it does not run on an input of {list(x.shape[1:])}"):
         result = original.network(torch.tensor(x, device="cpu"))  # a copy, as a network may change its input
+    if original.output_error:
+        return original.output_error(outputs, result), "output"
     tensors = result if isinstance(result, tuple | list) else [result]
     errors = []
     for name, tensor in zip(original.outputs, tensors, strict=False):

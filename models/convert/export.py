@@ -28,14 +28,21 @@ def export(original: Original, folder: Path, force: bool = False) -> Report:
     original.network.eval()
     with atomic_folder(folder, force) as draft, torch.autocast("cpu", enabled=False):
         _write_settings(original, draft / SETTINGS)
+        if original.write_onnx:
+            original.write_onnx(draft / MODEL)
+            return _checked(original, draft)
         # PyTorch's tracing exporter takes seconds and its newer one can take minutes, so the newer is the fallback.
         try:
             _write_onnx(original, draft / MODEL, dynamo=False)
         except _ExporterFailed as error:
             log.info("trying PyTorch's slower exporter, because %s", error)
             _write_onnx(original, draft / MODEL, dynamo=True)
-        checkpoint = read_exported([draft / MODEL], None)
-        return report_on(checkpoint, original.transform, compare(original, checkpoint))
+        return _checked(original, draft)
+
+
+def _checked(original: Original, folder: Path) -> Report:
+    checkpoint = read_exported([folder / MODEL], None)
+    return report_on(checkpoint, original.transform, compare(original, checkpoint))
 
 
 class _ExporterFailed(ModelError):
@@ -51,7 +58,7 @@ def _write_settings(original: Original, path: Path) -> None:
 
 
 def _write_onnx(original: Original, path: Path, dynamo: bool) -> None:
-    """Exports at batch 1, which the importer generalises. With several input sizes, height and width are dynamic."""
+    """Exports at batch 1, which the importer generalises. The height and width are dynamic if they may vary."""
     network, channels = original.network, original.channels
     if grey_layer := original.transform.grey_layer:
         network, channels = torch.nn.Sequential(grey_layer, network).eval(), grey_layer.in_channels
@@ -60,7 +67,7 @@ def _write_onnx(original: Original, path: Path, dynamo: bool) -> None:
         network(example)
     # The network is in eval mode already. TrainingMode.EVAL would also fold the batch norms, which `adapt` needs.
     options: dict[str, object] = {} if dynamo else {"training": torch.onnx.TrainingMode.PRESERVE}
-    if len(original.transform.sizes) > 1:
+    if original.transform.size_is_open:
         free = torch.export.Dim.DYNAMIC
         options |= (
             {"dynamic_shapes": [{2: free, 3: free}]}

@@ -12,7 +12,7 @@ from convserve.models.checkpoint import vector_length
 from convserve.models.convert.comparison import sample_picture
 from convserve.models.convert.original import Original, Transform, as_model_error
 from convserve.models.convert.transforms import read_transform
-from convserve.models.sources.config import Config
+from convserve.models.formats.transformers_classes import head_of
 
 _MAIN_OUTPUTS = ("logits", "out")
 """The keys under which transformers' models and torchvision's segmenters return their main output."""
@@ -61,23 +61,16 @@ def module_original(
     require(
         not isinstance(module, torch.jit.ScriptModule), "it is TorchScript: pass the module that was scripted"
     )
-    transform = read_transform(live_transform)
     model = _copy_for_cpu(module)
-    if type(model).__module__.startswith("transformers."):
-        from convserve.models.convert.from_transformers import is_convertible, transformers_original
+    if type(model).__module__.startswith("transformers.") and head_of(type(model).__name__):
+        from convserve.models.convert.from_transformers import live_original
 
-        if is_convertible(type(model).__name__):
-            channels = getattr(model.config, "num_channels", 3)
-            transform = read_transform(live_transform, grey=channels == 1)
-            model.set_attn_implementation("eager")
-            config = Config(model.config.to_dict(), "its config")
-            original = transformers_original(model, config, transform, channels)
-            own_task = original.settings["task"]
-            require(
-                task in (None, own_task), f"its class and config make it a model for {own_task}, not {task}"
-            )
-            return original
+        original = live_original(model, live_transform)
+        own_task = original.settings["task"]
+        require(task in (None, own_task), f"its class and config make it a model for {own_task}, not {task}")
+        return original
 
+    transform = read_transform(live_transform)
     network = _MainOutput(model).eval()
     try:
         trial = _run_once(network, transform)

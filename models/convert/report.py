@@ -7,6 +7,7 @@ from convserve.engine.window import Pair
 from convserve.models.checkpoint import Checkpoint
 from convserve.models.convert.comparison import Differences
 from convserve.models.convert.original import Transform
+from convserve.models.images.keep_shape import KeepShape
 from convserve.models.images.preprocessing import Preprocessing
 
 _SCORES = {
@@ -43,7 +44,9 @@ def report_on(checkpoint: Checkpoint, transform: Transform, differences: Differe
 
 
 def _steps(recipe: Preprocessing, transform: Transform) -> str:
-    if recipe.sizes:
+    if recipe.keep_shape:
+        steps = [_keeping_shape(recipe.keep_shape)]
+    elif recipe.sizes:
         steps = [f"fit the photo to the nearest of {', '.join(map(_dimensions, recipe.sizes))}"]
     elif recipe.fit == "squash":
         steps = [f"stretch the photo to {_dimensions(recipe.resize)}"]
@@ -61,6 +64,21 @@ def _steps(recipe: Preprocessing, transform: Transform) -> str:
     channels = "grey" if recipe.channels == "L" else recipe.channels
     steps.append(f"normalise {channels} by {mean_and_std(recipe.mean, recipe.std)}")
     return ", ".join(steps)
+
+
+def _keeping_shape(rule: KeepShape) -> str:
+    if rule.shorter or rule.min_shorter:
+        scale = f"with its shorter side at {rule.shorter or f'least {rule.min_shorter}'}"
+    elif rule.inside:
+        scale = f"and fit it inside {_dimensions(rule.inside)}"
+    elif rule.nearest:
+        scale = f"and scale one side to match {_dimensions(rule.nearest)}"
+    else:
+        scale = "and size"
+    limit = f" and its longer at most {rule.longer}" if rule.longer else ""
+    multiples = f", in multiples of {rule.multiple}" if rule.multiple > 1 else ""
+    padding = ", and pad it" if rule.pad_to != 1 else ""
+    return f"keep the photo's shape {scale}{limit}{multiples}{padding}"
 
 
 def mean_and_std(mean: Sequence[float], std: Sequence[float]) -> str:

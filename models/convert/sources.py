@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,12 @@ from convserve.models.checkpoint import InputSize, require_channels
 from convserve.models.convert.class_names import class_names
 from convserve.models.convert.original import USE_EXPORT, Original
 from convserve.models.convert.preprocess_flag import PreprocessFlag, ask_for_flag
+from convserve.models.convert.tags import read_tags
 from convserve.models.convert.training import Tensors, contents_of, labels_in, read_saved
 from convserve.models.convert.weightless import UNKNOWN_ENDING
-from convserve.models.formats import image_processor
 from convserve.models.formats.labels import read_labels_file
 from convserve.models.formats.readers import open_model_files
+from convserve.models.formats.transformers_classes import require_convertible
 from convserve.models.sources.changes import Watch, unchanged
 from convserve.models.sources.config import Config
 from convserve.models.sources.model_files import ModelFiles
@@ -33,6 +35,7 @@ def read_original(
     weights: str | None = None,
     preprocess: str | None = None,
     labels: Path | None = None,
+    template: str | None = None,
     pickles: bool = True,
 ) -> Original:
     """The model that a hub id or a folder describes, or `arch` with the weights in a file.
@@ -42,6 +45,7 @@ def read_original(
         weights: which set to take, of a checkpoint that has several.
         preprocess: `pretrained`, `stretch`, `crop` or a settings file, in place of what the source records.
         labels: a file of the classes' names, in place of the source's own.
+        template: for CLIP or SigLIP, the sentence into which each label is put.
         pickles: whether a hub id's or folder's pytorch_model.bin may stand in for safetensors.
     """
     path = Path(os.path.expanduser(source))  # noqa: PTH111 (never raises)
@@ -55,7 +59,7 @@ def read_original(
         original = _by_name(arch, path, saved, size, weights, flag)
     else:
         with unchanged() as watch:
-            original = _by_config(source, path, size, weights, pickles, watch)
+            original = _by_config(source, path, size, weights, labels, template, pickles, watch)
     require_channels(input_size, original.channels)
     original = flag.applied_to(original)
     if labels:
@@ -74,7 +78,14 @@ def read_original(
 
 
 def _by_config(
-    source: str, path: Path, size: Pair | None, weights: str | None, pickles: bool, watch: Watch
+    source: str,
+    path: Path,
+    size: Pair | None,
+    weights: str | None,
+    labels: Path | None,
+    template: str | None,
+    pickles: bool,
+    watch: Watch,
 ) -> Original:
     described = path.name == "config.json" or (
         path.suffix.lower() == ".safetensors" and path.with_name("config.json").exists()
@@ -92,14 +103,12 @@ def _by_config(
     require(
         "model_type" in config, "config.json has neither timm's `architecture` nor transformers' `model_type`"
     )
-    if not (processor := model_files.find(image_processor.FILE)):
-        raise ModelError(
-            f"it has no {image_processor.FILE}: save its image processor beside it with save_pretrained"
-        )
-    watch(processor)
+    watch(processor := require_convertible(model_files, config, size))
+    tags = read_tags(config, labels, template)
     from convserve.models.convert.from_transformers import transformers_by_config
 
-    return transformers_by_config(config, processor, _tensors(model_files, pickles, watch), size)
+    read_tensors = partial(_tensors, model_files, pickles, watch)
+    return transformers_by_config(model_files, config, processor, read_tensors, size, tags)
 
 
 def _by_name(

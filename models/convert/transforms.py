@@ -1,8 +1,7 @@
 """Restates a live torchvision, timm or transformers transform as the settings of our own preprocessing."""
 
-import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from types import FunctionType
 from typing import Any, NoReturn
 
@@ -15,8 +14,7 @@ from torchvision.transforms.functional import pil_to_tensor
 from convserve.engine.errors import ModelError, require
 from convserve.models.convert.grey import grey_layer
 from convserve.models.convert.original import Transform
-from convserve.models.formats.image_processor import read_image_processor
-from convserve.models.sources.config import Config
+from convserve.models.convert.processors import is_processor, read_processor
 
 _LIBRARIES = ("torch", "torchvision", "timm")
 _RANDOM = re.compile(r"Rand|Augment|AugMix|Jitter|Gaussian|Elastic")
@@ -31,28 +29,27 @@ _INTERPOLATIONS = {
 def read_transform(transform: Any, grey: bool = False) -> Transform:
     """Translates a transform, or raises ModelError naming a step that we can't reproduce. `grey` means grey input."""
     require(callable(transform), f"its transform is {transform!r}, which cannot be called on a photo")
-    transform = getattr(transform, "image_processor", transform)  # of a processor that takes text too
-    prepare: Callable[[Image.Image], torch.Tensor]
-    if any(base.__name__ == "BaseImageProcessor" for base in type(transform).__mro__):
-        saved = Config(json.loads(transform.to_json_string()), "the image processor")
-        settings = dict(read_image_processor(saved).values) | ({"channels": "L"} if grey else {})
-        resizes_bytes, layer = getattr(transform, "backend", None) == "torchvision", None
-        prepare = lambda photo: transform(photo, return_tensors="pt")["pixel_values"][0]  # noqa: E731
-    else:
-        steps = list(_steps(transform))
-        for step in steps:
-            if _is_random(step):
-                _refuse(step, "is random: pass the transform that validation uses, not the training one")
-        # Without a step that makes a tensor, the transform expects the uint8 tensors that torchvision.io decodes.
-        takes_tensors = not any(_name(step) in _TO_TENSOR for step in steps)
-        pipeline = _Pipeline(steps, takes_tensors, grey)
-        settings, resizes_bytes, layer = pipeline.settings, pipeline.resizes_bytes, pipeline.grey_layer
-        prepare = (lambda photo: transform(pil_to_tensor(photo))) if takes_tensors else transform
+    if is_processor(transform):
+        processing = read_processor(transform, "its transform", 1 if grey else 3)
+        require(
+            not processing.padding, "its processor pads photos, which only transformers' own models can take"
+        )
+        return processing.transform
+    steps = list(_steps(transform))
+    for step in steps:
+        if _is_random(step):
+            _refuse(step, "is random: pass the transform that validation uses, not the training one")
+    # Without a step that makes a tensor, the transform expects the uint8 tensors that torchvision.io decodes.
+    takes_tensors = not any(_name(step) in _TO_TENSOR for step in steps)
+    pipeline = _Pipeline(steps, takes_tensors, grey)
 
     def reference(photo: Image.Image) -> torch.Tensor:
-        return prepare(photo.convert("L") if grey else photo)
+        photo = photo.convert("L") if grey else photo
+        return transform(pil_to_tensor(photo) if takes_tensors else photo)
 
-    return Transform(settings, "its transform", reference, resizes_bytes, layer)
+    return Transform(
+        pipeline.settings, "its transform", reference, pipeline.resizes_bytes, pipeline.grey_layer
+    )
 
 
 def _steps(transform: Any) -> Iterator[Any]:

@@ -19,6 +19,8 @@ from convserve.models.checkpoint import InputSize
 from convserve.models.formats import image_processor
 from convserve.models.formats.output_folder import require_no_other_model
 from convserve.models.formats.settings.sidecar import SUFFIX
+from convserve.models.formats.transformers_classes import require_convertible
+from convserve.models.sources.config import Config
 from convserve.models.sources.model_files import ModelFiles, NotBuiltIn
 from convserve.models.sources.pickles import pickled_by
 from convserve.models.sources.weights import weight_files
@@ -31,7 +33,7 @@ INSTALL = "pip install 'convserve[convert]'"
 MODEL = "model.onnx"
 SETTINGS = f"model{SUFFIX}"
 _CACHE = "converted"
-_VERSION = 1
+_VERSION = 2
 """Part of every key in the cache. Raise it when a conversion would write something else."""
 
 
@@ -60,6 +62,9 @@ def conversion_command(source: str, *flags: str) -> str:
 
 def converted(model_files: ModelFiles, size: InputSize | None, reason: NotBuiltIn, convert: bool) -> Path:
     """The folder of the cached conversion. If there is none, it makes one if `convert` is set, and else raises."""
+    config = Config.read(model_files.fetch("config.json"))
+    if "architecture" not in config:
+        require_convertible(model_files, config, size[1:] if size else None)
     flags = ["--input-size", ",".join(map(str, size))] if size else []
     refusal = ModelError(f"{reason}: {conversion_command(model_files.source, *flags)}")
     convert = convert and can_convert()
@@ -94,7 +99,7 @@ def _key(files: list[Path], size: InputSize | None) -> str:
 def _files(model_files: ModelFiles) -> list[Path]:
     """The files that a conversion reads: config.json first, the safetensors, and any image processor."""
     files = [model_files.fetch("config.json"), *weight_files(model_files)]
-    return [*files, processor] if (processor := model_files.find(image_processor.FILE)) else files
+    return [*files, processor] if (processor := image_processor.find_processor(model_files)) else files
 
 
 def _convert(source: Path, folder: Path, size: InputSize | None) -> None:

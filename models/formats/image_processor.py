@@ -1,9 +1,11 @@
-"""Translates transformers' preprocessor_config.json into the keys of our own settings file.
+"""Translates the fields of transformers' image processors into the keys of our own settings file.
 
-The file names a class, and may leave out whatever that class has as a default. We follow the classes' Pillow backend.
+We follow the processors' Pillow backend. The rules here read fields alone, and know no class by name.
 """
 
 import re
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from PIL import Image
@@ -11,160 +13,217 @@ from PIL import Image
 from convserve.engine.errors import require
 from convserve.engine.window import Pair
 from convserve.models.formats.decode_settings import stated_decode_settings
+from convserve.models.formats.processor_classes import BY_MODEL_TYPE, DEFAULTS, IN_CODE, USUAL
+from convserve.models.formats.settings.sizes import read_keep_shape
+from convserve.models.images.preprocessing import FITS, Preprocessing
 from convserve.models.sources.config import Config
+from convserve.models.sources.model_files import ModelFiles
 
 FILE = "preprocessor_config.json"
+COMBINED_FILE = "processor_config.json"
+"""Where a processor of images and text, such as CLIP's, saves its image processor's fields."""
 
-_BILINEAR = {"resample": 2}
-_IMAGENET = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
-_OPENAI = {
-    "image_mean": [0.48145466, 0.4578275, 0.40821073],
-    "image_std": [0.26862954, 0.26130258, 0.27577711],
-}
-_CROPPED = {"size": {"shortest_edge": 224}, "do_center_crop": True}
-_MOBILENET = _CROPPED | _BILINEAR | {"size": {"shortest_edge": 256}}
-_DETR = _BILINEAR | _IMAGENET | {"size": {"shortest_edge": 800, "longest_edge": 1333}, "max_size": 1333}
 
-_USUAL: dict[str, Any] = {
-    "size": {"height": 224, "width": 224},
-    "crop_size": 224,
-    "resample": 3,
-    "image_mean": 0.5,
-    "image_std": 0.5,
-}
-PROCESSORS: dict[str, dict[str, Any]] = {
-    "Beit": {},
-    "Bit": _CROPPED | _OPENAI,
-    "CLIP": _CROPPED | _OPENAI,
-    "ConditionalDetr": _DETR,
-    "ConvNext": {"size": {"shortest_edge": 384}, "crop_pct": 0.875},
-    "DINOv3ViT": _BILINEAR | _IMAGENET,
-    "DeiT": {"size": {"height": 256, "width": 256}, "do_center_crop": True},
-    "Detr": _DETR,
-    "EfficientNet": {"size": {"height": 346, "width": 346}, "crop_size": 289, "include_top": True},
-    "Levit": _CROPPED | _IMAGENET | {"crop_pct": 0.875},
-    "MobileNetV1": _MOBILENET,
-    "MobileNetV2": _MOBILENET,
-    "MobileViT": _CROPPED | {"crop_size": 256, "do_normalize": False, "do_flip_channel_order": True},
-    "PoolFormer": _CROPPED | _IMAGENET | {"crop_pct": 0.9},
-    "Pvt": _IMAGENET,
-    "Segformer": _BILINEAR | _IMAGENET | {"size": {"height": 512, "width": 512}},
-    "Siglip": {},
-    "ViT": _BILINEAR,
-}
-"""Each processor class's defaults, where they differ from `_USUAL`."""
+@dataclass(frozen=True)
+class Padding:
+    """Zeros that a processor adds after normalising. A conversion puts them in the graph."""
 
-_SQUASHED_FROM = 384
-"""From this size on, ConvNeXt's processor stretches the image instead of cropping it."""
+    size: Pair | None = None
+    """If set, the bottom and the right are padded to this size."""
+    multiple: int = 1
+    """Otherwise both ends of each axis are padded, to a multiple of this."""
+
+
+class ImageProcessor:
+    """A processor's fields, with its class's defaults filled in.
+
+    `model_type` picks the class if the file doesn't. A class whose defaults we don't know is taken to do only what
+    the file says, which the caller must then prove against the real processor.
+    """
+
+    def __init__(self, file: Config, model_type: str = "") -> None:
+        self._file = file
+        self.name = file.text("image_processor_type") or file.text("feature_extractor_type")
+        kind = re.sub("(ImageProcessor|FeatureExtractor).*", "", self.name)
+        kind = kind or BY_MODEL_TYPE.get(model_type.replace("_", ""), "")
+        self.is_known = kind in DEFAULTS
+        fields = {key: file.values[key] for key in file.values if key in file}
+        if self.is_known:
+            defaults = USUAL | DEFAULTS[kind]
+            fields = {key: fields.get(key, defaults[key]) for key in defaults} | IN_CODE.get(kind, {})
+        self._fields = Config(fields, file.where)
+
+    def settings(self, size: Pair | None = None) -> Config:
+        """Our image settings, without any `padding`. `size` replaces the processor's own sizing."""
+        fields = self._fields
+        resample = Image.Resampling(fields.choice("resample", 2, [int(value) for value in Image.Resampling]))
+        settings = {
+            **_geometry(fields, size),
+            "interpolation": resample.name.lower(),
+            "rounding": "transformers",
+            **_normalization(fields),
+            **({"channels": "BGR"} if fields.flag("do_flip_channel_order", False) else {}),
+            **stated_decode_settings(self._file),
+        }
+        return Config(settings, fields.where)
+
+    @property
+    def padding(self) -> Padding | None:
+        """None if a photo gets no zeros when it is alone. DETR's processor pads a batch's photos to each other."""
+        fields = self._fields
+        if not fields.flag("do_pad", False) or "pads_by_mirror" in fields:
+            return None
+        if "pad_size" in fields:
+            return Padding(size=_height_and_width(fields, "pad_size"))
+        return Padding(multiple=fields.count("size_divisor", 1)) if "size_divisor" in fields else None
+
+
+def find_processor(model_files: ModelFiles) -> Path | None:
+    """The file that holds a model's image processor. If both are here, transformers reads the combined one."""
+    plain = model_files.find(FILE)
+    combined = (model_files.as_cached() if plain else model_files).find(COMBINED_FILE)
+    return combined if combined and "image_processor" in Config.read(combined) else plain
+
+
+def read_processor_file(path: Path) -> Config:
+    file = Config.read(path)
+    return file.section("image_processor") if path.name == COMBINED_FILE else file
 
 
 def read_image_processor(file: Config, model_type: str = "", size: Pair | None = None) -> Config:
-    """Our image settings for a processor's file. `model_type` picks the class if the file doesn't; `size` overrides."""
-    kind = _kind(file, model_type)
-    defaults = _USUAL | PROCESSORS[kind]
-    processor = Config(defaults | {key: file.values[key] for key in file.values if key in file}, file.where)
-    processor.choice("do_resize", True, [True])
-    resample = Image.Resampling(processor.choice("resample", 3, [int(value) for value in Image.Resampling]))
-    flipped = kind == "MobileViT" and processor.flag("do_flip_channel_order", True)
-    settings = {
-        **_geometry(kind, processor, defaults, size),
-        "interpolation": resample.name.lower(),
-        "rounding": "transformers",
-        **_normalization(kind, processor),
-        **({"channels": "BGR"} if flipped else {}),
-        **stated_decode_settings(file),
-    }
-    return Config(settings, file.where)
-
-
-def _kind(file: Config, model_type: str) -> str:
-    name = file.text("image_processor_type") or file.text("feature_extractor_type")
-    if not name:
-        by_model = {kind.lower(): kind for kind in PROCESSORS} | {"resnet": "ConvNext", "swin": "ViT"}
-        name = by_model.get(model_type.replace("_", ""), "")
-        require(bool(name), f"{file.where} names no image_processor_type")
-    kind = re.sub("(ImageProcessor|FeatureExtractor).*", "", name)
-    require(kind in PROCESSORS, f"{file.where} is for {name}, which is not among {', '.join(PROCESSORS)}")
-    return kind
-
-
-def _geometry(kind: str, processor: Config, defaults: dict[str, Any], size: Pair | None) -> dict[str, Any]:
-    if "max_size" in defaults and not size and (sizes := _uncropped_sizes(processor)):
-        return {"sizes": sizes, "crop": "squash"}
-    if kind == "ConvNext":
-        processor.choice("do_center_crop", False, [False])
-        if not size:
-            if isinstance(side := _sides(processor, "size", shorter=True), tuple):
-                processor.refuse("size", "a number or a shortest_edge")
-            size = side, side
-        if min(size) >= _SQUASHED_FROM:
-            return {"size": list(size), "crop": "squash"}
-        resize = [int(each / processor.fraction("crop_pct", 1)) for each in size]
-        return {"size": list(size), "resize": resize, "crop": "center"}
-
-    sides = _sides(processor, "size", shorter=kind == "Siglip" or "shortest_edge" in defaults["size"])
-    if kind == "PoolFormer" and isinstance(sides, tuple) and sides[0] == sides[1]:
-        sides = sides[0]
-    crop = "squash" if isinstance(sides, tuple) else "center"
-    crop_fraction = 1.0
-    if kind == "PoolFormer" or (kind == "Levit" and crop == "center"):
-        crop_fraction = (processor if kind == "PoolFormer" else Config(defaults, "")).fraction("crop_pct", 1)
-    resize = [int(side / crop_fraction) for side in _both(sides)]
-    cropped = kind != "Segformer" and processor.flag("do_center_crop", False)
+    """Our image settings for a folder that loads without transformers, and so with nothing to prove them against."""
+    processor = ImageProcessor(file, model_type)
+    advice = "run `convserve convert` on the PyTorch model"
+    require(processor.is_known or bool(processor.name), f"{file.where} names no image_processor_type")
     require(
-        cropped or crop == "squash" or bool(size),
-        f"{processor.where} keeps each photo's own shape: give one, as in --input-size 3,{resize[0]},{resize[1]}",
+        processor.is_known,
+        f"{file.where} is for {processor.name}, whose defaults only transformers knows: {advice}",
     )
-    own = _both(_sides(processor, "crop_size", shorter=False)) if cropped else (resize[0], resize[1])
+    require(bool(size) or not processor.padding, f"{file.where} pads photos with zeros: {advice}")
+    return processor.settings(size)
+
+
+def preprocessing_of(settings: Config, channels: int) -> Preprocessing:
+    """The preprocessing that `ImageProcessor.settings` describes, for a network of 1 or 3 channels."""
+    stated, keep_shape = settings.values, read_keep_shape(settings)
+    mean, std = (stated[key] * (channels if len(stated[key]) == 1 else 1) for key in ("mean", "std"))
+    size = keep_shape.usual_size if keep_shape else settings.sides("size")
+    return Preprocessing(
+        size=size,
+        resize=settings.sides("resize") if "resize" in settings else size,
+        fit=FITS[settings.text("crop", "squash")],
+        interpolation=stated["interpolation"],
+        mean=tuple(mean),
+        std=tuple(std),
+        channels=stated.get("channels", "RGB") if channels == 3 else "L",
+        crop_offset="floor",
+        keep_shape=keep_shape,
+    )
+
+
+def _geometry(fields: Config, size: Pair | None) -> dict[str, Any]:
+    if "stretches_from" in fields:
+        return _cropped_if_small(fields, size)
+    if fields.flag("do_center_crop", False):
+        return _cropped(fields, size)
+    resize = size or _resize(fields)
+    if isinstance(resize, tuple):
+        return {"size": list(resize), "crop": "squash"}
+    if "pads_by_mirror" in fields and fields.flag("do_pad", False):
+        multiple = fields.count("size_divisor", 0) or fields.count("pad_size", 8)  # its name in older files
+        resize |= {"pad_to": multiple, "pad_with": "mirror", "min_padding": 1}
+    return {"keep_shape": resize}
+
+
+def _cropped_if_small(fields: Config, size: Pair | None) -> dict[str, Any]:
+    """ConvNeXt's rule: a small input is cropped from the photo's centre, and a large one is the stretched photo."""
+    fields.choice("do_center_crop", False, [False])
+    if not size:
+        if not (side := _size_fields(fields, "size").count("shortest_edge", 0)):
+            fields.refuse("size", "a number or a shortest_edge")
+        size = side, side
+    if min(size) >= fields.count("stretches_from", 1):
+        return {"size": list(size), "crop": "squash"}
+    resize = [int(side / fields.fraction("crop_pct", 1)) for side in size]
+    return {"size": list(size), "resize": resize, "crop": "center"}
+
+
+def _cropped(fields: Config, size: Pair | None) -> dict[str, Any]:
+    """A resize and then a centre crop. At another `size`, the same fraction of the photo is cropped away."""
+    fields.choice("do_resize", True, [True])
+    match _resize(fields):
+        case (height, width):
+            crop = "squash"
+        case {"shorter": side} as rule if "longer" not in rule:
+            height, width, crop = side, side, "center"
+        case _:
+            fields.refuse("size", "a number, a shortest_edge, or a height and width, which a crop needs")
+    own = _height_and_width(fields, "crop_size")
     size = size or own
-    resize = [side * new // old for side, new, old in zip(resize, size, own, strict=True)]
-    return {"size": list(size), "resize": resize, "crop": crop if cropped else "squash"}
+    resize = [height * size[0] // own[0], width * size[1] // own[1]]
+    return {"size": list(size), "resize": resize, "crop": crop}
 
 
-def _uncropped_sizes(processor: Config) -> list[list[int]]:
-    """The sizes to which DETR's processor resizes a 4:3, a 3:4 and a square photo. Empty if it has one fixed size."""
-    if isinstance(shorter := _sides(processor, "size", shorter=True), tuple):
-        return []
-    longest = processor.count("max_size", 1)
-    if isinstance(processor.values["size"], dict):
-        longest = processor.section("size").count("longest_edge", 2 * shorter)
-    wide = [shorter, shorter * 4 // 3] if shorter * 4 <= longest * 3 else [round(longest * 3 / 4), longest]
-    return [wide, wide[::-1], [min(shorter, longest)] * 2]
-
-
-def _sides(processor: Config, key: str, shorter: bool) -> int | Pair:
-    """A height and width, or the shorter side. `shorter` says whether a bare number is that, or a square's side."""
-    value = processor.values[key]
-    if isinstance(value, list):
-        height, width = processor.counts(key, (1, 1))
-        return height, width
-    if not isinstance(value, dict):
-        return processor.count(key, 1) if shorter else _both(processor.count(key, 1))
-    sides = processor.section(key)
+def _resize(fields: Config) -> Pair | dict[str, Any]:
+    """The size to which every photo is stretched, or else the `keep_shape` setting."""
+    if not fields.flag("do_resize", False):
+        return {}
+    if "size" not in fields:
+        return {"multiple": fields.count("size_divisor", 1)}
+    sides = _size_fields(fields, "size")
     if "shortest_edge" in sides:
-        return sides.count("shortest_edge", 1)
+        return _by_shortest_edge(fields, sides)
+    if "max_height" in sides and "max_width" in sides:
+        return {"inside": [sides.count("max_height", 1), sides.count("max_width", 1)]}
     if "height" not in sides or "width" not in sides:
-        processor.refuse(key, "a number, a shortest_edge, or a height and width")
+        fields.refuse("size", "a number, a shortest_edge, a height and width, or a max_height and max_width")
+    height, width = (int(sides.count(key, 1) / fields.fraction("crop_pct", 1)) for key in ("height", "width"))
+    if "crop_pct" in fields and height == width:
+        return {"shorter": height, "round": "detr"}
+    multiple = fields.count("ensure_multiple_of", 1)
+    if fields.flag("keep_aspect_ratio", False):
+        return {"nearest": [height, width], "round": "nearest", "multiple": multiple}
+    return round(height / multiple) * multiple, round(width / multiple) * multiple
+
+
+def _by_shortest_edge(fields: Config, sides: Config) -> dict[str, Any]:
+    enlarged = fields.positive("enlarges_shortest_edge", 1) * sides.count("shortest_edge", 1)
+    rule: dict[str, Any] = {"shorter": int(enlarged / fields.fraction("crop_pct", 1)), "round": "detr"}
+    if "longest_edge" in sides:
+        rule["longer"] = sides.count("longest_edge", 1)
+    return rule | ({"round": "yolos", "multiple": 16} if "rounds_as_yolos" in fields else {})
+
+
+def _size_fields(fields: Config, key: str) -> Config:
+    """A size in the form of an object, which older files give as a pair or a number."""
+    value = fields.values.get(key)
+    if isinstance(value, dict):
+        return fields.section(key)
+    if key not in fields:
+        fields.refuse(key, "a size")
+    if key == "size" and not isinstance(value, list) and not fields.flag("default_to_square", True):
+        longest = fields.count("max_size", 0) or None
+        return Config({"shortest_edge": fields.count(key, 1), "longest_edge": longest}, key)
+    return Config(dict(zip(("height", "width"), fields.sides(key), strict=True)), key)
+
+
+def _height_and_width(fields: Config, key: str) -> Pair:
+    sides = _size_fields(fields, key)
+    if "height" not in sides or "width" not in sides:
+        fields.refuse(key, "a number, or a height and width")
     return sides.count("height", 1), sides.count("width", 1)
 
 
-def _both(sides: int | Pair) -> Pair:
-    return sides if isinstance(sides, tuple) else (sides, sides)
-
-
-def _normalization(kind: str, processor: Config) -> dict[str, list[float]]:
+def _normalization(fields: Config) -> dict[str, list[float]]:
     """The mean and std for pixels in [0, 1], from (pixel × factor - offset - mean) / std."""
-    rescales = processor.flag("do_rescale", True)
-    scale = 255 * (processor.positive("rescale_factor", 1 / 255) if rescales else 1)
+    rescales = fields.flag("do_rescale", False)
+    scale = 255 * (fields.positive("rescale_factor", 1 / 255) if rescales else 1)
     mean: tuple[float, ...] = (0,)
     std: tuple[float, ...] = (1,)
-    if kind != "MobileViT" and processor.flag("do_normalize", True):
-        mean, std = processor.numbers("image_mean", ()), processor.numbers("image_std", ())
-    if kind == "EfficientNet":
-        offset = rescales and processor.flag("rescale_offset", False)
-        mean = tuple(value + offset for value in mean)
-        if processor.flag("include_top", True):  # it divides by the std again
-            std = tuple(
-                value * value if std != (1,) else value for value in processor.numbers("image_std", ())
-            )
+    if fields.flag("do_normalize", False):
+        mean, std = fields.numbers("image_mean", mean), fields.numbers("image_std", std)
+    if rescales and fields.flag("rescale_offset", False):
+        mean = tuple(value + 1 for value in mean)
+    if fields.flag("include_top", False):  # EfficientNet's processor divides by the std again
+        std = tuple(value * value if std != (1,) else value for value in fields.numbers("image_std", ()))
     return {"mean": [value / scale for value in mean], "std": [value / scale for value in std]}

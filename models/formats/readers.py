@@ -15,7 +15,7 @@ from convserve.models.formats.exported import exported_models, read_exported
 from convserve.models.formats.timm import pretrained_section, read_timm
 from convserve.models.formats.transformers import read_transformers
 from convserve.models.sources.config import Config
-from convserve.models.sources.model_files import Folder, ModelFiles, NotBuiltIn
+from convserve.models.sources.model_files import Folder, ModelFiles, NotBuiltIn, last_checkpoint
 from convserve.models.sources.pickles import USE_REPOSITORY, pickled_by
 from convserve.models.sources.weights import PICKLE_REFUSAL, PICKLE_SUFFIXES
 
@@ -54,8 +54,8 @@ def _with_settings_in(model_files: ModelFiles, conversion: Checkpoint) -> Checkp
     if conversion.preprocessing is None:
         return conversion
     config = Config.read(model_files.fetch("config.json"))
-    is_timm = "architecture" in config
-    source = pretrained_section(config) if is_timm else Config.read(model_files.fetch(image_processor.FILE))
+    processor = None if "architecture" in config else image_processor.find_processor(model_files)
+    source = image_processor.read_processor_file(processor) if processor else pretrained_section(config)
     recipe = with_decode_settings(conversion.preprocessing, source, place_in(model_files, source))
     return replace(conversion, preprocessing=recipe)
 
@@ -90,7 +90,7 @@ def open_model_files(source: str | os.PathLike[str]) -> ModelFiles:
         return Hub(hub_id["id"], hub_id["revision"])
     path = _existing(source)
     if path.is_dir():
-        return Folder(path)
+        return Folder(last_checkpoint(path) or path)
     if path.name == "config.json":
         return Folder(path.parent)
     suffix = path.suffix.lower()

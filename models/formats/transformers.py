@@ -9,9 +9,9 @@ from convserve.models.checkpoint import Checkpoint, InputSize, require_channels
 from convserve.models.families.layers import ACTIVATIONS, Module
 from convserve.models.families.transformers_resnet import TransformersResNet
 from convserve.models.formats.decode_settings import place_in, with_decode_settings
-from convserve.models.formats.image_processor import read_image_processor
+from convserve.models.formats.image_processor import preprocessing_of, read_image_processor
 from convserve.models.formats.labels import read_labels, read_scores, read_task
-from convserve.models.images.preprocessing import FITS, Preprocessing
+from convserve.models.images.preprocessing import Preprocessing
 from convserve.models.sources.config import Config
 from convserve.models.sources.model_files import ModelFiles, NotBuiltIn
 from convserve.models.sources.weights import read_weights
@@ -69,15 +69,4 @@ def read_transformers(model_files: ModelFiles, config: Config, input_size: Input
 def _preprocessing(processor: Config, channels: int, size: Pair | None) -> Preprocessing:
     settings = read_image_processor(processor, "resnet", size)
     require("size" in settings, f"{processor.where} gives no one size: give it, as in --input-size 3,224,224")
-    stated = settings.values
-    mean, std = (stated[key] * (channels if len(stated[key]) == 1 else 1) for key in ("mean", "std"))
-    return Preprocessing(
-        size=tuple(stated["size"]),
-        resize=tuple(stated.get("resize", stated["size"])),
-        fit=FITS[stated["crop"]],
-        interpolation=stated["interpolation"],
-        mean=tuple(mean),
-        std=tuple(std),
-        channels=stated.get("channels", "RGB") if channels == 3 else "L",
-        crop_offset="floor",
-    )
+    return preprocessing_of(settings, channels)

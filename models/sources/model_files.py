@@ -1,9 +1,16 @@
 """The files of one timm or transformers model, whether in a folder or on the hub."""
 
+import logging
+import re
 from abc import ABC, abstractmethod
 from pathlib import Path
 
 from convserve.engine.errors import ModelError
+
+log = logging.getLogger(__name__)
+
+_CHECKPOINT = re.compile(r"checkpoint-([0-9]+)")
+"""A folder that transformers' Trainer saves, numbered by its step."""
 
 
 class NotBuiltIn(ModelError):
@@ -41,7 +48,26 @@ class Folder(ModelFiles):
         self.source = str(path if weights == ModelFiles.weights else path / weights)
 
     def find(self, name: str) -> Path | None:
-        return self.path / name if (self.path / name).is_file() else None
+        folders = [self.path]
+        # The Trainer saves an image processor only if it was given one. Otherwise it is saved once, beside them all.
+        if name.endswith("processor_config.json") and _CHECKPOINT.fullmatch(self.path.name):
+            folders.append(self.path.parent)
+        return next((folder / name for folder in folders if (folder / name).is_file()), None)
 
     def names(self) -> list[str]:
         return [path.name for path in self.path.iterdir()]
+
+
+def last_checkpoint(folder: Path) -> Path | None:
+    """The latest checkpoint in the output folder of transformers' Trainer, unless that holds a model itself."""
+    if (folder / "config.json").exists():
+        return None
+    steps = {
+        int(match[1]): config.parent
+        for config in folder.glob("checkpoint-*/config.json")
+        if (match := _CHECKPOINT.fullmatch(config.parent.name))
+    }
+    if not steps:
+        return None
+    log.info("%s is a Trainer's output, so its last checkpoint is read: %s", folder, steps[max(steps)].name)
+    return steps[max(steps)]

@@ -178,7 +178,17 @@ def _convert(command: argparse.ArgumentParser) -> None:
     )
     _add_output(command, "the converted model", required=True)
     add("--arch", metavar="LIBRARY/NAME", help="the checkpoint's architecture: timm/NAME or torchvision/NAME")
-    add("--labels", type=Path, metavar="FILE", help="the class names, as text or JSON")
+    add(
+        "--labels",
+        type=Path,
+        metavar="FILE",
+        help="the class names, as text or JSON; for CLIP or SigLIP, the tags to score",
+    )
+    add(
+        "--template",
+        metavar="TEXT",
+        help="for CLIP or SigLIP, the sentence into which each label is put (default: 'This is a photo of {}.')",
+    )
     add(
         "--weights",
         metavar="KEY",

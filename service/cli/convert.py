@@ -6,16 +6,18 @@ from argparse import Namespace
 from pathlib import Path
 
 from convserve.engine.errors import ModelError
+from convserve.models.convert.preflight import check_configuration
 from convserve.models.formats.converted import require_ready_to_convert
 from convserve.service.cli.terminal import show
 
 
 def convert(args: Namespace) -> int:
     require_ready_to_convert(args.output, args.force, Path(os.path.expanduser(args.source)))  # noqa: PTH111
-    from convserve.models.convert.export import export
-    from convserve.models.convert.sources import read_original
-
     try:
+        check_configuration(args.source, args.arch, args.input_size, args.labels, args.template)
+        from convserve.models.convert.export import export
+        from convserve.models.convert.sources import read_original
+
         original = read_original(
             args.source,
             args.arch,
@@ -23,6 +25,7 @@ def convert(args: Namespace) -> int:
             weights=args.weights,
             preprocess=args.preprocess,
             labels=args.labels,
+            template=args.template,
         )
         report = export(original, args.output, args.force)
     except (ModelError, OSError) as failure:

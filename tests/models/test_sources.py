@@ -251,7 +251,7 @@ def test_a_pickle_is_refused_with_the_way_out(folder, name):
     [
         (None, {"architecture": "resnetblur50"}, "'resnetblur50' is not built in: run `"),
         (None, {"architecture": None}, "neither timm's `architecture` nor transformers' `model_type`"),
-        (None, {"architecture": None, "model_type": "vit"}, "only 'resnet' is built in, not 'vit'"),
+        (None, {"architecture": None, "model_type": "vit"}, "names no class in `architectures`"),
         (None, {"num_classes": 0}, "does not use the weight 'fc.bias'"),
         (None, {"label_names": ["cat", "dog"]}, "is ['cat', 'dog'], not names for the model's 10 classes"),
         (None, {"label_names": {"cat": 0}}, "not names for the model's 10 classes"),

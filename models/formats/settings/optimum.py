@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from convserve.models.formats import image_processor
-from convserve.models.formats.labels import read_task
+from convserve.models.formats.transformers_classes import class_name_in, head_of, output_settings
 from convserve.models.sources.config import Config
 
 
@@ -13,13 +13,12 @@ def saved_settings(folder: Path) -> dict[str, object]:
     config = Config.read(path) if path.exists() else Config({}, path.name)
     processor = Config.read(folder / image_processor.FILE)
     settings = dict(image_processor.read_image_processor(processor, config.text("model_type")).values)
-    classes = str(config.values.get("architectures"))
-    if labels := config.section("id2label").values:
+    name, labels = class_name_in(config), config.section("id2label").values
+    head = head_of(name)
+    if labels and not (head and head.task == "image"):
         settings["labels"] = labels
-    if "ForImageClassification" in classes:
-        settings["task"] = read_task(config)
-        if config.text("problem_type") == "multi_label_classification":
-            settings["scores"] = "sigmoid"
-    elif "ForSemanticSegmentation" in classes:
-        settings["task"] = "segmentation"
+    if head and head.task != "embedding":  # Optimum chooses its own outputs for a model without a head
+        settings |= output_settings(config, len(labels))
+    if settings.get("task") != "detection" and settings.get("scores") != "sigmoid":
+        settings.pop("scores", None)  # the graph shows whether it ends in its own softmax
     return settings
