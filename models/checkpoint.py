@@ -72,9 +72,8 @@ class Checkpoint:
     why_no_predictions: str = ""
     """If the output's meaning is ambiguous: what is unclear, and which setting would resolve it."""
     other_sizes: tuple[Graph, ...] = ()
-    """The graph at each of `preprocessing.sizes` after the first. They share their weights with `graph`."""
     read_at: "Callable[[Pair], Checkpoint] | None" = field(default=None, compare=False)
-    """If the file leaves its input's height or width open: translates it again, from memory. See `at`."""
+    """If the model can take other input sizes: gives it at one, without reading its files again. See `at`."""
     own_size: Pair | None = None
     """The input height and width that the model's files state, even if the caller chose another size."""
     task: TaskName = "classification"
@@ -160,15 +159,14 @@ class Checkpoint:
 
     def at(self, size: Pair) -> "Checkpoint":
         """This model for one input size, with the same weights. Raises ModelError if it cannot take that size."""
-        fixed = {graph.inputs[0].shape[2:]: graph for graph in (self.graph, *self.other_sizes)}
-        if size in fixed:
-            sized = replace(self, graph=fixed[size])
+        if size == self.size:
+            sized = self
         elif self.read_at:
             sized = self.read_at(size)
         else:
             raise ModelError(f"its input is fixed at {list(self.size)}")
         recipe = self.preprocessing and self.preprocessing.at(size)
-        return replace(self, graph=sized.graph, tail=sized.tail, preprocessing=recipe, other_sizes=())
+        return replace(self, graph=sized.graph, tail=sized.tail, preprocessing=recipe)
 
     @cached_property
     def signature(self) -> Signature:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import lru_cache
 
 import numpy as np
 
@@ -14,9 +15,10 @@ from convserve.engine.forking import ForkSafeLock
 from convserve.engine.gradients.backward import Target, differentiate, find_target
 from convserve.engine.gradients.scaling import Tensors, run_scaled
 from convserve.engine.graph import Graph, Node
-from convserve.engine.ops import Array
+from convserve.engine.ops import Array, Shape
 from convserve.engine.pictures import Picture
 from convserve.models.checkpoint import Checkpoint
+from convserve.models.size_cache import refusing_size
 from convserve.models.tasks.explanation import ExplainOptions, RawMap, logits_of, mapped_layer
 from convserve.models.tasks.task import OutputError
 
@@ -43,6 +45,14 @@ class Inspector:
         self._backward_options = replace(self._options, precision="fp16") if in_fp16 else self._on_cpu
         self._open: dict[Hashable, tuple[Graph, Backend]] = {}
         self._turn = ForkSafeLock()
+        self._at_size = lru_cache(KEPT_BACKENDS)(checkpoint.at)  # the same graph again finds its open backend
+
+    def graph_at(self, size: Shape) -> Graph:
+        """The checkpoint's graph for an input of this height and width."""
+        if size == self._checkpoint.size:
+            return self._checkpoint.graph
+        with refusing_size(self._name, size):
+            return self._at_size(size).graph
 
     def activations(self, graph: Graph, inputs: Tensors, layers: Sequence[str]) -> dict[str, Array]:
         values = {name: graph.find(name) for name in _names(layers, "layers")}
@@ -99,8 +109,7 @@ class Inspector:
         """The checkpoint's graph at a cropped picture's size, and the picture as that graph's input."""
         checkpoint = self._checkpoint
         assert checkpoint.preprocessing, "only a model that takes photos has made a picture"
-        graphs = checkpoint.graph, *checkpoint.other_sizes
-        graph = next(each for each in graphs if each.inputs[0].shape[2:] == picture.input_size)
+        graph = self.graph_at(picture.input_size)
         return graph, {
             graph.inputs[0].name: checkpoint.preprocessing.normalization.apply(picture.pixels[None])
         }

@@ -6,6 +6,7 @@ The server calls these steps from separate processes. `Model` and the CLI use `p
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from itertools import islice
 from math import prod
@@ -19,7 +20,8 @@ from convserve.engine import devices
 from convserve.engine.backend import Backend, PlanReport
 from convserve.engine.cuda.checking.overflow import FORWARD_OVERFLOW, overflowed
 from convserve.engine.errors import InputError
-from convserve.engine.ops import Array
+from convserve.engine.graph import Graph
+from convserve.engine.ops import Array, Shape
 from convserve.engine.pictures import DECODE_FAILED, DecodeFailed, Picture
 from convserve.engine.reports.summary import Summary, summarize
 from convserve.models.checkpoint import Checkpoint
@@ -27,6 +29,7 @@ from convserve.models.images.decoding import MAX_PIXELS, ImageError, ImageSource
 from convserve.models.images.photos import Photo, Prepared, prepare_ahead, prepare_for_device
 from convserve.models.images.preprocessing import Preprocessing
 from convserve.models.inspection import Inspector
+from convserve.models.size_cache import Batch, SizeCache, Sized, UnsupportedSize, refusing_size
 from convserve.models.tasks import choose_task
 from convserve.models.tasks.classification import POOLED
 from convserve.models.tasks.explanation import ExplainOptions, RawMap
@@ -56,11 +59,14 @@ class Runner:
         self.task, self._graph = choose_task(name, checkpoint)
         self.classes = self.task.classes
         self._normalization = checkpoint.preprocessing.normalization if checkpoint.preprocessing else None
-        graphs = [self._graph, *(choose_task(name, other)[1] for other in checkpoint.at_each_size()[1:])]
-        self.graphs = {graph.inputs[0].shape[2:]: graph for graph in graphs}
-        """The graph for each input height and width. Photos may use any of them, and tensors use the first."""
+        fixed = [checkpoint, *checkpoint.at_each_size()[1:]]
+        graphs = [self._graph, *map(self._task_graph, fixed[1:])]
         backends = devices.open_backends(graphs, self._normalization, options)
-        self._backends, self.backend = dict(zip(self.graphs, backends, strict=True)), backends[0]
+        self.backend = backends[0]
+        """The backend for the first input size."""
+        self.sizes = SizeCache(
+            {each.checkpoint.size: each for each in map(Sized, fixed, graphs, backends)}, self._open_size
+        )
         self.device, self.precision = self.backend.device, self.backend.precision
         as_opened = replace(options, device=self.device, fp32_layers=self.backend.fp32_layers)
         self._inspector = Inspector(name, checkpoint, as_opened)
@@ -94,8 +100,7 @@ class Runner:
         if not self._closed:
             self._closed = True
             self._inspector.close()
-            for backend in self._backends.values():
-                backend.close()
+            self.sizes.close()
 
     # Preparing photos on the host.
 
@@ -158,7 +163,8 @@ class Runner:
     def trace(self, picture: Picture) -> RunResult[Trace]:
         """Runs one picture a step at a time, and times each step."""
         try:
-            return RunResult(Trace(self._backend_for(picture).trace(picture)))
+            with self._sized_for([picture]) as sized:
+                return RunResult(Trace(sized.backend.trace(picture)))
         except DecodeFailed:
             return RunResult(Trace([]), decode_failed=(0,))
 
@@ -177,7 +183,17 @@ class Runner:
     def _run_and_reduce(
         self, pictures: Sequence[Picture], needed: Collection[str], cutoffs: Sequence[Cutoff | None] = ()
     ) -> RunResult[Outputs]:
-        backend, graph = self._backend_for(pictures[0]), self.graphs[pictures[0].input_size]
+        with self._sized_for(pictures) as sized:
+            return self._run_sized(sized, pictures, needed, cutoffs)
+
+    def _run_sized(
+        self,
+        sized: Sized,
+        pictures: Sequence[Picture],
+        needed: Collection[str],
+        cutoffs: Sequence[Cutoff | None],
+    ) -> RunResult[Outputs]:
+        _, graph, backend = sized
         extras = [name for name in graph.extras if name in needed]
         outputs = [name for name in graph.outputs if name in needed]
         if self.task.held_outputs and any(cutoffs):
@@ -244,7 +260,11 @@ class Runner:
             else:
                 by_size[photo.picture.input_size][row] = photo
         for group in by_size.values():
-            rows, (values, decode_failed) = list(group), run(group)
+            try:
+                rows, (values, decode_failed) = list(group), run(group)
+            except UnsupportedSize as error:
+                results |= dict.fromkeys(group, error)
+                continue
             results.update(zip(rows, values, strict=True))
             if failed := [rows[index] for index in decode_failed]:
                 decoded = self.prepare_all(bytes(group[row].file or b"") for row in failed)
@@ -300,11 +320,20 @@ class Runner:
             found |= {name: found[name].transpose(0, 2, 3, 1) for name in found.keys() & arrays.keys()}
         return found
 
-    def _backend_for(self, picture: Picture) -> Backend:
-        if (size := picture.input_size) not in self._backends:
-            graph = self.graphs[size] = choose_task(self.name, self.checkpoint.at(size))[1]
-            self._backends[size] = self._open_backend.at_size(graph)
-        return self._backends[size]
+    # Input sizes other than the first.
+
+    def _sized_for(self, pictures: Sequence[Picture]) -> AbstractContextManager[Sized]:
+        self._require_open()
+        return self.sizes.use(Batch(pictures[0].input_size, len(pictures), pictures=True))
+
+    def _open_size(self, size: Shape) -> Sized:
+        with refusing_size(self.name, size):
+            checkpoint = self.checkpoint.at((size[0], size[1]))
+            graph = self._task_graph(checkpoint)
+            return Sized(checkpoint, graph, self.backend.at_size(graph))
+
+    def _task_graph(self, checkpoint: Checkpoint) -> Graph:
+        return self.task.graph_for(checkpoint) if checkpoint.preprocessing else checkpoint.graph
 
     @property
     def _open_backend(self) -> Backend:

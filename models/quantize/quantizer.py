@@ -46,6 +46,10 @@ def quantize(
 
     Otherwise it writes nothing, and raises ModelError or InputError with the reason. `device` is where it is timed.
     """
+    if (recipe := original.preprocessing) and recipe.keep_shape and recipe.fit == "letterbox":
+        original = original.at(
+            recipe.size
+        )  # an int8 file has one size, and padding to it keeps a photo's shape
     _require_supported(original)
     task, _ = choose_task(name, original)
     agreement, preprocessing = agreement_for(original, task), task.require_preprocessing()
@@ -139,7 +143,7 @@ def _require_supported(checkpoint: Checkpoint) -> None:
         not any(_is_quantized(node.op) for node in checkpoint.graph.nodes),
         "it is quantised already: serve it as it is, or quantise the float model that it was made from",
     )
-    if checkpoint.other_sizes:
+    if (recipe := checkpoint.preprocessing) and (recipe.sizes or recipe.keep_shape):
         size = ",".join(map(str, checkpoint.graph.inputs[0].shape[1:]))
         raise ModelError(
             f"it has several input sizes, and an int8 file has one: choose it, as in --input-size {size}"

@@ -5,6 +5,7 @@ import io
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from math import prod
 
 import numpy as np
 from numpy.typing import NDArray
@@ -91,11 +92,7 @@ class ImageToImage(Task[ImageOptions, OutputImage]):
                 self._preprocessing, max_photo_pixels=MAX_PIXELS // self._image.scale**2
             )
         self._source = GREY if self._image.channels == "L" else self.output
-        inputs = max(
-            graph.inputs[0].shape[2] * graph.inputs[0].shape[3]
-            for graph in (checkpoint.graph, *checkpoint.other_sizes)
-        )
-        self.max_output_bytes = 4 * len(self._image.channels) * inputs * self._image.scale**2
+        self.max_output_bytes = 4 * len(self._image.channels) * prod(checkpoint.size) * self._image.scale**2
 
     @staticmethod
     def graph_for(checkpoint: Checkpoint) -> Graph:

@@ -101,17 +101,13 @@ class Segmentation(Task[MaskOptions, Segmented]):
     def __init__(self, model_name: str, checkpoint: Checkpoint) -> None:
         super().__init__(model_name, checkpoint)
         channels = checkpoint.mask_shape[1]
-        self._logit_sizes = {
-            each.graph.inputs[0].shape[2:]: each.mask_shape[2:] for each in checkpoint.at_each_size()
-        }
-        """The height and width of the output, for each of the input's."""
         self._classes_last, self._scores = checkpoint.classes_last, checkpoint.scores
         self._scales_logits = checkpoint.mask_scaling == "logits"
         self.reduces_in_place = self._scales_logits and channels > 1
         if self._scales_logits:  # every pixel may be at an edge
-            self.max_output_bytes = max(map(prod, self._logit_sizes.values())) * (1 + 4 * channels)
+            self.max_output_bytes = prod(checkpoint.mask_shape[2:]) * (1 + 4 * channels)
         else:
-            self.max_output_bytes = max(map(prod, self._logit_sizes))
+            self.max_output_bytes = prod(checkpoint.size)
         self._threshold = checkpoint.mask_threshold if channels == 1 else None
         if channels == 1:
             self.labels = ("background", *(checkpoint.labels or ["foreground"]))[-2:]
@@ -124,8 +120,8 @@ class Segmentation(Task[MaskOptions, Segmented]):
         tracer, scores = Tracer.after(graph), graph.outputs[checkpoint.main_output]
         shape = checkpoint.mask_shape
         if shape[1] == 1 and checkpoint.mask_scaling == "logits":
-            flat = tracer.apply(CHANNEL, Reshape((1, prod(shape))), scores)
-            return tracer.graph(graph.outputs, {CHANNEL: flat})
+            channel = tracer.apply(CHANNEL, Reshape((1, *shape[2:])), scores)
+            return tracer.graph(graph.outputs, {CHANNEL: channel})
         if shape[1] > 1 and checkpoint.classes_last:
             node = graph.producers.get(scores)
             if node and node.op == Transpose((0, 2, 3, 1)):  # the network's own last step
@@ -163,7 +159,7 @@ class Segmentation(Task[MaskOptions, Segmented]):
         kept = {name: array.copy() for name, array in outputs.items() if name != self.output}
         if self.output in outputs:
             logits = outputs[self.output] if self._classes_last else np.moveaxis(outputs[self.output], 1, -1)
-            masks = kept[MASK].reshape(logits.shape[:3])
+            masks = kept[MASK] = kept[MASK].reshape(logits.shape[:3])
             at_edges = [each[edge_pixels(mask)] for each, mask in zip(logits, masks, strict=True)]
             kept[self.output] = ragged(at_edges)
         return kept
@@ -219,15 +215,12 @@ class Segmentation(Task[MaskOptions, Segmented]):
         self, outputs: Outputs, threshold: float | None, input_size: Shape, source: PixelBox, size: Pair
     ) -> Image.Image:
         """Like `_scale_classes`, but resizes the logits bilinearly and then picks the classes."""
-        height, width = self._logit_sizes[input_size]
+        height, width = outputs[MASK if threshold is None else CHANNEL].shape
         if threshold is None:
-            classes, at_edges = (
-                np.asarray(outputs[MASK], np.uint8).reshape(height, width),
-                outputs[self.output],
-            )
+            classes, at_edges = np.asarray(outputs[MASK], np.uint8), outputs[self.output]
         else:  # as two classes: 0 for the background, and the channel minus its threshold
             least = threshold if self._scores == "none" else _logit(threshold)
-            margins = outputs[CHANNEL].reshape(height, width) - np.float32(least)
+            margins = outputs[CHANNEL] - np.float32(least)
             classes = (margins > 0).view(np.uint8)
             at_edges = np.pad(margins[edge_pixels(classes), None], [(0, 0), (1, 0)])
         window = np.multiply(source, (width, height) * 2) / (input_size[::-1] * 2)

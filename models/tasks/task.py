@@ -122,7 +122,7 @@ class Task(ABC, Generic[OptionsType, ResultType]):
     held_outputs: tuple[str, ...] = ()
     """The needed outputs that stay on the device, so that `fetch_held` can take only parts of them."""
     max_output_bytes = 0
-    """An upper estimate of one photo's outputs before `postprocess`, if `result_bytes` doesn't count them."""
+    """An upper estimate of one photo's outputs at the first input size, if `result_bytes` doesn't count them."""
     options_type: type[OptionsType]
     """A frozen dataclass of what a request may ask for. Each field has a default."""
     result_type: type[ResultType]
@@ -134,10 +134,8 @@ class Task(ABC, Generic[OptionsType, ResultType]):
         self.model_name = model_name
         self.output = checkpoint.main_output
         """The name of the model's output from which results are made."""
-        graphs = checkpoint.graph, *checkpoint.other_sizes
-        largest = max(graphs, key=lambda graph: prod(graph.inputs[0].shape))
-        self.layer_sizes = {name: prod(value.shape) for name, value in largest.values.items()}
-        """How many numbers each layer gives for one photo, at the largest input size."""
+        self.layer_sizes = {name: prod(value.shape) for name, value in checkpoint.graph.values.items()}
+        """How many numbers each layer gives for one photo, at the first input size."""
         self.warnings = checkpoint.warnings if checkpoint.preprocessing else ()
         self._preprocessing, self._why_no_images = checkpoint.preprocessing, checkpoint.why_no_images
 

@@ -3,10 +3,15 @@
 import logging
 import threading
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from time import monotonic
 
+from convserve.engine import deadline
 from convserve.engine.errors import DeviceError
+from convserve.engine.ops import Shape
 from convserve.models.runner import Runner, RunResult
+from convserve.models.size_cache import Batch, NotPlanned, without_planning
 from convserve.service.engine.inbox import Inbox, Queue, by_front_end
 from convserve.service.engine.operations import Item, run_batch
 from convserve.service.shared.channel import portable
@@ -20,8 +25,9 @@ _counting = threading.Lock()  # during a reload, two batchers write the same cou
 
 
 class Batcher:
-    """Has a thread for each batch that the backend can run at once, and one for the `INSPECTIONS`.
+    """Has a thread for each batch that the backend can run at once, one for `INSPECTIONS`, and one for new sizes.
 
+    The main queue's threads make no plans: they send an item of a new size back, to come again with `may_plan`.
     A free thread takes whatever is waiting, with no timer. On a device fault, it calls `on_fault` and ends.
     `process` is the engine's number in the shared counters.
     """
@@ -41,10 +47,12 @@ class Batcher:
         self._running_since: dict[int, float] = {}  # by thread
         self._device_bytes = 0
         self.count_device_bytes()
-        main, inspections = inbox.open_queues(model_id, runner.backend.max_batch_size)
+        self._grower = ThreadPoolExecutor(1, "plan")
+        self._growing: set[tuple[Shape, bool]] = set()
+        self._queues = main, *others = inbox.open_queues(model_id, runner.backend.max_batch_size)
         self._threads = [
             threading.Thread(target=self._work, name="run", args=(queue,), daemon=True)
-            for queue in [*[main] * runner.backend.lanes, inspections]
+            for queue in [*[main] * runner.backend.lanes, *others]
         ]
         for thread in self._threads:
             thread.start()
@@ -59,6 +67,7 @@ class Batcher:
         self._inbox.close_queues(self._model_id)
         for thread in self._threads:
             thread.join()
+        self._grower.shutdown(cancel_futures=True)
         self.runner.close()
         self.count_device_bytes()
 
@@ -71,9 +80,10 @@ class Batcher:
 
     def _work(self, queue: Queue) -> None:
         try:
-            while batch := self._inbox.next_batch(queue):
-                self._run(batch)
-                del batch  # or an idle thread would keep its last inputs in memory
+            with without_planning() if queue is self._queues.main else nullcontext():
+                while batch := self._inbox.next_batch(queue):
+                    self._run(batch)
+                    del batch  # or an idle thread would keep its last inputs in memory
         except DeviceError as error:
             self._on_fault(str(error))
         except BaseException as error:
@@ -89,6 +99,12 @@ class Batcher:
         if not isinstance(result, Exception):
             with _counting:
                 add_batch(self._counts, self.runner.name, rows, seconds)
+        elif isinstance(result, NotPlanned):
+            self._grow(result.batch)
+            if result.largest and len(batch) > 1:
+                for start in range(0, len(batch), step := min(result.largest, len(batch) - 1)):
+                    self._run(batch[start : start + step])
+                return
         elif len(batch) > 1:
             for item in batch:  # one at a time, so that the item at fault fails alone
                 self._run([item])
@@ -102,6 +118,22 @@ class Batcher:
                 RunDone([item.run.id for item in group], own, decode_failed, started, seconds, rows)
             )
 
+    def _grow(self, batch: Batch) -> None:
+        """Has a larger plan made in the background, for a size whose batches have had to be split."""
+        key = batch.size, batch.pictures
+
+        def grow() -> None:
+            try:
+                self.runner.sizes.grow(batch)
+            except DeviceError as error:
+                self._on_fault(str(error))
+            finally:
+                self._growing.discard(key)
+
+        if key not in self._growing and batch.size in self.runner.sizes.sizes:
+            self._growing.add(key)
+            self._grower.submit(grow)
+
     def _compute(self, batch: list[Item]) -> RunResult[object]:
         """The batch's result, or the exception that it raised. Its requests don't count as queued meanwhile."""
         requests, thread = sum([item.run.is_first for item in batch]), threading.get_ident()
@@ -109,9 +141,12 @@ class Batcher:
         with _counting:
             self._gauges.queued[self._process] -= requests
         try:
-            return run_batch(self.runner, batch)
+            with deadline.at(max([item.run.deadline for item in batch])):
+                return run_batch(self.runner, batch)
         except DeviceError:
             raise
+        except NotPlanned as refusal:
+            return RunResult(refusal.with_traceback(None))
         except Exception as error:
             return RunResult(portable(error))
         finally:

@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from itertools import chain
 from time import monotonic
-from typing import Any
+from typing import Any, NamedTuple
 
 from convserve.service.engine.operations import Item
 from convserve.service.shared.channel import Channel
@@ -59,12 +59,20 @@ class Queue:
         self.items = [item for item in self.items if not unwanted(item)]
 
 
+class Queues(NamedTuple):
+    """One model's queues. What may take seconds has its own, so that ordinary predictions never wait for it."""
+
+    main: Queue
+    inspections: Queue
+    new_sizes: Queue
+
+
 class Inbox:
     """Thread-safe."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._queues: dict[int, tuple[Queue, Queue]] = {}
+        self._queues: dict[int, Queues] = {}
         self._is_being_read = False
         self._sleeping: list[Queue] = []  # the queue of each thread that sleeps while another reads
         self._selector = selectors.DefaultSelector()
@@ -77,11 +85,12 @@ class Inbox:
             self._selector.register(end, selectors.EVENT_READ, _FrontEnd(end, memory))
         self._wake_reader.send()
 
-    def open_queues(self, model_id: int, max_batch_size: int) -> tuple[Queue, Queue]:
-        """A model's main queue, and the one for its inspections."""
+    def open_queues(self, model_id: int, max_batch_size: int) -> Queues:
         with self._lock:
             main = Queue(self._lock, max_batch_size, reads_sockets=True)
-            self._queues[model_id] = main, Queue(self._lock, 1, reads_sockets=False)
+            self._queues[model_id] = Queues(
+                main, *(Queue(self._lock, 1, reads_sockets=False) for _ in range(2))
+            )
             return self._queues[model_id]
 
     def close_queues(self, model_id: int) -> None:
@@ -157,8 +166,8 @@ class Inbox:
             error = Unavailable("the model was replaced while its engine restarted")
             front_end.send(RunDone([run.id], error, [], monotonic(), seconds=0, batch_size=0))
             return
-        main, inspections = self._queues[run.model_id]
-        queue = inspections if isinstance(run.operation, INSPECTIONS) else main
+        main, inspections, new_sizes = self._queues[run.model_id]
+        queue = inspections if isinstance(run.operation, INSPECTIONS) else new_sizes if run.may_plan else main
         if not queue.items:
             queue.changed.notify()
         data = front_end.memory[slice(*run.data)] if isinstance(run.data, tuple) else memoryview(run.data)

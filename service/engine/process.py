@@ -4,6 +4,7 @@ import asyncio
 import mmap
 import os
 import socket
+import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -37,6 +38,8 @@ class Engine:
     async def run(self, control: socket.socket, handover: Handover) -> None:
         if self._own_process:
             hide_other_gpus(self._device)
+            # Planning a size is seconds of Python, and a batch waits this long each time that it needs the GIL back.
+            sys.setswitchinterval(0.0005)
         self._loop, self._faults = asyncio.get_running_loop(), asyncio.Queue[str]()
         self._handover, self._inbox, self._loader = handover, Inbox(), ThreadPoolExecutor(1, "load")
         supervisor = Rpc[None](control, self)

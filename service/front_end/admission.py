@@ -113,6 +113,11 @@ class Admission:
         if seconds > self._settings.timeout / 2:
             self._shed("queue", "requests in its queue have waited for half the deadline")
 
+    def check_new_sizes(self, waiting: int, seconds: float) -> None:
+        """Refuses a request whose input size has no plan, if too many such wait already, or have waited too long."""
+        if waiting >= self._settings.max_queue or seconds > self._settings.timeout / 2:
+            self._shed("queue", "too many requests are waiting for their input sizes to be planned")
+
     def _check_queue(self, depth: float) -> None:
         if depth >= self._settings.max_queue:
             self._shed("queue", f"its queue of {self._settings.max_queue} requests is full")

@@ -2,12 +2,14 @@
 
 import asyncio
 from collections.abc import Awaitable, Sequence
+from math import prod
 from typing import Any
 
 import numpy as np
 
 from convserve.engine.errors import ModelError
 from convserve.models.images.photos import Prepared
+from convserve.models.size_cache import NotPlanned
 from convserve.service.front_end.admission import Admission
 from convserve.service.front_end.engine_connections import EngineConnections, Outcome, PendingItem
 from convserve.service.front_end.fair_semaphore import FairSemaphore
@@ -46,16 +48,21 @@ class EngineClient:
         return await (await self.submit(request, query, input))
 
     async def submit(self, request: Request, query: Query, input: Prepared | Tensors) -> Awaitable[Any]:
-        """Waits for space in the window, and sends the input. Await what this returns for the result."""
+        """Waits for space in the window, and sends the input. Await what this returns for the result, or NotPlanned."""
         parts: Sequence[Any]
+        growth = 1.0  # the input's area, as a multiple of that for which the query's bytes are counted
         if isinstance(input, Prepared):
+            assert query.preprocessing
+            growth = prod(input.picture.input_size) / prod(query.preprocessing.size)
             parts, size = input.picture.parts(), input.picture.nbytes
             sample = Sample(1, input.geometry, query.options)
         else:
             parts = [np.ascontiguousarray(array).reshape(-1).view(np.uint8) for array in input.values()]
             size, sample = sum(map(len, parts)), Sample(len(next(iter(input.values()))), None, None)
-        weight = max(size + query.output_bytes, self._least_weight)
-        if isinstance(query.operation, INSPECTIONS):
+        weight = max(size + int(query.output_bytes * growth), self._least_weight)
+        if isinstance(query.operation, INSPECTIONS) and growth > 1:  # maps and layers grow with the input
+            self._admission.reserve_reply(request, int(query.result_bytes * (growth - 1)))
+        if isinstance(query.operation, INSPECTIONS) or query.may_plan:
             weight = 0  # there are only a few, and each could block the window for seconds
         await self.window.acquire(request, weight)
         result = asyncio.get_running_loop().create_future()
@@ -80,6 +87,12 @@ class EngineClient:
             return
         if isinstance(outcome, Unavailable):
             self._finish(items, [outcome] * len(items))
+            return
+        if isinstance(outcome.result, NotPlanned):
+            for item in items:  # its request goes on to wait in `NewSizes`, and then sends it again
+                item.request.rows -= item.sample.rows
+                self._admission.dequeue(item.request)
+            self._finish(items, [outcome.result] * len(items))
             return
         run = Span(outcome.started, outcome.seconds, outcome.batch_size)
         for item in items:
@@ -138,7 +151,7 @@ class EngineClient:
 def _resolve(item: PendingItem, result: object) -> None:
     if item.result.done():
         return
-    if isinstance(result, Exception):
+    if isinstance(result, Exception) and not isinstance(result, NotPlanned):
         item.result.set_exception(result)
     else:
         item.result.set_result(result)

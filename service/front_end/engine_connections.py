@@ -114,7 +114,18 @@ class EngineConnections:
         connection.rows_in_flight[self._index] += rows
         item.slot = self._slots.store(parts, size)
         data = item.slot or b"".join(parts)
-        connection.send(Run(item.id, model_id, operation, rows, data, item.is_first))
+        connection.send(
+            Run(
+                item.id,
+                model_id,
+                operation,
+                rows,
+                data,
+                item.is_first,
+                item.request.deadline,
+                item.query.may_plan,
+            )
+        )
 
     def cancel(self, item: PendingItem) -> None:
         """Asks the item's engine to drop it, unless it has started."""

@@ -2,10 +2,12 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
 from time import monotonic
 from typing import Any, NamedTuple
 
 from convserve.models.images.photos import Prepared, prepare_for_device
+from convserve.models.size_cache import NotPlanned
 from convserve.service.front_end.decoders import Upload
 from convserve.service.front_end.engine_client import DECODE_FAILED
 from convserve.service.front_end.queries import Query
@@ -36,6 +38,14 @@ async def predict(
     admission, decoders, engines = model.admission, model.decoders, model.engines
 
     async def run(query: Query, input: Upload | Tensors) -> Any:
+        result = await attempt(query, input)
+        if isinstance(result, NotPlanned):  # the first input of its size
+            return await model.new_sizes.run(
+                request, result, lambda may_plan: attempt(replace(query, may_plan=may_plan), input)
+            )
+        return result
+
+    async def attempt(query: Query, input: Upload | Tensors) -> Any:
         if not isinstance(input, Upload):
             return await engines.run(request, query, input)
         # A GPU decodes most JPEGs itself. Any other file, and a JPEG that it fails on, goes to a decoder process.

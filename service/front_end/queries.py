@@ -47,15 +47,17 @@ class Query:
     postprocess: Postprocess
     options: Any = None
     result_bytes: int = 0
-    """About the most memory that one photo's result takes to make and send."""
+    """About the most memory that one photo's result takes to make and send, at the model's first input size."""
     output_bytes: int = 0
-    """An upper bound on one photo's raw outputs, for a task whose outputs can be large."""
+    """An upper bound on one photo's raw outputs at that size, for a task whose outputs can be large."""
     preprocessing: Preprocessing | None = None
     """None if the query is for tensors."""
     picture_factory: PictureFactory = PictureFactory()  # noqa: RUF009
     """How much of the work on a photo is left to the device. By default, none."""
     decode: Callable[[Photo], Any] | None = None
     """If set, the decoder process calls this on the photo instead of preparing the model's input."""
+    may_plan: bool = False
+    """Whether an engine that has no plan for the input's size makes one, on a thread of its own."""
 
 
 @dataclass(frozen=True)
@@ -100,7 +102,7 @@ def explanation(model: ModelInfo, options: ExplainOptions) -> Query:
     if options.layer is not None:
         find_layer(model.task.layer_sizes, options.layer)
     preprocessing = model.task.require_preprocessing()
-    finest_map = max(map(prod, preprocessing.sizes or [preprocessing.size]))
+    finest_map = prod(preprocessing.size)
     return Query(
         Explain(options), _explanations, options, NUMBER_BYTES * finest_map, preprocessing=preprocessing
     )
@@ -119,8 +121,7 @@ def preview(model: ModelInfo) -> Query:
 def photo_outputs(model: ModelInfo) -> Query:
     """A photo's raw output tensors. It is resized to the model's first input size, to match the declared shapes."""
     preprocessing = model.task.require_preprocessing()
-    if preprocessing.sizes:
-        preprocessing = preprocessing.at(preprocessing.size)
+    preprocessing = preprocessing.at(preprocessing.size)
     return Query(
         RunPhoto(), split_outputs, preprocessing=preprocessing, picture_factory=model.picture_factory
     )

@@ -13,6 +13,7 @@ from convserve.service.front_end.admission import Admission
 from convserve.service.front_end.decoders import Decoders
 from convserve.service.front_end.engine_client import EngineClient
 from convserve.service.front_end.fair_semaphore import FairSemaphore
+from convserve.service.front_end.new_sizes import NewSizes
 from convserve.service.front_end.queries import Query
 from convserve.service.front_end.request import Request
 from convserve.service.shared.messages import INSPECTIONS
@@ -42,6 +43,7 @@ class ServedModel:
         threads = settings.decode_threads or min(cores, 2 * cores // registry.counters.front_ends + 1)
         self.decoders = Decoders(settings, threads, registry.decoder_pool, registry.pixels, self.admission)
         self.engines = EngineClient(loaded, registry.engines, self.admission)
+        self.new_sizes = NewSizes(self.admission)
         self._inspections = FairSemaphore(2 * loaded.info.lanes)
         self.cached: Callable[..., Any] = lru_cache(64)(lambda function, *key: function(loaded.info, *key))
         """Calls `function(info, *key)`, and remembers the result for no longer than the model is loaded."""

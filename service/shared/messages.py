@@ -73,6 +73,10 @@ class Run(NamedTuple):
     """Where the input starts and ends in the front end's shared memory or, if that was full, the input itself."""
     is_first: bool
     """Whether this is its request's first item. The request stops counting as queued when that starts."""
+    deadline: float
+    """The request's, by `time.monotonic`."""
+    may_plan: bool
+    """Whether the engine is to plan the item's input size if it has to. Otherwise it answers with NotPlanned."""
 
 
 class Cancel(NamedTuple):

@@ -98,7 +98,7 @@ def test_the_host_holds_the_weights_once(tmp_path, monkeypatch):
     model = Model(Runner("m", checkpoint, Options("cpu")))
     arrays = [
         [id(w) for node in graph.nodes for w in node.op.parameters]
-        for graph in runner_of(model).graphs.values()
+        for graph in (each.graph for each in runner_of(model).checkpoint.at_each_size())
     ]
     assert arrays[0] == arrays[1] == arrays[2] != []
     assert len(sessions) == 1

@@ -1,6 +1,7 @@
 """The small mechanisms under the request path: shared memory, channels, and the queues' fairness."""
 
 import asyncio
+import math
 import socket
 from functools import wraps
 
@@ -32,7 +33,8 @@ def test_every_item_is_answered_but_a_cancelled_or_stray_one_does_not_run(tiny, 
     ours, theirs = socket.socketpair()
     channel, operation = Channel(ours), RunTensors({"input": ("<f4", (3, 32, 32))})
     runs = [
-        Run(id, model_id, operation, 2, (0, tensor.nbytes), True) for id, model_id in enumerate([0, 0, 7])
+        Run(id, model_id, operation, 2, (0, tensor.nbytes), True, math.inf, False)
+        for id, model_id in enumerate([0, 0, 7])
     ]
     for message in (*runs, Cancel(0)):
         channel.send(message)

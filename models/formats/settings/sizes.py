@@ -114,18 +114,28 @@ def join_sizes(first: Checkpoint, others: Iterable[Checkpoint]) -> Checkpoint:
     """One checkpoint that takes several input sizes, from the same model read at each."""
     if first.preprocessing is None:
         raise ModelError(f"several input sizes are for photos, and {first.why_no_images}")
-    sizes, graphs = [first.preprocessing.size], []
+    by_size = {first.preprocessing.size: first}
     for other in others:
-        height, width = other.graph.inputs[0].shape[2:]
-        require(
-            _vector_length(other) == _vector_length(first),
-            f"it cannot be resized to {[height, width]}: "
-            f"it then gives {_vector_length(other)} values, not {_vector_length(first)}",
-        )
-        sizes.append((height, width))
-        graphs.append(share_weights([first.graph, other.graph])[1])
+        require_same_length(first, other)
+        height, width = other.size
+        by_size[height, width] = replace(other, graph=share_weights([first.graph, other.graph])[1])
+    sizes = list(by_size)
     preprocessing = replace(first.preprocessing, sizes=tuple(sizes), keep_shape=None)
-    return replace(first, preprocessing=preprocessing, other_sizes=tuple(graphs), own_size=sizes[0])
+    return replace(
+        first,
+        preprocessing=preprocessing,
+        read_at=lambda size: by_size.get(size) or first.at(size),
+        own_size=sizes[0],
+    )
+
+
+def require_same_length(first: Checkpoint, other: Checkpoint) -> None:
+    """Raises ModelError if a model's classes, values or embedding are not as many at another input size."""
+    require(
+        _vector_length(other) == _vector_length(first),
+        f"it cannot be resized to {list(other.size)}: "
+        f"it then gives {_vector_length(other)} values, not {_vector_length(first)}",
+    )
 
 
 def _vector_length(checkpoint: Checkpoint) -> int:
@@ -136,7 +146,7 @@ def _vector_length(checkpoint: Checkpoint) -> int:
 
 def warn_if_resized(name: str, checkpoint: Checkpoint) -> None:
     """Warns if --input-size, which applies to every model of a server, has replaced this model's own size."""
-    size = checkpoint.graph.inputs[0].shape[2:]
+    size = checkpoint.size
     if checkpoint.own_size and checkpoint.own_size != size:
         log.warning(
             "--input-size applies to every model, so %s runs at %dx%d in place of its own %dx%d, which can ruin "
