@@ -38,9 +38,11 @@ def save(model: torch.nn.Module, folder: str | Path, **config: Any) -> Path:
     return Path(folder)
 
 
-def export(model: torch.nn.Module, folder: str | Path, size: int) -> Path:
+def export(model: torch.nn.Module, folder: str | Path, size: int, open_size: bool = False) -> Path:
     """As an ONNX file, by the older exporter: the newer needs onnxscript, and takes far longer."""
     path, example = Path(folder, "model.onnx"), (torch.zeros(1, 3, size, size),)
+    names = {"input_names": ["input"], "output_names": ["output"]}
+    axes = {"input": {2: "height", 3: "width"}, "output": {2: "rows", 3: "columns"}} if open_size else None
     with warnings.catch_warnings(action="ignore"):
-        torch.onnx.export(model, example, path, input_names=["input"], output_names=["output"], dynamo=False)
+        torch.onnx.export(model, example, path, **names, dynamic_axes=axes, dynamo=False)
     return path

@@ -1,6 +1,6 @@
 """Times every task through every interface, one photo at a time, beside what someone would write in its place.
 
-It needs the `oracles` extra, and the hub for three of the models. A row is timed only once both sides give the same
+It needs the `oracles` extra, and the hub for four of the models. A row is timed only once both sides give the same
 answers; if they don't, the exit status is 1. For a short run: `--cases yolov8n --interfaces Python`.
 """
 
@@ -26,14 +26,18 @@ from benchmarks.tasks.interfaces import INTERFACES, Contenders, Photo
 from benchmarks.tasks.table import Row
 from benchmarks.tasks.timing import take_turns
 
-LOAD = "load"
-PHOTO_SIZES = {"small": (500, 375), "12 MP": (4032, 3024)}
+LOAD, SMALL = "load", "small"
+PHOTO_SIZES = {SMALL: (500, 375), "12 MP": (4032, 3024)}
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.tasks", description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--interfaces", nargs="+", choices=[LOAD, *INTERFACES], default=[LOAD, *INTERFACES])
+    parser.add_argument(
+        "--sizes", nargs="+", choices=PHOTO_SIZES, default=list(PHOTO_SIZES), help="of the photos"
+    )
+    parser.add_argument("--build-only", action="store_true", help="fill --models, and time nothing")
     parser.add_argument("--device", default="cpu", help="cpu, cuda or cuda:N (default: cpu)")
     parser.add_argument("--rival-device", help="(default: the same, which on a GPU takes onnxruntime-gpu)")
     parser.add_argument(
@@ -55,23 +59,29 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> int:
     args, rows, mismatches = parse_arguments(), [], []
     with tempfile.TemporaryDirectory() as scratch:
-        photos = save_photos(args.photos, Path(scratch))
+        photos = save_photos(args.photos, args.sizes, Path(scratch))
         for name in args.cases:
             model = built(CASES[name], (args.models or Path(scratch)) / name)
-            for outcome in compare(CASES[name], model, photos, args):
+            taken = {size: photos[size] for size in photos if size == SMALL or CASES[name].takes_large_photos}
+            if args.build_only or not taken:
+                continue
+            for outcome in compare(CASES[name], model, taken, args):
                 (rows if isinstance(outcome, Row) else mismatches).append(outcome)
+    if args.build_only:
+        return 0
     print(f"convserve on {args.device} / its rival on {args.rival_device}, a photo at a time.\n")
     print(table.markdown(rows), *mismatches, sep="\n\n")
     return 1 if mismatches else 0
 
 
-def save_photos(source: Path | None, folder: Path) -> dict[str, Photo]:
+def save_photos(source: Path | None, sizes: list[str], folder: Path) -> dict[str, Photo]:
     if source is None:
         from tests.models.tasks.yolo import library
 
         source = library().utils.ASSETS  # unlike noise, they have objects for a trained detector to find
     tiles, photos = read_photos(source), {}
-    for name, size in PHOTO_SIZES.items():
+    for name in sizes:
+        size = PHOTO_SIZES[name]
         path, file = folder / f"{name}.jpg", enlarged(tiles, size)[0]
         path.write_bytes(file)
         photos[name] = Photo(path, file, size)

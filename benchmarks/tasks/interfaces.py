@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import grpc
-import numpy as np
 
 import convserve
 from benchmarks.predictors import Predictor, Size
@@ -81,13 +80,10 @@ class Contenders:
 def in_python(contenders: Contenders) -> Sides:
     model, rival = contenders.stack.enter_context(closing(contenders.load_ours())), contenders.rival
 
-    def ours(photo: Photo) -> Any:
-        (result,) = model.predict([photo.file])
-        if isinstance(result, list):
-            return [vars(entry) for entry in result]
-        return result if isinstance(result, np.ndarray) else result.pixels
-
-    return Sides(ours, lambda photo: rival.predict(photo.file))
+    return Sides(
+        lambda photo: rival.from_python(model.predict([photo.file])[0]),
+        lambda photo: rival.predict(photo.file),
+    )
 
 
 def by_command(contenders: Contenders) -> Sides:
@@ -128,7 +124,6 @@ def over_http(contenders: Contenders) -> Sides:
 
 
 def over_grpc(contenders: Contenders) -> Sides:
-    """The Open Inference Protocol returns the network's outputs, so our client's time includes post-processing."""
     (_, our_channel), (_, their_channel) = contenders.our_server, contenders.rival_server
     request, reply = message("inference.ModelInferRequest"), message("inference.ModelInferResponse")
     infer = our_channel.unary_unary(f"/{INFERENCE}/ModelInfer", request.SerializeToString, reply.FromString)
@@ -142,11 +137,8 @@ def over_grpc(contenders: Contenders) -> Sides:
             "shape": [1],
             "contents": {"bytes_contents": [photo.file]},
         }
-        answer = infer(request(model_name="model", inputs=[image]), PATIENCE)
-        tensors = zip(answer.outputs, answer.raw_output_contents, strict=True)
-        return rival.postprocess(
-            [np.frombuffer(raw, "<f4").reshape(each.shape) for each, raw in tensors], photo.size
-        )
+        answer = infer(request(model_name="model", inputs=[image], outputs=[{"name": "result"}]), PATIENCE)
+        return rival.from_json(json.loads(answer.raw_output_contents[0][4:]))  # its length comes first
 
     return Sides(ours, lambda photo: rival.from_json(json.loads(predict(photo.file, PATIENCE))))
 

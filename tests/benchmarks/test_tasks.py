@@ -15,8 +15,8 @@ TOLERANCE = answers.tolerance_for((500, 375), on_cpu=True)
 MASK = np.arange(10_000).reshape(100, 100) // 2500
 
 
-def box(left, score, index=0):
-    return {"index": index, "score": score, "box": [left, 10, 200, 100]}
+def box(left, score, index=0, **others):
+    return {"index": index, "score": score, "box": [left, 10, 200, 100], **others}
 
 
 def classes(**scores):
@@ -31,6 +31,18 @@ def classes(**scores):
         (answers.same_boxes, [box(90, 0.5), box(10.3, 0.9)], [box(10, 0.901), box(90, 0.5)]),
         (answers.same_boxes, [box(10, 0.9), box(90, 0.2501)], [box(10, 0.9)]),
         (answers.same_mask, np.where(np.eye(100, k=95), 3, MASK), MASK),
+        (
+            answers.same_boxes,
+            [box(10, 0.9, keypoints=[[5.3, 6, 0.5]])],
+            [box(10, 0.9, keypoints=[[5, 6, 0.5]])],
+        ),
+        (
+            answers.same_boxes,
+            [box(9.9, 0.9, mask=np.pad(np.eye(9), [(0, 0), (1, 0)]))],
+            [box(10, 0.9, mask=np.eye(9))],
+        ),
+        (answers.same_image, np.uint8([0, 255]), np.uint8([1, 254])),
+        (answers.same_image, MASK + 0.01, MASK + 0.0),
     ],
 )
 def test_answers_that_differ_by_rounding_are_the_same(check, ours, theirs):
@@ -51,6 +63,16 @@ def test_answers_that_differ_by_rounding_are_the_same(check, ours, theirs):
         (answers.same_boxes, [box(10, 0.9), box(90, 0.6)], [box(10, 0.9)], "only one side"),
         (answers.same_mask, np.roll(MASK, 1, axis=0), MASK, "4.00% of the pixels"),
         (answers.same_mask, 0 * MASK, 0 * MASK, "only one class"),
+        (answers.same_boxes, [box(10, 0.9)], [box(10, 0.9, polygon=[[5, 6]])], "has no polygon"),
+        (
+            answers.same_boxes,
+            [box(10, 0.9, polygon=[[5, 7]])],
+            [box(10, 0.9, polygon=[[5, 6]])],
+            "other polygon",
+        ),
+        (answers.same_boxes, [box(9.9, 0.9, mask=np.eye(9))], [box(10, 0.9, mask=np.eye(9))], "IoU of 0.000"),
+        (answers.same_image, np.uint8([0, 255]), np.uint8([2, 255]), "2.0 grey levels"),
+        (answers.same_image, MASK + 0.02, MASK + 0.0, "1.7 grey levels"),
     ],
 )
 def test_different_or_empty_answers_are_refused(check, ours, theirs, complaint):
