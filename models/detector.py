@@ -3,8 +3,24 @@
 from dataclasses import dataclass
 from typing import Literal
 
-Layout = Literal["yolov5", "yolov7", "yolov8", "yolov10", "yolox", "detr"]
-"""The layouts of a detector's output, each named after the network that introduced it."""
+Layout = Literal[
+    "yolov5",
+    "yolov7",
+    "yolov7 table",
+    "yolov8",
+    "yolov10",
+    "yolox",
+    "yolo-nas",
+    "yolo-nas table",
+    "detr",
+    "rtdetr",
+    "rtdetr by class",
+    "torchvision",
+]
+"""The layouts of a detector's output, each named after the network that introduced it.
+
+A name with a space is another form of that network's output. Settings don't name those, since the output shows them.
+"""
 
 
 @dataclass(frozen=True)
@@ -31,7 +47,11 @@ class Detector:
     strides: tuple[int, ...] = ()
     """For YOLOX, whose boxes are relative to the cells of these grids."""
     boxes: str = ""
-    """For DETR, the output that has the boxes."""
+    """The output that has the boxes, if the main output has only the scores."""
+    class_indices: str = ""
+    """The output that has each box's class, if there is a separate one."""
+    keypoints_output: str = ""
+    """The output [batch, boxes, keypoints, 3], if the keypoints have a separate one."""
     threshold: float = 0.25
     iou: float | None = 0.7
     """The IoU threshold of non-maximum suppression, or None for a network that was trained to need none."""

@@ -17,6 +17,7 @@ from convserve.models.formats.paddle.reader import parse_paddle
 from convserve.models.formats.settings.optimum import saved_settings
 from convserve.models.formats.settings.sidecar import SUFFIX, Sidecar
 from convserve.models.formats.settings.sizes import at_sizes, open_sides, require_sizes
+from convserve.models.formats.settings.torchvision import implied_settings
 from convserve.models.images.keep_shape import KeepShape
 
 
@@ -50,7 +51,7 @@ def read_exported(files: list[Path], input_size: InputSize | None) -> Checkpoint
             return _read(files[0], program, dialect, input_size, saved_settings(files[0].parent))
     except ModelError as error:  # unsupported processor settings must not stop tensors from running
         return replace(_read(files[0], program, dialect, input_size, {}), why_no_images=str(error))
-    return _read(files[0], program, dialect, input_size, {})
+    return _read(files[0], program, dialect, input_size, implied_settings(program))
 
 
 def _read(

@@ -7,9 +7,11 @@ An anchor's "extra columns" follow its scores: keypoints, mask coefficients or a
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from math import prod
 
 import numpy as np
 
+from convserve.engine.cut import OPEN
 from convserve.engine.graph import Graph, Value
 from convserve.engine.ops import Activation, Array, Concat, Slice, Softmax, Transpose
 from convserve.engine.tracer import Tracer
@@ -22,6 +24,7 @@ from convserve.models.tasks.task import Outputs
 SCORE, CLASS, ANCHOR = 4, 5, 6
 """The columns of a candidate's row, after the four of its box."""
 _SWAP = Transpose((0, 2, 1))
+_MOST_ROWS = 30_000
 
 
 class GraphSlicer:
@@ -55,6 +58,8 @@ class LayoutReader:
     """Reads one layout. A method that takes `outputs` takes one photo's, without the batch axis."""
 
     anchor_axis = 1
+    in_fractions = False
+    """Whether boxes are in fractions of the input's sides, and not in its pixels."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         assert checkpoint.detector, "a reader that names the task detection also says how to read the output"
@@ -67,10 +72,13 @@ class LayoutReader:
     @property
     def output_names(self) -> tuple[str, ...]:
         """The network's outputs that the methods which take `outputs` read."""
-        return (self._main, self.detector.boxes) if self.detector.boxes else (self._main,)
+        detector = self.detector
+        return self._main, *filter(None, (detector.boxes, detector.class_indices, detector.keypoints_output))
 
     def anchors(self, graph: Graph) -> int:
-        return graph.outputs[self._main].shape[self.anchor_axis]
+        """How many anchors there are, or at most, if that depends on the photo."""
+        count = graph.outputs[self._main].shape[self.anchor_axis]
+        return _MOST_ROWS if count == OPEN else count
 
     def extra_columns(self, outputs: Outputs) -> Array:
         """[anchors, extra columns], of which most layouts have none."""
@@ -78,9 +86,10 @@ class LayoutReader:
 
     def corners(self, candidates: Array, size: Pair) -> Array:
         """Each candidate's left, top, right and bottom, in the pixels of an input of this height and width."""
-        return (
-            candidates[:, :4] if self.detector.corners else to_corners(candidates[:, :2], candidates[:, 2:4])
-        )
+        boxes = candidates[:, :4]
+        if self.in_fractions:
+            boxes = boxes * np.array(size[::-1] * 2, np.float32)
+        return boxes if self.detector.corners else to_corners(boxes[:, :2], boxes[:, 2:])
 
 
 class ScoresByClass(LayoutReader, ABC):
@@ -158,8 +167,8 @@ class YoloX(YoloV5):
         return to_corners(centres * strides, sides * strides)
 
 
-class Detr(ScoresByClass):
-    """[queries, classes], beside [queries, 4] of centres and sides as fractions of the input."""
+class YoloNas(ScoresByClass):
+    """[anchors, classes], beside [anchors, 4]."""
 
     def candidate_inputs(self, graph: GraphSlicer) -> list[Value]:
         head = graph.outputs[self._main]
@@ -173,8 +182,24 @@ class Detr(ScoresByClass):
         scores = probabilities(outputs[self._main], self._scores)
         return outputs[self.detector.boxes], scores[:, : self.detector.classes]
 
-    def corners(self, candidates: Array, size: Pair) -> Array:
-        return to_corners(candidates[:, :2] * size[::-1], candidates[:, 2:4] * size[::-1])
+
+class Detr(YoloNas):
+    """As YOLO-NAS, but the scores may be logits, and a last class may mean no object."""
+
+    in_fractions = True
+
+
+class RtDetrByClass(ScoresByClass):
+    """[queries, 4 + classes], as Ultralytics exported RT-DETR before it chose the best classes in the graph."""
+
+    in_fractions = True
+
+    def candidate_inputs(self, graph: GraphSlicer) -> list[Value]:
+        head = graph.swapped(graph.outputs[self._main])
+        return [graph.rows(head, 0, 4), graph.rows(head, 4, head.shape[1])]
+
+    def boxes_and_scores(self, outputs: Outputs) -> tuple[Array, Array]:
+        return outputs[self._main][:, :4], outputs[self._main][:, 4:]
 
 
 class YoloV10(ChosenBoxes):
@@ -188,13 +213,53 @@ class YoloV10(ChosenBoxes):
         return outputs[self._main][:, 6:]
 
 
+class RtDetr(YoloV10):
+    in_fractions = True
+
+
+class YoloV7Table(ChosenBoxes):
+    """[boxes, photo + 4 + class + score]."""
+
+    def candidates(self, outputs: Outputs) -> Array:
+        rows = outputs[self._main]
+        return _numbered(rows[:, 1:5], rows[:, 6], rows[:, 5])
+
+
+class YoloNasTable(ChosenBoxes):
+    """[boxes, photo + 4 + score + class]."""
+
+    def candidates(self, outputs: Outputs) -> Array:
+        rows = outputs[self._main]
+        return _numbered(rows[:, 1:5], rows[:, 5], rows[:, 6])
+
+
+class Torchvision(ChosenBoxes):
+    """Separate outputs of [boxes, 4], scores, classes and perhaps keypoints."""
+
+    def candidates(self, outputs: Outputs) -> Array:
+        detector = self.detector
+        return _numbered(outputs[detector.boxes], outputs[self._main], outputs[detector.class_indices])
+
+    def extra_columns(self, outputs: Outputs) -> Array:
+        if not self.detector.keypoints_output:
+            return outputs[self.detector.boxes][:, :0]
+        keypoints = outputs[self.detector.keypoints_output]
+        return keypoints.reshape(len(keypoints), prod(keypoints.shape[1:]))
+
+
 _READERS: dict[Layout, type[ScoresByClass | ChosenBoxes]] = {
     "yolov5": YoloV5,
     "yolov7": YoloV5,
+    "yolov7 table": YoloV7Table,
     "yolov8": YoloV8,
     "yolov10": YoloV10,
     "yolox": YoloX,
+    "yolo-nas": YoloNas,
+    "yolo-nas table": YoloNasTable,
     "detr": Detr,
+    "rtdetr": RtDetr,
+    "rtdetr by class": RtDetrByClass,
+    "torchvision": Torchvision,
 }
 
 

@@ -6,11 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from convserve.engine.cut import OPEN
 from convserve.engine.errors import ModelError, require
 from convserve.engine.graph import Graph
-from convserve.engine.ops import Activation
+from convserve.engine.ops import Activation, Array
 from convserve.models.checkpoint import Checkpoint, Tail
 from convserve.models.detector import Detector, Layout
+from convserve.models.formats.settings import torchvision
+from convserve.models.formats.settings.trial_runs import ROUNDING, outputs_for_noise
 from convserve.models.formats.settings.ultralytics import LETTERBOX, UltralyticsMetadata
 from convserve.models.sources.config import Config
 
@@ -23,7 +26,10 @@ LAYOUTS: dict[str, Layout] = {
     "yolov10": "yolov10",
     "yolo26": "yolov10",
     "yolox": "yolox",
+    "yolo-nas": "yolo-nas",
     "detr": "detr",
+    "rtdetr": "rtdetr",
+    "torchvision": "torchvision",
 }
 _SHAPES = {
     "yolov5": "[batch, anchors, 5 + classes]",
@@ -31,7 +37,10 @@ _SHAPES = {
     "yolov8": "[batch, 4 + classes, anchors]",
     "yolov10": "[batch, boxes, 6]",
     "yolox": "[batch, cells of the grids at strides 8, 16 and 32, 5 + classes]",
+    "yolo-nas": "[batch, anchors, classes], beside another of [batch, anchors, 4]",
     "detr": "[batch, queries, classes + 1], beside another of [batch, queries, 4]",
+    "rtdetr": "[batch, boxes, 6] or [batch, queries, 4 + classes]",
+    "torchvision": "three outputs: [boxes, 4], and their scores and integer classes",
 }
 IMAGE_SETTINGS: dict[Layout, dict[str, Any]] = {
     "yolov5": LETTERBOX,
@@ -40,6 +49,9 @@ IMAGE_SETTINGS: dict[Layout, dict[str, Any]] = {
     "yolov10": LETTERBOX,
     "yolox": {"crop": "top-left", "resizer": "opencv", "mean": 0, "std": 1 / 255, "channels": "BGR"},
     "detr": {"crop": "squash", "mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]},
+    "yolo-nas": LETTERBOX,
+    "rtdetr": LETTERBOX | {"crop": "squash"},
+    "torchvision": torchvision.IMAGE_SETTINGS,
 }
 _PYRAMIDS = (8, 16, 32), (8, 16, 32, 64), (4, 8, 16, 32)
 
@@ -49,6 +61,12 @@ def exported(checkpoint: Checkpoint, export: UltralyticsMetadata) -> Layout | No
     shape = checkpoint.main_output_shape
     if not export.classes or len(shape) != 3:
         return None
+    has_queries = (
+        shape[2] in (6, 4 + export.classes) and "task" in export.settings and not checkpoint.box_tail
+    )
+    # RT-DETR's metadata may be just like a YOLO's, but its boxes are fractions of the input.
+    if has_queries and np.abs(_trial_output(checkpoint)[:, :4]).max() <= 1 + ROUNDING:
+        return "rtdetr"
     if checkpoint.box_tail or shape[1] == 4 + export.classes:
         return "yolov8"
     if "task" not in export.settings or 6 != shape[2] == 5 + export.classes:
@@ -56,9 +74,36 @@ def exported(checkpoint: Checkpoint, export: UltralyticsMetadata) -> Layout | No
     return "yolov10" if shape[2] == 6 else "yolov8"
 
 
-def read_detector(
-    checkpoint: Checkpoint, layout: Layout, settings: Config, export: UltralyticsMetadata
-) -> Detector:
+def _trial_output(checkpoint: Checkpoint) -> Array:
+    return outputs_for_noise(checkpoint.graph)[checkpoint.main_output]
+
+
+def with_scores_as_main(checkpoint: Checkpoint, layout: Layout | None) -> Checkpoint:
+    """Makes the scores the main output, if that is now the boxes which lie beside them."""
+    outputs, main = checkpoint.graph.outputs, checkpoint.main_output
+    shape = outputs[main].shape
+    others = [name for name, x in outputs.items() if name != main and x.shape[:-1] == shape[:-1]]
+    if shape[2:] != (4,) or len(others) != 1:
+        return checkpoint
+    swapped = replace(checkpoint, output=others[0])
+    if outputs[others[0]].shape != shape:
+        return swapped
+    if layout not in (None, "yolo-nas"):
+        return checkpoint
+    values = _trial_output(
+        checkpoint
+    )  # with four classes, only corners in pixels tell the boxes from the scores
+    side = min(checkpoint.graph.inputs[0].shape[2:], default=0)
+    return swapped if are_corners(values) and values.max() > side / 2 else checkpoint
+
+
+def are_corners(boxes: Array) -> bool:
+    """Whether each box's right and bottom would follow its left and top. Among centres and sizes, many do not."""
+    return bool((boxes[:, 2:] >= boxes[:, :2]).all())
+
+
+def read_detector(checkpoint: Checkpoint, layout: Layout, export: UltralyticsMetadata) -> Detector:
+    """How to read the output in this layout, with its library's defaults."""
     graph, shape = checkpoint.graph, checkpoint.main_output_shape
     if layout == "yolov10" and checkpoint.box_tail:  # without its NMS, this is YOLOv8's head
         layout = "yolov8"
@@ -66,7 +111,7 @@ def read_detector(
         f"its output {checkpoint.main_output} has shape {list(shape)}, "
         f"but the layout {layout} is {_SHAPES[layout]}"
     )
-    require(len(shape) == 3, mismatch)
+    require(len(shape) == 3 and OPEN not in shape and layout != "torchvision", mismatch)
     if layout == "yolox" and decodes_sizes(graph):
         detector = Detector("yolov5", shape[2] - 5, iou=0.45)  # exported with its boxes decoded
     elif layout == "yolox":
@@ -78,6 +123,13 @@ def read_detector(
         classes, boxes = shape[2] - (not independent), boxes_beside(checkpoint)
         detector = Detector(layout, classes, boxes=boxes, every_class=independent, threshold=0.5, iou=None)
         require(bool(boxes), mismatch)
+    elif layout == "yolo-nas":
+        detector = Detector(layout, shape[2], corners=True, boxes=boxes_beside(checkpoint))
+        require(bool(detector.boxes), mismatch)
+    elif layout == "rtdetr" and shape[2] == 6 and not (_trial_output(checkpoint)[:, 5] % 1).any():
+        detector = Detector(layout, export.classes, iou=None)
+    elif layout == "rtdetr":
+        detector = Detector("rtdetr by class", shape[2] - 4, iou=None)
     elif layout == "yolov10":
         require(shape[2] >= 6, mismatch)
         detector = Detector(layout, export.classes, corners=True, iou=None)
@@ -91,9 +143,13 @@ def read_detector(
             detector = replace(detector, iou=0.45, max_detections=1000)
         elif layout == "yolov7":
             detector = replace(detector, iou=0.45, objectness_alone=detector.classes == 1)
-    require(detector.classes > 0 or layout == "yolov10", mismatch)
+    require(detector.classes > 0 or detector.layout in ("yolov10", "rtdetr"), mismatch)
     if checkpoint.box_tail:
         detector = _with_tail_settings(detector, graph, checkpoint.main_output, checkpoint.box_tail)
+    return detector
+
+
+def with_settings(detector: Detector, settings: Config) -> Detector:
     return replace(
         detector,
         threshold=settings.zero_to_one("threshold", detector.threshold),

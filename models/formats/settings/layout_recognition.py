@@ -6,23 +6,35 @@ like DETR. So the model runs once, and a layout counts only if every column hold
 
 import numpy as np
 
+from convserve.engine.cut import OPEN
 from convserve.engine.ops import Array
 from convserve.models.checkpoint import Checkpoint
-from convserve.models.detector import Layout
+from convserve.models.detector import Detector, Layout
 from convserve.models.formats.settings.ambiguous import AmbiguousOutput
-from convserve.models.formats.settings.detectors import LAYOUTS, boxes_beside, decodes_sizes, pyramid_strides
+from convserve.models.formats.settings.detectors import (
+    LAYOUTS,
+    are_corners,
+    boxes_beside,
+    decodes_sizes,
+    pyramid_strides,
+)
+from convserve.models.formats.settings.endings import final_function
 from convserve.models.formats.settings.trial_runs import ROUNDING, outputs_for_noise
 from convserve.models.sources.config import Config
+
+_IN_FRACTIONS = ("detr", "rtdetr", "rtdetr by class")
 
 
 def recognize(checkpoint: Checkpoint, settings: Config, labels: int) -> Layout:
     """The one layout that fits an output of three axes. Raises AmbiguousOutput if none does, or several."""
     outputs = outputs_for_noise(checkpoint.graph)
     output = outputs[checkpoint.main_output]
-    if checkpoint.box_tail:  # the file's NMS shows the boxes' format, so only the scores need checking
-        fitting: list[Layout] = ["yolov8"] if _are_fractions(output[4:]) else []
+    if OPEN in checkpoint.main_output_shape:
+        fitting: list[Layout] = []
+    elif checkpoint.box_tail:  # the file's NMS shows the boxes' format, so only the scores need checking
+        fitting = ["yolov8"] if _are_fractions(output[4:]) else []
     elif boxes := boxes_beside(checkpoint):
-        fitting = _with_separate_boxes(output, outputs[boxes], "scores" in settings, labels)
+        fitting = _with_separate_boxes(output, outputs[boxes], settings, labels)
     else:
         fitting = _with_boxes_inside(output, checkpoint)
     if len(fitting) == 1:
@@ -36,25 +48,80 @@ def recognize(checkpoint: Checkpoint, settings: Config, labels: int) -> Layout:
     )
 
 
-def require_probabilities(checkpoint: Checkpoint, layout: Layout) -> None:
-    """Raises AmbiguousOutput if a YOLO layout that the settings name would take keypoints, masks or logits for scores.
+def recognize_table(checkpoint: Checkpoint) -> Layout | None:
+    """The layout of a table of detections, by which column has the classes. Noise may well give no row to go by."""
+    is_class = [_are_whole(column) for column in _outputs(checkpoint)[0][:, 5:].T]
+    return "yolov7" if is_class == [True, False] else "yolo-nas" if is_class == [False, True] else None
 
-    A score slightly below 0 is tolerated, since no threshold would let it through.
+
+def require_fitting_values(checkpoint: Checkpoint, detector: Detector) -> None:
+    """Raises AmbiguousOutput if a layout that the settings name would misread the output.
+
+    Naming a layout settles doubts, so this refuses only what that layout cannot hold.
     """
-    output = outputs_for_noise(checkpoint.graph)[checkpoint.main_output]
-    if not _are_fractions(np.abs(output[4:] if layout == "yolov8" else output[:, 4:])):
+    layout, graph = detector.layout, checkpoint.graph
+    if layout == "torchvision":  # the types of its outputs have shown which is which
+        return
+    has_logits = layout == "detr" and checkpoint.scores != "none"
+    if has_logits and final_function(graph, graph.outputs[detector.boxes]) == "sigmoid":
+        return  # logits may be anything, and the boxes are fractions, so a slow run would show nothing
+    if problem := _misfit(detector, *_outputs(checkpoint, detector.boxes), checkpoint):
         raise AmbiguousOutput(
-            f"has values outside [0, 1] where the layout {layout} has its scores",
+            problem.format(f"the layout {layout.split()[0]}"),
             'another "layout", or export the model again with its metadata',
         )
 
 
-def _with_separate_boxes(logits: Array, boxes: Array, scores_known: bool, labels: int) -> list[Layout]:
-    if not _are_fractions(boxes) or _are_corners(boxes):
+def _outputs(checkpoint: Checkpoint, boxes: str = "") -> tuple[Array, Array | None]:
+    outputs = outputs_for_noise(checkpoint.graph)
+    return outputs[checkpoint.main_output], outputs.get(boxes)
+
+
+def _misfit(detector: Detector, output: Array, boxes: Array | None, checkpoint: Checkpoint) -> str | None:
+    """What is wrong with the values, with `{}` for the layout."""
+    layout, classes = detector.layout, output[:0]
+    if boxes is not None:
+        scores = output if checkpoint.scores == "none" else output[:0]
+    elif layout == "yolov8":
+        boxes, scores = output[:4].T, output[4 : 4 + detector.classes]
+    elif layout in ("yolov10", "rtdetr"):
+        boxes, scores, classes = output[:, :4], output[:, 4], output[:, 5]
+    elif layout == "yolov7 table":
+        boxes, scores, classes = output[:, 1:5], output[:, 6], output[:, 5]
+    elif layout == "yolo-nas table":
+        boxes, scores, classes = output[:, 1:5], output[:, 5], output[:, 6]
+    else:
+        boxes, scores = output[:, :4], output[:, 4:]
+
+    # A score slightly below 0 is tolerated, since no threshold would let it through.
+    if not _are_fractions(np.abs(scores)):
+        return "has values outside [0, 1] where {} has its scores"
+    if not _are_whole(classes):
+        return "has fractions where {} has its classes"
+    if not boxes.any() or layout == "yolox":  # whose boxes are offsets and logarithms, of any size
+        return None
+    if layout in _IN_FRACTIONS and not _are_fractions(boxes):
+        return "has boxes outside [0, 1], and {} has them in fractions of the input"
+    if layout not in _IN_FRACTIONS and _are_fractions(np.abs(boxes)):
+        return "has boxes within [0, 1], and {} has them in pixels"
+    if detector.corners and np.mean((boxes[:, 2:] >= boxes[:, :2]).all(1)) < 0.5:
+        return "has boxes that end before they begin, as {} reads their corners"
+    return None
+
+
+def _with_separate_boxes(logits: Array, boxes: Array, settings: Config, labels: int) -> list[Layout]:
+    if are_corners(boxes) and not _are_fractions(boxes) and _are_fractions(logits):
+        if "mean" not in settings:
+            raise AmbiguousOutput(
+                "may be YOLO-NAS's, or that of a detector which takes other pixels, such as DAMO-YOLO",
+                '"layout": "yolo-nas", and for any other detector its "mean" and "std"',
+            )
+        return ["yolo-nas"]
+    if not _are_fractions(boxes) or are_corners(boxes):
         return []
     # On noise, DETR's last class, "no object", wins. Its successors have no such class.
     finds_nothing = np.mean((logits.argmax(1) == logits.shape[1] - 1) & (logits[:, -1] > 0)) > 0.5
-    if not (scores_known or finds_nothing or 0 < labels == logits.shape[1] - 1):
+    if not ("scores" in settings or finds_nothing or 0 < labels == logits.shape[1] - 1):
         raise AmbiguousOutput(
             "may be DETR's, whose last class means no object, or a successor's, with a sigmoid for each class",
             '"layout": "detr", and "scores": "softmax" for DETR or "sigmoid" for a successor',
@@ -67,7 +134,7 @@ def _with_boxes_inside(output: Array, checkpoint: Checkpoint) -> list[Layout]:
     side = min(graph.inputs[0].shape[2:], default=0)
 
     def are_centres_in_pixels(boxes: Array) -> bool:
-        return bool(boxes[:, :2].max() > side / 2 and boxes[:, 2:].min() >= 0 and not _are_corners(boxes))
+        return bool(boxes[:, :2].max() > side / 2 and boxes[:, 2:].min() >= 0 and not are_corners(boxes))
 
     fitting: list[Layout] = []
     by_column = rows > 4 and pyramid_strides(graph, columns) and _are_fractions(output[4:])
@@ -83,19 +150,20 @@ def _with_boxes_inside(output: Array, checkpoint: Checkpoint) -> list[Layout]:
         width = -(-graph.inputs[0].shape[3] // strides[0])
         if are_centres_in_pixels(boxes) if decodes_sizes(graph) else _are_offsets(boxes, width, side):
             fitting.append("yolox")
-    has_classes = columns == 6 and _are_fractions(scores[:, 0]) and not (scores[:, 1] % 1).any()
-    if has_classes and _are_corners(boxes) and boxes.max() > side / 2:
+    has_classes = columns == 6 and _are_fractions(scores[:, 0]) and _are_whole(scores[:, 1])
+    if has_classes and are_corners(boxes) and boxes.max() > side / 2:
         fitting.append("yolov10")
+    if has_classes and _are_fractions(boxes) and not are_corners(boxes):
+        fitting.append("rtdetr")
     return fitting
 
 
 def _are_fractions(values: Array) -> bool:
-    return bool(values.min() >= -ROUNDING and values.max() <= 1 + ROUNDING)
+    return bool(((values >= -ROUNDING) & (values <= 1 + ROUNDING)).all())
 
 
-def _are_corners(boxes: Array) -> bool:
-    """Whether each box's right and bottom would follow its left and top. Among centres and sizes, many do not."""
-    return bool((boxes[:, 2:] >= boxes[:, :2]).all())
+def _are_whole(values: Array) -> bool:
+    return not (values % 1).any()
 
 
 def _are_offsets(boxes: Array, width: int, side: int) -> bool:

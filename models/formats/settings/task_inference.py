@@ -10,7 +10,13 @@ from convserve.engine.errors import require
 from convserve.models.checkpoint import Checkpoint, Scores, TaskName, vector_length
 from convserve.models.detector import Layout
 from convserve.models.formats.labels import count_labels, read_classes, read_labels
-from convserve.models.formats.settings import detectors, images, layout_recognition, segmenters
+from convserve.models.formats.settings import (
+    detectors,
+    final_detections,
+    images,
+    layout_recognition,
+    segmenters,
+)
 from convserve.models.formats.settings.ambiguous import AmbiguousOutput
 from convserve.models.formats.settings.coarse_scores import RuinedScores, check_score_steps
 from convserve.models.formats.settings.endings import OutputRange, final_function, is_normalized
@@ -115,6 +121,8 @@ def _without_task(checkpoint: Checkpoint, files: ModelDescription) -> tuple[Chec
         return _vector_without_task(checkpoint, files), {}
     if not files.describe_images:  # it takes only tensors, so nothing reads its output
         return checkpoint, {}
+    if final_detections.are_given(checkpoint):
+        return _for_task(checkpoint, "detection", files)
     if images.is_evident(checkpoint, own) and not files.label_count:
         return _for_task(checkpoint, "image", files)
     is_map = shape[1:] == checkpoint.graph.inputs[0].shape[2:]
@@ -182,26 +190,44 @@ def _segmenter(checkpoint: Checkpoint, files: ModelDescription) -> Checkpoint:
 
 
 def _detector(checkpoint: Checkpoint, files: ModelDescription) -> tuple[Checkpoint, ImageSettings]:
-    own, export, shape = files.own, files.export, checkpoint.main_output_shape
+    own, export = files.own, files.export
+    layout = _named_layout(own) if "layout" in own else None
+    if final_detections.are_given(checkpoint):
+        if not layout and final_detections.is_table(checkpoint):
+            layout = layout_recognition.recognize_table(checkpoint)
+        checkpoint, detector = final_detections.read(replace(checkpoint, scores="none"), layout)
+        assert layout
+    else:
+        checkpoint, layout = _with_layout(checkpoint, layout, files)
+        detector = detectors.read_detector(checkpoint, layout, export)
+    if "layout" in own and not export.classes:
+        layout_recognition.require_fitting_values(checkpoint, detector)
+    detector, labels = (
+        detectors.with_settings(detector, own),
+        files.labels(detector.classes or files.label_count),
+    )
+    return replace(checkpoint, detector=detector, labels=labels), detectors.IMAGE_SETTINGS[layout]
+
+
+def _with_layout(
+    checkpoint: Checkpoint, named: Layout | None, files: ModelDescription
+) -> tuple[Checkpoint, Layout]:
+    """For a detector whose output has a fixed shape: the checkpoint with its main output and scores, and its layout."""
+    own, shape = files.own, checkpoint.main_output_shape
     require(
         len(shape) == 3,
         f"its output {checkpoint.main_output} has shape {list(shape)}, but a detector's has three axes",
     )
+    if "output" not in own:
+        checkpoint = detectors.with_scores_as_main(checkpoint, named)
     checkpoint = check_score_steps(checkpoint)  # first, since ruined scores fit no layout
-    if "layout" in own:
-        layout = _named_layout(own)
-    else:
-        layout = detectors.exported(checkpoint, export) or layout_recognition.recognize(
-            checkpoint, own, files.label_count
-        )
-    checkpoint = replace(
-        checkpoint, scores=_scores(checkpoint, own, "softmax") if layout == "detr" else "none"
+    layout = (
+        named
+        or detectors.exported(checkpoint, files.export)
+        or layout_recognition.recognize(checkpoint, own, files.label_count)
     )
-    detector = detectors.read_detector(checkpoint, layout, own, export)
-    if "layout" in own and not export.classes and detector.layout not in ("detr", "yolov10"):
-        layout_recognition.require_probabilities(checkpoint, detector.layout)
-    labels = files.labels(detector.classes or files.label_count)
-    return replace(checkpoint, detector=detector, labels=labels), detectors.IMAGE_SETTINGS[layout]
+    scores = _scores(checkpoint, own, "softmax") if layout == "detr" else "none"
+    return replace(checkpoint, scores=scores), layout
 
 
 def _named_layout(own: Config) -> Layout:

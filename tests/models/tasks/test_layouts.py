@@ -5,7 +5,7 @@ import pytest
 
 import convserve
 from tests.models.runners import runner_of
-from tests.models.tasks.tiny import SIDE, painted, planted
+from tests.models.tasks.tiny import SIDE, ULTRALYTICS, painted, planted
 
 PHOTO = painted((SIDE, SIDE))
 UNNAMED = {"task": "detection"}
@@ -31,10 +31,10 @@ SETTLED = {
     "yolov5": {"y": three_anchors_a_cell(np.c_[BOXES, OBJECTNESS, SCORES])},
     "yolox": {"y": np.c_[OFFSETS, LOG_SIZES, OBJECTNESS, SCORES]},
     "yolov10": {"y": np.c_[CORNERS, SCORES.max(1), SCORES.argmax(1)]},
+    "rtdetr": {"y": np.c_[BOXES / SIDE, SCORES.max(1), SCORES.argmax(1)]},
     "detr": {"pred_boxes": BOXES / SIDE, "logits": np.log(np.c_[SCORES, NO_OBJECT]) + 3},
 }
 UNSETTLED = {
-    "YOLO-NAS: corners beside probabilities": {"boxes": CORNERS, "scores": SCORES},
     "YOLOv8 transposed": {"y": np.c_[BOXES, SCORES]},
     "YOLOv8 transposed, in fractions": {"y": np.c_[BOXES / SIDE, SCORES]},
     "YOLOv8 in fractions": {"y": np.c_[BOXES / SIDE, SCORES].T},
@@ -42,7 +42,6 @@ UNSETTLED = {
     "YOLOv8 with logits": {"y": np.c_[BOXES, np.log(SCORES)].T},
     "YOLOv8 with keypoints": {"y": np.c_[BOXES, SCORES, BOXES[:, :2], OBJECTNESS].T},
     "YOLOv6: decoded, with an objectness": {"y": np.c_[BOXES, OBJECTNESS, SCORES]},
-    "RT-DETR: rows of centres in fractions": {"y": np.c_[BOXES / SIDE, SCORES.max(1), SCORES.argmax(1)]},
     "YOLOv5 or v7 with one class": {"y": three_anchors_a_cell(np.c_[BOXES, OBJECTNESS, SCORES[:, :1]])},
     "a successor of DETR": {"pred_boxes": BOXES / SIDE, "logits": np.log(SCORES / (1 - SCORES))},
     "a depth map": {"y": RANDOM.uniform(1, 20, (SIDE, SIDE))},
@@ -85,6 +84,56 @@ def test_a_named_layout_is_refused_if_its_scores_are_no_probabilities(tmp_path, 
         convserve.InputError, match=r"outside \[0, 1\] where the layout yolov8 has its scores"
     ):
         found(planted(tmp_path, {"layout": "yolov8"}, **UNSETTLED[name]))
+
+
+@pytest.mark.parametrize(
+    ("layout", "outputs", "problem"),
+    [
+        ("detr", {"boxes": CORNERS, "scores": SCORES}, r"boxes outside \[0, 1\], and the layout detr"),
+        ("yolo-nas", SETTLED["detr"], r"outside \[0, 1\] where the layout yolo-nas has its scores"),
+        ("yolo-nas", {"boxes": BOXES, "scores": SCORES}, "boxes that end before they begin"),
+        ("yolov10", SETTLED["rtdetr"], r"boxes within \[0, 1\], and the layout yolov10"),
+        ("yolov10", {"y": np.c_[BOXES, SCORES.max(1), SCORES.argmax(1)]}, "boxes that end before they begin"),
+        ("yolov10", {"y": np.c_[CORNERS, OBJECTNESS, SCORES.max(1)]}, "fractions where the layout yolov10"),
+        ("yolov10", {"y": np.c_[CORNERS, SCORES.argmax(1), SCORES.max(1)]}, "yolov10 has its scores"),
+        ("rtdetr", SETTLED["yolov10"], r"boxes outside \[0, 1\], and the layout rtdetr"),
+        ("yolov8", UNSETTLED["YOLOv8 in fractions"], r"boxes within \[0, 1\], and the layout yolov8"),
+    ],
+)
+def test_a_named_layout_is_refused_if_the_values_are_anothers(tmp_path, layout, outputs, problem):
+    with pytest.raises(convserve.InputError, match=problem):
+        found(planted(tmp_path, {"layout": layout}, **outputs))
+
+
+def test_yolo_nas_must_be_named_since_others_with_its_outputs_take_other_pixels(tmp_path):
+    with pytest.raises(convserve.InputError, match='add "layout": "yolo-nas"'):
+        found(planted(tmp_path, UNNAMED, boxes=CORNERS, scores=SCORES))
+
+
+@pytest.mark.parametrize("classes", [3, 4])
+@pytest.mark.parametrize("order", ["a b", "b a"])
+@pytest.mark.parametrize(
+    "settings", [{"layout": "yolo-nas"}, {"mean": 0, "std": 1}], ids=["named", "its pixels are known"]
+)
+def test_yolo_nas_is_read_whatever_its_outputs_are_called(tmp_path, settings, order, classes):
+    outputs = {"a": CORNERS, "b": np.pad(SCORES, [(0, 0), (0, classes - 3)])}
+    path = planted(tmp_path, settings, **{name: outputs[name] for name in order.split()})
+    np.testing.assert_allclose(found(path), FOUND, 0, 0.006)
+
+
+@pytest.mark.parametrize("classes", [[0, 2], [0, 2, 1]], ids=["in six columns", "in seven"])
+@pytest.mark.parametrize("files", ["settings", "metadata"])
+def test_an_older_rtdetr_gives_each_querys_best_class_in_a_stretched_photo(tmp_path, device, files, classes):
+    described = {
+        "settings": {"layout": "rtdetr"},
+        "metadata": ULTRALYTICS | {"names": dict(enumerate("abc"[: len(classes)]))},
+    }
+    path = planted(tmp_path, **{files: described[files]}, y=np.c_[BOXES / SIDE, SCORES[:, classes]])
+    (detections,) = convserve.load(path, device).predict([painted((2 * SIDE, SIDE))])
+    expected = [(1, 0.9, *CORNERS[1] * [2, 1, 2, 1]), (0, 0.8, *CORNERS[10] * [2, 1, 2, 1])]
+    np.testing.assert_allclose(
+        [(each.index, each.score, *each.box) for each in detections], expected, 0, 0.03
+    )
 
 
 def test_naming_its_scores_settles_a_successor_of_detr(tmp_path):
