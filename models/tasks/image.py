@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from math import prod
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -37,15 +38,20 @@ class OutputImage(Result):
     can_draw = True
     has_png = True
 
-    image: str = field(repr=False)
-    """A PNG in base64, RGB or 16-bit grey. Its size is the photo's, times the model's own scale."""
+    content: NDArray[np.uint8 | np.uint16] | str = field(repr=False)
+    """`pixels`, or `image` once it is `compressed`. A PNG can take longer to make than the network takes to run."""
     range: tuple[float, float] | None = None
     """For a grey image, the model's values for which black and white stand."""
 
     @property
+    def image(self) -> str:
+        """A PNG in base64, RGB or 16-bit grey. Its size is the photo's, times the model's own scale."""
+        return self.content if isinstance(self.content, str) else base64.b64encode(self.to_png()).decode()
+
+    @property
     def pixels(self) -> NDArray[np.uint8 | np.uint16]:
         """The image as [height, width, 3] bytes or, if it is grey, [height, width] levels of 16 bits."""
-        return np.asarray(self._opened())
+        return np.asarray(self._opened()) if isinstance(self.content, str) else self.content
 
     @property
     def values(self) -> Array:
@@ -53,10 +59,24 @@ class OutputImage(Result):
         if self.range is None:
             return self.pixels / np.float32(255)
         black, white = self.range
-        return self.pixels * np.float32((white - black) / _WHITE) + np.float32(black)
+        values = self.pixels * np.float32((white - black) / _WHITE)
+        values += np.float32(black)
+        return values
+
+    def compressed(self) -> Self:
+        return replace(self, content=self.image)
+
+    def to_json(self) -> dict[str, Any]:
+        parts = super().to_json()
+        del parts["content"]
+        return parts | {"image": self.image}
 
     def to_png(self) -> bytes:
-        return base64.b64decode(self.image)
+        if isinstance(self.content, str):
+            return base64.b64decode(self.content)
+        # Smooth pixels have few repeats to search for, so run lengths compress them as well, and much faster.
+        self._opened().save(file := io.BytesIO(), "PNG", compress_level=1, compress_type=zlib.Z_RLE)
+        return file.getvalue()
 
     def png_fields(self) -> dict[str, object]:
         return {"range": self.range} if self.range else {}
@@ -74,7 +94,8 @@ class OutputImage(Result):
         return self._opened()
 
     def _opened(self) -> Image.Image:
-        return Image.open(io.BytesIO(self.to_png()))
+        is_png = isinstance(self.content, str)
+        return Image.open(io.BytesIO(self.to_png())) if is_png else Image.fromarray(self.pixels)
 
 
 class ImageToImage(Task[ImageOptions, OutputImage]):
@@ -135,15 +156,14 @@ class ImageToImage(Task[ImageOptions, OutputImage]):
             warnings.append(
                 'most of the output lies beyond black and white: check "output_range" in its settings'
             )
-        image = Image.fromarray(levels)
         if seen != (0, 0, *geometry.size):
-            part, image = image, Image.new(image.mode, (geometry.size[0] * scale, geometry.size[1] * scale))
-            image.paste(part, (seen[0] * scale, seen[1] * scale))
+            (left, top, right, bottom), (width, height) = (
+                np.multiply(seen, scale),
+                np.multiply(geometry.size, scale),
+            )
+            levels = np.pad(levels, [(top, height - bottom), (left, width - right), (0, 0)][: levels.ndim])
             warnings.append(f"the model's crop covers only {list(seen)}: outside it, the image is black")
-        # Smooth pixels have few repeats to search for, so run lengths compress them as well, and much faster.
-        image.save(file := io.BytesIO(), "PNG", compress_level=1, compress_type=zlib.Z_RLE)
-        encoded = base64.b64encode(file.getbuffer()).decode()
-        return OutputImage(encoded, grey_range, **self.common_fields(geometry, *warnings))
+        return OutputImage(levels, grey_range, **self.common_fields(geometry, *warnings))
 
     def _without_padding(self, output: Array, geometry: Geometry) -> Array:
         """The part of one photo's output that lies on the photo, as [height, width, channels]."""

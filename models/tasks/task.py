@@ -80,6 +80,10 @@ class Result(ABC):
         """The few short values that a reader of `to_png` needs beside the file."""
         return {}
 
+    def compressed(self) -> Self:
+        """The same result in its smallest form, with the slow part of `to_json` done. A server calls it on a thread."""
+        return self
+
     def without_extras(self) -> Self:
         """The result without what was only added on request, such as a classifier's embedding."""
         return self

@@ -141,7 +141,8 @@ def split_outputs(model: ModelInfo, outputs: Tensors, samples: Sequence[Sample])
 
 def _task_results(model: ModelInfo, outputs: Tensors, samples: Sequence[Sample]) -> Sequence[Any]:
     _, geometries, options = zip(*samples, strict=True)
-    return model.task.postprocess(outputs, geometries, options, model.precision)
+    results = model.task.postprocess(outputs, geometries, options, model.precision)
+    return [each if isinstance(each, Exception) else each.compressed() for each in results]
 
 
 def _results_with_activations(model: ModelInfo, outputs: Tensors, samples: Sequence[Sample]) -> list[Any]:

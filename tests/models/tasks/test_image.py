@@ -81,6 +81,9 @@ def test_a_depth_map_keeps_its_units(tmp_path, ending):
     np.testing.assert_allclose(result.values, expected, atol=1e-4)
     assert result.range == pytest.approx((expected.min(), expected.max()))
     assert Image.open(io.BytesIO(result.to_png())).mode == "I;16"
+    np.testing.assert_array_equal(result.compressed().pixels, result.pixels, strict=True)
+    assert result.compressed().to_json() == result.to_json()
+    assert result.to_json().keys() == {"size", "range", "image"}
 
 
 def test_a_network_of_open_size_enlarges_the_photos_own_pixels(tmp_path):
