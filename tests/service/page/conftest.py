@@ -5,23 +5,24 @@ import shutil
 import pytest
 
 from tests.service import scenes
+from tests.service.page import planted
 from tests.service.servers import PATIENCE, ServerThread
 
 CHROMIUM_FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-sync"]
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def playwright():
     return pytest.importorskip("playwright.sync_api")
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def expect(playwright):
     playwright.expect.set_options(timeout=PATIENCE * 1000)
     return playwright.expect
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def browser(playwright):
     chromium = shutil.which("chromium") or shutil.which("google-chrome")
     if not chromium:
@@ -44,9 +45,13 @@ def page(browser):
     assert all(url.startswith(("http://127.0.0.1:", "blob:http://127.0.0.1:")) for url in urls)
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def tasks(tmp_path_factory):
+    """One server with a tiny model for each kind of answer. The first is the detector `boxes`."""
     folder = tmp_path_factory.mktemp("tasks")
     vectors = (scenes.save_vector(folder, task) for task in ("regression", "embedding"))
-    with ServerThread(scenes.save_detector(folder), scenes.save_segmenter(folder), *vectors) as server:
+    others = (save(folder) for save in planted.MODELS)
+    with ServerThread(
+        scenes.save_detector(folder), scenes.save_segmenter(folder), *vectors, *others
+    ) as server:
         yield server

@@ -10,7 +10,7 @@ from PIL import ExifTags, Image
 
 from tests.models.checkpoints import save_tiny_resnet
 from tests.service import scenes
-from tests.service.page.steps import pick, place_in_photo, shown
+from tests.service.page.steps import pick, saved_by, shown, try_model
 from tests.service.servers import PATIENCE, ServerThread, encode, picture, png
 
 pytestmark = pytest.mark.system
@@ -166,59 +166,58 @@ def test_a_slow_answer_shows_as_busy_and_never_overwrites_a_newer_one(page, expe
     expect(page.get_by_role("alert")).to_be_hidden()
 
 
-def test_boxes_lie_on_the_upright_photo_and_follow_the_threshold(page, expect, tasks):
-    page.goto(tasks.url)
-    pick(page, scenes.turned_photo())
-    expect(page.locator("#verdict")).to_have_text("2 objects")
-    expect(page.locator("#frame")).to_be_visible()
-    assert page.locator("#frame").bounding_box()["height"] == pytest.approx(440, abs=1)
-    for box, expected in zip(page.locator(".box").all(), (scenes.BLUE, scenes.RED), strict=True):
-        assert place_in_photo(page, box) == pytest.approx(expected, abs=0.5)
-    expect(page.locator(".tag").last).to_contain_text(scenes.LABELS[0])
-    expect(page.locator("img[src=x]")).to_have_count(0)
-
-    expect(page.locator("#threshold")).to_have_value("0.25")
-    page.fill("#threshold", "0.6")
-    expect(page.locator(".box")).to_have_count(1)
-    expect(page.locator("#curl")).to_contain_text("predict?threshold=0.6")
-    page.fill("#threshold", "0.99")
-    expect(page.locator("#verdict")).to_have_text("Nothing above the threshold")
+def test_tiny_sigmoid_scores_are_told_apart(page, expect, tasks):
+    try_model(page, tasks, "tags", png())
+    expect(page.locator("#classes li")).to_have_text(["a hen0.034%", "a car0.0017%"])
 
 
-def test_a_mask_covers_the_photo_in_the_colours_of_its_legend(page, expect, tasks):
-    page.goto(tasks.url)
-    page.select_option("#model", "mask")
-    pick(page, scenes.turned_photo("PNG"))
-    expect(page.locator("#classes .number")).to_have_text(["75.0%", "12.5%", "12.5%"])
-    expect(page.locator("#threshold")).to_be_hidden()
-    assert place_in_photo(page, page.locator("#mask")) == pytest.approx([0, 0, 64, 128], abs=0.5)
-    drawn = page.locator("#mask").evaluate(
-        """async mask => {
-            await mask.decode();
-            const canvas = new OffscreenCanvas(64, 128).getContext("2d");
-            canvas.drawImage(mask, 0, 0);
-            return [[48, 8], [16, 48], [48, 112]].map(
-                at => `rgb(${canvas.getImageData(...at, 1, 1).data.slice(0, 3).join(" ")})`);
-        }"""
-    )
-    keys = page.locator("#classes li").evaluate_all(
-        "all => all.map(li => li.style.getPropertyValue('--colour'))"
-    )
-    assert keys == drawn
-    assert len(set(keys)) == 3
-
-
-def test_a_regression_shows_its_raw_values_and_an_embedding_its_features(page, expect, tasks):
+def test_a_regression_shows_its_raw_values(page, expect, tasks):
     photo = scenes.turned_photo("PNG")
     values = tasks.predict(photo, "embedding").json()["results"][0]["embedding"]
-    page.goto(tasks.url)
-    pick(page, photo)
-    expect(page.locator(".box")).to_have_count(2)
+    try_model(page, tasks, "boxes", photo)
     page.select_option("#model", "regression")
     expect(page.locator("#verdict")).to_have_text("2 values")
     found = page.locator("#classes .number").all_inner_texts()
     assert list(map(float, found)) == pytest.approx(values, rel=1e-4)
     expect(page.locator(".box, #classes .bar")).to_have_count(0)
-    page.select_option("#model", "embedding")
-    expect(page.locator("#verdict")).to_have_text("2 features")
-    expect(page.locator("#vector .negative")).to_have_count(2)
+
+
+def test_an_embedding_can_be_copied_saved_and_compared_with_earlier_photos(page, expect, tasks):
+    photos = {
+        MARKUP.format(colour): encode(Image.new("RGB", (8, 8), colour)) for colour in ("blue", "olive", "red")
+    }
+    blue, olive, red = (
+        np.array(tasks.predict(photo, "embedding").json()["results"][0]["embedding"])
+        for photo in photos.values()
+    )
+    page.goto(f"{tasks.url}/?model=embedding")
+    for earlier, (name, photo) in enumerate(photos.items()):
+        pick(page, photo, name)
+        expect(page.locator("#classes li")).to_have_count(earlier)
+        expect(page.locator("#hint")).to_contain_text(
+            "Cosine similarity" if earlier else "Choose another photo"
+        )
+    cosines = [red @ other / np.linalg.norm(red) / np.linalg.norm(other) for other in (olive, blue)]
+    expect(page.locator("#classes .number")).to_have_text([f"{cosine:.3f}" for cosine in cosines])
+    expect(page.locator("#classes .label")).to_have_text([MARKUP.format("olive"), MARKUP.format("blue")])
+    expect(page.locator("#vector .negative")).to_have_count(1)
+
+    assert json.loads(saved_by(page, "Save as JSON")[1]) == red.tolist()
+    page.get_by_role("button", name="Copy the vector").click()
+    expect(page.get_by_role("button", name="Copied")).to_be_visible()
+    assert json.loads(page.evaluate("navigator.clipboard.readText()")) == red.tolist()
+
+    page.evaluate("() => { navigator.clipboard.writeText = undefined }")  # as over plain HTTP
+    page.click("#copy")
+    expect(page.locator("#copy")).to_have_text("Copied")
+    assert page.evaluate("navigator.clipboard.readText()") == page.inner_text("#curl")
+
+
+def test_a_reload_keeps_the_model_while_the_server_has_it(page, expect, tasks):
+    page.goto(tasks.url)
+    page.select_option("#model", "mask")
+    page.reload()
+    expect(page.locator("#curl")).to_contain_text("/v1/models/mask/predict")
+    expect(page.locator("#model")).to_have_value("mask")
+    page.goto(f"{tasks.url}/?model=gone")
+    expect(page.locator("#model")).to_have_value("boxes")

@@ -11,7 +11,7 @@ from convserve import Model
 from tests.models.checkpoints import save_tiny_resnet
 from tests.service import scenes
 from tests.service.page.heads import save_deep_head
-from tests.service.page.steps import pick, wait_for_calls
+from tests.service.page.steps import pick, record_uploads, rectangles, try_model, wait_for_calls
 from tests.service.servers import ServerThread, encode, png, refusal
 
 pytestmark = pytest.mark.system
@@ -83,8 +83,7 @@ def click_layer(page, layer):
 
 
 def test_a_click_maps_a_class_at_a_layer_or_by_saliency(page, expect, shows, server, model):
-    asked = []
-    page.on("request", lambda request: "/explain" in request.url and asked.append(request))
+    asked = record_uploads(page, "explain")
     page.goto(server.url)
     pick(page, png())
     shows(explained(model, png()), POOLED)
@@ -130,18 +129,51 @@ def test_the_keyboard_chooses_and_keeps_its_place_through_a_trace(page, expect, 
 
 
 @pytest.mark.parametrize("width", [320, 1280])
-def test_the_map_of_a_layer_far_down_the_page_is_in_view(page, expect, shows, server, model, width):
+def test_an_open_row_has_its_map_covers_nothing_and_closes_on_escape(
+    page, expect, shows, server, model, width
+):
     page.set_viewport_size({"width": width, "height": 640})
     page.goto(server.url)
     pick(page, png())
     expect(page.locator("#measure")).to_have_text("Share of time")
     click_layer(page, "layer4.0.bn1")
     shows(explained(model, png(), layer="layer4.0.bn1"))
-    for part in ("#heat", "#map-title"):
-        expect(page.locator(part)).to_be_in_viewport(ratio=0.99)
+    row = step_of(page, "layer4.0.bn1")
+    for part in (".heat", ".map-title", ".layer[aria-current=true] .shape"):
+        expect(row.locator(part)).to_be_in_viewport(ratio=0.99)
+    assert len(set(page.locator(".heat").evaluate_all("all => all.map(canvas => canvas.toDataURL())"))) == 1
+    ((_, top, _, bottom),), rows = rectangles(row.locator("figure")), rectangles(page.locator(".row:visible"))
+    assert ((rows[:, 3] <= top) | (rows[:, 1] >= bottom)).all()
     assert page.evaluate("document.documentElement.scrollWidth") == width
-    page.get_by_role("button", name="Reset").click()
-    expect(page.locator("#heat")).not_to_be_in_viewport()
+
+    page.keyboard.press("Escape")
+    expect(page.locator("details[open]")).to_have_count(0)
+    expect(row.locator("summary")).to_be_focused()
+    shows(explained(model, png()), POOLED)
+
+
+def test_a_layer_that_is_opened_before_a_photo_says_so_and_is_mapped_with_it(
+    page, expect, shows, server, model
+):
+    page.goto(server.url)
+    page.locator("summary").first.click()
+    expect(page.locator("details[open]")).to_contain_text("Choose a photo to see this layer's Grad-CAM map.")
+    pick(page, png())
+    shows(explained(model, png(), layer="maxpool"))
+    expect(page.locator("details[open] .heat")).to_be_visible()
+    expect(page.locator(".map-hint")).to_have_count(0)
+
+
+def test_a_detectors_layer_opens_with_a_hint_and_asks_for_no_map(page, expect, tasks):
+    asked = record_uploads(page, "explain")
+    try_model(page, tasks, "boxes", scenes.turned_photo())
+    page.locator("summary", has_text="cells").click()
+    expect(page.locator("details[open]")).to_contain_text("Only a classifier of photos has Grad-CAM maps")
+    pick(page, png(), "next.png")
+    expect(page.locator("#legend")).to_contain_text("an earlier photo")
+    expect(page.locator("#status")).to_have_text("Found, on cpu")
+    expect(page.locator("#map-caption:visible, #methods:visible, #problem:visible")).to_have_count(0)
+    assert not asked
 
 
 def test_a_model_without_a_heat_map_gets_one_unasked(page, expect, shows, server):
@@ -157,12 +189,11 @@ def test_a_model_without_a_heat_map_gets_one_unasked(page, expect, shows, server
 
 
 def test_a_layer_or_a_model_that_cannot_be_explained_gets_the_servers_reason(
-    page, expect, shows, server, tasks, model
+    page, expect, shows, server, model
 ):
     def says_why(server, name, **query):
         reason = refusal(server.post(f"/v1/models/{name}/explain", content=png(), params=query), 400)
         expect(page.locator("#map-title")).to_contain_text(reason)
-        expect(page.locator("#map-title")).to_be_in_viewport()
         expect(page.locator("#heat")).to_be_hidden()
         expect(page.locator("#map-retry")).to_be_hidden()
         expect(page.get_by_role("alert")).to_be_hidden()
@@ -171,20 +202,14 @@ def test_a_layer_or_a_model_that_cannot_be_explained_gets_the_servers_reason(
     pick(page, png())
     click_layer(page, "fc")
     says_why(server, "net", layer="fc")
+    expect(page.locator("#layer-map .map-title")).to_be_in_viewport()
+    pick(page, png())  # the refusal does not come back with the next photo
+    shows(explained(model, png()), POOLED)
     click_layer(page, "conv1")
     shows(explained(model, png(), layer="conv1"))
     page.select_option("#model", "odd")
     says_why(server, "odd")
     expect(page.locator("#classes li")).to_have_count(2)
-
-    page.goto(tasks.url)
-    pick(page, scenes.turned_photo())
-    expect(page.locator(".box")).to_have_count(2)
-    expect(page.locator("#map-caption")).to_be_hidden()
-    expect(page.locator("#methods")).to_be_hidden()
-    page.locator("summary").first.click()
-    says_why(tasks, "boxes")
-    expect(page.locator(".box")).to_have_count(2)
 
 
 def test_a_map_of_one_place_is_called_flat(page, expect, tiny):
@@ -264,13 +289,19 @@ def test_a_model_that_is_chosen_during_an_outage_does_not_inherit_the_map(page, 
     shows(explained(Model(server.model("deep")), png()))
 
 
-def test_a_map_whose_request_broke_can_be_asked_for_again(page, expect, shows, server, model):
+@pytest.mark.parametrize("cure", ["the server is back", "a click"])
+def test_a_map_that_failed_in_an_outage_is_fetched_again(page, expect, shows, server, model, cure):
+    try_model(page, server, "net", png())
+    expect(page.locator("#measure")).to_have_text("Share of time")
+    page.route("**/v1/models", lambda route: route.abort())
+    expect(page.locator("#status")).to_have_text("No connection")
     page.route("**/explain*", lambda route: route.abort(), times=1)
-    page.goto(server.url)
-    pick(page, png())
     page.locator("#classes button").nth(1).click()
     expect(page.locator("#map-title")).to_contain_text("The server cannot be reached.")
-    page.get_by_role("button", name="Try again").click()
+    if cure == "a click":
+        page.click("#map-retry")
+    else:
+        page.unroute("**/v1/models")
     shows(explained(model, png(), 1))
 
 

@@ -23,7 +23,7 @@ def port():
     return free_ports(1)[0]
 
 
-def test_a_wrong_key_is_said_to_be_refused(page, expect, tiny):
+def test_a_wrong_key_is_refused_and_try_again_sends_the_corrected_one(page, expect, tiny):
     with ServerThread(tiny, api_key="sesame") as server:
         page.goto(server.url)
         expect(page.get_by_role("alert")).to_contain_text("needs its API key")
@@ -33,7 +33,16 @@ def test_a_wrong_key_is_said_to_be_refused(page, expect, tiny):
             expect(page.get_by_role("alert")).to_contain_text(sentence)
             expect(page.locator("#status")).to_have_text("Locked")
         page.fill("#key", "sesame")
-        page.press("#key", "Enter")
+        page.get_by_role("button", name="Try again").click()
+        expect(page.locator("#status")).to_have_text("Ready on cpu")
+        expect(page.get_by_role("alert")).to_be_hidden()
+
+
+def test_a_locked_page_notices_that_the_server_needs_no_key_any_more(page, expect, tiny, port):
+    with ServerThread(tiny, port=port, api_key="sesame") as server:
+        page.goto(server.url)
+        expect(page.locator("#status")).to_have_text("Locked")
+    with ServerThread(tiny, port=port):
         expect(page.locator("#status")).to_have_text("Ready on cpu")
         expect(page.get_by_role("alert")).to_be_hidden()
 

@@ -1,88 +1,74 @@
-// How each task's result is shown. A view fills in the answer, and returns its status line and its verdict.
-import { $, bar, element, percent } from "./dom.js";
-import { boxColour, boxes, maskColours } from "./overlays.js";
+// Shows predict's reply. Each task has a view, which turns a result into the parts of the page.
 
-const MOST_ROWS = 8;
-const MOST_CELLS = 2048;
+import { classificationView, regressionView } from "./classes.js";
+import { detectionView } from "./detections.js";
+import { $, element } from "./dom.js";
+import { embeddingView } from "./embedding.js";
+import { milliseconds } from "./format.js";
+import { imageView } from "./image.js";
+import { showMap } from "./maps.js";
+import { showRows } from "./rows.js";
+import { segmentationView } from "./segmentation.js";
 
-const number = new Intl.NumberFormat("en", { maximumSignificantDigits: 5 }).format;
-const counted = (count, noun, plural = `${noun}s`) => `${number(count)} ${count === 1 ? noun : plural}`;
+/**
+ * A view takes the result and `{ model, photo, threshold }`. It returns `status` and `verdict`, and any of these:
+ *   rows      the list's items, from rows.js
+ *   onLight   called with the position of the row that the user points at, or null
+ *   overlays  elements to lay over the photo
+ *   onResize  called once the overlays are on the page, and whenever the photo's size on screen changes
+ *   hasTags   whether the overlays have tags, which a checkbox hides
+ *   slider    the `name`, and optionally the `start`, of the slider that sets `--blend` for the overlays
+ *   extras    elements to show under the list
+ *   actions   buttons
+ *   hint      a sentence on how to read or use the answer
+ */
+const VIEWS = {
+  classification: classificationView,
+  regression: regressionView,
+  detection: detectionView,
+  segmentation: segmentationView,
+  embedding: embeddingView,
+  image: imageView,
+};
 
-export const VIEWS = { classification, regression, detection, segmentation, embedding };
+let shown = {};
 
-export function clearResult() {
-  for (const id of ["verdict", "classes", "rest", "vector", "boxes", "note", "warnings"]) $(id).replaceChildren();
-  $("mask").hidden = $("blend-label").hidden = true;
+/** Returns the words for the status line. */
+export function showAnswer({ results: [result], timing_ms }, context) {
+  const view = VIEWS[context.model.task](result, context);
+  render({ ...view, warnings: result.warnings, timings: timing_ms });
+  showMap(result);
+  return view.status;
 }
 
-/** ImageNet's labels list synonyms. */
-export const shortLabel = (label) => label.split(", ")[0];
+export const clearAnswer = () => render({});
 
-/** Each row is a button, by which maps.js shows that class's map. */
-function classification({ predictions }) {
-  const [best] = predictions;
-  list(predictions, ({ index, label, score }) => {
-    const button = element("button", "", ...row(label, percent(score), score).children);
-    button.dataset.index = index;
-    return element("li", "", button);
-  });
-  offerBlend("Heat map");
-  $("note").textContent = "Framed: what the model saw";
-  $("rest").textContent ||= "Click a class, or a layer below, for its map.";
-  return [`${percent(best.score)} sure`, shortLabel(best.label)];
+function render(parts) {
+  const { verdict, hint, slider, rows = [], overlays = [], extras = [], actions = [], warnings = [], timings = {} } = parts;
+  shown = parts;
+  $("verdict").textContent = verdict ?? "";
+  $("hint").textContent = hint ?? "";
+  if (slider && slider.name !== $("blend-name").textContent) resetSlider(slider);
+  $("blend-label").hidden = !slider;
+  $("tags-label").hidden = !parts.hasTags;
+  $("overlays").replaceChildren(...overlays);
+  $("extras").replaceChildren(...extras);
+  $("actions").replaceChildren(...actions);
+  $("warnings").replaceChildren(...warnings.map((text) => element("li", "", text)));
+  $("timings").replaceChildren(...Object.entries(timings).map(timing));
+  parts.onResize?.();
+  showRows(rows, parts.onLight);
 }
 
-/** Values have no common scale, so they get no bars. */
-function regression({ predictions }) {
-  list(predictions, ({ label, score }) => row(label, number(score)));
-  return ["Measured", predictions.length === 1 ? number(predictions[0].score) : counted(predictions.length, "value")];
-}
+const timing = ([stage, ms]) => element("div", "", element("dt", "", stage), element("dd", "", milliseconds(ms)));
 
-function detection({ detections, size }) {
-  $("boxes").replaceChildren(...boxes(detections, size));
-  list(detections, ({ index, label, score }) => row(label, percent(score), score, boxColour(index)));
-  return ["Found", detections.length ? counted(detections.length, "object") : "Nothing above the threshold"];
-}
-
-function segmentation({ mask, segments }) {
-  const colour = maskColours(mask);
-  $("mask").src = `data:image/png;base64,${mask}`;
-  $("mask").hidden = false;
-  offerBlend("Mask");
-  list(segments, ({ index, label, fraction }) => row(label, percent(fraction), fraction, colour(index)));
-  return ["Shares of the photo", counted(segments.length, "class", "classes")];
-}
-
-/** A cell for each feature: warm if it is positive, violet if negative, and brighter if larger. */
-function embedding({ embedding: values }) {
-  const [least, most] = [Math.min, Math.max].map((pick) => values.reduce((a, b) => pick(a, b)));
-  const length = Math.sqrt(values.reduce((sum, value) => sum + value * value, 0));
-  const full = (2.5 * length) / Math.sqrt(values.length) || 1; // not the largest, which would dim all the others
-  $("vector").replaceChildren(
-    ...values.slice(0, MOST_CELLS).map((value, index) => {
-      const cell = element("span", value < 0 ? "negative" : "");
-      cell.style.opacity = Math.min(Math.abs(value) / full, 1);
-      return Object.assign(cell, { title: `${index}: ${number(value)}` });
-    }),
-  );
-  list(Object.entries({ Length: length, Least: least, Most: most }), ([name, value]) => row(name, number(value)));
-  if (values.length > MOST_CELLS) $("rest").textContent = `The first ${number(MOST_CELLS)} are drawn`;
-  return ["Embedded", counted(values.length, "feature")];
-}
-
-function offerBlend(name) {
+function resetSlider({ name, start = 80 }) {
   $("blend-name").textContent = name;
-  $("blend-label").hidden = false;
+  $("blend").value = start;
+  applySlider();
 }
 
-function list(items, toRow) {
-  $("classes").replaceChildren(...items.slice(0, MOST_ROWS).map(toRow));
-  if (items.length > MOST_ROWS) $("rest").textContent = `and ${number(items.length - MOST_ROWS)} more`;
-}
+const applySlider = () => document.body.style.setProperty("--blend", $("blend").value / 100);
 
-function row(label, value, share, colour) {
-  const made = element("li", colour ? "keyed" : "", element("span", "label", label), element("span", "number", value));
-  if (share !== undefined) made.append(bar(share));
-  if (colour) made.style.setProperty("--colour", colour);
-  return made;
-}
+$("blend").oninput = applySlider;
+new ResizeObserver(() => shown.onResize?.()).observe($("frame"));

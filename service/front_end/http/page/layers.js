@@ -1,69 +1,81 @@
-// The summary, with the layers that one launch computes grouped, and each group's share of the time.
+// The table of a model's steps, and the bar chart above it. A step's row opens to show its layers.
 
-import { $, bar, compact, element, milliseconds, percent } from "./dom.js";
-import { markChoice } from "./maps.js";
+import { $, bar, element } from "./dom.js";
+import { compact, counted, milliseconds, percent } from "./format.js";
+import { hasMaps, markChoice } from "./maps.js";
+import { groupIntoSteps, stepName, sum } from "./steps.js";
 
-const sum = (items, field) => items.reduce((total, item) => total + (item[field] ?? 0), 0);
-const shape = (sizes) => sizes?.slice(1).join("×") ?? "";
-
-/** Rows are kept from one trace of a model to the next, and with them what is open and what has the focus. */
+/** Rows are reused from one trace of a model to the next, so they stay open and keep the focus. */
 let table = { model: null, rows: new Map(), steps: [] };
-/** Each layer's own row, which is kept likewise. */
+/** Each layer's own row, which is reused likewise. */
 const layerRows = new WeakMap();
 /** Numbers sort with the largest first, and `place` from input to output. */
 let order = { by: "place", reversed: false };
 
-/** `summary` is missing until it has come, `plan` null if no GPU could run the model, and `trace` optional. */
-export function showLayers(model, { summary, plan, trace }, { photo, tracing }) {
+/** `summary` is missing until it has come, `plan` is null if no GPU could run the model, and `trace` is optional. */
+export function showLayers(model, report, { photo, tracing }) {
+  const { summary, plan, trace } = report;
   $("inside").hidden = !summary;
   if (!summary) return;
-  const onCpu = model.device === "cpu";
-  const groups = group(summary.layers, (!onCpu && trace?.steps) || plan?.launches || [], onCpu && trace?.steps);
+  const groups = groupIntoSteps(report, model.device === "cpu");
   const measure = trace ? "ms" : "macs";
   const total = sum(groups, measure) || 1;
-  const largest = Math.max(...groups.map((each) => each[measure])) || 1;
+  const largest = Math.max(...groups.map((step) => step[measure])) || 1;
 
-  const [before, rows] = [table.model === model ? table.rows : new Map(), new Map()];
-  const steps = groups.map((each, place) => {
-    let key = title(each);
+  const [oldRows, rows] = [table.model === model ? table.rows : new Map(), new Map()];
+  const steps = groups.map((step, place) => {
+    let key = stepName(step);
     while (rows.has(key)) key += "'"; // one kernel may be launched several times without layers
-    const row = before.get(key) ?? element("details", "", element("summary", "row"));
+    const row = oldRows.get(key) ?? element("details", "", element("summary", "row"), element("div", ""));
     rows.set(key, row);
-    return { ...each, place: -place, row, share: each[measure] / total, length: each[measure] / largest };
+    return { ...step, place: -place, row, share: step[measure] / total, length: step[measure] / largest };
   });
-  const focused = document.activeElement;
-  for (const step of steps) fill(step, Boolean(trace));
   table = { model, rows, steps };
-  arrange(focused);
-
-  $("skyline").replaceChildren(...steps.map(tower));
+  const focused = document.activeElement;
+  for (const step of steps) fillRow(step, Boolean(trace), mapHint(model, photo));
+  sortRows(focused);
+  $("skyline").replaceChildren(...steps.map(chartBar));
   markChoice();
+
   $("measure").textContent = trace ? "Share of time" : "Share of MACs";
-  $("facts").textContent = [
-    `${summary.layers.length} layers${plan ? ` in ${plan.launches.length} GPU launches` : ""}`,
+  $("facts").textContent = facts(summary, plan);
+  $("trace").textContent = trace && !isSameFile(trace.photo, photo) ? "Trace this photo" : "Trace again";
+  if (tracing) $("legend").textContent = `Tracing ${photo.name}…`;
+  else if (trace) $("legend").replaceChildren(...traceLegend(report, photo));
+  else $("legend").textContent = "Each step's arithmetic, from input to output.";
+}
+
+const isSameFile = (a, b) => ["name", "size", "lastModified"].every((field) => a[field] === b[field]);
+
+function facts(summary, plan) {
+  return [
+    counted(summary.layers.length, "layer") + (plan ? ` in ${counted(plan.launches.length, "GPU launch", "GPU launches")}` : ""),
     `${compact(summary.trainable_params)} trainable parameters`,
     ...(summary.non_trainable_params ? [`${compact(summary.non_trainable_params)} moving statistics`] : []),
     `${compact(summary.macs)} MACs`,
   ].join(" · ");
-  const isOfAnother = trace && ["name", "size", "lastModified"].some((fact) => trace.photo[fact] !== photo[fact]);
-  $("trace").textContent = isOfAnother ? "Trace this photo" : "Trace again";
-  if (tracing) $("legend").textContent = `Tracing ${photo.name}…`;
-  else if (!trace) $("legend").textContent = "Each step's arithmetic, from input to output.";
-  else {
-    const slowest = steps.reduce((a, b) => (b.ms > a.ms ? b : a));
-    $("legend").replaceChildren(
-      `Trace of ${trace.photo.name}`,
-      isOfAnother ? element("strong", "", ", an earlier photo") : "",
-      `: ${milliseconds(total)} in all. The slowest step is `,
-      element("strong", "", title(slowest)),
-      `, at ${milliseconds(slowest.ms)}.`,
-      onCpu ? ` Timed on the CPU a layer at a time${plan ? ", and grouped as a GPU fuses them" : ""}.` : "",
-    );
-  }
 }
 
-/** Puts the rows in the chosen order. */
-function arrange(focused = document.activeElement) {
+function traceLegend({ plan, trace }, photo) {
+  const slowest = table.steps.reduce((a, b) => (b.ms > a.ms ? b : a));
+  const howTimed = ` Timed on the CPU a layer at a time${plan ? ", and grouped as a GPU fuses them" : ""}.`;
+  return [
+    `Trace of ${trace.photo.name}`,
+    isSameFile(trace.photo, photo) ? "" : element("strong", "", ", an earlier photo"),
+    `: ${milliseconds(sum(table.steps, "ms"))} in all. The slowest step is `,
+    element("strong", "", stepName(slowest)),
+    `, at ${milliseconds(slowest.ms)}.`,
+    table.model.device === "cpu" ? howTimed : "",
+  ];
+}
+
+/** Why an open row shows no map, if it doesn't. */
+function mapHint(model, photo) {
+  if (!hasMaps(model)) return "Only a classifier of photos has Grad-CAM maps of its layers.";
+  return photo ? null : "Choose a photo to see this layer's Grad-CAM map.";
+}
+
+function sortRows(focused = document.activeElement) {
   const { by, reversed } = order;
   const sorted = table.steps.toSorted((a, b) => (reversed ? a[by] - b[by] : b[by] - a[by]));
   $("steps").replaceChildren(...sorted.map(({ row }) => row));
@@ -75,47 +87,19 @@ function arrange(focused = document.activeElement) {
 $("columns").onclick = ({ target: { value: by } }) => {
   if (!by) return;
   order = { by, reversed: by === order.by && !order.reversed };
-  arrange();
+  sortRows();
 };
 
-/** A group for each launch, and for each layer that no launch covers. `layerSteps` are the CPU's timings. */
-function group(layers, launches, layerSteps) {
-  const groups = launches.map(({ kernel, config, ms = 0 }) => ({ kernel, config, ms, layers: [] }));
-  const owners = new Map(launches.flatMap((launch, index) => launch.layers.map((name) => [name, groups[index]])));
-  let previous;
-  for (const layer of layers) {
-    if (!owners.has(layer.name)) {
-      owners.set(layer.name, { ms: 0, layers: [] });
-      groups.splice(groups.indexOf(previous) + 1, 0, owners.get(layer.name));
-    }
-    previous = owners.get(layer.name);
-    previous.layers.push(layer);
-  }
-  for (const step of layerSteps || []) {
-    if (owners.has(step.layers[0])) owners.get(step.layers[0]).ms += step.ms;
-  }
-  return groups
-    .filter((each) => each.layers.length || each.ms)
-    .map((each) => ({
-      ...each,
-      macs: sum(each.layers, "macs"),
-      trainable: sum(each.layers, "trainable_params"),
-      statistics: sum(each.layers, "non_trainable_params"),
-    }));
-}
-
-const title = ({ layers, kernel }) => layers[0]?.name ?? kernel;
-
-/** Has a click on `control` map the last of these layers, or the last before a pool leaves just one place. */
-function choosing(control, layers) {
+/** Makes a click on `control` show the map of the last of `layers` whose output has more than one pixel. */
+function mapOnClick(control, layers) {
   const layer = layers.findLast(({ output_shape }) => output_shape?.slice(2).some((size) => size > 1)) ?? layers.at(-1);
-  if (layer) control.dataset.layer = layer.name;
+  if (layer && hasMaps(table.model)) control.dataset.layer = layer.name;
   return control;
 }
 
-function tower(step) {
-  const made = choosing(bar(step.length), step.layers);
-  made.title = `${title(step)}: ${percent(step.share)}`;
+function chartBar(step) {
+  const made = mapOnClick(bar(step.length), step.layers);
+  made.title = `${stepName(step)}: ${percent(step.share)}`;
   made.onclick = () => {
     step.row.open = true;
     step.row.firstChild.focus();
@@ -123,33 +107,36 @@ function tower(step) {
   return made;
 }
 
-function fill(step, timed) {
+function fillRow(step, isTimed, hint) {
   const { row, layers, kernel = "", config, ms } = step;
+  const [heading, body] = row.children;
   const more = layers.length > 1 ? [element("span", "more", `+${layers.length - 1}`)] : [];
   const settings = Object.entries(config ?? {}).map(([name, value]) => `${name} ${value}`);
-  const notes = [...(timed ? [milliseconds(ms)] : []), kernel, ...settings].filter(Boolean);
-  choosing(row.firstChild, layers).replaceChildren(
-    element("span", "name", title(step), ...more),
+  const notes = [isTimed && milliseconds(ms), kernel, ...settings].filter(Boolean);
+  mapOnClick(heading, layers).replaceChildren(
+    element("span", "name", stepName(step), ...more),
     ...cells(kernel, layers),
     element("span", "share number", bar(step.length), percent(step.share)),
   );
-  while (row.childNodes.length > 1) row.lastChild.remove();
-  row.append(...layers.map(layerRow), element("p", "quiet", notes.join(" · ")));
+  body.replaceChildren(...layers.map(layerRow), element("p", "quiet", notes.join(" · ")));
+  if (hint && layers.length) body.append(element("p", "quiet map-hint", hint));
 }
 
 function layerRow(layer) {
   if (!layerRows.has(layer)) {
-    const made = element("button", "row layer", element("span", "name", layer.name), ...cells(layer.type, [layer]));
-    layerRows.set(layer, choosing(made, [layer]));
+    const name = element("span", "name", layer.name);
+    const made = element(hasMaps(table.model) ? "button" : "div", "row layer", name, ...cells(layer.type, [layer]));
+    layerRows.set(layer, mapOnClick(made, [layer]));
   }
   return layerRows.get(layer);
 }
 
 function cells(kind, layers) {
   const count = (field) => (sum(layers, field) ? compact(sum(layers, field)) : "");
+  const types = new Set(layers.map((layer) => layer.compute_type));
   return [
-    element("span", "wide quiet", [kind, ...new Set(layers.map((layer) => layer.compute_type))].filter(Boolean).join(" · ")),
-    element("span", "wide quiet", shape(layers.at(-1)?.output_shape)),
+    element("span", "wide quiet kind", [kind, ...types].filter(Boolean).join(" · ")),
+    element("span", "wide quiet shape", layers.at(-1)?.output_shape?.slice(1).join("×") ?? ""),
     element("span", "wide number", count("trainable_params")),
     element("span", "wide number", count("non_trainable_params")),
     element("span", "number", count("macs")),

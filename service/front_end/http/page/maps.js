@@ -1,48 +1,71 @@
-// Which map lies over the photo. Any element with `data-index`, `data-layer` or `data-method` chooses it when clicked.
+// A classifier's Grad-CAM or saliency map. A click on an element with `data-index`, `data-layer` or `data-method`
+// chooses the class, the layer or the method. The map is drawn over the photo, and again in a chosen layer's row.
 
-import { shortLabel } from "./answers.js";
 import { $, element } from "./dom.js";
+import { shortLabel } from "./format.js";
 import { drawHeatmap } from "./heatmap.js";
-import { send } from "./photo.js";
+import { MAX_RETRIES, upload } from "./upload.js";
 
 const CONTROLS = "[data-index], [data-layer], [data-method]";
 const METHODS = { gradcam: "Grad-CAM", saliency: "Saliency" };
 /** The top class, at the layer that the head pools. */
-const DEFAULT = { index: null, layer: null, method: "gradcam" };
+const DEFAULT_CHOICE = { index: null, layer: null, method: "gradcam" };
 
-let choice = DEFAULT;
-/** The `model` and `photo` in view, and the `result` of the one for the other once it has come. */
+/** The figure that moves into the chosen layer's row. */
+const rowFigure = $("layer-map");
+const inBothFigures = (selector) => [$("figure"), rowFigure].map((figure) => figure.querySelector(selector));
+const [canvases, captions, titles, retryButtons] = [".heat", "figcaption", ".map-title", ".map-retry"].map(inBothFigures);
+
+let choice = DEFAULT_CHOICE;
+/** The `model` and `photo` in view, and their `result` once it has come. */
 let subject = {};
-/** Apart from the page's other work, so that a click never restarts a trace. */
-let mapping = new AbortController();
+/** Separate from the page's other requests, so that a click never restarts a trace. */
+let fetching = new AbortController();
+/** Why the chosen map could not be fetched, or null. */
+let lastError = null;
+let retries = 0;
 
-/** Takes the map away. A layer and a method are kept for the same model's next photo, but a class is not. */
-export function forgetMap(model, photo) {
-  const kept = model === subject.model ? choice : DEFAULT;
+export const hasMaps = (model) => model.task === "classification" && !model.why_no_images;
+
+/** Removes the map. The same model's next photo keeps the layer and the method, unless the server refused them. */
+export function resetMap(model, photo) {
+  const wasRefused = lastError && !lastError.isTemporary;
+  const kept = model === subject.model && !wasRefused ? choice : DEFAULT_CHOICE;
   subject = { model, photo };
   choose({ ...kept, index: null });
 }
 
-/** Maps the chosen class of a result that has just been shown. */
+/** Shows the chosen map for a result that has just arrived, if it is a classifier's. */
 export function showMap(result) {
+  if (!hasMaps(subject.model)) return;
   subject.result = result;
   update();
 }
 
-/** Marks the controls that stand for the choice. Call it after making new ones. */
-export function markChoice() {
-  const current = question();
-  for (const control of document.querySelectorAll(CONTROLS)) {
-    control.ariaCurrent = Object.entries(control.dataset).every(([name, value]) => current[name] === value);
-  }
+/** Fetches the map again if an outage made it fail. Call it when the server is known to be up. */
+export function retryMap() {
+  if (lastError?.isTemporary && retries < MAX_RETRIES) update({ isRetry: true });
 }
 
-const isClassified = () => Boolean(subject.result) && subject.model.task === "classification";
+/** Marks the controls that stand for the choice, and puts the map in its layer's row. Call it after making rows. */
+export function markChoice() {
+  const current = effectiveChoice();
+  let layerRow = null;
+  for (const control of document.querySelectorAll(CONTROLS)) {
+    const isChosen = Object.entries(control.dataset).every(([name, value]) => current[name] === value);
+    control.ariaCurrent = isChosen;
+    if (isChosen) layerRow ??= control.closest("details");
+  }
+  rowFigure.hidden = !(layerRow && subject.result);
+  if (rowFigure.hidden) return;
+  rowFigure.querySelector("img").src = $("photo").src;
+  if (rowFigure.parentElement !== layerRow) layerRow.append(rowFigure);
+}
 
-/** The choice as the server takes it, in strings. */
-function question() {
+/** The choice with its class filled in. Saliency has no layer. */
+function effectiveChoice() {
   const { index, layer, method } = choice;
-  const best = isClassified() ? String(subject.result.predictions[0].index) : null;
+  const best = subject.result ? String(subject.result.predictions[0].index) : null;
   return { index: index ?? best, layer: method === "gradcam" ? layer : null, method };
 }
 
@@ -51,35 +74,34 @@ function choose(change) {
   update();
 }
 
-/** The old map goes at once, and a reply that is no longer wanted is never drawn. */
-async function update() {
-  mapping.abort();
-  const { signal } = (mapping = new AbortController());
+/** Hides the old map at once, and fetches the chosen one. A reply that is no longer wanted is never drawn. */
+async function update({ isRetry = false } = {}) {
+  fetching.abort();
+  const { signal } = (fetching = new AbortController());
+  retries = isRetry ? retries + 1 : 0;
+  lastError = null;
   const { model, photo, result } = subject;
-  const { index, layer, method } = question();
-  const isChosen = Object.keys(DEFAULT).some((name) => choice[name] !== DEFAULT[name]);
+  const { index, layer, method } = effectiveChoice();
   markChoice();
-  $("heat").hidden = $("map-retry").hidden = true;
-  $("methods").hidden = !isClassified();
-  $("map-reset").hidden = !isChosen;
-  $("figure").classList.toggle("chosen", isChosen && Boolean(result));
-  if (!result || !(isClassified() || layer)) return caption("");
+  $("methods").hidden = !result;
+  $("map-reset").hidden = Object.keys(DEFAULT_CHOICE).every((name) => choice[name] === DEFAULT_CHOICE[name]);
+  if (!result) return setState("");
 
-  const chosen = result.predictions?.find((each) => String(each.index) === index);
-  const what = [METHODS[method], ...(chosen ? [" for ", element("strong", "", shortLabel(chosen.label))] : [])];
+  const prediction = result.predictions.find((each) => String(each.index) === index);
+  const what = [METHODS[method], " for ", element("strong", "", shortLabel(prediction.label))];
   const at = (name) => (name && method === "gradcam" ? [" at ", element("strong", "name", name)] : []);
-  if (result.heatmap && chosen === result.predictions[0] && method === "gradcam" && !layer) {
+  if (result.heatmap && prediction === result.predictions[0] && method === "gradcam" && !layer) {
     return draw(result.heatmap, [...what, " at the layer that the head pools"]); // it came with the answer
   }
-  caption("busy", "Computing ", ...what, ...at(layer), "…");
+  setState("busy", "Computing ", ...what, ...at(layer), "…");
   const query = new URLSearchParams(Object.entries({ target: index, layer, method }).filter(([, value]) => value));
   try {
-    const [map] = (await send(model, `explain?${query}`, photo, signal)).results;
+    const [map] = (await upload(model, `explain?${query}`, photo, signal)).results;
     if (!signal.aborted) draw(map, [...what, ...at(map.layer)]);
   } catch (error) {
     if (signal.aborted) return;
-    caption("refused", "No ", ...what, ...at(layer), `: ${error.message}`);
-    $("map-retry").hidden = !error.passing; // never unasked, as this request might be what brings the server down
+    lastError = error;
+    setState(error.isTemporary ? "failed" : "refused", "No ", ...what, ...at(layer), `: ${error.message}`);
   }
 }
 
@@ -91,25 +113,38 @@ function draw({ values, range, box, method }, title) {
   }
   if (method === "gradcam" && range[1] === 0) notes.push("and no place speaks for this class");
   else if (values.every((row) => row.every((value) => value === 0))) notes.push("the same everywhere");
-  drawHeatmap($("heat"), { values, box });
-  caption("drawn", ...title, `, ${notes.join(", ")}`);
-  $("heat").hidden = false;
+  drawHeatmap(canvases, { values, box });
+  setState("drawn", ...title, `, ${notes.join(", ")}`);
 }
 
-function caption(state, ...words) {
-  $("map-caption").className = state;
-  $("map-title").replaceChildren(...words);
+/** `state` is "busy", "drawn", "refused", "failed", or empty for no map. `words` are the caption's text and elements. */
+function setState(state, ...words) {
+  for (const canvas of canvases) canvas.hidden = state !== "drawn";
+  for (const button of retryButtons) button.hidden = state !== "failed";
+  for (const caption of captions) caption.className = state;
+  for (const title of titles) title.replaceChildren(...words.map((word) => word.cloneNode?.(true) ?? word));
+}
+
+/** Closes a row of the table, and drops its map if it has it. */
+function closeRow(row) {
+  row.open = false;
+  row.firstChild.focus();
+  if (row.contains(rowFigure)) choose({ layer: null });
 }
 
 document.addEventListener("click", ({ target }) => {
-  const change = target.closest(CONTROLS)?.dataset;
-  if (change) choose({ ...(change.layer && { method: "gradcam" }), ...change });
+  const control = target.closest(CONTROLS);
+  if (!control || control.matches("[open] > summary")) return; // that click closes the row
+  const { top } = control.getBoundingClientRect();
+  choose({ ...(control.dataset.layer && { method: "gradcam" }), ...control.dataset });
+  if (!control.dataset.layer) return;
+  scrollBy(0, control.getBoundingClientRect().top - top); // the map may have left a row above this one
+  requestAnimationFrame(() => rowFigure.scrollIntoView({ block: "nearest" })); // once the row has opened
 });
-$("map-retry").onclick = update;
-$("map-reset").onclick = () => choose(DEFAULT);
-
-// The layers lie far below the photo, so a chosen map follows the reader down the page.
-new IntersectionObserver(
-  (entries) => $("figure").classList.toggle("away", entries.at(-1).intersectionRatio < 0.5),
-  { threshold: 0.5 },
-).observe($("figure").parentElement);
+document.addEventListener("keydown", ({ key, target }) => {
+  const row = key === "Escape" && (target.closest("details[open]") ?? rowFigure.closest("details[open]"));
+  if (row) closeRow(row);
+});
+$("map-close").onclick = () => closeRow(rowFigure.parentElement);
+$("map-reset").onclick = () => choose(DEFAULT_CHOICE);
+for (const button of retryButtons) button.onclick = () => update();

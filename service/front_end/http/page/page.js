@@ -1,260 +1,218 @@
-// The controls change what is wanted, the watch changes what is serving, and `refresh` fetches whatever that lacks.
+// The entry point. It connects the controls, and fetches whatever the chosen model and photo still lack.
 
-import { VIEWS, clearResult } from "./answers.js";
-import { ask, curl, modelPath, useKey } from "./api.js";
-import { $, element, milliseconds } from "./dom.js";
+import { copyOnClick } from "./actions.js";
+import { clearAnswer, showAnswer } from "./answers.js";
+import { ask, curlCommand, modelPath, setApiKey } from "./api.js";
+import { $ } from "./dom.js";
 import { showLayers } from "./layers.js";
-import { forgetMap, showMap } from "./maps.js";
-import { setProblem, setStatus, setTrouble } from "./notices.js";
-import { send } from "./photo.js";
-import { watch } from "./watch.js";
+import { resetMap, retryMap } from "./maps.js";
+import { chosenName, connect, onModelChange } from "./models.js";
+import { setRequestError, setStatus } from "./notices.js";
+import { chosenThreshold, onThresholdChange, predictRoute, showThreshold, usableRoutes } from "./threshold.js";
+import { MAX_RETRIES, upload } from "./upload.js";
 
 /** How long the threshold must rest before the photo is sent again. */
-const SETTLE_MS = 120;
-/** How often work is repeated unasked. The photo might be what brings the server down. */
-const MOST_RETRIES = 3;
+const DEBOUNCE_MS = 200;
 
-/** What the server last said is serving, or null while it does not say. */
-let listing = null;
-/** Every model seen, by its description, so that one which comes back unchanged is the same object. */
-const seen = new Map();
-/** The chosen model's name, which outlasts its absence from the listing. */
-let wanted = null;
-/** The chosen model, or null while it cannot be asked. */
+/** The chosen model's description, or null while it cannot be asked. */
 let model = null;
+/** The chosen file. */
 let photo = null;
-/** The threshold chosen for each model, by name. */
-const thresholds = new Map();
-/** For each model: `summary`, `plan`, `trace`, and whether a trace is `due`. It holds up other requests. */
-const insides = new WeakMap();
-/** The `model` and `photo` in view, whether the picture has come, and the `route` and `status` of the answer. */
-let shown = {};
-let running = new AbortController();
-let retries = 0;
-/** Whether the last work ended in a way that the next good poll may cure. */
-let interrupted = false;
+/**
+ * What is on the page: its `model` and `photo`, whether it `hasPreview`, the `replies` of predict by route, the
+ * `pendingRoute` that is being fetched, and the `answer` that is drawn. It stays through an outage.
+ */
+let view = { replies: new Map() };
+/** For each model: its `summary`, `plan` and `trace`, and whether it `needsTrace`. */
+const reports = new WeakMap();
 
-/** Refreshes in place of whatever is under way, so that a late reply never overwrites a newer one. */
-async function start({ delay = 0, unasked = false } = {}) {
-  running.abort();
-  const { signal } = (running = new AbortController());
-  retries = unasked ? retries + 1 : 0;
-  interrupted = false;
-  setProblem(null);
+let refreshing = new AbortController();
+/** Whether the last refresh failed for a reason that may pass, such as an outage. */
+let mayRetry = false;
+let retries = 0;
+
+/** Brings the page up to date. It cancels the refresh before it, so a late reply never overwrites a newer one. */
+async function refresh({ delay = 0, isRetry = false } = {}) {
+  refreshing.abort();
+  const { signal } = (refreshing = new AbortController());
+  retries = isRetry ? retries + 1 : 0;
+  mayRetry = false;
+  view.pendingRoute = null;
+  setRequestError(null);
   if (delay) await new Promise((resume) => setTimeout(resume, delay));
   if (signal.aborted) return;
-  forgetWhatIsStale();
-  if (shown.model) showLayers(shown.model, insideOf(shown.model), { photo });
-  $("trace").hidden = !shown.route;
+  resetViewIfStale();
+  if (view.model) showLayers(view.model, reportsOf(view.model), { photo });
+  $("trace").hidden = !view.replies.size;
   if (!model) return;
   try {
-    await refresh(model, signal);
+    await fetchAll(model, signal);
     if (!signal.aborted) retries = 0;
   } catch (error) {
     if (signal.aborted) return;
-    interrupted = error.passing;
-    setProblem(error.message);
+    mayRetry = error.isTemporary;
+    setRequestError(error.message);
   }
 }
 
-function onListing(latest) {
-  listing = { ...latest, models: latest.models.map(intern) };
-  wanted ??= listing.models[0]?.name ?? null;
-  const before = model;
-  chooseModel();
-  if (!model) return;
-  if (model !== shown.model) start();
-  else if ((interrupted || !before) && retries < MOST_RETRIES) start({ unasked: true });
+/** Clears the answer if the model or the photo has changed, and the preview if the photo has. */
+function resetViewIfStale() {
+  const subject = model ?? (view.model?.name === chosenName() ? view.model : null);
+  if (view.model === subject && view.photo === photo) return;
+  const whyNoImages = subject?.why_no_images;
+  if (view.photo !== photo || whyNoImages) $("frame").hidden = true;
+  view = { model: subject, photo, replies: new Map() };
+  clearAnswer();
+  resetMap(subject, photo);
+  showRequestOptions();
+  if (!subject) $("inside").hidden = true;
+  $("invitation").hidden = Boolean(photo || whyNoImages);
+  $("caption").textContent = whyNoImages ? "This model takes no photos." : (photo?.name ?? "");
+  $("choose").disabled = Boolean(whyNoImages);
+  $("reason").textContent = whyNoImages ?? "";
+  if (whyNoImages) $("verdict").textContent = "Tensors only";
+  else if (subject && !photo) $("verdict").textContent = "Waiting for a photo";
 }
 
-function intern(described) {
-  const text = JSON.stringify(described);
-  if (!seen.has(text)) seen.set(text, described);
-  return seen.get(text);
+/** Shows the threshold, and the curl command that gives the same answer as the page. */
+function showRequestOptions() {
+  const takesPhotos = view.model && !view.model.why_no_images;
+  showThreshold(takesPhotos ? view.model : null);
+  $("command").hidden = !takesPhotos;
+  if (!takesPhotos) return;
+  $("curl").textContent = curlCommand(modelPath(view.model, predictRoute(view.model)), photo?.name ?? "photo.jpg");
 }
 
-function onTrouble({ status, message }) {
-  model = listing = null;
-  const locked = status === 401;
-  setTrouble(locked ? { status: "Locked", message } : { status: "No connection", message: `${message} Still trying…` });
-  if (locked) $("key").focus();
-}
-
-/** Finds the wanted model in the listing, or says why it cannot be asked. */
-function chooseModel() {
-  const { models, loading, fault } = listing;
-  const names = [...new Set([...models.map(({ name }) => name), ...(wanted ? [wanted] : [])])];
-  if (JSON.stringify(names) !== JSON.stringify([...$("model").options].map(({ value }) => value))) {
-    $("model").replaceChildren(...names.map((name) => new Option(name, name, false, name === wanted)));
-  }
-  $("model").disabled = !models.length;
-  model = (!fault && models.find(({ name }) => name === wanted)) || null;
-  if (model) setTrouble(null);
-  else if (fault) setTrouble({ status: "Out of order", message: fault });
-  else if (!wanted || loading.includes(wanted)) {
-    setTrouble({ status: `Waiting for ${wanted ?? "a model"} to load…`, busy: true });
-  } else setTrouble({ status: "Not loaded", message: `The server no longer has ${wanted}.` });
-}
-
-/** Takes away an answer that is of another model or photo, and a picture that is of another photo. */
-function forgetWhatIsStale() {
-  const subject = model ?? (shown.model?.name === wanted ? shown.model : null);
-  if (shown.model === subject && shown.photo === photo) return;
-  const refusal = subject?.why_no_images;
-  if (shown.photo !== photo || refusal) $("frame").hidden = true;
-  shown = { model: subject, photo };
-  clearResult();
-  forgetMap(subject, photo);
-  if (!subject) $("inside").hidden = $("threshold-label").hidden = $("command").hidden = true;
-  $("timings").replaceChildren();
-  $("invitation").hidden = Boolean(photo || refusal);
-  $("caption").textContent = refusal ? "This model takes no photos." : (photo?.name ?? "");
-  $("choose").disabled = Boolean(refusal);
-  $("reason").textContent = refusal ?? "";
-  if (subject && (refusal || !photo)) $("verdict").textContent = refusal ? "Tensors only" : "Waiting for a photo";
-}
-
-/** The layers and the answer come side by side, so that neither's failure costs the other. */
-async function refresh(model, signal) {
-  const inside = insideOf(model);
-  const draw = (tracing = false) => signal.aborted || showLayers(model, inside, { photo, tracing });
-  const layers = fetchLayers(model, inside, signal).then(() => draw());
-  const outcomes = await Promise.allSettled([answer(model, signal), layers]);
+/** Fetches the answer and the layers side by side, so that one's failure doesn't lose the other. Then traces. */
+async function fetchAll(model, signal) {
+  const report = reportsOf(model);
+  const drawLayers = (tracing = false) => signal.aborted || showLayers(model, report, { photo, tracing });
+  const layers = fetchLayers(model, report, signal).then(() => drawLayers());
+  const outcomes = await Promise.allSettled([fetchAnswer(model, signal), layers]);
   for (const { reason } of outcomes) if (reason) throw reason;
   signal.throwIfAborted();
-  $("trace").hidden = !shown.route;
-  if (!shown.route || !inside.due) return;
-  draw(true);
+  $("trace").hidden = !view.replies.size;
+  if (!view.replies.size || !report.needsTrace) return;
+  drawLayers(true);
   try {
-    const { steps } = await send(model, "trace", photo, signal);
-    Object.assign(inside, { trace: { steps, photo }, due: false });
+    const trace = await upload(model, "trace", photo, signal);
+    Object.assign(report, { trace: { ...trace, photo }, needsTrace: false });
   } finally {
-    draw();
+    drawLayers();
   }
 }
 
-function insideOf(model) {
-  if (!insides.has(model)) insides.set(model, { due: true });
-  return insides.get(model);
+/** A trace holds up other requests, so only a model's first photo is traced without being asked for. */
+function reportsOf(model) {
+  if (!reports.has(model)) reports.set(model, { needsTrace: true });
+  return reports.get(model);
 }
 
-async function fetchLayers(model, inside, signal) {
-  if (inside.summary) return;
+async function fetchLayers(model, report, signal) {
+  if (report.summary) return;
+  const nullIfRefused = (error) => (error.isTemporary ? Promise.reject(error) : null);
   const [summary, plan] = await Promise.all([
     ask(model, "summary", { signal }),
-    ask(model, "plan", { signal }).catch((error) => (error.passing ? Promise.reject(error) : null)), // then ungrouped
+    ask(model, "plan", { signal }).catch(nullIfRefused),
   ]);
   signal.throwIfAborted();
-  Object.assign(inside, { summary, plan });
+  Object.assign(report, { summary, plan });
 }
 
-async function answer(model, signal) {
-  const threshold = thresholds.get(model.name);
-  $("threshold-label").hidden = Boolean(model.why_no_images) || typeof model.threshold !== "number";
-  showThreshold(threshold ?? model.threshold ?? 0);
-  const route = `predict${model.heatmap ? "?heatmap=true" : threshold ? `?threshold=${threshold}` : ""}`;
-  $("curl").textContent = curl(modelPath(model, route), photo?.name ?? "photo.jpg");
-  $("command").hidden = Boolean(model.why_no_images);
+async function fetchAnswer(model, signal) {
+  showRequestOptions(); // the API key may have changed
   if (!photo || model.why_no_images) return setStatus(`Ready on ${model.device}`);
-  if (shown.route === route) return setStatus(shown.status);
-
+  if (drawAnswer()) return;
+  const [route] = usableRoutes(model);
+  view.pendingRoute = route;
   setStatus("Looking…", true);
   try {
-    if (!shown.hasPicture) await showPicture(await send(model, "preview", photo, signal), signal);
-    showAnswer(model, route, await send(model, route, photo, signal));
-  } catch (error) {
-    if (!signal.aborted) setStatus("No answer");
-    throw error;
+    if (!view.hasPreview) await showPreview(await upload(model, "preview", photo, signal), signal);
+    view.replies.set(route, await upload(model, route, photo, signal));
+  } finally {
+    if (!signal.aborted) {
+      view.pendingRoute = null;
+      if (!drawAnswer()) setStatus("No answer");
+    }
   }
 }
 
-/** The server's own reading of the file, so that overlays fit it whatever this browser would make of the format. */
-async function showPicture(jpeg, signal) {
+/** Shows the server's own decoding of the file. Overlays fit it, whatever this browser would make of the format. */
+async function showPreview(jpeg, signal) {
   const image = $("photo");
   URL.revokeObjectURL(image.src);
   Object.assign(image, { src: URL.createObjectURL(jpeg), alt: photo.name });
   await image.decode();
   signal.throwIfAborted();
-  $("frame").style.setProperty("--aspect", image.naturalWidth / image.naturalHeight);
+  document.body.style.setProperty("--aspect", image.naturalWidth / image.naturalHeight);
   $("frame").hidden = false;
-  shown.hasPicture = true;
+  view.hasPreview = true;
 }
 
-function showAnswer(model, route, { results: [result], timing_ms }) {
-  clearResult();
-  const [status, verdict] = VIEWS[model.task](result);
-  showMap(result);
-  Object.assign(shown, { route, status: `${status}, on ${model.device}` });
-  setStatus(shown.status);
-  $("verdict").textContent = verdict;
-  $("warnings").replaceChildren(...(result.warnings ?? []).map((text) => element("li", "", text)));
-  $("timings").replaceChildren(
-    ...Object.entries(timing_ms).map(([stage, ms]) =>
-      element("div", "", element("dt", "", stage), element("dd", "", milliseconds(ms))),
-    ),
-  );
+/** Draws the answer for the chosen threshold. Returns false if none of the replies so far holds it. */
+function drawAnswer() {
+  const reply = usableRoutes(view.model).map((route) => view.replies.get(route)).find(Boolean);
+  if (!reply) return false;
+  const threshold = chosenThreshold(view.model);
+  if (!view.answer || view.answer.threshold !== threshold) {
+    view.answer = { threshold, status: showAnswer(reply, { model: view.model, photo: view.photo, threshold }) };
+  }
+  setStatus(`${view.answer.status}, on ${view.model.device}`);
+  return true;
 }
 
-function showThreshold(value) {
-  $("threshold").value = value;
-  $("threshold-value").textContent = value.toFixed(value < 0.01 ? 3 : 2);
-}
-
-function choose(file) {
+function choosePhoto(file) {
   if (!file) return;
   photo = file;
-  start();
+  refresh();
 }
 
-/** Polls at once, and then goes on with the work as if after an outage. */
-function connect() {
-  model = listing = null;
-  setTrouble({ status: "Connecting…", busy: true });
-  start();
-  watch(onListing, onTrouble);
+function reconnect() {
+  setApiKey($("key").value);
+  connect();
 }
+
+onModelChange((chosen, { isPoll }) => {
+  const hasReturned = !model;
+  model = chosen;
+  if (!isPoll) return refresh();
+  if (!model) return;
+  if (model !== view.model) return refresh();
+  if ((mayRetry || hasReturned) && retries < MAX_RETRIES) refresh({ isRetry: true });
+  retryMap();
+});
+
+onThresholdChange(() => {
+  showRequestOptions();
+  if (!view.photo) return;
+  if (drawAnswer()) return setRequestError(null);
+  view.answer = null;
+  clearAnswer();
+  setStatus("Looking…", true);
+  if (!usableRoutes(view.model).includes(view.pendingRoute)) refresh({ delay: DEBOUNCE_MS });
+});
 
 $("choose").onclick = () => $("file").click();
 $("file").onchange = ({ target }) => {
-  choose(target.files[0]);
+  choosePhoto(target.files[0]);
   target.value = ""; // so that the same file can be chosen again
 };
-document.onpaste = ({ clipboardData }) => choose(clipboardData.files[0]);
+document.onpaste = ({ clipboardData }) => choosePhoto(clipboardData.files[0]);
 document.ondragover = document.ondragleave = document.ondrop = (event) => {
   event.preventDefault();
   $("stage").classList.toggle("target", event.type === "dragover");
-  if (event.type === "drop") choose(event.dataTransfer.files[0]);
+  if (event.type === "drop") choosePhoto(event.dataTransfer.files[0]);
 };
 
-$("model").onchange = ({ target }) => {
-  wanted = target.value;
-  if (listing) chooseModel();
-  start();
-};
-$("retry").onclick = connect;
-$("trace").onclick = () => {
-  insideOf(shown.model).due = true;
-  start();
-};
+$("retry").onclick = reconnect;
 $("key-form").onsubmit = (event) => {
   event.preventDefault();
-  useKey($("key").value);
-  connect();
+  reconnect();
 };
-$("threshold").oninput = ({ target: { valueAsNumber } }) => {
-  thresholds.set(shown.model.name, valueAsNumber);
-  showThreshold(valueAsNumber);
-  start({ delay: SETTLE_MS });
+$("trace").onclick = () => {
+  reportsOf(view.model).needsTrace = true;
+  refresh();
 };
-$("blend").oninput = () => $("frame").style.setProperty("--blend", $("blend").value / 100);
-$("blend").oninput();
-$("copy").onclick = async () => {
-  getSelection().selectAllChildren($("curl"));
-  // Over plain HTTP there is no clipboard API, except on localhost.
-  const written = navigator.clipboard?.writeText($("curl").textContent).then(() => true);
-  const copied = (await written?.catch(() => false)) || document.execCommand("copy");
-  $("copy").textContent = copied ? "Copied" : "Selected";
-  setTimeout(() => ($("copy").textContent = "Copy"), 2000);
-};
+copyOnClick($("copy"), () => $("curl").textContent);
 
 connect();
