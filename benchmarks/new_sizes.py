@@ -56,12 +56,16 @@ def emulate_without_kernels() -> None:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("model")
     parser.add_argument("sizes", nargs="+", metavar="HEIGHTxWIDTH")
     parser.add_argument("--emulated", action="store_true", help="use the tests' emulated GPU")
     parser.add_argument("--batch", type=int, default=1)
-    parser.add_argument("--cpu-time", action="store_true", help="count all threads' CPU time, on a busy machine")
+    parser.add_argument(
+        "--cpu-time", action="store_true", help="count all threads' CPU time, on a busy machine"
+    )
     args = parser.parse_args()
     if args.emulated:
         emulate_without_kernels()

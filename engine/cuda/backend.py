@@ -129,7 +129,11 @@ class CudaBackend(Backend):
         fused = fuse(graph, default_float_type(options.precision), options.fp32_layers)
         fused = share_weights([self._workspace.graphs[0], fused])[1]
         backend = CudaBackend(
-            fused, self._normalization, self._workspace, self._planner.at_size(fused), options
+            fused,
+            self._normalization,
+            self._workspace,
+            self._planner.at_size(fused, prefer_loaded=True),
+            options,
         )
         backend.picture_factory = self.picture_factory
         return backend

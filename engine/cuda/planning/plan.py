@@ -1,6 +1,6 @@
 """Chooses the launches for one batch size, and assigns memory to their activations. It needs no device."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal
@@ -9,6 +9,7 @@ from convserve.engine.cuda import layout
 from convserve.engine.cuda.launch import Launch, Packed, Scratch, Spec
 from convserve.engine.cuda.planning.arena import Lifetime, place
 from convserve.engine.cuda.planning.problems import Problem
+from convserve.engine.cuda.source import Kernel
 from convserve.engine.graph import Graph, Value
 
 Verdict = float | Literal["spills", "wrong", "fails"]
@@ -21,6 +22,12 @@ Choice = tuple[Problem, Launch]
 
 # Costs that rank the last resorts. If a "wrong" launch has to be chosen, the CPU check then refuses the model.
 _UNTIMED, _PENALTIES = 1e8, {"spills": 1e10, "wrong": 1e12, "fails": 1e14}
+
+NEW_KERNEL_FACTOR = 1.25
+"""Where a request would wait for the compiler, a new kernel must be this much faster, by estimate, than a loaded one.
+
+The cost model is no more accurate than that.
+"""
 
 
 @dataclass(frozen=True)
@@ -62,14 +69,18 @@ class Plan:
         return replace(self, choices=choices)
 
 
-def make_plan(graph: Graph, problems: Sequence[Problem], timings: Timings) -> Plan:
-    """The plan for a fused graph, from its problems for one spec."""
+def make_plan(
+    graph: Graph, problems: Sequence[Problem], timings: Timings, preferred: Collection[Kernel] = ()
+) -> Plan:
+    """The plan for a fused graph, from its problems for one spec. Among close estimates, `preferred` kernels win."""
     # Cycles and milliseconds do not compare, so one or the other decides the whole plan.
     timed = all(any(p.key(launch) in timings for launch in p.established) for p in problems if p.established)
-    return arrange(graph, _cheapest_cover(problems, timings, timed), timed)
+    return arrange(graph, _cheapest_cover(problems, timings, timed, preferred), timed)
 
 
-def _cheapest_cover(problems: Sequence[Problem], timings: Timings, timed: bool) -> list[Choice]:
+def _cheapest_cover(
+    problems: Sequence[Problem], timings: Timings, timed: bool, preferred: Collection[Kernel]
+) -> list[Choice]:
     """The cheapest launches that cover all nodes: a shortest path, on which each problem is an edge over its span."""
     nodes = dict.fromkeys(problem.span[0] for problem in problems)
     positions = {node: position for position, node in enumerate(nodes)}
@@ -87,7 +98,7 @@ def _cheapest_cover(problems: Sequence[Problem], timings: Timings, timed: bool) 
                 case _ if timed:
                     cost = _UNTIMED + estimate if verdict is None else verdict
                 case _:
-                    cost = estimate
+                    cost = estimate / NEW_KERNEL_FACTOR if launch.kernel in preferred else estimate
             total = paths[start][0] + cost
             if end not in paths or total < paths[end][0]:
                 paths[end] = total, [*paths[start][1], (problem, launch)]

@@ -1,6 +1,6 @@
 """Makes the plans for one graph on one GPU, timing the candidates first if it may."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import closing
 from copy import copy
 from math import inf
@@ -10,6 +10,7 @@ from convserve.engine.cuda.device.runtime import Gpu
 from convserve.engine.cuda.launch import Launch, Spec
 from convserve.engine.cuda.planning.plan import Plan, Timings, Verdict, make_plan
 from convserve.engine.cuda.planning.problems import Problem, find_problems
+from convserve.engine.cuda.source import Kernel
 from convserve.engine.cuda.tuning import whole_plans
 from convserve.engine.cuda.tuning.cache import TimingCache
 from convserve.engine.cuda.tuning.profiler import LaunchProfiler
@@ -23,16 +24,21 @@ class Planner:
         self._graph, self._gpu = graph, gpu
         self._cache = TimingCache(f"{gpu.name}, {gpu.target}, {gpu.software}")
         self._timings = self._cache.read()
+        self._used: set[Kernel] = set()
+        self._preferred: Collection[Kernel] = ()
 
-    def at_size(self, graph: Graph) -> "Planner":
-        """A planner for the same network at another input size. The two share their timings."""
+    def at_size(self, graph: Graph, prefer_loaded: bool = False) -> "Planner":
+        """A planner for the same network at another input size. The two share their timings.
+
+        With `prefer_loaded` it favours the kernels of the network's plans so far, which need no compiling.
+        """
         planner = copy(self)
-        planner._graph = graph
+        planner._graph, planner._preferred = graph, self._used if prefer_loaded else ()
         return planner
 
     def preview(self, spec: Spec) -> Plan:
         """The plan that the timings known so far would give. Nothing is compiled or timed."""
-        return make_plan(self._graph, find_problems(self._graph, spec), self._timings)
+        return make_plan(self._graph, find_problems(self._graph, spec), self._timings, self._preferred)
 
     def plans(self, specs: Sequence[Spec], may_tune: bool) -> list[Plan]:
         """A plan for each spec, with its kernels loaded. A launch that cannot run is replaced, if another can."""
@@ -41,11 +47,12 @@ class Planner:
             self._timings |= new
             self._cache.add(new)
         while True:
-            plans = [make_plan(self._graph, problems, self._timings) for problems in by_spec]
+            plans = [make_plan(self._graph, problems, self._timings, self._preferred) for problems in by_spec]
             choices = [choice for plan in plans for choice in plan.choices]
             with self._gpu.active(), self._gpu.compiling(launch.kernel for _, launch in choices):
                 failed = [problem.key(launch) for problem, launch in choices if not self._gpu.can_run(launch)]
             if all(self._timings.get(key) == "fails" for key in failed):
+                self._used.update(launch.kernel for _, launch in choices)
                 return [plan.without_rivals() for plan in plans]
             self._timings |= dict.fromkeys(failed, "fails")
 

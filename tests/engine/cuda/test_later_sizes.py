@@ -12,13 +12,15 @@ import pytest
 
 from convserve.engine import ops
 from convserve.engine.cpu.backend import CpuBackend
+from convserve.engine.cuda.passes import fuse
+from convserve.engine.cuda.planning.plan import NEW_KERNEL_FACTOR, make_plan
 from convserve.engine.devices import Options, open_backend
 from convserve.engine.errors import ModelError
 from convserve.engine.pictures import Picture
 from convserve.models.images.photos import prepare_for_device
 from tests.engine.cuda.harness import assert_close, random_inputs
 from tests.engine.cuda.jpegs import by_pillow, recipe, save, scene
-from tests.engine.cuda.networks import IMAGENET, Network
+from tests.engine.cuda.networks import IMAGENET, Network, planned
 from tests.engine.cuda.quantized_networks import QuantizedNetwork
 from tests.engine.cuda.reference import evaluate
 from tests.engine.cuda.test_auto_precision import UNIT, fails_on_white, flat, overflowing, pointwise
@@ -90,6 +92,22 @@ def test_a_later_size_holds_only_its_own_constants_and_closing_it_frees_everythi
         assert gone() is None
         # The lanes shrink only when that halves them.
         assert first.device_bytes - before[0] < 2 * 1.125 * 3 * 12 * 12
+
+
+def test_a_plan_keeps_to_preferred_kernels_unless_another_is_clearly_faster():
+    def cycles(plan):
+        return sum(problem.estimates[launch] for problem, launch in plan.choices)
+
+    fastest, loaded = set(), set()
+    for size in (160, 8, 120, 20, 90, 40, 60):
+        net = Network()
+        graph = fuse(net.graph(net.unit(net.unit(net.input(64, size, size), 128, 3), 256, 3)))
+        best, problems = planned(graph, 1, normalization=None)
+        plan = make_plan(graph, problems, {}, preferred=loaded)
+        assert cycles(plan) <= NEW_KERNEL_FACTOR * cycles(best)
+        fastest.update(launch.kernel for launch in best.launches)
+        loaded.update(launch.kernel for launch in plan.launches)
+    assert len(loaded) < len(fastest)
 
 
 @slow
