@@ -8,6 +8,7 @@ from typing import Literal
 
 from PIL import Image
 
+from convserve.engine.cut import Cut
 from convserve.engine.graph import ComputeType, FloatType, Graph
 from convserve.engine.held import HeldResult, HostResult
 from convserve.engine.ops import Array, Shape
@@ -75,6 +76,8 @@ class Step:
     config: dict[str, int] | None = None
     compute_type: ComputeType | None = None
     """None for a step that is no part of the network, such as decoding a JPEG."""
+    cut: Cut | None = None
+    """For the one step in which onnxruntime runs the rest of the model on the host."""
 
 
 @dataclass(frozen=True)
@@ -100,6 +103,8 @@ class PlanReport:
     arena_bytes: int
     slices: int = 1
     """Above 1, the requested batch runs as this many batches of `batch_size`, because that was timed as faster."""
+    cut: Cut | None = None
+    """If the launches compute only the first part of the model."""
 
     def __str__(self) -> str:
         rows = [
@@ -119,7 +124,7 @@ class PlanReport:
             f"{f', and run {self.slices} times' if self.slices > 1 else ''}\n"
             f"Activations: {self.activation_bytes_per_image / 1e6:.1f} MB an image (counted)\n"
             f"Arena: {self.arena_bytes / 1e6:.1f} MB"
-        )
+        ) + (f"\n{self.cut}" if self.cut else "")
 
 
 class Backend(ABC):

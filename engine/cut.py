@@ -9,8 +9,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 
+from convserve.engine.errors import ModelError
 from convserve.engine.graph import Graph, Node, Value
 from convserve.engine.ops import Array, Op, Shape
 
@@ -98,12 +100,26 @@ class Cut:
         )
 
 
+def ragged(rows: Sequence[NDArray[Any]]) -> NDArray[Any]:
+    """An array of arrays, for an output whose rows differ in length. It avoids padding them to one size."""
+    return np.fromiter(rows, object, len(rows))
+
+
 def host_nodes(graph: Graph) -> list[Node]:
     return [node for node in graph.nodes if isinstance(node.op, HostOutput)]
 
 
 def host_part(graph: Graph) -> HostPart | None:
     return next((node.op.part for node in graph.nodes if isinstance(node.op, HostOutput)), None)
+
+
+def require_uncut(graph: Graph, purpose: str) -> None:
+    """Raises ModelError if the graph is cut. `purpose` is what takes a whole graph, such as "quantising"."""
+    if part := host_part(graph):
+        layer, reason = part.cause
+        raise ModelError(
+            f"{purpose} takes all of its layers, but onnxruntime runs it from {layer} on ({reason})"
+        )
 
 
 def describe_cut(graph: Graph) -> Cut | None:

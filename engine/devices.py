@@ -3,10 +3,13 @@
 import logging
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from convserve.engine import cut
 from convserve.engine.backend import Backend, Options, PlanReport, Precision, default_float_type
 from convserve.engine.cpu.backend import CpuBackend
+from convserve.engine.cpu.cut_backend import with_host_part
 from convserve.engine.cuda.checking.check import CheckReport, with_logits
 from convserve.engine.cuda.device import visibility
 from convserve.engine.cuda.launch import Spec
@@ -42,6 +45,29 @@ def open_backends(
     Only the first takes tensors. They must be closed together. Any call on a GPU's backend raises DeviceError after
     a fault that CUDA cannot recover from, and only a new process can then use that GPU.
     """
+    parts = [part for graph in graphs if (part := cut.device_part(graph))]
+    backends: Sequence[Backend | None] = [None] * len(graphs)
+    if len(parts) == len(graphs):
+        backends = _open_uncut(parts, normalization, options)
+    elif parts:
+        raise ModelError("onnxruntime has to run all of it at one of its sizes, but not at the others")
+    else:
+        _require_device_name(options.device)
+    if where := cut.describe_cut(graphs[0]):
+        wants_gpu = options.device.startswith("cuda") or (backends[0] and backends[0].device != "cpu")
+        if wants_gpu and where.device_share < 0.5:
+            log.warning("most of this model runs on the CPU, although a GPU was chosen. %s", where)
+        else:
+            log.info("%s", where)
+    return [
+        with_host_part(graph, backend, normalization, options.max_batch_size)
+        for graph, backend in zip(graphs, backends, strict=True)
+    ]
+
+
+def _open_uncut(
+    graphs: Sequence[Graph], normalization: Normalization | None, options: Options
+) -> Sequence[Backend]:
     gpu = _choose_gpu(options.device)
     if gpu is None:
         cpu_backends = CpuBackend.at_sizes(graphs, normalization, options.max_batch_size)
@@ -56,6 +82,7 @@ def open_backends(
 
 def check(graph: Graph, normalization: Normalization | None, options: Options) -> CheckReport:
     """A GPU's results against the CPU's, with the plans for a batch of `options.max_batch_size`."""
+    graph = _for_a_gpu(graph)
     gpu = _choose_gpu("cuda" if options.device == "auto" else options.device)
     if gpu is None:
         raise ModelError("the check compares a GPU with the CPU, so it needs --device cuda")
@@ -75,9 +102,19 @@ def plan(
     """The launches that a CUDA `backend` runs. Without one, or with an `arch`, those that the cost model expects."""
     if backend and not arch and (actual := backend.plan(batch_size)):
         return actual
-    fused = fuse(with_logits(graph), default_float_type(precision), backend.fp32_layers if backend else ())
+    fused = fuse(
+        with_logits(_for_a_gpu(graph)), default_float_type(precision), backend.fp32_layers if backend else ()
+    )
     spec = Spec(named_target(arch or DEFAULT_ARCH), batch_size, normalization)
-    return report(make_plan(fused, find_problems(fused, spec), timings={}))
+    return replace(
+        report(make_plan(fused, find_problems(fused, spec), timings={})), cut=cut.describe_cut(graph)
+    )
+
+
+def _for_a_gpu(graph: Graph) -> Graph:
+    if not (part := cut.device_part(graph)):
+        raise ModelError(f"no layer of it runs on a GPU. {cut.describe_cut(graph)}")
+    return part
 
 
 def hide_other_gpus(device: str) -> None:
@@ -90,9 +127,13 @@ def _gpu_index(device: str) -> int:
     return int(device.partition(":")[2] or 0)
 
 
-def _choose_gpu(device: str) -> "Gpu | None":
+def _require_device_name(device: str) -> None:
     if not re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", device):
         raise ModelError(f"unknown device {device!r}: use auto, cpu, cuda or cuda:N")
+
+
+def _choose_gpu(device: str) -> "Gpu | None":
+    _require_device_name(device)
     if device == "cpu":
         return None
     try:

@@ -5,6 +5,10 @@ class ModelError(Exception):
     """The model cannot be loaded."""
 
 
+class TooLarge(ModelError):
+    """The model needs more memory for a tensor than any real model does. No other runtime is tried on it."""
+
+
 class InputError(ValueError):
     """An image, tensor or option does not suit the model. Other requests are unaffected."""
 

@@ -22,9 +22,9 @@ class Tracer:
         return tracer
 
     def input(self, name: str, shape: Shape) -> Value:
-        """Declares an input. The first axis of `shape` is the batch, and must be 1."""
+        """Declares an input. The first axis of `shape` is the batch, and must be 1. Others may be `cut.OPEN`."""
         require(
-            shape[:1] == (1,) and min(shape) > 0,
+            shape[:1] == (1,) and min(shape) >= 0,
             f"input {name} needs a batch axis and positive sizes, not {list(shape)}",
         )
         self._inputs.append(Value(self._unique(name), shape))

@@ -11,6 +11,7 @@ from convserve.engine import devices
 from convserve.engine.atomic import atomic_folder
 from convserve.engine.backend import Backend
 from convserve.engine.batch_statistics import MovingStatistics, batch_norms, measuring, smallest_batch
+from convserve.engine.cut import require_uncut
 from convserve.engine.errors import InputError, require
 from convserve.engine.graph import Graph
 from convserve.engine.ops import BatchNorm, Conv
@@ -34,6 +35,7 @@ class Adaptation:
 
     def __init__(self, checkpoint: Checkpoint, momentum: float) -> None:
         self._checkpoint = checkpoint = checkpoint.at_each_size()[0]
+        require_uncut(checkpoint.graph, "adapting")
         _require_batch_norms(checkpoint)
         require(bool(checkpoint.preprocessing), f"the model takes no photos: {checkpoint.why_no_images}")
         self._graph = measuring(checkpoint.graph)

@@ -3,12 +3,14 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import zip_longest
 from math import prod
 from pathlib import Path
 from typing import Literal, Protocol
 
 import numpy as np
 
+from convserve.engine.cut import OPEN, host_part
 from convserve.engine.errors import ModelError, require
 from convserve.engine.graph import Graph
 from convserve.engine.ops import Array, Shape
@@ -17,7 +19,7 @@ from convserve.models.detector import Detector
 from convserve.models.images.interpolation import Method
 from convserve.models.images.preprocessing import Channels, Preprocessing
 from convserve.models.sources.model_files import ModelFiles
-from convserve.models.tensors import Signature, TensorType
+from convserve.models.tensors import FLOAT32, Signature, Tensors, TensorType
 
 InputSize = tuple[int, int, int]
 """Channels, height, width."""
@@ -39,8 +41,10 @@ class Tail(Protocol):
     threshold: float | None
     iou: float | None
 
-    def __call__(self, inputs: Mapping[str, Array], outputs: Mapping[str, Array]) -> dict[str, Array]:
-        """The file's own outputs for a batch, from the graph's."""
+    def __call__(
+        self, inputs: Mapping[str, Array], outputs: Mapping[str, Array], whole: bool = False
+    ) -> Tensors:
+        """The file's own outputs for a batch, from the graph's: a row for each sample, or else of one `whole` run."""
 
 
 @dataclass(frozen=True)
@@ -82,6 +86,8 @@ class Checkpoint:
     detector: Detector | None = None
     image_output: ImageOutput | None = None
     tail: Tail | None = None
+    declared: Signature | None = None
+    """What an ONNX file says of its inputs and outputs. For what a caller sees, use `signature`."""
     channels_last: bool = False
     """Whether the model's own input is [batch, height, width, channels]. The graph's is channels first, for photos."""
     mask_threshold: float = 0.5
@@ -137,20 +143,39 @@ class Checkpoint:
         }
 
     def graph_inputs(self, inputs: Mapping[str, Array]) -> Mapping[str, Array]:
-        """The inputs in the graph's layout (channels first), from inputs in the model's own layout."""
-        if not self.channels_last:
-            return inputs
-        return {name: np.ascontiguousarray(x.transpose(0, 3, 1, 2)) for name, x in inputs.items()}
+        """The inputs in the graph's layout (a batch axis, then channels), from inputs in the model's own layout."""
+        if self.channels_last:
+            return {name: np.ascontiguousarray(x.transpose(0, 3, 1, 2)) for name, x in inputs.items()}
+        lacks_batch = [x.ndim for x in inputs.values()] == [3] and len(self.graph.inputs[0].shape) == 4
+        return {name: x[None] for name, x in inputs.items()} if lacks_batch else inputs
+
+    def own_outputs(self, inputs: Mapping[str, Array], outputs: Tensors, whole: bool = False) -> Tensors:
+        """The outputs as the model's file defines them: the graph's, after any tail, and in the file's types."""
+        outputs = self.tail(inputs, outputs, whole) if self.tail else outputs
+        types = self.signature.outputs
+        with np.errstate(over="ignore"):
+            return {
+                name: y.astype(types[name].dtype, copy=False)
+                if y.dtype.kind == types[name].dtype.kind == "f"
+                else y
+                for name, y in outputs.items()
+            }
 
     @cached_property
     def output_shapes(self) -> Mapping[str, Shape]:
-        """The shapes of the model's own outputs: the graph's, unless a tail follows it."""
+        """The shapes of the model's own outputs: the graph's, unless a tail follows it. An axis may be `OPEN`."""
         shapes = {name: value.shape for name, value in self.graph.outputs.items()}
         if self.tail is None:
             return shapes
         inputs = {name: np.zeros(shape, np.float32) for name, shape in self.input_shapes.items()}
-        outputs = self.tail(inputs, {name: np.zeros(shape, np.float32) for name, shape in shapes.items()})
-        return {name: array.shape for name, array in outputs.items()}
+        nothing, noise = (
+            self.tail(inputs, {name: fill(shape, np.float32) for name, shape in shapes.items()})
+            for fill in (np.zeros, np.random.default_rng(0).random)
+        )
+        return {
+            name: tuple(m if m == n else OPEN for m, n in zip(y.shape, noise[name].shape, strict=False))
+            for name, y in nothing.items()
+        }
 
     @property
     def size(self) -> Shape:
@@ -170,12 +195,36 @@ class Checkpoint:
 
     @cached_property
     def signature(self) -> Signature:
-        """The model's own inputs and outputs."""
-        inputs, outputs = (
-            {name: TensorType(np.dtype(np.float32), (None, *shape[1:])) for name, shape in shapes.items()}
-            for shapes in (self.input_shapes, self.output_shapes)
+        """The model's own inputs and outputs. If it can be read at other sizes, what those change is open."""
+        part, declared = host_part(self.graph), self.declared or Signature({}, {})
+        batched = (not part or part.batched) and not any(
+            OPEN in shape for shape in self.output_shapes.values()
         )
-        return Signature(inputs, outputs)
+
+        def seen(shape: Shape, stated: TensorType | None, is_input: bool) -> TensorType:
+            stated = stated or TensorType(FLOAT32, (), has_rank=False)
+            is_sized = not self.read_at or (not is_input and len(shape) < 3)
+            if not batched and (not is_input or self.read_at or len(stated.shape) != 4 or len(shape) != 4):
+                return stated
+            stated_sizes = stated.shape[1 - len(shape) :] if len(stated.shape) >= len(shape) - 1 > 0 else ()
+            sizes = [
+                size or None if is_sized or own == size or (is_input and axis == self._channel_axis) else None
+                for axis, (size, own) in enumerate(zip_longest(shape[1:], stated_sizes), 1)
+            ]
+            return TensorType(stated.dtype, (None if batched else stated.shape[0], *sizes))
+
+        return Signature(
+            {name: seen(shape, declared.inputs.get(name), True) for name, shape in self.input_shapes.items()},
+            {
+                name: seen(shape, declared.outputs.get(name), False)
+                for name, shape in self.output_shapes.items()
+            },
+            batched,
+        )
+
+    @property
+    def _channel_axis(self) -> int:
+        return 3 if self.channels_last else 1
 
     def at_each_size(self) -> list["Checkpoint"]:
         """One single-size checkpoint for each input size that is known in advance."""

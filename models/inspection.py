@@ -10,6 +10,7 @@ import numpy as np
 from convserve.engine import devices
 from convserve.engine.backend import Backend
 from convserve.engine.cuda.checking.overflow import likely_cause
+from convserve.engine.cut import host_part
 from convserve.engine.errors import InputError
 from convserve.engine.forking import ForkSafeLock
 from convserve.engine.gradients.backward import Target, differentiate, find_target
@@ -56,6 +57,8 @@ class Inspector:
 
     def activations(self, graph: Graph, inputs: Tensors, layers: Sequence[str]) -> dict[str, Array]:
         values = {name: graph.find(name) for name in _names(layers, "layers")}
+        if host_part(graph.ending_at(values)):
+            raise InputError(f"{self._name} has activations only for the layers before its cut")
         key = graph, frozenset(values.items())
         with self._backend(key, lambda: graph.ending_at(values), self._options) as (_, backend):
             return self._in_batches(backend.run, inputs)
@@ -78,6 +81,7 @@ class Inspector:
     def explain(self, picture: Picture, output: str, question: ExplainOptions, index: int) -> RawMap:
         """The Grad-CAM or saliency map for the class `index`."""
         graph, inputs = self._as_tensor(picture)
+        self.require_gradients(graph)
         layer, logits = mapped_layer(graph, output, question), logits_of(graph, output)
         seed = np.zeros(logits.shape, np.float32)
         seed.flat[index] = 1
@@ -87,6 +91,13 @@ class Inspector:
         result = RawMap.of(question.method, index, layer.name, found[mapped][0], found[layer.name][0])
         self.finite("map", result.values)
         return result
+
+    def require_gradients(self, graph: Graph) -> None:
+        if part := host_part(graph):
+            layer, reason = part.cause
+            raise InputError(
+                f"{self._name} has no gradients, since onnxruntime runs it from {layer} on ({reason})"
+            )
 
     def finite(self, what: str, array: Array) -> Array:
         """Returns the array, or raises OutputError if it has NaN or infinity."""

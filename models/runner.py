@@ -19,6 +19,7 @@ from PIL import Image
 from convserve.engine import devices
 from convserve.engine.backend import Backend, PlanReport
 from convserve.engine.cuda.checking.overflow import FORWARD_OVERFLOW, overflowed
+from convserve.engine.cut import host_part
 from convserve.engine.errors import InputError
 from convserve.engine.graph import Graph
 from convserve.engine.ops import Array, Shape
@@ -34,7 +35,7 @@ from convserve.models.tasks import choose_task
 from convserve.models.tasks.classification import POOLED
 from convserve.models.tasks.explanation import ExplainOptions, RawMap
 from convserve.models.tasks.task import Cutoff, OutputError, Outputs
-from convserve.models.tensors import as_floats, batch_size_of, checked_seeds
+from convserve.models.tensors import Tensors, checked_seeds
 from convserve.models.trace import Trace
 
 log = logging.getLogger(__name__)
@@ -158,7 +159,7 @@ class Runner:
             name: np.broadcast_to(np.float32(0), (len(pictures), *shape[1:]))
             for name, shape in self.checkpoint.input_shapes.items()
         }
-        return RunResult(self.raw_outputs(placeholders, outputs), decode_failed)
+        return RunResult(self.checkpoint.own_outputs(placeholders, outputs), decode_failed)
 
     def trace(self, picture: Picture) -> RunResult[Trace]:
         """Runs one picture a step at a time, and times each step."""
@@ -273,32 +274,41 @@ class Runner:
 
     # Running tensors.
 
-    def check_inputs(self, inputs: Mapping[str, ArrayLike]) -> int:
-        """The inputs' batch size. Raises InputError if their names or shapes are not the model's."""
-        return batch_size_of(self.name, self.checkpoint.input_shapes, inputs)
+    def run_tensors(self, inputs: Mapping[str, ArrayLike]) -> Tensors:
+        """The outputs as the model's file defines them. A GPU's overflow may leave NaN in them."""
+        arrays = self.checkpoint.signature.check(self.name, inputs)
+        checkpoint, outputs = self._run_graph(arrays)
+        return checkpoint.own_outputs(arrays, outputs, whole=not self.checkpoint.signature.batched)
 
-    def raw_outputs(self, inputs: Mapping[str, Array], outputs: dict[str, Array]) -> dict[str, Array]:
-        """The outputs as the model's file defines them: the backend's, after any post-processing in that file."""
-        return self.checkpoint.tail(inputs, outputs) if self.checkpoint.tail else outputs
+    def _run_graph(self, arrays: Tensors) -> tuple[Checkpoint, Tensors]:
+        """The checkpoint at the size of these checked inputs, and its graph's outputs for them."""
+        self._require_open()
+        fed, part = self.checkpoint.graph_inputs(arrays), host_part(self._graph)
+        first = fed[self._graph.inputs[0].name]
+        count, step = len(first) if first.ndim else 1, self.backend.max_batch_size
+        size = first.shape[2:] if self.checkpoint.read_at else self.checkpoint.size
+        with self.sizes.use(Batch(size, min(count, step), pictures=False)) as (checkpoint, _, backend):
+            if count <= step or (part and not part.batched):
+                return checkpoint, backend.run(fed)
+            parts = [
+                backend.run({name: array[start : start + step] for name, array in fed.items()})
+                for start in range(0, count, step)
+            ]
+        return checkpoint, {name: np.concatenate([each[name] for each in parts]) for name in parts[0]}
 
-    def run(self, inputs: Mapping[str, ArrayLike], layers: Sequence[str] = ()) -> dict[str, Array]:
+    def run(self, inputs: Mapping[str, ArrayLike], layers: Sequence[str] = ()) -> Tensors:
         """See `Model.run`."""
-        arrays = {name: as_floats(name, array) for name, array in inputs.items()}
-        count, step = self.check_inputs(arrays), self.backend.max_batch_size
-        fed = self.checkpoint.graph_inputs(arrays)
-        parts = [
-            self._open_backend.run({name: array[start : start + step] for name, array in fed.items()})
-            for start in range(0, count, step)
-        ]
-        outputs = parts[0]
-        if len(parts) > 1:
-            outputs = {name: np.concatenate([part[name] for part in parts]) for name in outputs}
-        graph, found = self.checkpoint.graph, {}
+        arrays = self.checkpoint.signature.check(self.name, inputs)
+        checkpoint, outputs = self._run_graph(arrays)
+        graph, fed, found = checkpoint.graph, checkpoint.graph_inputs(arrays), {}
         if layers:
             found = self._open_inspector.activations(graph, fed, layers)
             graph = graph.ending_at({name: graph.find(name) for name in found} | dict(graph.outputs))
-        rows = overflowed(graph, fed, found | outputs) if self.precision != "fp32" else []
-        outputs = found | self.raw_outputs(arrays, outputs)
+        may_overflow = self.precision != "fp32" and not host_part(
+            graph
+        )  # a cut graph's backend checks by itself
+        rows = overflowed(graph, fed, found | outputs) if may_overflow else []
+        outputs = found | checkpoint.own_outputs(arrays, outputs, whole=not self.checkpoint.signature.batched)
         if rows:
             error = OutputError(f"{self.name} gave NaN for the samples {rows} because of {FORWARD_OVERFLOW}")
             error.outputs = outputs
@@ -309,13 +319,19 @@ class Runner:
         self, inputs: Mapping[str, ArrayLike], output_gradients: Mapping[str, ArrayLike], wrt: Sequence[str]
     ) -> dict[str, Array]:
         """See `Model.gradients`."""
-        graph, arrays = self.checkpoint.graph, {name: as_floats(name, x) for name, x in inputs.items()}
+        graph, arrays = self.checkpoint.graph, self.checkpoint.signature.check(self.name, inputs)
         if self.checkpoint.tail:
             raise InputError(
                 f"{self.name} has no gradients: its file ends by choosing among boxes or classes"
             )
-        seeds = checked_seeds(graph.outputs, self.check_inputs(arrays), output_gradients)
-        found = self._open_inspector.gradients(self.checkpoint.graph_inputs(arrays), seeds, wrt)
+        self._open_inspector.require_gradients(graph)
+        fed = self.checkpoint.graph_inputs(arrays)
+        if any(fed[x.name].shape[1:] != x.shape[1:] for x in graph.inputs):
+            raise InputError(
+                f"{self.name} has gradients only at its first size, {list(self.checkpoint.size)}"
+            )
+        seeds = checked_seeds(graph.outputs, len(next(iter(fed.values()))), output_gradients)
+        found = self._open_inspector.gradients(fed, seeds, wrt)
         if self.checkpoint.channels_last:
             found |= {name: found[name].transpose(0, 2, 3, 1) for name in found.keys() & arrays.keys()}
         return found

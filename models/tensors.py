@@ -1,6 +1,6 @@
 """The types and shapes of a model's inputs and outputs, and checks of the tensors that a caller gives it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,9 +9,10 @@ from numpy.typing import ArrayLike, NDArray
 
 from convserve.engine.errors import InputError
 from convserve.engine.graph import Value
-from convserve.engine.ops import Array, Shape
+from convserve.engine.ops import Array
 
 Tensors = dict[str, NDArray[Any]]
+FLOAT32 = np.dtype(np.float32)
 
 
 @dataclass(frozen=True)
@@ -20,11 +21,17 @@ class TensorType:
     """`object` for strings."""
     shape: tuple[int | None, ...]
     """None is an axis whose size is open, or depends on the data."""
+    has_rank: bool = True
+    """False if not even the number of axes is known. `shape` then means nothing."""
 
-    def fits(self, shape: Shape) -> bool:
-        return len(shape) == len(self.shape) and all(
-            wanted in (None, size) for wanted, size in zip(self.shape, shape, strict=True)
-        )
+    @property
+    def is_fixed(self) -> bool:
+        return self.has_rank and None not in self.shape
+
+    def fits(self, shape: Sequence[int]) -> bool:
+        if not self.has_rank or len(shape) != len(self.shape):
+            return not self.has_rank
+        return all(wanted in (None, size) for wanted, size in zip(self.shape, shape, strict=True))
 
 
 @dataclass(frozen=True)
@@ -41,49 +48,43 @@ class Signature:
 
     def check(self, model_name: str, inputs: Mapping[str, ArrayLike]) -> Tensors:
         """The inputs in the model's own types. Raises InputError unless their names, shapes and values suit it."""
-        if inputs.keys() != self.inputs.keys():
-            raise InputError(f"{model_name} takes the inputs {list(self.inputs)}, not {list(inputs)}")
-        arrays = {name: as_type(name, inputs[name], wanted.dtype) for name, wanted in self.inputs.items()}
+        types = {name: kind.dtype for name, kind in self.inputs.items()}
+        arrays = {
+            name: as_type(name, x, types[name]) if name in types else np.empty(0)
+            for name, x in inputs.items()
+        }
+        self.batch_size(model_name, {name: array.shape for name, array in arrays.items()})
+        return arrays
+
+    def batch_size(self, model_name: str, shapes: Mapping[str, Sequence[int]]) -> int:
+        """How many rows inputs of these shapes are: 1 unless `batched`. Raises InputError if they don't suit."""
+        if shapes.keys() != self.inputs.keys():
+            raise InputError(f"{model_name} takes the inputs {list(self.inputs)}, not {list(shapes)}")
         for name, wanted in self.inputs.items():
-            shape = arrays[name].shape
-            if not wanted.fits(shape) or (self.batched and shape[0] == 0):
+            if not wanted.fits(shape := shapes[name]) or (self.batched and shape[0] == 0):
                 sizes = ["?" if size is None else str(size) for size in wanted.shape]
                 shown = ", ".join(["batch", *sizes[1:]] if self.batched else sizes)
                 raise InputError(f"input {name} must have shape [{shown}], not {list(shape)}")
-        if self.batched and len(counts := {len(array) for array in arrays.values()}) > 1:
+        counts = {shape[0] for shape in shapes.values()} if self.batched else {1}
+        if len(counts) > 1:
             raise InputError(f"the inputs must have one batch size, not {sorted(counts)}")
-        return arrays
+        return counts.pop()
 
 
 def as_type(name: str, given: ArrayLike, dtype: np.dtype[Any]) -> NDArray[Any]:
-    """An input as an array of this type. Floats may be rounded, but integers and booleans must keep their values."""
+    """An input as an array of this type. Integers and booleans must keep their values, but pixels may be rounded."""
     try:
+        array = np.asarray(given, None if dtype.kind in "iub" else dtype)
+        if array.dtype == dtype:
+            return array
         with np.errstate(all="ignore"):
-            array = (
-                np.asarray(given, dtype)
-                if dtype.kind in "fO"
-                else np.asarray(given).astype(dtype, copy=False)
-            )
+            array = np.rint(array) if dtype == np.uint8 and array.dtype.kind == "f" else array
+            cast = array.astype(dtype)
     except (OverflowError, TypeError, ValueError) as error:
         raise InputError(f"input {name} is not a rectangular array of numbers") from error
-    if dtype.kind in "iub" and array is not given and not np.array_equal(array, given):
+    if not np.array_equal(cast, array):
         raise InputError(f"input {name} has values that its type, {dtype}, cannot hold")
-    return array
-
-
-def batch_size_of(model_name: str, expected: Mapping[str, Shape], inputs: Mapping[str, ArrayLike]) -> int:
-    """The inputs' batch size. Raises InputError unless they have the expected names and shapes, and one batch size."""
-    if inputs.keys() != expected.keys():
-        raise InputError(f"{model_name} takes the inputs {list(expected)}, not {list(inputs)}")
-    shapes = {name: np.shape(array) for name, array in inputs.items()}
-    for name, shape in shapes.items():
-        if (1, *shape[1:]) != expected[name] or not shape or shape[0] == 0:
-            wanted = ", ".join(["batch", *map(str, expected[name][1:])])
-            raise InputError(f"input {name} must have shape [{wanted}], not {list(shape)}")
-    sizes = {shape[0] for shape in shapes.values()}
-    if len(sizes) > 1:
-        raise InputError(f"the inputs must have one batch size, not {sorted(sizes)}")
-    return int(sizes.pop())
+    return cast
 
 
 def checked_seeds(
@@ -94,17 +95,10 @@ def checked_seeds(
         raise InputError(
             f"give the gradient of one or more of the outputs {list(outputs)}, not {list(seeds)}"
         )
-    arrays = {name: as_floats(name, seed) for name, seed in seeds.items()}
+    arrays = {name: as_type(name, seed, FLOAT32) for name, seed in seeds.items()}
     for name, array in arrays.items():
         if list(array.shape) != (shape := [count, *outputs[name].shape[1:]]):
             raise InputError(f"the gradient of {name} must have shape {shape}, not {list(array.shape)}")
         if not np.isfinite(array).all():
             raise InputError(f"the gradient of {name} holds NaN or infinity")
     return arrays
-
-
-def as_floats(name: str, array: ArrayLike) -> Array:
-    try:
-        return np.asarray(array, np.float32)
-    except (TypeError, ValueError) as error:
-        raise InputError(f"input {name} is not a rectangular array of numbers") from error

@@ -45,4 +45,8 @@ class Trace:
             }
             for step in self.steps
         ]
-        return f"{table(rows, numbers=('ms', 'Share', 'MACs', 'Bytes'))}\n{total:.3f} ms in {len(rows)} steps"
+        lines = [
+            table(rows, numbers=("ms", "Share", "MACs", "Bytes")),
+            f"{total:.3f} ms in {len(rows)} steps",
+        ]
+        return "\n".join([*lines, *(str(step.cut) for step in self.steps if step.cut)])

@@ -1,16 +1,21 @@
 """An onnxruntime session, set up to share its cores and its weights with the rest of the process."""
 
 import os
+import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from math import inf
 from pathlib import Path
+from typing import Any
 
 # onnxruntime sends telemetry unless this is set before it is imported.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 import numpy as np
 import onnxruntime
+from numpy.typing import NDArray
 
+from convserve.engine import deadline
 from convserve.engine.cores import available_cores
 from convserve.engine.cpu.onnx_model import Arrays, OnnxModel
 from convserve.engine.errors import ModelError
@@ -30,17 +35,33 @@ DISABLED_OPTIMIZERS = [
 """onnxruntime's optimisers that change a model's answer, or slow it."""
 
 
+def is_embedded(constant: NDArray[Any]) -> bool:
+    """Whether a constant is copied into the model. onnxruntime reads the others in place, if NumPy has their type."""
+    return (
+        constant.nbytes <= _MOST_INLINE_BYTES or constant.dtype.isbuiltin != 1 or constant.dtype.kind == "O"
+    )
+
+
 class Session:
     """Raises ModelError for whatever onnxruntime refuses. With `profile`, it records each node's time there.
+
+    Without `fixed_shapes`, it keeps no memory plan for each shape that it has seen. If the model `may_not_end`, a run
+    raises TimeoutError at the caller's `deadline`. No library of custom operators is ever registered.
 
     A forked child has none of onnxruntime's threads, and may have inherited its locks while they were held. So the
     child leaves the parent's session alone, and opens its own when it first runs.
     """
 
     def __init__(
-        self, model: OnnxModel, profile: Path | None = None, threads: int | None = None, fuse: bool = True
+        self,
+        model: OnnxModel,
+        profile: Path | None = None,
+        threads: int | None = None,
+        fuse: bool = True,
+        fixed_shapes: bool = True,
+        may_not_end: bool = False,
     ) -> None:
-        self._fuse = fuse
+        self._fuse, self._fixed_shapes, self._may_not_end = fuse, fixed_shapes, may_not_end
         constants = {
             name: np.require(array, requirements=["C", "ALIGNED"]) for name, array in model.constants.items()
         }
@@ -49,7 +70,7 @@ class Session:
         self._weights = {
             name: onnxruntime.OrtValue.ortvalue_from_numpy(array)
             for name, array in constants.items()
-            if array.nbytes > _MOST_INLINE_BYTES
+            if not is_embedded(array)
         }
         self._reopening = ForkSafeLock()
         self._open()
@@ -60,6 +81,7 @@ class Session:
         # Threads that spin between runs would take the cores from image decoding.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         options.log_severity_level = 4  # errors reach us as exceptions
+        options.enable_mem_pattern = self._fixed_shapes
         if self._profile:
             options.enable_profiling = True
             options.profile_file_prefix = str(self._profile)
@@ -81,13 +103,32 @@ class Session:
             with self._reopening:
                 if self._pid != os.getpid():
                     self._open()
-        with _as_model_error():
-            arrays: list[Array] = self._session.run(outputs, feeds)
+        with _until_the_deadline() if self._may_not_end else nullcontext() as options, _as_model_error():
+            arrays: list[Array] = self._session.run(outputs, feeds, options)
         return arrays
 
     def end_profiling(self) -> Path:
         """Ends profiling, which cannot be restarted, and returns the path of the recorded events."""
         return Path(self._session.end_profiling())
+
+
+@contextmanager
+def _until_the_deadline() -> Iterator[onnxruntime.RunOptions]:
+    """Options that stop a run before its next node, once the deadline has passed."""
+    options, seconds = onnxruntime.RunOptions(), deadline.seconds_left()
+    options.log_severity_level = 4
+    timer = threading.Timer(seconds, setattr, (options, "terminate", True))
+    timer.daemon = True
+    if seconds < inf:
+        timer.start()
+    try:
+        yield options
+    except ModelError:
+        if options.terminate:
+            raise TimeoutError("the model was still in a loop at the deadline") from None
+        raise
+    finally:
+        timer.cancel()
 
 
 @contextmanager

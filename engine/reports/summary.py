@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from math import prod
 
+from convserve.engine.cut import Cut, HostOutput, describe_cut
 from convserve.engine.errors import InputError
 from convserve.engine.graph import ComputeType, Graph, Value
 from convserve.engine.ops import Array, Reshape, Shape
@@ -44,6 +45,8 @@ class Summary:
     non_trainable_params: int
     macs: int
     size_mb: Sizes
+    cut: Cut | None = None
+    """If onnxruntime runs the last part of the model. Each of its outputs is then one layer, of type Host."""
 
     def __repr__(self) -> str:
         rows = [
@@ -70,7 +73,7 @@ class Summary:
             f"Params size (MB): {self.size_mb.params:.2f}",
             f"Estimated Total Size (MB): {self.size_mb.total:.2f}",
         ]
-        return "\n".join(lines)
+        return "\n".join([*lines, f"\n{self.cut}"] if self.cut else lines)
 
 
 def summarize(
@@ -117,7 +120,8 @@ def summarize(
         total,
     ]
     sizes = Sizes(*(round(4 * count / 2**20, 2) for count in (*elements, sum(elements))))
-    return Summary(layers, total, total - statistics, statistics, sum(layer.macs for layer in layers), sizes)
+    macs = sum(layer.macs for layer in layers)
+    return Summary(layers, total, total - statistics, statistics, macs, sizes, describe_cut(graph))
 
 
 def _compute_types(graph: Graph, layer_types: Mapping[str, ComputeType] | None) -> dict[Value, ComputeType]:
@@ -126,5 +130,6 @@ def _compute_types(graph: Graph, layer_types: Mapping[str, ComputeType] | None) 
     first: ComputeType = next(iter(layer_types.values()), "fp16")
     types = dict.fromkeys(graph.inputs, first)
     for node in graph.nodes:  # a layer that fusion removed, such as a transpose, has its input's type
-        types[node.output] = layer_types.get(node.name, types[node.inputs[0]])
+        usual = "fp32" if isinstance(node.op, HostOutput) else types[node.inputs[0]]
+        types[node.output] = layer_types.get(node.name, usual)
     return types

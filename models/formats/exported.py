@@ -12,7 +12,8 @@ from convserve.models.checkpoint import Checkpoint, InputSize
 from convserve.models.formats import image_processor
 from convserve.models.formats.importer.program import Program
 from convserve.models.formats.importer.translate import Dialect, translate
-from convserve.models.formats.onnx.file import channels_first, parse_onnx
+from convserve.models.formats.onnx.file import parse_onnx
+from convserve.models.formats.onnx.inputs import channels_first
 from convserve.models.formats.paddle.reader import parse_paddle
 from convserve.models.formats.settings.optimum import saved_settings
 from convserve.models.formats.settings.sidecar import SUFFIX, Sidecar
@@ -65,7 +66,7 @@ def _read(
     def read(size: InputSize | None) -> Checkpoint:
         graph = translate(program, dialect, program.input_shapes(size, sidecar.input_size))
         checkpoint = replace(
-            sidecar.checkpoint(graph, program.tail, size_is_open=open_sides(program) == 2),
+            sidecar.checkpoint(graph, program, size_is_open=open_sides(program) == 2),
             channels_last=transposed is not None,
             metadata=program.metadata,
             origin=file,

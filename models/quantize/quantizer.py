@@ -8,6 +8,7 @@ from typing import Any
 
 from convserve.engine.atomic import atomic_folder
 from convserve.engine.backend import Options
+from convserve.engine.cut import require_uncut
 from convserve.engine.errors import InputError, ModelError, require
 from convserve.engine.graph import Graph, Node
 from convserve.engine.ops import Conv, DynamicQuantize, Linear, Op, Quantize
@@ -148,6 +149,7 @@ def _require_supported(checkpoint: Checkpoint) -> None:
         raise ModelError(
             f"it has several input sizes, and an int8 file has one: choose it, as in --input-size {size}"
         )
+    require_uncut(checkpoint.graph, "quantising")
     require(
         checkpoint.tail is None,
         "its file ends by choosing boxes or classes (NMS, TopK or ArgMax), which the int8 file would lack. "

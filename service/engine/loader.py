@@ -56,6 +56,7 @@ def describe(runner: Runner) -> ModelInfo:
         labels=checkpoint.labels,
         inputs=dict(checkpoint.input_shapes),
         outputs=dict(checkpoint.output_shapes),
+        signature=checkpoint.signature,
         metadata=checkpoint.metadata,
         task=runner.task,
         device=runner.device,

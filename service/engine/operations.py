@@ -5,6 +5,7 @@ from typing import Any, cast
 
 import numpy as np
 
+from convserve.engine.cut import ragged
 from convserve.engine.pictures import Picture
 from convserve.models.runner import Runner, RunResult
 from convserve.service.shared.channel import Channel
@@ -31,7 +32,11 @@ class Item:
         self.batch_key: object
         """Items can share a batch if their keys are equal."""
         if isinstance(run.operation, RunTensors):
-            self.tensors, self.batch_key = _read_tensors(run.operation, run.rows, data), RunTensors
+            self.tensors = _read_tensors(run.operation, run.rows, data)
+            self.batch_key = (
+                RunTensors,
+                tuple((name, x.dtype, x.shape[1:]) for name, x in self.tensors.items()),
+            )
             return
         self.picture = picture = Picture.from_buffer(data)
         if isinstance(run.operation, Predict | RunPhoto):
@@ -49,10 +54,15 @@ def run_batch(runner: Runner, items: Sequence[Item]) -> RunResult[Any]:
             return runner.compute([item.picture for item in items], outputs, [each.cutoff for each in asked])
         case RunPhoto():
             return runner.raw_outputs_for([item.picture for item in items])
-        case RunTensors(names):
+        case RunTensors(names) if runner.checkpoint.signature.batched:
             inputs = {name: _joined([item.tensors[name] for item in items]) for name in names}
-            computed = runner.backend.run(runner.checkpoint.graph_inputs(inputs))
-            return RunResult(runner.raw_outputs(inputs, computed))
+            return RunResult(runner.run_tensors(inputs))
+        case RunTensors():  # each item is one whole request, sent as a single row
+            runs = [
+                runner.run_tensors({name: _joined([x[0, ...]]) for name, x in item.tensors.items()})
+                for item in items
+            ]
+            return RunResult({name: _as_rows([run[name] for run in runs]) for name in runs[0]})
         case TracePhoto():
             return runner.trace(items[0].picture)
         case Explain(options):
@@ -74,6 +84,8 @@ def _read_tensors(operation: RunTensors, rows: int, data: memoryview) -> Tensors
 
 
 def _joined(arrays: list[Any]) -> Any:
-    if len(arrays) == 1:
-        return np.require(arrays[0], np.float32, ["ALIGNED"])
-    return np.concatenate(arrays, dtype=np.float32)
+    return np.require(arrays[0], requirements=["ALIGNED"]) if len(arrays) == 1 else np.concatenate(arrays)
+
+
+def _as_rows(arrays: list[Any]) -> Any:
+    return arrays[0][None] if len(arrays) == 1 else ragged(arrays)

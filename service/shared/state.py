@@ -9,6 +9,7 @@ from convserve.engine.ops import Shape
 from convserve.engine.pictures import PictureFactory
 from convserve.models.images.preprocessing import Preprocessing
 from convserve.models.tasks.task import Task
+from convserve.models.tensors import Signature
 from convserve.service.shared.statistics import Counts
 
 
@@ -23,6 +24,8 @@ class ModelInfo:
     labels: tuple[str, ...] | None
     inputs: Mapping[str, Shape]
     outputs: Mapping[str, Shape]
+    signature: Signature
+    """The inputs' and outputs' own types, and which of their sizes are open."""
     metadata: Mapping[str, str]
     """The keys and values that the exporter wrote into the model's file."""
     task: Task[Any, Any]

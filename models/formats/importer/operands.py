@@ -6,7 +6,7 @@ from math import prod
 
 import numpy as np
 
-from convserve.engine.errors import require
+from convserve.engine.errors import TooLarge, require
 from convserve.engine.graph import Value
 from convserve.engine.ops import Array, Quantize, Shape
 from convserve.engine.window import Pair
@@ -75,9 +75,8 @@ def image_size(x: Value) -> Pair:
 
 
 def bounded(shape: Sequence[int], limit: int = MAX_ELEMENTS) -> Shape:
-    require(
-        prod(shape) <= limit, f"a tensor of shape {list(shape)} is too large: the limit is {limit:,} values"
-    )
+    if prod(shape) > limit:
+        raise TooLarge(f"a tensor of shape {list(shape)} is too large: the limit is {limit:,} values")
     return tuple(shape)
 
 

@@ -2,15 +2,21 @@
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
+from convserve.engine.cut import OPEN
 from convserve.engine.errors import ModelError, require
 from convserve.engine.ops import Shape
 from convserve.models.checkpoint import InputSize, Tail
+from convserve.models.tensors import Signature
 
 Constant = np.ndarray
+OPEN_BATCH = (1, 13)
+"""The batch sizes at which a program is checked, if its file leaves the batch open."""
+READ_AS_FLOATS = ("float", "uint8")
+"""The types of input that our graph computes with. Only the host reads any other."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +55,11 @@ class Input:
     sizes: Sequence[int | None]
     """The batch first. None is a size that the file leaves open."""
     type: str = "float"
-    """Either "float", or "uint8" for bytes that are only moved until they become floats. Others are refused."""
+    """Either "float", or "uint8" for bytes that are only moved until they become floats. Or else what it is."""
+    has_batch: bool = True
+    """False for a scalar, or another input that all the samples share. `sizes` then gets a leading 1."""
+    layout: Literal["as is", "channels last", "one image"] = "as is"
+    """How the file's own input differs from `sizes`. One image is [channels, height, width], with no batch axis."""
 
 
 @dataclass(frozen=True)
@@ -63,17 +73,19 @@ class Program:
     tail: Tail | None = None
     stored_names: Mapping[str, str] = field(default_factory=dict)
     """For constants that are stored in a separate file, each one's name in that file."""
+    declared: Signature | None = None
+    """The types and shapes that the file gives its inputs and outputs, if they may be other than float32."""
 
     def batch_sizes(self) -> tuple[int, ...]:
         """The batch sizes to check the program at: the file's fixed size, or two samples of a dynamic one."""
         require(bool(self.inputs), "the model has no input")
         for declared in self.inputs:
             require(bool(declared.sizes), f"input {declared.name} is a scalar, and has no batch axis")
-        fixed = {size for declared in self.inputs if (size := declared.sizes[0]) is not None}
+        fixed = {size for each in self.inputs if each.has_batch and (size := each.sizes[0]) is not None}
         require(
             len(fixed) < 2, f"the inputs' first axes have sizes {sorted(fixed)}, so they are not one batch"
         )
-        return tuple(fixed) or (1, 13)
+        return tuple(fixed) or OPEN_BATCH
 
     def input_shapes(self, size: InputSize | None, default: InputSize | None) -> list[Shape]:
         """Each input's shape for one sample. `size`, or else `default`, fills in an image's dynamic sizes."""
@@ -88,13 +100,15 @@ class Program:
 
 def _input_shape(declared: Input, size: InputSize | None) -> Shape:
     sizes = declared.sizes[1:]
-    if size and len(sizes) == 3:
+    if declared.type not in READ_AS_FLOATS or len(sizes) != 3:
+        return 1, *(known or OPEN for known in sizes)
+    if size:
         sizes = [known or given for known, given in zip(sizes, size, strict=True)]
     if None in sizes:
         shown = ", ".join(str(known or "?") for known in sizes)
         example = ",".join(str(known or usual) for known, usual in zip(sizes, (3, 224, 224), strict=False))
-        advice = (
-            f"give them, as in --input-size {example}" if len(sizes) == 3 else "export it with fixed sizes"
+        raise ModelError(
+            f"input {declared.name} has shape [batch, {shown}], with sizes left open: "
+            f"give them, as in --input-size {example}"
         )
-        raise ModelError(f"input {declared.name} has shape [batch, {shown}], with sizes left open: {advice}")
     return 1, *filter(None, sizes)

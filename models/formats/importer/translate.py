@@ -1,4 +1,4 @@
-"""Turns a program into a graph, or raises one error that lists everything unsupported in it.
+"""Turns a program into a graph. What is unsupported is left to the host, or else listed in one error.
 
 A converter is a function `(builder, *inputs, **attributes)` whose signature declares what it supports. An input
 annotated `Constant` must be known at load. An attribute that it doesn't take is refused, and so is a value outside a
@@ -11,14 +11,14 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from itertools import zip_longest
 from math import prod
 from types import UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
 import numpy as np
 
-from convserve.engine.errors import ModelError, require
+from convserve.engine.cut import OPEN, Cause
+from convserve.engine.errors import ModelError, TooLarge, require
 from convserve.engine.graph import Graph, Value
 from convserve.engine.ops import Arithmetic, Attention, Shape
 from convserve.models.formats.importer.batch import Displaced
@@ -32,7 +32,7 @@ from convserve.models.formats.importer.operands import (
     bounded,
 )
 from convserve.models.formats.importer.patterns import restore_layers
-from convserve.models.formats.importer.program import Constant, OpCall, Program
+from convserve.models.formats.importer.program import READ_AS_FLOATS, Input, OpCall, Program
 
 Converter = Callable[..., Any]
 IntegerRule = Callable[..., Sequence[Operand]]
@@ -41,7 +41,16 @@ IntegerRule = Callable[..., Sequence[Operand]]
 `convert(*inputs)` is the call's own converter, which takes floats.
 """
 
-MALFORMED = (ArithmeticError, AttributeError, LookupError, MemoryError, RecursionError, TypeError, ValueError)
+MALFORMED = (
+    ArithmeticError,
+    AttributeError,
+    LookupError,
+    MemoryError,
+    RecursionError,
+    StopIteration,
+    TypeError,
+    ValueError,
+)
 """The exceptions that a damaged file causes in code that assumes a valid one."""
 _MASKING = (Arithmetic, Attention)  # ops whose constants may be masks, and so infinite
 
@@ -57,16 +66,18 @@ class Dialect:
     """The operators that give a constant for a computed tensor, such as its shape."""
     constants_are_trained: bool = False
     """Whether the format stores weights apart from literals, so that a summary can count even a scalar."""
-    result_shapes: Callable[[OpCall, Sequence[Value | Constant | None]], Sequence[Shape | None]] | None = None
-    """Infers a refused call's output shapes where it can, so that the calls after it can still be checked."""
     integer_rules: Mapping[str, IntegerRule] = field(default_factory=dict)
+    cut: "Callable[[Translation], Graph] | None" = None
+    """If another runtime can run the format: makes a graph from a translation that does not reach every output."""
 
 
 @dataclass(frozen=True)
 class _Lost:
-    """An output of a refused call. Translation continues past it, to report the other unsupported calls too."""
+    """An output of a refused call, or what is computed from one. Translation continues with the other calls."""
 
     constant: bool
+    cause: int
+    """The index of the earliest complaint that it follows from."""
 
 
 @dataclass(frozen=True)
@@ -77,53 +88,105 @@ class _Omitted:
     layer: str
 
 
-def translate(program: Program, dialect: Dialect, shapes: Sequence[Shape]) -> Graph:
+@dataclass(frozen=True)
+class Translation:
+    """As much of a program as our graph can compute."""
+
+    program: Program
+    builder: Builder
+    inputs: tuple[Value, ...]
+    operands: Mapping[str, Operand]
+    """The file's tensors that were translated."""
+    measured: Mapping[str, Sizes]
+    """Those of them that a shape operator has read from a computed tensor."""
+    cause: Cause
+    """Why it stops, if it does."""
+
+    def graph(self, outputs: Mapping[str, Value]) -> Graph:
+        graph = restore_layers(self.builder.tracer.graph(outputs))
+        for node in graph.nodes:
+            weights = () if isinstance(node.op, _MASKING) else (*node.op.parameters, *node.op.statistics)
+            require(
+                all(np.isfinite(x).all() for x in weights),
+                f"a weight of layer {node.name} holds NaN or infinity",
+            )
+        return graph
+
+
+def translate(program: Program, dialect: Dialect, shapes: Sequence[Shape], on_host: bool = False) -> Graph:
+    """With `on_host`, no call is translated, and the dialect's other runtime gets the whole program."""
     builder = Builder(
         program.batch_sizes(), program.constants.values() if dialect.constants_are_trained else ()
     )
     walk = _Walk(builder, dialect)
-    for declared, shape in zip(program.inputs, shapes, strict=True):
-        walk.scope[declared.tensor] = builder.tracer.input(declared.name, bounded(shape))
-        if declared.type not in ("float", "uint8"):
-            complaint = (
-                f"input {declared.name} is {declared.type}, and only float inputs and images of uint8 load"
-            )
-            walk.complaints[complaint].append(declared.name)
+    inputs = tuple(
+        walk.input(declared, shape) for declared, shape in zip(program.inputs, shapes, strict=True)
+    )
+    if on_host and dialect.cut:
+        cause = Cause(program.inputs[0].name, "the CPU runs the whole file at this size")
+        return dialect.cut(Translation(program, builder, inputs, {}, {}, cause))
     with np.errstate(all="ignore"):
-        results = walk.run(program)
-    require(not walk.complaints, f"unsupported: {'; '.join(map(_located, walk.complaints.items()))}")
-    outputs = {}
-    for name, result in zip(program.outputs, results, strict=True):
-        require(
-            not isinstance(result, Integers),
-            f"output {name} holds quantised integers: export the model with float outputs",
-        )
-        if not isinstance(result, Value):
-            raise ModelError(f"output {name} is not computed from the values of the inputs")
-        outputs[name] = builder.output(name, result)
-    size = sum(prod(value.shape) for value in outputs.values())
+        results = dict(zip(program.outputs, walk.run(program), strict=True))
+        outputs = {name: walk.output(name, result, program) for name, result in results.items()}
+    lost = [result.cause for result in outputs.values() if isinstance(result, _Lost)]
+    # A request's shared inputs cannot be split into batches, even if nothing reads them.
+    lost += [x.cause for each in program.inputs if isinstance(x := walk.scope[each.tensor], _Lost)]
+    operands = {name: x for name, x in walk.scope.items() if not isinstance(x, _Lost | _Omitted)}
+    cause = walk.complaints[min(lost)] if lost else Cause("", "")
+    translation = Translation(program, builder, inputs, operands, walk.measured, cause)
+    if lost:
+        if dialect.cut is None:
+            raise ModelError(f"unsupported: {_listed(walk.complaints)}")
+        return dialect.cut(translation)
+    values = {name: value for name, value in outputs.items() if isinstance(value, Value)}
+    size = sum(prod(value.shape) for value in values.values())
     require(
         size <= MAX_STORED, f"its outputs have {size:,} values a sample, over the limit of {MAX_STORED:,}"
     )
-    graph = restore_layers(builder.tracer.graph(outputs))
-    for node in graph.nodes:
-        weights = () if isinstance(node.op, _MASKING) else (*node.op.parameters, *node.op.statistics)
-        require(
-            all(np.isfinite(x).all() for x in weights), f"a weight of layer {node.name} holds NaN or infinity"
-        )
-    return graph
+    return translation.graph(values)
 
 
-def _located(complaint: tuple[str, list[str]]) -> str:
-    text, (first, *others) = complaint
-    return f"{text} (at {first}{f' and {len(others)} more' if others else ''})"
+def _listed(complaints: Sequence[Cause]) -> str:
+    layers = defaultdict(list)
+    for layer, reason in complaints:
+        layers[reason].append(layer)
+    return "; ".join(
+        f"{reason} (at {first}{f' and {len(others)} more' if others else ''})"
+        for reason, (first, *others) in layers.items()
+    )
 
 
 class _Walk:
     def __init__(self, builder: Builder, dialect: Dialect) -> None:
         self._builder, self._dialect = builder, dialect
         self.scope: dict[str, Operand | _Lost | _Omitted] = {}
-        self.complaints: defaultdict[str, list[str]] = defaultdict(list)
+        self.measured: dict[str, Sizes] = {}
+        self.complaints: list[Cause] = []
+
+    def input(self, declared: Input, shape: Shape) -> Value:
+        value = self.scope[declared.tensor] = self._builder.tracer.input(declared.name, bounded(shape))
+        if declared.type not in READ_AS_FLOATS:
+            self.scope[declared.tensor] = self._refuse(
+                declared.name, f"input {declared.name} is {declared.type}"
+            )
+        elif OPEN in shape:
+            self.scope[declared.tensor] = self._refuse(
+                declared.name, f"input {declared.name} has sizes left open"
+            )
+        return value
+
+    def output(self, name: str, result: Operand | _Lost, program: Program) -> Value | _Lost:
+        kind = program.declared.outputs.get(name) if program.declared else None
+        if isinstance(result, _Lost):
+            return result
+        if isinstance(result, Integers) or (kind and kind.dtype.kind != "f"):
+            return self._refuse(name, f"output {name} holds integers")
+        if not isinstance(result, Value):
+            return self._refuse(name, f"output {name} is not computed from the values of the inputs")
+        try:
+            return self._builder.output(name, result)
+        except ModelError as error:
+            return self._refuse(name, str(error))
 
     def run(self, program: Program) -> list[Operand | _Lost]:
         self.scope.update(program.constants)
@@ -131,15 +194,20 @@ class _Walk:
             results = self._call(call, [self._read(name) if name else None for name in call.inputs])
             for index, name in enumerate(call.outputs):
                 omitted = _Omitted(f"output {index + 1} of {call.type}", call.name)
-                self.scope[name] = results[index] if index < len(results) else omitted
+                self.scope[name] = result = results[index] if index < len(results) else omitted
+                if call.type in self._dialect.shape_operators and isinstance(result, Sizes):
+                    self.measured[name] = result
         return [self._read(name) for name in program.outputs.values()]
+
+    def _refuse(self, layer: str, reason: str) -> _Lost:
+        self.complaints.append(Cause(layer, reason))
+        return _Lost(constant=False, cause=len(self.complaints) - 1)
 
     def _read(self, name: str) -> Operand | _Lost:
         require(name in self.scope, f"the file is damaged: tensor {name} is used before anything computes it")
         operand = self.scope[name]
         if isinstance(operand, _Omitted):
-            self.complaints[operand.complaint].append(operand.layer)
-            return _Lost(constant=False)
+            return self._refuse(operand.layer, operand.complaint)
         return operand
 
     def _call(self, call: OpCall, operands: list[Any]) -> Sequence[Operand | _Lost]:
@@ -157,30 +225,17 @@ class _Walk:
         if not complaints and not any(isinstance(x, _Lost) for x in operands):
             try:
                 return self._builder.fold(folder, *operands) if folder else convert(call, *operands)
+            except TooLarge as error:
+                raise TooLarge(f"layer {call.name}: {error}") from None
             except ModelError as error:
                 complaints = [f"{call.type}, because {str(error).removeprefix(f'layer {call.name}: ')}"]
             except MALFORMED as error:
                 complaints = [f"a malformed {call.type}: {error}"]
-        for complaint in complaints:
-            self.complaints[complaint].append(call.name)
-        lost = _Lost(bool(folder) or call.type in self._dialect.shape_operators)
-        shapes = () if lost.constant or constant else self._result_shapes(call, operands)
-        # Placeholders for the outputs let later calls be checked in full, not only by operator and attributes.
-        return [
-            self._builder.tracer.input(call.name, shape) if shape and shape[0] == 1 else lost
-            for _, shape in zip_longest(call.outputs, shapes)
+        lost = [x for x in operands if isinstance(x, _Lost)] + [
+            self._refuse(call.name, each) for each in complaints
         ]
-
-    def _result_shapes(self, call: OpCall, operands: list[Any]) -> Sequence[Shape | None]:
-        """The output shapes of a refused call. They are known only at batch 1, where ours equal the file's."""
-        known = self._builder.batch_sizes[0] == 1 and not any(
-            isinstance(x, _Lost | Integers) for x in operands
-        )
-        if not (known and self._dialect.result_shapes):
-            return ()
-        return self._dialect.result_shapes(
-            call, [x.arrays[0] if isinstance(x, BatchDependent) else x for x in operands]
-        )
+        is_constant = bool(folder) or call.type in self._dialect.shape_operators
+        return [_Lost(is_constant, min(x.cause for x in lost))] * len(call.outputs)
 
     def _convert_integers(self, call: OpCall, *operands: Any) -> Sequence[Operand]:
         def convert(*reals: Any) -> Sequence[Operand | _Lost]:

@@ -54,6 +54,15 @@ def reduction(
     return b.reduce(kind, x, axes, bool(keepdims))
 
 
+def lp_normalization(b: Builder, x: Value, *, axis: int = -1, p: Literal[1, 2] = 2) -> Value:
+    """A vector of zeros stays zeros, as in onnxruntime."""
+    if p == 1:
+        length = b.reduce("Sum", b.apply(Activation("Abs"), x), [axis], keep=True)
+    else:
+        length = reduction("L2", b, x, axes=[axis])
+    return b.arithmetic("Div", x, b.clip(length, float(np.finfo(np.float32).tiny), inf))
+
+
 def clip(b: Builder, x: Value, low: Constant | None = None, high: Constant | None = None) -> Value:
     return b.clip(x, -inf if low is None else float(low.item()), inf if high is None else float(high.item()))
 

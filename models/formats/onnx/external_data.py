@@ -5,9 +5,11 @@ from math import prod
 from pathlib import Path
 
 import numpy as np
-from onnx import TensorProto, helper, numpy_helper
+from google.protobuf.message import Message
+from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
 
 from convserve.engine.errors import require
+from convserve.models.formats.importer.operands import bounded
 from convserve.models.formats.importer.program import Constant
 from convserve.models.sources.changes import Watch
 
@@ -32,6 +34,26 @@ class ExternalData:
             return np.frombuffer(data, dtype).reshape(tensor.dims)
         # Several values in a byte, or a wrong length. This way copies the data twice.
         return numpy_helper.to_array(TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=data))
+
+    def dense(self, sparse: SparseTensorProto) -> Constant:
+        """A sparse tensor's values, with its zeros."""
+        values, indices = self.array(sparse.values), self.array(sparse.indices)
+        array = np.zeros(bounded(sparse.dims), values.dtype)
+        array.flat[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), array.shape)] = (
+            values
+        )
+        return array
+
+    def embed(self, message: Message) -> None:
+        """Puts into a part of the model all the data that it refers to, so that onnxruntime has no file to open."""
+        if isinstance(message, TensorProto):
+            if message.data_location == TensorProto.EXTERNAL:
+                message.CopyFrom(numpy_helper.from_array(self.array(message), message.name))
+            return
+        for field, value in message.ListFields():
+            if field.message_type:
+                for child in [value] if isinstance(value, Message) else value:
+                    self.embed(child)
 
     def _read(self, where: dict[str, str]) -> bytes:
         location = where["location"]

@@ -1,5 +1,7 @@
 """Parses an ONNX file into a program."""
 
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -8,25 +10,23 @@ import onnx
 import onnx.inliner
 import onnx.version_converter
 from google.protobuf.message import DecodeError
-from onnx import AttributeProto, TensorProto, helper
+from onnx import AttributeProto, helper
 
 from convserve.engine.errors import ModelError, require
-from convserve.models.formats.importer.program import Input, OpCall, Program
+from convserve.models.formats.importer.program import OpCall, Program
 from convserve.models.formats.importer.translate import MALFORMED, Dialect
 from convserve.models.formats.onnx.dynamic import lower_dynamic
 from convserve.models.formats.onnx.external_data import ExternalData
 from convserve.models.formats.onnx.guards import without_nan_guards
-from convserve.models.formats.onnx.operators import dialect
+from convserve.models.formats.onnx.host_nodes import FileNodes, tensor_type
+from convserve.models.formats.onnx.inputs import read_inputs, with_batch_axis
+from convserve.models.formats.onnx.operators import OLDEST_OPSET, dialect
 from convserve.models.formats.onnx.order import sort_nodes
 from convserve.models.formats.onnx.qlinear import lower_qlinear
 from convserve.models.formats.onnx.tail import cut_tail
 from convserve.models.sources.changes import unchanged
+from convserve.models.tensors import Signature, TensorType
 
-OLDEST_OPSET = 11
-"""The oldest opset that our converters read. ONNX's version converter upgrades older files to it."""
-FLOAT_TYPES = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE)
-_MOVES = ("Gather", "Identity", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze")
-_READ_BYTES = ("Cast", "DequantizeLinear", "QLinearConv", "Shape")
 _STANDARD_DOMAINS = ("", "ai.onnx")
 
 
@@ -34,46 +34,67 @@ def parse_onnx(path: Path) -> tuple[Program, Dialect]:
     try:
         with unchanged(path) as watch:
             model, opset = load_onnx(path)
-            program = _program(model.graph, ExternalData(path, watch))
-        metadata = {entry.key: entry.value for entry in model.metadata_props}
-        return cut_tail(model, replace(program, metadata=metadata)), dialect(opset)
+            data = ExternalData(path, watch)
+            for part in (*model.functions, *(each for node in model.graph.node for each in node.attribute)):
+                data.embed(part)
+            program = _program(model.graph, data)
+        inputs = [declared for declared in model.graph.input if declared.name not in program.constants]
+        program = replace(
+            program,
+            metadata={entry.key: entry.value for entry in model.metadata_props},
+            declared=Signature(_types("input", inputs), _types("output", model.graph.output)),
+            inputs=read_inputs(inputs, model.graph),
+        )
+        file = FileNodes(model, program.constants)
+        if opset >= OLDEST_OPSET:
+            program = cut_tail(file, program)
+        return with_batch_axis(program), dialect(opset, file)
     except (DecodeError, RuntimeError, onnx.checker.ValidationError, *MALFORMED) as error:
         raise ModelError(f"{path.name} is cut off or is not an ONNX model ({error})") from None
 
 
 def load_onnx(path: Path) -> tuple[onnx.ModelProto, int]:
-    """Returns the model and its opset, upgraded if it is too old.
+    """Returns the model and its opset, upgraded if it is too old and ONNX can do that.
 
     Nodes are sorted and functions inlined. External data is not loaded.
     """
     model = onnx.load(path, format="protobuf", load_external_data=False)
-    versions = [each.version for each in model.opset_import if each.domain in _STANDARD_DOMAINS]
-    require(bool(versions) and model.HasField("graph"), f"{path.name} is cut off or is not an ONNX model")
+    require(
+        bool(model.opset_import) and model.HasField("graph"),
+        f"{path.name} is cut off or is not an ONNX model",
+    )
+    opset = next(
+        (each.version for each in model.opset_import if each.domain in _STANDARD_DOMAINS), OLDEST_OPSET
+    )
     sort_nodes(model.graph)
-    if versions[0] < OLDEST_OPSET:
-        model = _upgraded(model, versions[0])
+    if opset < OLDEST_OPSET:
+        with suppress(Exception):  # it raises several types
+            model, opset = onnx.version_converter.convert_version(model, OLDEST_OPSET), OLDEST_OPSET
     if model.functions:
         model = onnx.inliner.inline_local_functions(model)
-    return model, max(versions[0], OLDEST_OPSET)
+    return model, opset
 
 
-def _upgraded(model: onnx.ModelProto, opset: int) -> onnx.ModelProto:
-    try:
-        return onnx.version_converter.convert_version(model, OLDEST_OPSET)
-    except Exception as error:  # it raises several types, whose messages start with a C++ source location
-        reason = str(error).rpartition("failed: ")[2][:200]
-        raise ModelError(
-            f"ONNX cannot bring its opset {opset} up to {OLDEST_OPSET} ({reason}): export it with a later one"
-        ) from None
+def _types(role: str, tensors: Iterable[onnx.ValueInfoProto]) -> dict[str, TensorType]:
+    types = {}
+    for declared in tensors:
+        if kind := tensor_type(declared):
+            types[_text(declared.name)] = kind
+        else:  # an output's type may be left to be inferred
+            is_tensor = role == "output" and declared.type.WhichOneof("value") in (None, "tensor_type")
+            require(
+                is_tensor, f"{role} {declared.name} is not a tensor: a sequence or a map cannot be served"
+            )
+    return types
 
 
 def _program(graph: onnx.GraphProto, data: ExternalData) -> Program:
-    require(not graph.sparse_initializer, "sparse weights are not supported")
     constants = {_text(tensor.name): data.array(tensor) for tensor in graph.initializer}
+    constants |= {_text(tensor.values.name): data.dense(tensor) for tensor in graph.sparse_initializer}
     calls = [step for node in graph.node for step in lower_qlinear(_call(node, data))]
     calls = lower_dynamic(without_nan_guards(calls), [output.name for output in graph.output])
     return Program(
-        inputs=[_input(declared, graph) for declared in graph.input if declared.name not in constants],
+        inputs=(),
         constants=constants,
         calls=calls,
         outputs={_text(output.name): output.name for output in graph.output},
@@ -85,60 +106,24 @@ def _text(name: str | bytes) -> str:
     return name if isinstance(name, str) else name.decode()
 
 
-def _input(declared: onnx.ValueInfoProto, graph: onnx.GraphProto) -> Input:
-    name, tensor = _text(declared.name), declared.type.tensor_type
-    require(
-        bool(tensor.elem_type),
-        f"input {name} is not a tensor, and only float inputs and images of uint8 load",
-    )
-    kind = TensorProto.DataType.Name(tensor.elem_type).lower()
-    if tensor.elem_type in FLOAT_TYPES:
-        kind = "float"
-    elif kind == "uint8" and not _only_moved(name, graph):
-        kind = "uint8 with no Cast to float before it is used"
-    if not tensor.HasField("shape"):
-        return Input(name, name, [None] * 4, kind)
-    empty = any(size.HasField("dim_value") and size.dim_value == 0 for size in tensor.shape.dim)
-    require(not empty, f"input {name} has an axis of size 0")
-    return Input(
-        name, name, [size.dim_value if size.dim_value > 0 else None for size in tensor.shape.dim], kind
-    )
-
-
-def _only_moved(name: str, graph: onnx.GraphProto) -> bool:
-    """Whether an integer input is only moved until it becomes float, so that reading it as floats is exact."""
-    integers = {name}
-    for node in graph.node:
-        if integers.intersection(node.input) and node.op_type not in _READ_BYTES:
-            if node.op_type not in _MOVES:
-                return False
-            integers.update(node.output)
-    return not any(output.name in integers for output in graph.output)
-
-
-def channels_first(program: Program) -> Program | None:
-    """If the program's only input is a channels-last image, a version that takes it channels first."""
-    match program.inputs:
-        case [Input(sizes=[batch, height, width, 1 | 3 as channels]) as image] if height not in (1, 3):
-            tensor = f"{image.tensor}/channels_first"
-            turn = OpCall(tensor, "Transpose", [tensor], [image.tensor], {"perm": [0, 2, 3, 1]})
-            image = replace(image, tensor=tensor, sizes=[batch, channels, height, width])
-            return replace(program, inputs=[image], calls=[turn, *program.calls])
-    return None
-
-
 def _call(node: onnx.NodeProto, data: ExternalData) -> OpCall:
     kind = _text(node.op_type) if node.domain in _STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
     attributes = {_text(attribute.name): _attribute(attribute, data) for attribute in node.attribute}
     if kind == "Split" and len(node.input) == 1 and "split" not in attributes:
         attributes.setdefault("num_outputs", len(node.output))  # it was implicit before opset 18
-    return OpCall(_text(node.name or node.output[0]), kind, list(node.input), list(node.output), attributes)
+    return OpCall(
+        _text(node.name or next(filter(None, node.output))),
+        kind,
+        list(node.input),
+        list(node.output),
+        attributes,
+    )
 
 
 def _attribute(attribute: AttributeProto, data: ExternalData) -> Any:
     match attribute.type:
         case AttributeProto.STRING:
-            return attribute.s.decode()
+            return attribute.s.decode(errors="replace")
         case AttributeProto.TENSOR:
             return data.array(attribute.t)
         case AttributeProto.GRAPH:

@@ -1,8 +1,7 @@
-"""Uses the onnx package to evaluate one node on constants, or to infer the shapes of its outputs."""
+"""Uses the onnx package to evaluate one node on constants."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from math import prod
 from typing import Any
 
 import numpy as np
@@ -10,19 +9,18 @@ import onnx
 from onnx import helper, numpy_helper
 
 from convserve.engine.errors import ModelError
-from convserve.engine.graph import Value
 from convserve.engine.ops import Shape
-from convserve.models.formats.importer.operands import MAX_ELEMENTS, MAX_STORED, bounded
+from convserve.models.formats.importer.operands import MAX_STORED, bounded
 from convserve.models.formats.importer.program import Constant, OpCall
 
 # The operators that exporters apply to shapes, weights, masks and position tables. None is random or loops.
 _FOLDED = """
-    Abs Add And BatchNormalization Cast CastLike Ceil Clip Concat Constant ConstantOfShape Conv Cos CumSum
-    Div Equal Erf Exp Expand Flatten Floor Gather GatherElements GatherND Gelu Gemm Greater
-    GreaterOrEqual Identity IsNaN LayerNormalization Less LessOrEqual Log MatMul Max Min Mod Mul Neg Not Or
-    Pad Pow Range Reciprocal ReduceL2 ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum Relu Reshape
-    Resize Round ScatterND Shape Sigmoid Sin Size Slice Softmax Split Sqrt Squeeze Sub Sum Tanh Tile
-    Transpose Trilu Unsqueeze Where Xor
+    Abs Add And ArgMax ArgMin AveragePool BatchNormalization Cast CastLike Ceil Clip Concat Constant ConstantOfShape
+    Conv Cos CumSum Div Einsum Equal Erf Exp Expand EyeLike Flatten Floor Gather GatherElements GatherND Gelu Gemm
+    Greater GreaterOrEqual Identity IsInf IsNaN LayerNormalization Less LessOrEqual Log MatMul Max MaxPool Min Mod Mul
+    Neg NonZero Not OneHot Or Pad Pow Range Reciprocal ReduceL2 ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum
+    Relu Reshape Resize Round ScatterElements ScatterND Shape Sigmoid Sign Sin Size Slice Softmax Split Sqrt Squeeze
+    Sub Sum Tanh Tile TopK Transpose Trilu Unsqueeze Where Xor
 """.split()  # noqa: SIM905
 
 
@@ -47,19 +45,11 @@ def _evaluate(call: OpCall, opset: int, *inputs: Constant | None) -> list[Consta
         raise ModelError(f"its constants do not suit it ({str(error)[:120]})") from None
 
 
-def result_shapes(call: OpCall, inputs: Sequence[Value | Constant | None], opset: int) -> list[Shape | None]:
-    """A call's output shapes, or None for those that ONNX cannot infer. Computed inputs count as floats."""
-    shapes = _inferred(call, inputs, opset)
-    return [shape if shape and min(shape) > 0 and prod(shape) <= MAX_ELEMENTS else None for shape in shapes]
-
-
-def _inferred(call: OpCall, inputs: Sequence[Value | Constant | None], opset: int) -> list[Shape]:
+def _inferred(call: OpCall, inputs: Sequence[Constant | None], opset: int) -> list[Shape]:
     types, data = {}, {}
     try:
         for index, x in enumerate(inputs):
-            if isinstance(x, Value):
-                types[f"x{index}"] = helper.make_tensor_type_proto(onnx.TensorProto.FLOAT, x.shape)
-            elif x is not None:
+            if x is not None:
                 data[f"x{index}"] = tensor = numpy_helper.from_array(x)
                 types[f"x{index}"] = helper.make_tensor_type_proto(tensor.data_type, x.shape)
         node = _node(call, inputs)

@@ -7,11 +7,16 @@ from convserve.engine.ops import Activation
 from convserve.models.formats.importer.converters import applying, elu, identity, softmax
 from convserve.models.formats.importer.translate import Converter, Dialect
 from convserve.models.formats.onnx import arithmetic, quantized, shapes, weights, windows
+from convserve.models.formats.onnx.cutting import Cutter
 from convserve.models.formats.onnx.dynamic import DYNAMIC_CONVERTERS
 from convserve.models.formats.onnx.einsum import einsum
-from convserve.models.formats.onnx.folding import folder, result_shapes
+from convserve.models.formats.onnx.folding import folder
+from convserve.models.formats.onnx.host_nodes import FileNodes
 from convserve.models.formats.onnx.integers import INTEGER_RULES
 from convserve.models.formats.onnx.resize import resize
+
+OLDEST_OPSET = 11
+"""The oldest opset that our converters read. ONNX's version converter upgrades most older files to it."""
 
 CONVERTERS: dict[str, Converter] = {
     "Abs": applying(Activation("Abs")),
@@ -50,6 +55,7 @@ CONVERTERS: dict[str, Converter] = {
     "LeakyRelu": arithmetic.leaky_relu,
     "Log": applying(Activation("Log")),
     "LogSoftmax": partial(softmax, True),
+    "LpNormalization": arithmetic.lp_normalization,
     "MatMul": weights.matmul,
     "Max": partial(arithmetic.combine, "Max"),
     "MaxPool": windows.also_1d(partial(windows.pool, "Max")),
@@ -105,12 +111,14 @@ _EXTENSIONS: dict[str, Converter] = {
 }
 
 
-def dialect(opset: int) -> Dialect:
+def dialect(opset: int, file: FileNodes) -> Dialect:
     converters = CONVERTERS | _EXTENSIONS | (_BEFORE_OPSET_13 if opset < 13 else {})
+    if opset < OLDEST_OPSET:  # its operators mean other things than our converters assume
+        return Dialect({}, lambda call: None, shape_operators=(), cut=Cutter(file))
     return Dialect(
         converters,
         partial(folder, opset=opset),
         shape_operators=("Shape", "Size"),
-        result_shapes=partial(result_shapes, opset=opset),
         integer_rules=INTEGER_RULES,
+        cut=Cutter(file),
     )

@@ -16,10 +16,10 @@ def sort_nodes(graph: onnx.GraphProto) -> None:
     for index, node in enumerate(nodes):
         for name in set(node.output) - given:
             producers.setdefault(name, index)
-        for branch in _branches(node):
+        for branch in branches(node):
             sort_nodes(branch)
     # A tensor that nothing computes is ignored here. Translation reports it by name.
-    waits_for = [{producers[name] for name in _reads(node) if name in producers} for node in nodes]
+    waits_for = [{producers[name] for name in node_reads(node) if name in producers} for node in nodes]
     if all(earlier < index for index, producing in enumerate(waits_for) for earlier in producing):
         return
 
@@ -54,14 +54,14 @@ def _given(graph: onnx.GraphProto) -> set[str]:
     return {each.name for each in graph.input} | {each.name for each in graph.initializer}
 
 
-def _branches(node: onnx.NodeProto) -> list[onnx.GraphProto]:
+def branches(node: onnx.NodeProto) -> list[onnx.GraphProto]:
     return [attribute.g for attribute in node.attribute if attribute.type == onnx.AttributeProto.GRAPH]
 
 
-def _reads(node: onnx.NodeProto) -> set[str]:
+def node_reads(node: onnx.NodeProto) -> set[str]:
     """A node's inputs, and whatever its branches read from the graph around them."""
     names = set(node.input)
-    for branch in _branches(node):
+    for branch in branches(node):
         own = _given(branch).union(*(inner.output for inner in branch.node))
-        names |= {output.name for output in branch.output}.union(*map(_reads, branch.node)) - own
+        names |= {output.name for output in branch.output}.union(*map(node_reads, branch.node)) - own
     return names

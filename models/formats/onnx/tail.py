@@ -1,38 +1,42 @@
-"""Splits off a model's tail: the NMS or top-k selection that an exporter has put at the end of the graph.
+"""Finds a model's tail: the NMS or top-k selection that an exporter has put at the end of the graph.
 
-A tail sorts, gathers and suppresses, with integers and data-dependent shapes that the engine does not have. Photos
-don't need it, since a task does the same from the raw head. For tensor requests, onnxruntime runs the tail on the
-host, so that they get the file's own outputs.
+Photos don't need a tail, since a task does the same from the raw head: on the GPU, and with each request's own
+thresholds. So such a file is cut at its head, and the host runs the rest only for callers who want its own outputs.
 """
 
 from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
-import onnx
-from onnx import TensorProto, helper
 
-from convserve.engine.cpu.onnx_model import OnnxModel
 from convserve.engine.cpu.session import Session
-from convserve.engine.errors import require
+from convserve.engine.errors import InputError, require
 from convserve.engine.ops import Array
-from convserve.models.formats.importer.program import OpCall, Program, needed_calls
+from convserve.models.formats.importer.program import READ_AS_FLOATS, OpCall, Program, needed_calls
+from convserve.models.formats.onnx.feeds import Feed, Inputs, in_groups
+from convserve.models.formats.onnx.host_nodes import FileNodes, InputTypes
+from convserve.models.tensors import Tensors
 
 _CHOOSERS = ("TopK", "NonMaxSuppression")
 _RANKERS = ("ArgMax", "ArgMin", "TopK")
 _LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "Loop", "Scan")
 
 
-def cut_tail(model: onnx.ModelProto, program: Program) -> Program:
+def cut_tail(file: FileNodes, program: Program) -> Program:
     """The program without its tail, if it has one."""
-    return _cut_boxes(model, program) or _cut_rankings(model, program) or program
+    if [(len(each.sizes), each.type in READ_AS_FLOATS) for each in program.inputs] != [(4, True)]:
+        return program  # it takes no photos
+    return _cut_boxes(file, program) or _cut_rankings(file, program) or program
 
 
-def _cut_boxes(model: onnx.ModelProto, program: Program) -> Program | None:
+def _cut_boxes(file: FileNodes, program: Program) -> Program | None:
     """The program up to a detector's raw head, [batch, 4 + classes + extras, anchors], if a tail follows it."""
     if not program.outputs or not any(call.type in _CHOOSERS for call in program.calls):
         return None
     name, tensor = next(iter(program.outputs.items()))
+    declared = program.declared.outputs.get(name) if program.declared else None
+    if declared and len(declared.shape) == 2:  # a table of detections, which tasks read as it is
+        return None
     producers = {output: call for call in program.calls for output in call.outputs}
     for call in reversed(program.calls):
         # Every such tail begins by transposing the concatenated boxes and scores to one row for each anchor.
@@ -50,14 +54,14 @@ def _cut_boxes(model: onnx.ModelProto, program: Program) -> Program | None:
                     "quantise it again without the nodes after its last convolutions",
                 )
                 outputs = {**program.outputs, name: head}
-                tail = OnnxTail(model, program, after, {name: head}, chooses_boxes=True)
+                tail = OnnxTail(file, program, after, {name: head}, chooses_boxes=True)
                 return replace(
                     program, calls=needed_calls(program.calls, outputs.values()), outputs=outputs, tail=tail
                 )
     return None
 
 
-def _cut_rankings(model: onnx.ModelProto, program: Program) -> Program | None:
+def _cut_rankings(file: FileNodes, program: Program) -> Program | None:
     """The program with the outputs of a final ArgMax, ArgMin or TopK replaced by the scores that it ranks."""
     ranked: list[str] = []
     chosen: set[str] = set()
@@ -78,7 +82,7 @@ def _cut_rankings(model: onnx.ModelProto, program: Program) -> Program | None:
     for name, tensor in program.outputs.items():
         outputs |= {name: tensor} if name in kept else {head: head for head in ranked if head in read}
     heads = {name: tensor for name, tensor in outputs.items() if tensor in read}
-    tail = OnnxTail(model, program, after, heads, chooses_boxes=False)
+    tail = OnnxTail(file, program, after, heads, chooses_boxes=False)
     return replace(program, calls=needed_calls(program.calls, outputs.values()), outputs=outputs, tail=tail)
 
 
@@ -87,59 +91,49 @@ class OnnxTail:
 
     def __init__(
         self,
-        model: onnx.ModelProto,
+        file: FileNodes,
         program: Program,
         calls: list[OpCall],
         heads: Mapping[str, str],
         chooses_boxes: bool,
     ) -> None:
-        read = set().union(*(call.reads for call in calls))
-        made = {name for call in calls for name in call.outputs if name}
         self.chooses_boxes = chooses_boxes
         self.iou = _constant(program, calls, "NonMaxSuppression", 3)
         self.threshold = _constant(program, calls, "Greater", 1)
-        self._heads, self._names, self._batch = heads, list(program.outputs), program.batch_sizes()[0]
-        self._outputs = [name for name in program.outputs if name in made]
-        self._inputs = [declared.name for declared in program.inputs if declared.name in read]
+        self._heads, self._names = heads, list(program.outputs)
+        self._batch_size = program.batch_sizes()[0]
+        made = {name for call in calls for name in call.outputs}
+        inputs = {declared.name for declared in program.inputs}
+        self._part = file.part([name for name in program.outputs if name in made], {*heads.values(), *inputs})
+        self._inputs = [name for name in self._part.inputs if name not in heads.values()]
         self.reads_values = any(call.reads & {*self._inputs} for call in calls if call.type != "Shape")
-        declared = {each.name: each.type.tensor_type.elem_type for each in model.graph.input}
-        # A file converted to float16 may have kept its inputs and outputs in float32.
-        halved = any(array.dtype == np.float16 for array in program.constants.values())
-        types: dict[str, int] = dict.fromkeys(
-            heads.values(), TensorProto.FLOAT16 if halved else TensorProto.FLOAT
-        )
-        types |= {
-            each.name: each.type.tensor_type.elem_type for each in model.graph.output if each.name in types
-        }
-        types |= {name: declared[name] for name in self._inputs}
-        self._types = {name: helper.tensor_dtype_to_np_dtype(kind) for name, kind in types.items()}
-        graph = helper.make_graph(
-            [node for node in model.graph.node if made.intersection(node.output)],
-            "tail",
-            [helper.make_tensor_value_info(name, kind, None) for name, kind in types.items()],
-            [onnx.ValueInfoProto(name=name) for name in self._outputs],
-        )
-        tail = helper.make_model(graph, opset_imports=model.opset_import, ir_version=max(model.ir_version, 4))
-        constants = {name: array for name, array in program.constants.items() if name in read}
-        self._session = Session(OnnxModel(tail, constants), threads=1)
+        tensors = [*heads.values(), *self._inputs]
+        self._feeds = {name: Feed(index, file.dtype(name)) for index, name in enumerate(tensors)}
+        types: InputTypes = {name: (feed.dtype, None) for name, feed in self._feeds.items()}
+        self._session = Session(file.model(self._part, types, {}), threads=1, fixed_shapes=False)
 
-    def __call__(self, inputs: Mapping[str, Array], outputs: Mapping[str, Array]) -> dict[str, Array]:
-        heads = {tensor: outputs[name] for name, tensor in self._heads.items()}
-        tensors = heads | {name: inputs[name] for name in self._inputs}
-        count = len(next(iter(outputs.values())))
-        runs = []
-        for start in range(0, count, self._batch):  # the tail works only at its exported batch size
-            rows = np.arange(start, start + self._batch) % count
-            feeds = {name: tensor[rows].astype(self._types[name]) for name, tensor in tensors.items()}
-            results = self._session.run(None, feeds)
-            # An output may have lost its batch axis to a squeeze().
-            runs.append([x if x.shape[:1] == (self._batch,) else x[None] for x in results])
-        own = dict(outputs)
-        for name, parts in zip(self._outputs, zip(*runs, strict=True), strict=True):
-            own[name] = np.concatenate(parts, dtype=np.float32)[:count]
-            for head in heads.values():  # an overflow must not look like an empty photo, or like class 0
-                own[name][np.isnan(head).reshape(count, -1).any(axis=1)] = np.nan
-        return {name: own[name] for name in self._names}
+    def __call__(
+        self, inputs: Mapping[str, Array], outputs: Mapping[str, Array], whole: bool = False
+    ) -> Tensors:
+        heads = [outputs[name] for name in self._heads]
+        tensors = [*heads, *(inputs[name] for name in self._inputs)]
+        if whole:
+            own = self._run(tensors)
+        else:
+            own = {
+                name: np.stack(rows) for name, rows in in_groups(self._run, tensors, self._batch_size).items()
+            }
+        # An overflow must not look like an empty photo, or like class 0.
+        if (is_nan := np.any([np.isnan(head).reshape(len(head), -1).any(1) for head in heads], 0)).any():
+            if whole or any(array.dtype.kind != "f" for array in own.values()):
+                raise InputError(f"the samples {np.flatnonzero(is_nan).tolist()} give NaN, which has no rank")
+            for array in own.values():
+                array[is_nan] = np.nan
+        return {name: own[name] if name in own else outputs[name] for name in self._names}
+
+    def _run(self, tensors: Inputs) -> Tensors:
+        feeds = {name: feed.tensor(tensors) for name, feed in self._feeds.items()}
+        return dict(zip(self._part.outputs, self._session.run(None, feeds), strict=True))
 
 
 def _constant(program: Program, calls: list[OpCall], operator: str, place: int) -> float | None:

@@ -4,6 +4,7 @@ from math import inf, isclose
 
 import numpy as np
 
+from convserve.engine.cut import HostOutput
 from convserve.engine.graph import Graph, Node, Value
 from convserve.engine.ops import Activation, Arithmetic, Concat, Quantize, Reshape, Slice, Softmax, Transpose
 from convserve.models.checkpoint import Scores
@@ -13,9 +14,9 @@ from convserve.models.formats.settings.trial_runs import ROUNDING, ending_of, ou
 def final_function(graph: Graph, output: Value) -> Scores | None:
     """The softmax or sigmoid in which an output ends, if there is one."""
     match (node := last_computation(graph, output)) and node.op:
-        case Softmax(log=False):
+        case Softmax(log=False) | HostOutput(last_operator="Softmax"):
             return "softmax"
-        case Activation("Sigmoid"):
+        case Activation("Sigmoid") | HostOutput(last_operator="Sigmoid"):
             return "sigmoid"
     return None
 
@@ -87,6 +88,8 @@ def _is_squashed(ending: Graph) -> bool:
 def is_normalized(graph: Graph, output: Value) -> bool:
     """Whether an output is a value divided by a square root, as an embedding is by its length."""
     node = last_computation(graph, output)
+    if node and isinstance(node.op, HostOutput):
+        return node.op.last_operator == "LpNormalization"
     if not (node and isinstance(node.op, Arithmetic) and node.op.operator == "Div" and len(node.inputs) == 2):
         return False
     length = node.inputs[1]

@@ -7,8 +7,9 @@ from typing import Literal, get_args
 
 from convserve.engine.errors import ModelError, require
 from convserve.engine.graph import Graph
-from convserve.models.checkpoint import Checkpoint, InputSize, Tail
+from convserve.models.checkpoint import Checkpoint, InputSize
 from convserve.models.formats.decode_settings import DECODE_SETTINGS, with_decode_settings
+from convserve.models.formats.importer.program import Program
 from convserve.models.formats.settings import task_inference
 from convserve.models.formats.settings.inference_yml import read_inference_yml
 from convserve.models.formats.settings.sizes import read_keep_shape, read_sizes
@@ -107,8 +108,14 @@ class Sidecar:
         """Whether no size is stated, but the stated task or layout may have a rule for keeping photos' shapes."""
         return not self._size and self._may_keep_shape and ("task" in self._own or "layout" in self._own)
 
-    def checkpoint(self, graph: Graph, tail: Tail | None, size_is_open: bool) -> Checkpoint:
-        plain = Checkpoint(graph, self._format, why_no_images=self._advice(graph), tail=tail)
+    def checkpoint(self, graph: Graph, program: Program, size_is_open: bool) -> Checkpoint:
+        plain = Checkpoint(
+            graph,
+            self._format,
+            why_no_images=self._advice(graph),
+            tail=program.tail,
+            declared=program.declared,
+        )
         files = task_inference.ModelDescription(
             self._own, self._labels, self._folder, self._export, self.describes_images
         )

@@ -15,7 +15,6 @@ from convserve.engine.ops import Array
 from convserve.models.tasks.classification import Classification
 from convserve.models.tasks.scores import top_classes
 from convserve.models.tasks.task import NUMBER_BYTES
-from convserve.models.tensors import batch_size_of
 from convserve.service.front_end import queries
 from convserve.service.front_end.oip import photos
 from convserve.service.front_end.oip.tensors import Input, Output
@@ -178,8 +177,7 @@ def _count_rows(model: ModelInfo, inputs: Sequence[Input], limit: int) -> int:
             raise Refusal(413, f"input {name} has a batch of {shape[0]}, over the limit of {limit}")
         if len(shape) > 16 or min(shape, default=0) < 0 or prod(max(size, 1) for size in shape) > 2**40:
             raise InputError(f"input {name} has the impossible shape {shape[:16]}")
-    arrays = {name: np.broadcast_to(0, shape) for name, shape in shapes.items()}
-    return batch_size_of(model.name, model.inputs, arrays)
+    return model.signature.batch_size(model.name, shapes)
 
 
 def _row_bytes(model: ModelInfo, outputs: Sequence[Wanted]) -> int:

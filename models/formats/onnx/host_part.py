@@ -1,0 +1,254 @@
+"""Runs the part of an ONNX file that comes after the cut, in onnxruntime."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from time import monotonic
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from convserve.engine import deadline
+from convserve.engine.cpu.session import Session
+from convserve.engine.cut import OPEN, Cause, HostPart, ragged
+from convserve.engine.errors import InputError, ModelError
+from convserve.engine.ops import Shape
+from convserve.models.formats.importer.operands import BatchDependent, Sizes, bounded
+from convserve.models.formats.importer.program import OPEN_BATCH, Constant
+from convserve.models.formats.onnx.feeds import Feed, Inputs, in_groups
+from convserve.models.formats.onnx.host_macs import count_macs
+from convserve.models.formats.onnx.host_nodes import FileNodes, InputTypes, Part, inferred_types
+from convserve.models.formats.onnx.varying_shapes import has_loop, varying_shapes
+from convserve.models.tensors import Tensors, TensorType
+
+TRIAL_SECONDS = 2
+"""How long a trial run at load may stay in a model that has a loop. Its outputs then count as open."""
+
+
+class Source(NamedTuple):
+    """One of the graph's values that the host reads."""
+
+    shape: Shape
+    dtype: np.dtype[Any]
+    has_batch: bool = True
+    """If not, it is an input that all the samples share, and `shape` is the file's."""
+
+
+class SharedSession:
+    """A part's session, and what is true of the part at every input size."""
+
+    def __init__(
+        self, file: FileNodes, part: Part, inputs: InputTypes, known: Mapping[str, Constant]
+    ) -> None:
+        self.file, self.part, self.inputs, self.known = file, part, inputs, dict(known)
+        model = file.model(part, inputs, known)
+        self.weights = tuple(x for x in model.constants.values() if x.dtype.kind == "f" and x.ndim)
+        self.may_not_end = has_loop(part.nodes)
+        self.session = Session(model, fixed_shapes=False, may_not_end=self.may_not_end)
+        self.is_tried = False
+        self.group: int | None = None
+        """How many samples one run takes, if it cannot take any number."""
+        self.keeps_samples_apart = False
+
+
+class OnnxHostPart(HostPart):
+    """The host's part at one input size. Making the first one tries it on noise, to learn how it treats a batch.
+
+    The first of `inputs` counts the samples, and `batch_size` is how many the file takes, if it fixes that.
+    `feeds` make the file's tensors from the inputs, and `sizes` are the shapes that it reads of other tensors.
+    """
+
+    def __init__(
+        self,
+        shared: SharedSession,
+        cause: Cause,
+        inputs: Sequence[Source],
+        feeds: Mapping[str, Feed],
+        sizes: Mapping[str, Sizes],
+        batch_size: int | None,
+        declared: Mapping[str, TensorType],
+    ) -> None:
+        self._shared, self._inputs, self._feeds, self._sizes = shared, inputs, feeds, sizes
+        self._batch_size = batch_size or 1
+        self.cause, self.node_count = cause, len(shared.part.nodes)
+        self.weights, self.may_not_end = shared.weights, shared.may_not_end
+
+        is_first = not shared.is_tried
+        self.output_types = self._output_types(declared, must_run=is_first)
+        """Each output for one run on the file's fixed batch, or else on one sample."""
+        self._without_batch_axis = {
+            name for name, kind in self.output_types.items() if kind.shape[:1] != (self._batch_size,)
+        }
+        is_fixed = all(kind.is_fixed for kind in self.output_types.values())
+        has_batch = all(x.has_batch and OPEN not in x.shape for x in inputs)
+        may_batch = has_batch and is_fixed and not self._without_batch_axis
+        if is_first and may_batch:
+            try:
+                shared.group, shared.keeps_samples_apart = batch_size, self._keeps_samples_apart(batch_size)
+            except InputError:  # exporters leave a batch open even where they have traced a single sample
+                shared.group, shared.keeps_samples_apart = 1, batch_size is None
+        shared.is_tried = True
+        self.batched = may_batch and shared.keeps_samples_apart
+
+    def value_shape(self, output: str) -> Shape:
+        """An output's shape in the graph: one sample's, with a batch axis."""
+        kind = self.output_types[output]
+        sizes = kind.shape if output in self._without_batch_axis else kind.shape[1:]
+        return (1, *(OPEN if size is None else size for size in sizes)) if kind.has_rank else (1, OPEN)
+
+    def run_samples(self, inputs: Inputs) -> Tensors:
+        if self.batched and self._shared.group in (None, len(inputs[0])):
+            return self.run_whole(inputs)
+        if self.batched:
+            rows = in_groups(self.run_whole, inputs, self._shared.group or 1)
+            return {name: np.stack(each) for name, each in rows.items()}
+        alone = [
+            in_groups(
+                self.run_whole, [x[row : row + 1] for x in inputs], self._batch_size, self._without_batch_axis
+            )
+            for row in range(len(inputs[0]))
+        ]
+        return {name: self._joined(name, [run[name][0] for run in alone]) for name in self.output_types}
+
+    def _joined(self, name: str, rows: Sequence[NDArray[Any]]) -> NDArray[Any]:
+        if OPEN in (shape := self.value_shape(name)):
+            return ragged(rows)
+        if odd := [row.shape for row in rows if row.shape != shape[1:]]:
+            raise ModelError(
+                f"its output {name} has shape {list(odd[0])}, but the file declares {list(shape[1:])}"
+            )
+        return np.stack(rows)
+
+    def run_whole(self, inputs: Inputs) -> Tensors:
+        outputs = self._shared.part.outputs
+        try:
+            return dict(zip(outputs, self._shared.session.run(outputs, self._tensors(inputs)), strict=True))
+        except ModelError as error:  # the model has loaded, so it is these values that it cannot take
+            raise InputError(str(error)) from error
+
+    def _tensors(self, inputs: Inputs) -> Tensors:
+        count = len(inputs[0]) if self._sizes else 0
+        tensors = {name: feed.tensor(inputs) for name, feed in self._feeds.items()}
+        return tensors | {name: _at_batch_size(sizes, count) for name, sizes in self._sizes.items()}
+
+    # What is learnt at load.
+
+    @cached_property
+    def macs(self) -> int:
+        with deadline.at(monotonic() + TRIAL_SECONDS):
+            total = count_macs(self._shared.file, self._shared.part, self._example, self._inferred())
+        return total // self._batch_size
+
+    @property
+    def _example(self) -> Tensors:
+        """All that the part must be given, for noise."""
+        return self._shared.known | self._tensors(self._noise(self._batch_size))
+
+    def _inferred(self) -> dict[str, TensorType]:
+        """What ONNX can infer of each tensor's shape at this size."""
+        example = self._example
+        known = {name: x for name, x in example.items() if name not in self._feeds}
+        types: InputTypes = {
+            name: (x.dtype, self._shared.inputs[name][1] if name in self._open_feeds else x.shape)
+            for name, x in example.items()
+            if name in self._feeds
+        }
+        return inferred_types(self._shared.file.model(self._shared.part, types, known))
+
+    @property
+    def _open_feeds(self) -> list[str]:
+        return [name for name, feed in self._feeds.items() if OPEN in self._inputs[feed.source].shape]
+
+    def _output_types(self, declared: Mapping[str, TensorType], must_run: bool) -> dict[str, TensorType]:
+        """The outputs' shapes, by ONNX's inference. What that leaves open comes from the file, or from a trial run."""
+        part, inferred = self._shared.part, self._inferred()
+        for kind in inferred.values():  # a node of a few bytes can ask for any amount of memory
+            bounded([size or 1 for size in kind.shape])
+        varying = varying_shapes(part.nodes, self._feeds, self._open_feeds)
+        types = {}
+        for name in part.outputs:
+            unknown = TensorType(self._shared.file.dtype(name), (), has_rank=False)
+            kind = inferred.get(name, unknown)
+            types[name] = _merged(kind, declared.get(name, unknown)) if name in varying else kind
+        if must_run or not all(kind.is_fixed or name in varying for name, kind in types.items()):
+            for name, y in self._trial().items():
+                kind = types[name]
+                if name not in varying:
+                    types[name] = TensorType(y.dtype, y.shape)
+                else:
+                    sizes = kind.shape if kind.has_rank and len(kind.shape) == y.ndim else (None,) * y.ndim
+                    shape = tuple(
+                        n if n == actual else None for n, actual in zip(sizes, y.shape, strict=True)
+                    )
+                    types[name] = TensorType(y.dtype, shape)
+        return types
+
+    def _trial(self) -> Tensors:
+        """The outputs for noise or else for zeros. Nothing, if made-up inputs may be what fails. Else ModelError."""
+        noise = self._noise(self._batch_size)
+        try:
+            with deadline.at(monotonic() + TRIAL_SECONDS):
+                try:
+                    return self.run_whole(noise)
+                except InputError:
+                    return self.run_whole([np.zeros_like(x) for x in noise])
+        except TimeoutError:
+            return {}
+        except InputError as error:
+            if all(x.dtype.kind == "f" and x.has_batch and OPEN not in x.shape for x in self._inputs):
+                raise ModelError(str(error)) from None
+            return {}
+
+    def _keeps_samples_apart(self, batch_size: int | None) -> bool:
+        """Whether a sample's outputs stay the same when it moves, among other samples, to the end of the batch."""
+        if batch_size == 1:
+            return True
+        first, others = self._noise(batch_size or 1), self._noise(batch_size or 2, seed=1)
+        for x, other in zip(first, others, strict=True):
+            other[-1] = x[0]
+        try:
+            with deadline.at(monotonic() + TRIAL_SECONDS):
+                before, after = self.run_whole(first), self.run_whole(others)
+        except TimeoutError:
+            return False
+        return all(
+            y.shape == (len(others[0]), *before[name].shape[1:]) and _is_close(y[-1:], before[name][:1])
+            for name, y in after.items()
+        )
+
+    def _noise(self, count: int, seed: int = 0) -> list[NDArray[Any]]:
+        random = np.random.default_rng(seed)
+        arrays = []
+        for shape, dtype, has_batch in self._inputs:
+            sizes = [size or 1 for size in ((count, *shape[1:]) if has_batch else shape)]
+            if dtype.kind == "f":
+                arrays.append(np.asarray(random.random(sizes, np.float32), dtype))
+            else:  # 0 would make a division fail
+                whole = np.asarray(random.integers(dtype.kind != "b", 2 + (dtype.kind != "b"), sizes))
+                arrays.append(whole.astype(str if dtype.kind == "O" else dtype).astype(dtype))
+        return arrays
+
+
+def _at_batch_size(sizes: Sizes, count: int) -> Constant:
+    """A tensor's shape, or its number of elements, for `count` samples. Either grows in proportion to the batch."""
+    if not isinstance(sizes, BatchDependent):
+        return sizes
+    (few, many), (low, high) = sizes.arrays, OPEN_BATCH
+    return np.asarray(few + (many - few) // (high - low) * (count - low))
+
+
+def _merged(inferred: TensorType, declared: TensorType) -> TensorType:
+    if not (inferred.has_rank and len(inferred.shape) == len(declared.shape)):
+        return inferred if inferred.has_rank else declared
+    shape = tuple(
+        theirs if ours is None else ours for ours, theirs in zip(inferred.shape, declared.shape, strict=True)
+    )
+    return TensorType(inferred.dtype, shape)
+
+
+def _is_close(a: NDArray[Any], b: NDArray[Any]) -> bool:
+    """Whether two results differ by no more than sums in another order do."""
+    if a.dtype.kind != "f":
+        return np.array_equal(a, b)
+    largest = np.abs(b[np.isfinite(b)]).max(initial=0)
+    return np.allclose(a, b, rtol=0, atol=1e-4 * largest, equal_nan=True)
