@@ -1,10 +1,10 @@
 """Compares a converted model with its original on test pictures: the input that each makes, and then the outputs."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -63,15 +63,33 @@ def compare(original: Original, converted: Checkpoint) -> Differences:
     )
     recipe, pixel_errors, output_errors = converted.preprocessing, [], []
     for size, shapes in groupby(_shapes_for(recipe), lambda shape: recipe.crop(*shape).size):
-        graph = converted.at(size).graph
-        with closing(open_backend(graph, None, Options("cpu", 1))) as backend:
+        with _at_size(original, converted, size) as run:
             for shape in shapes:
                 inputs = _inputs(original.transform, recipe, shape)
                 if inputs.difference is not None:
                     pixel_errors.append(inputs.difference)
-                outputs = backend.run({graph.inputs[0].name: inputs.served})
-                output_errors.append(_compare_outputs(original, outputs, inputs.ours, inputs.theirs))
+                output_errors.append(
+                    _compare_outputs(original, run(inputs.served), inputs.ours, inputs.theirs)
+                )
     return Differences(len(output_errors), max(pixel_errors, default=None), max(output_errors))
+
+
+@contextmanager
+def _at_size(
+    original: Original, converted: Checkpoint, size: Pair
+) -> Iterator[Callable[[Array], Mapping[str, Array]]]:
+    """Yields a function that runs the converted model. If its size is open, a failure may be due to the size."""
+    try:
+        graph = converted.at(size).graph
+        with closing(open_backend(graph, None, Options("cpu", 1))) as backend:
+            yield lambda x: backend.run({graph.inputs[0].name: x})
+    except ModelError as error:
+        if not original.transform.size_is_open:
+            raise
+        _run_original(original, np.zeros((1, original.channels, *size), np.float32))  # it may fail too
+        raise Disagreement(
+            f"at an input of {list(size)}, {error}. If the export has fixed a size, choose one with --input-size"
+        ) from None
 
 
 def compare_preprocessing(transform: Transform, recipe: Preprocessing) -> None:
@@ -161,8 +179,7 @@ def _compare_outputs(original: Original, outputs: Mapping[str, Array], ours: Arr
 
 def _largest_error(original: Original, x: Array, outputs: Mapping[str, Array]) -> tuple[float, str]:
     """The largest relative error against the original's outputs for `x`, and the name of that output."""
-    with torch.no_grad(), as_model_error(f"it does not run on an input of {list(x.shape[1:])}"):
-        result = original.network(torch.tensor(x, device="cpu"))  # a copy, as a network may change its input
+    result = _run_original(original, x)
     if original.output_error:
         return original.output_error(outputs, result), "output"
     tensors = result if isinstance(result, tuple | list) else [result]
@@ -178,6 +195,11 @@ def _largest_error(original: Original, x: Array, outputs: Mapping[str, Array]) -
         )
         errors.append((float(np.linalg.norm(actual - expected) / (np.linalg.norm(expected) or 1)), name))
     return max(errors)
+
+
+def _run_original(original: Original, x: Array) -> Any:
+    with torch.no_grad(), as_model_error(f"it does not run on an input of {list(x.shape[1:])}"):
+        return original.network(torch.tensor(x, device="cpu"))  # a copy, as a network may change its input
 
 
 def sample_picture(height: int, width: int) -> Image.Image:

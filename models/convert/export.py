@@ -12,8 +12,9 @@ import torch
 
 from convserve.engine.atomic import atomic_folder
 from convserve.engine.errors import ModelError
+from convserve.engine.window import Pair
 from convserve.models.convert.comparison import compare
-from convserve.models.convert.original import Original, as_model_error
+from convserve.models.convert.original import Original, Transform, as_model_error
 from convserve.models.convert.report import Report, report_on
 from convserve.models.formats.converted import MODEL, SETTINGS
 from convserve.models.formats.exported import read_exported
@@ -21,6 +22,7 @@ from convserve.models.formats.exported import read_exported
 log = logging.getLogger(__name__)
 
 _OPSET = 18
+_ODD_PHOTO = 150, 203
 
 
 def export(original: Original, folder: Path, force: bool = False) -> Report:
@@ -57,12 +59,18 @@ def _write_settings(original: Original, path: Path) -> None:
     path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
+def _example_size(transform: Transform) -> Pair:
+    """An export keeps the branches that its example takes, and models take short cuts for squares and even sizes."""
+    rule = transform.keep_shape
+    return rule.sizes_for(*_ODD_PHOTO)[1] if rule else transform.sizes[0]
+
+
 def _write_onnx(original: Original, path: Path, dynamo: bool) -> None:
     """Exports at batch 1, which the importer generalises. The height and width are dynamic if they may vary."""
     network, channels = original.network, original.channels
     if grey_layer := original.transform.grey_layer:
         network, channels = torch.nn.Sequential(grey_layer, network).eval(), grey_layer.in_channels
-    example = torch.zeros(1, channels, *original.transform.sizes[0], dtype=torch.float32, device="cpu")
+    example = torch.zeros(1, channels, *_example_size(original.transform), dtype=torch.float32, device="cpu")
     with torch.no_grad(), as_model_error(f"it does not run on an input of {list(example.shape[1:])}"):
         network(example)
     # The network is in eval mode already. TrainingMode.EVAL would also fold the batch norms, which `adapt` needs.

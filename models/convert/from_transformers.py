@@ -2,10 +2,12 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from math import inf
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import transformers
@@ -59,12 +61,23 @@ class _Outputs(torch.nn.Module):  # type: ignore[misc]
             return (
                 self.model.get_image_features(**inputs, return_dict=True, **self.arguments).pooler_output,
             )
-        outputs = self.model(**inputs, return_dict=True, **self.arguments)
+        with _sizes_kept_open(self.model):
+            outputs = self.model(**inputs, return_dict=True, **self.arguments)
         if self.names == (_CLASS_TOKEN,):
             return (outputs.last_hidden_state[:, 0],)
         for name in self.names:
             require(name in outputs, f"{type(self.model).__name__} has no output {name}")
         return tuple(outputs[name] for name in self.names)
+
+
+def _sizes_kept_open(model: torch.nn.Module) -> AbstractContextManager[object]:
+    """Depth Anything's head calls `int` on its output's size, which a tracer would record as a constant.
+
+    While such a model is traced, `int` in its module is transformers' own replacement, which keeps a tensor a tensor.
+    """
+    if not (torch.jit.is_tracing() and type(model).__name__.endswith("DepthAnythingForDepthEstimation")):
+        return nullcontext()
+    return patch.object(inspect.getmodule(model), "int", transformers.utils.torch_int, create=True)
 
 
 def transformers_by_config(

@@ -40,6 +40,13 @@ _WITH_NO_OBJECT_CLASS = ("detr", "table-transformer", "yolos")
 """The detectors that score by softmax. Their successors give each class a sigmoid."""
 _WITH_100_BOXES = ("conditional_detr", "dab-detr", "deformable_detr", "lw_detr")
 """The detectors whose processors keep the best 100 boxes. Others keep as many as they have queries."""
+_UNSERVABLE = {
+    "vitmatte": "needs a trimap with each photo",
+    "zoedepth": "mirrors a photo's edges before resizing it, as we cannot",
+    "depth_pro": "needs a post-processing of its own, by the field of view",
+    "siglip2": "takes a photo as a list of patches. SigLIP 2's checkpoints of a fixed resolution convert",
+}
+"""Why a conversion would fail for some model types, to say so without starting one."""
 
 
 def head_of(class_name: str) -> Head | None:
@@ -89,15 +96,16 @@ def require_convertible(model_files: ModelFiles, config: Config, size: Pair | No
     """Raises ModelError if the configuration rules out a conversion. Returns the image processor's file."""
     name, model_type = class_name_in(config), config.text("model_type")
     require(
-        "auto_map" not in config or _may_be_installed(model_type),
+        _may_be_installed(model_type),
         f"transformers has no class {name!r} for {model_type!r}, and no remote code is run",
     )
     require(bool(name), f"{config.where} names no class in `architectures`: save it with save_pretrained")
     require(bool(head_of(name)), f"its class is {name}, and only these convert: *{', *'.join(HEADS)}")
     require("quantization_config" not in config, "its weights are quantised")
+    require(model_type not in _UNSERVABLE, f"its class is {name}, which {_UNSERVABLE.get(model_type)}")
     require(
-        model_type != "vitmatte",
-        "it needs a trimap with each photo, and a served model takes the photo alone",
+        not (name.endswith("ForObjectDetection") and "text_config" in config),
+        f"its class is {name}, which needs text with each photo",
     )
     channels = channels_of(config)
     require(channels in (1, 3), f"its input has {channels} channels, and an image has 1 or 3")
@@ -112,8 +120,7 @@ def require_convertible(model_files: ModelFiles, config: Config, size: Pair | No
 
 
 def _may_be_installed(model_type: str) -> bool:
-    """False if the installed transformers has no package for a model type. Importing it to ask takes seconds."""
-    if not ((spec := find_spec("transformers")) and spec.origin):
-        return True
-    packages = Path(spec.origin).with_name("models").iterdir()
-    return any(model_type.replace("-", "_").startswith(package.name) for package in packages)
+    """False if the installed transformers' tables don't mention a model type. Importing them takes seconds."""
+    spec = find_spec("transformers")
+    tables = list(Path(spec.origin).parent.glob("models/auto/*.py")) if spec and spec.origin else []
+    return not tables or any(f'"{model_type}"' in table.read_text("utf-8") for table in tables)

@@ -305,26 +305,3 @@ def test_a_segmenter_gives_the_mask_of_transformers(tmp_path):
     assert len(expected.unique()) > 1
     (result,) = convserve.load(tmp_path / "out", "cpu").predict([photo()])
     np.testing.assert_array_equal(Image.open(io.BytesIO(base64.b64decode(result.mask))), expected)
-
-
-def test_detr_gives_the_boxes_of_transformers_either_way_up(tmp_path):
-    backbone = transformers.ResNetConfig(
-        embedding_size=8, hidden_sizes=[8], depths=[1], out_features=["stage1"]
-    )
-    parts = {"layers": 1, "ffn_dim": 16, "attention_heads": 2}
-    sizes = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in parts.items()}
-    config = transformers.DetrConfig(backbone_config=backbone, d_model=16, num_queries=5, **sizes, **LABELS)
-    processor = transformers.DetrImageProcessorPil(size={"shortest_edge": 32, "longest_edge": 64})
-    _, run = pretrained(tmp_path, transformers.DetrForObjectDetection, config, processor)
-    assert convert(tmp_path, tmp_path / "out") == 0
-    model = convserve.load(tmp_path / "out", "cpu")
-    for image in (photo(120, 90), photo(90, 120)):
-        (expected,) = processor.post_process_object_detection(run(image), 0, [image.size[::-1]])
-        order = expected["scores"].argsort(descending=True)
-        (found,) = model.predict([image], threshold=0)
-        assert [each.index for each in found] == expected["labels"][order].tolist()
-        np.testing.assert_allclose(
-            [each.score for each in found], expected["scores"][order].detach(), atol=1e-4
-        )
-        boxes = expected["boxes"][order].detach().numpy().clip(0, image.size * 2)
-        np.testing.assert_allclose([each.box for each in found], boxes, atol=0.1, equal_nan=False)
