@@ -8,6 +8,9 @@ There are two ways in, and each builds an `original.Original`:
 - `api`, which is `convserve.export`, takes a live model to `from_module` and its transform to `transforms`, which
   may add a first layer from `grey`.
 
+For transformers, `processors` reads and proves an image processor, and `zero_shot` makes a classifier of `tags`.
+`preflight` comes before any of these, and refuses what it can without torch.
+
 `export` writes the folder, and keeps it only if `comparison` finds that its outputs match the original's. `report`
 describes the outcome for the user.
 """

@@ -48,6 +48,9 @@ def save_files(folder, page):
     if page.stem in NEEDS_TORCH:
         (folder / "classes.txt").write_text("hen\nwren\nowl\n")
         subprocess.run([sys.executable, "-c", TRAIN], cwd=folder, check=True)
+        from tests.models.convert.tiny_transformers import save_dual_encoder
+
+        save_dual_encoder(folder / "siglip", "Siglip")
     elif page.stem == "faster":
         save_colour_classifier(folder / "birds")
     else:

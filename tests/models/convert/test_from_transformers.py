@@ -105,12 +105,9 @@ def test_a_vit_without_a_pooler_gives_its_class_token(tmp_path):
 
 
 def dual_encoder(folder, name):
-    """Saves a model with one processor for images and text, which writes no preprocessor_config.json."""
-    sizes = {"size": 32, "crop_size": 32} if name == "CLIP" else {"size": {"height": 32, "width": 32}}
-    model, images = tiny.dual_encoder(name), getattr(transformers, f"{name}ImageProcessorPil")(**sizes)
-    tiny.save(folder, model, getattr(transformers, f"{name}Processor")(images, tiny.tokenizer()))
+    saved = tiny.save_dual_encoder(folder, name)
     (folder / "tags.txt").write_text("\n".join(TAGS))
-    return model, images
+    return saved
 
 
 @pytest.mark.parametrize("name", ["CLIP", "Siglip"])

@@ -128,8 +128,8 @@ def sapiens2():
     return with_random_weights(transformers.Sapiens2ForImageMatting, config)
 
 
-def dual_encoder(name):
-    """CLIP or Siglip."""
+def save_dual_encoder(folder, name):
+    """Saves CLIP or Siglip with one processor for images and text, which writes no preprocessor_config.json."""
     end = len(WORDS) - 1
     text = ENCODER | {"vocab_size": len(WORDS), "bos_token_id": 1, "eos_token_id": end, "pad_token_id": 0}
     config = getattr(transformers, f"{name}Config")(text_config=text, vision_config=VIT)
@@ -137,7 +137,10 @@ def dual_encoder(name):
     model.logit_scale.data.fill_(2)
     if name == "Siglip":
         model.logit_bias.data.fill_(-1)
-    return model
+    sizes = {"size": 32, "crop_size": 32} if name == "CLIP" else {"size": {"height": 32, "width": 32}}
+    images = getattr(transformers, f"{name}ImageProcessorPil")(**sizes)
+    save(folder, model, getattr(transformers, f"{name}Processor")(images, tokenizer()))
+    return model, images
 
 
 def tokenizer():
