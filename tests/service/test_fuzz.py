@@ -12,6 +12,7 @@ import pytest
 
 from convserve.engine.jpeg import read_jpeg
 from convserve.models.images.jpeg import orientation_of
+from convserve.models.tensors import Signature, TensorType
 from convserve.service.front_end.http.uploads import read_uploads
 from convserve.service.front_end.http.v2 import arrays, wire
 from convserve.service.front_end.reception import status_of
@@ -19,7 +20,10 @@ from tests.models.fuzzing import ROUNDS, damage_bytes, damage_tree
 from tests.service.scenes import turned_photo
 from tests.service.servers import encode, picture
 
-MODEL = SimpleNamespace(inputs={"a": (1, 2, 3)}, outputs={"y": (1, 2)}, preprocessing=True)
+SIGNATURE = Signature({"e": TensorType(np.dtype(object), (1, 2))}, {})
+MODEL = SimpleNamespace(
+    signature=SIGNATURE, inputs={"a": (1, 2, 3)}, outputs={"y": (1, 2)}, preprocessing=True
+)
 TAIL = bytes(12) + struct.pack("<I", 2) + b"hi"
 REQUEST = {
     "id": "1",
@@ -29,6 +33,8 @@ REQUEST = {
         {"name": "b", "datatype": "FP16", "shape": [2, 3], "parameters": {"binary_data_size": 12}},
         {"name": "c", "datatype": "BYTES", "shape": [1], "parameters": {"binary_data_size": 6}},
         {"name": "d", "datatype": "BYTES", "shape": [1], "data": ["aGk="]},
+        {"name": "e", "datatype": "BYTES", "shape": [1, 2], "data": [["h", "i"]]},
+        {"name": "f", "datatype": "INT64", "shape": [1, 2], "data": [[2**63 - 1, -1]]},
     ],
     "outputs": [{"name": "y", "parameters": {"classification": 2, "binary_data": False}}],
 }
@@ -82,7 +88,7 @@ def test_damaged_infer_requests(kind):
             read(*rng.choice([(damaged(whole, rng), TAIL), (whole, damaged(TAIL, rng))]))
 
     whole = json.dumps(REQUEST).encode()
-    assert read(whole)[2:] == [[b"hi"], [b"hi"]]
+    assert read(whole)[2:5] == [[b"hi"], [b"hi"], [b"h", b"i"]]
     assert refused(attempt)
 
 
@@ -97,7 +103,7 @@ def test_an_array_that_is_read_in_steps_means_what_it_does_to_a_json_parser(monk
                 text.pop(rng.randrange(1, len(text) - 1)) if rng.random() < 0.7 else rng.choice(b"[], -.e1")
             )
             text.insert(rng.randrange(1, len(text)), moved)
-        found = arrays.read_numbers("x", bytes(text), values.shape)
+        found = arrays.read_numbers("x", "FP64", bytes(text), values.shape)
         parsed = np.array(json.loads(text), float)
         assert parsed.shape in (values.shape, (12,))
         np.testing.assert_array_equal(found, parsed.ravel())

@@ -8,7 +8,8 @@ import numpy as np
 from convserve.engine.errors import InputError
 from convserve.service.front_end.grpc.protocol import message, parse
 from convserve.service.front_end.oip import VERSION
-from convserve.service.front_end.oip.inference import InferRequest, Wanted
+from convserve.service.front_end.oip.inference import InferRequest
+from convserve.service.front_end.oip.outputs import Wanted
 from convserve.service.front_end.oip.tensors import Input, Output
 from convserve.service.shared.state import ModelInfo
 

@@ -4,7 +4,9 @@ import asyncio
 from typing import Any
 
 from convserve.engine.ops import Shape
+from convserve.models.tensors import TensorType
 from convserve.service.front_end.oip import VERSION, photos
+from convserve.service.front_end.oip.tensors import datatype_of
 from convserve.service.front_end.registry import Registry
 from convserve.service.front_end.served_model import ServedModel
 from convserve.service.shared.errors import Refusal
@@ -58,12 +60,32 @@ def model_metadata(model: ServedModel) -> Document:
 
 
 def tensors(model: ModelInfo) -> Document:
+    sides = {
+        "inputs": (model.signature.inputs, model.inputs),
+        "outputs": (model.signature.outputs, model.outputs),
+    }
     return {
         side: [
-            {"name": name, "datatype": "FP32", "shape": [-1, *shape[1:]]} for name, shape in shapes.items()
+            {
+                "name": name,
+                "datatype": datatype_of(tensor.dtype),
+                "shape": _declared(model, tensor, usual[name]),
+            }
+            for name, tensor in types.items()
         ]
-        for side, shapes in (("inputs", model.inputs), ("outputs", model.outputs))
+        for side, (types, usual) in sides.items()
     }
+
+
+def _declared(model: ModelInfo, tensor: TensorType, usual: Shape) -> list[int]:
+    """A tensor's shape, with -1 for the sizes that vary. `usual` is its shape at the model's first input size."""
+    if not tensor.has_rank:  # which the protocol cannot say
+        return [-1]
+    follows_photos = model.preprocessing and model.preprocessing.keep_shape
+    if model.signature.batched and not follows_photos:
+        # Other sizes may run, but clients read here what to resize to, and the model was made for this one.
+        return [-1, *(size or -1 for size in usual[1:])]
+    return [-1 if size is None else size for size in tensor.shape]
 
 
 def model_config(model: ModelInfo) -> Document:
@@ -71,17 +93,25 @@ def model_config(model: ModelInfo) -> Document:
 
     It lists only the model's own tensors, since Ultralytics' client sends every input and asks for every output.
     """
+    batched = model.signature.batched
     inputs, outputs = (
-        [{"name": name, "data_type": "TYPE_FP32", "dims": list(shape[1:])} for name, shape in shapes.items()]
-        for shapes in (model.inputs, model.outputs)
+        [
+            {
+                "name": tensor["name"],
+                "data_type": "TYPE_" + tensor["datatype"].replace("BYTES", "STRING"),
+                "dims": tensor["shape"][1:] if batched else tensor["shape"],
+            }
+            for tensor in side
+        ]
+        for side in tensors(model).values()
     )
-    for entry, shape in zip(inputs, model.inputs.values(), strict=True):
-        entry["format"] = _image_format(shape)
+    for entry in inputs:
+        entry["format"] = _image_format(entry["dims"])
     return {
         "name": model.name,
         "platform": "convserve",
         "backend": "convserve",
-        "max_batch_size": model.max_batch_size,
+        "max_batch_size": model.max_batch_size if batched else 0,
         "input": inputs,
         "output": outputs,
         "dynamic_batching": {"max_queue_delay_microseconds": 0},
@@ -89,12 +119,12 @@ def model_config(model: ModelInfo) -> Document:
     }
 
 
-def _image_format(shape: Shape) -> str:
+def _image_format(dims: list[int]) -> str:
     """Where an image's channels are, by which Triton's image client lays out its pixels."""
-    match shape:
-        case (_, 1 | 3, _, _):
+    match dims:
+        case (1 | 3, _, _):
             return "FORMAT_NCHW"
-        case (_, _, _, 1 | 3):
+        case (_, _, 1 | 3):
             return "FORMAT_NHWC"
     return "FORMAT_NONE"
 

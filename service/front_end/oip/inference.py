@@ -8,15 +8,14 @@ from math import prod
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
-from convserve.engine.cuda.checking.overflow import likely_cause
 from convserve.engine.errors import InputError
-from convserve.engine.ops import Array
-from convserve.models.tasks.classification import Classification
-from convserve.models.tasks.scores import top_classes
-from convserve.models.tasks.task import NUMBER_BYTES
+from convserve.models.tasks.task import Result
+from convserve.models.tensors import as_type
 from convserve.service.front_end import queries
 from convserve.service.front_end.oip import photos
+from convserve.service.front_end.oip.outputs import Wanted, expected_sizes, output, row_bytes, whole_outputs
 from convserve.service.front_end.oip.tensors import Input, Output
 from convserve.service.front_end.prediction import ReadBody, Work, predict
 from convserve.service.front_end.request import Request
@@ -26,10 +25,6 @@ from convserve.service.shared.errors import Refusal
 from convserve.service.shared.messages import Tensors, slice_rows
 from convserve.service.shared.state import ModelInfo
 
-_RAW_BYTES = 12
-"""The memory per output number in a binary reply, which is copied into the joined rows, the message and the socket."""
-_CLASS_BYTES = 192
-"""The same for a `value:index:label`, without the label's own letters."""
 _SMALL_REPLY_BYTES = 2**18
 """The largest reply that is written on the event loop. More would take longer than the hop to a thread."""
 
@@ -37,17 +32,6 @@ _NO_RESULT = b'{"error":"there is no result for tensors: send photos as the only
 """Each row's `result` in a request of tensors that asks for it beside other outputs."""
 
 Reply = TypeVar("Reply")
-
-
-class Wanted(NamedTuple):
-    """How the client wants one output."""
-
-    name: str
-    classes: int = 0
-    """If not 0, that many of the best classes are sent as strings, in place of the tensor."""
-    raw: bool = True
-    """Whether it is sent as binary data."""
-    parameters: Mapping[str, object] = {}
 
 
 class InferRequest(NamedTuple):
@@ -70,10 +54,10 @@ async def infer(
     inference = _Inference(model)
 
     def reply() -> Reply:
-        return write(inference.asked, inference.outputs(results))
+        return write(inference.asked, inference.outputs())
 
     parse = partial(model.parse, request, lambda body: inference.work(read(body)))
-    results = await predict(model, request, read_body, parse)
+    inference.finish(request, await predict(model, request, read_body, parse))
     return reply() if request.reply_bytes <= _SMALL_REPLY_BYTES else await asyncio.to_thread(reply)
 
 
@@ -81,12 +65,12 @@ class _Inference:
     """Turns one request into jobs, and then their results into the outputs that it asks for."""
 
     def __init__(self, model: ServedModel) -> None:
-        self._info, self._settings = model.info, model.settings
+        self._info, self._settings, self._admission = model.info, model.settings, model.admission
         self._result_name = photos.output_name(model.info)
-        self._rows = 0
-        self._predictions = 0
-        """How many of the jobs are for `result`. They come before those for the model's own outputs."""
+        self._rows = self._row_bytes = self._prediction_count = 0
         self._warning: str | None = None
+        self._predictions: Sequence[Result] = ()
+        self._tensors: Sequence[Tensors] = ()
 
     def work(self, asked: InferRequest) -> Work:
         self.asked = asked._replace(
@@ -96,17 +80,31 @@ class _Inference:
         inputs = asked.inputs
         if {entry.name for entry in inputs} == {*self._info.inputs, photos.input_name(self._info)}:
             # A client that fills in all that the metadata lists, such as a load generator, means the tensors.
-            inputs = [each for each in inputs if each.name in self._info.inputs or each.datatype != "BYTES"]
-        if any(entry.datatype == "BYTES" for entry in inputs):
+            inputs = [entry for entry in inputs if entry.name in self._info.inputs]
+        if any(entry.datatype == "BYTES" and not takes_text(self._info, entry.name) for entry in inputs):
             return self._photo_work(inputs)
         return self._tensor_work(inputs)
 
-    def outputs(self, results: Sequence[Any]) -> list[Output]:
-        predictions, tensors = results[: self._predictions], results[self._predictions :]
+    def finish(self, request: Request, results: Sequence[Any]) -> None:
+        """Takes the jobs' results, and reserves memory for outputs that are larger than could be foreseen."""
+        self._predictions, self._tensors = (
+            results[: self._prediction_count],
+            results[self._prediction_count :],
+        )
+        if not self._tensors:
+            return
+        if not self._info.signature.batched:
+            self._tensors = [whole_outputs(self._info, self._tensors[0])]
+        sizes = {
+            name: sum(piece[name].size for piece in self._tensors) // self._rows
+            for name in self._info.outputs
+        }
+        if (excess := row_bytes(self._info, self._own_outputs, sizes) - self._row_bytes) > 0:
+            self._admission.reserve_reply(request, self._rows * excess)
+
+    def outputs(self) -> list[Output]:
         return [
-            self._result(predictions)
-            if each.name == self._result_name
-            else _output(self._info, each, tensors)
+            self._result() if each.name == self._result_name else output(self._info, each, self._tensors)
             for each in self.asked.outputs
         ]
 
@@ -118,9 +116,14 @@ class _Inference:
         if result := next((each for each in self.asked.outputs if each.name == self._result_name), None):
             query, self._warning = photos.options(self._info, {**self.asked.parameters, **result.parameters})
             per_photo.append(query)
-            self._predictions = self._rows
+            self._prediction_count = self._rows  # these jobs come first
             reply_bytes += self._rows * query.result_bytes
         if self._own_outputs:
+            if self._rows > 1 and not self._info.signature.batched:
+                raise InputError(
+                    f"the outputs of {self._info.name} have no batch axis: "
+                    f"send one photo, or ask only for the output {self._result_name}"
+                )
             per_photo.append(queries.photo_outputs(self._info))
         return Work(list(product(per_photo, photos.uploads(inputs[0]))), reply_bytes, self.asked.timeout)
 
@@ -131,10 +134,15 @@ class _Inference:
             raise InputError(
                 f"the output {self._result_name} needs photos: send {name}, of BYTES, as the only input"
             )
-        self._rows, step = _count_rows(self._info, inputs, self._settings.max_rows), self._info.max_batch_size
-        reply_bytes = self._reply_bytes()
-        tensors = {entry.name: entry.numbers() for entry in inputs}
-        query = queries.tensor_outputs(tensors)
+        info, types = self._info, self._info.signature.inputs
+        self._rows = _count_rows(info, inputs, self._settings.max_rows)
+        sent = sum(prod(entry.shape) for entry in inputs) / self._rows
+        reply_bytes = self._reply_bytes(growth=sent / max(sum(map(prod, info.inputs.values())), 1))
+        limit = 4 * self._settings.max_body_bytes
+        tensors = {entry.name: _tensor(entry, types[entry.name].dtype, limit) for entry in inputs}
+        if not info.signature.batched:
+            tensors = {name: array[None] for name, array in tensors.items()}
+        query, step = queries.tensor_outputs(tensors), info.max_batch_size
         jobs = [(query, slice_rows(tensors, start, start + step)) for start in range(0, self._rows, step)]
         return Work(jobs, reply_bytes, self.asked.timeout)
 
@@ -142,13 +150,14 @@ class _Inference:
     def _own_outputs(self) -> list[Wanted]:
         return [each for each in self.asked.outputs if each.name != self._result_name]
 
-    def _reply_bytes(self) -> int:
+    def _reply_bytes(self, growth: float = 1) -> int:
         """About the most memory that the reply takes to make and send, apart from `result`."""
-        row_bytes = _row_bytes(self._info, self._own_outputs) if self._own_outputs else 0
-        return self._rows * row_bytes + 3 * len((self.asked.id or "").encode())
+        if self._own_outputs:
+            self._row_bytes = row_bytes(self._info, self._own_outputs, expected_sizes(self._info, growth))
+        return self._rows * self._row_bytes + 3 * len((self.asked.id or "").encode())
 
-    def _result(self, predictions: Sequence[Any]) -> Output:
-        texts = [result_json(each, self._warning) for each in predictions] or [_NO_RESULT] * self._rows
+    def _result(self) -> Output:
+        texts = [result_json(each, self._warning) for each in self._predictions] or [_NO_RESULT] * self._rows
         return Output(self._result_name, [self._rows], texts)
 
 
@@ -164,57 +173,31 @@ def _check_outputs(model: ModelInfo, outputs: Sequence[Wanted]) -> None:
             raise InputError(
                 f"output {name} is JSON, and takes the parameter top_k in place of classification"
             )
+        if classes and model.signature.outputs[name].dtype == object:
+            raise InputError(f"output {name} holds strings, so it has no classification")
         seen.add(name)
 
 
+def takes_text(model: ModelInfo, name: str) -> bool:
+    """Whether the model's file has an input of strings by this name. Any other input of `BYTES` means photos."""
+    return name in model.signature.inputs and model.signature.inputs[name].dtype == object
+
+
 def _count_rows(model: ModelInfo, inputs: Sequence[Input], limit: int) -> int:
-    """Checks the declared shapes, before any tensor is built."""
-    shapes = {entry.name: list(entry.shape) for entry in inputs}
+    """Checks the declared shapes, before any tensor is built. A model without a batch axis has one row."""
+    signature, shapes = model.signature, {entry.name: list(entry.shape) for entry in inputs}
     if len(shapes) < len(inputs):
         raise InputError("an input is given twice")
     for name, shape in shapes.items():
-        if shape and shape[0] > limit:
+        if signature.batched and shape and shape[0] > limit:
             raise Refusal(413, f"input {name} has a batch of {shape[0]}, over the limit of {limit}")
         if len(shape) > 16 or min(shape, default=0) < 0 or prod(max(size, 1) for size in shape) > 2**40:
             raise InputError(f"input {name} has the impossible shape {shape[:16]}")
-    return model.signature.batch_size(model.name, shapes)
+    return signature.batch_size(model.name, shapes)
 
 
-def _row_bytes(model: ModelInfo, outputs: Sequence[Wanted]) -> int:
-    """About the most memory that one row of these outputs takes to make and send."""
-    sizes = {name: prod(shape[1:]) for name, shape in model.outputs.items()}
-    row_bytes = 4 * sum(sizes.values())  # the engine returns them all
-    for name, classes, raw, _ in outputs:
-        if classes:
-            letters = max(map(len, _labels(model, name)), default=0)
-            row_bytes += min(classes, sizes[name]) * (_CLASS_BYTES + 4 * letters) + 12 * sizes[name]
-        else:
-            row_bytes += sizes[name] * (_RAW_BYTES if raw else NUMBER_BYTES)
-    return row_bytes
-
-
-def _labels(model: ModelInfo, output: str) -> Sequence[str]:
-    has_labels = isinstance(model.task, Classification) and output == model.task.output
-    return (model.labels or ()) if has_labels else ()
-
-
-def _output(model: ModelInfo, wanted: Wanted, results: Sequence[Tensors]) -> Output:
-    name = wanted.name
-    tensor = results[0][name] if len(results) == 1 else np.concatenate([piece[name] for piece in results])
-    if not np.isfinite(tensor).all():
-        cause = likely_cause(model.precision, tensor)
-        raise Refusal(422, f"output {name} is non-finite (NaN or infinity) for these inputs{cause}")
-    if not wanted.classes:
-        return Output(name, tensor.shape, tensor.ravel())
-    texts = _classify(tensor.reshape(len(tensor), -1), wanted.classes, _labels(model, name))
-    return Output(name, (len(tensor), len(texts) // len(tensor)), texts)
-
-
-def _classify(rows: Array, count: int, labels: Sequence[str]) -> list[bytes]:
-    """`value:index:label`, or `value:index` without labels. The values are raw, as Triton's are."""
-    best = top_classes(rows, min(count, rows.shape[1]))
-    values = np.take_along_axis(rows, best, axis=1)
-    return [
-        (f"{value:f}:{index}:{labels[index]}" if labels else f"{value:f}:{index}").encode()
-        for value, index in zip(values.ravel().tolist(), best.ravel().tolist(), strict=True)
-    ]
+def _tensor(entry: Input, dtype: np.dtype[Any], max_bytes: int) -> NDArray[Any]:
+    """The array for an input of type `dtype`. The engine widens it to floats, so UINT8 travels as bytes."""
+    if dtype.kind == "O":
+        return entry.texts(max_bytes)
+    return entry.numbers() if dtype.kind == "f" else as_type(entry.name, entry.numbers(), dtype)

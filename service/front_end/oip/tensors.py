@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convserve.engine.errors import InputError
+from convserve.service.shared.errors import Refusal
 
 DTYPES: dict[str, np.dtype[Any]] = {
     "BOOL": np.dtype(bool),
@@ -19,6 +20,7 @@ DTYPES: dict[str, np.dtype[Any]] = {
 }
 """The protocol's types of numbers. Its only other type is `BYTES`."""
 _DATATYPES = {dtype: datatype for datatype, dtype in DTYPES.items()}
+_MAX_TEXTS = 2**16
 _LENGTH = struct.Struct("<I")
 """What comes before each element of raw `BYTES`."""
 
@@ -72,6 +74,20 @@ class Input(NamedTuple):
         if len(strings) != count:
             raise InputError(f"input {self.name} has shape {list(self.shape)}, but {len(strings)} elements")
         return strings
+
+    def texts(self, max_bytes: int) -> NDArray[np.str_]:
+        """The elements of `BYTES` as an array of UTF-8 text, in which each takes the room of the longest."""
+        if self.datatype != "BYTES":
+            raise InputError(f"input {self.name} must be BYTES, not {self.datatype!r}")
+        if prod(self.shape) > _MAX_TEXTS:
+            raise Refusal(413, f"input {self.name} has over {_MAX_TEXTS:,} strings")
+        strings = self.strings()
+        if 4 * len(strings) * max(map(len, strings), default=0) > max_bytes:
+            raise Refusal(413, f"the strings of input {self.name} take over {max_bytes:,} bytes once padded")
+        try:
+            return np.array([string.decode() for string in strings], str).reshape(self.shape)
+        except UnicodeDecodeError:
+            raise InputError(f"input {self.name} holds a string that is not UTF-8") from None
 
     def _listed(self, elements: Any) -> NDArray[Any]:
         values, shape = typed_numbers(self.name, self.datatype, elements), list(self.shape)

@@ -7,6 +7,7 @@ from functools import partial
 from math import prod
 from typing import Any
 
+import numpy as np
 import orjson
 from starlette.responses import Response
 
@@ -14,9 +15,10 @@ from convserve.engine.errors import InputError
 from convserve.service.front_end.http.uploads import from_base64
 from convserve.service.front_end.http.v2 import arrays, schemas
 from convserve.service.front_end.oip import VERSION
-from convserve.service.front_end.oip.inference import InferRequest, Wanted
+from convserve.service.front_end.oip.inference import InferRequest, takes_text
+from convserve.service.front_end.oip.outputs import Wanted
 from convserve.service.front_end.oip.photos import IMAGE
-from convserve.service.front_end.oip.tensors import Input, Output
+from convserve.service.front_end.oip.tensors import Input, Output, datatype_of
 from convserve.service.shared.state import ModelInfo
 
 JSON_LENGTH = "Inference-Header-Content-Length"
@@ -35,7 +37,7 @@ def read_request(model: ModelInfo, json_length: str | None, body: bytes) -> Infe
     parameters = document.parameters or schemas.RequestParameters()
     asked = document.outputs or [schemas.RequestedOutput(name=name) for name in model.outputs]
     return InferRequest(
-        _inputs(document.inputs, long_arrays, memoryview(body)[int(json_length) :]),
+        _inputs(model, document.inputs, long_arrays, memoryview(body)[int(json_length) :]),
         [_wanted(output, parameters.binary_data_output) for output in asked],
         document.id,
         parameters.timeout / 1e6,
@@ -48,14 +50,18 @@ def _bare_input(model: ModelInfo, body: bytes) -> Input:
     if len(model.inputs) != 1:
         raise InputError(f"a request without JSON needs a model with one input, not {list(model.inputs)}")
     ((name, shape),) = model.inputs.items()
-    is_tensor = len(body) == 4 * prod(shape) and not body.startswith((b"\xff\xd8\xff", b"\x89PNG"))
+    own = model.signature.inputs[name]
+    if own.has_rank:  # the graph may have a batch axis that the file doesn't
+        shape = shape[len(shape) - len(own.shape) :]
+    datatypes = {own.dtype.itemsize * prod(shape): datatype_of(own.dtype), 4 * prod(shape): "FP32"}
+    is_tensor = len(body) in datatypes and not body.startswith((b"\xff\xd8\xff", b"\x89PNG"))
     if is_tensor or not model.preprocessing:
-        return Input(name, "FP32", shape, memoryview(body))
+        return Input(name, datatypes.get(len(body), datatype_of(own.dtype)), shape, memoryview(body))
     return Input(IMAGE, "BYTES", [1], lambda: [body])
 
 
 def _inputs(
-    entries: Sequence[schemas.Input], long_arrays: dict[str, bytes], binary: memoryview
+    model: ModelInfo, entries: Sequence[schemas.Input], long_arrays: dict[str, bytes], binary: memoryview
 ) -> list[Input]:
     inputs = []
     for entry in entries:
@@ -63,7 +69,7 @@ def _inputs(
         if (size is None) == (entry.data is None):
             raise InputError(f"input {entry.name} must have either data or parameters.binary_data_size")
         if size is None:
-            content: Any = partial(_elements, entry, long_arrays)
+            content: Any = partial(_elements, entry, long_arrays, takes_text(model, entry.name))
         elif size > len(binary):
             raise InputError(f"input {entry.name} takes {size} bytes, but only {len(binary)} follow the JSON")
         else:
@@ -74,12 +80,17 @@ def _inputs(
     return inputs
 
 
-def _elements(entry: schemas.Input, long_arrays: dict[str, bytes]) -> Any:
+def _elements(entry: schemas.Input, long_arrays: dict[str, bytes], is_text: bool) -> Any:
     data = entry.data or []
     if len(data) == 1 and isinstance(data[0], str) and data[0] in long_arrays:
         if entry.datatype == "BYTES":
-            raise InputError(f"the data of input {entry.name} must be base64 strings")
+            raise InputError(f"the data of input {entry.name} must be strings")
         return arrays.read_numbers(entry.name, entry.datatype, long_arrays[data[0]], entry.shape)
+    if entry.datatype == "BYTES" and is_text:
+        strings = np.array(data, object).ravel().tolist()
+        if not all(isinstance(text, str) for text in strings):
+            raise InputError(f"the data of input {entry.name} must be strings")
+        return [text.encode() for text in strings]
     if entry.datatype == "BYTES":
         texts = [text[0] if isinstance(text, list) and len(text) == 1 else text for text in data]
         return [
