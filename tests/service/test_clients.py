@@ -108,6 +108,13 @@ def test_triton_gets_classes_with_their_labels(triton, client, library):
     ]
 
 
+def test_triton_sends_a_photo_and_gets_its_result(triton, client, server):
+    photos = triton.InferInput("image", [1], "BYTES").set_data_from_numpy(np.array([png()], object))
+    wanted = [triton.InferRequestedOutput("result")]
+    (found,) = client.infer("tiny", [photos], outputs=wanted, parameters={"top_k": 2}).as_numpy("result")
+    assert [json.loads(found)] == server.predict(png(), top_k=2).json()["results"]
+
+
 def test_triton_raises_our_sentence(triton, client):
     with pytest.raises(triton.InferenceServerException, match=r"\[400\] input input must have shape"):
         client.infer("tiny", [triton_input(triton, "input", random(1, 3, 8, 8))])

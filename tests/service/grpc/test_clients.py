@@ -4,6 +4,7 @@ Both define the protocol's messages, so no process can import both. Each talks f
 """
 
 import asyncio
+import json
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 from importlib.util import find_spec
@@ -110,7 +111,9 @@ def test_triton_reads_what_http_tells(with_triton, server):
     assert server.predict(png()).status_code == 200
     assert read("get_server_metadata") == over_http("/v2")
     assert read("get_model_metadata", "pair") == over_http("/v2/models/pair")
-    assert read("get_model_config", "tiny")["config"] == over_http("/v2/models/tiny/config")
+    assert read("get_model_config", "tiny")["config"] | {"parameters": {}} == over_http(
+        "/v2/models/tiny/config"
+    )
     assert read("get_inference_statistics", "tiny") == over_http("/v2/models/tiny/stats")
     assert read("get_inference_statistics") == over_http("/v2/models/stats")
 
@@ -131,6 +134,23 @@ def test_triton_sends_photos_and_gets_classes(with_triton, expected):
     assert [[int(text.split(b":")[1]) for text in row] for row in classes] == np.argsort(-logits)[
         :, :3
     ].tolist()
+
+
+def triton_gets_a_result(address, options):
+    import tritonclient.grpc as triton
+
+    photos = triton.InferInput("image", [1], "BYTES").set_data_from_numpy(np.array(PHOTOS[:1], object))
+    with triton.InferenceServerClient(address) as client:
+        wanted = [triton.InferRequestedOutput("result")]
+        return client.infer("tiny", [photos], outputs=wanted, parameters=options, headers=KEY).as_numpy(
+            "result"
+        )
+
+
+def test_triton_gets_what_predict_gives(with_triton, server):
+    options = {"top_k": 2, "embedding": True}
+    found = with_triton(triton_gets_a_result, options)
+    assert list(map(json.loads, found)) == server.predict(PHOTOS[0], **options).json()["results"]
 
 
 def test_triton_unloads_and_loads(with_triton):
