@@ -25,7 +25,7 @@ InputSize = tuple[int, int, int]
 """Channels, height, width."""
 Scores = Literal["softmax", "sigmoid", "none"]
 TaskName = Literal["classification", "regression", "detection", "segmentation", "embedding", "image"]
-MaskScaling = Literal["classes", "logits"]
+MaskScaling = Literal["classes", "classes-floor", "logits"]
 MAX_CLASSES = 2**22
 
 
@@ -94,7 +94,10 @@ class Checkpoint:
     classes_last: bool = False
     """Whether a segmenter's output is [batch, height, width, classes]."""
     mask_scaling: MaskScaling = "classes"
-    """What is scaled to the photo: the `logits`, bilinearly, or the chosen `classes`, by nearest neighbours."""
+    """What is scaled to the photo: the `logits`, bilinearly, or the chosen `classes`, by nearest neighbours.
+
+    `classes-floor` samples at a pixel's top left corner, as torch's "nearest" does, and not at its centre.
+    """
     class_ids: tuple[str, ...] = ()
     """What the data set calls each class, such as WordNet's ids, where the labels give that beside the names."""
     warnings: tuple[str, ...] = ()

@@ -83,7 +83,13 @@ class Segmented(Result):
         return [f"{each.fraction:8.2%}  {each.label}" for each in self.segments]
 
     def draw(self, photo: Image.Image) -> Image.Image:
-        return Image.blend(photo, self._mask_image().convert("RGB"), _MASK_OPACITY)
+        """Tints every class but the first, which is usually the background, and dims what the model did not see."""
+        mask = self._mask_image()
+        colours = mask.convert("RGB")
+        colours.paste("black", mask=Image.fromarray((pixels := np.asarray(mask)) == UNSEEN))
+        return Image.composite(
+            Image.blend(photo, colours, _MASK_OPACITY), photo, Image.fromarray(pixels != 0)
+        )
 
     def _mask_image(self) -> Image.Image:
         return Image.open(io.BytesIO(self.to_png()))
@@ -103,6 +109,7 @@ class Segmentation(Task[MaskOptions, Segmented]):
         channels = checkpoint.mask_shape[1]
         self._classes_last, self._scores = checkpoint.classes_last, checkpoint.scores
         self._scales_logits = checkpoint.mask_scaling == "logits"
+        self._samples_corners = checkpoint.mask_scaling == "classes-floor"
         self.reduces_in_place = self._scales_logits and channels > 1
         if self._scales_logits:  # every pixel may be at an edge
             self.max_output_bytes = prod(checkpoint.mask_shape[2:]) * (1 + 4 * channels)
@@ -130,7 +137,7 @@ class Segmentation(Task[MaskOptions, Segmented]):
                 scores = tracer.apply("segmentation:classes", Transpose((0, 3, 1, 2)), scores)
         elif scores.shape != shape:
             scores = tracer.apply(CHANNEL, Reshape(shape), scores)
-        if shape[2:] != size and checkpoint.mask_scaling == "classes":
+        if shape[2:] != size and checkpoint.mask_scaling != "logits":
             scores = tracer.apply("segmentation:resize", Resize((size[0], size[1]), "linear"), scores)
         choice = (
             ArgMax() if scores.shape[1] > 1 else Levels("none" if checkpoint.scores == "none" else "sigmoid")
@@ -209,6 +216,9 @@ class Segmentation(Task[MaskOptions, Segmented]):
         classes: NDArray[Any] = outputs[MASK].reshape(input_size)
         if threshold is not None:
             classes = (classes > floor(threshold * LEVELS + 1e-6)).view(np.uint8)
+        if self._samples_corners:
+            columns, lines = (_under_corners(source[axis], source[axis + 2], size[axis]) for axis in (0, 1))
+            return Image.fromarray(classes.take(columns, 1).take(lines, 0))
         return Image.fromarray(classes).resize(size, Image.Resampling.NEAREST, source)
 
     def _scale_logits(
@@ -225,6 +235,13 @@ class Segmentation(Task[MaskOptions, Segmented]):
             at_edges = np.pad(margins[edge_pixels(classes), None], [(0, 0), (1, 0)])
         window = np.multiply(source, (width, height) * 2) / (input_size[::-1] * 2)
         return Image.fromarray(scaled_classes(classes, at_edges, tuple(window.tolist()), size))
+
+
+def _under_corners(start: float, stop: float, count: int) -> NDArray[np.intp]:
+    """Which of the pixels from `start` to `stop` each of `count` begins in. It rounds in fp32, as torch does."""
+    step = np.float32(stop - start) / np.float32(count)
+    offsets = np.minimum(np.floor(np.arange(count, dtype=np.float32) * step), stop - start - 1)
+    return np.asarray(start + offsets, np.intp)
 
 
 def _logit(probability: float) -> float:

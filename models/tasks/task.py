@@ -20,6 +20,7 @@ from convserve.engine.held import HeldResult
 from convserve.engine.ops import Array
 from convserve.engine.selections import INVALID_PIXEL
 from convserve.models.checkpoint import Checkpoint, TaskName
+from convserve.models.images.decoding import ImageError
 from convserve.models.images.preprocessing import Geometry, Preprocessing
 
 
@@ -213,7 +214,7 @@ class Task(ABC, Generic[OptionsType, ResultType]):
         geometries: Sequence[Geometry],
         options: Sequence[OptionsType],
         precision: Precision,
-    ) -> list[ResultType | OutputError]:
+    ) -> list[ResultType | ImageError | OutputError]:
         """Each photo's result for its checked options. A photo whose outputs are not finite gets an OutputError."""
         errors = {}
         for name, array in outputs.items():
@@ -243,8 +244,8 @@ class Task(ABC, Generic[OptionsType, ResultType]):
     @abstractmethod
     def _results(
         self, outputs: Outputs, geometries: Sequence[Geometry], options: Sequence[OptionsType]
-    ) -> list[ResultType]:
-        """Each photo's result. The outputs that its options need are finite."""
+    ) -> Sequence[ResultType | ImageError]:
+        """Each photo's result, or why it is refused. The outputs that its options need are finite."""
 
     def common_fields(self, geometry: Geometry, *warnings: str) -> dict[str, Any]:
         """The fields that every `Result` has, for one photo and any warnings about it."""

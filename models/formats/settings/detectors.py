@@ -13,6 +13,7 @@ from convserve.engine.ops import Activation, Array
 from convserve.models.checkpoint import Checkpoint, Tail
 from convserve.models.detector import Detector, Layout
 from convserve.models.formats.settings import torchvision
+from convserve.models.formats.settings.instances import count_extra_columns, with_extra_columns
 from convserve.models.formats.settings.trial_runs import ROUNDING, outputs_for_noise
 from convserve.models.formats.settings.ultralytics import LETTERBOX, UltralyticsMetadata
 from convserve.models.sources.config import Config
@@ -67,11 +68,12 @@ def exported(checkpoint: Checkpoint, export: UltralyticsMetadata) -> Layout | No
     # RT-DETR's metadata may be just like a YOLO's, but its boxes are fractions of the input.
     if has_queries and np.abs(_trial_output(checkpoint)[:, :4]).max() <= 1 + ROUNDING:
         return "rtdetr"
-    if checkpoint.box_tail or shape[1] == 4 + export.classes:
+    extra = count_extra_columns(checkpoint, export)
+    if checkpoint.box_tail or shape[1] == 4 + export.classes + extra:
         return "yolov8"
     if "task" not in export.settings or 6 != shape[2] == 5 + export.classes:
         return "yolov5"
-    return "yolov10" if shape[2] == 6 else "yolov8"
+    return "yolov10" if shape[2] == 6 + extra else "yolov8"
 
 
 def _trial_output(checkpoint: Checkpoint) -> Array:
@@ -134,16 +136,17 @@ def read_detector(checkpoint: Checkpoint, layout: Layout, export: UltralyticsMet
         require(shape[2] >= 6, mismatch)
         detector = Detector(layout, export.classes, corners=True, iou=None)
     else:
-        class_columns = shape[1] - 4 - export.oriented if layout == "yolov8" else shape[2] - 5
+        class_columns = shape[1] - 4 if layout == "yolov8" else shape[2] - 5
         require(
             export.classes <= class_columns, f"{mismatch}, and its metadata names {export.classes} classes"
         )
-        detector = Detector(layout, export.classes or class_columns, oriented=export.oriented)
+        detector = Detector(layout, export.classes or class_columns)
         if layout == "yolov5":  # the defaults of each one's detect.py
             detector = replace(detector, iou=0.45, max_detections=1000)
         elif layout == "yolov7":
             detector = replace(detector, iou=0.45, objectness_alone=detector.classes == 1)
     require(detector.classes > 0 or detector.layout in ("yolov10", "rtdetr"), mismatch)
+    detector = with_extra_columns(detector, checkpoint, export)
     if checkpoint.box_tail:
         detector = _with_tail_settings(detector, graph, checkpoint.main_output, checkpoint.box_tail)
     return detector

@@ -19,12 +19,13 @@ from convserve.engine.selections import INVALID_PIXEL
 from convserve.models.checkpoint import Checkpoint, MaskScaling
 from convserve.models.formats.settings.ambiguous import AmbiguousOutput
 from convserve.models.formats.settings.endings import OutputRange
+from convserve.models.formats.settings.ultralytics import UltralyticsMetadata
 from convserve.models.sources.config import Config
 
 SETTINGS = ("classes_last", "mask_scaling")
 
 
-def read_segmenter(checkpoint: Checkpoint, settings: Config) -> Checkpoint:
+def read_segmenter(checkpoint: Checkpoint, settings: Config, export: UltralyticsMetadata) -> Checkpoint:
     shape, size = checkpoint.main_output_shape, checkpoint.graph.inputs[0].shape[2:]
     forms = f"[batch, height, width] or that with an axis of up to {INVALID_PIXEL} classes, second or last"
     require(len(shape) in (3, 4), f"its output {checkpoint.main_output} has shape {list(shape)}, not {forms}")
@@ -35,6 +36,10 @@ def read_segmenter(checkpoint: Checkpoint, settings: Config) -> Checkpoint:
     # transformers names its output "logits", and resizes those before the argmax. So must any model with coarse logits.
     coarse = checkpoint.mask_shape[2:] != size
     scaling: MaskScaling = "logits" if coarse or checkpoint.main_output == "logits" else "classes"
+    if (
+        export.settings.values.get("task") == "segmentation"
+    ):  # Ultralytics scales whatever the file gives, with torch
+        scaling = "classes-floor" if checkpoint.tail or len(shape) == 3 else "logits"
     return replace(
         checkpoint,
         mask_scaling=settings.choice("mask_scaling", scaling, get_args(MaskScaling)),

@@ -67,7 +67,7 @@ def with_task(checkpoint: Checkpoint, files: ModelDescription) -> tuple[Checkpoi
     own, export = files.own, files.export
     task: Any = own.choice("task", export.settings.values.get("task"), get_args(TaskName))
     output = own.choice("output", _likeliest_output(checkpoint, task, files), checkpoint.graph.outputs)
-    checkpoint = replace(checkpoint, output=output, warnings=export.warnings)
+    checkpoint = replace(checkpoint, output=output)
     if not task and ("layout" in own or (export.classes and len(checkpoint.output_shapes[output]) == 3)):
         task = "detection"
     implied: ImageSettings | None
@@ -181,7 +181,7 @@ def _image(checkpoint: Checkpoint, files: ModelDescription) -> tuple[Checkpoint,
 
 
 def _segmenter(checkpoint: Checkpoint, files: ModelDescription) -> Checkpoint:
-    checkpoint = segmenters.read_segmenter(checkpoint, files.own)
+    checkpoint = segmenters.read_segmenter(checkpoint, files.own, files.export)
     if (channels := checkpoint.mask_shape[1]) > 1:  # the best class is the same with a softmax or without
         files.own.choice("scores", None, get_args(Scores))  # but a misspelt value is still refused
         return replace(checkpoint, labels=files.labels(channels))

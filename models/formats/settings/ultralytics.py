@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from convserve.engine.errors import ModelError
 from convserve.engine.ops import Shape
 from convserve.engine.window import Pair
 from convserve.models.images.keep_shape import KeepShape
@@ -12,11 +13,6 @@ from convserve.models.sources.config import Config
 
 LETTERBOX = {"crop": "letterbox", "resizer": "opencv", "mean": 0, "std": 1}
 """How Ultralytics' predictor prepares photos for every task but classification."""
-_LEFT_OUT = {
-    "pose": "it is a pose model: these are its boxes, without their keypoints",
-    "segment": "it is an instance segmentation model: these are its boxes, without their masks",
-    "obb": "it finds oriented boxes: these are the upright boxes around them, without their angles",
-}
 
 
 @dataclass(frozen=True)
@@ -27,7 +23,9 @@ class UltralyticsMetadata:
     """The metadata as keys of our own settings file, which overrides it key by key."""
     classes: int = 0
     oriented: bool = False
-    warnings: tuple[str, ...] = ()
+    keypoints: tuple[int, int] | None = None
+    """For a pose model, how many it finds, and the numbers in each."""
+    has_masks: bool = False
     stride: int = 0
 
     def keep_shape(self, size: Pair) -> KeepShape | None:
@@ -56,15 +54,24 @@ def read_metadata(metadata: Mapping[str, str]) -> UltralyticsMetadata:
         settings["task"] = "segmentation"
     elif task == "depth":
         settings |= {"task": "image", "output_interpolation": "align_corners"}
-    elif task == "detect" or task in _LEFT_OUT:
+    elif task in ("detect", "pose", "segment", "obb"):
         settings["task"] = "detection"
     elif task or "stride" not in metadata:  # the original YOLOv5 writes only the names and the stride
         return UltralyticsMetadata()
     if size := _literal(metadata.get("imgsz")):
         settings["size"] = list(size) if isinstance(size, tuple) else size
-    warnings = (_LEFT_OUT[task],) if task in _LEFT_OUT else ()
+    keypoints = _keypoint_shape(metadata) if task == "pose" else None
     stride = value if type(value := _literal(metadata.get("stride"))) is int and value > 0 else 0
-    return UltralyticsMetadata(Config(settings, "its metadata"), len(names), task == "obb", warnings, stride)
+    return UltralyticsMetadata(
+        Config(settings, "its metadata"), len(names), task == "obb", keypoints, task == "segment", stride
+    )
+
+
+def _keypoint_shape(metadata: Mapping[str, str]) -> tuple[int, int]:
+    match _literal(metadata.get("kpt_shape")):
+        case [int(count), int(2 | 3 as numbers)] if count > 0:
+            return count, numbers
+    raise ModelError("its metadata says that it is a pose model, but has no kpt_shape such as [17, 3]")
 
 
 def _literal(text: str | None) -> object:

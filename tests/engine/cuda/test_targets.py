@@ -82,7 +82,7 @@ def one_of_each_kernel(sm):
     kernels |= candidates(small_classifier(), sm) | {
         resample.kernel(3),
         *jpeg.KERNELS,
-        Kernel.of("compare", Element="__half"),
+        *(Kernel.of(name, Element="__half") for name in ("compare", "anchor_columns", "mask_logits")),
     }
     kernels |= selection_kernels(sm) | product_kernels(sm) | {Kernel.of("constant", Element="__half")}
     kernels |= candidates(measuring(small_classifier()), sm) | gradient_kernels(sm) | fp32_kernels(sm)

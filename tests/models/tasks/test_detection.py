@@ -113,20 +113,12 @@ def test_the_original_yolov5_is_known_by_its_names_and_stride(tmp_path):
     assert (result.detections[1].label, result.warnings) == ("c", None)
 
 
-@pytest.mark.parametrize(("task", "extra", "missing"), [("pose", 6, "keypoints"), ("segment", 32, "masks")])
-def test_what_follows_the_classes_is_left_out_with_a_warning(tmp_path, task, extra, missing):
-    head = np.pad(ANCHORS.T, [(0, extra), (0, 0)], constant_values=5)
-    result = answer(planted(tmp_path, metadata=ULTRALYTICS | {"task": task}, y=head))
-    assert_found(result, FOUND)
-    assert f"without their {missing}" in result.warnings[0]
-
-
-def test_oriented_boxes_compete_as_they_lie_and_come_back_upright(tmp_path):
+def test_oriented_boxes_compete_as_they_lie_and_have_upright_boxes_around_them(tmp_path):
     cross = [[16, 16, 20, 2, score, 0, 0, angle] for score, angle in [(0.9, 0.6), (0.8, -0.6), (0.7, 0.61)]]
     result = answer(planted(tmp_path, metadata=ULTRALYTICS | {"task": "obb"}, y=np.transpose(cross)))
     x, y = 10 * np.cos(0.6) + np.sin(0.6), 10 * np.sin(0.6) + np.cos(0.6)
     assert_found(result, [(0, score, 16 - x, 16 - y, 16 + x, 16 + y) for score in (0.9, 0.8)], 0.006)
-    assert "without their angles" in result.warnings[0]
+    assert result.warnings is None
 
 
 SPLIT = (

@@ -13,7 +13,8 @@ from tests.release.files import YOLO_HEAD, noise, save_constant
 PHOTO = noise(64, 64)
 IMAGES = {"mean": 0, "std": 1}
 LABELS = {"labels": ["hen", "two\nlines\0"]}
-MASK = np.zeros((1, 2, 64, 64)) + np.reshape([1, 0], (2, 1, 1))
+MASK = np.zeros((1, 2, 64, 64))
+MASK[0, 0, :48] = MASK[0, 1, 48:] = 1
 # The model's output and settings, then the result's main JSON field, first row and first line of text.
 CASES = {
     "classification": (
@@ -27,7 +28,7 @@ CASES = {
         LABELS | {"layout": "yolov8"},
         ("detections", [0, "hen", 0.9, 6, 6, 26, 26], "  90.00%  hen  [6, 6, 26, 26]"),
     ),
-    "segmentation": (MASK, IMAGES | LABELS, ("segments", [0, "hen", 1], " 100.00%  hen")),
+    "segmentation": (MASK, IMAGES | LABELS, ("segments", [0, "hen", 0.75], "  75.00%  hen")),
     "embedding": ([[2.5, 7]], IMAGES, ("embedding", [2.5, 7], "       2  values, starting 2.5, 7")),
 }
 
