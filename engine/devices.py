@@ -42,7 +42,7 @@ def open_backends(
 ) -> Sequence[Backend]:
     """A backend for one network's graph at each input size. They share weights, working memory and lanes.
 
-    Only the first takes tensors. They must be closed together. Any call on a GPU's backend raises DeviceError after
+    They must be closed together. Any call on a GPU's backend raises DeviceError after
     a fault that CUDA cannot recover from, and only a new process can then use that GPU.
     """
     parts = [part for graph in graphs if (part := cut.device_part(graph))]

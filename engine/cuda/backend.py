@@ -27,12 +27,9 @@ from convserve.engine.graph import Graph, Value
 from convserve.engine.held import HeldResult
 from convserve.engine.ops import Array
 from convserve.engine.pictures import DECODE_FAILED, DecodeFailed, Normalization, Picture, PictureFactory
-from convserve.engine.sharing import share_weights, unshared_bytes
+from convserve.engine.sharing import share_weights
 
 Batch = Sequence[Picture] | Mapping[str, Array]
-
-BYTES_PER_LAUNCH = 16_000
-"""About what a captured plan holds on the host for each launch: its nodes, parameters and part of a CUDA graph."""
 
 
 class Recovery(Protocol):
@@ -71,13 +68,13 @@ class CudaBackend(Backend):
         self._planner = planner
         self._input_limits = input_limits(fused)
         self._recovery: Recovery | None = None
-        self._open_size: Callable[[Graph], CudaBackend] | None = None
+        self._open_size: Callable[[Graph], Backend] | None = None
         smaller = () if fused.mixes_samples else options.batch_sizes or bucket_sizes(self.max_batch_size)
         self._buckets = sorted({*smaller, self.max_batch_size})
         self._check: Callable[[int, bool], None] | None = None
         self._passed: set[tuple[int, bool]] = set()
         self._building, self._checking = ForkSafeLock(), ForkSafeLock()
-        self._last_source = normalization
+        self._last_source, self._own_bytes = normalization, 0
 
     @classmethod
     def at_sizes(
@@ -116,11 +113,11 @@ class CudaBackend(Backend):
             on_failure.pop_all()
         return backends
 
-    def at_size(self, graph: Graph) -> "CudaBackend":
+    def at_size(self, graph: Graph) -> Backend:
         assert self._open_size, "only the backends from `startup.open_backends` can open other sizes"
         return self._open_size(graph)
 
-    def open_sizes_with(self, open_size: Callable[[Graph], "CudaBackend"]) -> None:
+    def open_sizes_with(self, open_size: Callable[[Graph], Backend]) -> None:
         """Sets what `at_size` calls: a function that makes a `sibling`, and attaches its check and its recovery."""
         self._open_size = open_size
 
@@ -153,14 +150,7 @@ class CudaBackend(Backend):
 
     @property
     def own_bytes(self) -> int:
-        workspace = self._workspace
-        plans = [each.plan for (graph, _), each in workspace.captured_plans.items() if graph is self._graph]
-        return (
-            self._gpu.constant_bytes(workspace.own_constants(self._graph))
-            + unshared_bytes(self._graph, workspace.graphs[0])
-            + BYTES_PER_LAUNCH * sum(len(plan.choices) for plan in plans)
-            + (self._recovery.own_bytes if self._recovery else 0)
-        )
+        return self._own_bytes + (self._recovery.own_bytes if self._recovery else 0)
 
     def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         return self.results(inputs, self._graph.outputs)
@@ -431,6 +421,7 @@ class CudaBackend(Backend):
             time = partial(workspace.time, self._graph) if self._tune else None
             if better := self._planner.refine(plans, time):
                 workspace.add(self._graph, better)
+        self._own_bytes = workspace.own_bytes(self._graph)
 
 
 def _count(batch: Batch) -> int:

@@ -9,13 +9,16 @@ from typing import Any
 
 from convserve.engine.cuda.device.lane import Capacity, Lane
 from convserve.engine.cuda.device.runtime import BoundLaunch, Gpu
-from convserve.engine.cuda.launch import Launch, Packed, Scratch, Spec
+from convserve.engine.cuda.launch import Launch, Scratch, Spec
 from convserve.engine.cuda.planning.plan import Plan
 from convserve.engine.errors import DeviceError, ModelError
 from convserve.engine.forking import never_free_in_forks
 from convserve.engine.graph import Graph, Value
+from convserve.engine.sharing import unshared_bytes
 
 REPLAYS = 5
+BYTES_PER_LAUNCH = 16_000
+"""About what a captured plan holds for each launch: 10 kB of Python objects, and its part of a CUDA graph."""
 HEADROOM = 1.125
 """The arena and the lanes grow to this multiple of what a later input size needs, so that they seldom grow again."""
 
@@ -117,13 +120,18 @@ class Workspace:
                 if 2 * capacity.nbytes < self._capacity.nbytes:
                     self._replace_lanes(capacity)
 
-    def own_constants(self, graph: Graph) -> set[Packed]:
-        """The constants that a graph's plans read, and those of `graphs` do not."""
-        own, shared = set[Packed](), set[Packed]()
-        for (owner, _), captured in self.captured_plans.items():
-            if owner is graph or owner in self.graphs:
-                (own if owner is graph else shared).update(captured.plan.constants)
-        return own - shared
+    def own_bytes(self, graph: Graph) -> int:
+        """What a graph and its plans hold on the host and the GPU, beyond what they share with `graphs`."""
+        with self._changing:
+            plans = self._plans()
+            own = [plan for (owner, _), plan in plans.items() if owner is graph]
+            constants = {packed for plan in own for packed in plan.constants}.difference(
+                *(plan.constants for (owner, _), plan in plans.items() if owner in self.graphs)
+            )
+            on_host = unshared_bytes(graph, self.graphs[0]) + BYTES_PER_LAUNCH * sum(
+                len(plan.choices) for plan in own
+            )
+            return on_host + self.gpu.constant_bytes(constants)
 
     def time(self, graph: Graph, plan: Plan) -> float:
         """While `paused`, the milliseconds of a variant of an added plan: the same launches with other overlaps."""

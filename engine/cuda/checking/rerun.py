@@ -32,9 +32,14 @@ class Fp32Network:
     neither opening nor running it makes another batch wait.
     """
 
-    def __init__(self, graphs: Sequence[Graph], open_backends: Callable[[], Sequence["CudaBackend"]]) -> None:
-        """`graphs` are the input sizes that were opened at start-up, and `open_backends` opens those."""
-        self.graphs, self._open_backends = graphs, open_backends
+    def __init__(
+        self,
+        graphs: Sequence[Graph],
+        open_backends: Callable[[], Sequence["CudaBackend"]],
+        open_later_size: Callable[["CudaBackend", Graph], "CudaBackend"],
+    ) -> None:
+        """`open_backends` opens `graphs`, the start-up sizes. `open_later_size` opens another beside the first."""
+        self.graphs, self._open_backends, self._open_later_size = graphs, open_backends, open_later_size
         self.backends: Sequence[CudaBackend] = ()
         self._opening = ForkSafeLock()
 
@@ -48,7 +53,7 @@ class Fp32Network:
                 )
         if graph in self.graphs:
             return self.backends[self.graphs.index(graph)]
-        return self.backends[0].at_size(graph)
+        return self._open_later_size(self.backends[0], graph)
 
 
 class Fp32Rerun:

@@ -1,12 +1,14 @@
 """Opens a network on a GPU: chooses its layers' types, has its plans checked, and prepares for overflows."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from functools import partial
 
-from convserve.engine.backend import Options
+from convserve.engine.backend import Backend, Options
+from convserve.engine.cpu.cut_backend import with_host_part
+from convserve.engine.cpu.graph_part import cut_before
 from convserve.engine.cuda.backend import CudaBackend
 from convserve.engine.cuda.checking.batches import checker_for
 from convserve.engine.cuda.checking.check import (
@@ -26,7 +28,9 @@ from convserve.engine.cuda.device.picture_factory import picture_from_jpeg, pict
 from convserve.engine.cuda.device.runtime import Gpu
 from convserve.engine.cuda.launch import Spec
 from convserve.engine.cuda.passes import fuse
+from convserve.engine.cuda.planning.problems import NoKernel
 from convserve.engine.cuda.tuning.planner import Planner
+from convserve.engine.cut import describe_cut, device_part
 from convserve.engine.errors import ModelError
 from convserve.engine.graph import Graph
 from convserve.engine.pictures import Normalization, PictureFactory
@@ -40,8 +44,40 @@ _ONE_SAMPLE = Options(max_batch_size=1, tune=False, buckets="on demand")
 
 def open_backends(
     graphs: Sequence[Graph], normalization: Normalization | None, gpu: Gpu, options: Options
-) -> list[CudaBackend]:
+) -> Sequence[Backend]:
     """A backend for one network's graph at each input size. They own `gpu`, which is closed if this fails."""
+
+    def open_whole(parts: Sequence[Graph]) -> list[CudaBackend]:
+        return _open_whole(parts, normalization, gpu if parts is graphs else Gpu(gpu.index), options)
+
+    return _cutting_if_needed(graphs, open_whole, normalization, options)
+
+
+def _cutting_if_needed(
+    graphs: Sequence[Graph],
+    open_whole: Callable[[Sequence[Graph]], Sequence[Backend]],
+    normalization: Normalization | None,
+    options: Options,
+) -> Sequence[Backend]:
+    """Opens the graphs. If this GPU has no kernel for a layer, the CPU runs them from that layer on."""
+    try:
+        return open_whole(graphs)
+    except NoKernel as error:
+        if options.check_each_launch:  # it is the launches that are wanted
+            raise
+        graphs = [cut_before(graph, error.layers) for graph in graphs]
+    log.warning("%s", describe_cut(graphs[0]))
+    parts = [part for graph in graphs if (part := device_part(graph))]
+    heads = _cutting_if_needed(parts, open_whole, normalization, options)
+    return [
+        with_host_part(graph, head, normalization, options.max_batch_size)
+        for graph, head in zip(graphs, heads, strict=True)
+    ]
+
+
+def _open_whole(
+    graphs: Sequence[Graph], normalization: Normalization | None, gpu: Gpu, options: Options
+) -> list[CudaBackend]:
     network = _Network(graphs, normalization, gpu.index, options)
     backends = network.open(gpu)
     with ExitStack() as on_failure:
@@ -119,7 +155,7 @@ class _Network:
                 backend.results(sample, graph.outputs)
 
     def attach_rerun(self, backends: Sequence[CudaBackend]) -> Fp32Network:
-        fp32 = Fp32Network(self._graphs, self._open_in_fp32)
+        fp32 = Fp32Network(self._graphs, self._open_in_fp32, self._open_later_size_in_fp32)
         for graph, backend in zip(self._graphs, backends, strict=True):
             backend.recover_with(Fp32Rerun(graph, fp32))
         if self._options.buckets == "all":
@@ -132,8 +168,14 @@ class _Network:
         return fp32
 
     def attach_later_sizes(self, backends: Sequence[CudaBackend], fp32: Fp32Network | None) -> None:
+        def open_size(first: CudaBackend, graph: Graph) -> Backend:
+            def open_whole(graphs: Sequence[Graph]) -> list[CudaBackend]:
+                return [self._open_later_size(first, fp32, graphs[0])]
+
+            return _cutting_if_needed([graph], open_whole, self._normalization, self._options)[0]
+
         for backend in backends:
-            backend.open_sizes_with(partial(self._open_later_size, backend, fp32))
+            backend.open_sizes_with(partial(open_size, backend))
 
     def _open_later_size(self, first: CudaBackend, fp32: Fp32Network | None, graph: Graph) -> CudaBackend:
         """Opens another input size with the types that were chosen at start-up, or if `auto` must, all in fp32."""
@@ -161,6 +203,11 @@ class _Network:
                 with suppress(ModelError):
                     rerun.open()
         return backend
+
+    def _open_later_size_in_fp32(self, first: CudaBackend, graph: Graph) -> CudaBackend:
+        return self._checked_sibling(
+            first, graph, replace(_ONE_SAMPLE, precision="fp32", check=self._options.check)
+        )
 
     def _checked_sibling(self, first: CudaBackend, graph: Graph, options: Options) -> CudaBackend:
         backend = first.sibling(graph, options)
@@ -208,6 +255,5 @@ class _Network:
         with ExitStack() as on_failure:
             on_failure.callback(backends[0].close)
             self.attach_checks(backends)
-            self.attach_later_sizes(backends, None)
             on_failure.pop_all()
         return backends

@@ -10,13 +10,23 @@ from convserve.engine.cuda import kernels, layout
 from convserve.engine.cuda.launch import Launch, Span, Spec
 from convserve.engine.cuda.ops import Ingest, View
 from convserve.engine.cuda.planning.cost import estimate_cycles
-from convserve.engine.errors import require
+from convserve.engine.errors import ModelError, require
 from convserve.engine.graph import Graph, Node, Value
 from convserve.engine.ops import Activation, Quantize
 
 LONGEST_SPAN = 3
 MAX_ELEMENTS = 2**31 - 2**20  # kernels index with 32 bits, and a last block may overshoot
 MAX_GRID = 65535  # in a grid's second and third dimensions, where some kernels put the batch
+
+
+class NoKernel(ModelError):
+    """No kernel can compute a node on this GPU, as for attention in more windows than a grid has rows."""
+
+    def __init__(self, node: Node) -> None:
+        super().__init__(
+            f"layer {node.name} is too large for the GPU kernels' grid or shared memory. Use --device cpu"
+        )
+        self.layers = {node.name, *node.layers}
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,10 +80,8 @@ def find_problems(graph: Graph, spec: Spec) -> list[Problem]:
                 and max(launch.grid[1:], default=1) <= MAX_GRID
                 and needed <= launch.values.keys()
             }
-            require(
-                bool(estimates) or len(span) > 1,
-                f"layer {node.name} is too large for the GPU kernels' grid or shared memory. Use --device cpu",
-            )
+            if not estimates and len(span) == 1:
+                raise NoKernel(node)
             if estimates:
                 problems.append(Problem(span, spec, dict(sorted(estimates.items(), key=itemgetter(1)))))
     return problems

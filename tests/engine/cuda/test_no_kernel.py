@@ -1,0 +1,57 @@
+"""A layer that is too large for every kernel runs on the CPU, with all that follows it."""
+
+import numpy as np
+import pytest
+
+from convserve.engine import ops
+from convserve.engine.selections import TopK
+from convserve.engine.tracer import Tracer
+from tests.engine.cuda.harness import assert_close, random_inputs
+from tests.engine.cuda.networks import IMAGENET, Network
+from tests.engine.cuda.reference import evaluate
+from tests.engine.cuda.test_later_sizes import assert_right, opened, photos
+
+pytestmark = pytest.mark.usefixtures("gpu")
+
+
+@pytest.fixture(autouse=True)
+def small_grids(monkeypatch):
+    """In place of 65,535, which takes a megapixel."""
+    monkeypatch.setattr("convserve.engine.cuda.planning.problems.MAX_GRID", 20)
+
+
+def windowed_attention(height, width):
+    """Attention within each window of four pixels, as in Swin. Each window takes one row of the kernel's grid."""
+    net = Network()
+    features = net.unit(photo := net.input(3, height, width), 8)
+    tokens = net(ops.Reshape((1, height * width // 4, 4, 8)), features)
+    mixed = net(ops.Attention(0.3, None), tokens, tokens, tokens)
+    graph = net.graph(net.head(net.add(net(ops.Reshape(features.shape), mixed), net.conv(photo, 8)), 5))
+    tracer = Tracer.after(graph)
+    return tracer.graph(graph.outputs, {"top": tracer.apply("top", TopK(2), graph.outputs["output0"])})
+
+
+def test_a_graph_is_cut_before_a_layer_that_has_no_kernel(caplog):
+    with opened(graph := windowed_attention(10, 10)) as backend:
+        plan = backend.plan(1)
+        assert plan.cut.layer.startswith("Attention")
+        assert str(plan.cut) in caplog.text
+        assert any(layer.startswith("Conv") for launch in plan.launches for layer in launch.layers)
+        whole, inputs = graph.ending_at(graph.outputs), random_inputs(graph, 2)
+        assert_close(backend.run(inputs)["output0"], evaluate(whole, inputs)["output0"])
+        assert_right(backend, whole)
+        results = backend.run_pictures(photos(graph, 1), ["top"])
+        assert np.argmax(results["output0"]) in results["top"]
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("sides", [(4, 10), (10, 4), (10, 12)], ids=str)
+def test_each_input_size_is_cut_only_if_it_must_be(sides):
+    first, later = (windowed_attention(side, side) for side in sides)
+    with opened(first, IMAGENET) as backend:
+        sized = backend.at_size(later)
+        assert bool(sized.plan(1).cut) == (sides[1] > 4)
+        assert_right(sized, later.ending_at(later.outputs))
+        assert sized.picture_factory is backend.picture_factory
+        sized.close()
+        assert_right(backend, first.ending_at(first.outputs))
