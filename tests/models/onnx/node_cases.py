@@ -1,23 +1,28 @@
-"""ONNX's own test cases for the operators that we accept, run through the reader and the CPU backend.
+"""ONNX's own node tests, run through the reader and the CPU as a user's tensors are.
 
-python -m tests.models.onnx.node_cases      prints the counts, and why each refused case is refused
+python -m tests.models.onnx.node_cases      prints the counts, and the cases that only onnxruntime passes
 """
 
 import tempfile
 import warnings
-from collections import Counter, defaultdict
+from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
 import onnx
+import onnxruntime
 from onnx import numpy_helper
 
-from convserve.engine.cpu.backend import CpuBackend
-from convserve.engine.errors import ModelError
-from convserve.models.formats.exported import read_exported
-from convserve.models.formats.onnx.operators import CONVERTERS
+import convserve
+from convserve.engine.cut import host_part
+from tests.models.runners import runner_of
 
-# Any operand of these may be computed. Of all other operators, the inputs after the first are weights.
+OURS, HOST = "passed in our own graph", "passed with a part on the host"
+NOT_TENSORS, NO_INPUT = "refused: a sequence or an optional as input or output", "refused: no input"
+REFUSED, WRONG = "refused, though onnxruntime passes", "answered wrongly"
+BOTH_FAIL = "onnxruntime fails it too"
+
+# Any operand of these may be computed. Of all other operators, the inputs after the first are usually weights.
 SYMMETRIC = {"Add", "Concat", "Div", "Einsum", "Max", "Mean", "Min", "Mul", "Pow", "Sub", "Sum"}
 
 
@@ -25,90 +30,104 @@ def cases():
     with warnings.catch_warnings(action="ignore"):  # building the cases overflows and divides by zero
         from onnx.backend.test.case.node import collect_testcases
 
-        every = collect_testcases()
-    return [case for case in every if len(case.model.graph.node) == 1 and operator(case) in CONVERTERS]
+        return collect_testcases()
 
 
 def operator(case):
-    node = case.model.graph.node[0]
-    return f"{node.domain}.{node.op_type}" if node.domain else node.op_type
+    """The case's operator, or "" if it has been expanded into several."""
+    return case.model.graph.node[0].op_type if len(case.model.graph.node) == 1 else ""
 
 
-def arrays(values):
+def _arrays(values):
     return [numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else x for x in values]
 
 
-def run(case, folder):
-    """Returns why the case is refused, or None if it passes. A wrong answer is an AssertionError."""
+def _is_tensor(declared):
+    return declared.type.HasField("tensor_type")
+
+
+def _as_file(case, with_weights):
+    """The case's model and its feeds. `with_weights` stores in the file the inputs that a network's file would."""
     model = onnx.ModelProto.FromString(case.model.SerializeToString())
-    inputs, expected = map(arrays, case.data_sets[0])
-    feeds = {}
-    for index, (declared, array) in enumerate(zip(model.graph.input, inputs, strict=True)):
-        batched = operator(case) in SYMMETRIC and np.ndim(array) == np.ndim(inputs[0])
-        if index == 0 or (batched and array.dtype == inputs[0].dtype):
-            feeds[declared.name] = array
+    inputs, feeds = _arrays(case.data_sets[0][0]), {}
+    for index, (declared, x) in enumerate(zip(model.graph.input, inputs, strict=True)):
+        x = np.asarray(x) if _is_tensor(declared) else x
+        is_operand = operator(case) in SYMMETRIC and np.ndim(x) == np.ndim(inputs[0])
+        if with_weights and index and _is_tensor(declared) and not is_operand:
+            model.graph.initializer.append(numpy_helper.from_array(x, declared.name))
         else:
-            model.graph.initializer.append(numpy_helper.from_array(np.asarray(array), declared.name))
-    if operator(case) == "LayerNormalization":  # every case also asks for the statistics that training keeps
-        del model.graph.output[1:], expected[1:]
-    onnx.save(model, folder / "case.onnx")
-    try:
-        graph = read_exported([folder / "case.onnx"], None).graph
-    except ModelError as error:
-        return str(error)
-    outputs = CpuBackend(graph, None, 1024).run(feeds)
-    for actual, wanted in zip(outputs.values(), expected, strict=True):
-        if len(inputs[0]) == 1 and wanted.shape[:1] != (1,):  # at batch 1, a lost batch axis is put back
+            feeds[declared.name] = x
+    return model, feeds
+
+
+def _matches(case, outputs, feeds, puts_batch_back=False):
+    expected = _arrays(case.data_sets[0][1])
+    for actual, wanted in zip(outputs, expected, strict=True):
+        if isinstance(wanted, list) or wanted is None:
+            continue  # only onnxruntime gets this far
+        actual, wanted = np.asarray(actual), np.asarray(wanted)
+        if puts_batch_back and wanted.shape[:1] != (1,) and len(next(iter(feeds.values()))) == 1:
             wanted = wanted[None]
-        assert actual.shape == wanted.shape, case.name
-        assert wanted.dtype.kind == "f", case.name
-        # We compute in float32 whatever the file's type, so half precision's own rounding is the limit there.
-        half = np.float16 in (wanted.dtype, np.asarray(inputs[0]).dtype)
-        atol = 1e-3 if half else max(case.atol, 1e-6)
-        np.testing.assert_allclose(actual, wanted, case.rtol, atol, err_msg=case.name)
-    return None
+        if actual.shape != wanted.shape or (actual.dtype != wanted.dtype and wanted.dtype.kind != "U"):
+            return False
+        if wanted.dtype.kind in "OUiub":
+            is_close = np.array_equal(actual, wanted)
+        else:
+            # We compute in float32 whatever the file's type, so half precision's own rounding is the limit there.
+            is_half = np.float16 in (wanted.dtype, *(getattr(x, "dtype", None) for x in feeds.values()))
+            atol = 1e-3 if is_half else max(case.atol, 1e-6)
+            is_close = np.allclose(actual.astype(float), wanted.astype(float), case.rtol, atol, equal_nan=True)
+        if not is_close:
+            return False
+    return True
 
 
-REASONS = {
-    "not float": ("only float inputs", "with to=", "casts to a type that is not float"),
-    "3-D": ("spatial axes",),
-    "no batch axis, or work across it": (
-        "batch axis",
-        "they are not one batch",
-        "one sample of the batch",
-        "transA",
-        "not a single matrix",
-    ),
-    "training mode, or outputs for training": ("training", "output 2 of"),
-    "empty tensors": ("size 0", "slice is empty", "cannot be split"),
-    "no output computed from an input": ("not computed from the values",),
-    "not a product of two matrices": ("not a product of two",),
-    "quantised outputs, or not eight bits a tensor": (
-        "quantised integers",
-        "only uint8 and int8",
-        "each channel or block",
-    ),
-    "runtimes disagree": ("runtimes disagree",),
-}
+def _onnxruntime_passes(case, path, feeds):
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    try:
+        return _matches(case, onnxruntime.InferenceSession(path, options).run(None, feeds), feeds)
+    except Exception:
+        return False
 
 
-def reason(refusal):
-    return next((name for name, signs in REASONS.items() if any(sign in refusal for sign in signs)), refusal)
+def outcome(case, with_weights, folder):
+    """One of the outcomes above. Any error but a refusal is raised."""
+    model, feeds = _as_file(case, with_weights)
+    onnx.save(model, path := folder / "case.onnx")
+    try:
+        with convserve.load(path, "cpu") as loaded:
+            is_cut = host_part(runner_of(loaded).checkpoint.graph)
+            outputs = loaded.run(feeds).values()
+            if _matches(case, outputs, feeds, runner_of(loaded).checkpoint.signature.batched):
+                return HOST if is_cut else OURS
+        # Where onnxruntime itself is off, as for a random operator, the host's answer is onnxruntime's.
+        return WRONG if not is_cut or _onnxruntime_passes(case, path, feeds) else BOTH_FAIL
+    except (convserve.ModelError, convserve.InputError):
+        if not _onnxruntime_passes(case, path, feeds):
+            return BOTH_FAIL
+        if not all(map(_is_tensor, (*model.graph.input, *model.graph.output))):
+            return NOT_TENSORS
+        return REFUSED if feeds else NO_INPUT
 
 
-def outcomes():
-    """The cases under "passed" and under each reason for refusal."""
+def outcomes(cases, with_weights):
+    """The cases by outcome."""
     found = defaultdict(list)
     with tempfile.TemporaryDirectory() as folder:
-        for case in cases():
-            refusal = run(case, Path(folder))
-            found[reason(refusal) if refusal else "passed"].append(case)
+        for case in cases:
+            try:
+                found[outcome(case, with_weights, Path(folder))].append(case)
+            except Exception as error:
+                error.add_note(case.name)
+                raise
     return found
 
 
 if __name__ == "__main__":
-    found = outcomes()
-    print(f"onnx {onnx.__version__}: {sum(map(len, found.values()))} cases of {len(CONVERTERS)} operators")
-    for outcome, members in sorted(found.items(), key=lambda item: -len(item[1])):
-        counts = ", ".join(f"{name} {count}" for name, count in Counter(map(operator, members)).items())
-        print(f"{len(members):4}  {outcome}: {counts}")
+    every = cases()
+    print(f"onnx {onnx.__version__}, onnxruntime {onnxruntime.__version__}: {len(every)} cases")
+    for with_weights in (False, True):
+        print("With weights stored in the file:" if with_weights else "As they are:")
+        for name, members in sorted(outcomes(every, with_weights).items(), key=lambda item: -len(item[1])):
+            print(f"{len(members):5}  {name}", *(case.name for case in members if name in (REFUSED, WRONG)))
