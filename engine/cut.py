@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from convserve.engine.errors import ModelError
 from convserve.engine.graph import Graph, Node, Value
-from convserve.engine.ops import Array, Op, Shape
+from convserve.engine.ops import Arithmetic, Array, Concat, Linear, Op, Reshape, Shape, Slice, Transpose
 
 OPEN = 0
 """In a value's shape, an axis whose size is not known at load. Only the host reads or writes such a value."""
@@ -146,6 +146,32 @@ def device_part(graph: Graph) -> Graph | None:
     extras = {name: value for name, value in graph.extras.items() if value in made}
     inputs = tuple(x for x in graph.inputs if made.intersection(node.output for node in graph.readers[x]))
     return Graph(inputs, nodes, outputs or extras, extras if outputs else {})
+
+
+def decoding_layers(graph: Graph) -> frozenset[str]:
+    """In a graph that is cut, the arithmetic on its last layers' flattened outputs, and what follows up to the cut.
+
+    It turns offsets into boxes, which a GPU must keep in fp32: at 1,024, fp16 resolves only whole pixels.
+    """
+    if not (host_part(graph) and (part := device_part(graph))):
+        return frozenset()
+    before_a_layer: set[Value] = set()
+    for node in reversed(part.nodes):
+        converts_boxes = isinstance(node.op, Linear) and node.op.weight.shape == (4, 4)
+        if node.output in before_a_layer or (node.macs and not converts_boxes):
+            before_a_layer.update((node.output, *node.inputs))
+    moved, decoded = set[Value](), set[Value]()
+    for node in part.nodes:
+        if node.output in before_a_layer:
+            continue
+        follows_a_move = not moved.isdisjoint(node.inputs)
+        if not decoded.isdisjoint(node.inputs) or (
+            follows_a_move and isinstance(node.op, Arithmetic | Linear)
+        ):
+            decoded.add(node.output)
+        if follows_a_move or isinstance(node.op, Concat | Reshape | Slice | Transpose):
+            moved.add(node.output)
+    return frozenset(value.name for value in decoded)
 
 
 def appended_part(graph: Graph) -> Graph | None:

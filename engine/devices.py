@@ -48,7 +48,7 @@ def open_backends(
     parts = [part for graph in graphs if (part := cut.device_part(graph))]
     backends: Sequence[Backend | None] = [None] * len(graphs)
     if len(parts) == len(graphs):
-        backends = _open_uncut(parts, normalization, options)
+        backends = _open_uncut(parts, normalization, _for_the_cut(graphs[0], options))
     elif parts:
         raise ModelError("onnxruntime has to run all of it at one of its sizes, but not at the others")
     else:
@@ -82,7 +82,7 @@ def _open_uncut(
 
 def check(graph: Graph, normalization: Normalization | None, options: Options) -> CheckReport:
     """A GPU's results against the CPU's, with the plans for a batch of `options.max_batch_size`."""
-    graph = _for_a_gpu(graph)
+    graph, options = _for_a_gpu(graph), _for_the_cut(graph, options)
     gpu = _choose_gpu("cuda" if options.device == "auto" else options.device)
     if gpu is None:
         raise ModelError("the check compares a GPU with the CPU, so it needs --device cuda")
@@ -102,13 +102,16 @@ def plan(
     """The launches that a CUDA `backend` runs. Without one, or with an `arch`, those that the cost model expects."""
     if backend and not arch and (actual := backend.plan(batch_size)):
         return actual
-    fused = fuse(
-        with_logits(_for_a_gpu(graph)), default_float_type(precision), backend.fp32_layers if backend else ()
-    )
+    fp32_layers = cut.decoding_layers(graph) | (backend.fp32_layers if backend else frozenset())
+    fused = fuse(with_logits(_for_a_gpu(graph)), default_float_type(precision), fp32_layers)
     spec = Spec(named_target(arch or DEFAULT_ARCH), batch_size, normalization)
     return replace(
         report(make_plan(fused, find_problems(fused, spec), timings={})), cut=cut.describe_cut(graph)
     )
+
+
+def _for_the_cut(graph: Graph, options: Options) -> Options:
+    return replace(options, fp32_layers=options.fp32_layers | cut.decoding_layers(graph))
 
 
 def _for_a_gpu(graph: Graph) -> Graph:

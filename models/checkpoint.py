@@ -149,7 +149,8 @@ class Checkpoint:
         """The inputs in the graph's layout (a batch axis, then channels), from inputs in the model's own layout."""
         if self.channels_last:
             return {name: np.ascontiguousarray(x.transpose(0, 3, 1, 2)) for name, x in inputs.items()}
-        lacks_batch = [x.ndim for x in inputs.values()] == [3] and len(self.graph.inputs[0].shape) == 4
+        first = self.graph.inputs[0].shape
+        lacks_batch = [x.ndim for x in inputs.values()] == [3] and len(first) == 4 and first[1] == 3
         return {name: x[None] for name, x in inputs.items()} if lacks_batch else inputs
 
     def own_outputs(self, inputs: Mapping[str, Array], outputs: Tensors, whole: bool = False) -> Tensors:

@@ -9,7 +9,7 @@ import numpy as np
 from convserve.engine import cut
 from convserve.engine.backend import Backend, PlanReport, Step
 from convserve.engine.cpu.backend import CpuBackend
-from convserve.engine.errors import InputError
+from convserve.engine.errors import InputError, ModelError
 from convserve.engine.graph import Graph, Value
 from convserve.engine.ops import Array
 from convserve.engine.pictures import DECODE_FAILED, Normalization, Picture
@@ -179,9 +179,17 @@ class CutBackend(Backend):
 
     def at_size(self, graph: Graph) -> Backend:
         part = cut.device_part(graph)
-        if part is None or self._device is None:
-            return open_on_cpu(graph, self._normalization, self.max_batch_size)
-        return with_host_part(graph, self._device.at_size(part), self._normalization, self.max_batch_size)
+        device = self._device.at_size(part) if self._device and part else None
+        sized = (
+            with_host_part(graph, device, self._normalization, self.max_batch_size)
+            if device or not part
+            else None
+        )
+        if not sized or (sized.device, sized.picture_factory) != (self.device, self.picture_factory):
+            if device:
+                device.close()
+            raise ModelError("at that size, it would be cut in another place")
+        return sized
 
     def make_plans(self, batch_size: int, pictures: bool) -> None:
         if self._device:

@@ -1,10 +1,12 @@
 """Finds and reads the ONNX or Paddle model that a path names."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from math import isclose
 from pathlib import Path
 
+from convserve.engine.cut import OPEN
 from convserve.engine.errors import ModelError, require
 from convserve.engine.sharing import share_weights
 from convserve.engine.window import Pair
@@ -20,6 +22,9 @@ from convserve.models.formats.settings.sidecar import SUFFIX, Sidecar
 from convserve.models.formats.settings.sizes import at_sizes, open_sides, require_sizes
 from convserve.models.formats.settings.torchvision import implied_settings
 from convserve.models.images.keep_shape import KeepShape
+
+_SIDE = 224
+"""The first height and width of a model that takes only tensors, if nothing says what they are."""
 
 
 def exported_models(path: Path) -> list[Path]:
@@ -63,8 +68,12 @@ def _read(
     transposed = channels_first(program) if onnx and sidecar.describes_images else None
     program = transposed or program
 
+    takes_only_tensors = onnx and not (sidecar.describes_images or sidecar.may_imply_size)
+
     def read(size: InputSize | None) -> Checkpoint:
-        graph = translate(program, dialect, program.input_shapes(size, sidecar.input_size))
+        graph = translate(
+            program, dialect, program.input_shapes(size, sidecar.input_size, takes_only_tensors)
+        )
         checkpoint = replace(
             sidecar.checkpoint(graph, program, size_is_open=open_sides(program) == 2),
             channels_last=transposed is not None,
@@ -76,7 +85,9 @@ def _read(
                 not any(recipe.mean) and all(isclose(std, 1 / 255, rel_tol=1e-3) for std in recipe.std),
                 "its input is uint8, which takes pixels as they are: set mean to 0 and std to 0.00392157",
             )
-        return resizable(checkpoint) if open_sides(program) else checkpoint
+        return (
+            resizable(checkpoint) if open_sides(program) and OPEN not in graph.inputs[0].shape else checkpoint
+        )
 
     def resizable(first: Checkpoint) -> Checkpoint:
         def read_at(size: Pair) -> Checkpoint:
@@ -94,6 +105,12 @@ def _read(
         recipe = read((channels, *KeepShape().usual_size)).preprocessing
         if recipe and recipe.keep_shape:
             return read((channels, *recipe.keep_shape.usual_size))
+    if takes_only_tensors and open_sides(program) and not (input_size or sidecar.input_size or sidecar.sizes):
+        # Tensors may come at any size, so any will do for the first. If this one doesn't, onnxruntime runs it all.
+        channels, height, width = program.inputs[0].sizes[1:]
+        with suppress(ModelError):
+            if channels and not (assumed := read((channels, height or _SIDE, width or _SIDE))).preprocessing:
+                return assumed
     if sidecar.sizes and not input_size:
         return at_sizes(program, sidecar.sizes, read)
     own_size = sidecar.sizes[0] if sidecar.sizes else sidecar.input_size and sidecar.input_size[1:]

@@ -3,10 +3,13 @@
 from argparse import Namespace
 from collections.abc import Callable
 from time import perf_counter
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image
 
+from convserve.engine.cut import OPEN
 from convserve.engine.errors import InputError
 from convserve.models.runner import Runner
 from convserve.service.cli.loading import loaded
@@ -52,10 +55,7 @@ def _measure(model: Runner, batch_size: int, seconds: float, on_photos: bool) ->
         options = [model.task.options()] * batch_size
         times = _time(lambda: model.predict_batch(photos, options), seconds)
     else:
-        tensors = {
-            name: random.standard_normal((batch_size, *shape[1:]), np.float32)
-            for name, shape in model.checkpoint.input_shapes.items()
-        }
+        tensors = _tensors(model, batch_size, random)
         times = _time(lambda: model.run(tensors), seconds)
     median, tail = np.percentile(times, [50, 99])
     row = {
@@ -69,6 +69,26 @@ def _measure(model: Runner, batch_size: int, seconds: float, on_photos: bool) ->
         alone = np.median(replays)
         row |= {"GPU alone ms": f"{alone:.3f}", "GPU alone images/s": f"{batch_size * 1000 / alone:,.1f}"}
     return row
+
+
+def _tensors(model: Runner, batch_size: int, random: np.random.Generator) -> dict[str, NDArray[Any]]:
+    """Noise for each input of floats, and ones for any other. Raises InputError if no such batch suits the model."""
+    signature, shapes = model.checkpoint.signature, model.checkpoint.input_shapes
+    tensors = {}
+    for name, kind in signature.inputs.items():
+        shape = (
+            (batch_size, *shapes[name][1:])
+            if kind.fits((batch_size, *shapes[name][1:]))
+            else shapes[name][1:]
+        )
+        if OPEN in shape or not kind.fits(shape) or (batch_size > 1 and len(shape) < len(shapes[name]) > 3):
+            raise InputError(
+                f"{model.name} cannot be timed at batch {batch_size}, given the shape of its input {name}"
+            )
+        tensors[name] = np.asarray(
+            random.standard_normal(shape) if kind.dtype.kind == "f" else np.ones(shape), kind.dtype
+        )
+    return tensors
 
 
 def _time(call: Callable[[], object], seconds: float) -> list[float]:

@@ -87,9 +87,14 @@ class Program:
         )
         return tuple(fixed) or OPEN_BATCH
 
-    def input_shapes(self, size: InputSize | None, default: InputSize | None) -> list[Shape]:
-        """Each input's shape for one sample. `size`, or else `default`, fills in an image's dynamic sizes."""
-        shapes = [_input_shape(declared, size or default) for declared in self.inputs]
+    def input_shapes(
+        self, size: InputSize | None, default: InputSize | None, may_stay_open: bool = False
+    ) -> list[Shape]:
+        """Each input's shape for one sample. `size`, or else `default`, fills in an image's dynamic sizes.
+
+        Those of any other input are `OPEN`, and so may an image's be if it takes no photos.
+        """
+        shapes = [_input_shape(declared, size or default, may_stay_open) for declared in self.inputs]
         if size and (1, *size) not in shapes:
             fixed = " and ".join(",".join(map(str, shape[1:])) for shape in shapes)
             raise ModelError(
@@ -98,17 +103,16 @@ class Program:
         return shapes
 
 
-def _input_shape(declared: Input, size: InputSize | None) -> Shape:
+def _input_shape(declared: Input, size: InputSize | None, may_stay_open: bool) -> Shape:
     sizes = declared.sizes[1:]
-    if declared.type not in READ_AS_FLOATS or len(sizes) != 3:
-        return 1, *(known or OPEN for known in sizes)
-    if size:
+    is_image = declared.type in READ_AS_FLOATS and len(sizes) == 3
+    if is_image and size:
         sizes = [known or given for known, given in zip(sizes, size, strict=True)]
-    if None in sizes:
+    if is_image and None in sizes and not may_stay_open:
         shown = ", ".join(str(known or "?") for known in sizes)
         example = ",".join(str(known or usual) for known, usual in zip(sizes, (3, 224, 224), strict=False))
         raise ModelError(
             f"input {declared.name} has shape [batch, {shown}], with sizes left open: "
             f"give them, as in --input-size {example}"
         )
-    return 1, *filter(None, sizes)
+    return 1, *(known or OPEN for known in sizes)

@@ -113,8 +113,7 @@ class Translation:
         return graph
 
 
-def translate(program: Program, dialect: Dialect, shapes: Sequence[Shape], on_host: bool = False) -> Graph:
-    """With `on_host`, no call is translated, and the dialect's other runtime gets the whole program."""
+def translate(program: Program, dialect: Dialect, shapes: Sequence[Shape]) -> Graph:
     builder = Builder(
         program.batch_sizes(), program.constants.values() if dialect.constants_are_trained else ()
     )
@@ -122,14 +121,11 @@ def translate(program: Program, dialect: Dialect, shapes: Sequence[Shape], on_ho
     inputs = tuple(
         walk.input(declared, shape) for declared, shape in zip(program.inputs, shapes, strict=True)
     )
-    if on_host and dialect.cut:
-        cause = Cause(program.inputs[0].name, "the CPU runs the whole file at this size")
-        return dialect.cut(Translation(program, builder, inputs, {}, {}, cause))
     with np.errstate(all="ignore"):
         results = dict(zip(program.outputs, walk.run(program), strict=True))
         outputs = {name: walk.output(name, result, program) for name, result in results.items()}
     lost = [result.cause for result in outputs.values() if isinstance(result, _Lost)]
-    # A request's shared inputs cannot be split into batches, even if nothing reads them.
+    # Our graph cannot even be given such an input, so the host takes it even if nothing reads it.
     lost += [x.cause for each in program.inputs if isinstance(x := walk.scope[each.tensor], _Lost)]
     operands = {name: x for name, x in walk.scope.items() if not isinstance(x, _Lost | _Omitted)}
     cause = walk.complaints[min(lost)] if lost else Cause("", "")

@@ -69,7 +69,10 @@ def load_onnx(path: Path) -> tuple[onnx.ModelProto, int]:
     sort_nodes(model.graph)
     if opset < OLDEST_OPSET:
         with suppress(Exception):  # it raises several types
-            model, opset = onnx.version_converter.convert_version(model, OLDEST_OPSET), OLDEST_OPSET
+            upgraded = onnx.version_converter.convert_version(model, OLDEST_OPSET)
+            # It takes the batch axis away from the inputs of an old Scan.
+            if list(map(tensor_type, upgraded.graph.input)) == list(map(tensor_type, model.graph.input)):
+                model, opset = upgraded, OLDEST_OPSET
     if model.functions:
         model = onnx.inliner.inline_local_functions(model)
     return model, opset

@@ -42,7 +42,7 @@ class SharedSession:
     ) -> None:
         self.file, self.part, self.inputs, self.known = file, part, inputs, dict(known)
         model = file.model(part, inputs, known)
-        self.weights = tuple(x for x in model.constants.values() if x.dtype.kind == "f" and x.ndim)
+        self.weights = tuple(x for x in model.constants.values() if x.dtype.char in "efd" and x.ndim)
         self.may_not_end = has_loop(part.nodes)
         self.session = Session(model, fixed_shapes=False, may_not_end=self.may_not_end)
         self.is_tried = False

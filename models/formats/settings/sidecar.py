@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal, get_args
 
+from convserve.engine.cut import OPEN
 from convserve.engine.errors import ModelError, require
 from convserve.engine.graph import Graph
 from convserve.models.checkpoint import Checkpoint, InputSize
@@ -148,6 +149,9 @@ class Sidecar:
             f"{config.where} describes an image, but the model takes {' and '.join(map(str, shapes))}",
         )
         count, height, width = shapes[0]
+        require(
+            OPEN not in shapes[0], "its input's sizes are left open: give them, as in --input-size 3,640,640"
+        )
         channels: Channels = config.choice("channels", "L" if count == 1 else "RGB", get_args(Channels))
         require(
             count == len(channels),

@@ -57,6 +57,10 @@ def _as_file(case, with_weights):
             model.graph.initializer.append(numpy_helper.from_array(x, declared.name))
         else:
             feeds[declared.name] = x
+    fed = [declared for declared in model.graph.input if declared.name in feeds]
+    del model.graph.input[:]
+    model.graph.input.extend(fed)
+    model.ir_version = max(model.ir_version, 4)  # before that, weights had to be inputs too
     return model, feeds
 
 
@@ -76,7 +80,9 @@ def _matches(case, outputs, feeds, puts_batch_back=False):
             # We compute in float32 whatever the file's type, so half precision's own rounding is the limit there.
             is_half = np.float16 in (wanted.dtype, *(getattr(x, "dtype", None) for x in feeds.values()))
             atol = 1e-3 if is_half else max(case.atol, 1e-6)
-            is_close = np.allclose(actual.astype(float), wanted.astype(float), case.rtol, atol, equal_nan=True)
+            is_close = np.allclose(
+                actual.astype(float), wanted.astype(float), case.rtol, atol, equal_nan=True
+            )
         if not is_close:
             return False
     return True
