@@ -21,7 +21,7 @@ from convserve.engine.cut import OPEN, Cause
 from convserve.engine.errors import ModelError, TooLarge, require
 from convserve.engine.graph import Graph, Value
 from convserve.engine.ops import Arithmetic, Attention, Shape
-from convserve.models.formats.importer.batch import Displaced
+from convserve.models.formats.importer.batch import MIXES_BATCH, Displaced
 from convserve.models.formats.importer.builder import Builder
 from convserve.models.formats.importer.operands import (
     MAX_STORED,
@@ -101,6 +101,8 @@ class Translation:
     """Those of them that a shape operator has read from a computed tensor."""
     cause: Cause
     """Why it stops, if it does."""
+    mixes_samples: bool
+    """Whether some call was refused for working across the batch."""
 
     def graph(self, outputs: Mapping[str, Value]) -> Graph:
         graph = restore_layers(self.builder.tracer.graph(outputs))
@@ -129,7 +131,8 @@ def translate(program: Program, dialect: Dialect, shapes: Sequence[Shape]) -> Gr
     lost += [x.cause for each in program.inputs if isinstance(x := walk.scope[each.tensor], _Lost)]
     operands = {name: x for name, x in walk.scope.items() if not isinstance(x, _Lost | _Omitted)}
     cause = walk.complaints[min(lost)] if lost else Cause("", "")
-    translation = Translation(program, builder, inputs, operands, walk.measured, cause)
+    mixes_samples = any(MIXES_BATCH in complaint.reason for complaint in walk.complaints)
+    translation = Translation(program, builder, inputs, operands, walk.measured, cause, mixes_samples)
     if lost:
         if dialect.cut is None:
             raise ModelError(f"unsupported: {_listed(walk.complaints)}")

@@ -33,7 +33,7 @@ class Cutter:
             # With no layer to speed up, a GPU would only add copies and rounding.
             cut = _Cut(self._file, translation, {})
         try:
-            return cut.graph(self._session(cut))
+            return cut.graph(self._session(cut, translation.mixes_samples))
         except ModelError as error:
             raise ModelError(
                 f"{error} (it is left to onnxruntime from {': '.join(translation.cause)})"
@@ -45,10 +45,10 @@ class Cutter:
             isinstance(operand, Value) and self._file.dtype(name).kind == "f"
         )
 
-    def _session(self, cut: "_Cut") -> SharedSession:
+    def _session(self, cut: "_Cut", mixes_samples: bool) -> SharedSession:
         key = tuple(cut.part.inputs), tuple(cut.part.outputs)
         if key not in self._sessions:
-            self._sessions[key] = SharedSession(self._file, cut.part, *cut.session_inputs())
+            self._sessions[key] = SharedSession(self._file, cut.part, *cut.session_inputs(), mixes_samples)
         return self._sessions[key]
 
 

@@ -62,7 +62,9 @@ def _operands(node: onnx.NodeProto) -> tuple[str, str, str]:
 
 def _measured(file: FileNodes, part: Part, example: Tensors, tensors: list[str]) -> dict[str, Shape]:
     probes = [helper.make_node("Shape", [name], [f"{name}:shape"]) for name in tensors]
-    probing = Part([*part.nodes, *probes], part.inputs, [probe.output[0] for probe in probes])
+    needed = file.part(tensors, part.inputs)
+    probing = Part([*needed.nodes, *probes], needed.inputs, [probe.output[0] for probe in probes])
+    example = {name: example[name] for name in needed.inputs}
     inputs: InputTypes = {name: (x.dtype, None) for name, x in example.items()}
-    session = Session(file.model(probing, inputs, {}), fuse=False, may_not_end=has_loop(part.nodes))
+    session = Session(file.model(probing, inputs, {}), fuse=False, may_not_end=has_loop(needed.nodes))
     return {name: tuple(y.tolist()) for name, y in zip(tensors, session.run(None, example), strict=True)}

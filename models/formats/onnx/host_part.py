@@ -21,7 +21,7 @@ from convserve.models.formats.onnx.host_nodes import FileNodes, InputTypes, Part
 from convserve.models.formats.onnx.varying_shapes import has_loop, varying_shapes
 from convserve.models.tensors import Tensors, TensorType
 
-TRIAL_SECONDS = 2
+TRIAL_SECONDS = 5
 """How long a trial run at load may stay in a model that has a loop. Its outputs then count as open."""
 
 
@@ -38,7 +38,12 @@ class SharedSession:
     """A part's session, and what is true of the part at every input size."""
 
     def __init__(
-        self, file: FileNodes, part: Part, inputs: InputTypes, known: Mapping[str, Constant]
+        self,
+        file: FileNodes,
+        part: Part,
+        inputs: InputTypes,
+        known: Mapping[str, Constant],
+        mixes_samples: bool,
     ) -> None:
         self.file, self.part, self.inputs, self.known = file, part, inputs, dict(known)
         model = file.model(part, inputs, known)
@@ -48,7 +53,8 @@ class SharedSession:
         self.is_tried = False
         self.group: int | None = None
         """How many samples one run takes, if it cannot take any number."""
-        self.keeps_samples_apart = False
+        self.keeps_samples_apart = not mixes_samples
+        """As far as is known."""
 
 
 class OnnxHostPart(HostPart):
@@ -82,7 +88,9 @@ class OnnxHostPart(HostPart):
         is_fixed = all(kind.is_fixed for kind in self.output_types.values())
         has_batch = all(x.has_batch and OPEN not in x.shape for x in inputs)
         may_batch = has_batch and is_fixed and not self._without_batch_axis
-        if is_first and may_batch:
+        if is_first and not may_batch:
+            shared.keeps_samples_apart = False
+        elif is_first and shared.keeps_samples_apart:
             try:
                 shared.group, shared.keeps_samples_apart = batch_size, self._keeps_samples_apart(batch_size)
             except InputError:  # exporters leave a batch open even where they have traced a single sample
@@ -98,7 +106,11 @@ class OnnxHostPart(HostPart):
 
     def run_samples(self, inputs: Inputs) -> Tensors:
         if self.batched and self._shared.group in (None, len(inputs[0])):
-            return self.run_whole(inputs)
+            outputs = self.run_whole(inputs)
+            if all(
+                y.shape[:1] == inputs[0].shape[:1] for y in outputs.values()
+            ):  # the trial had only two samples
+                return outputs
         if self.batched:
             rows = in_groups(self.run_whole, inputs, self._shared.group or 1)
             return {name: np.stack(each) for name, each in rows.items()}
@@ -205,6 +217,8 @@ class OnnxHostPart(HostPart):
             return True
         first, others = self._noise(batch_size or 1), self._noise(batch_size or 2, seed=1)
         for x, other in zip(first, others, strict=True):
+            if other.dtype.kind == "f":
+                other *= 2  # so that their range differs too
             other[-1] = x[0]
         try:
             with deadline.at(monotonic() + TRIAL_SECONDS):

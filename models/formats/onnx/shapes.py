@@ -24,6 +24,7 @@ from convserve.models.formats.importer.operands import (
 from convserve.models.formats.importer.program import Constant, Program
 
 _MAX_COPIES = 256
+_MAX_RUNS = 16
 
 
 def shape(b: Builder, x: Value, *, start: int = 0, end: int | None = None) -> list[Sizes]:
@@ -121,15 +122,21 @@ def gather(b: Builder, x: Value, indices: Sizes, *, axis: int = 0) -> Value:
         raise ModelError("its indices depend on the batch size")
     axis = b.axis(x, axis)
     picked = [range(x.shape[axis])[index] for index in integers(indices)]
-    runs: list[range] = []
-    for index in picked:
-        if runs and runs[-1].stop == index:
-            runs[-1] = range(runs[-1].start, index + 1)
-        else:
-            runs.append(range(index, index + 1))
-    require(len(runs) <= 16, "its indices are scattered")
-    y = b.concat([b.slice(x, {axis: slice(run.start, run.stop)}) for run in runs], axis)
+    runs = _runs(picked, 1)
+    if len(runs) > _MAX_RUNS and picked[1] > picked[0]:  # as in torch's `unfold`
+        runs = _runs(picked, picked[1] - picked[0])
+    require(len(runs) <= _MAX_RUNS, "its indices are scattered")
+    y = b.concat([b.slice(x, {axis: slice(run.start, run.stop, run.step)}) for run in runs], axis)
     return b.reshape(y, lambda shape: (*shape[:axis], *indices.shape, *shape[axis + 1 :]))
+
+
+def _runs(indices: list[int], step: int) -> list[range]:
+    """The indices as ranges that rise by `step`."""
+    runs: list[range] = []
+    for index in indices:
+        start = runs.pop().start if runs and runs[-1].stop == index else index
+        runs.append(range(start, index + step, step))
+    return runs
 
 
 def _counts_up(indices: Sizes, count: int) -> bool:

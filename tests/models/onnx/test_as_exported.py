@@ -8,7 +8,7 @@ from PIL import Image
 
 import convserve
 from convserve.models.formats.readers import read_checkpoint
-from tests.models.onnx.files import assert_matches_original, normal, original_outputs, save
+from tests.models.onnx.files import assert_cut, assert_matches_original, normal, original_outputs, save
 from tests.models.runners import runner_of
 
 WINDOWS = "r = Reshape(x, windows) {} y = Reshape(z, back)"
@@ -54,8 +54,7 @@ def test_windows_folded_into_the_batch_are_computed_for_each_sample(tmp_path, ba
     ],
 )
 def test_work_across_windows_is_taken_only_from_a_file_exported_at_batch_1(tmp_path, body):
-    with pytest.raises(convserve.ModelError, match="mixes or moves the batch axis"):
-        read_checkpoint(save(tmp_path, WINDOWS.format(body), **FOLDED))
+    assert_cut(save(tmp_path, WINDOWS.format(body), **FOLDED), "mixes or moves the batch axis")
     path = save(tmp_path, WINDOWS.format(body), "float[1,4,6,5] x", **FOLDED)
     assert_matches_original(read_checkpoint(path).graph, path)
 
@@ -131,4 +130,4 @@ def test_ranked_outputs_are_there_for_tensors_and_photos_are_scored_before_them(
     actual = model.run(feeds)
     assert list(actual) == list(runner_of(model).checkpoint.output_shapes) == outputs.split()
     for ours, theirs in zip(actual.values(), original_outputs(path, feeds), strict=True):
-        np.testing.assert_allclose(ours, theirs.astype(np.float32), atol=1e-6, equal_nan=False, strict=True)
+        np.testing.assert_allclose(ours, theirs, atol=1e-6, equal_nan=False, strict=True)

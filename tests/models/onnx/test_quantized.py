@@ -11,7 +11,7 @@ from convserve.engine.cpu.backend import CpuBackend
 from convserve.engine.errors import ModelError
 from convserve.models.formats.readers import read_checkpoint
 from tests.models.accuracy import loaded
-from tests.models.onnx.files import model, normal, original_outputs, save
+from tests.models.onnx.files import assert_cut, model, normal, original_outputs, save
 from tests.models.onnx.quantized_files import (
     backend_kernels,
     operators,
@@ -334,7 +334,7 @@ def test_an_input_of_bytes_may_be_dequantised(tmp_path):
         ("q = QuantizeLinear(x, step, wide) y = DequantizeLinear(q, step, wide)", "activations to int16"),
         ("q = QuantizeLinear(x, four) y = DequantizeLinear(q, four)", "a scale for each channel"),
         ("q = QuantizeLinear(x, nothing) y = DequantizeLinear(q, nothing)", "its scale is 0.0"),
-        ("y = QuantizeLinear(x, step)", "output y holds quantised integers"),
+        ("y = QuantizeLinear(x, step)", "output y holds integers"),
         (
             f"{ROUNDED} a = Add(q, q) y = DequantizeLinear(a, step)",
             "Add, because .* holds quantised integers",
@@ -342,10 +342,13 @@ def test_an_input_of_bytes_may_be_dequantised(tmp_path):
         ("q, s, z = DynamicQuantizeLinear(x) y = Mul(x, s)", "DynamicQuantizeLinear, because its outputs"),
     ],
 )
-def test_what_is_not_supported_is_refused_with_its_cause(tmp_path, body, cause):
+def test_what_is_not_supported_is_left_to_the_host(tmp_path, body, cause):
     path = handwritten(tmp_path, body, wide=np.int16(0), four=[0.1, 0.2, 0.3, 0.4], nothing=0.0)
-    with pytest.raises(ModelError, match=cause):
-        read_checkpoint(path)
+    if body.startswith("y = Q"):
+        network = onnx.load(path)
+        network.graph.output[0].type.tensor_type.elem_type = onnx.TensorProto.UINT8
+        onnx.save(network, path)
+    assert_cut(path, cause)
 
 
 def test_gradients_pass_straight_through_a_rounding_except_where_it_clips(tmp_path):

@@ -7,7 +7,7 @@ from convserve import ModelError
 from convserve.engine.reports.summary import summarize
 from convserve.models.formats.readers import read_checkpoint
 from tests.models.accuracy import assert_close
-from tests.models.onnx.files import assert_matches_original, model, normal, original_outputs, save
+from tests.models.onnx.files import assert_cut, assert_matches_original, model, normal, original_outputs, save
 
 NUMBERS = {"zero": 0.0, "half": 0.5, "one": 1.0, "two": 2.0, "three": 3.0, "six": 6.0}
 CONV = {"w": normal(4, 4, 3, 3)}
@@ -84,6 +84,16 @@ def test_a_step_of_an_activation_that_is_also_an_output_survives(tmp_path):
             {},
         ),
         (["Slice", "Reshape"], "y = Gather<axis=1>(x, i)", {"i": -1}),
+        (
+            ["Reshape", "Slice", "Slice", "Slice", "Concat", "Reshape"],
+            "f = Flatten(x) y = Gather<axis=1>(f, i)",
+            {"i": np.arange(3)[:, None] + np.arange(0, 117, 2)},
+        ),
+        (
+            ["Mul", "ReduceMean", "Mul", "Sqrt", "Clip", "Div"],
+            "r = LpNormalization<axis=1>(x) y = Identity(r)",
+            {},
+        ),
         (
             ["LayerNorm"],
             "m = ReduceMean<axes=[1]>(x) d = Sub(x, m) p = Pow(d, two) v = ReduceMean<axes=[1]>(p) "
@@ -185,12 +195,14 @@ def test_a_file_exported_at_batch_1_still_batches(tmp_path):
         ("g = GlobalMaxPool(x) y = Squeeze(g)", {}),
         ("y = Add(x, c)", {"c": normal(2, 1, 1, 1)}),
         ("y = Add(x, c)", {"c": normal(1, 1, 1, 1, 1)}),
-        ("m = ReduceMean<axes=[1], keepdims=0>(x) y = Add(x, m)", {}),
+        ("m = ReduceMean<axes=[1], keepdims=0>(x) t = Transpose<perm=[1,0,2]>(m) y = Relu(t)", {}),
         ("s = Shape<end=1>(x) n = Cast<to=1>(s) y = Div(x, n)", {}),
     ],
 )
-def test_a_file_that_mixes_or_moves_the_batch_is_refused(tmp_path, body, constants):
-    assert "batch" in refusal(save(tmp_path, body, **constants)).partition("model.onnx")[2]
+def test_a_file_that_mixes_or_moves_the_batch_runs_each_request_whole(tmp_path, body, constants):
+    path = save(tmp_path, body, **constants)
+    assert_cut(path, "batch", {"x": normal(6, 4, 6, 5)[: 2 if "Add(x, c" in body else 6]})
+    assert not read_checkpoint(path).signature.batched
 
 
 def test_softmax_ran_over_all_later_axes_before_opset_13(tmp_path):
@@ -215,56 +227,21 @@ def test_a_tied_weight_counts_once(tmp_path):
 
 def test_open_sizes_come_from_the_input_size(tmp_path):
     path = save(tmp_path, "y = Conv(x, w)", "float[N,4,H,W] x", **CONV)
-    assert "[batch, 4, ?, ?], with sizes left open: give them, as in --input-size 4,224,224" in refusal(path)
+    assert read_checkpoint(path).graph.outputs["y"].shape == (1, 4, 222, 222)  # for tensors, any size will do
     assert read_checkpoint(path, (4, 9, 7)).graph.outputs["y"].shape == (1, 4, 7, 5)
     assert "the input size is 3,9,7, but the file fixes it at 4,9,7" in refusal(path, (3, 9, 7))
-
-
-def test_everything_unsupported_is_refused_together_by_name(tmp_path):
-    body = """[first] a = LRN<size=3>(x)
-        [second] b = LRN<size=3>(a)
-        s = Shape(b) p = ReduceProd(s)
-        [norm] c = BatchNormalization<training_mode=1>(b, v, v, v, v)
-        [custom] d = com.example.Relu(c)
-        [act] e = Relu<sharpness=2>(d)
-        [product] f = Gemm(x, x)
-        [pool] g, i = MaxPool<kernel_shape=[2,2]>(x)
-        y = Add(g, i)"""
-    assert refusal(save(tmp_path, body, v=normal(4))).endswith(
-        "unsupported: operator LRN (at first and 1 more); BatchNormalization with training_mode=1 (at norm); "
-        "operator com.example.Relu (at custom); Relu with sharpness=2 (at act); "
-        "Gemm, because its input weight is computed at run time, and must be a constant (at product); "
-        "output 2 of MaxPool (at pool)"
-    )
-
-
-def test_obstacles_behind_other_obstacles_are_listed_too(tmp_path):
-    body = """f = Cast<to=1>(x)
-        [first] a = LRN<size=3>(f)
-        [across] b = Softmax<axis=0>(a)
-        [window] y = Conv(b, w)"""
-    complaints = refusal(save(tmp_path, body, "int32[N,4,6,5] x", w=normal(2, 3, 1, 1))).split("; ")
-    assert [complaint.rpartition("(at ")[2] for complaint in complaints] == [
-        "x)",
-        "first)",
-        "across)",
-        "window)",
-    ]
+    path.with_name("model.convserve.json").write_text('{"mean": 0, "std": 1}')
+    assert "[batch, 4, ?, ?], with sizes left open: give them, as in --input-size 4,224,224" in refusal(path)
 
 
 @pytest.mark.parametrize(
     ("options", "complaint"),
     [
-        ({"body": "y = Mine(x)", "opset": 9}, "ONNX cannot bring its opset 9 up to 11"),
-        ({"body": "y = Relu(x)", "inputs": "int64[N,3] x"}, "input x is int64"),
-        (
-            {"body": "h = Add(x, x) y = Cast<to=1>(h)", "inputs": "uint8[N,3] x"},
-            "uint8 with no Cast to float",
-        ),
+        ({"body": "y = Mine(x)", "opset": 9}, "No Op registered for Mine"),
+        ({"body": "y = Conv(x, w)", "w": normal(2, 3, 1, 1)}, r"left to onnxruntime from y: Conv, because"),
         ({"body": "y = Relu(z)"}, "tensor z is used before anything computes it"),
         ({"body": "c = ConstantOfShape(s) y = Add(x, c)", "s": [10**6, 10**6]}, "too large"),
         ({"body": "y = Pad(x, p)", "p": [0, 0, 10**6, 10**6] * 2}, "too large"),
-        ({"body": "r = RandomNormal<shape=[5]>() y = Add(x, r)"}, "operator RandomNormal"),
         ({"body": "y = MatMul(x, w)", "w": [[np.nan]] * 5}, "a weight of layer y holds NaN or infinity"),
     ],
 )
