@@ -73,7 +73,9 @@ def pad(x: torch.Tensor, padding: Padding) -> torch.Tensor:
     """Pads the last two axes with zeros."""
     height, width = x.shape[-2:]
     if padding.size:
-        return torch.nn.functional.pad(x, (0, padding.size[1] - width, 0, padding.size[0] - height))
+        # A larger input is left as it is. A tracer would take the outcome of `max` for a constant.
+        rows, columns = ((gap + abs(gap)) // 2 for gap in (padding.size[0] - height, padding.size[1] - width))
+        return torch.nn.functional.pad(x, (0, columns, 0, rows))
     step = padding.multiple
     rows, columns = ((side + step - 1) // step * step - side for side in (height, width))
     return torch.nn.functional.pad(x, (columns // 2, columns - columns // 2, rows // 2, rows - rows // 2))

@@ -70,7 +70,7 @@ def tag_classifier(
         head = torch.nn.Linear(embeddings.shape[1], len(embeddings))
         head.weight.copy_(embeddings * model.logit_scale.exp())
         head.bias.fill_(float(getattr(model, "logit_bias", 0)))
-        classifier = TagClassifier(image_tower, head).eval()
+        classifier: TagClassifier = TagClassifier(image_tower, head).eval()
         expected = torch.cat([run.logits_per_image for run in runs], dim=1)
         require(
             torch.allclose(classifier(example), expected, atol=1e-3),
