@@ -113,6 +113,25 @@ def save_tagger(folder):
     return _save(folder, "tags", graph, task="classification", scores="sigmoid", labels=["a hen", "a car"])
 
 
+def save_cut(folder):
+    """A classifier that is cut at CumSum, which we lack. A third of its MACs come before that."""
+    body = """
+        first = Conv(x, three) summed = CumSum(first, axis) second = Conv(summed, six)
+        pooled = GlobalAveragePool(second) y = Flatten(pooled)
+    """
+    graph = model(
+        body, "float[N,3,32,32] x", three=np.ones((3, 3, 1, 1)), six=np.eye(6, 3)[..., None, None], axis=3
+    )
+    return _save(folder, "cut", graph, task="classification")
+
+
+def save_any_size(folder):
+    """A classifier whose input has the photo's shape, with a shorter side of 32."""
+    body = "first = Conv(x, weights) pooled = GlobalAveragePool(first) y = Flatten(pooled)"
+    graph = model(body, "float[N,3,H,W] x", weights=np.eye(3)[..., None, None])
+    return _save(folder, "any-size", graph, task="classification", keep_shape={"shorter": 32})
+
+
 MODELS = (
     save_crowd,
     save_pose,
@@ -122,4 +141,6 @@ MODELS = (
     save_depth,
     save_enlarger,
     save_tagger,
+    save_cut,
+    save_any_size,
 )

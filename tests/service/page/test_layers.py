@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from tests.service.page.steps import pick, wait_for_calls
+from tests.service.page.steps import pick, try_model, wait_for_calls
 from tests.service.servers import ServerThread, encode, picture, png
 
 pytestmark = pytest.mark.system
@@ -99,6 +99,33 @@ def test_rows_tell_trainable_parameters_from_moving_statistics(page, expect, ser
     expect(stem.locator("summary .wide.number")).to_have_text(["9.54K", "128"])
     expect(stem.locator(".layer").nth(0).locator(".wide.number")).to_have_text(["9.41K", ""])
     expect(stem.locator(".layer").nth(1).locator(".wide.number")).to_have_text(["128", "128"])
+
+
+def test_a_cut_is_explained_and_the_hosts_part_is_one_row_with_its_time(page, expect, tasks):
+    page.goto(f"{tasks.url}/?model=cut")
+    expect(page.locator("#cut")).to_contain_text(
+        "Cut at summed (operator CumSum): 33.3% of the MACs can run on a GPU"
+    )
+    assert titles(page) == ["first", "summed"]
+    expect(page.locator("#steps .share")).to_have_text(["33.3%", "66.7%"])
+    with page.expect_response("**/trace") as reply:
+        pick(page, png())
+    expect(page.locator("#measure")).to_have_text("Share of time")
+    on_device, on_host = (step["ms"] for step in reply.value.json()["steps"])
+    expect(page.locator("details.host summary")).to_contain_text("4 nodes on the host")
+    expect(page.locator("details.host .share")).to_have_text(f"{on_host / (on_device + on_host):.1%}")
+    page.select_option("#model", "boxes")
+    expect(page.locator("#cut")).to_be_empty()
+
+
+def test_a_trace_at_the_photos_own_size_says_that_size(page, expect, tasks):
+    usual = "×".join(
+        map(str, tasks.get("/v1/models/any-size/summary").json()["layers"][0]["input_shapes"][0][1:])
+    )
+    try_model(page, tasks, "any-size", encode(picture(size=(200, 100))))
+    expect(page.locator("#legend")).to_contain_text(
+        f"This photo ran at 3×32×64, while the table's outputs and MACs are for {usual}."
+    )
 
 
 @pytest.mark.usefixtures("gpu")

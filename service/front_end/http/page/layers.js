@@ -39,6 +39,7 @@ export function showLayers(model, report, { photo, tracing }) {
 
   $("measure").textContent = trace ? "Share of time" : "Share of MACs";
   $("facts").textContent = facts(summary, plan);
+  $("cut").textContent = summary.cut ? describeCut(summary.cut) : "";
   $("trace").textContent = trace && !isSameFile(trace.photo, photo) ? "Trace this photo" : "Trace again";
   if (tracing) $("legend").textContent = `Tracing ${photo.name}…`;
   else if (trace) $("legend").replaceChildren(...traceLegend(report, photo));
@@ -56,7 +57,20 @@ function facts(summary, plan) {
   ].join(" · ");
 }
 
-function traceLegend({ plan, trace }, photo) {
+function describeCut({ layer, reason, host_nodes, device_share }) {
+  const shares = `${percent(device_share)} of the MACs can run on a GPU, and onnxruntime runs the other`;
+  return `Cut at ${layer} (${reason}): ${shares} ${counted(host_nodes, "node")} on the host.`;
+}
+
+/** A model may run each photo at a size of its own, while the summary is always at the model's usual size. */
+function sizeNote({ layers: [first] }, trace) {
+  const traced = trace.steps.find(({ layers }) => layers.includes(first?.name))?.input_shapes[0];
+  const [photoSize, tableSize] = [traced, first?.input_shapes[0]].map(shapeText);
+  if (!traced || photoSize === tableSize) return "";
+  return ` This photo ran at ${photoSize}, while the table's outputs and MACs are for ${tableSize}.`;
+}
+
+function traceLegend({ summary, plan, trace }, photo) {
   const slowest = table.steps.reduce((a, b) => (b.ms > a.ms ? b : a));
   const howTimed = ` Timed on the CPU a layer at a time${plan ? ", and grouped as a GPU fuses them" : ""}.`;
   return [
@@ -66,6 +80,7 @@ function traceLegend({ plan, trace }, photo) {
     element("strong", "", stepName(slowest)),
     `, at ${milliseconds(slowest.ms)}.`,
     table.model.device === "cpu" ? howTimed : "",
+    sizeNote(summary, trace),
   ];
 }
 
@@ -100,6 +115,7 @@ function mapOnClick(control, layers) {
 function chartBar(step) {
   const made = mapOnClick(bar(step.length), step.layers);
   made.title = `${stepName(step)}: ${percent(step.share)}`;
+  made.classList.toggle("host", Boolean(step.cut));
   made.onclick = () => {
     step.row.open = true;
     step.row.firstChild.focus();
@@ -108,13 +124,14 @@ function chartBar(step) {
 }
 
 function fillRow(step, isTimed, hint) {
-  const { row, layers, kernel = "", config, ms } = step;
+  const { row, layers, kernel = "", config, cut, ms } = step;
   const [heading, body] = row.children;
-  const more = layers.length > 1 ? [element("span", "more", `+${layers.length - 1}`)] : [];
+  const badge = cut ? `${counted(cut.host_nodes, "node")} on the host` : layers.length > 1 && `+${layers.length - 1}`;
   const settings = Object.entries(config ?? {}).map(([name, value]) => `${name} ${value}`);
-  const notes = [isTimed && milliseconds(ms), kernel, ...settings].filter(Boolean);
+  const notes = [isTimed && milliseconds(ms), kernel, cut?.reason, ...settings].filter(Boolean);
+  row.classList.toggle("host", Boolean(cut));
   mapOnClick(heading, layers).replaceChildren(
-    element("span", "name", stepName(step), ...more),
+    element("span", "name", stepName(step), badge ? element("span", "more", badge) : ""),
     ...cells(kernel, layers),
     element("span", "share number", bar(step.length), percent(step.share)),
   );
@@ -131,12 +148,15 @@ function layerRow(layer) {
   return layerRows.get(layer);
 }
 
+/** Without the batch axis. A size of 0 stands for one that depends on the data. */
+const shapeText = (shape = []) => shape.slice(1).map((size) => size || "?").join("×");
+
 function cells(kind, layers) {
   const count = (field) => (sum(layers, field) ? compact(sum(layers, field)) : "");
   const types = new Set(layers.map((layer) => layer.compute_type));
   return [
     element("span", "wide quiet kind", [kind, ...types].filter(Boolean).join(" · ")),
-    element("span", "wide quiet shape", layers.at(-1)?.output_shape?.slice(1).join("×") ?? ""),
+    element("span", "wide quiet shape", shapeText(layers.at(-1)?.output_shape)),
     element("span", "wide number", count("trainable_params")),
     element("span", "wide number", count("non_trainable_params")),
     element("span", "number", count("macs")),
