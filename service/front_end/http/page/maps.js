@@ -137,7 +137,7 @@ document.addEventListener("click", ({ target }) => {
   if (!control || control.matches("[open] > summary")) return; // that click closes the row
   const { top } = control.getBoundingClientRect();
   choose({ ...(control.dataset.layer && { method: "gradcam" }), ...control.dataset });
-  if (!control.dataset.layer) return;
+  if (!control.dataset.layer) return $("figure").scrollIntoView({ block: "nearest" }); // a phone may have scrolled past it
   scrollBy(0, control.getBoundingClientRect().top - top); // the map may have left a row above this one
   requestAnimationFrame(() => rowFigure.scrollIntoView({ block: "nearest" })); // once the row has opened
 });
