@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageColor
 
-from convserve.models.images.boxes import PALETTE
+from convserve.models.images.boxes import PALETTE, class_colours
 from tests.service import scenes
 from tests.service.page.planted import CROWD_LABELS
 from tests.service.page.steps import (
@@ -56,7 +56,7 @@ def test_boxes_lie_on_the_upright_photo_and_follow_the_threshold(page, expect, t
     assert page.locator("#frame").bounding_box()["height"] == pytest.approx(440, abs=1)
     for box, expected in zip(page.locator(".box").all(), (scenes.BLUE, scenes.RED), strict=True):
         assert place_in_photo(page, box) == pytest.approx(expected, abs=0.5)
-    expect(page.locator(".tag").last).to_contain_text(scenes.LABELS[0])
+    expect(page.locator(".tag").first).to_contain_text(scenes.LABELS[0])
     expect(page.locator("img[src=x]")).to_have_count(0)
 
     expect(page.locator("#threshold")).to_have_value("0.25")
@@ -100,14 +100,14 @@ def test_every_box_of_a_crowd_has_a_readable_tag_in_its_classs_own_colour(page, 
     expect(page.locator(".tags")).to_be_hidden()
 
 
-def test_classes_whose_indices_meet_get_different_colours_from_the_palette_of_draw(page, tasks):
+def test_classes_get_the_colours_that_draw_gives_them(page, tasks):
+    indices = [*range(0, 500, 20), 7, 20, -1]  # multiples of 20 all want the same colour
     page.goto(tasks.url)
-    palette, colours = page.evaluate(
-        """import("./static/palette.js").then(({ PALETTE, classColours }) =>
-            [PALETTE, [...classColours(Array.from({ length: 21 }, (_, i) => 20 * i)).values()]])"""
+    colours = page.evaluate(
+        "async indices => [...(await import('./static/palette.js')).classColours(indices)]", indices
     )
-    assert palette == list(PALETTE)
-    assert colours == [*PALETTE, PALETTE[0]]
+    assert dict(colours) == class_colours(indices)
+    assert len({colour for _, colour in colours[:20]}) == 20
 
 
 def test_every_row_can_be_reached_and_lights_its_box(page, expect, tasks):

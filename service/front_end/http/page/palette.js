@@ -14,7 +14,7 @@ export function classColours(indices) {
   const [colours, taken] = [new Map(), new Set()];
   for (const index of new Set(indices)) {
     if (taken.size === PALETTE.length) taken.clear();
-    let slot = Math.abs(index) % PALETTE.length;
+    let slot = ((index % PALETTE.length) + PALETTE.length) % PALETTE.length; // a file may give -1
     while (taken.has(slot)) slot = (slot + 1) % PALETTE.length;
     taken.add(slot);
     colours.set(index, PALETTE[slot]);
