@@ -1,6 +1,5 @@
 """Builds one of torchvision's classifiers from its name."""
 
-import difflib
 import logging
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -10,10 +9,10 @@ import torch
 from torchvision import models
 from torchvision.transforms import InterpolationMode
 
-from convserve.engine.errors import ModelError, require
 from convserve.engine.window import Pair
 from convserve.models.convert.fitting import classes_of, load_weights
 from convserve.models.convert.original import Original, Transform, as_model_error
+from convserve.models.convert.torchvision_weights import pretrained_version
 from convserve.models.convert.training import CheckpointContents, script_arguments
 from convserve.models.convert.weight_sets import pick_weights
 from convserve.models.convert.weightless import saved_ending
@@ -53,14 +52,7 @@ def torchvision_by_name(
         args: the checkpoint's `reference_arguments`.
         as_recorded: whether to take the preprocessing from those, in place of the pretrained weights'.
     """
-    architecture, _, tag = name.partition(".")
-    if architecture not in (known := models.list_models(models)):
-        near = difflib.get_close_matches(architecture, known)
-        advice = f"; it has {', '.join(near)}" if near else ""
-        raise ModelError(f"torchvision has no classifier {architecture!r}{advice}")
-    versions = models.get_model_weights(architecture).__members__
-    require((tag or "DEFAULT") in versions, f"{architecture} has no {tag!r}, but {', '.join(versions)}")
-    version = versions[tag or "DEFAULT"]
+    architecture, version = name.partition(".")[0], pretrained_version(name)
     if args and as_recorded:
         transform = _transform(partial(version.transforms, **_validation(args)), args.where, size)
     else:

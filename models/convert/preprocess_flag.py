@@ -26,6 +26,7 @@ class PreprocessFlag:
     def __init__(self, value: str | None) -> None:
         self._value = value
         self.given = value is not None
+        self.replaces_transform = value not in (None, "pretrained")
         self.settings = Config({}, "")
         """What the file holds, if the flag names one."""
         if value is not None and value not in _NAMED:
@@ -45,7 +46,7 @@ class PreprocessFlag:
         return self.settings.sides("size") if "size" in self.settings else None
 
     def applied_to(self, original: Original) -> Original:
-        if self._value in (None, "pretrained"):
+        if not self.replaces_transform:
             return original
         if self._value in _NAMED:
             return replace(original, transform=_usual_transform(original, crop=self._value == "crop"))
@@ -59,7 +60,10 @@ class PreprocessFlag:
             self.size in (None, size),
             f"--input-size and the size in {file.where} differ: give only one",
         )
-        stated |= {"sizes": read_sizes(file)} if "sizes" in file else {"size": size}
+        if "sizes" in file:
+            stated["sizes"] = read_sizes(file)
+        elif not ("keep_shape" in file and original.transform.keep_shape):
+            stated["size"] = size
         if "labels" in file:  # they may be in a file beside this one
             stated["labels"] = read_labels(file, "labels", original.classes, Path(str(self._value)).parent)
         others = {key: value for key, value in original.settings.items() if key not in stated}
@@ -68,8 +72,11 @@ class PreprocessFlag:
 
 def _usual_transform(original: Original, crop: bool) -> Transform:
     """The `stretch` or `crop` transform, at the architecture's input size and with its mean and std."""
-    own, ((height, width), *other_sizes) = original.transform.settings, original.transform.sizes
-    require(not other_sizes, "it takes several sizes: add --input-size 3,HEIGHT,WIDTH to choose one")
+    own, (height, width) = original.transform.settings, original.transform.sizes[0]
+    require(
+        not original.transform.size_is_open,
+        "it takes several sizes: add --input-size 3,HEIGHT,WIDTH to choose one",
+    )
     require(not crop or height == width, "--preprocess crop makes a square: give a settings file instead")
     resize = int(height / _CROP_FRACTION) if crop else [height, width]
     settings: dict[str, Any] = {

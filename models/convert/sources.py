@@ -22,6 +22,7 @@ from convserve.models.formats.transformers_classes import require_convertible
 from convserve.models.sources.changes import Watch, unchanged
 from convserve.models.sources.config import Config
 from convserve.models.sources.model_files import ModelFiles
+from convserve.models.sources.pickles import USE_REPOSITORY, pickled_by
 from convserve.models.sources.weights import ARCH_EXAMPLES, weight_files
 
 log = logging.getLogger(__name__)
@@ -52,7 +53,17 @@ def read_original(
     flag = PreprocessFlag(preprocess)
     size = input_size[1:] if input_size else flag.size
     saved = None
-    if arch:
+    if pickles and (pickler := pickled_by(path)):
+        require(pickler == "ultralytics", USE_REPOSITORY)
+        require(
+            not (arch or weights or preprocess),
+            "it is Ultralytics' checkpoint, which describes itself: leave out --arch, --weights and --preprocess",
+        )
+        from convserve.models.convert.from_ultralytics import ultralytics_original
+
+        with unchanged(path):
+            original = ultralytics_original(path, size)
+    elif arch:
         require(path.is_file(), "--arch goes with a file of weights, and there is no such file")
         with unchanged(path):
             saved = read_saved(path)
@@ -128,6 +139,8 @@ def _by_name(
             original = original.with_settings(scores="sigmoid")
     else:
         require(library == "torchvision", f"{arch!r} is not like {ARCH_EXAMPLES}")
+        if dense := _dense_torchvision_model(name, saved, size, weights, flag):
+            return dense
         from convserve.models.convert.from_torchvision import reference_arguments, torchvision_by_name
 
         recorded = reference_arguments(saved)
@@ -144,6 +157,29 @@ def _by_name(
             f"give --preprocess a settings file with {example}. For a Softmax, a LogSoftmax or no activation, put "
             f'"softmax" there. For any other, {USE_EXPORT}'
         )
+    return original
+
+
+def _dense_torchvision_model(
+    name: str, saved: Any, size: Pair | None, weights: str | None, flag: PreprocessFlag
+) -> Original | None:
+    """The named detector or segmenter. None if the name is of neither."""
+    from torchvision import models
+
+    from convserve.models.convert.from_torchvision_detectors import detector_by_name
+    from convserve.models.convert.from_torchvision_segmenters import ask_for_preprocessing, segmenter_by_name
+
+    architecture = name.partition(".")[0]
+    if architecture in models.list_models(models.detection):
+        require(
+            not flag.replaces_transform,
+            "a detector of torchvision's prepares its own photos: leave out --preprocess",
+        )
+        return detector_by_name(name, contents_of(saved), size, weights)
+    if architecture not in models.list_models(models.segmentation):
+        return None
+    original = segmenter_by_name(name, contents_of(saved), size, weights)
+    require(flag.given, ask_for_preprocessing(original))
     return original
 
 

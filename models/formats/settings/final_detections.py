@@ -16,7 +16,7 @@ TABLES: dict[Layout, Layout] = {"yolov7": "yolov7 table", "yolo-nas": "yolo-nas 
 """What each of these layouts means for a file whose output is a table."""
 _LISTS: tuple[Layout, ...] = ("torchvision", "yolo-nas")
 _MAX_DETECTIONS = 1000
-"""The default limit. The file has its own, and its own threshold."""
+"""The default limit. The file has its own too."""
 
 
 def is_table(checkpoint: Checkpoint) -> bool:
@@ -36,7 +36,9 @@ def read(checkpoint: Checkpoint, layout: Layout | None) -> tuple[Checkpoint, Det
             "holds final detections, but not in a layout that is certain",
             " or ".join(f'"layout": "{each}"' for each in fitting),
         )
-    detector = Detector("torchvision", 0, corners=True, threshold=0, iou=None, max_detections=_MAX_DETECTIONS)
+    detector = Detector("torchvision", 0, corners=True, iou=None, max_detections=_MAX_DETECTIONS)
+    if layout == "torchvision":  # which returns all that passes the threshold in the network itself
+        detector = replace(detector, threshold=0)
     if not names:
         return checkpoint, replace(detector, layout=TABLES[layout])
     boxes, scores, classes = names

@@ -35,7 +35,7 @@ def build(architecture, size, names=NAMES, high_share=0.01):
     import torch
 
     torch.manual_seed(0)
-    yolo = library().YOLO(f"{architecture}.yaml")
+    yolo = (library().RTDETR if "rtdetr" in architecture else library().YOLO)(f"{architecture}.yaml")
     network = yolo.model = type(yolo.model)(f"{architecture}.yaml", nc=len(names), verbose=False)
     network.names, network.task, network.args = (
         dict(enumerate(names)),
