@@ -6,7 +6,7 @@ The server calls these steps from separate processes. `Model` and the CLI use `p
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from itertools import islice
 from math import prod
@@ -26,6 +26,7 @@ from convserve.engine.ops import Array, Shape
 from convserve.engine.pictures import DECODE_FAILED, DecodeFailed, Picture
 from convserve.engine.reports.summary import Summary, summarize
 from convserve.models.checkpoint import Checkpoint
+from convserve.models.formats.settings.sizes import require_same_length
 from convserve.models.images.decoding import MAX_PIXELS, ImageError, ImageSource, contents, open_image
 from convserve.models.images.photos import Photo, Prepared, prepare_ahead, prepare_for_device
 from convserve.models.images.preprocessing import Preprocessing
@@ -73,6 +74,14 @@ class Runner:
         self._inspector = Inspector(name, checkpoint, as_opened)
         self._gpu_precision = options.precision
         self._closed = False
+        if (
+            self.device == "cpu"
+            and checkpoint.preprocessing
+            and (rule := checkpoint.preprocessing.keep_shape)
+        ):
+            # A second size shows the CPU's session what varies, which would otherwise delay the first new photo.
+            with suppress(UnsupportedSize):
+                self._open_size(rule.other_size).backend.close()
         for warning in self.task.warnings:
             log.warning("%s: %s", name, warning)
 
@@ -345,6 +354,7 @@ class Runner:
     def _open_size(self, size: Shape) -> Sized:
         with refusing_size(self.name, size):
             checkpoint = self.checkpoint.at((size[0], size[1]))
+            require_same_length(self.checkpoint, checkpoint)
             graph = self._task_graph(checkpoint)
             return Sized(checkpoint, graph, self.backend.at_size(graph))
 

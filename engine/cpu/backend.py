@@ -4,15 +4,16 @@ import json
 import tempfile
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property
 from math import prod
 from pathlib import Path
+from weakref import WeakSet
 
 import numpy as np
 
 from convserve.engine.backend import Backend, Step
-from convserve.engine.cpu.any_size import merge
+from convserve.engine.cpu.any_size import SharedSession
 from convserve.engine.cpu.onnx_export import export, input_name, result_name, source_node
-from convserve.engine.cpu.onnx_model import Arrays
 from convserve.engine.cpu.passes import optimize
 from convserve.engine.cpu.session import Session
 from convserve.engine.errors import InputError
@@ -20,6 +21,7 @@ from convserve.engine.forking import ForkSafeLock
 from convserve.engine.graph import Graph, Node
 from convserve.engine.ops import Array, DynamicQuantize
 from convserve.engine.pictures import Normalization, Picture
+from convserve.engine.sharing import unshared_bytes
 
 
 class CpuBackend(Backend):
@@ -31,13 +33,23 @@ class CpuBackend(Backend):
         graph: Graph,
         normalization: Normalization | None,
         max_batch_size: int,
-        shared: tuple[Session, Arrays] | None = None,
+        first: "CpuBackend | None" = None,
+        opens: bool = True,
     ) -> None:
+        """`first` is the backend for the same network's first input size. `opens` is for `at_sizes`."""
         self.max_batch_size = max_batch_size
         self._graph = graph
         self._normalization = normalization
-        self._session: Session | None
-        self._session, self._constants = shared or (Session(export(optimize(graph))), {})
+        self._first = first
+        self._sessions: WeakSet[SharedSession] = first._sessions if first else WeakSet()
+        """Those of all the network's open sizes. There is only one, unless the nodes depend on the size."""
+        model = export(optimize(graph))
+        session = next((each for each in self._sessions if each.can_run(model)), None) or SharedSession(model)
+        self._sessions.add(session)
+        self._constants = session.add(model) if first else {}
+        self._session: SharedSession | None = session
+        if opens:
+            session.open()
         # onnxruntime quantises dynamically over the whole batch, and a sample must not depend on the others.
         is_dynamic = any(isinstance(node.op, DynamicQuantize) for node in graph.nodes)
         self._one_at_a_time = is_dynamic and not graph.mixes_samples
@@ -48,17 +60,22 @@ class CpuBackend(Backend):
         cls, graphs: Sequence[Graph], normalization: Normalization | None, max_batch_size: int
     ) -> list["CpuBackend"]:
         """A backend for each input size of one network. They share a session if they differ only in constants."""
-        if len(graphs) == 1 or not (merged := merge([export(optimize(graph)) for graph in graphs])):
-            return [cls(graph, normalization, max_batch_size) for graph in graphs]
-        model, constants = merged
-        session = Session(model)
-        return [
-            cls(graph, normalization, max_batch_size, (session, fed))
-            for graph, fed in zip(graphs, constants, strict=True)
-        ]
+        first = cls(graphs[0], normalization, max_batch_size, opens=False)
+        others = [cls(graph, normalization, max_batch_size, first, opens=False) for graph in graphs[1:]]
+        for session in first._sessions:
+            session.open()
+        return [first, *others]
 
     def at_size(self, graph: Graph) -> "CpuBackend":
-        return CpuBackend(graph, self._normalization, self.max_batch_size)
+        return CpuBackend(graph, self._normalization, self.max_batch_size, first=self)
+
+    @cached_property
+    def own_bytes(self) -> int:
+        if not (self._first and self._session):
+            return 0
+        weights = 0 if self._session is self._first._session else self._session.weight_bytes
+        constants = sum(array.nbytes for array in self._constants.values())
+        return weights + max(constants, unshared_bytes(self._graph, self._first._graph))
 
     def warm_up(self) -> None:
         """Runs once, so that the first request doesn't wait for onnxruntime to allocate its memory."""
@@ -116,7 +133,7 @@ class CpuBackend(Backend):
         if self._one_at_a_time and (count := len(inputs[0])) > 1:
             runs = [self._run([x[row : row + 1] for x in inputs], results) for row in range(count)]
             return {name: np.concatenate([run[name] for run in runs]) for name in results}
-        arrays = self._session.run([result_name(name) for name in results], _feeds(inputs) | self._constants)
+        arrays = self._session.run([result_name(name) for name in results], _feeds(inputs), self._constants)
         return dict(zip(results, arrays, strict=True))
 
 

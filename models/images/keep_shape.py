@@ -62,6 +62,15 @@ class KeepShape:
         return self.sizes_for(*photo)[1]
 
     @property
+    def other_size(self) -> Pair:
+        """A valid size that differs from the usual one in both height and width, if the rule has any such."""
+        usual, sizes = self.usual_size, [self.sizes_for(*photo)[1] for photo in ((180, 320), (320, 180))]
+        height, width = (
+            next((x[axis] for x in sizes if x[axis] != usual[axis]), usual[axis]) for axis in (0, 1)
+        )
+        return height, width
+
+    @property
     def max_input_pixels(self) -> int:
         """The largest area of any photo's input: `max_pixels`, or else what the rule allows, or else a default."""
         if self.max_pixels:
