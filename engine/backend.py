@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from math import prod
 from typing import Literal
 
 from PIL import Image
@@ -58,6 +59,12 @@ def bucket_sizes(max_batch_size: int) -> list[int]:
     """
     sizes = [1, 2, 4, *(size << n for n in range(max_batch_size.bit_length()) for size in (8, 12))]
     return [*(size for size in sizes if size < max_batch_size), max_batch_size]
+
+
+def batch_size_at(graph: Graph, first: Graph, max_batch_size: int) -> int:
+    """The largest batch at a further input size: it has at most twice the values of a full one at the first size."""
+    ours, theirs = (prod(each.inputs[0].shape) for each in (graph, first))
+    return min(max(2 * max_batch_size * theirs // ours, 1), max_batch_size)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from difflib import get_close_matches
 from functools import cached_property
 from typing import Literal
 
-from convserve.engine.errors import InputError, require
+from convserve.engine.errors import InputError, ModelError, require
 from convserve.engine.ops import (
     Concat,
     Constant,
@@ -60,7 +60,8 @@ class Node:
 
     def __post_init__(self) -> None:
         shape = self.op.output_shape(*self.input_shapes)
-        require(shape == self.output.shape, f"{self.name} gives {shape}, not {self.output.shape}")
+        if shape != self.output.shape:
+            raise ModelError(f"{self.name} gives {shape}, not {self.output.shape}")
 
     @property
     def name(self) -> str:
@@ -99,8 +100,10 @@ class Graph:
     def __post_init__(self) -> None:
         known = set(self.inputs)
         for node in self.nodes:
-            require(known.issuperset(node.inputs), f"{node.name} runs before one of its inputs")
-            require(node.output not in known, f"{node.name} is computed twice")
+            if not known.issuperset(node.inputs):
+                raise ModelError(f"{node.name} runs before one of its inputs")
+            if node.output in known:
+                raise ModelError(f"{node.name} is computed twice")
             known.add(node.output)
         require(bool(self.outputs), "the model has no output")
         for name, value in self.results.items():

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from convserve.engine.graph import Graph, Node
 from convserve.engine.ops import Array, Shape
 from convserve.engine.pictures import Picture
 from convserve.models.checkpoint import Checkpoint
-from convserve.models.size_cache import refusing_size
+from convserve.models.size_cache import bounded_at, refusing_size
 from convserve.models.tasks.explanation import ExplainOptions, RawMap, logits_of, mapped_layer
 from convserve.models.tasks.task import OutputError
 
@@ -46,7 +46,9 @@ class Inspector:
         self._backward_options = replace(self._options, precision="fp16") if in_fp16 else self._on_cpu
         self._open: dict[Hashable, tuple[Graph, Backend]] = {}
         self._turn = ForkSafeLock()
-        self._at_size = lru_cache(KEPT_BACKENDS)(checkpoint.at)  # the same graph again finds its open backend
+        self._at_size = lru_cache(KEPT_BACKENDS)(
+            partial(bounded_at, checkpoint)
+        )  # the same graph again finds its open backend
 
     def graph_at(self, size: Shape) -> Graph:
         """The checkpoint's graph for an input of this height and width."""
@@ -67,9 +69,10 @@ class Inspector:
         found = self.activations(*self._as_tensor(picture), layers)
         return {name: self.finite(f"output of {name}", rows[0]) for name, rows in found.items()}
 
-    def gradients(self, inputs: Tensors, seeds: Tensors, wrt: Sequence[str]) -> dict[str, Array]:
+    def gradients(
+        self, graph: Graph, inputs: Tensors, seeds: Tensors, wrt: Sequence[str]
+    ) -> dict[str, Array]:
         """`seeds` are the gradients of any of the graph's outputs. A filter's gradient is summed over the samples."""
-        graph = self._checkpoint.graph
         targets = {name: find_target(graph, name) for name in _names(wrt, "wrt")}
         seeded = graph.ending_at({name: graph.outputs[name] for name in seeds})
         gradients = self._backward(seeded, inputs, list(seeds.values()), targets)

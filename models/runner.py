@@ -6,7 +6,7 @@ The server calls these steps from separate processes. `Model` and the CLI use `p
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import islice
 from math import prod
@@ -31,7 +31,7 @@ from convserve.models.images.decoding import MAX_PIXELS, ImageError, ImageSource
 from convserve.models.images.photos import Photo, Prepared, prepare_ahead, prepare_for_device
 from convserve.models.images.preprocessing import Preprocessing
 from convserve.models.inspection import Inspector
-from convserve.models.size_cache import Batch, SizeCache, Sized, UnsupportedSize, refusing_size
+from convserve.models.size_cache import Batch, SizeCache, Sized, UnsupportedSize, bounded_at, refusing_size
 from convserve.models.tasks import choose_task
 from convserve.models.tasks.classification import POOLED
 from convserve.models.tasks.explanation import ExplainOptions, RawMap
@@ -269,16 +269,20 @@ class Runner:
                 results[row] = photo
             else:
                 by_size[photo.picture.input_size][row] = photo
+        failed: dict[int, Prepared] = {}
         for group in by_size.values():
             try:
-                rows, (values, decode_failed) = list(group), run(group)
+                with self._sized_for([photo.picture for photo in group.values()]) as sized:
+                    for start in range(0, len(group), step := sized.backend.max_batch_size):
+                        rows = list(group)[start : start + step]
+                        values, decode_failed = run({row: group[row] for row in rows})
+                        results.update(zip(rows, values, strict=True))
+                        failed |= {rows[index]: group[rows[index]] for index in decode_failed}
             except UnsupportedSize as error:
                 results |= dict.fromkeys(group, error)
-                continue
-            results.update(zip(rows, values, strict=True))
-            if failed := [rows[index] for index in decode_failed]:
-                decoded = self.prepare_all(bytes(group[row].file or b"") for row in failed)
-                results |= self._run_with_host_fallback(dict(zip(failed, decoded, strict=True)), run)
+        if failed:
+            decoded = self.prepare_all(bytes(photo.file or b"") for photo in failed.values())
+            results |= self._run_with_host_fallback(dict(zip(failed, decoded, strict=True)), run)
         return results
 
     # Running tensors.
@@ -294,9 +298,9 @@ class Runner:
         self._require_open()
         fed, part = self.checkpoint.graph_inputs(arrays), host_part(self._graph)
         first = fed[self._graph.inputs[0].name]
-        count, step = len(first) if first.ndim else 1, self.backend.max_batch_size
-        size = first.shape[2:] if self.checkpoint.read_at else self.checkpoint.size
-        with self.sizes.use(Batch(size, min(count, step), pictures=False)) as (checkpoint, _, backend):
+        count = len(first) if first.ndim else 1
+        with self.sizes.use(Batch(self._tensor_size(fed), count, pictures=False)) as (checkpoint, _, backend):
+            step = backend.max_batch_size
             if count <= step or (part and not part.batched):
                 return checkpoint, backend.run(fed)
             parts = [
@@ -335,26 +339,32 @@ class Runner:
             )
         self._open_inspector.require_gradients(graph)
         fed = self.checkpoint.graph_inputs(arrays)
-        if any(fed[x.name].shape[1:] != x.shape[1:] for x in graph.inputs):
-            raise InputError(
-                f"{self.name} has gradients only at its first size, {list(self.checkpoint.size)}"
-            )
+        graph = self._inspector.graph_at(self._tensor_size(fed))
         seeds = checked_seeds(graph.outputs, len(next(iter(fed.values()))), output_gradients)
-        found = self._open_inspector.gradients(fed, seeds, wrt)
+        found = self._open_inspector.gradients(graph, fed, seeds, wrt)
         if self.checkpoint.channels_last:
             found |= {name: found[name].transpose(0, 2, 3, 1) for name in found.keys() & arrays.keys()}
         return found
 
     # Input sizes other than the first.
 
-    def _sized_for(self, pictures: Sequence[Picture]) -> AbstractContextManager[Sized]:
+    @contextmanager
+    def _sized_for(self, pictures: Sequence[Picture]) -> Iterator[Sized]:
         self._require_open()
-        return self.sizes.use(Batch(pictures[0].input_size, len(pictures), pictures=True))
+        size = pictures[0].input_size
+        with self.sizes.use(Batch(size, len(pictures), pictures=True)) as sized:
+            if sized.backend is not self.backend:
+                with refusing_size(self.name, size):
+                    require_same_length(self.checkpoint, sized.checkpoint)
+            yield sized
+
+    def _tensor_size(self, fed: Mapping[str, Array]) -> Shape:
+        """The input size for tensors that the signature has checked, in the graph's layout."""
+        return fed[self._graph.inputs[0].name].shape[2:] if self.checkpoint.read_at else self.checkpoint.size
 
     def _open_size(self, size: Shape) -> Sized:
         with refusing_size(self.name, size):
-            checkpoint = self.checkpoint.at((size[0], size[1]))
-            require_same_length(self.checkpoint, checkpoint)
+            checkpoint = bounded_at(self.checkpoint, size)
             graph = self._task_graph(checkpoint)
             return Sized(checkpoint, graph, self.backend.at_size(graph))
 

@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from convserve.engine.backend import Backend
-from convserve.engine.errors import ModelError
+from convserve.engine.errors import ModelError, require
 from convserve.engine.forking import ForkSafeLock
 from convserve.engine.graph import Graph
 from convserve.engine.ops import Shape
 from convserve.models.checkpoint import Checkpoint
 from convserve.models.images.decoding import ImageError
+from convserve.models.images.keep_shape import MAX_INPUT_PIXELS
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +42,7 @@ class Batch(NamedTuple):
     size: Shape
     rows: int
     pictures: bool
-    """False for tensors."""
+    """False for tensors, which the runner splits if they exceed the backend's `max_batch_size`."""
 
 
 class NotPlanned(Exception):
@@ -56,6 +57,14 @@ class NotPlanned(Exception):
 
 class UnsupportedSize(ImageError):
     """The network cannot run at the size that a photo or a tensor needs."""
+
+
+def bounded_at(checkpoint: Checkpoint, size: Shape) -> Checkpoint:
+    """`checkpoint.at`, for a size that a client chose. Raises ModelError if its area is over the model's limit."""
+    recipe, (height, width) = checkpoint.preprocessing, size
+    limit = max(MAX_INPUT_PIXELS, recipe.max_input_pixels if recipe else 0)
+    require(height * width <= limit, f"that is over the limit of {limit:,} pixels")
+    return checkpoint.at((height, width))
 
 
 @contextmanager
@@ -115,8 +124,9 @@ class SizeCache:
         entry = entry or self._plan(batch.size)
         try:
             if not _may_plan.get():
-                largest = entry.sized.backend.largest_planned(batch.pictures)
-                if largest < batch.rows:
+                backend = entry.sized.backend
+                largest = backend.largest_planned(batch.pictures)
+                if largest < (batch.rows if batch.pictures else min(batch.rows, backend.max_batch_size)):
                     raise NotPlanned(batch, largest)
             yield entry.sized
         finally:
@@ -129,7 +139,7 @@ class SizeCache:
         try:
             with self._planning:
                 largest = entry.sized.backend.largest_planned(batch.pictures)
-                if entry.can_grow and largest < batch.rows:
+                if entry.can_grow and largest < min(batch.rows, entry.sized.backend.max_batch_size):
                     entry.sized.backend.make_plans(largest + 1, batch.pictures)
         except ModelError as error:
             entry.can_grow = False
@@ -147,7 +157,8 @@ class SizeCache:
         with self._lock:
             if entry := self._entries.pop(size, None):
                 self._entries[size] = entry
-                entry.users, entry.is_reused = entry.users + 1, True
+                entry.is_reused |= not entry.users  # a use within the first one is no sign of demand
+                entry.users += 1
             return entry
 
     def _plan(self, size: Shape) -> _Entry:

@@ -11,7 +11,7 @@ from weakref import WeakSet
 
 import numpy as np
 
-from convserve.engine.backend import Backend, Step
+from convserve.engine.backend import Backend, Step, batch_size_at
 from convserve.engine.cpu.any_size import SharedSession
 from convserve.engine.cpu.onnx_export import export, input_name, result_name, source_node
 from convserve.engine.cpu.passes import optimize
@@ -67,7 +67,8 @@ class CpuBackend(Backend):
         return [first, *others]
 
     def at_size(self, graph: Graph) -> "CpuBackend":
-        return CpuBackend(graph, self._normalization, self.max_batch_size, first=self)
+        batch_size = batch_size_at(graph, self._graph, self.max_batch_size)
+        return CpuBackend(graph, self._normalization, batch_size, first=self)
 
     @cached_property
     def own_bytes(self) -> int:
