@@ -262,8 +262,9 @@ class UltralyticsOriented(Ultralytics):
     TASK = "obb"
 
     def entries(self, result: Any) -> list[dict[str, Any]]:
-        found = result.obb
-        rows = zip(found.xyxy.tolist(), found.data.tolist(), found.xyxyxyxy.tolist(), strict=True)
+        found, (height, width) = result.obb, result.orig_shape
+        upright = found.xyxy.cpu().numpy().clip(0, (width, height) * 2)  # as convserve's `box` is
+        rows = zip(upright.tolist(), found.data.tolist(), found.xyxyxyxy.tolist(), strict=True)
         return [self.entry(*box, *row[-2:]) | {"polygon": corners} for box, row, corners in rows]
 
 
