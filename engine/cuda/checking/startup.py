@@ -6,7 +6,7 @@ from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from functools import partial
 
-from convserve.engine.backend import Backend, Options
+from convserve.engine.backend import Backend, Options, batch_size_at
 from convserve.engine.cpu.cut_backend import with_host_part
 from convserve.engine.cpu.graph_part import cut_before
 from convserve.engine.cuda.backend import CudaBackend
@@ -182,7 +182,7 @@ class _Network:
         graph = with_logits(share_weights([self._graphs[0], graph])[1])
         options = replace(
             self._options,
-            max_batch_size=first.max_batch_size,
+            max_batch_size=batch_size_at(graph, self._graphs[0], first.max_batch_size),
             batch_sizes=(),
             tune=False,
             precision=first.precision,

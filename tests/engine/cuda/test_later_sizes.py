@@ -54,7 +54,7 @@ def assert_right(backend, graph, count=1, normalization=IMAGENET):
 
 
 def test_a_later_size_takes_pictures_and_tensors_and_the_first_still_runs():
-    small, large = segmenter(4, 4), segmenter(7, 13)
+    small, large = segmenter(7, 7), segmenter(7, 13)
     with opened(small) as first:
         with closing(first.at_size(large)) as later:
             assert_right(later, large, 4)
@@ -62,6 +62,12 @@ def test_a_later_size_takes_pictures_and_tensors_and_the_first_still_runs():
             assert_close(later.run(inputs)["output0"], evaluate(large, inputs)["output0"])
             assert_right(first, small)
         assert_right(first, small)
+
+
+def test_a_much_larger_size_runs_in_smaller_batches():
+    with opened(segmenter(4, 4)) as first, closing(first.at_size(segmenter(8, 8))) as later:
+        later.make_plans(4, pictures=True)
+        assert later.largest_planned(pictures=True) == later.max_batch_size == 2
 
 
 def test_plans_can_be_made_ahead_of_the_batches_that_need_them(emulator):
@@ -138,7 +144,7 @@ def test_batches_run_while_a_size_is_planned_and_checked(monkeypatch):
     with opened(graph := segmenter(4, 4)) as first, ThreadPoolExecutor(1) as pool:
         for owner, name in (Planner, "plans"), (Gpu, "put"), (Gpu, "allocate_pinned"), (CpuBackend, "run"):
             monkeypatch.setattr(owner, name, after_a_batch_on_another_thread(getattr(owner, name)))
-        with closing(first.at_size(segmenter(9, 9))) as later:
+        with closing(first.at_size(segmenter(8, 8))) as later:
             later.make_plans(2, pictures=True)
     assert steps == {"plans", "put", "allocate_pinned", "run"}
 
@@ -155,7 +161,7 @@ def test_busy_lanes_get_right_answers_while_the_arena_and_the_lanes_grow_and_shr
         try:
             for side in (10, 14, 18):
                 with closing(first.at_size(large := segmenter(side, side))) as later:
-                    assert_right(later, large, 4)
+                    assert_right(later, large, later.max_batch_size)
         finally:
             done.set()
         for each in running:
