@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import zip_longest
 from math import prod
 from pathlib import Path
 from typing import Literal, Protocol
@@ -19,7 +18,7 @@ from convserve.models.detector import Detector
 from convserve.models.images.interpolation import Method
 from convserve.models.images.preprocessing import Channels, Preprocessing
 from convserve.models.sources.model_files import ModelFiles
-from convserve.models.tensors import FLOAT32, Signature, Tensors, TensorType
+from convserve.models.tensors import ANY_FLOATS, Signature, Tensors
 
 InputSize = tuple[int, int, int]
 """Channels, height, width."""
@@ -156,14 +155,14 @@ class Checkpoint:
     def own_outputs(self, inputs: Mapping[str, Array], outputs: Tensors, whole: bool = False) -> Tensors:
         """The outputs as the model's file defines them: the graph's, after any tail, and in the file's types."""
         outputs = self.tail(inputs, outputs, whole) if self.tail else outputs
-        types = self.signature.outputs
-        with np.errstate(over="ignore"):
-            return {
-                name: y.astype(types[name].dtype, copy=False)
-                if y.dtype.kind == types[name].dtype.kind == "f"
-                else y
+        floats = {name: kind.dtype for name, kind in self.signature.outputs.items() if kind.dtype.kind == "f"}
+        with np.errstate(over="ignore"):  # our own graph computes in float32
+            narrowed = {
+                name: y.astype(floats[name], copy=False)
                 for name, y in outputs.items()
+                if name in floats and y.dtype == np.float32
             }
+        return outputs | narrowed
 
     @cached_property
     def output_shapes(self) -> Mapping[str, Shape]:
@@ -201,34 +200,20 @@ class Checkpoint:
     def signature(self) -> Signature:
         """The model's own inputs and outputs. If it can be read at other sizes, what those change is open."""
         part, declared = host_part(self.graph), self.declared or Signature({}, {})
-        batched = (not part or part.batched) and not any(
-            OPEN in shape for shape in self.output_shapes.values()
-        )
-
-        def seen(shape: Shape, stated: TensorType | None, is_input: bool) -> TensorType:
-            stated = stated or TensorType(FLOAT32, (), has_rank=False)
-            is_sized = not self.read_at or (not is_input and len(shape) < 3)
-            if not batched and (not is_input or self.read_at or len(stated.shape) != 4 or len(shape) != 4):
-                return stated
-            stated_sizes = stated.shape[1 - len(shape) :] if len(stated.shape) >= len(shape) - 1 > 0 else ()
-            sizes = [
-                size or None if is_sized or own == size or (is_input and axis == self._channel_axis) else None
-                for axis, (size, own) in enumerate(zip_longest(shape[1:], stated_sizes), 1)
-            ]
-            return TensorType(stated.dtype, (None if batched else stated.shape[0], *sizes))
-
-        return Signature(
-            {name: seen(shape, declared.inputs.get(name), True) for name, shape in self.input_shapes.items()},
-            {
-                name: seen(shape, declared.outputs.get(name), False)
-                for name, shape in self.output_shapes.items()
-            },
-            batched,
-        )
-
-    @property
-    def _channel_axis(self) -> int:
-        return 3 if self.channels_last else 1
+        is_ragged = any(OPEN in shape for shape in self.output_shapes.values())
+        batched = (not part or part.batched) and not is_ragged
+        sides = () if not self.read_at else (1, 2) if self.channels_last else (2, 3)
+        inputs, outputs = {}, {}
+        for name, shape in self.input_shapes.items():
+            kind = declared.inputs.get(name, ANY_FLOATS)
+            lacks_batch_axis = kind.has_rank and len(kind.shape) != len(shape)
+            is_as_declared = not batched and (lacks_batch_axis or OPEN in shape)
+            inputs[name] = kind if is_as_declared else kind.narrowed(shape, sides, batched)
+        for name, shape in self.output_shapes.items():
+            kind = declared.outputs.get(name, ANY_FLOATS)
+            follows_size = range(len(shape)) if sides and len(shape) > 2 else ()
+            outputs[name] = kind.narrowed(shape, follows_size, batched) if batched else kind
+        return Signature(inputs, outputs, batched)
 
     def at_each_size(self) -> list["Checkpoint"]:
         """One single-size checkpoint for each input size that is known in advance."""

@@ -1,6 +1,6 @@
 """The types and shapes of a model's inputs and outputs, and checks of the tensors that a caller gives it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from convserve.engine.errors import InputError
 from convserve.engine.graph import Value
-from convserve.engine.ops import Array
+from convserve.engine.ops import Array, Shape
 
 Tensors = dict[str, NDArray[Any]]
 FLOAT32 = np.dtype(np.float32)
@@ -32,6 +32,18 @@ class TensorType:
         if not self.has_rank or len(shape) != len(self.shape):
             return not self.has_rank
         return all(wanted in (None, size) for wanted, size in zip(self.shape, shape, strict=True))
+
+    def narrowed(self, shape: Shape, varying: Container[int], any_batch: bool) -> "TensorType":
+        """This declared type with the sizes of one sample's `shape`. A `varying` axis stays open if it is open."""
+        declared = ((None,) * len(shape) + self.shape)[-len(shape) :]  # the file's may lack the batch axis
+        sizes = [
+            None if axis in varying and declared[axis] != size else size for axis, size in enumerate(shape)
+        ]
+        return TensorType(self.dtype, (None if any_batch else declared[0], *sizes[1:]))
+
+
+ANY_FLOATS = TensorType(FLOAT32, (), has_rank=False)
+"""What a file that declares nothing is taken to have."""
 
 
 @dataclass(frozen=True)

@@ -55,7 +55,7 @@ class CutBackend(Backend):
         self._reads_input = not read.isdisjoint(graph.inputs)
 
         # A sample that never leaves a loop must not take others with it.
-        self.max_batch_size = 1 if part.may_not_end else max_batch_size
+        self.max_batch_size = 1 if part.may_not_end else device.max_batch_size if device else max_batch_size
         self.device, self.lanes = "cpu", 2
         if device:
             self.device, self.lanes, self.precision = device.device, device.lanes + 1, device.precision

@@ -94,6 +94,7 @@ class Session:
                 options,
                 providers=["CPUExecutionProvider"],
                 disabled_optimizers=DISABLED_OPTIMIZERS,
+                enable_fallback=False,  # it would print a banner, and try the same again
             )
         self._session, self._pid = never_free_in_forks(session), os.getpid()
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from convserve.engine.devices import Options, open_backend
+from convserve.engine.cpu.cut_backend import open_on_cpu
 from convserve.engine.errors import ModelError, require
 from convserve.engine.ops import Array
 from convserve.engine.pictures import Picture
@@ -81,7 +81,7 @@ def _at_size(
     """Yields a function that runs the converted model. If its size is open, a failure may be due to the size."""
     try:
         graph = converted.at(size).graph
-        with closing(open_backend(graph, None, Options("cpu", 1))) as backend:
+        with closing(open_on_cpu(graph, None, 1)) as backend:
             yield lambda x: backend.run({graph.inputs[0].name: x})
     except ModelError as error:
         if not original.transform.size_is_open:

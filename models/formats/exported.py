@@ -6,7 +6,7 @@ from dataclasses import replace
 from math import isclose
 from pathlib import Path
 
-from convserve.engine.cut import OPEN
+from convserve.engine.cut import OPEN, host_part
 from convserve.engine.errors import ModelError, require
 from convserve.engine.sharing import share_weights
 from convserve.engine.window import Pair
@@ -90,9 +90,12 @@ def _read(
         )
 
     def resizable(first: Checkpoint) -> Checkpoint:
+        # A model whose backend has no part on the host cannot get one at another size.
+        alike = dialect if host_part(first.graph) else replace(dialect, cut=None)
+
         def read_at(size: Pair) -> Checkpoint:
             shapes = program.input_shapes((first.graph.inputs[0].shape[1], *size), None)
-            return replace(first, graph=share_weights([first.graph, translate(program, dialect, shapes)])[1])
+            return replace(first, graph=share_weights([first.graph, translate(program, alike, shapes)])[1])
 
         return replace(first, read_at=read_at)
 
@@ -107,9 +110,9 @@ def _read(
             return read((channels, *recipe.keep_shape.usual_size))
     if takes_only_tensors and open_sides(program) and not (input_size or sidecar.input_size or sidecar.sizes):
         # Tensors may come at any size, so any will do for the first. If this one doesn't, onnxruntime runs it all.
-        channels, height, width = program.inputs[0].sizes[1:]
+        depth, height, width = program.inputs[0].sizes[1:]
         with suppress(ModelError):
-            if channels and not (assumed := read((channels, height or _SIDE, width or _SIDE))).preprocessing:
+            if depth and not (assumed := read((depth, height or _SIDE, width or _SIDE))).preprocessing:
                 return assumed
     if sidecar.sizes and not input_size:
         return at_sizes(program, sidecar.sizes, read)

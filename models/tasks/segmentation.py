@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from convserve.engine.cut import ragged
 from convserve.engine.errors import InputError
 from convserve.engine.graph import Graph
 from convserve.engine.ops import Reshape, Resize, Shape, Transpose
@@ -25,7 +26,7 @@ from convserve.engine.window import Pair
 from convserve.models.checkpoint import Checkpoint
 from convserve.models.images.preprocessing import Geometry
 from convserve.models.tasks.logit_scaling import PixelBox, edge_pixels, scaled_classes
-from convserve.models.tasks.task import Outputs, Result, Table, Task, fraction, ragged
+from convserve.models.tasks.task import Outputs, Result, Table, Task, fraction
 
 MASK = "segmentation:mask"
 CHANNEL = "segmentation:channel"

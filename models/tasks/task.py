@@ -252,11 +252,6 @@ class Task(ABC, Generic[OptionsType, ResultType]):
         return {"size": geometry.size, "warnings": self.warnings + warnings or None}
 
 
-def ragged(rows: Sequence[NDArray[Any]]) -> NDArray[Any]:
-    """An array of arrays, for an output whose rows differ in length. It avoids padding them to one size."""
-    return np.fromiter(rows, object, len(rows))
-
-
 def _non_finite_rows(array: NDArray[Any]) -> list[int]:
     if array.dtype == object:
         return [row for row, values in enumerate(array) if not np.isfinite(values).all()]

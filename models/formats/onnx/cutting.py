@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -24,7 +25,9 @@ class Cutter:
 
     def __init__(self, file: FileNodes) -> None:
         self._file = file
-        self._sessions: dict[tuple[tuple[str, ...], ...], SharedSession] = {}
+        self._sessions: WeakValueDictionary[tuple[tuple[str, ...], ...], SharedSession] = (
+            WeakValueDictionary()
+        )
 
     def __call__(self, translation: Translation) -> Graph:
         tensors = {name: x for name, x in translation.operands.items() if self._can_cross(name, x)}
@@ -35,9 +38,8 @@ class Cutter:
         try:
             return cut.graph(self._session(cut, translation.mixes_samples))
         except ModelError as error:
-            raise ModelError(
-                f"{error} (it is left to onnxruntime from {': '.join(translation.cause)})"
-            ) from None
+            layer, reason = translation.cause
+            raise ModelError(f"unsupported: {reason} (at {layer}); and {error}") from None
 
     def _can_cross(self, name: str, operand: Operand) -> bool:
         """Whether the graph has a tensor's exact values. It keeps some integers only as the floats near them."""
@@ -47,9 +49,10 @@ class Cutter:
 
     def _session(self, cut: "_Cut", mixes_samples: bool) -> SharedSession:
         key = tuple(cut.part.inputs), tuple(cut.part.outputs)
-        if key not in self._sessions:
-            self._sessions[key] = SharedSession(self._file, cut.part, *cut.session_inputs(), mixes_samples)
-        return self._sessions[key]
+        if not (shared := self._sessions.get(key)):
+            shared = SharedSession(self._file, cut.part, *cut.session_inputs(), mixes_samples)
+            self._sessions[key] = shared
+        return shared
 
 
 class _Cut:

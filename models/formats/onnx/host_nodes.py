@@ -73,7 +73,12 @@ class FileNodes:
 
     def dtype(self, tensor: str) -> np.dtype[Any]:
         """The type that the file gives a tensor. Where ONNX cannot infer it, it is taken to be the weights' float."""
-        return self._dtypes.get(tensor, self._usual_float)
+        return self._types[tensor].dtype if tensor in self._types else self._usual_float
+
+    def rank(self, tensor: str) -> int | None:
+        """A tensor's number of axes, if ONNX can infer it."""
+        kind = self._types.get(tensor)
+        return len(kind.shape) if kind and kind.has_rank else None
 
     @cached_property
     def _usual_float(self) -> np.dtype[Any]:
@@ -81,16 +86,15 @@ class FileNodes:
         return np.dtype(np.float16 if halved else np.float32)
 
     @cached_property
-    def _dtypes(self) -> dict[str, np.dtype[Any]]:
+    def _types(self) -> dict[str, TensorType]:
         ends = {x.name: tensor_type(x) for x in (*self._graph.output, *self._graph.input)}
         inputs: InputTypes = {
-            x.name: (kind.dtype, None)
+            x.name: (kind.dtype, kind.shape if kind.has_rank else None)
             for x in self._graph.input
             if x.name not in self.constants and (kind := ends[x.name])
         }
         inferred = inferred_types(self.model(Part(list(self._graph.node), [], []), inputs, {}))
-        known = inferred | {name: kind for name, kind in ends.items() if kind}
-        return {name: kind.dtype for name, kind in known.items()}
+        return {name: kind for name, kind in ends.items() if kind} | inferred
 
 
 def tensor_type(declared: onnx.ValueInfoProto) -> TensorType | None:

@@ -13,7 +13,7 @@ from convserve.engine.cpu.session import Session
 from convserve.engine.cut import OPEN, Cause, HostPart, ragged
 from convserve.engine.errors import InputError, ModelError
 from convserve.engine.ops import Shape
-from convserve.models.formats.importer.operands import BatchDependent, Sizes, bounded
+from convserve.models.formats.importer.operands import MAX_STORED, BatchDependent, Sizes, bounded
 from convserve.models.formats.importer.program import OPEN_BATCH, Constant
 from convserve.models.formats.onnx.feeds import Feed, Inputs, in_groups
 from convserve.models.formats.onnx.host_macs import count_macs
@@ -235,6 +235,7 @@ class OnnxHostPart(HostPart):
         arrays = []
         for shape, dtype, has_batch in self._inputs:
             sizes = [size or 1 for size in ((count, *shape[1:]) if has_batch else shape)]
+            bounded(sizes, MAX_STORED)
             if dtype.kind == "f":
                 arrays.append(np.asarray(random.random(sizes, np.float32), dtype))
             else:  # 0 would make a division fail

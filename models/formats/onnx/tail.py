@@ -109,6 +109,7 @@ class OnnxTail:
         self.reads_values = any(call.reads & {*self._inputs} for call in calls if call.type != "Shape")
         tensors = [*heads.values(), *self._inputs]
         self._feeds = {name: Feed(index, file.dtype(name)) for index, name in enumerate(tensors)}
+        self._ranks = {name: file.rank(name) for name in tensors}
         types: InputTypes = {name: (feed.dtype, None) for name, feed in self._feeds.items()}
         self._session = Session(file.model(self._part, types, {}), threads=1, fixed_shapes=False)
 
@@ -133,6 +134,8 @@ class OnnxTail:
 
     def _run(self, tensors: Inputs) -> Tensors:
         feeds = {name: feed.tensor(tensors) for name, feed in self._feeds.items()}
+        # The graph puts back the batch axis that a file exported at batch 1 has squeezed away.
+        feeds |= {name: x[0] for name, x in feeds.items() if self._ranks[name] == x.ndim - 1}
         return dict(zip(self._part.outputs, self._session.run(None, feeds), strict=True))
 
 

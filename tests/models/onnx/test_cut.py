@@ -167,6 +167,22 @@ def test_channels_last_bytes_reach_a_host_that_runs_everything(tmp_path):
     np.testing.assert_allclose(actual, original_outputs(path, {"x": np.stack(PHOTOS)})[0], rtol=1e-6)
 
 
+def test_a_final_argmax_sees_the_files_own_axes(tmp_path):
+    body = f"{STEM} s = Squeeze(c, zero) y = ArgMax<axis=1, keepdims=0>(s)"
+    path = save(tmp_path, body, "float[1,3,6,5] x", integers="y", **WEIGHTS, zero=[0])
+    (expected,) = original_outputs(path, {"x": PIXELS})
+    actual = convserve.load(path, "cpu").run({"x": PIXELS})["y"]
+    np.testing.assert_array_equal(actual, expected.reshape(3, 4, 5), strict=True)
+
+
+def test_photos_are_scored_before_a_final_argmax_that_follows_the_cut(tmp_path):
+    (logits,) = original_outputs(classifier(tmp_path), {"x": PIXELS})
+    body = CLASSIFIER.replace("y = ", "z = ") + " y = ArgMax<axis=1, keepdims=0>(z)"
+    loaded = convserve.load(classifier(tmp_path, body, integers="y"), "cpu")
+    np.testing.assert_allclose(scores(loaded), softmax(logits), atol=1e-6)
+    np.testing.assert_array_equal(loaded.run({"x": PIXELS})["y"], logits.argmax(1), strict=True)
+
+
 def test_sparse_weights_load(tmp_path):
     network = model("y = MatMul(x, v)")
     values, indices = (
@@ -214,7 +230,9 @@ def test_an_operator_from_a_library_is_refused_by_name(tmp_path):
     network = model(f"{STEM} [custom] y = com.example.Relu(c)", IMAGE, **WEIGHTS)
     network.opset_import.append(helper.make_opsetid("com.example", 1))
     onnx.save(network, tmp_path / "model.onnx")
-    with pytest.raises(ModelError, match=r"not a registered.* from custom: operator com\.example\.Relu"):
+    with pytest.raises(
+        ModelError, match=r"operator com\.example\.Relu \(at custom\); and .* not a registered"
+    ):
         read_checkpoint(tmp_path)
 
 

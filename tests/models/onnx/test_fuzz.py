@@ -31,13 +31,23 @@ NETWORK = model(
 )
 
 
-@pytest.mark.parametrize(
-    "damage",
-    [partial(damage_bytes, NETWORK.SerializeToString()), partial(damage_message, NETWORK)],
-    ids=["bytes", "structure"],
+CUT = model(
+    """c = Conv(x, w) m = ReduceMax<keepdims=0>(c) f = Cast<to=1>(k) b = Greater(m, f)
+    d = If<then_branch = a () => (float p) { p = Neg(c) }, else_branch = e () => (float q) { q = Sign(c) }>(b)
+    u = Einsum<equation="i,i->i">(v, v) s = Shape(c) r = Reshape(d, s) a = Add(r, u) t = Transpose(a)
+    n = NonZero(t) z = Cast<to=1>(n) y = ReduceMax<axes=[1]>(z)""",
+    "float[N,4,6,5] x, int32 k",
+    w=normal(2, 4, 2, 2),
+    v=normal(4),
 )
-def test_a_damaged_file_loads_or_is_refused(tmp_path, damage):
-    file = tmp_path / "model.onnx"
-    file.write_bytes(NETWORK.SerializeToString())
-    assert read_checkpoint(file).graph.outputs["y"].shape == (1, 2)
-    assert refusals(file, file, damage)
+
+
+@pytest.mark.parametrize(("network", "shape"), [(NETWORK, (1, 2)), (CUT, (1, 4, 1))], ids=["whole", "cut"])
+@pytest.mark.parametrize("what", ["bytes", "structure"])
+def test_a_damaged_file_loads_or_is_refused(tmp_path, network, shape, what):
+    file, data = tmp_path / "model.onnx", network.SerializeToString()
+    file.write_bytes(data)
+    assert read_checkpoint(file).graph.outputs["y"].shape == shape
+    assert refusals(
+        file, file, partial(damage_bytes, data) if what == "bytes" else partial(damage_message, network)
+    )

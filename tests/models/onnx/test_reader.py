@@ -238,7 +238,10 @@ def test_open_sizes_come_from_the_input_size(tmp_path):
     ("options", "complaint"),
     [
         ({"body": "y = Mine(x)", "opset": 9}, "No Op registered for Mine"),
-        ({"body": "y = Conv(x, w)", "w": normal(2, 3, 1, 1)}, r"left to onnxruntime from y: Conv, because"),
+        (
+            {"body": "y = Conv(x, w)", "w": normal(2, 3, 1, 1)},
+            "unsupported: Conv, because its weight has shape",
+        ),
         ({"body": "y = Relu(z)"}, "tensor z is used before anything computes it"),
         ({"body": "c = ConstantOfShape(s) y = Add(x, c)", "s": [10**6, 10**6]}, "too large"),
         ({"body": "y = Pad(x, p)", "p": [0, 0, 10**6, 10**6] * 2}, "too large"),

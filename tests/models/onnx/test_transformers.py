@@ -6,8 +6,8 @@ import pytest
 from convserve.engine import devices
 from convserve.engine.reports.summary import summarize
 from convserve.models.formats.readers import read_checkpoint
-from tests.models.onnx.files import assert_matches_original, normal, save
-from tests.models.onnx.test_reader import layers, refusal
+from tests.models.onnx.files import assert_cut, assert_matches_original, normal, save
+from tests.models.onnx.test_reader import layers
 
 QKV = "float[N,2,5,4] q, float[N,2,7,4] k, float[N,2,7,6] v"
 SWAP = "Transpose<perm=[0,1,3,2]>"
@@ -70,8 +70,8 @@ def test_products_broadcast_their_heads_and_take_constants(tmp_path, body):
     assert layers(save(tmp_path, body, inputs, left=normal(2, 5), right=normal(3, 4, 2)))[-1] == "MatMul"
 
 
-def test_a_product_across_the_batch_is_refused(tmp_path):
-    assert "batch axis" in refusal(save(tmp_path, "y = MatMul(x, x)", "float[4,4] x"))
+def test_a_product_across_the_batch_is_left_to_the_host(tmp_path):
+    assert_cut(save(tmp_path, "y = MatMul(x, x)", "float[4,4] x"), "batch axis", {"x": normal(4, 4)})
 
 
 REPEATED = "s = Shape<end=1>(x) r = Concat<axis=0>(s, ones) t = Tile(token, r)"
@@ -85,11 +85,12 @@ def test_a_class_token_and_a_position_table_are_constants(tmp_path, batch):
 
 
 @pytest.mark.parametrize("use", ["Add(x, u)", "Concat<axis=1>(u, x)"])
-def test_a_constant_that_counts_the_samples_is_refused(tmp_path, use):
+def test_a_constant_that_counts_the_samples_is_left_to_the_host(tmp_path, use):
     path = save(
         tmp_path, f"{REPEATED} u = CumSum(t, axis) y = {use}", "float[N,3,4] x", **TOKEN | {"axis": 0}
     )
-    assert "depends on the batch size" in refusal(path)
+    assert_cut(path, "depends on the batch size")
+    assert not read_checkpoint(path).signature.batched
 
 
 def tiny(kind, attention):
