@@ -108,7 +108,7 @@ def _export_node(write: Writer, x: str, *others: str) -> str:
         case ops.Reshape():
             return write("Reshape", x, write.ints([-1, *op.shape[1:]]))
         case ops.Transpose():
-            return write("Transpose", x, perm=op.order)
+            return _transpose(write, op, x)
         case ops.Concat():
             return write("Concat", x, *others, axis=op.axis)
         case ops.ConvTranspose():
@@ -157,6 +157,20 @@ def _geometry(window: Window) -> dict[str, Any]:
         # onnxruntime's integer average pool refuses this attribute, whatever its value.
         "dilations": None if window.dilation == (1, 1) else window.dilation,
     }
+
+
+def _transpose(write: Writer, op: ops.Transpose, x: str) -> str:
+    """onnxruntime is several times as fast when it moves one axis at a time. A pixel shuffle takes two such moves."""
+    rank, moved = len(op.order), op.order[-1]
+    others = [axis for axis in range(rank) if axis != moved]
+    rest = [others.index(axis) for axis in op.order[:-1]]
+    if moved in (0, rank - 1) or rest == sorted(rest) or rest[-1] != rank - 2:
+        return write("Transpose", x, perm=op.order)
+    # Joining the last two axes also stops onnxruntime from fusing the two moves again.
+    kept = [0] * (rank - 2)
+    rows = write("Reshape", write("Transpose", x, perm=[*others, moved]), write.ints([*kept, -1]))
+    last = write.node.output.shape[-1]
+    return write("Reshape", write("Transpose", rows, perm=rest), write.ints([*kept, -1, last]))
 
 
 def _conv_transpose(write: Writer, op: ops.ConvTranspose, x: str) -> str:

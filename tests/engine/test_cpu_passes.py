@@ -1,5 +1,7 @@
 """The CPU's rewrites remove what they are for, and change no answer."""
 
+from itertools import permutations
+
 import pytest
 
 from convserve.engine import ops
@@ -86,3 +88,12 @@ def test_an_enlarged_part_of_a_concatenation_is_convolved_while_it_is_small(size
 )
 def test_any_other_concatenation_stays(mode, last):
     assert types_after_optimizing(pyramid(ops.Resize((6, 4), mode), last)) == ["Resize", "Concat", "Conv2D"]
+
+
+def test_a_transposition_is_the_same_in_one_move_or_two():
+    tracer = Tracer()
+    x = tracer.input("x", (1, 2, 3, 4, 5, 6))
+    orders = [(0, *order) for order in permutations(range(1, 6))]
+    types_after_optimizing(
+        tracer.graph({str(each): tracer.apply("t", ops.Transpose(each), x) for each in orders})
+    )
