@@ -77,7 +77,7 @@ function traceLegend({ summary, plan, trace }, photo) {
     `Trace of ${trace.photo.name}`,
     isSameFile(trace.photo, photo) ? "" : element("strong", "", ", an earlier photo"),
     `: ${milliseconds(sum(table.steps, "ms"))} in all. The slowest step is `,
-    element("strong", "", stepName(slowest)),
+    element("strong", "", slowest.cut ? "the host's part" : stepName(slowest)),
     `, at ${milliseconds(slowest.ms)}.`,
     table.model.device === "cpu" ? howTimed : "",
     sizeNote(summary, trace),
