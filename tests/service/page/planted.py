@@ -103,12 +103,12 @@ def save_enlarger(folder):
 
 
 def save_tagger(folder):
-    """Like SigLIP with tags that fit no photo well: sigmoid scores, all of them tiny."""
+    """Like SigLIP, it has tiny sigmoid scores: logits of -8 and -11 for white, and 3 less for black."""
     graph = model(
         "pooled = GlobalAveragePool(x) logits = Conv(pooled, weights, bias) y = Flatten(logits)",
         "float[N,3,32,32] x",
-        weights=np.zeros((2, 3, 1, 1)),
-        bias=[-8.0, -11],
+        weights=np.ones((2, 3, 1, 1)),
+        bias=[-11.0, -14],
     )
     return _save(folder, "tags", graph, task="classification", scores="sigmoid", labels=["a hen", "a car"])
 

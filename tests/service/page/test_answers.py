@@ -167,8 +167,11 @@ def test_a_slow_answer_shows_as_busy_and_never_overwrites_a_newer_one(page, expe
 
 
 def test_tiny_sigmoid_scores_are_told_apart(page, expect, tasks):
-    try_model(page, tasks, "tags", png())
+    try_model(page, tasks, "tags", encode(Image.new("RGB", (8, 8), "white")))
     expect(page.locator("#classes li")).to_have_text(["a hen0.034%", "a car0.0017%"])
+    expect(page.locator("#verdict")).to_have_text("a hen")
+    pick(page, encode(Image.new("RGB", (8, 8), "black")))
+    expect(page.locator("#verdict")).to_have_text("No good match")
 
 
 def test_a_regression_shows_its_raw_values(page, expect, tasks):
