@@ -62,12 +62,14 @@ class _Detections(torch.nn.Module):
 
 
 def _resize(transform: Any, image: torch.Tensor, target: None) -> tuple[torch.Tensor, None]:
-    """While it is traced, torchvision computes the new size in float32, which can make a side one pixel longer."""
+    """While it is traced, torchvision computes the new size in float32, which can change a side by a pixel."""
     if transform.fixed_size or not torch.jit.is_tracing():
         return type(transform).resize(transform, image, target)
     sides = torch._shape_as_tensor(image)[1:].double()
-    shorter, longer = (torch.tensor(side).double() for side in (transform.min_size[-1], transform.max_size))
-    height, width = (sides * torch.min(shorter / sides.min(), longer / sides.max())).long().unbind()
+    # No operand may be a scalar, which the exporter would round to float32.
+    limits = torch.tensor([transform.min_size[-1], transform.max_size], dtype=torch.float64)
+    scales = limits / torch.stack([sides.min(), sides.max()])
+    height, width = (sides * scales.amin(0, keepdim=True)).long().unbind()
     return torch.nn.functional.interpolate(image[None], (height, width), mode="bilinear")[0], target
 
 

@@ -27,23 +27,20 @@ SMALL = {"min_size": 128, "max_size": 200}
 FEW_PROPOSALS = SMALL | {"rpn_post_nms_top_n_test": 30}
 
 
+def photos(longer=311, shorter=196):
+    """Wide, tall and square. Scaled to 200 and to 128, these two sides come out otherwise in float32 than in float64."""
+    wide, tall = yolo.photo("zidane"), yolo.photo("bus")
+    square = tall.crop((0, 200, 810, 1010))
+    return [wide.resize((longer, 175)), tall.resize((shorter, 259)), square.resize((150, 150))]
+
+
 class Case(NamedTuple):
     model: Path
     expected: Callable
     """From a photo to the library's answer: rows of box, score, class and any keypoints, or a map or scores."""
     compare: Callable
     """Takes our answer, the library's and the device. It asserts that they agree, and returns the errors."""
-    tall_width: int = 196
-
-
-def photos(tall_width=196):
-    """Wide, tall and square. Scaling a side of 196 to 128 gives 127 in float64, and 128 in float32."""
-    wide, tall = yolo.photo("zidane"), yolo.photo("bus")
-    return [
-        wide.resize((311, 175)),
-        tall.resize((tall_width, 259)),
-        tall.crop((0, 200, 810, 1010)).resize((150, 150)),
-    ]
+    photos: Callable = photos
 
 
 def rows_of(detections):
@@ -163,8 +160,8 @@ def exported_detector(name, folder, **arguments):
     network, example = torchvision_models.build(name, **arguments), torchvision_models.as_tensor(photos()[0])
     options = {"opset_version": 11, "input_names": ["photo"], "dynamic_axes": {"photo": [1, 2]}}
     path = torchvision_models.export(network, folder / "model.onnx", [example], **options)
-    # The file computes its sizes in float32, so at 196 it differs from torchvision in any runtime.
-    return Case(path, partial(detections_by, network), compare_boxes, tall_width=195)
+    # The file computes its sizes in float32, so on the usual photos it differs from torchvision in any runtime.
+    return Case(path, partial(detections_by, network), compare_boxes, partial(photos, 310, 195))
 
 
 def segmenter(name, folder, size=None):
@@ -229,7 +226,7 @@ CASES = {
 def check(case, device):
     """Asserts that the served model agrees with its library on every photo. Returns the largest errors."""
     options = {"threshold": THRESHOLD} if case.compare is compare_boxes else {}
-    pictures = photos(case.tall_width)
+    pictures = case.photos()
     with loaded(case.model, device, check=False, max_batch_size=1) as model:
         answers = model.predict(pictures, **options)
     errors = [
