@@ -4,7 +4,8 @@ There are two ways in, and each builds an `original.Original`:
 
 - `sources`, for `convserve convert`, finds out which library a model is from, and that library's `from_*` module builds
   it. `training` reads a checkpoint, `weight_sets` and `fitting` match its weights to the network, `weightless` checks
-  its other layers, and `timm_args` or `preprocess_flag` settles the preprocessing.
+  its other layers, and `timm_args` or `preprocess_flag` settles the preprocessing. `torchvision_weights` serves
+  torchvision's three `from_*` modules. `from_ultralytics` leaves loading and exporting to that library.
 - `api`, which is `convserve.export`, takes a live model to `from_module` and its transform to `transforms`, which
   may add a first layer from `grey`.
 

@@ -181,7 +181,10 @@ def _largest_error(original: Original, x: Array, outputs: Mapping[str, Array]) -
     """The largest relative error against the original's outputs for `x`, and the name of that output."""
     result = _run_original(original, x)
     if original.output_error:
-        return original.output_error(outputs, result), "output"
+        with as_model_error("its output cannot be compared with the original's"):
+            error = original.output_error(outputs, result)
+        require(bool(np.isfinite(error)), "its output, or the original's, holds NaN or infinity")
+        return error, "output"
     tensors = result if isinstance(result, tuple | list) else [result]
     errors = []
     for name, tensor in zip(original.outputs, tensors, strict=False):

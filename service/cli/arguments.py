@@ -174,7 +174,8 @@ def _convert(command: argparse.ArgumentParser) -> None:
     add(
         "source",
         metavar="SOURCE",
-        help="a timm or transformers hub id or folder, or a checkpoint with --arch",
+        help="a timm or transformers hub id or folder, a checkpoint with --arch, or Ultralytics' best.pt, "
+        "which alone is unpickled, and so can run code",
     )
     _add_output(command, "the converted model", required=True)
     add("--arch", metavar="LIBRARY/NAME", help="the checkpoint's architecture: timm/NAME or torchvision/NAME")

@@ -28,7 +28,7 @@ FEW_PROPOSALS = SMALL | {"rpn_post_nms_top_n_test": 30}
 
 
 def photos(longer=311, shorter=196):
-    """Wide, tall and square. Scaled to 200 and to 128, these two sides come out otherwise in float32 than in float64."""
+    """Wide, tall and square. Scaled to 200 and to 128, these two sides differ between float32 and float64."""
     wide, tall = yolo.photo("zidane"), yolo.photo("bus")
     square = tall.crop((0, 200, 810, 1010))
     return [wide.resize((longer, 175)), tall.resize((shorter, 259)), square.resize((150, 150))]
@@ -65,11 +65,14 @@ def compare_boxes(detections, expected, device):
     return {"boxes": len(errors) / 2, "pixels": np.delete(largest, [4, 5]).max(), "score": largest[4]}
 
 
-def compare_masks(segmented, expected, device):
+def compare_masks(segmented, probabilities, device):
+    """A pixel may have another class only if the library's scores for the two are within the tolerance."""
+    expected = probabilities.argmax(0)
     assert np.bincount(expected.ravel()).max() < 0.95 * expected.size, "one class covers the photo"
-    differing = np.mean(segmented.pixels != expected)
-    assert differing <= TOLERANCES[device][1] / 10, differing
-    return {"differing pixels": differing}
+    ours = np.take_along_axis(probabilities, np.asarray(segmented.pixels, int)[None], 0)[0]
+    error = (probabilities.max(0) - ours).max()
+    assert error <= TOLERANCES[device][1], error
+    return {"differing pixels": np.mean(segmented.pixels != expected), "score": error}
 
 
 def compare_depths(image, expected, device):
@@ -115,6 +118,17 @@ def with_own_statistics(network):
     network.transforms = classify_transforms(SIZE, (0.5, 0.4, 0.3), (0.2, 0.3, 0.4))
 
 
+def semantic_probabilities(predictor, photo):
+    """What the predictor chooses its classes from."""
+    import torch
+    from ultralytics.utils.ops import scale_masks
+
+    with torch.no_grad():
+        x = predictor.preprocess([np.array(photo)[..., ::-1]])
+        logits = torch.nn.functional.interpolate(predictor.model(x), x.shape[2:], mode="bilinear")
+    return scale_masks(logits, photo.size[::-1])[0].softmax(0).numpy()
+
+
 def ultralytics(architecture, folder, edit=lambda network: None):
     best = save_best(folder, architecture, edit)
     assert convert(best, folder / "converted") == 0
@@ -124,8 +138,12 @@ def ultralytics(architecture, folder, edit=lambda network: None):
         (result,) = model(photo, conf=THRESHOLD, retina_masks=True, verbose=False)
         if model.task == "classify":
             return result.probs.data.numpy()
-        if model.task in ("semantic", "depth"):
-            return (result.depth if model.task == "depth" else result.semantic_mask).data.numpy()
+        if model.task == "depth":
+            return result.depth.data.numpy()
+        if model.task == "semantic":
+            probabilities = semantic_probabilities(model.predictor, photo)
+            assert (probabilities.argmax(0) == result.semantic_mask.data.numpy()).mean() > 0.9999
+            return probabilities
         found = result.boxes if result.obb is None else result.obb
         keypoints = [result.keypoints.xy.flatten(1)] if model.task == "pose" else []
         return np.column_stack(
@@ -181,7 +199,9 @@ def segmenter(name, folder, size=None):
     def expected(photo):
         with torch.no_grad():
             logits = network(transform(photo)[None])["out"]
-        return torch.nn.functional.interpolate(logits, photo.size[::-1], mode="bilinear")[0].argmax(0).numpy()
+        return (
+            torch.nn.functional.interpolate(logits, photo.size[::-1], mode="bilinear")[0].softmax(0).numpy()
+        )
 
     return Case(folder / "converted", expected, compare_masks)
 
