@@ -71,7 +71,8 @@ def test_a_recognised_detector_sees_the_whole_photo_unless_its_settings_crop_it(
 @pytest.mark.parametrize("name", UNSETTLED)
 def test_other_values_refuse_photos_with_the_line_to_add_and_still_give_tensors(tmp_path, name, settings):
     model = convserve.load(planted(tmp_path, settings, **UNSETTLED[name]), "cpu")
-    with pytest.raises(convserve.InputError, match=r'in model\.convserve\.json, add "layout"'):
+    key = "task" if name == "a depth map" and settings != UNNAMED else "layout"
+    with pytest.raises(convserve.InputError, match=rf'in model\.convserve\.json, add "{key}"'):
         model.predict([PHOTO], threshold=0.3)
     outputs = model.run({"x": np.zeros((1, 3, SIDE, SIDE))})
     for output, expected in UNSETTLED[name].items():
