@@ -50,18 +50,19 @@ class EngineClient:
     async def submit(self, request: Request, query: Query, input: Prepared | Tensors) -> Awaitable[Any]:
         """Waits for space in the window, and sends the input. Await what this returns for the result, or NotPlanned."""
         parts: Sequence[Any]
-        growth = 1.0  # the input's area, as a multiple of that for which the query's bytes are counted
+        growth = 1.0  # the input's area, as a multiple of the first input size's
         if isinstance(input, Prepared):
             assert query.preprocessing
-            growth = prod(input.picture.input_size) / prod(query.preprocessing.size)
+            pixels = prod(input.picture.input_size)
+            growth = pixels / prod(query.preprocessing.size)
+            if query.result_bytes_per_pixel:
+                self._admission.reserve_reply(request, int(query.result_bytes_per_pixel * pixels))
             parts, size = input.picture.parts(), input.picture.nbytes
             sample = Sample(1, input.geometry, query.options)
         else:
             parts = [np.ascontiguousarray(array).reshape(-1).view(np.uint8) for array in input.values()]
             size, sample = sum(map(len, parts)), Sample(len(next(iter(input.values()))), None, None)
         weight = max(size + int(query.output_bytes * growth), self._least_weight)
-        if isinstance(query.operation, INSPECTIONS) and growth > 1:  # maps and layers grow with the input
-            self._admission.reserve_reply(request, int(query.result_bytes * (growth - 1)))
         if isinstance(query.operation, INSPECTIONS) or query.may_plan:
             weight = 0  # there are only a few, and each could block the window for seconds
         await self.window.acquire(request, weight)

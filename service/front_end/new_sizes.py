@@ -21,7 +21,8 @@ class NewSizes:
         self._admission, self._planner = admission, FairSemaphore(1)
         self._planned: dict[Hashable, asyncio.Future[bool]] = {}
         """For each size that some input is about to have planned: whether that input ran, once it is known."""
-        self._waiting: Counter[Request] = Counter()
+        self.waiting: Counter[Request] = Counter()
+        """How many inputs each request has here."""
 
     async def run(
         self, request: Request, refusal: NotPlanned, attempt: Callable[[bool], Awaitable[Any]]
@@ -30,9 +31,9 @@ class NewSizes:
 
         One input of each size waits for a turn to have it planned. The others wait for that one, and then run as usual.
         """
-        if request not in self._waiting:
-            self._admission.check_new_sizes(len(self._waiting), self._planner.backlog_seconds())
-        self._waiting[request] += 1
+        if request not in self.waiting:
+            self._admission.check_new_sizes(len(self.waiting), self._planner.backlog_seconds())
+        self.waiting[request] += 1
         request.is_slow, size = True, refusal.batch.size
         try:
             while size in self._planned:
@@ -47,6 +48,6 @@ class NewSizes:
             finally:
                 self._planned.pop(size).set_result(is_planned)
         finally:
-            self._waiting[request] -= 1
-            if not self._waiting[request]:
-                del self._waiting[request]
+            self.waiting[request] -= 1
+            if not self.waiting[request]:
+                del self.waiting[request]

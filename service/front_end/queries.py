@@ -1,7 +1,7 @@
 """What a request can ask of a model. A query says how to decode a photo, what to run, and how to make the result."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
 from math import prod
 from typing import Any, NamedTuple
@@ -47,9 +47,11 @@ class Query:
     postprocess: Postprocess
     options: Any = None
     result_bytes: int = 0
-    """About the most memory that one photo's result takes to make and send, at the model's first input size."""
+    """About the most memory that one photo's result takes to make and send, apart from the next field's."""
+    result_bytes_per_pixel: float = field(default=0, kw_only=True)
+    """What a map or a layer adds for each pixel of the input, if the input's size is not known until it is decoded."""
     output_bytes: int = 0
-    """An upper bound on one photo's raw outputs at that size, for a task whose outputs can be large."""
+    """An upper bound on one photo's raw outputs at the first input size, if they can be large."""
     preprocessing: Preprocessing | None = None
     """None if the query is for tensors."""
     picture_factory: PictureFactory = PictureFactory()  # noqa: RUF009
@@ -90,10 +92,9 @@ def prediction_with_layers(model: ModelInfo, options: object, layers: Sequence[s
     assert isinstance(query.operation, Predict)
     layer_bytes = NUMBER_BYTES * sum(sizes[find_layer(sizes, name)] for name in layers)
     return replace(
-        query,
+        _with_spatial_result(query, layer_bytes),
         operation=PredictWithLayers(query.operation, layers),
         postprocess=_results_with_activations,
-        result_bytes=query.result_bytes + layer_bytes,
         picture_factory=PictureFactory(),  # the graphs for inspections take tensors, so the host decodes and crops
     )
 
@@ -102,10 +103,16 @@ def explanation(model: ModelInfo, options: ExplainOptions) -> Query:
     if options.layer is not None:
         find_layer(model.task.layer_sizes, options.layer)
     preprocessing = model.task.require_preprocessing()
-    finest_map = prod(preprocessing.size)
-    return Query(
-        Explain(options), _explanations, options, NUMBER_BYTES * finest_map, preprocessing=preprocessing
-    )
+    query = Query(Explain(options), _explanations, options, preprocessing=preprocessing)
+    return _with_spatial_result(query, NUMBER_BYTES * prod(preprocessing.size))  # the finest map
+
+
+def _with_spatial_result(query: Query, size: int) -> Query:
+    """Counts a part of the result that takes `size` bytes at the first input size, and grows with the input."""
+    recipe = query.preprocessing
+    if recipe and (recipe.keep_shape or recipe.sizes):
+        return replace(query, result_bytes_per_pixel=size / prod(recipe.size))
+    return replace(query, result_bytes=query.result_bytes + size)
 
 
 def trace(model: ModelInfo) -> Query:
