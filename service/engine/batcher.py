@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from math import inf
 from time import monotonic
 
 from convserve.engine import deadline
@@ -29,7 +30,8 @@ class Batcher:
 
     The main queue's threads make no plans: they send an item of a new size back, to come again with `may_plan`.
     A free thread takes whatever is waiting, with no timer. On a device fault, it calls `on_fault` and ends.
-    `process` is the engine's number in the shared counters.
+    `process` is the engine's number in the shared counters. A model's own loop is stopped at its request's deadline,
+    or after `max_loop_seconds`.
     """
 
     def __init__(
@@ -41,7 +43,9 @@ class Batcher:
         gauges: ModelGauges,
         counts: CountTable,
         on_fault: Callable[[str], object],
+        max_loop_seconds: float = inf,
     ) -> None:
+        self._max_loop_seconds = max_loop_seconds
         self.runner, self._model_id, self._inbox, self._on_fault = runner, model_id, inbox, on_fault
         self._process, self._gauges, self._counts = process, gauges, counts
         self._running_since: dict[int, float] = {}  # by thread
@@ -141,7 +145,8 @@ class Batcher:
         with _counting:
             self._gauges.queued[self._process] -= requests
         try:
-            with deadline.at(max([item.run.deadline for item in batch])):
+            last = max([item.run.deadline for item in batch])
+            with deadline.at(min(last, monotonic() + self._max_loop_seconds)):
                 return run_batch(self.runner, batch)
         except DeviceError:
             raise

@@ -75,8 +75,9 @@ class Engine:
             self._report_fault(str(error))
             raise
         gauges, counts = self._counters.model(gauge_index), self._counters.tables[self._process]
+        max_loop_seconds = 0.9 * self._settings.hang_timeout  # or a loop would get the whole engine replaced
         self.batchers[model_id] = Batcher(
-            runner, model_id, self._inbox, self._process, gauges, counts, self._report_fault
+            runner, model_id, self._inbox, self._process, gauges, counts, self._report_fault, max_loop_seconds
         )
         return await self._on_loader(describe, runner)
 

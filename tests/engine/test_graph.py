@@ -58,7 +58,7 @@ def test_ceil_mode_keeps_an_overhanging_window_unless_it_starts_in_the_padding()
     assert Window((2, 2), (2, 2), (1, 1, 1, 1)).positions(5, 4, ceil_mode=True) == (3, 3)
 
 
-@pytest.mark.parametrize("shape", [(), (2, 3), (1, 0)])
+@pytest.mark.parametrize("shape", [(), (2, 3), (1, -1)])
 def test_an_input_is_one_sample_of_positive_size(shape):
     with pytest.raises(ModelError, match="needs a batch axis and positive sizes"):
         Tracer().input("x", shape)

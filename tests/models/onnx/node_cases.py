@@ -57,6 +57,8 @@ def _as_file(case, with_weights):
             model.graph.initializer.append(numpy_helper.from_array(x, declared.name))
         else:
             feeds[declared.name] = x
+    if with_weights and operator(case) == "LayerNormalization":  # a network's has no statistics for training
+        del model.graph.output[1:]
     fed = [declared for declared in model.graph.input if declared.name in feeds]
     del model.graph.input[:]
     model.graph.input.extend(fed)
@@ -65,7 +67,9 @@ def _as_file(case, with_weights):
 
 
 def _matches(case, outputs, feeds, puts_batch_back=False):
-    expected = _arrays(case.data_sets[0][1])
+    expected = _arrays(case.data_sets[0][1])[
+        : len(outputs) if operator(case) == "LayerNormalization" else None
+    ]
     for actual, wanted in zip(outputs, expected, strict=True):
         if isinstance(wanted, list) or wanted is None:
             continue  # only onnxruntime gets this far
