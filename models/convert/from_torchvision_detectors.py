@@ -48,7 +48,7 @@ _NEXT_TO_NO_EPSILON = 1e-30
 _OUTPUTS = ("boxes", "labels", "scores", "keypoints")
 
 
-class _Detections(torch.nn.Module):
+class _Detections(torch.nn.Module):  # type: ignore[misc]
     """Takes a batch of one photo, and gives a tuple where torchvision gives a list of dictionaries."""
 
     def __init__(self, network: torch.nn.Module, outputs: tuple[str, ...]) -> None:
@@ -64,7 +64,7 @@ class _Detections(torch.nn.Module):
 def _resize(transform: Any, image: torch.Tensor, target: None) -> tuple[torch.Tensor, None]:
     """While it is traced, torchvision computes the new size in float32, which can change a side by a pixel."""
     if transform.fixed_size or not torch.jit.is_tracing():
-        return type(transform).resize(transform, image, target)
+        return type(transform).resize(transform, image, target)[0], target
     sides = torch._shape_as_tensor(image)[1:].double()
     # No operand may be a scalar, which the exporter would round to float32.
     limits = torch.tensor([transform.min_size[-1], transform.max_size], dtype=torch.float64)
@@ -159,11 +159,16 @@ def _assume_settings(network: torch.nn.Module, architecture: str, contents: Chec
 def _typical_error(outputs: Mapping[str, Array], result: tuple[torch.Tensor, ...]) -> float:
     """The median distance from one of the original's detections to the nearest of ours.
 
-    A tie in the suppression can replace a few detections, but a fault in the export would move them all.
+    A tie in the suppression can replace a few detections, but a fault in the export would move them all. Among
+    equal scores, as an untrained network gives, either side may keep any box, so only the score is compared.
     """
     ours = np.column_stack([outputs[name] for name in _OUTPUTS[:3]])
     theirs = np.column_stack([tensor.numpy() for tensor in result[:3]])
     if not len(ours) or not len(theirs):
         return float(len(ours) + len(theirs) > 1)  # one may lie right on the threshold
     units = np.array([max(theirs[:, :4].max(), 1)] * 4 + [1, 1])  # for a box, its class and its score
-    return float(np.median(np.linalg.norm((theirs[:, None] - ours) / units, axis=2).min(1)))
+    differences = np.abs(theirs[:, None] - ours) / units
+    scores = theirs[:, 5]
+    is_tied = np.isclose(scores[:, None], scores, rtol=1e-5, atol=0).sum(1) > 1
+    distances = np.where(is_tied[:, None], differences[..., 5], np.linalg.norm(differences, axis=2))
+    return float(np.median(distances.min(1)))

@@ -14,7 +14,7 @@ from convserve.models.convert.torchvision_weights import (
 from convserve.models.convert.training import CheckpointContents, Tensors
 
 
-class _Logits(torch.nn.Module):
+class _Logits(torch.nn.Module):  # type: ignore[misc]
     def __init__(self, network: torch.nn.Module) -> None:
         super().__init__()
         self.network = network

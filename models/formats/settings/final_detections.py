@@ -10,6 +10,7 @@ from convserve.engine.cut import OPEN
 from convserve.models.checkpoint import Checkpoint
 from convserve.models.detector import Detector, Layout
 from convserve.models.formats.settings.ambiguous import AmbiguousOutput
+from convserve.models.formats.settings.trial_runs import outputs_for_noise
 
 _TABLE = 1, OPEN, 7
 TABLES: dict[Layout, Layout] = {"yolov7": "yolov7 table", "yolo-nas": "yolo-nas table"}
@@ -61,7 +62,10 @@ def _with_further_outputs(checkpoint: Checkpoint, detector: Detector) -> tuple[C
     """Takes Keypoint R-CNN's keypoints, and warns of Mask R-CNN's masks."""
     for name, value in checkpoint.graph.outputs.items():
         if len(value.shape) == 4:
-            detector = replace(detector, keypoints=(value.shape[2], 3), keypoints_output=name)
+            count = value.shape[2]
+            if count == OPEN:  # a loop makes them, which hides their shape
+                count = outputs_for_noise(checkpoint.graph)[name].shape[1]
+            detector = replace(detector, keypoints=(count, 3), keypoints_output=name)
         elif len(value.shape) == 5:
             warning = f"results have its boxes without their masks, which /v2 gives as the output {name}"
             checkpoint = replace(checkpoint, warnings=(*checkpoint.warnings, warning))

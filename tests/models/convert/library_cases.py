@@ -235,6 +235,7 @@ CASES = {
     "ssdlite": partial(detector, "ssdlite320_mobilenet_v3_large"),
     "fasterrcnn.onnx": partial(exported_detector, "fasterrcnn_mobilenet_v3_large_fpn", **FEW_PROPOSALS),
     "maskrcnn.onnx": partial(exported_detector, "maskrcnn_resnet50_fpn", **FEW_PROPOSALS),
+    "keypointrcnn.onnx": partial(exported_detector, "keypointrcnn_resnet50_fpn", **FEW_PROPOSALS),
     "retinanet.onnx": partial(exported_detector, "retinanet_resnet50_fpn", **SMALL),
     "ssdlite.onnx": partial(exported_detector, "ssdlite320_mobilenet_v3_large"),
     "fcn": partial(segmenter, "fcn_resnet50", size=(96, 128)),

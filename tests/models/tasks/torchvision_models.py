@@ -46,7 +46,7 @@ def _spread_of(key, layer):
     if key.endswith(("bbox_pred", "bbox_reg")):
         return 0.2, 0
     if key.endswith("cls_score"):
-        return 1.5, has_background * 0.8
+        return 1.5, has_background * 0.4
     if key.endswith("cls_logits"):
         return 1, 0 if key.startswith("rpn") else -3.5
     if "module_list" in key and layer.bias is not None:
