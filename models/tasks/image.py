@@ -57,7 +57,7 @@ class OutputImage(Result):
     def values(self) -> Array:
         """A grey image in the model's own units, such as depths. An RGB image from 0 to 1."""
         if self.range is None:
-            return self.pixels / np.float32(255)
+            return self.pixels.astype(np.float32) / np.float32(255)
         black, white = self.range
         values = self.pixels * np.float32((white - black) / _WHITE)
         values += np.float32(black)
@@ -148,6 +148,7 @@ class ImageToImage(Task[ImageOptions, OutputImage]):
         size = (seen[3] - seen[1]) * scale, (seen[2] - seen[0]) * scale
         values = interpolate(self._without_padding(output, geometry), size, self._image.interpolation)
         grey_range, warnings = None, []
+        levels: NDArray[np.uint8 | np.uint16]
         if self._image.channels == "L":
             levels, grey_range = self._grey(values[..., 0])
         else:
@@ -202,7 +203,8 @@ def _levels(values: Array, black: float, white: float, highest: int) -> Array:
     """The values as whole numbers from 0 to `highest`. If black and white are equal, they are all 0."""
     levels = values - np.float32(black)
     levels *= np.float32(highest / (white - black) if abs(white - black) > 1e-30 else 0)
-    return np.rint(levels.clip(0, highest, out=levels), out=levels)
+    np.rint(levels.clip(0, highest, out=levels), out=levels)
+    return levels
 
 
 def _image_of(checkpoint: Checkpoint) -> ImageOutput:

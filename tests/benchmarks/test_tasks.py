@@ -105,6 +105,8 @@ def test_the_table_names_every_row_that_is_slower_than_its_rival():
         ("mobilenetv2", ["load", "Python", "command", "HTTP", "gRPC"]),
         ("yolov8n", ["Python", "gRPC"]),
         ("lraspp", ["Python", "HTTP"]),
+        ("masks", ["Python"]),
+        ("upscale", ["gRPC"]),
     ],
 )
 def test_a_short_run_gets_the_same_answers_from_both_sides(case, interfaces):
