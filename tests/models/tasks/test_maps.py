@@ -6,6 +6,7 @@ import pytest
 import convserve
 from convserve.models.formats.readers import read_checkpoint
 from tests.models.runners import runner_of
+from tests.models.tasks.test_segmentation import assert_best_classes, bilinear
 from tests.models.tasks.tiny import SIDE, ULTRALYTICS, painted, save
 
 PHOTO = painted((SIDE, SIDE), red=(0, 0, SIDE, SIDE), green=(4, 8, 20, 12), blue=(16, 16, SIDE, 30))
@@ -95,6 +96,21 @@ def test_an_ultralytics_segmenter_sees_a_letterboxed_photo(tmp_path, settings):
     np.testing.assert_array_equal(result.pixels, np.argmax(wide, 2))
     assert [each.label for each in result.segments] == ["red", "green", "blue"]
     assert runner_of(model).checkpoint.preprocessing.fit == "letterbox"
+
+
+def test_an_ultralytics_segmenter_scales_classes_by_their_corners_and_logits_bilinearly(tmp_path):
+    """The model's classes alternate from column to column, whatever the photo."""
+    stripes = np.float32([[np.tile([1, 0], (SIDE, SIDE // 2)), np.tile([0, 1], (SIDE, SIDE // 2))]])
+    logits = "g = GlobalAveragePool(x) m = ReduceMean<axes=[1]>(g) none = Mul(m, zero) y = Add(none, stripes)"
+    classes = logits.replace("y =", "c =") + " a = ArgMax<axis=1, keepdims=0>(c) y = Cast<to=2>(a)"
+    metadata = ULTRALYTICS | {"task": "semantic", "names": ["even", "odd"]}
+
+    def wide_mask(body):
+        model = convserve.load(save(tmp_path, body, None, metadata, zero=0.0, stripes=stripes), "cpu")
+        return model.predict([PHOTO.resize((80, 40))])[0].pixels
+
+    np.testing.assert_array_equal(wide_mask(classes), np.tile(np.arange(80) * 2 // 5 % 2, (40, 1)))
+    assert_best_classes(wide_mask(logits), bilinear(stripes[0], 80, 40))
 
 
 def test_a_segmenters_scores_must_be_a_known_function(tmp_path):

@@ -14,6 +14,7 @@ from convserve.models.tasks import choose_task
 from tests.models.accuracy import loaded
 from tests.models.onnx.files import original_outputs
 from tests.models.tasks import yolo
+from tests.models.tasks.test_instances import whole_mask
 from tests.models.tasks.tiny import turned
 
 pytestmark = [pytest.mark.oracle, pytest.mark.filterwarnings("ignore")]
@@ -22,6 +23,7 @@ pytest.importorskip("torch")
 SIZE, THRESHOLD = 96, 0.25
 TOLERANCES = {"cpu": (1, 0.01), "cuda": (2, 0.02), "cuda in fp32": (1, 0.01)}
 """In the photo's pixels, and of the score."""
+MASK_IOUS = {"cpu": 0.98, "cuda": 0.95, "cuda in fp32": 0.98}
 EXPORTS = {
     "v5 of any size": ("yolov5n", {"dynamic": True}),
     "v8": ("yolov8n", {}),
@@ -32,8 +34,13 @@ EXPORTS = {
     "pose": ("yolov8n-pose", {}),
     "masks": ("yolov8n-seg", {"nms": True}),
     "oriented": ("yolov8n-obb", {}),
+    "pose, end to end": ("yolo26n-pose", {"nms": False}),
+    "masks of any size": ("yolov8n-seg", {"dynamic": True}),
+    "oriented, end to end": ("yolo26n-obb", {"nms": False}),
+    "semantic": ("yolo26n-sem", {}),
     "classes": ("yolov8n-cls", {}),
 }
+INSTANCES = [name for name in EXPORTS if name.startswith(("pose", "masks", "oriented"))]
 
 
 @pytest.fixture(scope="module")
@@ -74,8 +81,12 @@ def photos(tmp_path_factory):
 
 
 def predicted(path, photo, threshold, size, iou=0.7):
-    """Ultralytics' rows of box, score and class. Of an oriented box, it is the upright one around it, clipped."""
     (result,) = _predictor(path)([photo], conf=threshold, iou=iou, imgsz=size, rect=False, verbose=False)
+    return rows_of(result)
+
+
+def rows_of(result):
+    """Ultralytics' rows of box, score and class. Of an oriented box, it is the upright one around it, clipped."""
     found = result.boxes if result.obb is None else result.obb
     return np.c_[np.clip(found.xyxy.numpy(), 0, result.orig_shape[::-1] * 2), found.conf, found.cls]
 
@@ -91,10 +102,14 @@ def assert_all_among(rows, others, pixels, score):
 
 @pytest.mark.parametrize(
     ("name", "device", "size"),
-    [(name, "cpu", SIZE) for name in (*EXPORTS, "original v5") if name != "classes"]
+    [
+        (name, "cpu", SIZE)
+        for name in (*EXPORTS, "original v5")
+        if name not in (*INSTANCES, "semantic", "classes")
+    ]
     + [
         (name, device, SIZE)
-        for name in ("v8", "original v5", "11", "26", "v8 with suppression", "oriented")
+        for name in ("v8", "original v5", "11", "26", "v8 with suppression")
         for device in ("cuda", "cuda in fp32")
         if (name, device) != ("11", "cuda")  # it has a test of its own
     ]
@@ -110,8 +125,50 @@ def test_the_boxes_are_those_of_ultralytics(exported, photos, name, device, size
         assert [each.label for each in found] == [yolo.NAMES[each.index] for each in found]
         actual = np.array([(*each.box, each.score, each.index) for each in found])
         assert_all_among(expected, actual, *TOLERANCES[device])
-        if name != "masks":  # Ultralytics drops a box whose mask is empty
-            assert_all_among(actual, expected, *TOLERANCES[device])
+        assert_all_among(actual, expected, *TOLERANCES[device])
+
+
+@pytest.mark.parametrize(
+    ("name", "device", "size"),
+    [(name, "cpu", SIZE) for name in INSTANCES]
+    + [("oriented", "cuda", SIZE), ("oriented", "cuda in fp32", SIZE), ("masks", "cuda in fp32", SIZE)]
+    + [("masks", "cuda", SIZE), ("pose", "cuda", 640)],
+)
+def test_keypoints_corners_and_masks_are_those_of_ultralytics(exported, photos, name, device, size):
+    path, (pixels, score) = exported(name, size), TOLERANCES[device]
+    with loaded(path, device, check=False, max_batch_size=1) as model:
+        answers, misses = model.predict(photos), []
+    for photo, found in zip(photos, answers, strict=True):
+        (result,) = _predictor(path)([photo], imgsz=size, retina_masks=True, verbose=False)
+        expected, actual = rows_of(result), np.array([(*each.box, each.score, each.index) for each in found])
+        assert (expected[:, 4] > THRESHOLD + 0.02).sum() >= 2
+        assert_all_among(expected, actual, pixels, score)
+        assert_all_among(actual, expected, pixels, score)
+        for index in np.flatnonzero(expected[:, 4] > THRESHOLD + score):
+            distances = np.abs(actual - expected[index]) / ([pixels] * 4 + [score, 1e-3])
+            ours = found[distances.max(1).argmin()]
+            if result.keypoints is not None:
+                errors = np.abs(np.array(ours.keypoints) - result.keypoints.data[index].numpy())
+                assert (errors <= [pixels, pixels, score]).all()
+            elif result.obb is not None:
+                np.testing.assert_allclose(ours.polygon, result.obb.xyxyxyxy[index], 0, pixels)
+            else:
+                mask, theirs = whole_mask(ours, result.orig_shape[::-1]), result.masks.data[index].numpy() > 0
+                if (iou := (mask & theirs).sum() / (mask | theirs).sum()) < MASK_IOUS[device]:
+                    misses.append((iou, theirs.sum()))
+    # The known miss of fp16 (docs/accuracy.md): a few pixels of a small mask are enough to take it under the bound.
+    assert len(misses) <= (2 if device == "cuda" else 0)
+    assert all(iou >= 0.94 and area <= 128 for iou, area in misses)
+
+
+@pytest.mark.parametrize(("device", "share"), [("cpu", 0.9999), ("cuda", 0.99)])
+def test_a_semantic_mask_is_that_of_ultralytics(exported, photos, device, share):
+    with loaded(exported("semantic"), device, check=False, max_batch_size=1) as model:
+        answers = model.predict(photos)
+    for photo, found in zip(photos, answers, strict=True):
+        (result,) = _predictor(exported("semantic"))([photo], imgsz=SIZE, verbose=False)
+        assert len(found.segments) == len(yolo.NAMES)
+        assert (found.pixels == result.semantic_mask.data.numpy()).mean() >= share
 
 
 def test_a_detector_with_near_ties_is_within_twice_the_error_of_torch_in_fp16(exported, photos):
