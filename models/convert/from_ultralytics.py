@@ -3,6 +3,7 @@
 This is the one path that unpickles a file without restriction, since only the pickled classes can build the network.
 """
 
+import atexit
 import logging
 import os
 import shutil
@@ -10,7 +11,7 @@ import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, mkdtemp
 from typing import Any
 from unittest.mock import patch
 
@@ -82,7 +83,11 @@ def ultralytics_original(path: Path, size: Pair | None) -> Original:
 
 def _load(path: Path, folder: Path) -> Any:
     """Ultralytics gets a copy of the file, because it downloads other weights in place of some file names."""
-    with patch.dict(os.environ, _QUIET_AND_OFFLINE, YOLO_CONFIG_DIR=str(folder)):
+    own_settings = (
+        mkdtemp()
+    )  # in place of the user's. Ultralytics may write there for as long as it is imported
+    atexit.register(shutil.rmtree, own_settings, ignore_errors=True)
+    with patch.dict(os.environ, _QUIET_AND_OFFLINE, YOLO_CONFIG_DIR=own_settings):
         import ultralytics
 
     return ultralytics.YOLO(shutil.copyfile(path, folder / "model.pt"))
