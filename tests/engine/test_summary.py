@@ -39,6 +39,7 @@ def test_totals_count_moving_statistics_as_not_trainable(graph):
         "non_trainable_params": 0,
     }
     assert summary == {
+        "cut": None,
         "total_params": 384 + 32 + 327_690,
         "trainable_params": 384 + 16 + 327_690,
         "non_trainable_params": 16,
