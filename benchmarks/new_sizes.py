@@ -6,6 +6,7 @@
 MODEL's height and width must be open. Nearly all of the wait is the host's work. `--emulated` does all of that, the
 check's arithmetic included, but runs no kernel and so ignores the check's verdict. Compiling is timed apart, and is
 left out of the total. With `--batch`, the plans up to that batch size are timed too, as a server makes them later.
+`--emulated` overstates their check, which compares only once the rows that are equal, as NaN never is.
 """
 
 import argparse
