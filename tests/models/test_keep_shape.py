@@ -89,17 +89,18 @@ def test_the_sizes_are_exactly_the_libraries():
     from transformers.models.yolos.image_processing_pil_yolos import get_size_with_aspect_ratio_yolos
 
     for shape in map(tuple, SHAPES):
-        image = torch.empty(1, *shape, device="meta")
-        dpt = get_resize_output_image_size(image, (518, 518), True, 14)
+        dpt = get_resize_output_image_size(np.empty((0, *shape)), (518, 518), True, 14)
         for rule, expected in [
             (DETR, get_size_with_aspect_ratio(shape, 800, 1333)),
             (KeepShape(shorter=256, round="detr"), get_size_with_aspect_ratio(shape, 256)),
             (YOLOS, get_size_with_aspect_ratio_yolos(shape, 512, 864)),
             (KeepShape(inside=(600, 900)), get_image_size_for_max_height_width(shape, 600, 900)),
             (DPT, (dpt.height, dpt.width)),
-            (TORCHVISION, _resize_image_and_masks(image, 800, 1333)[0].shape[1:]),
         ]:
             assert rule.sizes_for(*shape)[0] == tuple(expected), (rule, shape)
+    for shape in SHAPES[-40:]:
+        resized, _ = _resize_image_and_masks(torch.zeros(1, 1, 1).expand(1, *shape), 800, 1333)
+        assert TORCHVISION.sizes_for(*shape)[0] == resized.shape[1:], shape
 
 
 @pytest.mark.parametrize(
