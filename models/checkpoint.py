@@ -74,7 +74,6 @@ class Checkpoint:
     """For a model without preprocessing: what is missing, and where to put it."""
     why_no_predictions: str = ""
     """If the output's meaning is ambiguous: what is unclear, and which setting would resolve it."""
-    other_sizes: tuple[Graph, ...] = ()
     read_at: "Callable[[Pair], Checkpoint] | None" = field(default=None, compare=False)
     """If the model can take other input sizes: gives it at one, without reading its files again. See `at`."""
     own_size: Pair | None = None

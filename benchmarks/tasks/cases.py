@@ -39,12 +39,12 @@ def siglip_tags(folder: Path) -> None:
         converted("google/siglip-base-patch16-224", folder, "--labels", str(labels))
 
 
-def yolo(architecture: str, classes: int, high_share: float, folder: Path) -> None:
+def yolo(architecture: str, classes: int, high_share: float, folder: Path, dynamic: bool = False) -> None:
     """At 640×640, with random weights. `high_share` of the class scores are high, so that it finds tens of boxes."""
     from tests.models.tasks.yolo import export
 
     labels = [f"class {index}" for index in range(classes)]
-    export(folder, architecture, 640, labels, stem=Path(MODEL).stem, high_share=high_share)
+    export(folder, architecture, 640, labels, stem=Path(MODEL).stem, high_share=high_share, dynamic=dynamic)
 
 
 def yolov8n_seg(folder: Path) -> None:
@@ -142,6 +142,12 @@ CASES = {
     ),
     "yolov8n": Case(
         "Detection, YOLOv8n", partial(yolo, "yolov8n", 80, 1e-4), predictors.Ultralytics, answers.same_boxes
+    ),
+    "yolov8n-dynamic": Case(
+        "Detection, YOLOv8n of any size",
+        partial(yolo, "yolov8n", 80, 1e-4, dynamic=True),
+        predictors.Ultralytics,
+        answers.same_boxes,
     ),
     "detr": Case(
         "Detection, DETR",

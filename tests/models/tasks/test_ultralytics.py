@@ -81,7 +81,7 @@ def photos(tmp_path_factory):
 
 
 def predicted(path, photo, threshold, size, iou=0.7):
-    (result,) = _predictor(path)([photo], conf=threshold, iou=iou, imgsz=size, rect=False, verbose=False)
+    (result,) = _predictor(path)([photo], conf=threshold, iou=iou, imgsz=size, verbose=False)
     return rows_of(result)
 
 
