@@ -50,9 +50,11 @@ def count_macs(file: FileNodes, part: Part, example: Tensors, inferred: Mapping[
     if unknown := sorted({name for _, names in layers for name in names} - shapes.keys()):
         with suppress(ModelError, TimeoutError):
             shapes |= _measured(file, part, example, unknown)
-    return sum(
-        count(*(shapes[name] for name in names)) for count, names in layers if shapes.keys() >= {*names}
-    )
+    total = 0
+    for count, names in layers:
+        with suppress(LookupError):  # a shape is still unknown, or has too few axes for the node to run
+            total += count(*(shapes[name] for name in names))
+    return total
 
 
 def _operands(node: onnx.NodeProto) -> tuple[str, str, str]:
