@@ -13,6 +13,8 @@ PALETTE = (
 )  # fmt: skip
 _TEXT_COLOUR = "#0f0d17"
 _LONGEST_LABEL = 40
+_FURTHEST_LABEL = 6
+"""How far from its box a label may be, in its own heights."""
 _MASK_OPACITY = 0.45
 _LEAST_KEYPOINT_SCORE = 0.5
 
@@ -65,20 +67,23 @@ class BoxPainter:
             self._pen.circle(centre, 1.5 * self._line + 1, colour, _TEXT_COLOUR)
 
     def label(self, box: Box, label: str, score: float, colour: str) -> None:
-        """Writes a box's label at the first of its corners where it covers no earlier label, or else at the first."""
+        """Writes a box's label at the nearest place where it covers no earlier label, if there is one nearby."""
         label = " ".join(label.split())  # Pillow cannot measure text of several lines
         text = f" {label[:_LONGEST_LABEL]}{'...' * (len(label) > _LONGEST_LABEL)} {score:.1%} "
         width, height = self._pen.textlength(text, self._font), self._font.getbbox("Ag")[3] + self._line
         left, top, right, bottom = map(round, box)
         xs = [max(min(x, self._photo.width - width), 0) for x in (left, right - width)]
-        ys = [
-            y for y in (top - height, top, bottom, bottom - height) if 0 <= y <= self._photo.height - height
+        ys = [top - height, top, bottom, bottom - height]
+        ys += [
+            y for step in range(1, _FURTHEST_LABEL) for y in (ys[0] - step * height, bottom + step * height)
         ]
-        places = [(x, y, x + width, y + height) for y in ys or [0] for x in xs]
-        free = (place for place in places if not any(_overlap(place, other) for other in self._labels))
-        self._labels.append(place := next(free, places[0]))
-        self._pen.rectangle(place, colour)
-        self._pen.text(place[:2], text, _TEXT_COLOUR, self._font)
+        ys = [y for y in ys if 0 <= y <= self._photo.height - height] or [0]
+        for place in ((x, y, x + width, y + height) for y in ys for x in xs):
+            if not any(_overlap(place, other) for other in self._labels):
+                self._labels.append(place)
+                self._pen.rectangle((*place[:2], place[2] - 1, place[3] - 1), colour)
+                self._pen.text(place[:2], text, _TEXT_COLOUR, self._font)
+                return
 
 
 def _overlap(a: Box, b: Box) -> bool:

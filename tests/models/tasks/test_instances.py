@@ -10,7 +10,7 @@ import pytest
 from PIL import Image, ImageColor
 
 import convserve
-from convserve.models.images.boxes import PALETTE, class_colours
+from convserve.models.images.boxes import PALETTE, BoxPainter, class_colours
 from convserve.models.images.decoding import ImageTooLarge
 from convserve.models.tasks import instance_masks
 from convserve.service.cli import main
@@ -297,6 +297,17 @@ def test_a_drawing_shows_masks_sure_keypoints_and_turned_outlines(tmp_path):
     inside = np.s_[40:-5, 5:-5]  # without the outline and the label
     tinted = np.asarray(result.draw(photo)).any(2)
     np.testing.assert_array_equal(tinted[inside], whole_mask(result.detections[0], photo.size)[inside])
+
+
+def test_no_label_covers_an_earlier_one():
+    painter = BoxPainter(photo := painted((300, 300)))
+    painter.label((100, 100, 110, 110), "first", 0.9, PALETTE[0])
+    before = np.array(photo)
+    for colour in PALETTE[1:]:
+        painter.label((100, 100, 110, 110), "later", 0.5, colour)
+    was_label = before.any(2)
+    assert (np.asarray(photo) == before)[was_label].all()
+    assert {ImageColor.getrgb(each) for each in PALETTE[:10]} <= {each for _, each in photo.getcolors(2**16)}
 
 
 def test_classes_share_no_colour_until_the_palette_is_used_up():
