@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from math import prod
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -21,7 +22,6 @@ from convserve.engine.backend import Backend, PlanReport
 from convserve.engine.cuda.checking.overflow import FORWARD_OVERFLOW, overflowed
 from convserve.engine.cut import host_part
 from convserve.engine.errors import InputError
-from convserve.engine.graph import Graph
 from convserve.engine.ops import Array, Shape
 from convserve.engine.pictures import DECODE_FAILED, DecodeFailed, Picture
 from convserve.engine.reports.summary import Summary, summarize
@@ -32,7 +32,7 @@ from convserve.models.images.photos import Photo, Prepared, prepare_ahead, prepa
 from convserve.models.images.preprocessing import Preprocessing
 from convserve.models.inspection import Inspector
 from convserve.models.size_cache import Batch, SizeCache, Sized, UnsupportedSize, bounded_at, refusing_size
-from convserve.models.tasks import choose_task
+from convserve.models.tasks import choose_task, graph_for
 from convserve.models.tasks.classification import POOLED
 from convserve.models.tasks.explanation import ExplainOptions, RawMap
 from convserve.models.tasks.task import Cutoff, OutputError, Outputs
@@ -62,12 +62,13 @@ class Runner:
         self.classes = self.task.classes
         self._normalization = checkpoint.preprocessing.normalization if checkpoint.preprocessing else None
         fixed = [checkpoint, *checkpoint.at_each_size()[1:]]
-        graphs = [self._graph, *map(self._task_graph, fixed[1:])]
+        graphs = [self._graph, *(graph_for(each) for each in fixed[1:])]
         backends = devices.open_backends(graphs, self._normalization, options)
         self.backend = backends[0]
         """The backend for the first input size."""
+        open_size = partial(_open_size, name, checkpoint, self.backend)
         self.sizes = SizeCache(
-            {each.checkpoint.size: each for each in map(Sized, fixed, graphs, backends)}, self._open_size
+            {each.checkpoint.size: each for each in map(Sized, fixed, graphs, backends)}, open_size
         )
         self.device, self.precision = self.backend.device, self.backend.precision
         as_opened = replace(options, device=self.device, fp32_layers=self.backend.fp32_layers)
@@ -81,7 +82,7 @@ class Runner:
         ):
             # A second size shows the CPU's session what varies, which would otherwise delay the first new photo.
             with suppress(UnsupportedSize):
-                self._open_size(rule.other_size).backend.close()
+                open_size(rule.other_size).backend.close()
         for warning in self.task.warnings:
             log.warning("%s: %s", name, warning)
 
@@ -362,15 +363,6 @@ class Runner:
         """The input size for tensors that the signature has checked, in the graph's layout."""
         return fed[self._graph.inputs[0].name].shape[2:] if self.checkpoint.read_at else self.checkpoint.size
 
-    def _open_size(self, size: Shape) -> Sized:
-        with refusing_size(self.name, size):
-            checkpoint = bounded_at(self.checkpoint, size)
-            graph = self._task_graph(checkpoint)
-            return Sized(checkpoint, graph, self.backend.at_size(graph))
-
-    def _task_graph(self, checkpoint: Checkpoint) -> Graph:
-        return self.task.graph_for(checkpoint) if checkpoint.preprocessing else checkpoint.graph
-
     @property
     def _open_backend(self) -> Backend:
         self._require_open()
@@ -384,6 +376,14 @@ class Runner:
     def _require_open(self) -> None:
         if self._closed:
             raise RuntimeError(f"{self.name} has been closed")
+
+
+def _open_size(name: str, first: Checkpoint, first_backend: Backend, size: Shape) -> Sized:
+    """The model at a further input size. Raises UnsupportedSize."""
+    with refusing_size(name, size):
+        checkpoint = bounded_at(first, size)
+        graph = graph_for(checkpoint)
+        return Sized(checkpoint, graph, first_backend.at_size(graph))
 
 
 def _split_decode_failures(arrays: dict[str, Array]) -> RunResult[dict[str, Array]]:

@@ -74,9 +74,13 @@ class CpuBackend(Backend):
     def own_bytes(self) -> int:
         if not (self._first and self._session):
             return 0
-        weights = 0 if self._session is self._first._session else self._session.weight_bytes
+        session = 0
+        if self._session is not self._first._session:  # its weights, and room for a few float32 activations
+            session = self._session.weight_bytes + 16 * max(
+                prod(x.shape) for x in self._graph.values.values()
+            )
         constants = sum(array.nbytes for array in self._constants.values())
-        return weights + max(constants, unshared_bytes(self._graph, self._first._graph))
+        return session + max(constants, unshared_bytes(self._graph, self._first._graph))
 
     def warm_up(self) -> None:
         """Runs once, so that the first request doesn't wait for onnxruntime to allocate its memory."""

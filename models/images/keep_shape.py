@@ -64,7 +64,7 @@ class KeepShape:
     @property
     def other_size(self) -> Pair:
         """A valid size that differs from the usual one in both height and width, if the rule has any such."""
-        usual, sizes = self.usual_size, [self.sizes_for(*photo)[1] for photo in ((180, 320), (320, 180))]
+        usual, sizes = self.usual_size, [self.sizes_for(*photo)[1] for photo in ((187, 331), (331, 187))]
         height, width = (
             next((x[axis] for x in sizes if x[axis] != usual[axis]), usual[axis]) for axis in (0, 1)
         )

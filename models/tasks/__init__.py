@@ -24,6 +24,14 @@ TASKS: list[type[Task[Any, Any]]] = [
 
 def choose_task(model_name: str, checkpoint: Checkpoint) -> tuple[Task[Any, Any], Graph]:
     """A checkpoint's task, and the graph that a backend runs for it."""
-    (task,) = (task for task in TASKS if task.name == checkpoint.task)
-    graph = task.graph_for(checkpoint) if checkpoint.preprocessing else checkpoint.graph
-    return task(model_name, checkpoint), graph
+    graph = graph_for(checkpoint)
+    return _task_type(checkpoint)(model_name, checkpoint), graph
+
+
+def graph_for(checkpoint: Checkpoint) -> Graph:
+    """The checkpoint's graph, with its task's extras if it takes photos."""
+    return _task_type(checkpoint).graph_for(checkpoint) if checkpoint.preprocessing else checkpoint.graph
+
+
+def _task_type(checkpoint: Checkpoint) -> type[Task[Any, Any]]:
+    return next(task for task in TASKS if task.name == checkpoint.task)

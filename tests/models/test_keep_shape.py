@@ -138,6 +138,23 @@ def test_padding_that_depends_on_the_size_is_right_for_every_photo(tmp_path):
     )
 
 
+@pytest.mark.parametrize(("pool", "sessions"), [("MaxPool", 1), ("AveragePool", 4)])
+def test_sizes_share_a_session_where_a_pad_node_can_do_a_layers_padding(
+    tmp_path, monkeypatch, pool, sessions
+):
+    same = 'strides=[2,2], auto_pad="SAME_UPPER"'
+    body = f"a = {pool}<kernel_shape=[3,3], {same}>(x) y = Conv<{same}>(a, weight)"
+    path = save(tmp_path, body, "float[N,3,H,W] x", weight=normal(8, 3, 3, 3))
+    tensors = [normal(2, 3, *size) - 1 for size in ((8, 8), (9, 9), (8, 9), (9, 8), (13, 13), (8, 8))]
+    expected = [original_outputs(path, {"x": x})[0] for x in tensors]
+    model = convserve.load(path, "cpu", input_size=(3, 8, 8))
+    opened, session = [], onnxruntime.InferenceSession
+    monkeypatch.setattr(onnxruntime, "InferenceSession", lambda *a, **k: opened.append(a) or session(*a, **k))
+    for x, y in zip(tensors, expected, strict=True):
+        np.testing.assert_allclose(model.run({"x": x})["y"], y, atol=1e-5)
+    assert len(opened) == sessions
+
+
 def test_a_gpu_plans_the_sizes_of_jpegs_that_it_decodes(tmp_path, gpu):
     path = write(tmp_path, None, keep_shape={"inside": 16, "pad_to": 4})
     files = [encode(picture(0, size), "JPEG") for size in ((60, 30), (40, 60), (64, 32))]
