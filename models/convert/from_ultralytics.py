@@ -83,9 +83,8 @@ def ultralytics_original(path: Path, size: Pair | None) -> Original:
 
 def _load(path: Path, folder: Path) -> Any:
     """Ultralytics gets a copy of the file, because it downloads other weights in place of some file names."""
-    own_settings = (
-        mkdtemp()
-    )  # in place of the user's. Ultralytics may write there for as long as it is imported
+    # In place of the user's own folder. Ultralytics may write there for as long as it is imported.
+    own_settings = mkdtemp()
     atexit.register(shutil.rmtree, own_settings, ignore_errors=True)
     with patch.dict(os.environ, _QUIET_AND_OFFLINE, YOLO_CONFIG_DIR=own_settings):
         import ultralytics
