@@ -11,6 +11,9 @@ from numpy.typing import NDArray
 
 from convserve.engine.ops import Array, Shape
 
+EXTRA_COLUMNS = "detection:extra columns"
+"""The extra [batch, channels, anchors] that every graph with held results has: keypoints, angles or mask weights."""
+
 Indices = NDArray[np.intp]
 Windows = NDArray[np.intp]
 """[windows, 4]: left, top, right and bottom, in a map's pixels. The last two are exclusive, and none is empty."""

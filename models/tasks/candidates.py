@@ -14,7 +14,7 @@ import numpy as np
 
 from convserve.engine.cut import ragged
 from convserve.engine.graph import Graph
-from convserve.engine.held import HeldResult, Indices, Windows, areas, weighted_sum
+from convserve.engine.held import EXTRA_COLUMNS, HeldResult, Indices, Windows, areas, weighted_sum
 from convserve.engine.ops import Array
 from convserve.engine.selections import MAX_COUNT, Candidates
 from convserve.engine.window import Pair
@@ -37,7 +37,6 @@ CANDIDATES = "detection:candidates"
 """Each photo's best candidates. After `fetch_held` it is ragged, and each row has its anchor's extra columns."""
 ALL_CANDIDATES = "detection:all candidates"
 """A ragged output, only after a second run: all the candidates of each photo that had one, and none for the others."""
-EXTRA_COLUMNS = "detection:extra columns"
 MASK_LOGITS = "detection:mask logits"
 """A ragged output: the `logit_windows` of each of a photo's candidates, flattened and joined."""
 _NEEDS_ALL = "detection:needs all"

@@ -20,6 +20,7 @@ from convserve.engine.cuda.checking.check import (
     with_logits,
 )
 from convserve.engine.cuda.checking.fp32_layers import choose_fp32_layers
+from convserve.engine.cuda.checking.held import prepare_held_kernels
 from convserve.engine.cuda.checking.jpeg import device_decodes
 from convserve.engine.cuda.checking.later_sizes import require_at_later_size
 from convserve.engine.cuda.checking.launches import LaunchChecker
@@ -83,6 +84,7 @@ def _open_whole(
     with ExitStack() as on_failure:
         on_failure.callback(backends[0].close)
         network.attach_checks(backends)
+        prepare_held_kernels(graphs[0], gpu.index, options.check)
         fp32 = network.attach_rerun(backends) if backends[0].precision == "auto" else None
         network.attach_later_sizes(backends, fp32)
         if normalization and device_decodes(backends[0], len(normalization.mean), options):
@@ -96,6 +98,7 @@ def check(graph: Graph, normalization: Normalization | None, gpu: Gpu, options: 
     """Checks the picture plan and the tensor plan for `max_batch_size`, and returns the worse report. Closes `gpu`."""
     network = _Network([graph], normalization, gpu.index, options)
     with closing(network.open(gpu)[0]) as backend:
+        prepare_held_kernels(graph, gpu.index, check=True)
         kinds = dict.fromkeys([bool(normalization), False])
         reports = (network.checker(0).check(backend, options.max_batch_size, kind) for kind in kinds)
         return max(reports, key=lambda report: max(report.errors.values()))

@@ -27,12 +27,15 @@ class DeviceResult(HeldResult):
     def hold(self, value: Value, address: int, count: int) -> None:
         """Queues the copy of a value's first `count` samples, in place of the last batch's."""
         self._value, self.shape, size = value, value.shape, count * layout.image_bytes(value)
+        self._count = count
         self._stream.copy(self._copy.reserve(size), address, size)
 
     def columns(self, samples: Indices, anchors: Indices) -> Array:
         count, pitch, channels = len(samples), layout.pitch(self.shape), self.shape[1]
         if not count:
             return np.zeros((0, channels), np.float32)
+        _require_within(samples, self._count)
+        _require_within(anchors, layout.pixels(self.shape))
         picks = (samples * layout.pixels(self.shape) + anchors).astype(np.int32)
         params = {
             "input": self._copy.address,
@@ -48,6 +51,9 @@ class DeviceResult(HeldResult):
         if not len(samples):
             return np.zeros(0, np.float32)
         (height, width), (left, top, right, _), pixels = self.shape[2:], windows.T, areas(windows)
+        _require_within(samples, self._count)
+        _require_within(np.stack([windows[:, :2], windows[:, 2:] - 1]), (width, height))
+        assert weights.shape == (len(samples), self.shape[1])
         fields = (samples * height + top) * width + left, right - left, pixels, np.cumsum(pixels) - pixels
         table, padded = np.stack(fields, 1, dtype=np.int32), layout.to_storage(weights)
         params = {
@@ -71,6 +77,12 @@ class DeviceResult(HeldResult):
         launch = Launch(Kernel.of(kernel, Element=layout.element(self._value)), params, grid, THREADS)
         self._stream.run(self._gpu.call(launch))
         return self._stream.read(self._output.address, 4 * floats).view(np.float32)
+
+
+def _require_within(indices: Indices, size: int | tuple[int, int]) -> None:
+    """The kernels check no index. A stray read would give another photo's values, or end all use of the GPU."""
+    if not ((indices >= 0) & (indices < size)).all():
+        raise IndexError(f"an index is outside a held result, whose size is {size}")
 
 
 class _GrowingBuffer:

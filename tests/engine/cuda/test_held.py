@@ -60,3 +60,14 @@ def test_each_window_has_its_own_weighted_sum_of_its_own_sample(device, dtype, c
             assert result.weighted_sums(samples[:0], weights[:0], windows[:0]).size == 0
             actual = result.weighted_sums(samples, weights, windows)
             assert_close(actual, np.concatenate(expected), tolerance=FP32_TOLERANCE)
+
+
+def test_an_index_outside_the_result_never_reaches_a_kernel(gpu):
+    one, weights = np.array([1]), np.ones((1, 8), np.float32)
+    with held_on_both(gpu, np.ones((2, 8, 3, 5), np.float16)) as (result, _):
+        for sample, anchor in (2, 0), (0, 15), (0, -1):
+            with pytest.raises(IndexError):
+                result.columns(sample * one, anchor * one)
+        for window in [0, 0, 6, 3], [0, 0, 5, 4], [-1, 0, 5, 3]:
+            with pytest.raises(IndexError):
+                result.weighted_sums(one, weights, np.array([window]))

@@ -224,6 +224,15 @@ def test_only_the_survivors_parts_leave_the_device(tmp_path, gpu, monkeypatch):
     assert forty == one * 40
 
 
+@pytest.mark.parametrize("kernel", ["anchor_columns", "mask_logits"])
+def test_a_gpu_that_fetches_the_wrong_parts_is_refused_at_load(tmp_path, gpu, emulator, kernel):
+    path = instance_segmenter(tmp_path)
+    with emulator.inject(corrupt=f"^{kernel}"):
+        with pytest.raises(convserve.ModelError, match=f"disagrees with the CPU in {kernel},"):
+            loaded(path, "cuda", max_batch_size=1, jpeg="host")
+        assert main(["check", str(path), "--batch-size=1", "--no-tune"]) == 1
+
+
 @pytest.mark.matrix
 def test_a_photo_whose_prototypes_alone_overflow_gets_its_masks_in_fp32(tmp_path, gpu, caplog):
     body = """g = GlobalAveragePool(x) m = ReduceMean<axes=[1], keepdims=0>(g) none = Mul(m, zero) y = Add(none, head)
