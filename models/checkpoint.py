@@ -9,7 +9,7 @@ from typing import Literal, Protocol
 
 import numpy as np
 
-from convserve.engine.cut import OPEN, host_part
+from convserve.engine.cut import OPEN, host_nodes, host_part
 from convserve.engine.errors import ModelError, require
 from convserve.engine.graph import Graph
 from convserve.engine.ops import Array, Shape
@@ -212,7 +212,9 @@ class Checkpoint:
             kind = declared.outputs.get(name, ANY_FLOATS)
             follows_size = range(len(shape)) if sides and len(shape) > 2 else ()
             outputs[name] = kind.narrowed(shape, follows_size, batched) if batched else kind
-        return Signature(inputs, outputs, batched)
+        on_host = {value.name for value in host_nodes(self.graph)[0].inputs} if part else set()
+        of_bytes = frozenset(name for name, kind in inputs.items() if kind.dtype == np.uint8)
+        return Signature(inputs, outputs, batched, of_bytes - on_host)
 
     def at_each_size(self) -> list["Checkpoint"]:
         """One single-size checkpoint for each input size that is known in advance."""

@@ -57,13 +57,19 @@ class Signature:
 
     If not, the shapes are exactly the file's, and each request runs alone and whole.
     """
+    read_as_floats: frozenset[str] = frozenset()
+    """The inputs of `uint8` that the graph computes with as floats, so that a caller's floats need not be whole."""
+
+    def typed(self, name: str, given: ArrayLike) -> NDArray[Any]:
+        """An input as the model takes it. Raises InputError if its values don't fit."""
+        is_bytes = isinstance(given, np.ndarray) and given.dtype == np.uint8
+        as_floats = name in self.read_as_floats and not is_bytes
+        return as_type(name, given, FLOAT32 if as_floats else self.inputs[name].dtype)
 
     def check(self, model_name: str, inputs: Mapping[str, ArrayLike]) -> Tensors:
         """The inputs in the model's own types. Raises InputError unless their names, shapes and values suit it."""
-        types = {name: kind.dtype for name, kind in self.inputs.items()}
         arrays = {
-            name: as_type(name, x, types[name]) if name in types else np.empty(0)
-            for name, x in inputs.items()
+            name: self.typed(name, x) if name in self.inputs else np.empty(0) for name, x in inputs.items()
         }
         self.batch_size(model_name, {name: array.shape for name, array in arrays.items()})
         return arrays
