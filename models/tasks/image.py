@@ -15,6 +15,7 @@ from PIL import Image
 from convserve.engine.graph import Graph
 from convserve.engine.ops import Array, Reshape
 from convserve.engine.tracer import Tracer
+from convserve.engine.window import Pair
 from convserve.models.checkpoint import Checkpoint, ImageOutput
 from convserve.models.images.decoding import MAX_PIXELS
 from convserve.models.images.interpolation import interpolate
@@ -38,20 +39,20 @@ class OutputImage(Result):
     can_draw = True
     has_png = True
 
-    content: NDArray[np.uint8 | np.uint16] | str = field(repr=False)
-    """`pixels`, or `image` once it is `compressed`. A PNG can take longer to make than the network takes to run."""
+    content: NDArray[np.uint8 | np.uint16] | bytes = field(repr=False)
+    """`pixels`, or their PNG once it is `compressed`. A PNG can take longer to make than the network takes to run."""
     range: tuple[float, float] | None = None
     """For a grey image, the model's values for which black and white stand."""
 
     @property
     def image(self) -> str:
         """A PNG in base64, RGB or 16-bit grey. Its size is the photo's, times the model's own scale."""
-        return self.content if isinstance(self.content, str) else base64.b64encode(self.to_png()).decode()
+        return base64.b64encode(self.to_png()).decode()
 
     @property
     def pixels(self) -> NDArray[np.uint8 | np.uint16]:
         """The image as [height, width, 3] bytes or, if it is grey, [height, width] levels of 16 bits."""
-        return np.asarray(self._opened()) if isinstance(self.content, str) else self.content
+        return np.asarray(self._opened()) if isinstance(self.content, bytes) else self.content
 
     @property
     def values(self) -> Array:
@@ -64,7 +65,7 @@ class OutputImage(Result):
         return values
 
     def compressed(self) -> Self:
-        return replace(self, content=self.image)
+        return replace(self, content=self.to_png())
 
     def to_json(self) -> dict[str, Any]:
         parts = super().to_json()
@@ -72,8 +73,8 @@ class OutputImage(Result):
         return parts | {"image": self.image}
 
     def to_png(self) -> bytes:
-        if isinstance(self.content, str):
-            return base64.b64decode(self.content)
+        if isinstance(self.content, bytes):
+            return self.content
         # Smooth pixels have few repeats to search for, so run lengths compress them as well, and much faster.
         self._opened().save(file := io.BytesIO(), "PNG", compress_level=1, compress_type=zlib.Z_RLE)
         return file.getvalue()
@@ -94,7 +95,7 @@ class OutputImage(Result):
         return self._opened()
 
     def _opened(self) -> Image.Image:
-        is_png = isinstance(self.content, str)
+        is_png = isinstance(self.content, bytes)
         return Image.open(io.BytesIO(self.to_png())) if is_png else Image.fromarray(self.pixels)
 
 
@@ -132,8 +133,11 @@ class ImageToImage(Task[ImageOptions, OutputImage]):
         return (self._source,)
 
     def extra_result_bytes(self, result: object) -> int:
-        """An image's size depends on its photo and on how well it compresses. It is copied twice on its way out."""
-        return 3 * len(result.image) if isinstance(result, OutputImage) else 0
+        """The PNG, and three copies of its base64 text, which is a third longer."""
+        return 5 * len(result.to_png()) if isinstance(result, OutputImage) else 0
+
+    def result_pixels(self, geometry: Geometry) -> int:
+        return prod(geometry.size) * self._image.scale**2
 
     def describe(self) -> dict[str, object]:
         return super().describe() | {"scale": self._image.scale}
@@ -146,13 +150,13 @@ class ImageToImage(Task[ImageOptions, OutputImage]):
     def _result(self, output: Array, geometry: Geometry) -> OutputImage:
         scale, (seen, _) = self._image.scale, geometry.visible_region
         size = (seen[3] - seen[1]) * scale, (seen[2] - seen[0]) * scale
-        values = interpolate(self._without_padding(output, geometry), size, self._image.interpolation)
+        values = self._without_padding(output, geometry)
         grey_range, warnings = None, []
         levels: NDArray[np.uint8 | np.uint16]
         if self._image.channels == "L":
-            levels, grey_range = self._grey(values[..., 0])
+            levels, grey_range = self._grey(self._resized(values, 0, size))
         else:
-            levels = self._colour(values)
+            levels = self._colour(values, size)
         if self._is_mostly_clipped(output):
             warnings.append(
                 'most of the output lies beyond black and white: check "output_range" in its settings'
@@ -177,18 +181,23 @@ class ImageToImage(Task[ImageOptions, OutputImage]):
         left, top = min(left, output.shape[1] - 1), min(top, output.shape[0] - 1)
         return output[top : max(bottom, top + 1), left : max(right, left + 1)]
 
+    def _resized(self, values: Array, channel: int, size: Pair) -> Array:
+        """A new array of one channel at this height and width. All three at once would take 12 bytes a pixel."""
+        plane = values[..., channel, None].astype(np.float32)
+        return interpolate(plane, size, self._image.interpolation)[..., 0]
+
     def _grey(self, values: Array) -> tuple[NDArray[np.uint16], tuple[float, float]]:
         black, white = (
             self._image.ranges[0] if self._image.ranges else (float(values.min()), float(values.max()))
         )
         return _levels(values, black, white, _WHITE).astype(np.uint16), (black, white)
 
-    def _colour(self, values: Array) -> NDArray[np.uint8]:
-        pixels = np.empty(values.shape, np.uint8)
+    def _colour(self, values: Array, size: Pair) -> NDArray[np.uint8]:
+        pixels = np.empty((*size, 3), np.uint8)
         for channel, (name, (black, white)) in enumerate(
             zip(self._image.channels, self._image.ranges, strict=True)
         ):
-            pixels[..., "RGB".index(name)] = _levels(values[..., channel], black, white, 255)
+            pixels[..., "RGB".index(name)] = _levels(self._resized(values, channel, size), black, white, 255)
         return pixels
 
     def _is_mostly_clipped(self, output: Array) -> bool:
@@ -200,11 +209,11 @@ class ImageToImage(Task[ImageOptions, OutputImage]):
 
 
 def _levels(values: Array, black: float, white: float, highest: int) -> Array:
-    """The values as whole numbers from 0 to `highest`. If black and white are equal, they are all 0."""
-    levels = values - np.float32(black)
-    levels *= np.float32(highest / (white - black) if abs(white - black) > 1e-30 else 0)
-    np.rint(levels.clip(0, highest, out=levels), out=levels)
-    return levels
+    """Overwrites the values with whole numbers from 0 to `highest`, or with 0 if black and white are equal."""
+    values -= np.float32(black)
+    values *= np.float32(highest / (white - black) if abs(white - black) > 1e-30 else 0)
+    np.rint(values.clip(0, highest, out=values), out=values)
+    return values
 
 
 def _image_of(checkpoint: Checkpoint) -> ImageOutput:

@@ -183,6 +183,10 @@ class Task(ABC, Generic[OptionsType, ResultType]):
         """The memory that a result takes beyond `result_bytes`, where its size is only known once it is made."""
         return 0
 
+    def result_pixels(self, geometry: Geometry) -> int:
+        """The pixels of an image that `postprocess` makes for this photo, at up to 12 bytes of memory for each."""
+        return 0
+
     @cached_property
     def _entry_bytes(self) -> int:
         """The most memory that one labelled entry of a result takes."""

@@ -214,7 +214,7 @@ class ByteBudget:
 
 
 class PixelBudget:
-    """Bounds the pixels of the large images that all front ends are decoding. A caller waits, and is not refused.
+    """Bounds the pixels of the large images that all front ends are decoding or making. A caller waits for its turn.
 
     It serves callers in the order in which they came, or small images could keep a large one out for ever.
     """

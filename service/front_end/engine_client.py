@@ -10,7 +10,7 @@ import numpy as np
 from convserve.engine.errors import ModelError
 from convserve.models.images.photos import Prepared
 from convserve.models.size_cache import NotPlanned
-from convserve.service.front_end.admission import Admission
+from convserve.service.front_end.admission import Admission, PixelBudget
 from convserve.service.front_end.engine_connections import EngineConnections, Outcome, PendingItem
 from convserve.service.front_end.fair_semaphore import FairSemaphore
 from convserve.service.front_end.queries import Query, Sample, split_outputs
@@ -32,14 +32,19 @@ DECODE_FAILED = object()
 """In place of the result, for a JPEG that the GPU could not decode."""
 _SMALL_OUTPUT_BYTES = 2**14
 """Postprocessing of up to this many bytes a photo stays on the event loop, as a thread would cost more."""
+_SMALL_RESULT_PIXELS = 2**20
+"""An image of up to this many pixels is made without waiting for the pixel budget."""
 
 
 class EngineClient:
     """Limits the bytes in flight to the engines (the window), so queued requests hold files and not pixels."""
 
-    def __init__(self, model: LoadedModel, connections: EngineConnections, admission: Admission) -> None:
+    def __init__(
+        self, model: LoadedModel, connections: EngineConnections, admission: Admission, pixels: PixelBudget
+    ) -> None:
         self._model_id, self._info = model.id, model.info
-        self._connections, self._admission = connections, admission
+        self._connections, self._admission, self._pixels = connections, admission, pixels
+        self._postprocessing: set[asyncio.Task[None]] = set()
         self.window = FairSemaphore(WINDOW_BYTES)
         # However small the items are, the window admits only two batches for each that can run at once.
         self._least_weight = -(-WINDOW_BYTES // (2 * model.info.lanes * model.info.max_batch_size))
@@ -78,7 +83,8 @@ class EngineClient:
         except asyncio.CancelledError:
             self._connections.cancel(item)
             raise
-        if size := self._info.task.extra_result_bytes(result):  # a mask's size is known only now
+        is_sent_again = result is DECODE_FAILED or isinstance(result, NotPlanned)
+        if not is_sent_again and (size := item.query.extra_result_bytes(result)):
             self._admission.reserve_reply(item.request, size)
         return result
 
@@ -137,8 +143,16 @@ class EngineClient:
         size = sum(sum(row.nbytes for row in x) if x.dtype == object else x.nbytes for x in outputs.values())
         self.window.release(item.weight - size)  # its weight so far assumed the largest outputs
         item.weight = size
-        work = asyncio.get_running_loop().run_in_executor(None, self._postprocess, [item], outputs)
-        work.add_done_callback(lambda _: self._finish([item], work.result()))
+        assert item.sample.geometry
+        pixels = self._info.task.result_pixels(item.sample.geometry)
+
+        async def postprocess() -> None:
+            async with self._pixels.reserve(pixels if pixels > _SMALL_RESULT_PIXELS else 0):
+                results = await asyncio.to_thread(self._postprocess, [item], outputs)
+            self._finish([item], results)
+
+        self._postprocessing.add(task := asyncio.create_task(postprocess()))
+        task.add_done_callback(self._postprocessing.discard)
 
     def _split(self, items: list[PendingItem], outputs: Tensors) -> list[Tensors]:
         return split_outputs(self._info, outputs, [item.sample for item in items])

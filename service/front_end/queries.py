@@ -47,9 +47,11 @@ class Query:
     postprocess: Postprocess
     options: Any = None
     result_bytes: int = 0
-    """About the most memory that one photo's result takes to make and send, apart from the next field's."""
+    """About the most memory that one photo's result takes to make and send, apart from the next two fields'."""
     result_bytes_per_pixel: float = field(default=0, kw_only=True)
     """What a map or a layer adds for each pixel of the input, if the input's size is not known until it is decoded."""
+    extra_result_bytes: Callable[[Any], int] = field(default=lambda result: 0, kw_only=True)
+    """What a finished result adds, where its size cannot be known before, as with a PNG."""
     output_bytes: int = 0
     """An upper bound on one photo's raw outputs at the first input size, if they can be large."""
     preprocessing: Preprocessing | None = None
@@ -84,6 +86,7 @@ def prediction(model: ModelInfo, options: object) -> Query:
         task.max_output_bytes,
         task.require_preprocessing(),
         model.picture_factory,
+        extra_result_bytes=task.extra_result_bytes,
     )
 
 
@@ -95,6 +98,7 @@ def prediction_with_layers(model: ModelInfo, options: object, layers: Sequence[s
         _with_spatial_result(query, layer_bytes),
         operation=PredictWithLayers(query.operation, layers),
         postprocess=_results_with_activations,
+        extra_result_bytes=lambda both: query.extra_result_bytes(both.result),
         picture_factory=PictureFactory(),  # the graphs for inspections take tensors, so the host decodes and crops
     )
 

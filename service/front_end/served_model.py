@@ -42,7 +42,7 @@ class ServedModel:
         cores = available_cores()
         threads = settings.decode_threads or min(cores, 2 * cores // registry.counters.front_ends + 1)
         self.decoders = Decoders(settings, threads, registry.decoder_pool, registry.pixels, self.admission)
-        self.engines = EngineClient(loaded, registry.engines, self.admission)
+        self.engines = EngineClient(loaded, registry.engines, self.admission, registry.pixels)
         self.new_sizes = NewSizes(self.admission)
         self._inspections = FairSemaphore(2 * loaded.info.lanes)
         self.cached: Callable[..., Any] = lru_cache(64)(lambda function, *key: function(loaded.info, *key))

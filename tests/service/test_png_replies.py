@@ -4,10 +4,13 @@ import base64
 import json
 
 import pytest
+from PIL import Image
 
+from convserve.models.tasks.image import OutputImage
 from tests.models.tasks.tiny import save
 from tests.service import scenes
-from tests.service.servers import ServerThread, refusal
+from tests.service.servers import PATIENCE, ServerThread, encode, refusal, wait_until
+from tests.service.test_ragged_outputs import paused_at
 
 PHOTO, PNG = scenes.turned_photo(), {"Accept": "image/png"}
 
@@ -86,3 +89,20 @@ def test_what_cannot_be_a_png_is_refused_unless_json_will_do(server, path, photo
     assert server.metric("convserve_batch_size_count") == runs
     assert len(post("image/png, */*;q=0.1").json()["results"]) == photos
     assert server.metric("convserve_batch_size_count") > runs
+
+
+def test_a_large_image_is_made_off_the_event_loop_and_waits_for_the_pixel_budget(tmp_path, monkeypatch):
+    path = save(tmp_path, "y = Relu(x)", {"task": "image", "mean": 0, "std": 1})
+    large = encode(Image.new("1", (1100, 1000)))
+    with ServerThread(path, max_inflight_pixels=2_000_000, workers=1) as server:
+        counters = server.server.counters
+        with paused_at(OutputImage, monkeypatch) as reached:
+            first = server.predict_later(large, "model")
+            assert reached.wait(PATIENCE)
+            assert sum(counters.reserved_pixels) == 1_100_000
+            second = server.predict_later(large, "model")
+            wait_until(lambda: any(counters.waiting_for_pixels_since))
+            assert server.predict(PHOTO, "model").status_code == 200
+            assert not second.done()
+        assert first.result().json()["results"] == second.result().json()["results"]
+        assert sum(counters.reserved_pixels) == 0

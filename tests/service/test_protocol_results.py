@@ -7,11 +7,14 @@ import json
 import numpy as np
 import onnx
 import pytest
+from PIL import Image
 
 from tests.models.onnx.files import model as onnx_model
+from tests.models.tasks import tiny as tiny_models
+from tests.models.tasks.test_instances import ORIENTED, PEOPLE, POSE, instance_segmenter
 from tests.service import scenes
 from tests.service.grpc import channels
-from tests.service.servers import ServerThread, png, refusal
+from tests.service.servers import ServerThread, encode, png, refusal
 from tests.service.test_protocol import entry, infer, outputs, random
 
 PHOTOS = [scenes.turned_photo(), png(1)]
@@ -29,6 +32,13 @@ def server(tiny, pair, tmp_path_factory):
     onnx.save(namesake, folder / "namesake.onnx")
     (folder / "namesake.convserve.json").write_text(json.dumps({"mean": 0, "std": 1, "crop": "squash"}))
     models = scenes.save_detector(folder), scenes.save_segmenter(folder), folder / "namesake.onnx"
+    pose, turned, outlines = (tmp_path_factory.mktemp(name) for name in ("pose", "turned", "outlines"))
+    models += (
+        f"pose={tiny_models.planted(pose, metadata=POSE, y=PEOPLE.T)}",
+        f"turned={tiny_models.planted(turned, metadata=ORIENTED, y=PEOPLE[:, :8].T)}",
+        f"outlines={instance_segmenter(outlines)}",
+        tiny_models.save(folder, "y = Relu(x)", {"task": "image", "mean": 0, "std": 1}, name="restored"),
+    )
     with ServerThread(tiny, pair, *models, grpc_port=0, max_reply_mb=1) as server:
         yield server
 
@@ -83,6 +93,16 @@ def test_a_result_is_what_predict_gives(server, ask, model, options):
         assert json.loads(found) == wanted
 
 
+@pytest.mark.parametrize(
+    ("model", "field"),
+    [("pose", "keypoints"), ("turned", "polygon"), ("outlines", "mask"), ("restored", "image")],
+)
+def test_a_result_has_the_whole_answer(server, ask, model, field):
+    wanted = [server.predict(photo, model).json()["results"][0] for photo in PHOTOS]
+    assert all(result.get("detections", [result])[0][field] for result in wanted)
+    assert list(map(json.loads, ask(model, ["result"])["result"])) == wanted
+
+
 def test_each_photo_has_its_result_beside_the_models_own_outputs(ask):
     found = ask("tiny", ["result", "logits"], top_k=3, on_output={"top_k": 1})
     assert list(found) == ["result", "logits"]
@@ -112,6 +132,14 @@ def test_options_are_checked_as_a_query_strings_are(server, ask):
 
 def test_results_count_against_the_replys_budget(ask):
     assert "over the limit of 1 MB" in ask("mask", ["result"], layers="y")
+
+
+@pytest.mark.parametrize("options", [{}, {"layers": "y"}])
+def test_an_image_counts_against_the_replys_budget_once_it_is_made(server, options):
+    noise = Image.fromarray(np.random.default_rng(0).integers(0, 256, (32, 32, 3), np.uint8))
+    assert server.predict(encode(noise), "restored", **options).status_code == 200
+    large = encode(noise.resize((640, 640), Image.Resampling.NEAREST))
+    assert "over the limit of 1 MB" in refusal(server.predict(large, "restored", **options), 413)
 
 
 def test_a_client_may_send_and_ask_for_all_that_the_metadata_lists(server, library):

@@ -30,6 +30,8 @@ MODELS = {
     "nonzero": "(float[N,3,8,8] x) => (int64[4,K] found) { found = NonZero(x) }",
     "count": "(int64 n) => (int64[K] y) <int64 zero = {0}, int64 one = {1}> { y = Range(zero, n, one) }",
     "words": "(string[N,2] x) => (string[N,2] y) { y = Identity(x) }",
+    "repeated": "(string[N,1] x) => (string[N,40] y) <int64[2] times = {1, 40}> { y = Tile(x, times) }",
+    "means": "(uint8[N,3,2,2] x) => (float[N,3,1,1] y) { f = Cast<to=1>(x) y = GlobalAveragePool(f) }",
     "open": "(float[N,3,H,W] x) => (float[N,3,H,W] y) { y = Relu(x) }",
 }
 MODELS["sized"] = MODELS["open"]
@@ -162,6 +164,12 @@ def test_an_input_of_integers_still_takes_floats(send, dtype):
     np.testing.assert_array_equal(found["best"], pixels.sum((2, 3)).argmax(1), strict=True)
 
 
+def test_pixels_that_the_file_only_casts_may_be_any_floats(send):
+    """A client's own bicubic resize gives fractions, and overshoots."""
+    pixels = np.linspace(-3.3, 258.4, 12, dtype=np.float32).reshape(1, 3, 2, 2)
+    np.testing.assert_allclose(send("means", x=pixels)["y"], pixels.mean((2, 3), keepdims=True), rtol=1e-6)
+
+
 @pytest.mark.parametrize("dtype", [np.uint8, np.float32])
 def test_a_body_without_json_has_the_inputs_own_type_or_fp32(server, dtype):
     pixels = np.arange(12, dtype=dtype).reshape(1, 3, 2, 2)
@@ -185,6 +193,11 @@ def test_a_shape_may_depend_on_the_data(send, count):
 
 def test_an_output_of_unforeseen_size_counts_against_the_replys_budget(send):
     assert "over the limit of 4 MB" in send("count", n=np.array(200_000))
+
+
+def test_strings_count_against_the_replys_budget_by_their_length(server):
+    assert as_json(server, "repeated", x=np.array([["short"]], object))["y"].tolist() == [["short"] * 40]
+    assert "over the limit of 4 MB" in as_json(server, "repeated", x=np.array([["long" * 10_000]], object))
 
 
 def test_outputs_without_a_batch_axis_are_for_one_photo(server):

@@ -2,22 +2,30 @@
 
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import product
 from math import prod
 from typing import Any, NamedTuple, TypeVar
 
-import numpy as np
 from numpy.typing import NDArray
 
 from convserve.engine.errors import InputError
 from convserve.models.tasks.task import Result
-from convserve.models.tensors import as_type
+from convserve.models.tensors import Signature
 from convserve.service.front_end import queries
 from convserve.service.front_end.oip import photos
-from convserve.service.front_end.oip.outputs import Wanted, expected_sizes, output, row_bytes, whole_outputs
+from convserve.service.front_end.oip.outputs import (
+    Wanted,
+    expected_sizes,
+    output,
+    result_bytes,
+    row_bytes,
+    whole_outputs,
+)
 from convserve.service.front_end.oip.tensors import Input, Output
 from convserve.service.front_end.prediction import ReadBody, Work, predict
+from convserve.service.front_end.queries import Query
 from convserve.service.front_end.request import Request
 from convserve.service.front_end.results import result_json
 from convserve.service.front_end.served_model import ServedModel
@@ -57,7 +65,7 @@ async def infer(
         return write(inference.asked, inference.outputs())
 
     parse = partial(model.parse, request, lambda body: inference.work(read(body)))
-    inference.finish(request, await predict(model, request, read_body, parse))
+    inference.finish(await predict(model, request, read_body, parse))
     return reply() if request.reply_bytes <= _SMALL_REPLY_BYTES else await asyncio.to_thread(reply)
 
 
@@ -65,7 +73,7 @@ class _Inference:
     """Turns one request into jobs, and then their results into the outputs that it asks for."""
 
     def __init__(self, model: ServedModel) -> None:
-        self._info, self._settings, self._admission = model.info, model.settings, model.admission
+        self._info, self._settings = model.info, model.settings
         self._result_name = photos.output_name(model.info)
         self._rows = self._row_bytes = self._prediction_count = 0
         self._warning: str | None = None
@@ -73,9 +81,8 @@ class _Inference:
         self._tensors: Sequence[Tensors] = ()
 
     def work(self, asked: InferRequest) -> Work:
-        self.asked = asked._replace(
-            inputs=()
-        )  # the inputs would keep the body in memory while the reply is made
+        # The inputs would keep the body in memory while the reply is made.
+        self.asked = asked._replace(inputs=())
         _check_outputs(self._info, asked.outputs)
         inputs = asked.inputs
         if {entry.name for entry in inputs} == {*self._info.inputs, photos.input_name(self._info)}:
@@ -85,22 +92,12 @@ class _Inference:
             return self._photo_work(inputs)
         return self._tensor_work(inputs)
 
-    def finish(self, request: Request, results: Sequence[Any]) -> None:
-        """Takes the jobs' results, and reserves memory for outputs that are larger than could be foreseen."""
-        self._predictions, self._tensors = (
-            results[: self._prediction_count],
-            results[self._prediction_count :],
-        )
-        if not self._tensors:
-            return
-        if not self._info.signature.batched:
+    def finish(self, results: Sequence[Any]) -> None:
+        """Takes the jobs' results."""
+        self._predictions = results[: self._prediction_count]
+        self._tensors = results[self._prediction_count :]
+        if self._tensors and not self._info.signature.batched:
             self._tensors = [whole_outputs(self._info, self._tensors[0])]
-        sizes = {
-            name: sum(piece[name].size for piece in self._tensors) // self._rows
-            for name in self._info.outputs
-        }
-        if (excess := row_bytes(self._info, self._own_outputs, sizes) - self._row_bytes) > 0:
-            self._admission.reserve_reply(request, self._rows * excess)
 
     def outputs(self) -> list[Output]:
         return [
@@ -124,7 +121,7 @@ class _Inference:
                     f"the outputs of {self._info.name} have no batch axis: "
                     f"send one photo, or ask only for the output {self._result_name}"
                 )
-            per_photo.append(queries.photo_outputs(self._info))
+            per_photo.append(self._counted(queries.photo_outputs(self._info)))
         return Work(list(product(per_photo, photos.uploads(inputs[0]))), reply_bytes, self.asked.timeout)
 
     def _tensor_work(self, inputs: Sequence[Input]) -> Work:
@@ -134,15 +131,15 @@ class _Inference:
             raise InputError(
                 f"the output {self._result_name} needs photos: send {name}, of BYTES, as the only input"
             )
-        info, types = self._info, self._info.signature.inputs
+        info = self._info
         self._rows = _count_rows(info, inputs, self._settings.max_rows)
         sent = sum(prod(entry.shape) for entry in inputs) / self._rows
         reply_bytes = self._reply_bytes(growth=sent / max(sum(map(prod, info.inputs.values())), 1))
         limit = 4 * self._settings.max_body_bytes
-        tensors = {entry.name: _tensor(entry, types[entry.name].dtype, limit) for entry in inputs}
+        tensors = {entry.name: _tensor(entry, info.signature, limit) for entry in inputs}
         if not info.signature.batched:
             tensors = {name: array[None] for name, array in tensors.items()}
-        query, step = queries.tensor_outputs(tensors), info.max_batch_size
+        query, step = self._counted(queries.tensor_outputs(tensors)), info.max_batch_size
         jobs = [(query, slice_rows(tensors, start, start + step)) for start in range(0, self._rows, step)]
         return Work(jobs, reply_bytes, self.asked.timeout)
 
@@ -155,6 +152,15 @@ class _Inference:
         if self._own_outputs:
             self._row_bytes = row_bytes(self._info, self._own_outputs, expected_sizes(self._info, growth))
         return self._rows * self._row_bytes + 3 * len((self.asked.id or "").encode())
+
+    def _counted(self, query: Query) -> Query:
+        """The query, with outputs that are larger than `_reply_bytes` foresaw counted as each piece arrives."""
+        info, asked, foreseen = self._info, self._own_outputs, self._row_bytes
+
+        def excess(result: Tensors) -> int:
+            return max(result_bytes(info, asked, result) - foreseen * len(next(iter(result.values()))), 0)
+
+        return replace(query, extra_result_bytes=excess)
 
     def _result(self) -> Output:
         texts = [result_json(each, self._warning) for each in self._predictions] or [_NO_RESULT] * self._rows
@@ -196,8 +202,9 @@ def _count_rows(model: ModelInfo, inputs: Sequence[Input], limit: int) -> int:
     return signature.batch_size(model.name, shapes)
 
 
-def _tensor(entry: Input, dtype: np.dtype[Any], max_bytes: int) -> NDArray[Any]:
-    """The array for an input of type `dtype`. The engine widens it to floats, so UINT8 travels as bytes."""
-    if dtype.kind == "O":
+def _tensor(entry: Input, signature: Signature, max_bytes: int) -> NDArray[Any]:
+    """The array for an input. The engine widens it to floats, so UINT8 travels as bytes."""
+    kind = signature.inputs[entry.name].dtype.kind
+    if kind == "O":
         return entry.texts(max_bytes)
-    return entry.numbers() if dtype.kind == "f" else as_type(entry.name, entry.numbers(), dtype)
+    return entry.numbers() if kind == "f" else signature.typed(entry.name, entry.numbers())

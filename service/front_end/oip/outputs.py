@@ -20,6 +20,8 @@ _RAW_COPIES = 3
 """A binary reply's numbers are copied into the joined rows, the message and the socket."""
 _CLASS_BYTES = 192
 """The memory that a `value:index:label` takes, without the label's own letters."""
+_STRING_BYTES, _STRING_COPIES = 128, 5
+"""The memory that a string takes as Python objects, and how often its text is held on its way out."""
 
 
 class Wanted(NamedTuple):
@@ -57,6 +59,17 @@ def row_bytes(model: ModelInfo, asked: Sequence[Wanted], sizes: Mapping[str, int
             total += min(classes, sizes[name]) * (_CLASS_BYTES + 4 * letters) + 12 * sizes[name]
         else:
             total += sizes[name] * (_RAW_COPIES * types[name].dtype.itemsize if raw else NUMBER_BYTES)
+    return total
+
+
+def result_bytes(model: ModelInfo, asked: Sequence[Wanted], result: Tensors) -> int:
+    """Like `row_bytes`, for all the rows that an engine has returned, by their real sizes and with their text."""
+    rows = len(next(iter(result.values())))
+    tensors = result if model.signature.batched else whole_outputs(model, result)
+    total = rows * row_bytes(model, asked, {name: tensors[name].size // rows for name in model.outputs})
+    for name, declared in model.signature.outputs.items():
+        if declared.dtype == object:
+            total += sum(_STRING_BYTES + _STRING_COPIES * len(text.encode()) for text in tensors[name].flat)
     return total
 
 
