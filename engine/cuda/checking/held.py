@@ -1,4 +1,4 @@
-"""Compiles and checks the kernels that fetch parts of a held result. They run after a plan, so no plan's check has them."""
+"""Compiles and checks the kernels that fetch parts of a held result. No plan has them, so no other check does."""
 
 from collections.abc import Iterator
 from contextlib import closing
