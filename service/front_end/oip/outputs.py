@@ -50,9 +50,8 @@ def expected_sizes(model: ModelInfo, growth: float = 1) -> dict[str, int]:
 def row_bytes(model: ModelInfo, asked: Sequence[Wanted], sizes: Mapping[str, int]) -> int:
     """About the most memory that it takes to make and send one row, which has `sizes` numbers in each output."""
     types = model.signature.outputs
-    total = sum(
-        size * types[name].dtype.itemsize for name, size in sizes.items()
-    )  # the engine returns them all
+    # The engine returns every output, asked for or not.
+    total = sum(size * types[name].dtype.itemsize for name, size in sizes.items())
     for name, classes, raw, _ in asked:
         if classes:
             letters = max(map(len, _labels(model, name)), default=0)
