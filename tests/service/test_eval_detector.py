@@ -139,6 +139,22 @@ def test_photos_elsewhere_need_their_folder(tmp_path, evaluate):
     assert evaluate(path, "--json", f"--photos={tmp_path / 'photos'}")[0]["map"] == pytest.approx(1)
 
 
+@pytest.mark.parametrize("folders", ["/another/machine/", "..\\..\\media\\upload\\1\\"])
+def test_folders_in_a_file_name_that_lead_nowhere_are_dropped(tmp_path, evaluate, folders):
+    path = write_coco(tmp_path / "result.json", perfect(0, 2), NAMES, tmp_path / "images")
+    path.write_text(path.read_text().replace('"0.png"', json.dumps(folders + "0.png")), "utf-8-sig")
+    assert evaluate(path, "--json")[0]["map"] == pytest.approx(1)
+
+
+def test_files_that_were_merged_without_new_ids_are_refused(tmp_path, evaluate):
+    path = write_coco(tmp_path / "boxes.json", 2 * perfect(0, 2), NAMES)
+    path.write_text(
+        path.read_text().replace('"id": 1, "file', '"id": 0, "file').replace('"image_id": 1', '"image_id": 0')
+    )
+    _, err, status = evaluate(path)
+    assert (status, "several images have the id 0" in err) == (1, True)
+
+
 def test_boxes_for_a_photo_of_another_size_are_not_measured(tmp_path, evaluate):
     path = write_coco(
         tmp_path / "boxes.json", [*perfect(0, 2), (painted((64, 64)), perfect(0, 2)[0][1])], NAMES
@@ -194,6 +210,7 @@ def test_ultralytics_data_sets_are_read_as_people_write_them(tmp_path, evaluate,
         (YAML, f"{BOX} 0.9", "neither a box nor a polygon"),
         (YAML, BOX.replace(".", ","), "not numbers"),
         (YAML.replace("valid", "absent"), BOX, "does not exist"),
+        (YAML.replace("val:", "test:"), BOX, "has no `val`"),
         ("names: [", BOX, "is not a data.yaml"),
     ],
 )

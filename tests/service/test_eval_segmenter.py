@@ -15,11 +15,11 @@ CLASSES = np.random.default_rng(0).integers(0, 3, (4, SIDE, SIDE), np.uint8)
 
 @pytest.fixture
 def evaluate(tmp_path, capsys):
-    def run(masks, *flags, body="y = Relu(x)", below="", data="", mask_name="{}.png"):
+    def run(masks, *flags, body="y = Relu(x)", below="", data="", mask_name="{}.png", masks_in="masks"):
         for number, (classes, mask) in enumerate(zip(CLASSES, masks, strict=False)):
             photo = Image.fromarray(255 * np.eye(3, dtype=np.uint8)[classes])
             mask = mask if isinstance(mask, Image.Image) else Image.fromarray(mask)
-            for image, folder, name in (photo, "images", "{}.bmp"), (mask, "masks", mask_name):
+            for image, folder, name in (photo, "images", "{}.bmp"), (mask, masks_in, mask_name):
                 (tmp_path / folder / below).mkdir(parents=True, exist_ok=True)
                 image.save(tmp_path / folder / below / name.format(number))
         model = save(tmp_path, body, SETTINGS | {"scores": "none"}, zero=[0], one=[1])
@@ -73,6 +73,12 @@ def test_masks_that_count_from_one_need_the_flag(evaluate):
 def test_one_part_of_a_data_set_must_be_named(evaluate):
     assert "masks/val" in evaluate(CLASSES, below="val")[1]
     assert evaluate(CLASSES, below="val", data="masks/val")[0]["mean_iou"] == 1
+
+
+def test_masks_may_lie_among_their_photos(evaluate, tmp_path):
+    flag = f"--photos={tmp_path / 'images'}"
+    report, _, _ = evaluate(CLASSES, flag, data="images", masks_in="images", mask_name="{}_mask.png")
+    assert (report["images"], report["mean_iou"]) == (len(CLASSES), 1)
 
 
 def test_masks_in_colours_are_refused(evaluate):

@@ -25,11 +25,17 @@ def paired_masks(folder: Path, photos: Path | None) -> dict[str, str]:
     if splits := [each.name for each in subfolders(folder) if SPLIT.fullmatch(each.name)]:
         raise InputError(f"{folder} holds parts of a data set: name one, such as {folder / splits[-1]}")
     photos = photos or _photos_beside(folder.absolute())
+    masks = images_in(folder)
+    if photos.samefile(folder):  # as Roboflow exports them
+        photo_files = [file for file in masks if not _MASK_SUFFIX.search(Path(file).stem)]
+        masks = sorted(set(masks) - set(photo_files))
+    else:
+        photo_files = images_in(photos)
     by_name: dict[str, list[str]] = {}
-    for photo in images_in(photos):
+    for photo in photo_files:
         by_name.setdefault(_name(photo, photos), []).append(photo)
     pairs: dict[str, str] = {}
-    for mask in images_in(folder):
+    for mask in masks:
         name = _name(mask, folder)
         found = by_name.get(name) or by_name.get(_MASK_SUFFIX.sub("", name), [])
         if len(found) != 1 or found[0] in pairs:

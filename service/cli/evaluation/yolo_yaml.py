@@ -49,7 +49,9 @@ def read_yolo_yaml(path: Path, photo_folder: Path | None) -> BoxDataSet:
 def _validation_sources(document: dict[str, Any], path: Path) -> list[Path]:
     """`path` in the file is often that of another machine, so the file's own folder is tried too."""
     here, root = path.absolute().parent, Path(document.get("path", ""))
-    listed, sources = document.get("val") or document["validation"], []
+    listed, sources = document.get("val") or document.get("validation"), []
+    if not listed:
+        raise InputError(f"{path.name} has no `val`: name a folder of its photos with --photos")
     for name in listed if isinstance(listed, list) else [listed]:
         name = name.replace("\\", "/")
         # Roboflow writes ../valid/images for a folder that is beside the file.
@@ -105,9 +107,8 @@ def _read_labels(path: Path, categories: dict[int, str], keypoint_numbers: int) 
         corner, size = (
             (points[0] - points[1] / 2, points[1]) if is_box else (points.min(0), np.ptp(points, 0))
         )
-        boxes[category, *values] = TrueBox(
-            int(category), (*corner.tolist(), *size.tolist())
-        )  # a repeat counts once
+        # A repeated line counts once.
+        boxes[category, *values] = TrueBox(int(category), (*corner.tolist(), *size.tolist()))
     return list(boxes.values())
 
 
