@@ -58,12 +58,20 @@ class CheckReport:
     """Which plan failed, as a phrase for the message."""
     precision: Precision = "fp16"
     limit: float = TOLERANCE
+    cpu_gives_nan: bool = False
+    """Whether the model itself computes NaN for the test input, so that there is nothing to compare."""
 
     @property
     def passed(self) -> bool:
         return max(self.errors.values()) <= self.limit
 
     def __str__(self) -> str:
+        if self.cpu_gives_nan:
+            where = f", from layer {self.first_layer_off!r} on" if self.first_layer_off else ""
+            return (
+                f"{self.device} cannot be checked: the model gives NaN for the synthetic test input on the "
+                f"CPU too{where}."
+            )
         errors = ", ".join(
             f"{name!r} {'is not finite' if np.isinf(error) else f'differs by {error:.1e}'}"
             for name, error in self.errors.items()
@@ -272,7 +280,8 @@ class Checker:
     def require(self, backend: "CudaBackend", batch_size: int, pictures: bool) -> None:
         """Raises ModelError unless the plan passes."""
         if not (report := self.check(backend, batch_size, pictures)).passed:
-            wider = "--precision fp32 or " if self._can_widen and backend.precision == "fp16" else ""
+            may_help = self._can_widen and backend.precision == "fp16" and not report.cpu_gives_nan
+            wider = "--precision fp32 or " if may_help else ""
             raise CheckFailed(f"{report} Use {wider}--device cpu, or --no-check to run it anyway.")
 
     def worst_error(self, backend: "CudaBackend", batch_size: int, pictures: bool) -> float:
@@ -305,6 +314,9 @@ class Checker:
             if seeds[row] and overflows and np.inf in errors.values():
                 self._use(np.where(self._seeds == seeds[row], 0, self._seeds))
                 return self.check(backend, batch_size, pictures)
+            if not self.has_answer(seeds[row]):
+                first = next((name for name, layer in layers.items() if np.isnan(layer).any()), None)
+                return CheckReport(backend.device, errors, first, limit=self.limit, cpu_gives_nan=True)
             off = (
                 value.name
                 for value, actual in backend.activations(batch, row).items()

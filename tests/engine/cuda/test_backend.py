@@ -121,6 +121,15 @@ def test_an_overflow_is_refused_even_behind_a_sigmoid():
         open_backend(graph, None, OPTIONS)
 
 
+def test_a_nan_that_the_cpu_gives_too_is_not_blamed_on_fp16():
+    net = Network()
+    root = net(ops.Activation("Sqrt"), net.input(8))
+    graph = net.graph(net(ops.Activation("Abs"), root))
+    with pytest.raises(ModelError, match=f"NaN .* on the CPU too, from layer '{root.name}' on") as refusal:
+        open_backend(graph, None, OPTIONS)
+    assert "fp" not in str(refusal.value)
+
+
 def test_an_output_near_zero_is_judged_by_its_absolute_error():
     net = Network()
     graph = net.graph(net(ops.Linear(net.normal(4, 8, scale=1e-9), None), net.input(8)))
