@@ -10,12 +10,13 @@ from convserve.engine import cut
 from convserve.engine.backend import Backend, Options, PlanReport, Precision, default_float_type
 from convserve.engine.cpu.backend import CpuBackend
 from convserve.engine.cpu.cut_backend import with_host_part
+from convserve.engine.cpu.graph_part import cut_before
 from convserve.engine.cuda.checking.check import CheckReport, with_logits
 from convserve.engine.cuda.device import visibility
 from convserve.engine.cuda.launch import Spec
 from convserve.engine.cuda.passes import fuse
 from convserve.engine.cuda.planning.plan import make_plan
-from convserve.engine.cuda.planning.problems import find_problems
+from convserve.engine.cuda.planning.problems import NoKernel, find_problems
 from convserve.engine.cuda.planning.report import report
 from convserve.engine.cuda.targets import named_target
 from convserve.engine.errors import ModelError
@@ -82,13 +83,19 @@ def _open_uncut(
 
 def check(graph: Graph, normalization: Normalization | None, options: Options) -> CheckReport:
     """A GPU's results against the CPU's, with the plans for a batch of `options.max_batch_size`."""
-    graph, options = _for_a_gpu(graph), _for_the_cut(graph, options)
-    gpu = _choose_gpu("cuda" if options.device == "auto" else options.device)
-    if gpu is None:
-        raise ModelError("the check compares a GPU with the CPU, so it needs --device cuda")
-    from convserve.engine.cuda.checking import startup  # imports CuPy
+    options = _for_the_cut(graph, options)
+    while True:
+        part = _for_a_gpu(graph)
+        gpu = _choose_gpu("cuda" if options.device == "auto" else options.device)
+        if gpu is None:
+            raise ModelError("the check compares a GPU with the CPU, so it needs --device cuda")
+        from convserve.engine.cuda.checking import startup  # imports CuPy
 
-    return startup.check(graph, normalization, gpu, options)
+        try:
+            return startup.check(part, normalization, gpu, options)
+        except NoKernel as error:
+            graph = cut_before(part, error.layers)
+            log.warning("%s", cut.describe_cut(graph))
 
 
 def plan(
@@ -103,11 +110,16 @@ def plan(
     if backend and not arch and (actual := backend.plan(batch_size)):
         return actual
     fp32_layers = cut.decoding_layers(graph) | (backend.fp32_layers if backend else frozenset())
-    fused = fuse(with_logits(_for_a_gpu(graph)), default_float_type(precision), fp32_layers)
     spec = Spec(named_target(arch or DEFAULT_ARCH), batch_size, normalization)
-    return replace(
-        report(make_plan(fused, find_problems(fused, spec), timings={})), cut=cut.describe_cut(graph)
-    )
+    while True:
+        part = _for_a_gpu(graph)
+        fused = fuse(with_logits(part), default_float_type(precision), fp32_layers)
+        try:
+            problems = find_problems(fused, spec)
+        except NoKernel as error:
+            graph = cut_before(part, error.layers)
+        else:
+            return replace(report(make_plan(fused, problems, timings={})), cut=cut.describe_cut(graph))
 
 
 def _for_the_cut(graph: Graph, options: Options) -> Options:

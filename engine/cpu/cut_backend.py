@@ -204,7 +204,7 @@ class CutBackend(Backend):
 
     def plan(self, batch_size: int) -> PlanReport | None:
         report = self._device.plan(batch_size) if self._device else None
-        return report and replace(report, cut=cut.describe_cut(self._graph))
+        return report and replace(report, cut=report.cut or cut.describe_cut(self._graph))
 
     @property
     def own_bytes(self) -> int:

@@ -1,15 +1,17 @@
 """A layer that is too large for every kernel runs on the CPU, with all that follows it."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
-from convserve.engine import ops
+from convserve.engine import devices, ops
 from convserve.engine.selections import TopK
 from convserve.engine.tracer import Tracer
 from tests.engine.cuda.harness import assert_close, random_inputs
 from tests.engine.cuda.networks import IMAGENET, Network
 from tests.engine.cuda.reference import evaluate
-from tests.engine.cuda.test_later_sizes import assert_right, opened, photos
+from tests.engine.cuda.test_later_sizes import OPTIONS, assert_right, opened, photos
 
 pytestmark = pytest.mark.usefixtures("gpu")
 
@@ -36,12 +38,20 @@ def test_a_graph_is_cut_before_a_layer_that_has_no_kernel(caplog):
         plan = backend.plan(1)
         assert plan.cut.layer.startswith("Attention")
         assert str(plan.cut) in caplog.text
+        assert devices.plan(graph, IMAGENET, 1, plan.arch).cut == plan.cut
         assert any(layer.startswith("Conv") for launch in plan.launches for layer in launch.layers)
         whole, inputs = graph.ending_at(graph.outputs), random_inputs(graph, 2)
         assert_close(backend.run(inputs)["output0"], evaluate(whole, inputs)["output0"])
         assert_right(backend, whole)
         results = backend.run_pictures(photos(graph, 1), ["top"])
         assert np.argmax(results["output0"]) in results["top"]
+
+
+def test_the_check_covers_the_layers_before_one_that_has_no_kernel(caplog):
+    report = devices.check(windowed_attention(10, 10), None, replace(OPTIONS, max_batch_size=1))
+    assert report.passed
+    assert all(name.endswith("(at the cut)") for name in report.errors)
+    assert "Cut at Attention" in caplog.text
 
 
 @pytest.mark.matrix
