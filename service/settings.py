@@ -128,7 +128,7 @@ class Settings:
     max_rows: int = _option(1024, count, "the largest batch size of one request's tensors")
     max_pixels: int = _option(64_000_000, count, "the most pixels in an image, before and after resizing")
     max_inflight_mb: float = _option(512, _megabytes, "the memory for all bodies and replies; beyond it, 503")
-    max_inflight_pixels: int = _option(128_000_000, count, "the most pixels of large images decoded at once")
+    max_inflight_pixels: int = _option(128_000_000, count, "the most pixels of large images in use at once")
     max_decode_seconds: float = _option(
         15, _seconds, "the CPU time allowed to decode an image; after it, 413"
     )

@@ -179,6 +179,10 @@ class Segmentation(Task[MaskOptions, Segmented]):
         """A mask's size depends on its photo and on how well it compresses. It is copied twice on its way out."""
         return 3 * len(result.mask) if isinstance(result, Segmented) else 0
 
+    def result_pixels(self, geometry: Geometry) -> int:
+        """A mask takes up to 3 bytes a pixel to make, so four of its pixels count as one."""
+        return prod(geometry.size) // 4
+
     def describe(self) -> dict[str, object]:
         return super().describe() | {"threshold": self._threshold}
 

@@ -7,6 +7,7 @@ import pytest
 from PIL import Image
 
 from convserve.models.tasks.image import OutputImage
+from convserve.models.tasks.segmentation import Segmented
 from tests.models.tasks.tiny import save
 from tests.service import scenes
 from tests.service.servers import PATIENCE, ServerThread, encode, refusal, wait_until
@@ -91,12 +92,18 @@ def test_what_cannot_be_a_png_is_refused_unless_json_will_do(server, path, photo
     assert server.metric("convserve_batch_size_count") > runs
 
 
-def test_a_large_image_is_made_off_the_event_loop_and_waits_for_the_pixel_budget(tmp_path, monkeypatch):
-    path = save(tmp_path, "y = Relu(x)", {"task": "image", "mean": 0, "std": 1})
-    large = encode(Image.new("1", (1100, 1000)))
+@pytest.mark.parametrize(
+    ("task", "result_type", "size"),
+    [("image", OutputImage, (1100, 1000)), ("segmentation", Segmented, (2200, 2000))],
+)
+def test_a_large_image_is_made_off_the_event_loop_and_waits_for_the_pixel_budget(
+    tmp_path, monkeypatch, task, result_type, size
+):
+    path = save(tmp_path, "y = Relu(x)", {"task": task, "mean": 0, "std": 1})
+    large = encode(Image.new("1", size))
     with ServerThread(path, max_inflight_pixels=2_000_000, workers=1) as server:
         counters = server.server.counters
-        with paused_at(OutputImage, monkeypatch) as reached:
+        with paused_at(result_type, monkeypatch) as reached:
             first = server.predict_later(large, "model")
             assert reached.wait(PATIENCE)
             assert sum(counters.reserved_pixels) == 1_100_000
