@@ -40,6 +40,9 @@ class Tail(Protocol):
     threshold: float | None
     iou: float | None
 
+    def is_batched(self, inputs: Mapping[str, Shape], outputs: Mapping[str, Shape]) -> bool:
+        """Whether each sample has its own row of the file's outputs, given the shapes of the inputs and the graph's."""
+
     def __call__(
         self, inputs: Mapping[str, Array], outputs: Mapping[str, Array], whole: bool = False
     ) -> Tensors:
@@ -201,6 +204,9 @@ class Checkpoint:
         part, declared = host_part(self.graph), self.declared or Signature({}, {})
         is_ragged = any(OPEN in shape for shape in self.output_shapes.values())
         batched = (not part or part.batched) and not is_ragged
+        if batched and self.tail:
+            heads = {name: value.shape for name, value in self.graph.outputs.items()}
+            batched = self.tail.is_batched(self.input_shapes, heads)
         sides = () if not self.read_at else (1, 2) if self.channels_last else (2, 3)
         inputs, outputs = {}, {}
         for name, shape in self.input_shapes.items():

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from convserve.models.formats.onnx import host_part
+from convserve.models.formats.onnx import batch_trial
 from tests.models.onnx.files import save
 from tests.models.onnx.test_cut import IMAGE, LOOP, PIXELS, WEIGHTS
 from tests.service.servers import ServerThread
@@ -10,7 +10,7 @@ from tests.service.test_protocol import entry, infer, outputs
 
 
 def test_a_loop_that_never_ends_fails_its_own_request_and_frees_its_lane(tmp_path, monkeypatch):
-    monkeypatch.setattr(host_part, "TRIAL_SECONDS", 0.02)
+    monkeypatch.setattr(batch_trial, "TRIAL_SECONDS", 0.02)
     path = save(tmp_path, LOOP, IMAGE, **WEIGHTS, low=0.0)
     with ServerThread(path) as server:
         for _ in range(3):  # more than it has lanes

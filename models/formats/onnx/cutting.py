@@ -12,9 +12,10 @@ from convserve.engine.graph import Graph, Node, Value
 from convserve.models.formats.importer.batch import Displaced
 from convserve.models.formats.importer.operands import BatchDependent, Integers, Operand, Sizes
 from convserve.models.formats.importer.translate import Translation
+from convserve.models.formats.onnx.batch_trial import Source
 from convserve.models.formats.onnx.feeds import Feed
 from convserve.models.formats.onnx.host_nodes import FileNodes, InputTypes, Part
-from convserve.models.formats.onnx.host_part import OnnxHostPart, SharedSession, Source
+from convserve.models.formats.onnx.host_part import OnnxHostPart, SharedSession
 from convserve.models.tensors import FLOAT32, TensorType
 
 _MOVES = ("Cast", "Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")

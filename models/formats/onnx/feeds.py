@@ -59,3 +59,14 @@ def in_groups(
                 [y[i, ...] for i in range(size)] if has_batch_axis else [y] * size
             )
     return {name: each[:count] for name, each in rows.items()}
+
+
+def each_alone(
+    run: Callable[[Inputs], Tensors], inputs: Inputs, size: int, without_batch_axis: Collection[str] = ()
+) -> dict[str, list[NDArray[Any]]]:
+    """Like `in_groups`, for a file that may mix samples: each group holds repeats of only one."""
+    runs = [
+        in_groups(run, [x[row : row + 1] for x in inputs], size, without_batch_axis)
+        for row in range(len(inputs[0]))
+    ]
+    return {name: [rows[name][0] for rows in runs] for name in runs[0]}

@@ -2,36 +2,23 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from time import monotonic
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from convserve.engine import deadline
 from convserve.engine.cpu.session import Session
 from convserve.engine.cut import OPEN, Cause, HostPart, ragged
 from convserve.engine.errors import InputError, ModelError
 from convserve.engine.ops import Shape
-from convserve.models.formats.importer.operands import MAX_STORED, BatchDependent, Sizes, bounded
+from convserve.models.formats.importer.operands import BatchDependent, Sizes, bounded
 from convserve.models.formats.importer.program import OPEN_BATCH, Constant
-from convserve.models.formats.onnx.feeds import Feed, Inputs, in_groups
+from convserve.models.formats.onnx.batch_trial import Source, noise, trial_deadline, try_batching
+from convserve.models.formats.onnx.feeds import Feed, Inputs, each_alone, in_groups
 from convserve.models.formats.onnx.host_macs import count_macs
 from convserve.models.formats.onnx.host_nodes import FileNodes, InputTypes, Part, inferred_types
-from convserve.models.formats.onnx.varying_shapes import has_loop, varying_shapes
+from convserve.models.formats.onnx.varying_shapes import has_loop, makes_choices, varying_shapes
 from convserve.models.tensors import Tensors, TensorType
-
-TRIAL_SECONDS = 5
-"""How long a trial run at load may stay in a model that has a loop. Its outputs then count as open."""
-
-
-class Source(NamedTuple):
-    """One of the graph's values that the host reads."""
-
-    shape: Shape
-    dtype: np.dtype[Any]
-    has_batch: bool = True
-    """If not, it is an input that all the samples share, and `shape` is the file's."""
 
 
 class SharedSession:
@@ -52,7 +39,7 @@ class SharedSession:
         self.session = Session(model, fixed_shapes=False, may_not_end=self.may_not_end)
         self.is_tried = False
         self.group: int | None = None
-        """How many samples one run takes, if it cannot take any number."""
+        """How many samples one run takes, if not any number."""
         self.keeps_samples_apart = not mixes_samples
         """As far as is known."""
 
@@ -91,10 +78,10 @@ class OnnxHostPart(HostPart):
         if is_first and not may_batch:
             shared.keeps_samples_apart = False
         elif is_first and shared.keeps_samples_apart:
-            try:
-                shared.group, shared.keeps_samples_apart = batch_size, self._keeps_samples_apart(batch_size)
-            except InputError:  # exporters leave a batch open even where they have traced a single sample
-                shared.group, shared.keeps_samples_apart = 1, batch_size is None
+            batching = try_batching(self.run_whole, inputs, batch_size)
+            is_trusted = batching == "together" and not makes_choices(shared.part.nodes)
+            shared.group = batch_size or (None if is_trusted else 1)
+            shared.keeps_samples_apart = batching != "none"
         shared.is_tried = True
         self.batched = may_batch and shared.keeps_samples_apart
 
@@ -107,20 +94,14 @@ class OnnxHostPart(HostPart):
     def run_samples(self, inputs: Inputs) -> Tensors:
         if self.batched and self._shared.group in (None, len(inputs[0])):
             outputs = self.run_whole(inputs)
-            if all(
-                y.shape[:1] == inputs[0].shape[:1] for y in outputs.values()
-            ):  # the trial had only two samples
+            # The trial had only one size of batch.
+            if all(y.shape[:1] == inputs[0].shape[:1] for y in outputs.values()):
                 return outputs
         if self.batched:
             rows = in_groups(self.run_whole, inputs, self._shared.group or 1)
             return {name: np.stack(each) for name, each in rows.items()}
-        alone = [
-            in_groups(
-                self.run_whole, [x[row : row + 1] for x in inputs], self._batch_size, self._without_batch_axis
-            )
-            for row in range(len(inputs[0]))
-        ]
-        return {name: self._joined(name, [run[name][0] for run in alone]) for name in self.output_types}
+        rows = each_alone(self.run_whole, inputs, self._batch_size, self._without_batch_axis)
+        return {name: self._joined(name, each) for name, each in rows.items()}
 
     def _joined(self, name: str, rows: Sequence[NDArray[Any]]) -> NDArray[Any]:
         if OPEN in (shape := self.value_shape(name)):
@@ -147,14 +128,14 @@ class OnnxHostPart(HostPart):
 
     @cached_property
     def macs(self) -> int:
-        with deadline.at(monotonic() + TRIAL_SECONDS):
+        with trial_deadline():
             total = count_macs(self._shared.file, self._shared.part, self._example, self._inferred())
         return total // self._batch_size
 
     @property
     def _example(self) -> Tensors:
         """All that the part must be given, for noise."""
-        return self._shared.known | self._tensors(self._noise(self._batch_size))
+        return self._shared.known | self._tensors(noise(self._inputs, self._batch_size))
 
     def _inferred(self) -> dict[str, TensorType]:
         """What ONNX can infer of each tensor's shape at this size."""
@@ -183,7 +164,7 @@ class OnnxHostPart(HostPart):
             kind = inferred.get(name, unknown)
             types[name] = _merged(kind, declared.get(name, unknown)) if name in varying else kind
         if must_run or not all(kind.is_fixed or name in varying for name, kind in types.items()):
-            for name, y in self._trial().items():
+            for name, y in self._trial(may_fail=bool(varying)).items():
                 kind = types[name]
                 if name not in varying:
                     types[name] = TensorType(y.dtype, y.shape)
@@ -195,53 +176,21 @@ class OnnxHostPart(HostPart):
                     types[name] = TensorType(y.dtype, shape)
         return types
 
-    def _trial(self) -> Tensors:
+    def _trial(self, may_fail: bool) -> Tensors:
         """The outputs for noise or else for zeros. Nothing, if made-up inputs may be what fails. Else ModelError."""
-        noise = self._noise(self._batch_size)
+        inputs = noise(self._inputs, self._batch_size)
         try:
-            with deadline.at(monotonic() + TRIAL_SECONDS):
+            with trial_deadline():
                 try:
-                    return self.run_whole(noise)
+                    return self.run_whole(inputs)
                 except InputError:
-                    return self.run_whole([np.zeros_like(x) for x in noise])
+                    return self.run_whole([np.zeros_like(x) for x in inputs])
         except TimeoutError:
             return {}
         except InputError as error:
-            if all(x.dtype.kind == "f" and x.has_batch and OPEN not in x.shape for x in self._inputs):
-                raise ModelError(str(error)) from None
-            return {}
-
-    def _keeps_samples_apart(self, batch_size: int | None) -> bool:
-        """Whether a sample's outputs stay the same when it moves, among other samples, to the end of the batch."""
-        if batch_size == 1:
-            return True
-        first, others = self._noise(batch_size or 1), self._noise(batch_size or 2, seed=1)
-        for x, other in zip(first, others, strict=True):
-            if other.dtype.kind == "f":
-                other *= 2  # so that their range differs too
-            other[-1] = x[0]
-        try:
-            with deadline.at(monotonic() + TRIAL_SECONDS):
-                before, after = self.run_whole(first), self.run_whole(others)
-        except TimeoutError:
-            return False
-        return all(
-            y.shape == (len(others[0]), *before[name].shape[1:]) and _is_close(y[-1:], before[name][:1])
-            for name, y in after.items()
-        )
-
-    def _noise(self, count: int, seed: int = 0) -> list[NDArray[Any]]:
-        random = np.random.default_rng(seed)
-        arrays = []
-        for shape, dtype, has_batch in self._inputs:
-            sizes = [size or 1 for size in ((count, *shape[1:]) if has_batch else shape)]
-            bounded(sizes, MAX_STORED)
-            if dtype.kind == "f":
-                arrays.append(np.asarray(random.random(sizes, np.float32), dtype))
-            else:  # 0 would make a division fail
-                whole = np.asarray(random.integers(dtype.kind != "b", 2 + (dtype.kind != "b"), sizes))
-                arrays.append(whole.astype(str if dtype.kind == "O" else dtype).astype(dtype))
-        return arrays
+            if may_fail or any(x.dtype.kind != "f" or not x.has_batch for x in self._inputs):
+                return {}
+            raise ModelError(str(error)) from None
 
 
 def _at_batch_size(sizes: Sizes, count: int) -> Constant:
@@ -259,11 +208,3 @@ def _merged(inferred: TensorType, declared: TensorType) -> TensorType:
         theirs if ours is None else ours for ours, theirs in zip(inferred.shape, declared.shape, strict=True)
     )
     return TensorType(inferred.dtype, shape)
-
-
-def _is_close(a: NDArray[Any], b: NDArray[Any]) -> bool:
-    """Whether two results differ by no more than sums in another order do."""
-    if a.dtype.kind != "f":
-        return np.array_equal(a, b)
-    largest = np.abs(b[np.isfinite(b)]).max(initial=0)
-    return np.allclose(a, b, rtol=0, atol=1e-4 * largest, equal_nan=True)

@@ -4,18 +4,14 @@ Photos don't need a tail, since a task does the same from the raw head: on the G
 thresholds. So such a file is cut at its head, and the host runs the rest only for callers who want its own outputs.
 """
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import replace
 
-import numpy as np
-
-from convserve.engine.cpu.session import Session
-from convserve.engine.errors import InputError, require
-from convserve.engine.ops import Array
+from convserve.engine.errors import require
 from convserve.models.formats.importer.program import READ_AS_FLOATS, OpCall, Program, needed_calls
-from convserve.models.formats.onnx.feeds import Feed, Inputs, in_groups
-from convserve.models.formats.onnx.host_nodes import FileNodes, InputTypes
-from convserve.models.tensors import Tensors
+from convserve.models.formats.onnx.host_nodes import FileNodes
+from convserve.models.formats.onnx.tail_part import OnnxTail
+from convserve.models.formats.onnx.varying_shapes import varying_shapes
 
 _CHOOSERS = ("TopK", "NonMaxSuppression")
 _RANKERS = ("ArgMax", "ArgMin", "TopK")
@@ -46,8 +42,8 @@ def _cut_boxes(file: FileNodes, program: Program) -> Program | None:
             while source and source.type in ("QuantizeLinear", "DequantizeLinear"):
                 is_rounded, source = True, producers.get(source.inputs[0])
             after = needed_calls(program.calls, [tensor], [head])
-            kinds = {each.type for each in after}
-            if source and source.type == "Concat" and kinds & {*_CHOOSERS} and not kinds & {*_LAYERS}:
+            chooses = any(each.type in _CHOOSERS for each in after)
+            if source and source.type == "Concat" and chooses and not _has_layers(after):
                 require(
                     not is_rounded,
                     "its boxes and scores are quantised at one scale, which wipes out the scores: "
@@ -75,76 +71,21 @@ def _cut_rankings(file: FileNodes, program: Program) -> Program | None:
     after = needed_calls(
         program.calls, chosen.intersection(program.outputs.values()), [*ranked, *kept.values()]
     )
-    if not after or any(call.type in _LAYERS for call in after):
+    if not after or _has_layers(after):
         return None
     read = {name for call in after for name in call.inputs}
     outputs: dict[str, str] = {}
     for name, tensor in program.outputs.items():
         outputs |= {name: tensor} if name in kept else {head: head for head in ranked if head in read}
     heads = {name: tensor for name, tensor in outputs.items() if tensor in read}
+    inputs = [each.name for each in program.inputs]
+    if not varying_shapes(file.part(heads.values(), inputs).nodes, inputs, ()).isdisjoint(heads.values()):
+        return None  # it ranks what has been chosen already, such as the boxes that NMS has left
     tail = OnnxTail(file, program, after, heads, chooses_boxes=False)
     return replace(program, calls=needed_calls(program.calls, outputs.values()), outputs=outputs, tail=tail)
 
 
-class OnnxTail:
-    """Runs the calls that were cut off. `heads` maps the graph's output names to the tensors that they read."""
-
-    def __init__(
-        self,
-        file: FileNodes,
-        program: Program,
-        calls: list[OpCall],
-        heads: Mapping[str, str],
-        chooses_boxes: bool,
-    ) -> None:
-        self.chooses_boxes = chooses_boxes
-        self.iou = _constant(program, calls, "NonMaxSuppression", 3)
-        self.threshold = _constant(program, calls, "Greater", 1)
-        self._heads, self._names = heads, list(program.outputs)
-        self._batch_size = program.batch_sizes()[0]
-        made = {name for call in calls for name in call.outputs}
-        inputs = {declared.name for declared in program.inputs}
-        self._part = file.part([name for name in program.outputs if name in made], {*heads.values(), *inputs})
-        self._inputs = [name for name in self._part.inputs if name not in heads.values()]
-        self.reads_values = any(call.reads & {*self._inputs} for call in calls if call.type != "Shape")
-        tensors = [*heads.values(), *self._inputs]
-        self._feeds = {name: Feed(index, file.dtype(name)) for index, name in enumerate(tensors)}
-        self._ranks = {name: file.rank(name) for name in tensors}
-        types: InputTypes = {name: (feed.dtype, None) for name, feed in self._feeds.items()}
-        self._session = Session(file.model(self._part, types, {}), threads=1, fixed_shapes=False)
-
-    def __call__(
-        self, inputs: Mapping[str, Array], outputs: Mapping[str, Array], whole: bool = False
-    ) -> Tensors:
-        heads = [outputs[name] for name in self._heads]
-        tensors = [*heads, *(inputs[name] for name in self._inputs)]
-        if whole:
-            own = self._run(tensors)
-        else:
-            own = {
-                name: np.stack(rows) for name, rows in in_groups(self._run, tensors, self._batch_size).items()
-            }
-        # An overflow must not look like an empty photo, or like class 0.
-        if (is_nan := np.any([np.isnan(head).reshape(len(head), -1).any(1) for head in heads], 0)).any():
-            if whole or any(array.dtype.kind != "f" for array in own.values()):
-                raise InputError(f"the samples {np.flatnonzero(is_nan).tolist()} give NaN, which has no rank")
-            for array in own.values():
-                array[is_nan] = np.nan
-        return {name: own[name] if name in own else outputs[name] for name in self._names}
-
-    def _run(self, tensors: Inputs) -> Tensors:
-        feeds = {name: feed.tensor(tensors) for name, feed in self._feeds.items()}
-        # The graph puts back the batch axis that a file exported at batch 1 has squeezed away.
-        feeds |= {name: x[0] for name, x in feeds.items() if self._ranks[name] == x.ndim - 1}
-        return dict(zip(self._part.outputs, self._session.run(None, feeds), strict=True))
-
-
-def _constant(program: Program, calls: list[OpCall], operator: str, place: int) -> float | None:
-    """The number that the first call of an operator takes as one of its inputs."""
-    literals = {call.outputs[0]: call.attributes.get("value") for call in calls if call.type == "Constant"}
-    for call in calls:
-        if call.type == operator and len(call.inputs) > place:
-            array = program.constants.get(call.inputs[place], literals.get(call.inputs[place]))
-            if array is not None and array.size == 1 and array.dtype.kind == "f":
-                return round(float(array.item()), 6)
-    return None
+def _has_layers(calls: Sequence[OpCall]) -> bool:
+    """Whether these calls, or their branches, do more than choose among results."""
+    branches = (x for call in calls for x in call.attributes.values() if isinstance(x, Program))
+    return any(call.type in _LAYERS for call in calls) or any(_has_layers(each.calls) for each in branches)

@@ -17,6 +17,10 @@ _SIZED_BY_LATER_INPUTS = """
     ReduceMin ReduceProd ReduceSum ReduceSumSquare
 """.split()  # noqa: SIM905
 """The first input of these is only the data."""
+_CHOOSING = """
+    ArgMax ArgMin Ceil Equal Floor Greater GreaterOrEqual Hardmax If Less LessOrEqual Loop NonMaxSuppression NonZero
+    Round Sign TopK Unique
+""".split()  # noqa: SIM905
 
 
 def varying_shapes(
@@ -50,6 +54,11 @@ def varying_shapes(
 
 def has_loop(nodes: Iterable[onnx.NodeProto]) -> bool:
     return any(node.op_type == "Loop" for node in _with_inner(nodes))
+
+
+def makes_choices(nodes: Iterable[onnx.NodeProto]) -> bool:
+    """Whether these compare, rank or round values. A trial on noise, with no object to find, then proves little."""
+    return any(node.op_type in _CHOOSING for node in nodes)
 
 
 def _with_inner(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:

@@ -16,6 +16,7 @@ import convserve
 from convserve import InputError, ModelError
 from convserve.engine import deadline
 from convserve.engine.cut import host_part
+from convserve.models.formats.onnx import batch_trial
 from convserve.models.formats.onnx import host_part as onnx_host_part
 from convserve.models.formats.readers import read_checkpoint
 from convserve.models.tasks.task import OutputError
@@ -76,6 +77,54 @@ def test_a_host_that_mixes_samples_gets_whole_requests_and_single_photos(tmp_pat
     path = classifier(tmp_path, body, f"float[{batch},3,6,5] x")
     assert_cut(path, "mixes or moves the batch axis", {"x": PIXELS})
     np.testing.assert_allclose(scores(convserve.load(path, "cpu")), softmax(alone), atol=1e-6)
+
+
+POOLED = f"{STEM} n = LRN<size=3>(c) g = GlobalAveragePool(n) f = Flatten(g)"
+NUMBERS = {"axis": np.int64(0), "zero": [0], "last": [-1], "before": [-99], "two": [2], "limit": 3.0}
+UNLIKE = (normal(3, 3, 6, 5) + 1) * np.float32([1, -30, 40]).reshape(3, 1, 1, 1)
+
+
+@pytest.mark.parametrize(
+    ("batch", "ending"),
+    [
+        ("N", "y = CumSum<reverse=1>(f, axis)"),
+        ("N", "k = Gather(f, last) y = Sub(f, k)"),
+        ("N", "y = Slice(f, last, before, zero, last)"),
+        ("N", "s = Shape<end=1>(f) y, i = TopK<axis=0>(f, s)"),
+        ("N", "m = ReduceMin(f) y = Sub(f, m)"),
+        ("N", "m = ReduceL2(f) k = Max(m, limit) y = Div(f, k)"),
+        ("3", "m = ReduceMax(f) b = Greater(m, limit) k = Neg(f) y = Where(b, k, f)"),
+        ("N", "a = ArgMax<axis=-2>(f) y = Cast<to=1>(a)"),
+        ("N", "a, i = TopK(f, two) y = Reshape(a, last)"),
+        ("3", "a, i = TopK(f, two) m = ReduceMax(a) y = Div(a, m)"),
+    ],
+)
+def test_work_across_the_batch_is_found_after_the_cut_too(tmp_path, batch, ending):
+    path = classifier(tmp_path, f"{POOLED} {ending}", f"float[{batch},3,6,5] x", **NUMBERS)
+    assert_cut(path, "LRN", {"x": UNLIKE})
+    runner = runner_of(convserve.load(path, "cpu"))
+    assert not runner.checkpoint.signature.batched
+    pictures = [runner.prepare_source(photo).picture for photo in PHOTOS]
+    alone = [runner.raw_outputs_for([picture]).value["y"][0] for picture in pictures]
+    np.testing.assert_allclose(runner.raw_outputs_for(pictures).value["y"], alone, atol=1e-5)
+
+
+def test_samples_stay_apart_where_noise_cannot_show_that_they_would_mix(tmp_path):
+    ending = "b = Equal(f, limit) k = Cast<to=1>(b) found = ReduceSum(k) y = Add(f, found)"
+    loaded = convserve.load(save(tmp_path, f"f = Identity(x) {ending}", "float[N,1] x", **NUMBERS), "cpu")
+    assert loaded.run({"x": [[0], [3]]})["y"].tolist() == [[0], [4]]
+
+
+def test_an_input_that_indexes_the_batch_gets_whole_requests(tmp_path):
+    inputs = f"{IMAGE}, float[R,4] boxes, int64[R] rows"
+    path = save(tmp_path, f"{STEM} y = RoiAlign(c, boxes, rows)", inputs, **WEIGHTS)
+    assert_cut(path, "", {"x": PIXELS[:2], "boxes": abs(normal(3, 4)), "rows": np.array([1, 0, 1])})
+
+
+@pytest.mark.parametrize("ending", ["y = Gather(s, zero)", "a = ArgMax<axis=-1>(s) y = Cast<to=1>(a)"])
+def test_a_file_that_fails_when_it_finds_nothing_loads(tmp_path, ending):
+    body = f"{POOLED} r = Reshape(f, last) b = Greater(r, limit) s = Compress(r, b) {ending}"
+    assert_cut(save(tmp_path, body, IMAGE, **WEIGHTS, **NUMBERS), "LRN", {"x": UNLIKE})
 
 
 def test_a_file_traced_on_one_sample_runs_a_sample_at_a_time_although_its_batch_is_open(tmp_path):
@@ -212,7 +261,7 @@ LOOP = f"""{STEM} m = ReduceMax<keepdims=0>(c) go = Greater(m, low)
 
 
 def test_a_loop_that_never_ends_loads_and_fails_only_its_own_request(tmp_path, monkeypatch):
-    monkeypatch.setattr(onnx_host_part, "TRIAL_SECONDS", 0.02)
+    monkeypatch.setattr(batch_trial, "TRIAL_SECONDS", 0.02)
     loaded = convserve.load(save(tmp_path, LOOP, IMAGE, **WEIGHTS, low=0.0), "cpu")
 
     def endless():
@@ -224,6 +273,20 @@ def test_a_loop_that_never_ends_loads_and_fails_only_its_own_request(tmp_path, m
         assert not loaded.run({"x": 0 * PIXELS})["y"].any()
         with pytest.raises(TimeoutError):
             stuck.result()
+
+
+IN_A_BRANCH = """a = ArgMax<axis=1>(c) k = ReduceMax<keepdims=0>(a) go = Greater(k, low)
+    y = If<else_branch = e () => (float q) { q = Abs(c) }, then_branch = t () => (float p) {
+        p = Loop<body = b (int64 i, bool on, float r) => (bool more, float s) { more = Identity(on) s = Neg(r) }>
+            (, go, c) }>(go)"""
+
+
+@pytest.mark.parametrize("body", [IN_A_BRANCH])
+def test_a_loop_is_stopped_wherever_it_is(tmp_path, monkeypatch, body):
+    monkeypatch.setattr(batch_trial, "TRIAL_SECONDS", 0.02)
+    loaded = convserve.load(save(tmp_path, f"{STEM} {body}", IMAGE, **WEIGHTS, low=np.int64(-1)), "cpu")
+    with deadline.at(monotonic() + 0.02), pytest.raises(TimeoutError):
+        loaded.run({"x": PIXELS})
 
 
 def test_an_operator_from_a_library_is_refused_by_name(tmp_path):
