@@ -1,4 +1,4 @@
-"""Counts the CPU cores that this process can use."""
+"""Counts the CPU cores and the memory that this process can use."""
 
 import math
 import os
@@ -14,3 +14,14 @@ def available_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
             if quota not in ("max", "-1"):
                 return min(cores, math.ceil(int(quota) / int(period)))
     return cores
+
+
+def available_memory(cgroup: Path = Path("/sys/fs/cgroup")) -> int | None:
+    """The bytes that this process may use: in a container its limit, not the node's size. None on Windows."""
+    if not hasattr(os, "sysconf"):
+        return None
+    size = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):  # cgroup v2, v1
+        if (cgroup / name).exists() and (limit := (cgroup / name).read_text().strip()) != "max":
+            return min(size, int(limit))
+    return size

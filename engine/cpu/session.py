@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from math import inf
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from convserve.engine import deadline
 from convserve.engine.cores import available_cores
 from convserve.engine.cpu.onnx_model import Arrays, OnnxModel
-from convserve.engine.errors import ModelError
+from convserve.engine.errors import ModelError, require
 from convserve.engine.forking import ForkSafeLock, never_free_in_forks
 from convserve.engine.ops import Array
 
@@ -33,6 +33,7 @@ DISABLED_OPTIMIZERS = [
     "QDQPropagationTransformer",  # moves the max pool after a float stem to an integer kernel that is ten times slower
 ]
 """onnxruntime's optimisers that change a model's answer, or slow it."""
+_registering = ForkSafeLock()
 
 
 def is_embedded(constant: NDArray[Any]) -> bool:
@@ -46,7 +47,8 @@ class Session:
     """Raises ModelError for whatever onnxruntime refuses. With `profile`, it records each node's time there.
 
     Without `fixed_shapes`, it keeps no memory plan for each shape that it has seen. If the model `may_not_end`, a run
-    raises TimeoutError at the caller's `deadline`. No library of custom operators is ever registered.
+    raises TimeoutError at the caller's `deadline`. A run that needs more than `max_bytes` of working memory fails. No
+    library of custom operators is ever registered.
 
     A forked child has none of onnxruntime's threads, and may have inherited its locks while they were held. So the
     child leaves the parent's session alone, and opens its own when it first runs.
@@ -60,7 +62,9 @@ class Session:
         fuse: bool = True,
         fixed_shapes: bool = True,
         may_not_end: bool = False,
+        max_bytes: int | None = None,
     ) -> None:
+        self._max_bytes = max_bytes
         self._fuse, self._fixed_shapes, self._may_not_end = fuse, fixed_shapes, may_not_end
         constants = {
             name: np.require(array, requirements=["C", "ALIGNED"]) for name, array in model.constants.items()
@@ -88,13 +92,17 @@ class Session:
         if not self._fuse or any(x.nbytes > _MOST_OPTIMIZED_BYTES for x in self._model.constants.values()):
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.add_external_initializers(list(self._weights), list(self._weights.values()))
-        with _as_model_error():
+        with _own_arena(options, self._max_bytes) if self._max_bytes else nullcontext(), _as_model_error():
             session = onnxruntime.InferenceSession(
                 self._model.serialize(external=self._weights),
                 options,
                 providers=["CPUExecutionProvider"],
                 disabled_optimizers=DISABLED_OPTIMIZERS,
                 enable_fallback=False,  # it would print a banner, and try the same again
+            )
+        for output in session.get_outputs():  # a file need not declare its outputs' types
+            require(
+                output.type.startswith("tensor"), f"output {output.name} is a {output.type}, not a tensor"
             )
         self._session, self._pid = never_free_in_forks(session), os.getpid()
 
@@ -111,6 +119,28 @@ class Session:
     def end_profiling(self) -> Path:
         """Ends profiling, which cannot be restarted, and returns the path of the recorded events."""
         return Path(self._session.end_profiling())
+
+
+@contextmanager
+def _own_arena(options: onnxruntime.SessionOptions, max_bytes: int) -> Iterator[None]:
+    """Bounds the memory of the session that is made within the block.
+
+    Only the shared arena can have a limit. A session keeps the one that it finds, so an empty one then replaces it.
+    """
+
+    def register() -> None:
+        kind, memory = onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR, onnxruntime.OrtMemType.DEFAULT
+        with suppress(Exception):  # a release that cannot replace the arena shares the first among sessions
+            onnxruntime.create_and_register_allocator(
+                onnxruntime.OrtMemoryInfo("Cpu", kind, 0, memory),
+                onnxruntime.OrtArenaCfg({"max_mem": max_bytes}),
+            )
+
+    options.add_session_config_entry("session.use_env_allocators", "1")
+    with _registering:
+        register()
+        yield
+        register()
 
 
 @contextmanager

@@ -6,6 +6,7 @@ from typing import Any, cast
 import numpy as np
 
 from convserve.engine.cut import ragged
+from convserve.engine.errors import InputError
 from convserve.engine.pictures import Picture
 from convserve.models.runner import Runner, RunResult
 from convserve.service.shared.channel import Channel
@@ -20,6 +21,9 @@ from convserve.service.shared.messages import (
     Tensors,
     TracePhoto,
 )
+
+MAX_OUTPUT_VALUES = 2**28
+"""The most values in one row of a result, as for a model whose outputs have fixed shapes."""
 
 
 class Item:
@@ -53,7 +57,9 @@ def run_batch(runner: Runner, items: Sequence[Item]) -> RunResult[Any]:
             outputs = set().union(*{each.outputs for each in asked})
             return runner.compute([item.picture for item in items], outputs, [each.cutoff for each in asked])
         case RunPhoto():
-            return runner.raw_outputs_for([item.picture for item in items])
+            own = runner.raw_outputs_for([item.picture for item in items])
+            _require_sendable(own.value, len(items))
+            return own
         case RunTensors(names) if runner.checkpoint.signature.batched:
             inputs = {name: _joined([item.tensors[name] for item in items]) for name in names}
             return RunResult(runner.run_tensors(inputs))
@@ -62,7 +68,9 @@ def run_batch(runner: Runner, items: Sequence[Item]) -> RunResult[Any]:
                 runner.run_tensors({name: _joined([x[0, ...]]) for name, x in item.tensors.items()})
                 for item in items
             ]
-            return RunResult({name: _as_rows([run[name] for run in runs]) for name in runs[0]})
+            rows = {name: _as_rows([run[name] for run in runs]) for name in runs[0]}
+            _require_sendable(rows, len(items))
+            return RunResult(rows)
         case TracePhoto():
             return runner.trace(items[0].picture)
         case Explain(options):
@@ -73,6 +81,15 @@ def run_batch(runner: Runner, items: Sequence[Item]) -> RunResult[Any]:
             return RunResult(
                 {**run.value, **{LAYER_PREFIX + name: x[None] for name, x in activations.items()}}
             )
+
+
+def _require_sendable(outputs: Tensors, rows: int) -> None:
+    """Refuses outputs that the data has made huge, before they are copied on their way to a front end."""
+    size = sum(sum(map(np.size, y)) if y.dtype == object else y.size for y in outputs.values())
+    if size > rows * MAX_OUTPUT_VALUES:
+        raise InputError(
+            f"for these inputs the outputs have {size:,} values, over the limit of {MAX_OUTPUT_VALUES:,}"
+        )
 
 
 def _read_tensors(operation: RunTensors, rows: int, data: memoryview) -> Tensors:

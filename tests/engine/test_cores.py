@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from convserve.engine.cores import available_cores
+from convserve.engine.cores import available_cores, available_memory
 
 
 def version_1(quota):
@@ -29,3 +29,12 @@ def test_the_containers_limit_is_rounded_up_and_bounded_by_the_node(tmp_path, mo
     for name, text in files.items():
         (tmp_path / name).write_text(f"{text}\n")
     assert available_cores(tmp_path) == cores
+
+
+@pytest.mark.parametrize("name", ["memory.max", "memory/memory.limit_in_bytes"])
+def test_the_containers_memory_is_bounded_by_the_nodes(tmp_path, name):
+    whole = available_memory(tmp_path)
+    (tmp_path / "memory").mkdir()
+    for limit, size in (("4096", 4096), ("max", whole), (str(2 * whole), whole)):
+        (tmp_path / name).write_text(f"{limit}\n")
+        assert available_memory(tmp_path) == size

@@ -84,9 +84,15 @@ def _types(role: str, tensors: Iterable[onnx.ValueInfoProto]) -> dict[str, Tenso
         if kind := tensor_type(declared):
             types[_text(declared.name)] = kind
         else:  # an output's type may be left to be inferred
-            is_tensor = role == "output" and declared.type.WhichOneof("value") in (None, "tensor_type")
+            other = (declared.type.WhichOneof("value") or "tensor").removesuffix("_type")
             require(
-                is_tensor, f"{role} {declared.name} is not a tensor: a sequence or a map cannot be served"
+                role == "output" and other == "tensor",
+                f"{role} {declared.name} is of type {other}, and only tensors are served: export it as a tensor"
+                + (
+                    ", without a final ZipMap"
+                    if declared.type.sequence_type.elem_type.HasField("map_type")
+                    else ""
+                ),
             )
     return types
 

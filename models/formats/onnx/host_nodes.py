@@ -11,7 +11,7 @@ from onnx import helper
 from convserve.engine.cpu.onnx_model import OnnxModel
 from convserve.engine.cpu.session import is_embedded
 from convserve.models.formats.importer.program import Constant
-from convserve.models.formats.onnx.order import node_reads
+from convserve.models.formats.onnx.order import branches, node_reads, with_inner
 from convserve.models.tensors import TensorType
 
 InputTypes = Mapping[str, tuple[np.dtype[Any], Sequence[int | None] | None]]
@@ -66,6 +66,9 @@ class FileNodes:
         proto.CopyFrom(self._empty)
         results = [onnx.ValueInfoProto(name=name) for name in part.outputs]
         proto.graph.CopyFrom(helper.make_graph(part.nodes, "host", declared, results))
+        for node in with_inner(proto.graph.node):
+            if node.op_type == "Loop":
+                _make_stoppable(node)
         read = set(part.outputs).union(*map(node_reads, part.nodes))
         return OnnxModel(
             proto, {name: array for name, array in self.constants.items() if name in read} | dict(known)
@@ -95,6 +98,12 @@ class FileNodes:
         }
         inferred = inferred_types(self.model(Part(list(self._graph.node), [], []), inputs, {}))
         return {name: kind for name, kind in ends.items() if kind} | inferred
+
+
+def _make_stoppable(loop: onnx.NodeProto) -> None:
+    """onnxruntime looks for a stop only before a node, so a loop's body gets one that cannot be optimised away."""
+    for body in branches(loop):
+        body.node.extend(helper.make_node("Abs", [x.name], [f"{x.name}:stop"]) for x in body.input[:1])
 
 
 def tensor_type(declared: onnx.ValueInfoProto) -> TensorType | None:

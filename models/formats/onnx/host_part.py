@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from convserve.engine.cores import available_memory
 from convserve.engine.cpu.session import Session
 from convserve.engine.cut import OPEN, Cause, HostPart, ragged
 from convserve.engine.errors import InputError, ModelError
@@ -36,7 +37,11 @@ class SharedSession:
         model = file.model(part, inputs, known)
         self.weights = tuple(x for x in model.constants.values() if x.dtype.char in "efd" and x.ndim)
         self.may_not_end = has_loop(part.nodes)
-        self.session = Session(model, fixed_shapes=False, may_not_end=self.may_not_end)
+        # Where values decide sizes, a request of a few bytes can ask for any amount of memory.
+        memory = available_memory() if varying_shapes(part.nodes, inputs, ()) else None
+        self.session = Session(
+            model, fixed_shapes=False, may_not_end=self.may_not_end, max_bytes=memory and memory // 2
+        )
         self.is_tried = False
         self.group: int | None = None
         """How many samples one run takes, if not any number."""

@@ -2,6 +2,7 @@
 
 import heapq
 from collections import defaultdict
+from collections.abc import Iterable, Iterator
 
 import onnx
 
@@ -65,3 +66,11 @@ def node_reads(node: onnx.NodeProto) -> set[str]:
         own = _given(branch).union(*(inner.output for inner in branch.node))
         names |= {output.name for output in branch.output}.union(*map(node_reads, branch.node)) - own
     return names
+
+
+def with_inner(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    """The nodes, and all those in their branches."""
+    for node in nodes:
+        yield node
+        for branch in branches(node):
+            yield from with_inner(branch.node)

@@ -1,10 +1,10 @@
 """Finds the tensors whose shapes may depend on the inputs' values, such as a detector's boxes after NMS."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 
 import onnx
 
-from convserve.models.formats.onnx.order import branches, node_reads
+from convserve.models.formats.onnx.order import branches, node_reads, with_inner
 
 _SIZED_BY_ALL_INPUTS = """
     BlackmanWindow Compress ConstantOfShape HammingWindow HannWindow If ImageDecoder Loop MelWeightMatrix
@@ -53,16 +53,9 @@ def varying_shapes(
 
 
 def has_loop(nodes: Iterable[onnx.NodeProto]) -> bool:
-    return any(node.op_type == "Loop" for node in _with_inner(nodes))
+    return any(node.op_type == "Loop" for node in with_inner(nodes))
 
 
 def makes_choices(nodes: Iterable[onnx.NodeProto]) -> bool:
     """Whether these compare, rank or round values. A trial on noise, with no object to find, then proves little."""
     return any(node.op_type in _CHOOSING for node in nodes)
-
-
-def _with_inner(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
-    for node in nodes:
-        yield node
-        for branch in branches(node):
-            yield from _with_inner(branch.node)

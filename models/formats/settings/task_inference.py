@@ -22,6 +22,7 @@ from convserve.models.formats.settings.coarse_scores import RuinedScores, check_
 from convserve.models.formats.settings.endings import OutputRange, final_function, is_normalized
 from convserve.models.formats.settings.ultralytics import LETTERBOX, UltralyticsMetadata
 from convserve.models.sources.config import Config
+from convserve.models.tensors import ANY_FLOATS
 
 SETTINGS = ("task", "output", "labels", "scores", *detectors.SETTINGS, *segmenters.SETTINGS, *images.SETTINGS)
 
@@ -72,6 +73,8 @@ def with_task(checkpoint: Checkpoint, files: ModelDescription) -> tuple[Checkpoi
         task = "detection"
     implied: ImageSettings | None
     try:
+        if checkpoint.declared and checkpoint.declared.outputs.get(output, ANY_FLOATS).dtype.kind == "O":
+            raise AmbiguousOutput("holds strings", '"output" with the name of one that holds scores')
         checkpoint, implied = _for_task(checkpoint, task, files) if task else _without_task(checkpoint, files)
     except AmbiguousOutput as ambiguity:
         why = f"{_the_output(checkpoint)} {ambiguity.problem}: in {own.where}, add {ambiguity.remedy}"

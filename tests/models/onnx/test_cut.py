@@ -280,13 +280,55 @@ IN_A_BRANCH = """a = ArgMax<axis=1>(c) k = ReduceMax<keepdims=0>(a) go = Greater
         p = Loop<body = b (int64 i, bool on, float r) => (bool more, float s) { more = Identity(on) s = Neg(r) }>
             (, go, c) }>(go)"""
 
+WITHOUT_NODES = (
+    "go = Cast<to=9>(low) y = Loop<body = b (int64 i, bool on, float r) => (bool on, float r) { }>(, go, c)"
+)
 
-@pytest.mark.parametrize("body", [IN_A_BRANCH])
+
+@pytest.mark.parametrize("body", [IN_A_BRANCH, WITHOUT_NODES], ids=["in a branch", "without nodes"])
 def test_a_loop_is_stopped_wherever_it_is(tmp_path, monkeypatch, body):
     monkeypatch.setattr(batch_trial, "TRIAL_SECONDS", 0.02)
-    loaded = convserve.load(save(tmp_path, f"{STEM} {body}", IMAGE, **WEIGHTS, low=np.int64(-1)), "cpu")
+    path = save(tmp_path, f"{STEM} {body}", IMAGE, outputs="c y", **WEIGHTS, low=np.int64(-1))
+    loaded = convserve.load(path, "cpu")
     with deadline.at(monotonic() + 0.02), pytest.raises(TimeoutError):
         loaded.run({"x": PIXELS})
+
+
+def test_sizes_that_follow_from_values_get_at_most_half_the_memory(tmp_path, monkeypatch):
+    monkeypatch.setattr(onnx_host_part, "available_memory", lambda: 2**24)
+    body = "k = Cast<to=7>(x) e = Expand(x, k) y = ReduceMax(e)"
+    loaded = convserve.load(save(tmp_path, body, "float[1] x"), "cpu")
+    with pytest.raises(InputError, match="memory"):
+        loaded.run({"x": [2**21 + 64]})
+    assert loaded.run({"x": [2**20]})["y"] == 2**20
+
+
+def test_strings_are_served_as_tensors_and_not_read_as_scores(tmp_path):
+    path = classifier(tmp_path, f"{POOLED} s = Sign(f) y = Cast<to=8>(s)", integers={"y": "string"})
+    assert_cut(path, "LRN")
+    with pytest.raises(InputError, match="holds strings"):
+        convserve.load(path, "cpu").predict([PHOTOS[0]])
+
+
+@pytest.mark.parametrize(
+    ("ending", "kind", "message"),
+    [
+        (
+            "ai.onnx.ml.ZipMap<classlabels_int64s=[0,1,2,3]>(f)",
+            "seq(map(int64, float))",
+            "without a final ZipMap",
+        ),
+        ("Optional(f)", "optional(float)", "y is of type optional"),
+        ("SplitToSequence(f)", "", "y is a seq.*, not a tensor"),
+    ],
+)
+def test_an_output_that_is_no_tensor_is_refused_by_name(tmp_path, ending, kind, message):
+    network = model(f"{POOLED} y = {ending}", IMAGE, **WEIGHTS)
+    network.opset_import.append(helper.make_opsetid("ai.onnx.ml", 3))
+    network.graph.output[0].CopyFrom(onnx.parser.parse_graph(f"g () => ({kind} y) {{ }}").output[0])
+    onnx.save(network, tmp_path / "model.onnx")
+    with pytest.raises(ModelError, match=message):
+        read_checkpoint(tmp_path)
 
 
 def test_an_operator_from_a_library_is_refused_by_name(tmp_path):
