@@ -5,10 +5,12 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from functools import cached_property
+from math import prod
 from typing import Literal
 
 from convserve.engine.errors import InputError, ModelError, require
 from convserve.engine.ops import (
+    Attention,
     Concat,
     Constant,
     Conv,
@@ -122,6 +124,12 @@ class Graph:
     def rounds_activations(self) -> bool:
         """Whether any value is rounded to eight bits."""
         return any(isinstance(node.op, Quantize | DynamicQuantize) for node in self.nodes)
+
+    @cached_property
+    def attention_scores(self) -> int:
+        """How many scores its largest attention computes for one sample. They can grow as the input's area squared."""
+        shapes = (node.input_shapes for node in self.nodes if isinstance(node.op, Attention))
+        return max((prod(queries[:-1]) * keys[-2] for queries, keys, _ in shapes), default=0)
 
     @cached_property
     def producers(self) -> Mapping[Value, Node]:

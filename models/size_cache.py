@@ -21,6 +21,8 @@ log = logging.getLogger(__name__)
 MAX_SIZES = 16
 MAX_BYTES = 1 << 30
 """Bounds the memory that the cached sizes hold beyond what they share. The newest size stays, however large."""
+MAX_ATTENTION_SCORES = 2**29
+"""Bounds a size that a client chooses. The CPU stores the scores, 2 GB at this limit, and it also checks a GPU."""
 _NEWCOMERS = 1 / 4
 """The share of the cache that sizes used only once may take from those that have been used again."""
 
@@ -60,11 +62,17 @@ class UnsupportedSize(ImageError):
 
 
 def bounded_at(checkpoint: Checkpoint, size: Shape) -> Checkpoint:
-    """`checkpoint.at`, for a size that a client chose. Raises ModelError if its area is over the model's limit."""
+    """`checkpoint.at`, for a size that a client chose. Raises ModelError if it would need too much memory."""
     recipe, (height, width) = checkpoint.preprocessing, size
     limit = max(MAX_INPUT_PIXELS, recipe.max_input_pixels if recipe else 0)
     require(height * width <= limit, f"that is over the limit of {limit:,} pixels")
-    return checkpoint.at((height, width))
+    sized = checkpoint.at((height, width))
+    scores, limit = (
+        sized.graph.attention_scores,
+        max(MAX_ATTENTION_SCORES, 2 * checkpoint.graph.attention_scores),
+    )
+    require(scores <= limit, f"its attention would compute {scores:,} scores, over the limit of {limit:,}")
+    return sized
 
 
 @contextmanager

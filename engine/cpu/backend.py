@@ -23,6 +23,9 @@ from convserve.engine.ops import Array, DynamicQuantize
 from convserve.engine.pictures import Normalization, Picture
 from convserve.engine.sharing import unshared_bytes
 
+MOST_BATCHED_SCORES = 2**24
+"""onnxruntime stores an attention's scores for the whole batch. Samples that have more than this run one at a time."""
+
 
 class CpuBackend(Backend):
     device = "cpu"
@@ -52,7 +55,8 @@ class CpuBackend(Backend):
             session.open()
         # onnxruntime quantises dynamically over the whole batch, and a sample must not depend on the others.
         is_dynamic = any(isinstance(node.op, DynamicQuantize) for node in graph.nodes)
-        self._one_at_a_time = is_dynamic and not graph.mixes_samples
+        is_large = graph.attention_scores > MOST_BATCHED_SCORES
+        self._one_at_a_time = (is_dynamic or is_large) and not graph.mixes_samples
         self._tracing = ForkSafeLock()
 
     @classmethod

@@ -208,6 +208,25 @@ def test_a_shape_that_the_model_cannot_take_fails_alone(tmp_path):
         runner.run({"x": np.broadcast_to(np.float32(0), (1, 3, 2001, 2000))})
 
 
+def test_attention_over_a_large_input_runs_a_sample_at_a_time_or_is_refused(tmp_path, monkeypatch):
+    body = """
+        a = Conv(x, w) b = Reshape(a, rows) t = Transpose<perm=[0,1,3,2]>(b)
+        s = MatMul(t, b) p = Softmax<axis=-1>(s) y = MatMul(p, t)
+    """
+    path = save(tmp_path, body, "float[N,3,H,W] x", w=normal(8, 3, 1, 1), rows=[0, 2, 4, -1])
+    model, runs, run = convserve.load(path, "cpu", input_size=(3, 4, 4)), [], onnxruntime.InferenceSession.run
+    with pytest.raises(convserve.InputError, match="800,000,000 scores, over the limit of 536,870,912"):
+        model.run({"x": normal(1, 3, 100, 200)})
+    monkeypatch.setattr("convserve.engine.cpu.backend.MOST_BATCHED_SCORES", 2 * 16**2)
+    for x, count in (normal(3, 3, 2, 8), 1), (normal(3, 3, 4, 5), 3):
+        (expected,) = original_outputs(path, {"x": x})
+        with monkeypatch.context() as patch:
+            patch.setattr(onnxruntime.InferenceSession, "run", lambda *a: runs.append(a) or run(*a))
+            np.testing.assert_allclose(model.run({"x": x})["y"], expected, atol=1e-5)
+        assert len(runs) == count
+        runs.clear()
+
+
 def test_an_embedding_whose_length_follows_the_photo_is_refused_for_photos_but_not_tensors(tmp_path):
     path = save(tmp_path, "y = Flatten(x)", "float[N,3,H,W] x")
     settings = {"task": "embedding", "mean": 0, "std": 1, "keep_shape": {"inside": 8}}
