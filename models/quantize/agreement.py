@@ -6,11 +6,11 @@ from math import sqrt
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar, cast
 
 import numpy as np
-from numpy.typing import NDArray
 
 from convserve.engine.ops import Array
 from convserve.models.checkpoint import Checkpoint
 from convserve.models.formats.settings.endings import final_function
+from convserve.models.quantize.overlaps import box_ious, shape_overlap
 from convserve.models.tasks.classification import Classified
 from convserve.models.tasks.detection import Detected, Detection
 from convserve.models.tasks.embedding import Embedded
@@ -19,7 +19,6 @@ from convserve.models.tasks.segmentation import UNSEEN, Segmented
 from convserve.models.tasks.task import Task
 
 R = TypeVar("R")
-Floats = NDArray[np.float64]
 
 
 class Score(NamedTuple):
@@ -161,7 +160,10 @@ class MaskPixels(Agreement[Segmented]):
 
 
 class MatchedBoxes(Agreement[Detected]):
-    """Each box of either model needs one of its class in the other's answer, so lost and added boxes both count."""
+    """Each box of either model needs one of its class in the other's answer, so lost and added boxes both count.
+
+    The two boxes' masks, oriented boxes or keypoints must overlap as much as the boxes must.
+    """
 
     measure = "matched boxes"
     unit = "boxes"
@@ -190,20 +192,12 @@ class MatchedBoxes(Agreement[Detected]):
         classes = np.array([each.index for each in others])
         free = np.ones(len(others), bool)
         for each in boxes:
-            overlaps = _iou(np.array(each.box), corners) * (free & (classes == each.index))
+            overlaps = box_ious(np.array(each.box), corners) * (free & (classes == each.index))
+            for index in np.flatnonzero(overlaps >= self._MIN_IOU):
+                overlaps[index] = min(overlaps[index], shape_overlap(each, others[index]))
             if overlaps.max(initial=0) >= self._MIN_IOU:
                 free[overlaps.argmax()] = False
         return int((~free).sum())
-
-
-def _iou(box: Floats, others: Floats) -> Floats:
-    """Boxes that were clipped to no area at the photo's edge overlap only if they are equal."""
-    sides = np.minimum(box[2:], others[:, 2:]) - np.maximum(box[:2], others[:, :2])
-    shared = sides.clip(min=0).prod(axis=1)
-    union = (box[2:] - box[:2]).prod() + (others[:, 2:] - others[:, :2]).prod(axis=1) - shared
-    overlaps: Floats = (box == others).all(axis=1).astype(np.float64)
-    np.divide(shared, union, out=overlaps, where=union > 0)
-    return overlaps
 
 
 def _share(counts: Sequence[tuple[int, int, float]]) -> Score:

@@ -48,9 +48,8 @@ def quantize(
     Otherwise it writes nothing, and raises ModelError or InputError with the reason. `device` is where it is timed.
     """
     if (recipe := original.preprocessing) and recipe.keep_shape and recipe.fit == "letterbox":
-        original = original.at(
-            recipe.size
-        )  # an int8 file has one size, and padding to it keeps a photo's shape
+        # An int8 file has one size, and padding to it keeps a photo's shape.
+        original = original.at(recipe.size)
     _require_supported(original)
     task, _ = choose_task(name, original)
     agreement, preprocessing = agreement_for(original, task), task.require_preprocessing()
