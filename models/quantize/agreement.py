@@ -193,7 +193,7 @@ class MatchedBoxes(Agreement[Detected]):
         free = np.ones(len(others), bool)
         for each in boxes:
             overlaps = box_ious(np.array(each.box), corners) * (free & (classes == each.index))
-            for index in np.flatnonzero(overlaps >= self._MIN_IOU):
+            for index in np.flatnonzero(overlaps >= self._MIN_IOU).tolist():
                 overlaps[index] = min(overlaps[index], shape_overlap(each, others[index]))
             if overlaps.max(initial=0) >= self._MIN_IOU:
                 free[overlaps.argmax()] = False
