@@ -38,6 +38,8 @@ class HostPart(ABC):
     """Whether it has a loop. A run then raises TimeoutError at the caller's `deadline`."""
     batched: bool
     """Whether its inputs and outputs have a row for each sample, which doesn't depend on the other rows."""
+    own_bytes = 0
+    """About how much memory it holds that the model's other input sizes don't share."""
 
     @property
     @abstractmethod

@@ -78,13 +78,15 @@ class CpuBackend(Backend):
     def own_bytes(self) -> int:
         if not (self._first and self._session):
             return 0
-        session = 0
-        if self._session is not self._first._session:  # its weights, and room for a few float32 activations
-            session = self._session.weight_bytes + 16 * max(
-                prod(x.shape) for x in self._graph.values.values()
-            )
+        session = 0 if self._session is self._first._session else self.session_bytes
         constants = sum(array.nbytes for array in self._constants.values())
         return session + max(constants, unshared_bytes(self._graph, self._first._graph))
+
+    @property
+    def session_bytes(self) -> int:
+        """About what onnxruntime holds for this graph alone: its weights, and room for a few float32 activations."""
+        largest = max(self._graph.attention_scores, *(prod(x.shape) for x in self._graph.values.values()))
+        return self._session.weight_bytes + 16 * largest if self._session else 0
 
     def warm_up(self) -> None:
         """Runs once, so that the first request doesn't wait for onnxruntime to allocate its memory."""

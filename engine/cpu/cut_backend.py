@@ -208,7 +208,7 @@ class CutBackend(Backend):
 
     @property
     def own_bytes(self) -> int:
-        return self._device.own_bytes if self._device else 0
+        return self._host.own_bytes + (self._device.own_bytes if self._device else 0)
 
     @property
     def device_bytes(self) -> int:

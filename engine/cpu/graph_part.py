@@ -39,7 +39,7 @@ class GraphPart(HostPart):
         self._graph, self._backend = graph, CpuBackend(graph, None, 1)
         first = graph.nodes[0]
         self.cause = Cause(first.name, f"this {first.op.type} is too large for the GPU's kernels")
-        self.node_count = len(graph.nodes)
+        self.node_count, self.own_bytes = len(graph.nodes), self._backend.session_bytes
         self.weights = tuple(array for node in graph.nodes for array in node.op.parameters)
 
     @property

@@ -1,11 +1,14 @@
 """A layer that is too large for every kernel runs on the CPU, with all that follows it."""
 
+from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from convserve.engine import devices, ops
+from convserve.engine.cpu.cut_backend import open_on_cpu
+from convserve.engine.cpu.graph_part import cut_before
 from convserve.engine.selections import TopK
 from convserve.engine.tracer import Tracer
 from tests.engine.cuda.harness import assert_close, random_inputs
@@ -52,6 +55,12 @@ def test_the_check_covers_the_layers_before_one_that_has_no_kernel(caplog):
     assert report.passed
     assert all(name.endswith("(at the cut)") for name in report.errors)
     assert "Cut at Attention" in caplog.text
+
+
+def test_a_size_that_is_cut_counts_the_memory_of_its_own_session():
+    graph = cut_before(whole := windowed_attention(200, 200), ())
+    with closing(open_on_cpu(graph, None, 1)) as backend:
+        assert backend.own_bytes > 4 * max(np.prod(value.shape) for value in whole.values.values())
 
 
 @pytest.mark.matrix
