@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from math import prod
 from typing import NamedTuple
 
 from convserve.engine.backend import Backend
@@ -67,10 +68,9 @@ def bounded_at(checkpoint: Checkpoint, size: Shape) -> Checkpoint:
     limit = max(MAX_INPUT_PIXELS, recipe.max_input_pixels if recipe else 0)
     require(height * width <= limit, f"that is over the limit of {limit:,} pixels")
     sized = checkpoint.at((height, width))
-    scores, limit = (
-        sized.graph.attention_scores,
-        max(MAX_ATTENTION_SCORES, 2 * checkpoint.graph.attention_scores),
-    )
+    # Attention within windows grows only as the area does, which is limited above.
+    in_proportion = checkpoint.graph.attention_scores * height * width // prod(checkpoint.size)
+    scores, limit = sized.graph.attention_scores, max(MAX_ATTENTION_SCORES, 2 * in_proportion)
     require(scores <= limit, f"its attention would compute {scores:,} scores, over the limit of {limit:,}")
     return sized
 

@@ -227,6 +227,18 @@ def test_attention_over_a_large_input_runs_a_sample_at_a_time_or_is_refused(tmp_
         runs.clear()
 
 
+def test_attention_within_windows_is_limited_only_by_the_area(tmp_path, monkeypatch):
+    body = """
+        a = Conv(x, w) t = Reshape(a, windows) b = Transpose<perm=[0,1,3,2]>(t)
+        s = MatMul(t, b) p = Softmax<axis=-1>(s) y = MatMul(p, t)
+    """
+    path = save(tmp_path, body, "float[N,3,H,W] x", w=normal(8, 3, 1, 1), windows=[0, -1, 4, 8])
+    monkeypatch.setattr(size_cache, "MAX_ATTENTION_SCORES", 0)
+    model, x = convserve.load(path, "cpu", input_size=(3, 4, 4)), normal(1, 3, 12, 12)
+    assert runner_of(model).checkpoint.graph.attention_scores == 4 * 4**2
+    np.testing.assert_allclose(model.run({"x": x})["y"], original_outputs(path, {"x": x})[0], atol=1e-5)
+
+
 def test_an_embedding_whose_length_follows_the_photo_is_refused_for_photos_but_not_tensors(tmp_path):
     path = save(tmp_path, "y = Flatten(x)", "float[N,3,H,W] x")
     settings = {"task": "embedding", "mean": 0, "std": 1, "keep_shape": {"inside": 8}}
