@@ -9,6 +9,7 @@ from typing import Literal, Protocol
 
 import numpy as np
 
+from convserve.engine.backend import Precision
 from convserve.engine.cut import OPEN, host_nodes, host_part
 from convserve.engine.errors import ModelError, require
 from convserve.engine.graph import Graph
@@ -145,6 +146,11 @@ class Checkpoint:
             x.name: tuple(x.shape[i] for i in order) if self.channels_last else x.shape
             for x in self.graph.inputs
         }
+
+    def gpu_precision(self, asked: Precision) -> Precision:
+        """The precision that a GPU runs it in: `auto` means fp32 for a detector that needs it, unless it is int8."""
+        needs_fp32 = self.detector and self.detector.needs_fp32 and not self.graph.rounds_activations
+        return "fp32" if asked == "auto" and needs_fp32 else asked
 
     def graph_inputs(self, inputs: Mapping[str, Array]) -> Mapping[str, Array]:
         """The inputs in the graph's layout (a batch axis, then channels), from inputs in the model's own layout."""

@@ -56,3 +56,12 @@ class Detector:
     iou: float | None = 0.7
     """The IoU threshold of non-maximum suppression, or None for a network that was trained to need none."""
     max_detections: int = 300
+
+    @property
+    def needs_fp32(self) -> bool:
+        """Whether fp16's usual error, of about 1e-3, changes its answers. docs/accuracy.md has the measurements.
+
+        A keypoint is an offset times a stride, and a mask's edge is where a long sum crosses zero. torchvision's
+        detectors choose among many near ties, and an R-CNN then scores other regions than it would have.
+        """
+        return bool(self.keypoints or self.prototypes) or self.layout == "torchvision"

@@ -178,7 +178,7 @@ def load(
         tune: time the candidate kernels on this GPU, unless their timings are cached.
         check: compare each of a GPU's plans with the CPU before its first use, and refuse it if they differ.
         jpeg: where a GPU's JPEGs are decoded. `auto` times both, unless `tune` is off: then it is the device.
-        precision: of a GPU's weights and activations. `auto` is fp16, with fp32 for the layers and inputs that need it.
+        precision: of a GPU's weights and activations. `auto` is fp16, with fp32 wherever it is needed.
             With `fp16`, an overflow is an error. `fp32` is as exact as the CPU, and several times slower.
         convert: with the `convert` extra, convert a hub id or folder that isn't built in, once, into the cache.
     """

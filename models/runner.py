@@ -63,6 +63,10 @@ class Runner:
         self._normalization = checkpoint.preprocessing.normalization if checkpoint.preprocessing else None
         fixed = [checkpoint, *checkpoint.at_each_size()[1:]]
         graphs = [self._graph, *(graph_for(each) for each in fixed[1:])]
+        asked, options = (
+            options.precision,
+            replace(options, precision=checkpoint.gpu_precision(options.precision)),
+        )
         backends = devices.open_backends(graphs, self._normalization, options)
         self.backend = backends[0]
         """The backend for the first input size."""
@@ -83,6 +87,8 @@ class Runner:
             # A second size shows the CPU's session what varies, which would otherwise delay the first new photo.
             with suppress(UnsupportedSize):
                 open_size(rule.other_size).backend.close()
+        if self.device != "cpu" and options.precision != asked:
+            log.info("%s runs in fp32, since fp16 would change its answers; --precision fp16 is faster", name)
         for warning in self.task.warnings:
             log.warning("%s: %s", name, warning)
 

@@ -6,6 +6,7 @@ from dataclasses import asdict
 from typing import Any
 
 from convserve.engine import devices
+from convserve.engine.backend import Precision
 from convserve.engine.graph import Graph
 from convserve.engine.pictures import Normalization
 from convserve.engine.reports.summary import summarize
@@ -24,16 +25,16 @@ def summary(args: Namespace) -> int:
 
 
 def plan(args: Namespace) -> int:
-    return _report(
-        devices.plan(*_as_served(args)[0], args.batch_size, args.arch, precision=args.precision), args.json
-    )
+    sizes, precision = _as_served(args)
+    return _report(devices.plan(*sizes[0], args.batch_size, args.arch, precision=precision), args.json)
 
 
 def check(args: Namespace) -> int:
+    sizes, precision = _as_served(args)
     options = devices.Options(
-        args.device, args.batch_size, tune=not args.no_tune, buckets="on demand", precision=args.precision
+        args.device, args.batch_size, tune=not args.no_tune, buckets="on demand", precision=precision
     )
-    sizes, passed = _as_served(args), True
+    passed = True
     for graph, normalization in sizes:
         report = devices.check(graph, normalization, options)
         show(f"At {list(graph.inputs[0].shape[2:])}, {report}" if len(sizes) > 1 else report)
@@ -54,11 +55,12 @@ def trace(args: Namespace) -> int:
     return _report(steps, args.json)
 
 
-def _as_served(args: Namespace) -> list[tuple[Graph, Normalization | None]]:
-    """The graph and the normalisation that a backend gets, for each of the model's input sizes."""
+def _as_served(args: Namespace) -> tuple[list[tuple[Graph, Normalization | None]], Precision]:
+    """The graph and the normalisation that a backend gets for each of the model's input sizes, and its precision."""
     checkpoint = read_checkpoint(args.model, args.input_size, convert=True)
     normalization = checkpoint.preprocessing.normalization if checkpoint.preprocessing else None
-    return [(choose_task(args.model, sized)[1], normalization) for sized in checkpoint.at_each_size()]
+    sizes = [(choose_task(args.model, sized)[1], normalization) for sized in checkpoint.at_each_size()]
+    return sizes, checkpoint.gpu_precision(args.precision)
 
 
 def _report(report: Any, as_json: bool) -> int:

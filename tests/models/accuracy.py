@@ -28,6 +28,6 @@ def assert_close(actual, expected, tolerance):
 
 
 def loaded(source, where, **options):
-    """A model on `cpu`, on `cuda`, or on `cuda in fp32`, untuned."""
+    """A model on `cpu`, on `cuda` in fp16, or on `cuda in fp32` or `cuda in auto`, untuned."""
     device, _, precision = where.partition(" in ")
     return closing(convserve.load(source, device, precision=precision or "fp16", tune=False, **options))

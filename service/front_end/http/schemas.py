@@ -98,7 +98,7 @@ class ModelDescription(BaseModel):
     architecture: str | None
     device: str
     precision: Precision = Field(
-        description="Its --precision on a GPU, and fp32 on the CPU. The summary has each layer's."
+        description="Its --precision, or fp32 on the CPU and if auto chose that. The summary has each layer's."
     )
     max_batch_size: int
     max_body_bytes: int

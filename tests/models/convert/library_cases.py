@@ -244,11 +244,11 @@ CASES = {
 }
 
 
-def check(case, device):
+def check(case, device, precision="auto"):
     """Asserts that the served model agrees with its library on every photo. Returns the largest errors."""
     options = {"threshold": THRESHOLD} if case.compare is compare_boxes else {}
     pictures = case.photos()
-    with loaded(case.model, device, check=False, max_batch_size=1) as model:
+    with loaded(case.model, f"{device} in {precision}", check=False, max_batch_size=1) as model:
         answers = model.predict(pictures, **options)
     errors = [
         case.compare(ours, case.expected(photo), device)
@@ -261,12 +261,14 @@ def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("names", nargs="*", default=CASES)
     parser.add_argument("--device", default="cpu", choices=TOLERANCES)
+    parser.add_argument("--precision", default="auto")
     args, failures = parser.parse_args(), 0
     warnings.simplefilter("ignore")
     for name in args.names:
         with tempfile.TemporaryDirectory() as folder:
             try:
-                print(f"PASSED {name}: {check(CASES[name](Path(folder)), args.device)}", flush=True)
+                errors = check(CASES[name](Path(folder)), args.device, args.precision)
+                print(f"PASSED {name}: {errors}", flush=True)
             except Exception as error:
                 print(f"FAILED {name}: {error!r}", flush=True)
                 failures += 1

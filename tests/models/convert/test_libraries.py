@@ -1,6 +1,5 @@
 """Ultralytics' best.pt, and torchvision's detectors and segmenters. `library_cases` has more, to run by hand."""
 
-
 import pytest
 
 import convserve

@@ -120,7 +120,7 @@ def main():
             expected = in_torch(architecture, size, photos)
             with tempfile.TemporaryDirectory() as folder:
                 path = yolo.export(folder, architecture, size)
-                for precision in "auto", "fp32":
+                for precision in "fp16", "fp32":
                     figures = describe(expected, on_kernels(path, photos, precision))
                     print(f"  the kernels with {precision}: {figures}", flush=True)
             changes = {"PyTorch in fp16": halved}

@@ -224,6 +224,28 @@ def test_only_the_survivors_parts_leave_the_device(tmp_path, gpu, monkeypatch):
     assert forty == one * 40
 
 
+@pytest.mark.parametrize(
+    ("metadata", "rows", "flags", "expected"),
+    [
+        (POSE, PEOPLE, [], "fp32"),
+        (POSE, PEOPLE, ["--precision=fp16"], "fp16"),
+        (ORIENTED, PEOPLE[:, :8], [], "fp16"),
+    ],
+)
+def test_a_plan_has_the_precision_that_would_serve(tmp_path, capsys, metadata, rows, flags, expected):
+    assert main(["plan", str(planted(tmp_path, metadata=metadata, y=rows.T)), "--json", *flags]) == 0
+    assert json.loads(capsys.readouterr().out)["launches"][0]["compute_type"] == expected
+
+
+def test_masks_are_computed_in_fp32_by_default_and_the_log_says_so(tmp_path, gpu, caplog):
+    caplog.set_level("INFO")
+    with loaded(
+        instance_segmenter(tmp_path), "cuda in auto", check=False, max_batch_size=1, jpeg="host"
+    ) as model:
+        assert runner_of(model).precision == "fp32"
+    assert "runs in fp32, since fp16 would change its answers" in caplog.text
+
+
 @pytest.mark.parametrize("kernel", ["anchor_columns", "mask_logits"])
 def test_a_gpu_that_fetches_the_wrong_parts_is_refused_at_load(tmp_path, gpu, emulator, kernel):
     path = instance_segmenter(tmp_path)
@@ -235,9 +257,12 @@ def test_a_gpu_that_fetches_the_wrong_parts_is_refused_at_load(tmp_path, gpu, em
 
 @pytest.mark.matrix
 def test_a_photo_whose_prototypes_alone_overflow_gets_its_masks_in_fp32(tmp_path, gpu, caplog):
-    body = """g = GlobalAveragePool(x) m = ReduceMean<axes=[1], keepdims=0>(g) none = Mul(m, zero) y = Add(none, head)
+    """The network is quantised, or else it would be in fp32 from the start."""
+    body = """g = GlobalAveragePool(x) q = QuantizeLinear(g, step) rounded = DequantizeLinear(q, step)
+        m = ReduceMean<axes=[1], keepdims=0>(rounded) none = Mul(m, zero) y = Add(none, head)
         huge = Conv(g, up) on = Relu(huge) back = Conv(on, down) p = Mul(back, prototypes)"""
     constants = {
+        "step": np.float32(1 / 128),
         "up": np.float32([2**15, 2**14, 2**14]).reshape(1, 3, 1, 1),
         "down": np.full((1, 1, 1, 1), 2.0**-16),
         "head": np.float32([THINGS.T]),

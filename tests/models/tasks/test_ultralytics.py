@@ -21,9 +21,9 @@ pytestmark = [pytest.mark.oracle, pytest.mark.filterwarnings("ignore")]
 pytest.importorskip("torch")
 
 SIZE, THRESHOLD = 96, 0.25
-TOLERANCES = {"cpu": (1, 0.01), "cuda": (2, 0.02), "cuda in fp32": (1, 0.01)}
+TOLERANCES = {"cpu": (1, 0.01), "cuda": (2, 0.02), "cuda in auto": (2, 0.02), "cuda in fp32": (1, 0.01)}
 """In the photo's pixels, and of the score."""
-MASK_IOUS = {"cpu": 0.98, "cuda": 0.95, "cuda in fp32": 0.98}
+MASK_IOUS = {"cpu": 0.98, "cuda in auto": 0.95}
 EXPORTS = {
     "v5 of any size": ("yolov5n", {"dynamic": True}),
     "v8": ("yolov8n", {}),
@@ -129,17 +129,17 @@ def test_the_boxes_are_those_of_ultralytics(exported, photos, name, device, size
 
 
 @pytest.mark.parametrize(
-    ("name", "device", "size"),
-    [(name, "cpu", SIZE) for name in INSTANCES]
-    + [("oriented", "cuda", SIZE), ("oriented", "cuda in fp32", SIZE), ("masks", "cuda in fp32", SIZE)]
-    + [("masks", "cuda", SIZE), ("pose", "cuda", 640)],
+    ("name", "device"),
+    [(name, "cpu") for name in INSTANCES]
+    + [(name, "cuda in auto") for name in ("pose", "masks", "oriented")]
+    + [("oriented", "cuda in fp32")],
 )
-def test_keypoints_corners_and_masks_are_those_of_ultralytics(exported, photos, name, device, size):
-    path, (pixels, score) = exported(name, size), TOLERANCES[device]
+def test_keypoints_corners_and_masks_are_those_of_ultralytics(exported, photos, name, device):
+    path, (pixels, score) = exported(name, SIZE), TOLERANCES[device]
     with loaded(path, device, check=False, max_batch_size=1) as model:
-        answers, misses = model.predict(photos), []
+        answers = model.predict(photos)
     for photo, found in zip(photos, answers, strict=True):
-        (result,) = _predictor(path)([photo], imgsz=size, retina_masks=True, verbose=False)
+        (result,) = _predictor(path)([photo], imgsz=SIZE, retina_masks=True, verbose=False)
         expected, actual = rows_of(result), np.array([(*each.box, each.score, each.index) for each in found])
         assert (expected[:, 4] > THRESHOLD + 0.02).sum() >= 2
         assert_all_among(expected, actual, pixels, score)
@@ -154,11 +154,7 @@ def test_keypoints_corners_and_masks_are_those_of_ultralytics(exported, photos, 
                 np.testing.assert_allclose(ours.polygon, result.obb.xyxyxyxy[index], 0, pixels)
             else:
                 mask, theirs = whole_mask(ours, result.orig_shape[::-1]), result.masks.data[index].numpy() > 0
-                if (iou := (mask & theirs).sum() / (mask | theirs).sum()) < MASK_IOUS[device]:
-                    misses.append((iou, theirs.sum()))
-    # The known miss of fp16 (docs/accuracy.md): a few pixels of a small mask are enough to take it under the bound.
-    assert len(misses) <= (2 if device == "cuda" else 0)
-    assert all(iou >= 0.94 and area <= 128 for iou, area in misses)
+                assert (mask & theirs).sum() / (mask | theirs).sum() >= MASK_IOUS[device]
 
 
 @pytest.mark.parametrize(("device", "share"), [("cpu", 0.9999), ("cuda", 0.99)])
