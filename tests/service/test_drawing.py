@@ -33,14 +33,14 @@ def test_boxes_are_drawn_on_the_upright_photo(draw, tmp_path):
     assert edges[0] != edges[1]
 
 
-def test_a_mask_tints_each_class_on_the_upright_photo(draw, tmp_path):
+def test_a_mask_tints_each_class_but_the_first_on_the_upright_photo(draw, tmp_path):
     Path("turned.png").write_bytes(scenes.turned_photo("PNG"))
     assert draw(scenes.save_segmenter(tmp_path), "turned.png", "--draw", "out") == 0
     pixels = np.asarray(Image.open("out/turned.png")).astype(int)
     rest = np.ones((128, 64), bool)
     for left, top, right, bottom in (scenes.RED, scenes.BLUE):
         rest[top:bottom, left:right] = False
-    assert (pixels[rest] == 64).all()
+    assert (pixels[rest] == 128).all(), "class 0 keeps the photo's own grey"
     assert (pixels[~rest][:, 1] > 25).all(), "neither square has any green of its own"
 
 

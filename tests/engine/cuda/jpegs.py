@@ -18,7 +18,7 @@ from convserve.engine.cuda.kernels import jpeg, resample
 from convserve.engine.cuda.launch import Launch
 from convserve.engine.pictures import PictureFactory
 from convserve.engine.resizing.crop import image_of, pixels_of
-from convserve.models.images.decoding import decode, open_image
+from convserve.models.images.decoding import MAX_PIXELS, decode, open_image
 from convserve.models.images.photos import prepare_for_device
 from convserve.models.images.preprocessing import Preprocessing
 from tests.engine.cuda.harness import open_gpu
@@ -129,6 +129,8 @@ class Whole:
     """In place of a recipe: every pixel of the photo, unchanged."""
 
     channels = "RGB"
+    max_photo_pixels = None
+    max_input_pixels = MAX_PIXELS
 
     def geometry_of(self, height, width):
         return replace(recipe((height, width), fit="squash"), interpolation="bilinear").geometry_of(
