@@ -25,7 +25,8 @@ pytestmark = pytest.mark.system
 
 def numbered(client, number, rows=1):
     """A call whose answer is no other's."""
-    request = tensors("pair", a=np.full((rows, 2, 3), number), b=np.ones((rows, 2, 3)))
+    ones = np.ones((rows, 2, 3), np.float32)
+    request = tensors("pair", a=number * ones, b=ones)
     return client.infer(request, seconds=5 * PATIENCE)
 
 
