@@ -82,7 +82,7 @@ class Session:
     def _open(self) -> None:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = self._threads or available_cores()
-        # Threads that spin between runs would take the cores from image decoding.
+        # Threads that spin, even only within a run, would take the cores from image decoding and other models.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         options.log_severity_level = 4  # errors reach us as exceptions
         options.enable_mem_pattern = self._fixed_shapes

@@ -2,13 +2,13 @@
 
     python -m tests.models.convert.trained_detr PHOTO [--device cpu] [--model facebook/detr-resnet-50]
 
-It also prints the CPU time that each shape's first photo takes beyond its second. It exits with 1 unless the boxes are
+It also prints the time that each shape's first photo takes beyond its second. It exits with 1 unless the boxes are
 the same, within 1 px and 0.01 on the CPU, and twice that on a GPU.
 """
 
 import argparse
 import sys
-from time import process_time
+from time import perf_counter
 
 import numpy as np
 import torch
@@ -42,9 +42,9 @@ def main():
     for size in SIZES:
         photo, seconds = ImageOps.fit(Image.open(args.photo).convert("RGB"), size), []
         for _ in range(2):
-            started = process_time()
+            started = perf_counter()
             (found,) = model.predict(photo)
-            seconds.append(process_time() - started)
+            seconds.append(perf_counter() - started)
         ours, theirs = (
             np.array([[x.index, x.score, *x.box] for x in found]),
             reference(network, processor, photo),
