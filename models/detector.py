@@ -22,6 +22,8 @@ Layout = Literal[
 A name with a space is another form of that network's output. Settings don't name those, since the output shows them.
 """
 
+MIN_TILE = 32
+
 
 @dataclass(frozen=True)
 class Detector:
@@ -56,6 +58,8 @@ class Detector:
     iou: float | None = 0.7
     """The IoU threshold of non-maximum suppression, or None for a network that was trained to need none."""
     max_detections: int = 300
+    tile: int = 0
+    """The side of the tiles that it looks at as well as the whole photo, in the photo's pixels. 0 for none."""
 
     @property
     def needs_fp32(self) -> bool:

@@ -15,6 +15,7 @@ from convserve.engine.graph import Graph
 from convserve.engine.held import HeldResult
 from convserve.engine.ops import Array
 from convserve.models.checkpoint import Checkpoint
+from convserve.models.detector import Detector
 from convserve.models.images.decoding import ImageTooLarge
 from convserve.models.images.preprocessing import Geometry
 from convserve.models.tasks.candidates import CANDIDATES, EXTRA, CandidateReader, with_candidates
@@ -52,34 +53,58 @@ class DetectionOptions:
     )
 
 
-class ObjectDetection(Task[DetectionOptions, Detected]):
+class DetectionTask(Task[DetectionOptions, Detected]):
+    """What the detectors of objects and of text share: their options, and the form of their results."""
+
     name = "detection"
     produces = "boxes"
     options_type = DetectionOptions
     result_type = Detected
 
-    def __init__(self, model_name: str, checkpoint: Checkpoint) -> None:
+    def __init__(self, model_name: str, checkpoint: Checkpoint, detector: Detector) -> None:
         super().__init__(model_name, checkpoint)
-        self._reader = reader = CandidateReader(checkpoint)
-        self._detector = detector = reader.layout.detector
+        self.detector = detector
         self.labels = checkpoint.labels or tuple(map(str, range(detector.classes)))
-        self.held_outputs, self.max_output_bytes = reader.held_outputs, reader.max_output_bytes
         self._keypoints = detector.keypoints[0] if detector.keypoints else 0
         self._columns = table_columns(self._keypoints, detector.oriented, bool(detector.prototypes))
 
-    @staticmethod
-    def graph_for(checkpoint: Checkpoint) -> Graph:
-        return with_candidates(checkpoint)
-
     def check_options(self, options: DetectionOptions) -> DetectionOptions:
         self.require_preprocessing()
-        detector = self._detector
+        detector = self.detector
         limit = detector.max_detections if options.max_detections is None else options.max_detections
         if limit < 1:
             raise InputError(f"max_detections must be at least 1, not {limit}")
         iou = fraction("iou", options.iou, detector.iou or 0)
         threshold = fraction("threshold", options.threshold, detector.threshold)
         return DetectionOptions(threshold, None if detector.iou is None else iou, limit)
+
+    def result_bytes(self, options: DetectionOptions) -> int:
+        numbers = 4 + 3 * self._keypoints + 8 * self.detector.oriented
+        each = self._entry_bytes + 2 * numbers * NUMBER_BYTES
+        return super().result_bytes(options) + self._most_detections(options) * each
+
+    def describe(self) -> dict[str, object]:
+        defaults = {key: getattr(self.detector, key) for key in ("threshold", "iou", "max_detections")}
+        pose = {"keypoints": self._keypoints or None, "skeleton": SKELETONS.get(self._keypoints)}
+        return super().describe() | defaults | pose
+
+    def in_order(self, detections: Sequence[Detection], size: tuple[int, int]) -> list[Detection]:
+        """The detections of a photo of this width and height, in the order in which a result lists them."""
+        return sorted(detections, key=lambda each: -each.score)
+
+    def _most_detections(self, options: DetectionOptions) -> int:
+        return options.max_detections or 0
+
+
+class ObjectDetection(DetectionTask):
+    def __init__(self, model_name: str, checkpoint: Checkpoint) -> None:
+        self._reader = reader = CandidateReader(checkpoint)
+        super().__init__(model_name, checkpoint, reader.layout.detector)
+        self.held_outputs, self.max_output_bytes = reader.held_outputs, reader.max_output_bytes
+
+    @staticmethod
+    def graph_for(checkpoint: Checkpoint) -> Graph:
+        return with_candidates(checkpoint)
 
     def needed_outputs(self, options: DetectionOptions) -> tuple[str, ...]:
         return self._reader.needed_outputs
@@ -100,21 +125,11 @@ class ObjectDetection(Task[DetectionOptions, Detected]):
     ) -> Outputs:
         return self._reader.complete(outputs, cast(list[Cutoff], cutoffs), run_again)
 
-    def result_bytes(self, options: DetectionOptions) -> int:
-        numbers = 4 + 3 * self._keypoints + 8 * self._detector.oriented
-        each = self._entry_bytes + 2 * numbers * NUMBER_BYTES
-        return super().result_bytes(options) + self._reader.most_detections(_cutoff(options)) * each
-
     def extra_result_bytes(self, result: object) -> int:
         """A mask's size depends on its box and on how well it compresses. It is copied twice on its way out."""
-        if not (self._detector.prototypes and isinstance(result, Detected)):
+        if not (self.detector.prototypes and isinstance(result, Detected)):
             return 0
         return 3 * sum(len(each.mask or "") for each in result.detections)
-
-    def describe(self) -> dict[str, object]:
-        defaults = {key: getattr(self._detector, key) for key in ("threshold", "iou", "max_detections")}
-        pose = {"keypoints": self._keypoints or None, "skeleton": SKELETONS.get(self._keypoints)}
-        return super().describe() | defaults | pose
 
     def _results(
         self, outputs: Outputs, geometries: Sequence[Geometry], options: Sequence[DetectionOptions]
@@ -129,7 +144,7 @@ class ObjectDetection(Task[DetectionOptions, Detected]):
 
     def _detect(self, outputs: Outputs, geometry: Geometry, options: DetectionOptions) -> Detected:
         """One photo's result, from its own row of each output."""
-        reader, detector, cutoff, size = self._reader, self._detector, _cutoff(options), geometry.crop.size
+        reader, detector, cutoff, size = self._reader, self.detector, _cutoff(options), geometry.crop.size
         found = reader.candidates(outputs, cutoff)
         found = found[reader.suppress(found, cutoff, size)]
         corners = reader.layout.corners(found, size)
@@ -159,6 +174,9 @@ class ObjectDetection(Task[DetectionOptions, Detected]):
             if None not in own  # as in Ultralytics, a box whose mask is empty is dropped
         ]
         return Detected(detections, self._columns, **self.common_fields(geometry))
+
+    def _most_detections(self, options: DetectionOptions) -> int:
+        return self._reader.most_detections(_cutoff(options))
 
     def _label(self, index: int) -> str:
         return self.labels[index] if 0 <= index < self.classes else str(index)

@@ -11,14 +11,14 @@ from convserve.engine.errors import ModelError, require
 from convserve.engine.graph import Graph
 from convserve.engine.ops import Activation, Array
 from convserve.models.checkpoint import Checkpoint, Tail
-from convserve.models.detector import Detector, Layout
+from convserve.models.detector import MIN_TILE, Detector, Layout
 from convserve.models.formats.settings import torchvision
 from convserve.models.formats.settings.instances import count_extra_columns, with_extra_columns
 from convserve.models.formats.settings.trial_runs import ROUNDING, outputs_for_noise
 from convserve.models.formats.settings.ultralytics import LETTERBOX, UltralyticsMetadata
 from convserve.models.sources.config import Config
 
-SETTINGS = ("layout", "threshold", "iou", "max_detections")
+SETTINGS = ("layout", "threshold", "iou", "max_detections", "tile")
 LAYOUTS: dict[str, Layout] = {
     "yolov5": "yolov5",
     "yolov7": "yolov7",
@@ -153,8 +153,11 @@ def read_detector(checkpoint: Checkpoint, layout: Layout, export: UltralyticsMet
 
 
 def with_settings(detector: Detector, settings: Config) -> Detector:
+    if 0 < (tile := settings.count("tile", 0)) < MIN_TILE:
+        settings.refuse("tile", f"a tile's side in pixels, of at least {MIN_TILE}")
     return replace(
         detector,
+        tile=tile,
         threshold=settings.zero_to_one("threshold", detector.threshold),
         iou=settings.zero_to_one("iou", detector.iou),
         max_detections=settings.count("max_detections", detector.max_detections),
