@@ -69,6 +69,19 @@ class Candidates(Selection):
         return 1, self.count, 7
 
 
+@dataclass(frozen=True)
+class BestPerStep(Selection):
+    """For scores [1, steps, classes], every step's best score and then every step's best class, as one flat row.
+
+    A step's best score is NaN, and its class is arbitrary, if any of its scores is not finite.
+    """
+
+    def output_shape(self, *inputs: Shape) -> Shape:
+        require(len(inputs[0]) == 3, f"it takes scores [batch, steps, classes], not {list(inputs[0])}")
+        require(inputs[0][2] <= 2**24, f"{inputs[0][2]} classes are too many to number")
+        return 1, 2 * inputs[0][1]
+
+
 class Mask(Selection):
     """A selection that gives one byte per pixel. The result is flattened, so that a GPU stores it without padding."""
 

@@ -24,7 +24,7 @@ from convserve.models.tensors import ANY_FLOATS, Signature, Tensors
 InputSize = tuple[int, int, int]
 """Channels, height, width."""
 Scores = Literal["softmax", "sigmoid", "none"]
-TaskName = Literal["classification", "regression", "detection", "segmentation", "embedding", "image"]
+TaskName = Literal["classification", "regression", "detection", "segmentation", "embedding", "image", "text"]
 MaskScaling = Literal["classes", "classes-floor", "logits"]
 MAX_CLASSES = 2**22
 
@@ -93,6 +93,8 @@ class Checkpoint:
     channels_last: bool = False
     """Whether the model's own input is [batch, height, width, channels]. The graph's is channels first, for photos."""
     mask_threshold: float = 0.5
+    text_threshold: float = 0.5
+    """The least score of a recognised line that a pipeline keeps."""
     classes_last: bool = False
     """Whether a segmenter's output is [batch, height, width, classes]."""
     mask_scaling: MaskScaling = "classes"

@@ -16,6 +16,7 @@ Layout = Literal[
     "rtdetr",
     "rtdetr by class",
     "torchvision",
+    "db",
 ]
 """The layouts of a detector's output, each named after the network that introduced it.
 
@@ -35,7 +36,7 @@ class Detector:
     corners: bool = False
     """Whether a box is left, top, right and bottom, and not a centre and a size."""
     oriented: bool = False
-    """Whether an angle follows the classes."""
+    """Whether its boxes may be slanted. In a YOLO's output, an angle then follows the classes."""
     keypoints: tuple[int, int] | None = None
     """How many keypoints follow the classes, and the numbers in each: x, y in the input's pixels, and any score."""
     prototypes: str = ""
@@ -60,6 +61,12 @@ class Detector:
     max_detections: int = 300
     tile: int = 0
     """The side of the tiles that it looks at as well as the whole photo, in the photo's pixels. 0 for none."""
+    pixel_threshold: float = 0.3
+    """In a text detector's map, the probability that a pixel of text exceeds."""
+    dilate: bool = True
+    """Whether those pixels are dilated by 2×2, which joins the parts of a line that nearly touch."""
+    unclip_ratio: float = 1.6
+    """A line grows on every side by its area, times this, over its perimeter."""
 
     @property
     def needs_fp32(self) -> bool:

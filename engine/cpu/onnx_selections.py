@@ -15,6 +15,8 @@ def export_selection(write: Writer, x: str, *others: str) -> str:
             return _top_k(write, op, x)
         case selections.Candidates():
             return _candidates(write, op, x, *others)
+        case selections.BestPerStep():
+            return _best_per_step(write, x)
         case selections.Mask():
             return _mask(write, op, x)
     raise TypeError(f"{op.type} has no ONNX form")
@@ -65,6 +67,13 @@ def _candidates(write: Writer, op: selections.Candidates, boxes: str, scores: st
     columns = (_column(write, x) for x in (ranked, classes, anchors))
     rows = write("Concat", at(boxes, anchors), *columns, axis=2)
     return write("Add", rows, _nan_if_not_finite(write, best, -1, anchor_count))
+
+
+def _best_per_step(write: Writer, x: str) -> str:
+    classes = write("ArgMax", x, axis=2)
+    best = write("GatherElements", x, classes, axis=2)
+    best = write("Add", best, _nan_if_not_finite(write, x, -1, write.node.inputs[0].shape[2]))
+    return write("Flatten", write("Concat", best, write("Cast", classes, to=onnx.TensorProto.FLOAT), axis=1))
 
 
 def _mask(write: Writer, op: selections.Mask, x: str) -> str:

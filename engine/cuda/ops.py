@@ -282,7 +282,7 @@ class YoloHead(Op):
 
 @dataclass(frozen=True)
 class BestClasses(Selection):
-    """The first step of `Candidates`: every anchor's best score, and then their classes, as one flat table.
+    """`BestPerStep`, or the first step of `Candidates`: every pixel's best score, then their classes, as one row.
 
     The scores are the channels `classes` of the first input. An `objectness` is that channel of the second.
     """

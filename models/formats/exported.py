@@ -64,7 +64,7 @@ def _read(
     file: Path, program: Program, dialect: Dialect, input_size: InputSize | None, saved: Mapping[str, object]
 ) -> Checkpoint:
     onnx = file.suffix.lower() == ".onnx"
-    sidecar = Sidecar(file, "onnx" if onnx else "paddle", input_size, program.metadata, saved)
+    sidecar = Sidecar(file, "onnx" if onnx else "paddle", input_size, program, saved)
     transposed = channels_first(program) if onnx and sidecar.describes_images else None
     program = transposed or program
 
@@ -77,7 +77,6 @@ def _read(
         checkpoint = replace(
             sidecar.checkpoint(graph, program, size_is_open=open_sides(program) == 2),
             channels_last=transposed is not None,
-            metadata=program.metadata,
             origin=file,
         )
         if (recipe := checkpoint.preprocessing) and program.inputs[0].type == "uint8":

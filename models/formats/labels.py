@@ -36,7 +36,7 @@ def read_classes(config: Config, key: str, classes: int, folder: Path | None = N
     """Like `read_labels`, with each class's id if the labels give one. Empty if `key` is absent."""
     if key not in config:
         return []
-    if file := _file(config, key, folder):
+    if file := labels_file(config, key, folder):
         return _classes_in_file(file, classes)
     return _in_order(config.values[key], classes) or config.refuse(
         key, f"names for the model's {classes} classes: give {_FORMS}"
@@ -50,11 +50,12 @@ def read_labels_file(path: Path, classes: int) -> tuple[str, ...]:
 
 def count_labels(config: Config, key: str, folder: Path | None = None) -> int:
     """How many labels `read_labels` would find, for a model whose output does not show its classes."""
-    names = read_names(file) if (file := _file(config, key, folder)) else config.values.get(key)
+    names = read_names(file) if (file := labels_file(config, key, folder)) else config.values.get(key)
     return len(names) if isinstance(names, list | dict) else 0
 
 
-def _file(config: Config, key: str, folder: Path | None) -> Path | None:
+def labels_file(config: Config, key: str, folder: Path | None) -> Path | None:
+    """The file in `folder` that `key` names, or None if it holds the labels themselves."""
     if not (folder and isinstance(name := config.values.get(key), str)):
         return None
     require(Path(name).name == name, f"{key} in {config.where} must name a file beside it, not {name!r}")

@@ -1,7 +1,7 @@
 """`KeepShape`: the rule for an input size that follows each photo's shape."""
 
 from dataclasses import dataclass
-from math import prod
+from math import ceil, prod
 from typing import Literal
 
 from convserve.engine.window import Pair
@@ -25,7 +25,8 @@ _SMALL_PHOTO = 256, 256
 class KeepShape:
     """Scale both sides alike, round them, and pad. Pairs are (height, width).
 
-    One of `shorter`, `min_shorter`, `inside` and `nearest` gives the scale. With none, the photo keeps its own size.
+    One of `shorter`, `min_shorter`, `inside`, `nearest` and `height` gives the scale. With none, the photo keeps its
+    own size.
     """
 
     shorter: int | None = None
@@ -38,6 +39,14 @@ class KeepShape:
     """The photo is scaled to just fit inside this size."""
     nearest: Pair | None = None
     """One side is scaled to match this size: whichever needs the scale that is nearer to 1."""
+    height: int | None = None
+    """For a line of text: the height is scaled to this, and the width is rounded up and padded to one of `widths`."""
+    widths: tuple[int, ...] = ()
+    """In ascending order. A line that is too long for the last is squeezed into it."""
+    shrink_to: int | None = None
+    """A photo with a longer side than this is first shrunk to it, and rounded. `min_shorter` may enlarge it again."""
+    strip_ratio: int | None = None
+    """A photo that is over this many times as wide as it is high has its height padded, to half that ratio."""
     round: Rounding = "down"
     multiple: int = 1
     """The resized sides are multiples of this."""
@@ -52,8 +61,13 @@ class KeepShape:
 
     def sizes_for(self, height: int, width: int) -> tuple[Pair, Pair]:
         """The size to which a photo is resized, and the input's size, which includes the padding."""
-        rows, columns = map(self._to_multiple, self._scaled(height, width))
-        return (rows, columns), self._padded((rows, columns))
+        if self.height:
+            columns = min(ceil(self.height * (width / height)), self.widths[-1])
+            return (self.height, columns), (self.height, next(x for x in self.widths if x >= columns))
+        is_strip = self.strip_ratio and width > self.strip_ratio * height
+        padded_height = 2 * width // self.strip_ratio if self.strip_ratio and is_strip else height
+        rows, columns = map(self._to_multiple, self._scaled(*self._shrunk(padded_height, width)))
+        return (max(round(rows * height / padded_height), 1), columns), self._padded((rows, columns))
 
     @property
     def usual_size(self) -> Pair:
@@ -64,6 +78,8 @@ class KeepShape:
     @property
     def other_size(self) -> Pair:
         """A valid size that differs from the usual one in both height and width, if the rule has any such."""
+        if self.height:
+            return self.height, next((x for x in self.widths if x > self.usual_size[1]), self.widths[0])
         usual, sizes = self.usual_size, [self.sizes_for(*photo)[1] for photo in ((187, 331), (331, 187))]
         height, width = (
             next((x[axis] for x in sizes if x[axis] != usual[axis]), usual[axis]) for axis in (0, 1)
@@ -75,14 +91,25 @@ class KeepShape:
         """The largest area of any photo's input: `max_pixels`, or else what the rule allows, or else a default."""
         if self.max_pixels:
             return self.max_pixels
+        if self.height:
+            return self.height * self.widths[-1]
         if self.inside:
             sides = self.inside
+        elif self.longer and self.shrink_to and self.min_shorter:
+            square = max(self.shrink_to, self.min_shorter)
+            sides = max((square, square), (self.min_shorter, self.longer), key=prod)
         elif self.longer:
             sides = min(self.shorter or self.longer, self.longer), self.longer
         else:
             return max(MAX_INPUT_PIXELS, prod(self.usual_size))
         rows, columns = (_round_up(side, self.multiple) for side in sides)
         return max(prod(self._padded((rows, columns))), prod(self._padded((columns, rows))))
+
+    def _shrunk(self, height: int, width: int) -> Pair:
+        if not self.shrink_to or max(height, width) <= self.shrink_to:
+            return height, width
+        scale = self.shrink_to / max(height, width)
+        return self._to_multiple(height * scale), self._to_multiple(width * scale)
 
     def _scaled(self, height: int, width: int) -> tuple[float, float]:
         if self.shorter and self.round in ("detr", "yolos"):

@@ -234,6 +234,8 @@ def agreement_for(checkpoint: Checkpoint, task: Task[Any, Any]) -> Agreement[Any
             return ImagePixels(task)
         case "detection":
             return MatchedBoxes(task)
+        case "text":
+            raise AssertionError("the quantiser refuses a recogniser before it measures anything")
 
 
 def _has_sigmoid_scores(checkpoint: Checkpoint) -> bool:

@@ -143,6 +143,11 @@ def _require_supported(checkpoint: Checkpoint) -> None:
         not any(_is_quantized(node.op) for node in checkpoint.graph.nodes),
         "it is quantised already: serve it as it is, or quantise the float model that it was made from",
     )
+    require(
+        checkpoint.task != "text" and not (checkpoint.detector and checkpoint.detector.layout == "db"),
+        "text detectors and recognisers are not quantised: their input's size follows each photo, "
+        "and an int8 file has one size",
+    )
     if (recipe := checkpoint.preprocessing) and (recipe.sizes or recipe.keep_shape):
         size = ",".join(map(str, checkpoint.graph.inputs[0].shape[1:]))
         raise ModelError(

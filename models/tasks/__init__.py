@@ -11,6 +11,8 @@ from convserve.models.tasks.image import ImageToImage
 from convserve.models.tasks.regression import Regression
 from convserve.models.tasks.segmentation import Segmentation
 from convserve.models.tasks.task import Task
+from convserve.models.tasks.text import TextRecognition
+from convserve.models.tasks.text_detection import TextDetection
 
 TASKS: list[type[Task[Any, Any]]] = [
     Classification,
@@ -19,6 +21,7 @@ TASKS: list[type[Task[Any, Any]]] = [
     Segmentation,
     Embedding,
     ImageToImage,
+    TextRecognition,
 ]
 
 
@@ -34,4 +37,6 @@ def graph_for(checkpoint: Checkpoint) -> Graph:
 
 
 def _task_type(checkpoint: Checkpoint) -> type[Task[Any, Any]]:
+    if checkpoint.detector and checkpoint.detector.layout == "db":
+        return TextDetection
     return next(task for task in TASKS if task.name == checkpoint.task)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from convserve.engine.selections import MAX_COUNT, ArgMax, Candidates, Levels, TopK
+from convserve.engine.selections import MAX_COUNT, ArgMax, BestPerStep, Candidates, Levels, Mask, TopK
 from tests.engine.cuda.networks import Network
 from tests.engine.cuda.reference import evaluate
 
@@ -17,6 +17,9 @@ CASES = [
     (Candidates(64), [(4, 300), (40, 300), (1, 300)]),
     (Candidates(30, every_class=True), [(4, 200), (9, 200)]),
     (Candidates(MAX_COUNT), [(4, 2100), (2, 2100)]),
+    (BestPerStep(), [(1, 2)]),
+    (BestPerStep(), [(41, 97)]),
+    (BestPerStep(), [(6, 2101)]),
     (ArgMax(), [(2, 1, 1)]),
     (ArgMax(), [(21, 19, 17)]),
     (Levels(), [(1, 19, 17)]),
@@ -37,7 +40,7 @@ def case(op, shapes):
     return graph, inputs, evaluate(graph, inputs)["output0"]
 
 
-def assert_selected(actual, expected):
+def assert_selected(op, actual, expected):
     assert np.isfinite(expected[[0, 2]]).all()
-    assert (actual.dtype == np.uint8) == (expected.ndim == 2)
+    assert (actual.dtype == np.uint8) == isinstance(op, Mask)
     np.testing.assert_allclose(actual, expected, rtol=2e-6)

@@ -262,7 +262,7 @@ def test_what_onnxruntime_refuses_is_a_model_error_of_one_line():
 @every_case
 def test_selections(op, shapes):
     graph, inputs, expected = case(op, shapes)
-    assert_selected(CpuBackend(graph, None, 3).run(inputs)["output0"], expected)
+    assert_selected(op, CpuBackend(graph, None, 3).run(inputs)["output0"], expected)
 
 
 def test_attention_and_products():

@@ -1,5 +1,5 @@
-// Each anchor's best class and its score, for candidates.cu. Anchors are the inputs' pixels, and LANES
-// adjacent threads share one. The grid is (anchors, images).
+// Each anchor's best class and its score, for candidates.cu, or the same for each step along a line of text.
+// Anchors are the inputs' pixels, and LANES adjacent threads share one. The grid is (anchors, images).
 #include "selection.cuh"
 
 #include "config.cuh"  // Score, Objectness, LANES

@@ -32,7 +32,9 @@ def _capacity(count: int) -> int:
 
 
 def _lanes(x: Value) -> int:
-    return 4 if layout.pitch(x.shape) > 3 else 1
+    """How many threads share a pixel. A whole warp does if it has thousands of channels, as an alphabet may."""
+    pitch = layout.pitch(x.shape)
+    return 32 if pitch > 256 else 4 if pitch > 3 else 1
 
 
 def _top_k(op: TopK, x: Value, y: Value, spec: Spec) -> Launch:

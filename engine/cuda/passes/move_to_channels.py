@@ -1,12 +1,13 @@
-"""Transposes around a linear layer, norm, softmax or reduction, so that its axis is where its kernel expects it."""
+"""Transposes around a linear layer, norm, softmax, reduction or argmax, so its axis is where its kernel expects it."""
 
 from dataclasses import replace
 from math import prod
 
-from convserve.engine.cuda.ops import POINTWISE, ResNetUnit
+from convserve.engine.cuda.ops import POINTWISE, BestClasses, ResNetUnit
 from convserve.engine.graph import Node, Value
 from convserve.engine.ops import Conv, LayerNorm, Linear, Op, Reduce, Reshape, Softmax, Transpose
 from convserve.engine.rewriter import Rewriter, graph_pass
+from convserve.engine.selections import BestPerStep
 
 
 @graph_pass
@@ -27,6 +28,9 @@ def move_to_channels(node: Node, rewriter: Rewriter) -> Value | None:
             return on_channels(ResNetUnit(conv), rank - 1)
         case LayerNorm() | Softmax():
             return on_channels(replace(op, axis=1), op.axis)
+        case BestPerStep():
+            y = rewriter.emit(Transpose((0, 2, 1)), x)
+            return rewriter.emit(BestClasses(range(x.shape[2])), y, layers=node.layers)
         case Reduce(kind, axes) if (rank, axes) != (4, (2, 3)):
             kept = [axis for axis in range(rank) if axis not in axes]
             y = rewriter.emit(Transpose((*kept, *axes)), x)

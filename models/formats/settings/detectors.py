@@ -12,7 +12,7 @@ from convserve.engine.graph import Graph
 from convserve.engine.ops import Activation, Array
 from convserve.models.checkpoint import Checkpoint, Tail
 from convserve.models.detector import MIN_TILE, Detector, Layout
-from convserve.models.formats.settings import torchvision
+from convserve.models.formats.settings import text, torchvision
 from convserve.models.formats.settings.instances import count_extra_columns, with_extra_columns
 from convserve.models.formats.settings.trial_runs import ROUNDING, outputs_for_noise
 from convserve.models.formats.settings.ultralytics import LETTERBOX, UltralyticsMetadata
@@ -31,6 +31,7 @@ LAYOUTS: dict[str, Layout] = {
     "detr": "detr",
     "rtdetr": "rtdetr",
     "torchvision": "torchvision",
+    "db": "db",
 }
 _SHAPES = {
     "yolov5": "[batch, anchors, 5 + classes]",
@@ -53,6 +54,7 @@ IMAGE_SETTINGS: dict[Layout, dict[str, Any]] = {
     "yolo-nas": LETTERBOX,
     "rtdetr": LETTERBOX | {"crop": "squash"},
     "torchvision": torchvision.IMAGE_SETTINGS,
+    "db": text.DETECTOR_IMAGE_SETTINGS,
 }
 _PYRAMIDS = (8, 16, 32), (8, 16, 32, 64), (4, 8, 16, 32)
 

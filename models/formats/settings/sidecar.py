@@ -11,7 +11,7 @@ from convserve.engine.graph import Graph
 from convserve.models.checkpoint import Checkpoint, InputSize
 from convserve.models.formats.decode_settings import DECODE_SETTINGS, with_decode_settings
 from convserve.models.formats.importer.program import Program
-from convserve.models.formats.settings import task_inference
+from convserve.models.formats.settings import task_inference, text
 from convserve.models.formats.settings.inference_yml import read_inference_yml
 from convserve.models.formats.settings.sizes import read_keep_shape, read_sizes
 from convserve.models.formats.settings.ultralytics import read_metadata
@@ -51,7 +51,7 @@ class Sidecar:
         model: Path,
         format: Literal["onnx", "paddle"],
         input_size: InputSize | None,
-        metadata: Mapping[str, str],
+        program: Program,
         saved: Mapping[str, object],
     ) -> None:
         self._format, self._folder, self._resized = format, model.parent, input_size is not None
@@ -69,7 +69,7 @@ class Sidecar:
             self._resized = True
         self.sizes = read_sizes(own)
 
-        self._export = read_metadata(metadata)
+        self._export = read_metadata(program.metadata)
         self._image, self._labels = own, own if "labels" in own else self._export.settings
         paddle_file = model.with_name("inference.yml")
         complete = _describes_images(own) and "labels" in own
@@ -84,10 +84,17 @@ class Sidecar:
         sized = [config for config in (own, self._image, self._export.settings) if "size" in config]
         self._size = sized[0].sides("size") if sized else None
 
+        is_recognizer = self._own.values.get("task") == "text" and len(program.inputs) == 1
+        if is_recognizer:
+            fixed = [input_size[1:]] if input_size else self.sizes or ([self._size] if self._size else [])
+            self._image = text.recognizer_image_settings(self._image, program.inputs[0].sizes, fixed)
+
         rule, is_fixed = (
             read_keep_shape(self._image),
             input_size is not None or "size" in own or "sizes" in own,
         )
+        if is_recognizer and rule and rule.widths:  # which are the fixed sizes, if there are any
+            is_fixed = False
         require(not rule or "resize" not in own, f"{own.where} has both keep_shape and resize: remove one")
         self.keep_shape = None if is_fixed else rule
         """The settings' rule for a size that follows the photo, unless something fixes the size."""
@@ -116,6 +123,7 @@ class Sidecar:
             why_no_images=self._advice(graph),
             tail=program.tail,
             declared=program.declared,
+            metadata=program.metadata,
         )
         files = task_inference.ModelDescription(
             self._own, self._labels, self._folder, self._export, self.describes_images

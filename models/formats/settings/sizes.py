@@ -28,14 +28,21 @@ def read_keep_shape(settings: Config) -> KeepShape | None:
     known = [field.name for field in fields(KeepShape)]
     if unknown := [key for key in rule.values if key not in known]:
         raise ModelError(f"{rule.where} has no setting {unknown[0]!r}: there are {', '.join(known)}")
-    scales = [key for key in ("shorter", "min_shorter", "inside", "nearest") if key in rule]
+    scales = [key for key in ("shorter", "min_shorter", "inside", "nearest", "height") if key in rule]
     require(len(scales) < 2, f"{rule.where} has {' and '.join(scales)}, but only one can give the scale")
+    require(
+        ("height" in rule) == ("widths" in rule), f"{rule.where} needs both height and widths, or neither"
+    )
     keep_shape = KeepShape(
         shorter=rule.count("shorter", 0) or None,
         min_shorter=rule.count("min_shorter", 0) or None,
         longer=rule.count("longer", 0) or None,
         inside=rule.sides("inside") if "inside" in rule else None,
         nearest=rule.sides("nearest") if "nearest" in rule else None,
+        height=rule.count("height", 0) or None,
+        widths=tuple(sorted(rule.counts("widths", (), any_length=True))),
+        shrink_to=rule.count("shrink_to", 0) or None,
+        strip_ratio=rule.count("strip_ratio", 0) or None,
         round=rule.choice("round", "down", get_args(Rounding)),
         multiple=rule.count("multiple", 1),
         pad_to=rule.sides("pad_to")
@@ -120,7 +127,11 @@ def join_sizes(first: Checkpoint, others: Iterable[Checkpoint]) -> Checkpoint:
         height, width = other.size
         by_size[height, width] = replace(other, graph=share_weights([first.graph, other.graph])[1])
     sizes = list(by_size)
-    preprocessing = replace(first.preprocessing, sizes=tuple(sizes), keep_shape=None)
+    rule = first.preprocessing.keep_shape
+    chooses_size = rule and {(rule.height, width) for width in rule.widths} == set(sizes)
+    preprocessing = replace(
+        first.preprocessing, sizes=tuple(sizes), keep_shape=rule if chooses_size else None
+    )
     return replace(
         first,
         preprocessing=preprocessing,
@@ -139,8 +150,8 @@ def require_same_length(first: Checkpoint, other: Checkpoint) -> None:
 
 
 def _vector_length(checkpoint: Checkpoint) -> int:
-    """The length of a vector output, which must be the same at every input size. 0 for boxes, masks and images."""
-    spatial = checkpoint.task in ("detection", "segmentation", "image")
+    """The length of a vector output, which must be the same at every input size. 0 for other kinds of output."""
+    spatial = checkpoint.task in ("detection", "segmentation", "image", "text")
     return 0 if spatial else prod(checkpoint.graph.outputs[checkpoint.main_output].shape)
 
 

@@ -6,6 +6,7 @@ from math import prod
 from pathlib import Path
 from typing import Any, get_args
 
+from convserve.engine.cut import OPEN
 from convserve.engine.errors import require
 from convserve.models.checkpoint import Checkpoint, Scores, TaskName, vector_length
 from convserve.models.detector import Layout
@@ -16,6 +17,7 @@ from convserve.models.formats.settings import (
     images,
     layout_recognition,
     segmenters,
+    text,
 )
 from convserve.models.formats.settings.ambiguous import AmbiguousOutput
 from convserve.models.formats.settings.coarse_scores import RuinedScores, check_score_steps
@@ -24,7 +26,16 @@ from convserve.models.formats.settings.ultralytics import LETTERBOX, Ultralytics
 from convserve.models.sources.config import Config
 from convserve.models.tensors import ANY_FLOATS
 
-SETTINGS = ("task", "output", "labels", "scores", *detectors.SETTINGS, *segmenters.SETTINGS, *images.SETTINGS)
+SETTINGS = (
+    "task",
+    "output",
+    "labels",
+    "scores",
+    *detectors.SETTINGS,
+    *segmenters.SETTINGS,
+    *images.SETTINGS,
+    *text.SETTINGS,
+)
 
 # What exporters and their users call an output.
 _CLASS_NAMES = ("logits", "pred_logits", "probabilities", "probs", "scores")
@@ -114,6 +125,8 @@ def _for_task(
         return _segmenter(checkpoint, files), LETTERBOX if files.export.classes else _WHOLE_PHOTO
     if task == "image":
         return _image(checkpoint, files)
+    if task == "text":
+        return _recognizer(checkpoint, files), {}
     implied = files.export.classifier_image_settings(checkpoint.graph.inputs[0].shape)
     return _vector(checkpoint, files), implied
 
@@ -126,6 +139,8 @@ def _without_task(checkpoint: Checkpoint, files: ModelDescription) -> tuple[Chec
         return checkpoint, {}
     if final_detections.are_given(checkpoint):
         return _for_task(checkpoint, "detection", files)
+    if "character" in checkpoint.metadata and len(shape) == 3:
+        raise AmbiguousOutput("seems to score the characters of a line of text", '"task": "text"')
     if images.is_evident(checkpoint, own) and not files.label_count:
         return _for_task(checkpoint, "image", files)
     is_map = shape[1:] == checkpoint.graph.inputs[0].shape[2:]
@@ -195,6 +210,8 @@ def _segmenter(checkpoint: Checkpoint, files: ModelDescription) -> Checkpoint:
 def _detector(checkpoint: Checkpoint, files: ModelDescription) -> tuple[Checkpoint, ImageSettings]:
     own, export = files.own, files.export
     layout = _named_layout(own) if "layout" in own else None
+    if layout == "db":
+        return _text_detector(checkpoint, files), detectors.IMAGE_SETTINGS[layout]
     if final_detections.are_given(checkpoint):
         if not layout and final_detections.is_table(checkpoint):
             layout = layout_recognition.recognize_table(checkpoint)
@@ -210,6 +227,28 @@ def _detector(checkpoint: Checkpoint, files: ModelDescription) -> tuple[Checkpoi
         files.labels(detector.classes or files.label_count),
     )
     return replace(checkpoint, detector=detector, labels=labels), detectors.IMAGE_SETTINGS[layout]
+
+
+def _text_detector(checkpoint: Checkpoint, files: ModelDescription) -> Checkpoint:
+    checkpoint, detector = text.read_text_detector(checkpoint, files.own)
+    detector = detectors.with_settings(detector, files.own)
+    return replace(checkpoint, detector=detector, labels=files.labels(1) or ("text",))
+
+
+def _recognizer(checkpoint: Checkpoint, files: ModelDescription) -> Checkpoint:
+    own, shape = files.own, checkpoint.main_output_shape
+    require(
+        len(shape) == 3 and OPEN not in shape and shape[2] > 1,
+        f"its output {checkpoint.main_output} has shape {list(shape)}, "
+        "but a text recogniser's is [batch, steps, classes]",
+    )
+    own.choice("scores", None, ("softmax", "none"))
+    return replace(
+        checkpoint,
+        labels=text.read_alphabet(shape[2], files.label_source, checkpoint.metadata, files.folder, own.where),
+        scores=_scores(checkpoint, own, "softmax"),
+        text_threshold=own.zero_to_one("threshold", checkpoint.text_threshold),
+    )
 
 
 def _with_layout(
@@ -274,7 +313,7 @@ def _scores(checkpoint: Checkpoint, own: Config, usual: Scores) -> Scores:
         own.refuse("scores", f"{applied}, in which the model itself ends")
     if applied or stated == "none":
         return "none"
-    values = OutputRange(graph, value, class_axis=2 if checkpoint.task == "detection" else None)
+    values = OutputRange(graph, value, class_axis=2 if checkpoint.task in ("detection", "text") else None)
     if values.adds_up_to_one or (values.is_probability and stated != "softmax"):
         return "none"
     remedy = '"scores": "none" to get its values as they are'

@@ -38,6 +38,8 @@ class ImageResult(BaseModel):
     range: tuple[float, float] | None = Field(
         None, description="With a grey `image`: the values for which black and white stand."
     )
+    text: str | None = Field(None, description="From the task `text`: the line's characters.")
+    score: float | None = Field(None, description="With `text`: its characters' mean probability.")
     embedding: list[float] | None = Field(
         None, description="An embedder's output or, with `embedding=true`, a classifier's pooled features."
     )

@@ -88,6 +88,9 @@ def _apply(op, shape, x, *others):
             return np.array(
                 [rank(op, *inputs) if ok else np.full(shape[1:], np.nan) for ok, inputs in samples]
             )
+        case selections.BestPerStep():
+            best = np.where(np.isfinite(x).all(2), x.max(2), np.nan)
+            return np.concatenate([best, np.where(np.isnan(x), -np.inf, x).argmax(2)], 1)
         case selections.ArgMax():
             return np.where(np.isfinite(x).all(1), x.argmax(1), selections.INVALID_PIXEL).reshape(len(x), -1)
         case selections.Levels(scores):

@@ -26,7 +26,7 @@ def test_ties_go_to_the_lower_index_and_an_overflow_spoils_its_image_alone(devic
     with open_gpu(device) as gpu:
         runner = Runner(gpu, graph, Spec(gpu.target, 3), inputs)
         problem = runner.problems[-1]
-        assert_selected(runner.run(problem, *problem.estimates)["output0"], expected)
+        assert_selected(op, runner.run(problem, *problem.estimates)["output0"], expected)
 
 
 def near_ties():

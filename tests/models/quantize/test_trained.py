@@ -8,7 +8,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 import convserve
 from convserve.service.cli import main
-from tests.models.onnx.test_trained import LETTERS, fetch  # noqa: F401 (a fixture)
+from tests.models.onnx.test_trained import LETTERS
 from tests.models.test_reference import REFERENCE
 
 pytestmark = pytest.mark.matrix
@@ -50,7 +50,7 @@ def page_of_letters(seed):
     return image, boxes
 
 
-def test_a_trained_yolox_keeps_its_letters(fetch, capsys, tmp_path):  # noqa: F811
+def test_a_trained_yolox_keeps_its_letters(fetch, capsys, tmp_path):
     path = fetch(*LETTERS)
     path.with_suffix(".convserve.json").write_text('{"layout": "yolox"}')
     photos = [tmp_path / f"{seed}.png" for seed in range(66)]

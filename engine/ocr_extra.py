@@ -1,0 +1,16 @@
+"""The `ocr` extra: OpenCV and pyclipper. They are imported where they are used, so the package works without them."""
+
+from importlib import import_module
+
+from convserve.engine.errors import ModelError
+
+
+def require_ocr_extra(subject: str) -> None:
+    """Raises ModelError, whose message starts with `subject`, unless `cv2` and `pyclipper` can be imported."""
+    try:
+        for module in ("cv2", "pyclipper"):
+            import_module(module)
+    except ImportError as error:
+        raise ModelError(
+            f"{subject} needs OpenCV and pyclipper ({error}): pip install 'convserve[ocr]'"
+        ) from None
