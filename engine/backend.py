@@ -10,6 +10,7 @@ from typing import Literal
 from PIL import Image
 
 from convserve.engine.cut import Cut
+from convserve.engine.decoded import DecodedPhoto
 from convserve.engine.graph import ComputeType, FloatType, Graph
 from convserve.engine.held import HeldResult, HostResult
 from convserve.engine.ops import Array, Shape
@@ -193,6 +194,13 @@ class Backend(ABC):
         results = self.run_pictures(pictures, extras, outputs)
         on_device: dict[str, HeldResult] = {name: HostResult(results.pop(name)) for name in held}
         yield results, on_device
+
+    def decode_photos(self, jpegs: Sequence[Picture]) -> list[DecodedPhoto | None]:
+        """Decodes a batch of whole JPEGs from `picture_factory.jpeg`, in RGB, and keeps them on the device.
+
+        None stands for one that it cannot decode or has no memory for, which the host must decode instead.
+        """
+        return [None] * len(jpegs)
 
     @abstractmethod
     def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:

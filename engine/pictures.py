@@ -37,8 +37,9 @@ class Header(NamedTuple):
     scratch: int
     """The device memory that the picture needs besides itself: the decoder's, then the resizer's."""
     decoder_scratch: int
+    """Where the GPU makes the pixels of a JPEG or of a region. Zero if the picture holds pixels."""
     scan_bytes: int
-    """The length of a JPEG's coded data. Zero for pixels."""
+    """The length of a JPEG's coded data. Zero for any other picture."""
     channels: int
     opencv: int
     cubic: int
@@ -92,15 +93,16 @@ class Picture:
     """A photo that is ready for a backend, with any decoding and cropping that is left to the device.
 
     It is plain bytes: a `Header`, then pixels or a JPEG. So one copy moves it to shared memory or to a GPU.
+    The exception is a region of a photo that a GPU keeps. That holds the photo's address, and stays in its process.
     """
 
-    __slots__ = ("_parts", "header")
+    __slots__ = ("_parts", "header", "source")
+    source: object
+    """For such a region, the photo, which must outlive the picture."""
 
     def __init__(self, pixels: Pixels, crop: Crop | None = None) -> None:
         height, width, channels = pixels.shape
-        # without a crop, the identity
-        crop = crop or Crop((height, width), (0, 0), (height, width), Image.Resampling.BILINEAR)
-        self.header = Header.of(height, width, channels, crop)
+        self.header = Header.of(height, width, channels, crop or Crop.whole(height, width))
         self._parts: tuple[Part, ...] = self.header.pack(), np.ascontiguousarray(pixels).reshape(-1)
 
     @classmethod
@@ -126,7 +128,7 @@ class Picture:
         return cls.from_parts(header, view[: header.nbytes])
 
     def parts(self) -> tuple[Part, ...]:
-        """The picture's bytes, `nbytes` in all, as buffers to concatenate. They contain no pointers."""
+        """The picture's bytes, `nbytes` in all, as buffers to concatenate."""
         return self._parts
 
     @property
@@ -150,7 +152,7 @@ class Picture:
     @property
     def pixels(self) -> Pixels:
         """[height, width, channels], before any crop."""
-        assert not self.is_jpeg, "only the device has a JPEG's pixels"
+        assert not self.header.decoder_scratch, "only the device has its pixels"
         height, width, channels = self.header.height, self.header.width, self.header.channels
         data = np.frombuffer(self._parts[-1], np.uint8)
         return data[-height * width * channels :].reshape(height, width, channels)
@@ -170,6 +172,8 @@ class PictureFactory:
 
     It returns None if the JPEG is too large for the device, and is itself None if the device decodes no JPEGs.
     """
+    cuts_regions: bool = False
+    """Whether the backend can take regions straight from a photo that its GPU keeps."""
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,12 @@ A name with a space is another form of that network's output. Settings don't nam
 """
 
 MIN_TILE = 32
+MAX_TILES = 1024
+"""For one photo. 64 megapixels have about 1,000 tiles of 320 pixels."""
+MAX_REGIONS = 4096
+"""The most that one photo may send to a pipeline's second model. A dense page has a few hundred lines."""
+MAX_TILED_BOXES = 4 * MAX_REGIONS
+"""Bounds the work of merging the boxes of one photo's tiles."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +65,8 @@ class Detector:
     iou: float | None = 0.7
     """The IoU threshold of non-maximum suppression, or None for a network that was trained to need none."""
     max_detections: int = 300
+    max_tiled_detections: int = MAX_REGIONS
+    """In place of `max_detections` with tiles, which find far more than the libraries' defaults allow for."""
     tile: int = 0
     """The side of the tiles that it looks at as well as the whole photo, in the photo's pixels. 0 for none."""
     pixel_threshold: float = 0.3

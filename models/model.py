@@ -11,13 +11,13 @@ from PIL import Image
 
 from convserve.engine import devices
 from convserve.engine.backend import Precision
-from convserve.engine.errors import require
+from convserve.engine.errors import InputError, require
 from convserve.engine.ops import Array
 from convserve.engine.pictures import Picture
 from convserve.engine.reports.summary import Summary
-from convserve.models.formats.readers import default_name, read_checkpoint
 from convserve.models.images.decoding import MAX_PIXELS, ImageError, ImageSource, open_image
 from convserve.models.images.photos import Photo, Prepared
+from convserve.models.pipeline import Predictor, load_model
 from convserve.models.runner import Runner
 from convserve.models.tasks.classification import Prediction
 from convserve.models.tasks.explanation import Explanation, Method, explain_options
@@ -36,11 +36,11 @@ class Model:
     An image is a path, a file's bytes, a PIL image, or a uint8 array in RGB order (not OpenCV's BGR).
     """
 
-    def __init__(self, runner: Runner) -> None:
-        self._runner = runner
+    def __init__(self, predictor: Predictor) -> None:
+        self._predictor = predictor
 
     def __repr__(self) -> str:
-        return f"<convserve.Model {self._runner.name!r} on {self.device}>"
+        return f"<convserve.Model {self._predictor.name!r} on {self.device}>"
 
     def __enter__(self) -> Self:
         return self
@@ -51,7 +51,7 @@ class Model:
     @property
     def device(self) -> str:
         """Where the model runs: `cpu` or `cuda:N`."""
-        return self._runner.device
+        return self._predictor.device
 
     def predict(
         self,
@@ -61,15 +61,16 @@ class Model:
         threshold: float | None = None,
         iou: float | None = None,
         max_detections: int | None = None,
+        tile: int | None = None,
     ) -> list[Any]:
         """The prediction for each image, whose form depends on the model's task.
 
         A classifier gives a list of its `top_k` Predictions, best first, and a regression one for each value.
         A detector's Predictions also have a `box`. A segmenter gives an object with `pixels` and `segments`.
-        An embedder gives its vector.
+        An embedder gives its vector. A pipeline gives a detector's, each with the second model's as `then`.
         """
-        options = self._runner.task.options(
-            top_k, threshold=threshold, iou=iou, max_detections=max_detections
+        options = self._predictor.task.options(
+            top_k, threshold=threshold, iou=iou, max_detections=max_detections, tile=tile
         )
         return [result.to_python() for result in self._results(images, options)]
 
@@ -128,20 +129,29 @@ class Model:
 
     def summary(self, batch_size: int = 1) -> Summary:
         """The model's layers before any fusion, with their shapes and sizes. It prints as a table."""
-        return self._runner.summary(batch_size)
+        return self._predictor.summary(batch_size)
 
     def close(self) -> None:
         """Frees the device's memory. No call may be in flight."""
-        self._runner.close()
+        self._predictor.close()
+
+    @property
+    def _runner(self) -> Runner:
+        """For the calls that look inside one network."""
+        if not isinstance(self._predictor, Runner):
+            raise InputError(
+                f"{self._predictor.name} is a pipeline, which only predicts: load one of its models"
+            )
+        return self._predictor
 
     def _results(self, images: Iterable[ImageSource], options: object) -> Iterator[Any]:
         """Yields each image's result and logs its warnings. The first error is raised, naming its image."""
         sources = _as_list(images)
-        for index, result in enumerate(self._runner.predict_each(sources, options)):
+        for index, result in enumerate(self._predictor.predict_each(sources, options)):
             image = _describe(sources[index], index)
             if isinstance(result, Exception):
                 raise type(result)(f"{image}: {result}") from result.__cause__
-            for warning in self._runner.task.photo_warnings(result):
+            for warning in self._predictor.task.photo_warnings(result):
                 log.warning("%s: %s", image, warning)
             yield result
 
@@ -169,11 +179,11 @@ def load(
     precision: Precision = "auto",
     convert: bool = True,
 ) -> Model:
-    """Loads a Hugging Face id (`ID@REVISION` pins it), a folder or a file, or raises ModelError.
+    """Loads a Hugging Face id (`ID@REVISION` pins it), a folder, a file or a pipeline's YAML, or raises ModelError.
 
     Args:
         device: `auto`, `cpu`, `cuda` or `cuda:N`. Only `auto` falls back to the CPU.
-        input_size: channels, height and width, in place of the checkpoint's own.
+        input_size: channels, height and width, in place of the checkpoint's own. In a pipeline, the detector's.
         max_batch_size: the most images in one run; longer lists are split.
         tune: time the candidate kernels on this GPU, unless their timings are cached.
         check: compare each of a GPU's plans with the CPU before its first use, and refuse it if they differ.
@@ -188,7 +198,7 @@ def load(
     options = devices.Options(
         device, max_batch_size, tune, check, "on demand", jpeg=jpeg, precision=precision
     )
-    return Model(Runner(default_name(source), read_checkpoint(source, input_size, convert), options))
+    return Model(load_model(source, options, input_size, convert))
 
 
 def _describe(source: ImageSource, index: int) -> str:

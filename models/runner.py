@@ -21,10 +21,12 @@ from convserve.engine import devices
 from convserve.engine.backend import Backend, PlanReport
 from convserve.engine.cuda.checking.overflow import FORWARD_OVERFLOW, overflowed
 from convserve.engine.cut import host_part
+from convserve.engine.decoded import DecodedPhoto
 from convserve.engine.errors import InputError
 from convserve.engine.ops import Array, Shape
 from convserve.engine.pictures import DECODE_FAILED, DecodeFailed, Picture
 from convserve.engine.reports.summary import Summary, summarize
+from convserve.models.by_regions import predict_by_regions
 from convserve.models.checkpoint import Checkpoint
 from convserve.models.formats.settings.sizes import require_same_length
 from convserve.models.images.decoding import MAX_PIXELS, ImageError, ImageSource, contents, open_image
@@ -93,6 +95,11 @@ class Runner:
             log.warning("%s: %s", name, warning)
 
     @property
+    def networks(self) -> Sequence["Runner"]:
+        """Itself alone, where a `Pipeline` has several."""
+        return [self]
+
+    @property
     def device_bytes(self) -> int:
         """The GPU memory that the model holds, including its plans for gradients and activations."""
         return self.backend.device_bytes + self._inspector.device_bytes
@@ -142,6 +149,10 @@ class Runner:
         file, picture_factory = contents(source), self._open_backend.picture_factory
         undecoded = prepare_for_device(file, self.require_preprocessing(), picture_factory)
         return undecoded or self.prepare(open_image(file))
+
+    def decode_photos(self, jpegs: Sequence[Picture]) -> list[DecodedPhoto | None]:
+        """See `Backend.decode_photos`."""
+        return self._open_backend.decode_photos(jpegs)
 
     # Running one batch of pictures, which all have the same input size.
 
@@ -229,6 +240,9 @@ class Runner:
     def predict_each(self, sources: Iterable[ImageSource], options: object) -> Iterator[Any]:
         """For any number of sources, yields each one's result in order, or its ImageError or OutputError."""
         options = self.task.check_options(options)
+        if self.task.uses_regions(options):
+            yield from predict_by_regions(self.task, self.networks, sources, options)
+            return
         photos = prepare_ahead(sources, self.prepare_source, self.backend.max_batch_size)
         while batch := list(islice(photos, self.backend.max_batch_size)):
             yield from self.predict_batch(batch, [options] * len(batch))

@@ -9,6 +9,7 @@ import numpy as np
 from convserve.engine import cut
 from convserve.engine.backend import Backend, PlanReport, Step
 from convserve.engine.cpu.backend import CpuBackend
+from convserve.engine.decoded import DecodedPhoto
 from convserve.engine.errors import InputError, ModelError
 from convserve.engine.graph import Graph, Value
 from convserve.engine.ops import Array
@@ -77,6 +78,9 @@ class CutBackend(Backend):
             results = self._after.run({x.name: values[x] for x in self._appended.inputs})
             values |= {self._appended.outputs[name]: array for name, array in results.items()}
         return {name: values[value] for name, value in wanted.items()} | flags
+
+    def decode_photos(self, jpegs: Sequence[Picture]) -> list[DecodedPhoto | None]:
+        return self._device.decode_photos(jpegs) if self._device else super().decode_photos(jpegs)
 
     def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         return self._run_tensors(

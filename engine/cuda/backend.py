@@ -14,7 +14,7 @@ from convserve.engine.backend import Backend, Options, PlanReport, Step, bucket_
 from convserve.engine.cuda import layout
 from convserve.engine.cuda.device.lane import Capacity, Lane
 from convserve.engine.cuda.device.picture_factory import picture_from_pixels
-from convserve.engine.cuda.device.runtime import Gpu
+from convserve.engine.cuda.device.runtime import Gpu, OutOfMemoryError
 from convserve.engine.cuda.kernels import jpeg, resample
 from convserve.engine.cuda.launch import Spec
 from convserve.engine.cuda.overflow_flags import OVERFLOW_FLAGS, apply_flags, apply_input_limits, input_limits
@@ -22,6 +22,7 @@ from convserve.engine.cuda.passes import fuse
 from convserve.engine.cuda.planning.report import LaunchTime, configuration, report
 from convserve.engine.cuda.tuning.planner import Planner
 from convserve.engine.cuda.workspace import CapturedPlan, Workspace
+from convserve.engine.decoded import DecodedPhoto
 from convserve.engine.forking import ForkSafeLock
 from convserve.engine.graph import Graph, Value
 from convserve.engine.held import HeldResult
@@ -50,7 +51,7 @@ class Recovery(Protocol):
 
 class CudaBackend(Backend):
     lanes = 2
-    picture_factory = PictureFactory(picture_from_pixels)
+    picture_factory = PictureFactory(picture_from_pixels, cuts_regions=True)
 
     def __init__(
         self,
@@ -190,6 +191,20 @@ class CudaBackend(Backend):
         with self._lane(pictures) as lane:
             results = self._run_on(lane, pictures, names, layout.from_storage, held=held)
             yield results, {name: lane.held[name] for name in held}
+
+    def decode_photos(self, jpegs: Sequence[Picture]) -> list[DecodedPhoto | None]:
+        try:
+            photos = [self._workspace.photo_memory.new_photo(each.input_size) for each in jpegs]
+        except OutOfMemoryError:
+            self._gpu.warn_once("the GPU has no memory to keep a photo, so the host decodes it")
+            return [None] * len(jpegs)
+        with self._workspace.lane(self._graph) as lane:
+            lane.cropper.crop_each(jpegs, [photo.address for photo in photos])
+            lane.mark_end()
+            lane.wait_for_end()
+            failed = lane.cropper.decode_failed()
+        assert failed is not None
+        return [None if has_failed else photo for photo, has_failed in zip(photos, failed, strict=True)]
 
     def results(self, batch: Batch, names: Collection[str]) -> dict[str, Array]:
         self._require_check(self._bucket(_count(batch)), pictures=not isinstance(batch, Mapping))

@@ -8,6 +8,7 @@ from queue import LifoQueue
 from typing import Any
 
 from convserve.engine.cuda.device.lane import Capacity, Lane
+from convserve.engine.cuda.device.photos import PhotoMemory
 from convserve.engine.cuda.device.runtime import BoundLaunch, Gpu
 from convserve.engine.cuda.launch import Launch, Scratch, Spec
 from convserve.engine.cuda.planning.plan import Plan
@@ -49,6 +50,7 @@ class Workspace:
         self.gpu, self.graphs = gpu, graphs
         self.captured_plans: Mapping[tuple[Graph, Spec], CapturedPlan] = {}
         """Replaced and never changed, so any thread may read it. Only under `arena_lock` may a plan be run."""
+        self.photo_memory = PhotoMemory(gpu)
         self.arena_lock = threading.RLock()
         self.arena_free = gpu.stream.mark()
         self._arena = self._arena_bytes = 0

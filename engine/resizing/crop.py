@@ -24,6 +24,13 @@ def image_of(pixels: Pixels) -> Image.Image:
     return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
 
 
+def with_channels(pixels: Pixels, channels: str) -> Pixels:
+    """Converts RGB pixels to RGB, BGR or L. Only the conversion to grey copies them."""
+    if channels == "L":
+        return pixels_of(image_of(pixels).convert("L"))
+    return pixels[..., ::-1] if channels == "BGR" else pixels
+
+
 @dataclass(frozen=True)
 class Crop:
     """Resize the whole image to `resized`, then cut out `size` at `corner`. Pairs are (height, width)."""
@@ -36,6 +43,11 @@ class Crop:
     resizer: Resizer = "pillow"
     mirrors: bool = False
     """Whether the padding mirrors the image, its edge included, instead of being `fill`."""
+
+    @classmethod
+    def whole(cls, height: int, width: int) -> "Crop":
+        """The crop that leaves an image of this size as it is."""
+        return cls((height, width), (0, 0), (height, width), Image.Resampling.BILINEAR)
 
     def apply(self, image: Image.Image) -> Image.Image:
         """The reference implementation, which every backend must match."""

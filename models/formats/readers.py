@@ -1,7 +1,6 @@
 """Finds out what a MODEL argument names, and hands it to the right reader."""
 
 import os
-import re
 import shlex
 from dataclasses import replace
 from pathlib import Path
@@ -12,18 +11,18 @@ from convserve.models.formats import image_processor
 from convserve.models.formats.converted import conversion_command, converted
 from convserve.models.formats.decode_settings import place_in, with_decode_settings
 from convserve.models.formats.exported import exported_models, read_exported
+from convserve.models.formats.pipeline_file import is_pipeline
 from convserve.models.formats.timm import pretrained_section, read_timm
 from convserve.models.formats.transformers import read_transformers
 from convserve.models.sources.config import Config
+from convserve.models.sources.hub_ids import MODEL_SUFFIXES, hub_id
 from convserve.models.sources.model_files import Folder, ModelFiles, NotBuiltIn, last_checkpoint
 from convserve.models.sources.pickles import USE_REPOSITORY, pickled_by
 from convserve.models.sources.weights import PICKLE_REFUSAL, PICKLE_SUFFIXES
 
 __all__ = ["InputSize", "default_name", "open_model_files", "read_checkpoint"]
 
-_SUFFIXES = (".safetensors", ".onnx", ".pdmodel", ".pdiparams", ".json", *PICKLE_SUFFIXES)
 _NO_SUCH_PATH = "there is no such file or folder (a hub id looks like timm/resnet50.a1_in1k)"
-_HUB_ID = re.compile(r"(?P<id>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>\S+))?", re.ASCII)
 
 
 def read_checkpoint(
@@ -37,7 +36,7 @@ def read_checkpoint(
     try:
         if input_size is not None and (len(input_size) != 3 or min(input_size) < 1):
             raise ModelError(f"the input size is {input_size}, not positive channels, height and width")
-        if not _hub_id(source) and (exported := exported_models(_existing(source))):
+        if not hub_id(source) and (exported := exported_models(_existing(source))):
             return read_exported(exported, input_size)
         model_files = open_model_files(source)
         try:
@@ -62,17 +61,10 @@ def _with_settings_in(model_files: ModelFiles, conversion: Checkpoint) -> Checkp
 
 def default_name(source: str | os.PathLike[str]) -> str:
     """The last part of the id or path, without a revision or a model file's suffix."""
-    if hub_id := _hub_id(source):
-        return hub_id["id"].partition("/")[2]
+    if on_hub := hub_id(source):
+        return on_hub["id"].partition("/")[2]
     path = Path(os.path.abspath(source))  # noqa: PTH100 (resolve() would take the name of a link's target)
-    return path.stem if path.suffix.lower() in _SUFFIXES else path.name
-
-
-def _hub_id(source: str | os.PathLike[str]) -> re.Match[str] | None:
-    """`owner/name` is a hub id, unless it exists here or is named like a model file."""
-    if not isinstance(source, str) or os.path.lexists(source) or source.lower().endswith(_SUFFIXES):
-        return None
-    return _HUB_ID.fullmatch(source)
+    return path.stem if path.suffix.lower() in MODEL_SUFFIXES else path.name
 
 
 def _existing(source: str | os.PathLike[str]) -> Path:
@@ -84,13 +76,14 @@ def _existing(source: str | os.PathLike[str]) -> Path:
 
 def open_model_files(source: str | os.PathLike[str]) -> ModelFiles:
     """The files of a timm or transformers model: those of a hub id, of a folder, or beside a file."""
-    if hub_id := _hub_id(source):
+    if on_hub := hub_id(source):
         from convserve.models.sources.hub import Hub  # slow to import, and local files do not need it
 
-        return Hub(hub_id["id"], hub_id["revision"])
+        return Hub(on_hub["id"], on_hub["revision"])
     path = _existing(source)
     if path.is_dir():
         return Folder(last_checkpoint(path) or path)
+    require(not is_pipeline(path), "it is a pipeline, and this takes one network: name one of those in it")
     if path.name == "config.json":
         return Folder(path.parent)
     suffix = path.suffix.lower()
@@ -111,7 +104,7 @@ def open_model_files(source: str | os.PathLike[str]) -> ModelFiles:
         raise ModelError(f"there is no config.json beside it to name the architecture: {advice}")
     if suffix in PICKLE_SUFFIXES:
         raise ModelError(f"it {PICKLE_REFUSAL}: {advice}")
-    raise ModelError("it is not a .safetensors, .onnx, .pdmodel or Paddle .json file")
+    raise ModelError("it is not a .safetensors, .onnx, .pdmodel or Paddle .json file, or a pipeline's .yaml")
 
 
 def _read_library_model(model_files: ModelFiles, input_size: InputSize | None) -> Checkpoint:

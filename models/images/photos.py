@@ -7,16 +7,22 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from math import prod
 from threading import Lock
+from typing import TypeVar
 
 from PIL import Image
 
 from convserve.engine.cores import available_cores
-from convserve.engine.jpeg import read_jpeg
+from convserve.engine.decoded import HostPhoto, RegionInput
+from convserve.engine.jpeg import Jpeg, read_jpeg
 from convserve.engine.pictures import Crop, Picture, PictureFactory
-from convserve.engine.resizing.crop import Pixels
-from convserve.models.images.decoding import MAX_PIXELS, ImageError, ImageSource, ImageTooLarge, decode_pixels
+from convserve.engine.regions import MAX_QUADRILATERAL_SIDE, Quadrilateral, Region
+from convserve.engine.resizing.crop import Pixels, with_channels
+from convserve.models.images.decoding import MAX_PIXELS, ImageError, ImageTooLarge, decode_pixels
 from convserve.models.images.jpeg import orientation_of
 from convserve.models.images.preprocessing import Box, Geometry, Preprocessing
+
+Source = TypeVar("Source")
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -46,10 +52,34 @@ class Photo:
     def prepare(self, stage: Callable[[Pixels, Crop], Picture]) -> Prepared:
         """Decodes the photo, with the GIL released. For `stage`, pass a backend's `picture_factory.pixels`."""
         recipe = self.preprocessing
-        pixels = recipe.arrange(decode_pixels(self.image, recipe))
+        pixels = with_channels(decode_pixels(self.image, recipe), recipe.channels)
         height, width = pixels.shape[:2]  # now upright
         geometry = _checked_geometry(recipe, height, width, self._max_pixels)
         return Prepared(stage(pixels, geometry.crop), geometry)
+
+    def decode(self) -> HostPhoto:
+        """Decodes the photo and keeps all of it, for regions to be cut from."""
+        return HostPhoto(decode_pixels(self.image, self.preprocessing))
+
+    def count_pixels(self) -> int:
+        return self.image.height * self.image.width
+
+
+def region_geometry(
+    region: Region, preprocessing: Preprocessing, max_pixels: int
+) -> tuple[RegionInput, Geometry] | ImageError:
+    """How a region becomes a model's input, just as a photo of its pixels would. Or else why it cannot."""
+    height, width = region.size
+    if min(height, width) < 1:
+        return ImageError("the region has no pixels")
+    too_long = isinstance(region, Quadrilateral) and max(height, width) > MAX_QUADRILATERAL_SIDE
+    if too_long or height * width > max_pixels:
+        return ImageTooLarge(f"the region has {width}x{height} pixels, which is too large to cut out")
+    try:
+        geometry = _checked_geometry(preprocessing, height, width, max_pixels)
+    except ImageTooLarge as error:
+        return error.with_traceback(None)
+    return RegionInput(region, preprocessing.channels, geometry.crop), geometry
 
 
 def _checked_geometry(preprocessing: Preprocessing, height: int, width: int, max_pixels: int) -> Geometry:
@@ -77,14 +107,9 @@ def prepare_for_device(
 
     It never raises. It returns None for any file that the host must decode, or refuse, through a `Photo`.
     """
-    if (
-        picture_factory.jpeg is None
-        or (jpeg := read_jpeg(file)) is None
-        or jpeg.height * jpeg.width > max_pixels
-    ):
+    if not (picture_factory.jpeg and (headers := _read_headers(file, max_pixels))):
         return None
-    if (orientation := orientation_of(jpeg, file, max_pixels)) is None:
-        return None
+    jpeg, orientation = headers
     try:  # as stored and then upright, like a `Photo`
         geometry = _checked_geometry(preprocessing, jpeg.height, jpeg.width, max_pixels)
         if orientation > 4:
@@ -95,12 +120,31 @@ def prepare_for_device(
     return Prepared(picture, geometry, file) if picture else None
 
 
+def whole_for_device(
+    file: bytes | memoryview, picture_factory: PictureFactory, max_pixels: int = MAX_PIXELS
+) -> Picture | None:
+    """Like `prepare_for_device`, but for a backend's `decode_photos`, which keeps the whole photo."""
+    if not (picture_factory.jpeg and (headers := _read_headers(file, max_pixels))):
+        return None
+    jpeg, orientation = headers
+    upright = (jpeg.width, jpeg.height) if orientation > 4 else (jpeg.height, jpeg.width)
+    return picture_factory.jpeg(jpeg, orientation, "RGB", Crop.whole(*upright))
+
+
+def _read_headers(file: bytes | memoryview, max_pixels: int) -> tuple[Jpeg, int] | None:
+    """A baseline JPEG of at most `max_pixels`, and its EXIF orientation."""
+    if (jpeg := read_jpeg(file)) is None or jpeg.height * jpeg.width > max_pixels:
+        return None
+    orientation = orientation_of(jpeg, file, max_pixels)
+    return None if orientation is None else (jpeg, orientation)
+
+
 def prepare_ahead(
-    sources: Iterable[ImageSource], prepare: Callable[[ImageSource], Prepared], batch_size: int
-) -> Iterator[Prepared | ImageError]:
+    sources: Iterable[Source], prepare: Callable[[Source], T], batch_size: int
+) -> Iterator[T | ImageError]:
     """Yields each source prepared, or its ImageError, in order. Threads work about a batch ahead of the caller."""
 
-    def attempt(source: ImageSource, lock: AbstractContextManager[object]) -> Prepared | ImageError:
+    def attempt(source: Source, lock: AbstractContextManager[object]) -> T | ImageError:
         try:
             with lock:
                 return prepare(source)
@@ -111,7 +155,7 @@ def prepare_ahead(
         yield attempt(sources[0], nullcontext())
         return
     pool = ThreadPoolExecutor(available_cores(), "decode")
-    ahead: deque[Future[Prepared | ImageError]] = deque()
+    ahead: deque[Future[T | ImageError]] = deque()
     locks: defaultdict[int, Lock] = defaultdict(Lock)  # a PIL image that is listed twice has one file handle
     try:
         for source in sources:

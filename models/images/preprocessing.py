@@ -12,7 +12,7 @@ from PIL import Image
 from convserve.engine.errors import require
 from convserve.engine.pictures import Normalization
 from convserve.engine.resizing import opencv
-from convserve.engine.resizing.crop import Crop, Pixels, Resizer, image_of, pixels_of
+from convserve.engine.resizing.crop import Crop, Resizer
 from convserve.engine.window import Pair
 from convserve.models.images.decoding import DecodeOptions
 from convserve.models.images.keep_shape import KeepShape, PadWith
@@ -142,12 +142,6 @@ class Preprocessing(DecodeOptions):
         resized = self._resized(height, width)
         top, left = (self._offset(resized[axis] - self.size[axis]) for axis in (0, 1))
         return Crop(resized, (top, left), self.size, self._filter, self._fill, self.resizer)
-
-    def arrange(self, pixels: Pixels) -> Pixels:
-        """Converts RGB pixels to the model's channels. Only the conversion to grey copies them."""
-        if self.channels == "L":
-            return pixels_of(image_of(pixels).convert("L"))
-        return pixels[..., ::-1] if self.channels == "BGR" else pixels
 
     def begin(self, image: Image.Image, crop: Crop | None = None) -> tuple[Image.Image, Crop]:
         """For a backend's `prepare`: converts an RGB image's channels and applies any OpenCV resize.

@@ -24,6 +24,7 @@ FEATURES = "head:features"
 TOP = "classification:top"
 _RANKED = 10
 """How many classes the device ranks. A request for more fetches the whole output."""
+_COLUMNS = "index", "label", "score"
 
 Ranking = Sequence[tuple[int, float]]
 """The index and score of each class that a photo's result lists."""
@@ -71,10 +72,13 @@ class Classified(Result):
         return self.predictions
 
     def to_table(self) -> Table:
-        return Table(("index", "label", "score"), [(p.index, p.label, p.score) for p in self.predictions])
+        return Table(_COLUMNS, [(p.index, p.label, p.score) for p in self.predictions])
 
     def to_text(self) -> list[str]:
         return [f"{each.score:8.2%}  {each.label}" for each in self.predictions]
+
+    def caption(self) -> tuple[str, float] | None:
+        return self.predictions[0].label, self.predictions[0].score
 
     def without_extras(self) -> Self:
         return replace(self, embedding=None, heatmap=None)
@@ -95,6 +99,7 @@ class Classification(Task[ClassOptions, Classified]):
     produces = "labels"
     options_type = ClassOptions
     result_type = Classified
+    columns = _COLUMNS
 
     def __init__(self, model_name: str, checkpoint: Checkpoint) -> None:
         super().__init__(model_name, checkpoint)

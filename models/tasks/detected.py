@@ -2,7 +2,7 @@
 
 import base64
 import io
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import floor
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from convserve.engine.regions import Rectangle
 from convserve.models.images.boxes import BoxPainter, class_colours
 from convserve.models.tasks.classification import Prediction
 from convserve.models.tasks.task import Result, Table
@@ -36,6 +37,19 @@ class Detection(Prediction):
     """The four corners of an oriented box, which may lie outside the photo. `box` is the upright box around them."""
     mask: str | None = field(default=None, repr=False)
     """From an instance segmenter: a PNG in base64, non-zero on the object, that covers `box` rounded outwards."""
+    then: Any = None
+    """In a pipeline, the second model's result for this region. Its coordinates are the region's own pixels."""
+
+    def moved(self, right: int, down: int) -> "Detection":
+        """The same detection in a photo in which its own image begins at this place."""
+
+        def move(points: Any) -> Any:
+            return points and tuple(
+                (round(x + right, 2), round(y + down, 2), *rest) for x, y, *rest in points
+            )
+
+        start, end = move([self.box[:2], self.box[2:]])
+        return replace(self, box=start + end, keypoints=move(self.keypoints), polygon=move(self.polygon))
 
     @property
     def mask_pixels(self) -> NDArray[np.bool_] | None:
@@ -45,7 +59,8 @@ class Detection(Prediction):
         return np.asarray(np.asarray(Image.open(io.BytesIO(base64.b64decode(self.mask)))) != 0)
 
     def to_json(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if value is not None}
+        fields = {name: value for name, value in vars(self).items() if value is not None}
+        return fields | {"then": self.then.to_json()} if self.then else fields
 
     def to_row(self) -> list[object]:
         """The cells under `table_columns`."""
@@ -78,7 +93,7 @@ class Detected(Result):
     can_draw = True
 
     detections: list[Detection]
-    """Best first."""
+    """Best first, except that text is in reading order."""
     columns: tuple[str, ...] = field(default=_BOX_COLUMNS, repr=False)
     """Its table's columns, which are the model's even if nothing was found."""
 
@@ -88,18 +103,31 @@ class Detected(Result):
         return fields
 
     def to_python(self) -> list[Detection]:
-        return self.detections
+        return [replace(each, then=each.then.to_python()) if each.then else each for each in self.detections]
 
     def to_table(self) -> Table:
-        return Table(self.columns, [each.to_row() for each in self.detections])
+        """In a pipeline, a detection's cells are repeated before each row of its `then`."""
+        rows: list[list[object]] = []
+        for each in self.detections:
+            own = each.to_row()
+            blank = [""] * (len(self.columns) - len(own))
+            rows += ([*own, *rest] for rest in (each.then and each.then.to_table().rows) or [blank])
+        return Table(self.columns, rows)
 
     def to_text(self) -> list[str]:
-        return [each.to_text() for each in self.detections]
+        return [
+            line
+            for each in self.detections
+            for line in (each.to_text(), *(f"    {x}" for x in (each.then.to_text() if each.then else ())))
+        ]
 
     def draw(self, photo: Image.Image) -> Image.Image:
         painter = BoxPainter(drawing := photo.copy())
         colours = class_colours(each.index for each in self.detections)
         for each in reversed(self.detections):  # so that the best is on top
+            if each.then and each.then.can_draw and not each.polygon:
+                area = Rectangle.around(each.box)
+                drawing.paste(each.then.draw(drawing.crop(area.box)).resize(area.size[::-1]), area.box)
             if (pixels := each.mask_pixels) is not None:
                 painter.mask(pixels, (floor(each.box[0]), floor(each.box[1])), colours[each.index])
         for each in reversed(self.detections):
@@ -110,5 +138,6 @@ class Detected(Result):
             if each.keypoints:
                 painter.keypoints(each.keypoints, SKELETONS.get(len(each.keypoints), ()), colours[each.index])
         for each in self.detections:  # so that the best has the first choice of place
-            painter.label(each.box, each.label, each.score, colours[each.index])
+            label, score = (each.then and each.then.caption()) or (each.label, each.score)
+            painter.label(each.box, label, score, colours[each.index])
         return drawing

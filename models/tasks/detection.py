@@ -5,7 +5,8 @@ survivors to the photo.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import islice
 from typing import Any, cast
 
 import numpy as np
@@ -13,18 +14,30 @@ import numpy as np
 from convserve.engine.errors import InputError
 from convserve.engine.graph import Graph
 from convserve.engine.held import HeldResult
+from convserve.engine.ocr_extra import require_ocr_extra
 from convserve.engine.ops import Array
+from convserve.engine.regions import Rectangle, Region, WholePhoto
 from convserve.models.checkpoint import Checkpoint
-from convserve.models.detector import Detector
-from convserve.models.images.decoding import ImageTooLarge
+from convserve.models.detector import MAX_TILED_BOXES, MAX_TILES, MIN_TILE, Detector
+from convserve.models.images.decoding import ImageError, ImageTooLarge
 from convserve.models.images.preprocessing import Geometry
+from convserve.models.tasks import tiles
 from convserve.models.tasks.candidates import CANDIDATES, EXTRA, CandidateReader, with_candidates
 from convserve.models.tasks.detected import SKELETONS, table_columns
 from convserve.models.tasks.detected import Detected as Detected
 from convserve.models.tasks.detected import Detection as Detection
 from convserve.models.tasks.instance_masks import Floats, encode_masks, logit_windows
 from convserve.models.tasks.layouts import CLASS, SCORE
-from convserve.models.tasks.task import NUMBER_BYTES, Cutoff, Outputs, RunAgain, Task, fraction
+from convserve.models.tasks.task import (
+    NUMBER_BYTES,
+    Cutoff,
+    Outputs,
+    RegionRun,
+    RegionSteps,
+    RunAgain,
+    Task,
+    fraction,
+)
 
 _CORNER_SIGNS = np.array([(1, 1), (1, -1), (-1, -1), (-1, 1)])
 """The order of an oriented box's corners, along its width and its height. It is Ultralytics'."""
@@ -51,6 +64,13 @@ class DetectionOptions:
     max_detections: int | None = field(
         default=None, metadata={"ge": 1, "description": "The most boxes to return."}
     )
+    tile: int | None = field(
+        default=None,
+        metadata={
+            "ge": 0,
+            "description": "Also look at overlapping tiles of this many pixels, to find small objects. 0 is off.",
+        },
+    )
 
 
 class DetectionTask(Task[DetectionOptions, Detected]):
@@ -68,29 +88,89 @@ class DetectionTask(Task[DetectionOptions, Detected]):
         self._keypoints = detector.keypoints[0] if detector.keypoints else 0
         self._columns = table_columns(self._keypoints, detector.oriented, bool(detector.prototypes))
 
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return self._columns
+
     def check_options(self, options: DetectionOptions) -> DetectionOptions:
         self.require_preprocessing()
         detector = self.detector
-        limit = detector.max_detections if options.max_detections is None else options.max_detections
+        tile = detector.tile if options.tile is None else options.tile
+        if tile and tile < MIN_TILE:
+            raise InputError(f"tile must be at least {MIN_TILE} pixels, or 0 for none, not {tile}")
+        if tile and detector.oriented:
+            require_ocr_extra(f"merging the rotated boxes of {self.model_name} across tiles", InputError)
+        usual = detector.max_tiled_detections if tile else detector.max_detections
+        limit = usual if options.max_detections is None else options.max_detections
         if limit < 1:
             raise InputError(f"max_detections must be at least 1, not {limit}")
         iou = fraction("iou", options.iou, detector.iou or 0)
         threshold = fraction("threshold", options.threshold, detector.threshold)
-        return DetectionOptions(threshold, None if detector.iou is None else iou, limit)
+        return DetectionOptions(threshold, None if detector.iou is None else iou, limit, tile)
 
     def result_bytes(self, options: DetectionOptions) -> int:
-        numbers = 4 + 3 * self._keypoints + 8 * self.detector.oriented
-        each = self._entry_bytes + 2 * numbers * NUMBER_BYTES
-        return super().result_bytes(options) + self._most_detections(options) * each
+        most = 0 if options.tile else self._most_detections(options)  # tiles are counted as regions
+        return self.region_bytes(options) + most * self._detection_bytes
+
+    def region_bytes(self, options: DetectionOptions) -> int:
+        """Boxes are counted once they are found, since most tiles have far fewer than they might."""
+        return super().result_bytes(options)
+
+    def extra_region_bytes(self, result: object) -> int:
+        boxes = len(result.detections) if isinstance(result, Detected) else 0
+        return boxes * self._detection_bytes + self.extra_result_bytes(result)
+
+    def uses_regions(self, options: DetectionOptions) -> bool:
+        return bool(options.tile)
+
+    def by_regions(self, areas: Sequence[Region], options: DetectionOptions, network: int = 0) -> RegionSteps:
+        """With `tile`, each area is seen whole and in tiles."""
+        if not (side := options.tile):
+            return (yield RegionRun(network, options, areas))
+        if (count := sum(tiles.count_tiles(area.size, side) for area in areas)) > MAX_TILES:
+            raise ImageTooLarge(
+                f"the image has {count:,} tiles of {side} pixels, over the limit of {MAX_TILES:,}: use larger tiles"
+            )
+        views = [[WholePhoto.of(*area.size), *tiles.tiles_of(area.size, side)] for area in areas]
+        regions = [area.part(view) for area, own in zip(areas, views, strict=True) for view in own]
+        found = iter((yield RegionRun(network, replace(options, tile=0), regions)))
+        return [self._merged(own, list(islice(found, len(own))), options) for own in views]
 
     def describe(self) -> dict[str, object]:
         defaults = {key: getattr(self.detector, key) for key in ("threshold", "iou", "max_detections")}
         pose = {"keypoints": self._keypoints or None, "skeleton": SKELETONS.get(self._keypoints)}
-        return super().describe() | defaults | pose
+        return super().describe() | defaults | pose | {"tile": self.detector.tile or None}
 
     def in_order(self, detections: Sequence[Detection], size: tuple[int, int]) -> list[Detection]:
         """The detections of a photo of this width and height, in the order in which a result lists them."""
         return sorted(detections, key=lambda each: -each.score)
+
+    def _merged(
+        self, areas: Sequence[Rectangle], found: Sequence[Any], options: DetectionOptions
+    ) -> Detected | ImageError:
+        """One result from those of the whole image, which comes first, and of its tiles."""
+        if error := next((each for each in found if isinstance(each, ImageError)), None):
+            return error
+        whole: Detected = found[0]
+        if (count := sum(len(each.detections) for each in found)) > MAX_TILED_BOXES:
+            return ImageTooLarge(
+                f"the image's tiles have {count:,} boxes, over the limit of {MAX_TILED_BOXES:,}: raise the threshold"
+            )
+        views = [
+            tiles.View(area, [each.moved(area.left, area.top) for each in own.detections])
+            for area, own in zip(areas, found, strict=True)
+        ]
+        objects = sorted(tiles.merge(views, areas[0].size), key=lambda each: -each.score)
+        warnings = [warning for each in found for warning in each.warnings or ()]
+        if len(objects) > (limit := options.max_detections or 0):
+            warnings.append(f"max_detections left out {len(objects) - limit:,} of the {len(objects):,} boxes")
+        detections = self.in_order(objects[:limit], whole.size)
+        return replace(whole, detections=detections, warnings=tuple(dict.fromkeys(warnings)) or None)
+
+    @property
+    def _detection_bytes(self) -> int:
+        numbers = 4 + 3 * self._keypoints + 8 * self.detector.oriented
+        return self._entry_bytes + 2 * numbers * NUMBER_BYTES
 
     def _most_detections(self, options: DetectionOptions) -> int:
         return options.max_detections or 0

@@ -25,7 +25,7 @@ class Embedded(Result):
 
     def to_table(self) -> Table:
         """One row, with a column for each feature."""
-        return Table(list(map(str, range(len(self.embedding)))), [list(self.embedding)])
+        return Table(_columns(len(self.embedding)), [list(self.embedding)])
 
     def to_text(self) -> list[str]:
         start = ", ".join(f"{value:.4g}" for value in self.embedding[:4])
@@ -41,6 +41,10 @@ class Embedding(Task[EmbeddingOptions, Embedded]):
     def __init__(self, model_name: str, checkpoint: Checkpoint) -> None:
         super().__init__(model_name, checkpoint)
         self._length = prod(checkpoint.graph.outputs[self.output].shape)
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return _columns(self._length)
 
     def check_options(self, options: EmbeddingOptions) -> EmbeddingOptions:
         self.require_preprocessing()
@@ -60,3 +64,7 @@ class Embedding(Task[EmbeddingOptions, Embedded]):
     ) -> list[Embedded]:
         rows = zip(outputs[self.output], geometries, strict=True)
         return [Embedded(row.ravel(), **self.common_fields(geometry)) for row, geometry in rows]
+
+
+def _columns(length: int) -> tuple[str, ...]:
+    return tuple(map(str, range(length)))

@@ -27,6 +27,7 @@ GREY = "image:grey"
 """A one-channel output without its channel axis, which a GPU would pad to eight channels."""
 _WHITE = 2**16 - 1
 """The highest level of a grey image."""
+_COLUMNS = "width", "height", "black", "white"
 
 
 @dataclass(frozen=True)
@@ -83,9 +84,7 @@ class OutputImage(Result):
         return {"range": self.range} if self.range else {}
 
     def to_table(self) -> Table:
-        return Table(
-            ("width", "height", "black", "white"), [(*self._opened().size, *(self.range or ("", "")))]
-        )
+        return Table(_COLUMNS, [(*self._opened().size, *(self.range or ("", "")))])
 
     def to_text(self) -> list[str]:
         kind = "in RGB" if self.range is None else "in grey, from {:.6g} to {:.6g}".format(*self.range)
@@ -105,6 +104,7 @@ class ImageToImage(Task[ImageOptions, OutputImage]):
     postprocess_is_slow = True
     options_type = ImageOptions
     result_type = OutputImage
+    columns = _COLUMNS
 
     def __init__(self, model_name: str, checkpoint: Checkpoint) -> None:
         super().__init__(model_name, checkpoint)

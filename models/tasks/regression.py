@@ -20,6 +20,9 @@ class Regressed(Classified):
     def to_text(self) -> list[str]:
         return [f"{each.score:8.6g}  {each.label}" for each in self.predictions]
 
+    def caption(self) -> None:
+        return None
+
 
 class Regression(Classification):
     """Gives every value, in the model's order. Its head has an embedding and a heat map, as a classifier's has."""

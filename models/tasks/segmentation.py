@@ -41,6 +41,7 @@ _PALETTE = bytes(3) + bytes(
     for index in range(255)
     for part in colorsys.hsv_to_rgb(index * 0.381966 % 1, 0.75, 0.95)
 )
+_COLUMNS = "index", "label", "fraction"
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,7 @@ class Segmented(Result):
         return {"classes": [segment.index for segment in self.segments]}
 
     def to_table(self) -> Table:
-        return Table(("index", "label", "fraction"), [(s.index, s.label, s.fraction) for s in self.segments])
+        return Table(_COLUMNS, [(s.index, s.label, s.fraction) for s in self.segments])
 
     def to_text(self) -> list[str]:
         return [f"{each.fraction:8.2%}  {each.label}" for each in self.segments]
@@ -104,6 +105,7 @@ class Segmentation(Task[MaskOptions, Segmented]):
     postprocess_is_slow = True
     options_type = MaskOptions
     result_type = Segmented
+    columns = _COLUMNS
 
     def __init__(self, model_name: str, checkpoint: Checkpoint) -> None:
         super().__init__(model_name, checkpoint)

@@ -2,7 +2,7 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
 from math import prod
@@ -18,6 +18,7 @@ from convserve.engine.errors import InputError
 from convserve.engine.graph import Graph
 from convserve.engine.held import HeldResult
 from convserve.engine.ops import Array
+from convserve.engine.regions import Region
 from convserve.engine.selections import INVALID_PIXEL
 from convserve.models.checkpoint import Checkpoint, TaskName
 from convserve.models.images.decoding import ImageError
@@ -69,6 +70,10 @@ class Result(ABC):
     def to_text(self) -> list[str]:
         """Lines for a terminal. Labels are not escaped, so the caller must do that."""
 
+    def caption(self) -> tuple[str, float] | None:
+        """The result in a few words with their score, if it has such, to label the region that it is about."""
+        return None
+
     def draw(self, photo: Image.Image) -> Image.Image:
         """A copy of the upright RGB photo with this result drawn on it."""
         raise NotImplementedError
@@ -110,6 +115,37 @@ class OutputError(RuntimeError):
     """If `Model.run` raised it, the whole batch's outputs. Only the samples that the message lists are affected."""
 
 
+class RegionRun(NamedTuple):
+    """Asks for one network's result for each of some regions of a photo."""
+
+    network: int
+    """Its place in the pipeline. A model that is no pipeline has only network 0."""
+    options: Any
+    """Checked, for that network's own task."""
+    regions: Sequence[Region]
+
+
+RegionSteps = Generator[RegionRun, list[Any], list[Any]]
+"""A task's work on some regions. It yields runs, is sent their results, and returns its own result for each region.
+
+A region that a network cannot take has an ImageError in place of a result. The generator itself runs no network, so
+the library and the server share it: one runs it with plain calls, and the other with coroutines.
+"""
+
+
+def advance(steps: RegionSteps, results: list[Any] | None) -> RegionRun | list[Any]:
+    """Takes the last run's results, or None at first, and gives the next run or the final results.
+
+    It raises the first OutputError among them, and ImageTooLarge if the photo has too many regions.
+    """
+    if error := next((each for each in results or () if isinstance(each, OutputError)), None):
+        raise error
+    try:
+        return next(steps) if results is None else steps.send(results)
+    except StopIteration as end:
+        return list(end.value)
+
+
 class Task(ABC, Generic[OptionsType, ResultType]):
     """Turns a network's outputs into results. It holds no graph or weights, so it is cheap to send to a process.
 
@@ -148,6 +184,11 @@ class Task(ABC, Generic[OptionsType, ResultType]):
     def classes(self) -> int:
         return len(self.labels)
 
+    @property
+    @abstractmethod
+    def columns(self) -> tuple[str, ...]:
+        """The columns of its results' tables."""
+
     @staticmethod
     def graph_for(checkpoint: Checkpoint) -> Graph:
         """The checkpoint's graph, extended with the extra outputs that this task reads, such as the top classes."""
@@ -182,6 +223,22 @@ class Task(ABC, Generic[OptionsType, ResultType]):
     def extra_result_bytes(self, result: object) -> int:
         """The memory that a result takes beyond `result_bytes`, where its size is only known once it is made."""
         return 0
+
+    def uses_regions(self, options: OptionsType) -> bool:
+        """Whether a result takes more than one run on the whole photo, and so must come from `by_regions`."""
+        return False
+
+    def by_regions(self, areas: Sequence[Region], options: OptionsType, network: int = 0) -> RegionSteps:
+        """The result that each area of a photo would get if it were sent alone. `network` is this task's own."""
+        return (yield RegionRun(network, options, areas))
+
+    def region_bytes(self, options: OptionsType) -> int:
+        """`result_bytes` for one of a photo's many regions."""
+        return self.result_bytes(options)
+
+    def extra_region_bytes(self, result: object) -> int:
+        """The memory that a region's result takes beyond `region_bytes`."""
+        return self.extra_result_bytes(result)
 
     def result_pixels(self, geometry: Geometry) -> int:
         """The pixels of an image that `postprocess` makes for this photo, at up to 12 bytes of memory for each."""

@@ -21,6 +21,7 @@ from convserve.models.tasks.task import Outputs, Result, Table, Task
 STEPS = "text:steps"
 """Each step's best probability, and then each step's best class. The whole output is megabytes a line."""
 _BLANK = 0
+_COLUMNS = "text", "score"
 _MOST_SQUEEZED = 1.5
 """A line that must be narrowed by more than this to fit the input gets a warning."""
 _CHARACTER_BYTES = 32
@@ -39,10 +40,13 @@ class Recognized(Result):
     """The mean of its characters' probabilities, or 0 if it has none."""
 
     def to_table(self) -> Table:
-        return Table(("text", "score"), [(self.text, self.score)])
+        return Table(_COLUMNS, [(self.text, self.score)])
 
     def to_text(self) -> list[str]:
         return [f"{self.score:8.2%}  {self.text}"]
+
+    def caption(self) -> tuple[str, float]:
+        return self.text, self.score
 
 
 class TextRecognition(Task[TextOptions, Recognized]):
@@ -50,6 +54,7 @@ class TextRecognition(Task[TextOptions, Recognized]):
     produces = "lines of text"
     options_type = TextOptions
     result_type = Recognized
+    columns = _COLUMNS
 
     def __init__(self, model_name: str, checkpoint: Checkpoint) -> None:
         super().__init__(model_name, checkpoint)

@@ -76,6 +76,7 @@ def _predict(command: argparse.ArgumentParser) -> None:
     add("--threshold", type=float, metavar="SCORE", help="keep boxes or mask pixels that score above this")
     add("--iou", type=float, help="drop a box if its IoU with a better one is above this")
     add("--max-detections", type=count, metavar="N", help="keep at most this many boxes for each image")
+    add("--tile", type=int, metavar="PIXELS", help="also look at overlapping tiles of this size; 0 for none")
     formats = command.add_mutually_exclusive_group()
     formats.add_argument("--json", action="store_true", help="print a line of JSON for each image")
     formats.add_argument("--csv", action="store_true", help="print a CSV row for each class, box or segment")

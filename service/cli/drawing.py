@@ -11,7 +11,7 @@ from PIL import Image
 from convserve.engine.atomic import atomic_file
 from convserve.engine.errors import InputError
 from convserve.models.images.decoding import decode, open_image
-from convserve.models.runner import Runner
+from convserve.models.pipeline import Predictor
 from convserve.models.tasks.task import Result
 from convserve.service.cli.terminal import notice
 
@@ -19,7 +19,7 @@ from convserve.service.cli.terminal import notice
 class Drawings:
     """A folder of PNGs, laid out as the photos are under their common folder. No file is ever replaced."""
 
-    def __init__(self, folder: Path, files: Sequence[str], model: Runner) -> None:
+    def __init__(self, folder: Path, files: Sequence[str], model: Predictor) -> None:
         if not model.task.result_type.can_draw:
             raise InputError(
                 f"--draw shows boxes, masks and images, but {model.name}'s task is {model.task.name}"

@@ -6,10 +6,12 @@ from contextlib import nullcontext
 
 from tqdm import tqdm
 
+from convserve.engine.errors import InputError
+from convserve.models.formats.pipeline_file import is_pipeline
 from convserve.service.cli.drawing import Drawings
 from convserve.service.cli.embeddings import saving_embeddings
 from convserve.service.cli.files import images_among
-from convserve.service.cli.loading import loaded
+from convserve.service.cli.loading import loaded_or_pipeline
 from convserve.service.cli.spreadsheet import Spreadsheet
 from convserve.service.cli.terminal import json_line, notice
 from convserve.service.shared.text import printable
@@ -18,18 +20,23 @@ from convserve.service.shared.text import printable
 def predict(args: Namespace) -> int:
     """Skips files that cannot be read, and returns 1 if there were any."""
     files = images_among(args.images)
+    has_regions = args.tile or is_pipeline(args.model)
+    batch_size = args.max_batch_size if has_regions else min(args.max_batch_size, len(files))
     done = 0
     with (
         saving_embeddings(args.embeddings) if args.embeddings else nullcontext() as embeddings,
-        loaded(args, min(args.max_batch_size, len(files))) as model,
+        loaded_or_pipeline(args, batch_size) as model,
         tqdm(files, unit="image", leave=False, disable=True if len(files) == 1 else None) as progress,
     ):
+        if embeddings and len(model.networks) > 1:
+            raise InputError("--embeddings saves one row for each photo: for each region's, use --json")
         options = model.task.options(
             args.top_k,
             embedding=embeddings is not None,
             threshold=args.threshold,
             iou=args.iou,
             max_detections=args.max_detections,
+            tile=args.tile,
         )
         drawings = Drawings(args.draw, files, model) if args.draw else None
         spreadsheet = Spreadsheet()

@@ -1,4 +1,4 @@
-"""The threads that run one model's batches. An item is one photo or tensor; they know nothing of requests."""
+"""The threads that run one network's batches. An item is one photo or tensor; they know nothing of requests."""
 
 import logging
 import threading
@@ -17,7 +17,7 @@ from convserve.service.engine.inbox import Inbox, Queue, by_front_end
 from convserve.service.engine.operations import Item, run_batch
 from convserve.service.shared.channel import portable
 from convserve.service.shared.counters import CountTable, ModelGauges
-from convserve.service.shared.messages import RunDone, pack, slice_rows
+from convserve.service.shared.messages import KeepPhoto, RunDone, pack, slice_rows
 from convserve.service.shared.statistics import add_batch
 
 log = logging.getLogger(__name__)
@@ -44,7 +44,11 @@ class Batcher:
         counts: CountTable,
         on_fault: Callable[[str], object],
         max_loop_seconds: float = inf,
+        network: int = 0,
+        model_name: str | None = None,
     ) -> None:
+        """A pipeline has a batcher for each `network`, and all count their work under its `model_name`."""
+        self._network, self._model_name = network, model_name or runner.name
         self._max_loop_seconds = max_loop_seconds
         self.runner, self._model_id, self._inbox, self._on_fault = runner, model_id, inbox, on_fault
         self._process, self._gauges, self._counts = process, gauges, counts
@@ -53,7 +57,7 @@ class Batcher:
         self.count_device_bytes()
         self._grower = ThreadPoolExecutor(1, "plan")
         self._growing: set[tuple[Shape, bool]] = set()
-        self._queues = main, *others = inbox.open_queues(model_id, runner.backend.max_batch_size)
+        self._queues = main, *others = inbox.open_queues(model_id, network, runner.backend.max_batch_size)
         self._threads = [
             threading.Thread(target=self._work, name="run", args=(queue,), daemon=True)
             for queue in [*[main] * runner.backend.lanes, *others]
@@ -68,7 +72,7 @@ class Batcher:
 
     def close(self) -> None:
         """Waits for the batches that are running, and closes the model."""
-        self._inbox.close_queues(self._model_id)
+        self._inbox.close_queues(self._model_id, self._network)
         for thread in self._threads:
             thread.join()
         self._grower.shutdown(cancel_futures=True)
@@ -101,8 +105,9 @@ class Batcher:
         result, failed_rows = self._compute(batch)
         seconds = monotonic() - started
         if not isinstance(result, Exception):
-            with _counting:
-                add_batch(self._counts, self.runner.name, rows, seconds)
+            if not isinstance(batch[0].run.operation, KeepPhoto):
+                with _counting:
+                    add_batch(self._counts, self._model_name, rows, seconds)
         elif isinstance(result, NotPlanned):
             self._grow(result.batch)
             if result.largest and len(batch) > 1:

@@ -13,10 +13,18 @@ from itertools import chain
 from time import monotonic
 from typing import Any, NamedTuple
 
-from convserve.service.engine.operations import Item
+from convserve.service.engine.operations import Item, KeptPhoto
 from convserve.service.shared.channel import Channel
 from convserve.service.shared.errors import Unavailable
-from convserve.service.shared.messages import INSPECTIONS, Cancel, Dropped, Run, RunDone
+from convserve.service.shared.messages import (
+    INSPECTIONS,
+    Cancel,
+    Dropped,
+    KeepPhoto,
+    KeptRegion,
+    Run,
+    RunDone,
+)
 
 _PARTIAL_MESSAGE_SECONDS = 0.005
 """How long to wait for the rest of a long message, which would otherwise advance by one socket buffer a batch."""
@@ -28,6 +36,8 @@ class _FrontEnd(Channel):
     def __init__(self, end: socket.socket, memory: memoryview) -> None:
         super().__init__(end)
         self.memory = memory
+        self.photos: dict[int, KeptPhoto] = {}
+        """By the id of the item that decodes each."""
 
 
 class Queue:
@@ -72,7 +82,7 @@ class Inbox:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._queues: dict[int, Queues] = {}
+        self._queues: dict[tuple[int, int], Queues] = {}  # by model and network
         self._is_being_read = False
         self._sleeping: list[Queue] = []  # the queue of each thread that sleeps while another reads
         self._selector = selectors.DefaultSelector()
@@ -85,17 +95,17 @@ class Inbox:
             self._selector.register(end, selectors.EVENT_READ, _FrontEnd(end, memory))
         self._wake_reader.send()
 
-    def open_queues(self, model_id: int, max_batch_size: int) -> Queues:
+    def open_queues(self, model_id: int, network: int, max_batch_size: int) -> Queues:
         with self._lock:
             main = Queue(self._lock, max_batch_size, reads_sockets=True)
-            self._queues[model_id] = Queues(
+            self._queues[model_id, network] = Queues(
                 main, *(Queue(self._lock, 1, reads_sockets=False) for _ in range(2))
             )
-            return self._queues[model_id]
+            return self._queues[model_id, network]
 
-    def close_queues(self, model_id: int) -> None:
+    def close_queues(self, model_id: int, network: int) -> None:
         with self._lock:
-            for queue in self._queues.pop(model_id):
+            for queue in self._queues.pop((model_id, network)):
                 queue.drop(lambda item: True)
                 queue.closed = True
                 queue.changed.notify_all()
@@ -162,19 +172,26 @@ class Inbox:
                 self._enqueue(front_end, message)
 
     def _enqueue(self, front_end: _FrontEnd, run: Run) -> None:
-        if run.model_id not in self._queues:
+        if (run.model_id, run.network) not in self._queues:
             error = Unavailable("the model was replaced while its engine restarted")
             front_end.send(RunDone([run.id], error, [], monotonic(), seconds=0, batch_size=0))
             return
-        main, inspections, new_sizes = self._queues[run.model_id]
+        main, inspections, new_sizes = self._queues[run.model_id, run.network]
         queue = inspections if isinstance(run.operation, INSPECTIONS) else new_sizes if run.may_plan else main
         if not queue.items:
             queue.changed.notify()
+        if isinstance(run.data, KeptRegion):
+            queue.items.append(Item(front_end, run, memoryview(b""), front_end.photos.get(run.data.photo_id)))
+            return
+        if isinstance(run.operation, KeepPhoto):
+            front_end.photos[run.id] = KeptPhoto()
         data = front_end.memory[slice(*run.data)] if isinstance(run.data, tuple) else memoryview(run.data)
-        queue.items.append(Item(front_end, run, data))
+        queue.items.append(Item(front_end, run, data, front_end.photos.get(run.id)))
 
     def _drop(self, front_end: _FrontEnd, id: int | None) -> None:
-        """Drops one of a front end's waiting items, or without `id` all of them."""
+        """Drops one of a front end's waiting items or kept photos, or without `id` all of them."""
+        for each in list(front_end.photos) if id is None else [id]:
+            front_end.photos.pop(each, None)
         for queue in chain(*self._queues.values()):
             queue.drop(lambda item: item.front_end is front_end and id in (None, item.run.id))
 

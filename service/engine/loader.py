@@ -2,6 +2,10 @@
 
 import hashlib
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from os import PathLike
 from time import monotonic
 
 import numpy as np
@@ -12,22 +16,22 @@ from convserve.engine.ops import Quantize
 from convserve.models.checkpoint import Checkpoint
 from convserve.models.formats.readers import read_checkpoint
 from convserve.models.formats.settings.sizes import join_sizes, warn_if_resized
+from convserve.models.pipeline import Predictor, open_model
 from convserve.models.runner import Runner
+from convserve.models.tensors import Signature
 from convserve.service.settings import Settings
 from convserve.service.shared.state import ModelInfo
 
 log = logging.getLogger(__name__)
 
 
-def load_model(name: str, source: str, settings: Settings, device: str, tune: bool, convert: bool) -> Runner:
+def load_model(
+    name: str, source: str, settings: Settings, device: str, tune: bool, convert: bool
+) -> Predictor:
     """Returns a model that has been warmed up for every batch size."""
     log.info("loading %s from %s", name, source)
     began = monotonic()
     own = settings.of(name)
-    checkpoint = read_checkpoint(source, own.input_size, convert)
-    others = [read_checkpoint(source, size, convert) for size in own.other_input_sizes]
-    if own.input_size == settings.input_size:
-        warn_if_resized(name, checkpoint)
     options = Options(
         device,
         own.max_batch_size,
@@ -37,16 +41,55 @@ def load_model(name: str, source: str, settings: Settings, device: str, tune: bo
         jpeg=own.jpeg,
         precision=own.precision,
     )
+
+    def read(path: str | PathLike[str], is_first: bool) -> Checkpoint:
+        if not is_first:
+            return read_checkpoint(path, None, convert)
+        checkpoint = read_checkpoint(path, own.input_size, convert)
+        others = [read_checkpoint(path, size, convert) for size in own.other_input_sizes]
+        if own.input_size == settings.input_size:
+            warn_if_resized(name, checkpoint)
+        with _naming(path):
+            return join_sizes(checkpoint, others) if others else checkpoint
+
+    def start(own_name: str, checkpoint: Checkpoint) -> Runner:
+        with _naming(source):
+            return Runner(own_name, checkpoint, options)
+
+    model = open_model(name, source, read, start)
+    log.info("loaded %s on %s in %.1f s", name, model.device, monotonic() - began)
+    return model
+
+
+@contextmanager
+def _naming(source: str | PathLike[str]) -> Iterator[None]:
     try:
-        checkpoint = join_sizes(checkpoint, others) if others else checkpoint
-        runner = Runner(name, checkpoint, options)
+        yield
     except (ModelError, DeviceError) as error:
         raise type(error)(f"cannot load {source}: {error}") from None
-    log.info("loaded %s on %s in %.1f s", name, runner.device, monotonic() - began)
-    return runner
 
 
-def describe(runner: Runner) -> ModelInfo:
+def describe(model: Predictor) -> ModelInfo:
+    if isinstance(model, Runner):
+        return _describe_network(model)
+    parts = tuple(map(_describe_network, model.networks))
+    identity = model.task.settings, [each.fingerprint for each in parts]
+    return replace(
+        parts[0],
+        name=model.name,
+        format="pipeline",
+        architecture=" → ".join(each.architecture or each.name for each in parts),
+        inputs={},
+        outputs={},
+        signature=Signature({}, {}),
+        metadata={},
+        task=model.task,
+        fingerprint=hashlib.sha256(repr(identity).encode()).hexdigest()[:16],
+        parts=parts,
+    )
+
+
+def _describe_network(runner: Runner) -> ModelInfo:
     checkpoint, backend = runner.checkpoint, runner.backend
     return ModelInfo(
         name=runner.name,

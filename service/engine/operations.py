@@ -1,18 +1,23 @@
 """Which items can share a batch, and how a batch of each operation runs on a model."""
 
 from collections.abc import Sequence
+from math import prod
 from typing import Any, cast
 
 import numpy as np
 
 from convserve.engine.cut import ragged
+from convserve.engine.decoded import DecodedPhoto
 from convserve.engine.errors import InputError
-from convserve.engine.pictures import Picture
+from convserve.engine.pictures import LARGE_SCRATCH, Picture
 from convserve.models.runner import Runner, RunResult
 from convserve.service.shared.channel import Channel
+from convserve.service.shared.errors import Unavailable
 from convserve.service.shared.messages import (
     LAYER_PREFIX,
     Explain,
+    KeepPhoto,
+    KeptRegion,
     Predict,
     PredictWithLayers,
     Run,
@@ -26,13 +31,20 @@ MAX_OUTPUT_VALUES = 2**28
 """The most values in one row of a result, as for a model whose outputs have fixed shapes."""
 
 
+class KeptPhoto:
+    """The place for a photo that a front end has asked the engine to keep. The items of its regions share it."""
+
+    photo: DecodedPhoto | None = None
+
+
 class Item:
     """A photo, or up to a batch of tensors, that waits in an engine. Its input is read in place, uncopied."""
 
-    __slots__ = ("batch_key", "front_end", "picture", "run", "tensors")
+    __slots__ = ("batch_key", "front_end", "kept", "picture", "run", "tensors")
 
-    def __init__(self, front_end: Channel, run: Run, data: memoryview) -> None:
-        self.front_end, self.run = front_end, run
+    def __init__(self, front_end: Channel, run: Run, data: memoryview, kept: KeptPhoto | None = None) -> None:
+        """`kept` is the photo that it decodes, or that it is a region of."""
+        self.front_end, self.run, self.kept = front_end, run, kept
         self.batch_key: object
         """Items can share a batch if their keys are equal."""
         if isinstance(run.operation, RunTensors):
@@ -42,11 +54,25 @@ class Item:
                 tuple((name, x.dtype, x.shape[1:]) for name, x in self.tensors.items()),
             )
             return
+        if isinstance(run.data, KeptRegion):
+            region, _, crop = run.data.wanted
+            self.batch_key = Predict, crop.size, 3 * prod(region.size) > LARGE_SCRATCH
+            return
         self.picture = picture = Picture.from_buffer(data)
         if isinstance(run.operation, Predict | RunPhoto):
             self.batch_key = type(run.operation), picture.input_size, picture.is_large
+        elif isinstance(run.operation, KeepPhoto):
+            self.batch_key = KeepPhoto, picture.is_large
         else:
             self.batch_key = object()
+
+    def picture_for(self, runner: Runner) -> Picture:
+        """A region's is made only now, since that may need the host's work, which must not hold up the inbox."""
+        if not isinstance(self.run.data, KeptRegion):
+            return self.picture
+        if not (self.kept and self.kept.photo):
+            raise Unavailable("the photo was lost while its regions were waiting")
+        return self.kept.photo.picture(self.run.data.wanted, runner.backend.picture_factory)
 
 
 def run_batch(runner: Runner, items: Sequence[Item]) -> RunResult[Any]:
@@ -55,7 +81,14 @@ def run_batch(runner: Runner, items: Sequence[Item]) -> RunResult[Any]:
         case Predict():
             asked = cast(list[Predict], [item.run.operation for item in items])
             outputs = set().union(*{each.outputs for each in asked})
-            return runner.compute([item.picture for item in items], outputs, [each.cutoff for each in asked])
+            pictures = [item.picture_for(runner) for item in items]
+            return runner.compute(pictures, outputs, [each.cutoff for each in asked])
+        case KeepPhoto():
+            photos = runner.decode_photos([item.picture for item in items])
+            for item, photo in zip(items, photos, strict=True):
+                assert item.kept
+                item.kept.photo = photo
+            return RunResult({}, tuple(row for row, photo in enumerate(photos) if photo is None))
         case RunPhoto():
             own = runner.raw_outputs_for([item.picture for item in items])
             _require_sendable(own.value, len(items))

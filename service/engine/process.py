@@ -5,13 +5,15 @@ import mmap
 import os
 import socket
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from itertools import chain
 from typing import TypeVar
 
 from convserve.engine.devices import hide_other_gpus
 from convserve.engine.errors import DeviceError
+from convserve.models.pipeline import Predictor
 from convserve.service.engine.batcher import Batcher
 from convserve.service.engine.inbox import Inbox
 from convserve.service.engine.loader import describe, load_model
@@ -33,7 +35,8 @@ class Engine:
     ) -> None:
         self._device, self._settings, self._own_process = device, settings, own_process
         self._counters, self._process = counters, counters.front_ends + index
-        self.batchers: dict[int, Batcher] = {}
+        self.models: dict[int, Predictor] = {}
+        self._batchers: dict[int, list[Batcher]] = {}  # one for each of a model's networks
 
     async def run(self, control: socket.socket, handover: Handover) -> None:
         if self._own_process:
@@ -55,10 +58,8 @@ class Engine:
     async def heartbeat(self) -> str | None:
         """Returns None within a second or, as soon as it is known, the reason why this engine must be replaced."""
         limit = self._settings.hang_timeout
-        for model_id in self.batchers:
-            self.batchers[model_id].count_device_bytes()  # a request may have built a plan
-            if self.batchers[model_id].longest_run_seconds() > limit:
-                return f"a batch of {self.batchers[model_id].runner.name} has hung for over {limit:g} s"
+        if reason := self._hung(limit):
+            return reason
         with suppress(TimeoutError):
             async with asyncio.timeout(min(limit / 5, 1)):
                 return await self._faults.get()
@@ -68,7 +69,7 @@ class Engine:
         self, model_id: int, gauge_index: int, name: str, source: str, tune: bool, convert: bool
     ) -> ModelInfo:
         try:
-            runner = await self._on_loader(
+            model = await self._on_loader(
                 load_model, name, source, self._settings, self._device, tune, convert
             )
         except DeviceError as error:
@@ -76,30 +77,40 @@ class Engine:
             raise
         gauges, counts = self._counters.model(gauge_index), self._counters.tables[self._process]
         max_loop_seconds = 0.9 * self._settings.hang_timeout  # or a loop would get the whole engine replaced
-        self.batchers[model_id] = Batcher(
-            runner, model_id, self._inbox, self._process, gauges, counts, self._report_fault, max_loop_seconds
-        )
-        return await self._on_loader(describe, runner)
+        shared = self._inbox, self._process, gauges, counts, self._report_fault, max_loop_seconds
+        self.models[model_id] = model
+        self._batchers[model_id] = [
+            Batcher(runner, model_id, *shared, network, name) for network, runner in enumerate(model.networks)
+        ]
+        return await self._on_loader(describe, model)
 
     async def keep_only(self, model_ids: set[int]) -> None:
         """Closes every other model, and returns once its memory is free."""
-        for model_id in self.batchers.keys() - model_ids:
-            await self._on_loader(self.batchers[model_id].close)
-            del self.batchers[model_id]
+        for model_id in self.models.keys() - model_ids:
+            await self._on_loader(_close, self._batchers[model_id])
+            del self.models[model_id], self._batchers[model_id]
         await self._on_loader(free_unloaded_models)
 
     async def report(self, model_id: int, kind: ReportKind, batch_size: int) -> object:
-        runner = self.batchers[model_id].runner
-        return await asyncio.to_thread(runner.summary if kind == "summary" else runner.plan, batch_size)
+        model = self.models[model_id]
+        return await asyncio.to_thread(model.summary if kind == "summary" else model.plan, batch_size)
 
     async def stop(self) -> bool:
         """Closes everything and returns True, or returns False at once if an abandoned batch is still running."""
-        if any(batcher.longest_run_seconds() for batcher in self.batchers.values()):
+        if any(batcher.longest_run_seconds() for batcher in chain(*self._batchers.values())):
             return False
         await self.keep_only(set())
         self._loader.shutdown()
         self._inbox.close()
         return True
+
+    def _hung(self, limit: float) -> str | None:
+        """Names a batch that has run for over `limit` seconds. It also brings the gauges of GPU memory up to date."""
+        for batcher in chain(*self._batchers.values()):
+            batcher.count_device_bytes()  # a request may have built a plan
+            if batcher.longest_run_seconds() > limit:
+                return f"a batch of {batcher.runner.name} has hung for over {limit:g} s"
+        return None
 
     async def _on_loader(self, function: Callable[..., T], *arguments: object) -> T:
         return await self._loop.run_in_executor(self._loader, function, *arguments)
@@ -108,3 +119,9 @@ class Engine:
         """Any thread may call this."""
         if not self._loop.is_closed():
             self._loop.call_soon_threadsafe(self._faults.put_nowait, reason)
+
+
+def _close(batchers: Sequence[Batcher]) -> None:
+    """The first network goes last, since it owns the photos whose regions the others may still be running."""
+    for batcher in reversed(batchers):
+        batcher.close()

@@ -1,17 +1,26 @@
-"""Runs one model's photos and tensors on the engines, and turns each batch's outputs into results."""
+"""Runs one network's photos and tensors on the engines, and turns each batch's outputs into results."""
 
 import asyncio
-from collections.abc import Awaitable, Sequence
-from math import prod
-from typing import Any
+from collections.abc import AsyncIterator, Awaitable, Sequence
+from contextlib import asynccontextmanager
+from math import inf, prod
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from convserve.engine.decoded import RegionInput
 from convserve.engine.errors import ModelError
+from convserve.engine.pictures import Picture
 from convserve.models.images.photos import Prepared
+from convserve.models.images.preprocessing import Geometry
 from convserve.models.size_cache import NotPlanned
 from convserve.service.front_end.admission import Admission, PixelBudget
-from convserve.service.front_end.engine_connections import EngineConnections, Outcome, PendingItem
+from convserve.service.front_end.engine_connections import (
+    EngineConnections,
+    EnginePhoto,
+    Outcome,
+    PendingItem,
+)
 from convserve.service.front_end.fair_semaphore import FairSemaphore
 from convserve.service.front_end.queries import Query, Sample, split_outputs
 from convserve.service.front_end.request import Request, Span
@@ -21,10 +30,11 @@ from convserve.service.shared.messages import (
     Dropped,
     Predict,
     PredictWithLayers,
+    RunDone,
     Tensors,
     unpack,
 )
-from convserve.service.shared.state import LoadedModel
+from convserve.service.shared.state import ModelInfo
 
 WINDOW_BYTES = 64 << 20
 """Bounds one model's inputs and outputs from when they are sent until they have been postprocessed."""
@@ -36,33 +46,52 @@ _SMALL_RESULT_PIXELS = 2**20
 """An image of up to this many pixels is made without waiting for the pixel budget."""
 
 
+class PhotoRegion(NamedTuple):
+    """An input that an engine cuts from a photo of its own."""
+
+    photo: EnginePhoto
+    wanted: RegionInput
+    geometry: Geometry
+
+
+Input = Prepared | PhotoRegion | Tensors
+
+
 class EngineClient:
     """Limits the bytes in flight to the engines (the window), so queued requests hold files and not pixels."""
 
     def __init__(
-        self, model: LoadedModel, connections: EngineConnections, admission: Admission, pixels: PixelBudget
+        self,
+        model_id: int,
+        info: ModelInfo,
+        connections: EngineConnections,
+        admission: Admission,
+        pixels: PixelBudget,
     ) -> None:
-        self._model_id, self._info = model.id, model.info
+        self._model_id, self._info = model_id, info
         self._connections, self._admission, self._pixels = connections, admission, pixels
         self._postprocessing: set[asyncio.Task[None]] = set()
         self.window = FairSemaphore(WINDOW_BYTES)
         # However small the items are, the window admits only two batches for each that can run at once.
-        self._least_weight = -(-WINDOW_BYTES // (2 * model.info.lanes * model.info.max_batch_size))
+        self._least_weight = -(-WINDOW_BYTES // (2 * info.lanes * info.max_batch_size))
+        self._seconds_per_pixel = inf
+        """Of the input, in the latest batch of photos."""
 
-    async def run(self, request: Request, query: Query, input: Prepared | Tensors) -> Any:
+    async def run(self, request: Request, query: Query, input: Input) -> Any:
         return await (await self.submit(request, query, input))
 
-    async def submit(self, request: Request, query: Query, input: Prepared | Tensors) -> Awaitable[Any]:
+    async def submit(self, request: Request, query: Query, input: Input) -> Awaitable[Any]:
         """Waits for space in the window, and sends the input. Await what this returns for the result, or NotPlanned."""
-        parts: Sequence[Any]
-        growth = 1.0  # the input's area, as a multiple of the first input size's
-        if isinstance(input, Prepared):
+        parts: Sequence[Any] = ()
+        size, growth = 0, 1.0  # the input's area, as a multiple of the first input size's
+        if isinstance(input, Prepared | PhotoRegion):
             assert query.preprocessing
-            pixels = prod(input.picture.input_size)
+            pixels = prod(input.geometry.crop.size)
             growth = pixels / prod(query.preprocessing.size)
             if query.result_bytes_per_pixel:
                 self._admission.reserve_reply(request, int(query.result_bytes_per_pixel * pixels))
-            parts, size = input.picture.parts(), input.picture.nbytes
+            if isinstance(input, Prepared):
+                parts, size = input.picture.parts(), input.picture.nbytes
             sample = Sample(1, input.geometry, query.options)
         else:
             parts = [np.ascontiguousarray(array).reshape(-1).view(np.uint8) for array in input.values()]
@@ -74,8 +103,30 @@ class EngineClient:
         result = asyncio.get_running_loop().create_future()
         item = PendingItem(request, query, sample, weight, not request.rows, result, self._receive)
         request.rows += sample.rows
-        self._connections.send(self._model_id, item, parts, size)
+        if isinstance(input, PhotoRegion):
+            self._connections.send_region(self._model_id, item, input.photo, input.wanted)
+        else:
+            self._connections.send(self._model_id, item, parts, size)
         return self._result(item)
+
+    def rows_within(self, seconds: float, pixels: int) -> int:
+        """About how many inputs of this area an engine runs in that time: from one to a batch."""
+        return max(min(int(seconds / (self._seconds_per_pixel * pixels)), self._info.max_batch_size), 1)
+
+    @asynccontextmanager
+    async def keep_photo(
+        self, request: Request, query: Query, jpeg: Picture
+    ) -> AsyncIterator[EnginePhoto | None]:
+        """Has a GPU decode a whole JPEG, and keep it for the block. It gives None if the host must decode it."""
+        result = asyncio.get_running_loop().create_future()
+        item = PendingItem(request, query, Sample(1, None, None), 0, False, result, _receive_photos)
+        connection = self._connections.send(self._model_id, item, jpeg.parts(), jpeg.nbytes)
+        photo = EnginePhoto(item.id, jpeg.input_size, connection) if connection else None
+        try:
+            yield None if await result is DECODE_FAILED else photo
+        finally:
+            if photo:
+                self._connections.free(photo)
 
     async def _result(self, item: PendingItem) -> Any:
         try:
@@ -102,6 +153,12 @@ class EngineClient:
             self._finish(items, [outcome.result] * len(items))
             return
         run = Span(outcome.started, outcome.seconds, outcome.batch_size)
+        if (
+            (geometry := items[0].sample.geometry)
+            and isinstance(items[0].query.operation, Predict)
+            and run.seconds
+        ):
+            self._seconds_per_pixel = run.seconds / (run.batch_size * prod(geometry.crop.size))
         for item in items:
             if run not in item.request.runs[-1:]:
                 item.request.runs.append(run)
@@ -161,6 +218,15 @@ class EngineClient:
         for item, result in zip(items, results, strict=True):
             _resolve(item, result)
         self.window.release(sum([item.weight for item in items]))
+
+
+def _receive_photos(items: list[PendingItem], outcome: Outcome) -> None:
+    for row, item in enumerate(items):
+        if isinstance(outcome, Unavailable):
+            _resolve(item, outcome)
+        elif isinstance(outcome, RunDone):  # whatever went wrong on the GPU, the host may yet decode the file
+            has_failed = row in outcome.decode_failed or isinstance(outcome.result, Exception)
+            _resolve(item, DECODE_FAILED if has_failed else None)
 
 
 def _resolve(item: PendingItem, result: object) -> None:

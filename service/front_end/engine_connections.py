@@ -6,14 +6,16 @@ import socket
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
+from convserve.engine.decoded import RegionInput
+from convserve.engine.window import Pair
 from convserve.service.front_end.queries import Query, Sample
 from convserve.service.front_end.request import Request
 from convserve.service.shared.channel import Channel
 from convserve.service.shared.counters import SharedCounters
 from convserve.service.shared.errors import Unavailable
-from convserve.service.shared.messages import Cancel, Dropped, Run, RunDone
+from convserve.service.shared.messages import Cancel, Dropped, KeptRegion, Run, RunDone
 
 SLOT_BYTES = 64 << 20
 """For each front end. Only the pages that have been used take up RAM."""
@@ -54,6 +56,14 @@ class _Connection:
     def _flush(self) -> None:
         self.channel.send(*self._unsent)
         self._unsent.clear()
+
+
+class EnginePhoto(NamedTuple):
+    """A photo that one engine has decoded and keeps. Its regions must go to that engine."""
+
+    id: int
+    size: Pair
+    connection: _Connection
 
 
 class Slots:
@@ -103,29 +113,24 @@ class EngineConnections:
                 for id in list(connection.pending):
                     self._settle(connection, [id], Unavailable(fault))
 
-    def send(self, model_id: int, item: PendingItem, parts: Sequence[Any], size: int) -> None:
+    def send(self, model_id: int, item: PendingItem, parts: Sequence[Any], size: int) -> _Connection | None:
         """Sends an input of `size` bytes through a slot or, if none is free, through the socket."""
         if not self._up:
             item.on_outcome([item], Unavailable(self._outage))
-            return
-        connection, operation, rows = self._least_busy(), item.query.operation, item.sample.rows
-        assert operation
-        connection.pending[item.id] = item
-        connection.rows_in_flight[self._index] += rows
-        item.slot = self._slots.store(parts, size)
-        data = item.slot or b"".join(parts)
-        connection.send(
-            Run(
-                item.id,
-                model_id,
-                operation,
-                rows,
-                data,
-                item.is_first,
-                item.request.deadline,
-                item.query.may_plan,
-            )
-        )
+            return None
+        connection, item.slot = self._least_busy(), self._slots.store(parts, size)
+        self._send(connection, model_id, item, item.slot or b"".join(parts))
+        return connection
+
+    def send_region(self, model_id: int, item: PendingItem, photo: EnginePhoto, wanted: RegionInput) -> None:
+        if photo.connection in self._up:
+            self._send(photo.connection, model_id, item, KeptRegion(photo.id, wanted))
+        else:
+            item.on_outcome([item], Unavailable(self._outage))
+
+    def free(self, photo: EnginePhoto) -> None:
+        if photo.connection in self._up:
+            photo.connection.send(Cancel(photo.id))
 
     def cancel(self, item: PendingItem) -> None:
         """Asks the item's engine to drop it, unless it has started."""
@@ -136,6 +141,31 @@ class EngineConnections:
     def close(self) -> None:
         for connection in self._connections.values():
             connection.channel.close()
+
+    def _send(
+        self,
+        connection: _Connection,
+        model_id: int,
+        item: PendingItem,
+        data: tuple[int, int] | bytes | KeptRegion,
+    ) -> None:
+        query, rows, deadline = item.query, item.sample.rows, item.request.deadline
+        assert query.operation
+        connection.pending[item.id] = item
+        connection.rows_in_flight[self._index] += rows
+        connection.send(
+            Run(
+                item.id,
+                model_id,
+                query.operation,
+                rows,
+                data,
+                item.is_first,
+                deadline,
+                query.may_plan,
+                query.network,
+            )
+        )
 
     def _least_busy(self) -> _Connection:
         """The engine with the fewest rows to answer, from all front ends. Ties are broken round-robin."""

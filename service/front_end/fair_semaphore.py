@@ -24,13 +24,13 @@ class FairSemaphore:
         self._is_oldests_turn = True
 
     @asynccontextmanager
-    async def turn(self, request: Request) -> AsyncIterator[None]:
-        """Holds a weight of one for the block."""
-        await self.acquire(request, 1)
+    async def turn(self, request: Request, weight: int = 1) -> AsyncIterator[None]:
+        """Holds the weight for the block."""
+        await self.acquire(request, weight)
         try:
             yield
         finally:
-            self.release(1)
+            self.release(weight)
 
     async def acquire(self, request: Request, weight: int) -> None:
         if self._used < self._capacity:

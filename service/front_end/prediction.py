@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 
 from convserve.models.images.photos import Prepared, prepare_for_device
 from convserve.models.size_cache import NotPlanned
+from convserve.service.front_end.concurrently import run_all
 from convserve.service.front_end.decoders import Upload
-from convserve.service.front_end.engine_client import DECODE_FAILED
+from convserve.service.front_end.engine_client import DECODE_FAILED, Input
 from convserve.service.front_end.queries import Query
+from convserve.service.front_end.regions import predict_by_regions
 from convserve.service.front_end.request import Request
 from convserve.service.front_end.served_model import ServedModel
-from convserve.service.shared.errors import forget_frames
 from convserve.service.shared.messages import Tensors
 
 
@@ -25,6 +26,8 @@ class Work(NamedTuple):
     reply_bytes: int
     timeout: float = 0
     """The client's own limit in seconds, if it set one."""
+    in_turn: bool = False
+    """Whether each job waits for the one before, as traces must, or they would slow each other."""
 
 
 ReadBody = Callable[[], Awaitable[bytes]]
@@ -35,17 +38,22 @@ async def predict(
     model: ServedModel, request: Request, read_body: ReadBody, parse: Callable[[bytes], Awaitable[Work]]
 ) -> list[Any]:
     """Returns a result for each job. Cancelling the calling task drops the work that has not started."""
-    admission, decoders, engines = model.admission, model.decoders, model.engines
+    admission, decoders, networks = model.admission, model.decoders, model.networks
 
-    async def run(query: Query, input: Upload | Tensors) -> Any:
+    async def run(query: Query, input: Upload | Input) -> Any:
+        if query.uses_regions and isinstance(
+            input, Upload
+        ):  # tiles or a pipeline: each region comes back here
+            return await predict_by_regions(model, request, query, input, run)
         result = await attempt(query, input)
         if isinstance(result, NotPlanned):  # the first input of its size
-            return await model.new_sizes.run(
+            return await networks[query.network].new_sizes.run(
                 request, result, lambda may_plan: attempt(replace(query, may_plan=may_plan), input)
             )
         return result
 
-    async def attempt(query: Query, input: Upload | Tensors) -> Any:
+    async def attempt(query: Query, input: Upload | Input) -> Any:
+        engines = networks[query.network].engines
         if not isinstance(input, Upload):
             return await engines.run(request, query, input)
         # A GPU decodes most JPEGs itself. Any other file, and a JPEG that it fails on, goes to a decoder process.
@@ -64,16 +72,18 @@ async def predict(
         body = await read_body()
         admission.enqueue(request)
         async with asyncio.timeout_at(request.deadline) as timeout:
-            jobs, reply_bytes, client_timeout = await parse(body)
+            jobs, reply_bytes, client_timeout, in_turn = await parse(body)
             if client_timeout:
                 request.limit_time(client_timeout)
                 timeout.reschedule(request.deadline)
             admission.reserve_reply(request, reply_bytes)
-            if len(jobs) == 1:
-                return [await run(*jobs[0])]
-            admission.check_wait(max(decoders.quick.backlog_seconds(), engines.window.backlog_seconds()))
+            if len(jobs) == 1 or in_turn:
+                return [await run(*job) for job in jobs]
+            admission.check_wait(
+                max(decoders.quick.backlog_seconds(), networks[0].engines.window.backlog_seconds())
+            )
             await decoders.check_headers(request, [each for _, each in jobs if isinstance(each, Upload)])
-            return await _run_all(run, jobs)
+            return await run_all(run, jobs)
 
 
 def _for_device(model: ServedModel, request: Request, query: Query, upload: Upload) -> Prepared | None:
@@ -83,26 +93,3 @@ def _for_device(model: ServedModel, request: Request, query: Query, upload: Uplo
     if jpeg := prepare_for_device(upload.data, query.preprocessing, query.picture_factory, max_pixels):
         request.add_decode(started)
     return jpeg
-
-
-async def _run_all(run: Callable[..., Awaitable[Any]], jobs: Sequence[tuple[Any, ...]]) -> list[Any]:
-    """Runs the jobs concurrently. The first error cancels the others."""
-    tasks: list[asyncio.Future[Any]] = []
-    try:
-        for job in jobs:
-            tasks.append(asyncio.ensure_future(run(*job)))
-            if len(tasks) % 16 == 0:  # reading a JPEG's headers can take a millisecond, so let others run
-                await asyncio.sleep(0)
-        return await asyncio.gather(*tasks)
-    except BaseException:
-        for task in tasks:
-            task.cancel()
-            task.add_done_callback(_discard_outcome)  # by then the first error has been reported
-        raise
-
-
-def _discard_outcome(task: asyncio.Future[Any]) -> None:
-    try:
-        task.result()
-    except BaseException as error:
-        forget_frames(error)

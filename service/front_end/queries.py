@@ -6,6 +6,7 @@ from itertools import accumulate, pairwise
 from math import prod
 from typing import Any, NamedTuple
 
+from convserve.engine.errors import InputError
 from convserve.engine.graph import find_layer
 from convserve.engine.pictures import PictureFactory
 from convserve.models.images.photos import Photo
@@ -16,6 +17,7 @@ from convserve.models.tasks.task import NUMBER_BYTES, Result
 from convserve.service.shared.messages import (
     LAYER_PREFIX,
     Explain,
+    KeepPhoto,
     Operation,
     Predict,
     PredictWithLayers,
@@ -62,6 +64,10 @@ class Query:
     """If set, the decoder process calls this on the photo instead of preparing the model's input."""
     may_plan: bool = False
     """Whether an engine that has no plan for the input's size makes one, on a thread of its own."""
+    network: int = 0
+    """Which of a pipeline's networks runs it."""
+    uses_regions: bool = False
+    """Whether `regions.py` makes the result, from many runs. The operation then only decodes the photo."""
 
 
 @dataclass(frozen=True)
@@ -78,6 +84,16 @@ class WithActivations:
 def prediction(model: ModelInfo, options: object) -> Query:
     """The result of the model's task, for options that the task has checked."""
     task = model.task
+    if task.uses_regions(options):
+        return Query(
+            KeepPhoto(),
+            _as_it_is,
+            options,
+            task.result_bytes(options),
+            preprocessing=task.require_preprocessing(),
+            picture_factory=model.picture_factory,
+            uses_regions=True,
+        )
     return Query(
         Predict(task.needed_outputs(options), task.cutoff(options)),
         _task_results,
@@ -90,9 +106,21 @@ def prediction(model: ModelInfo, options: object) -> Query:
     )
 
 
+def region_prediction(model: ModelInfo, network: int, options: object) -> Query:
+    """One of the model's networks' results, for one of a photo's many regions."""
+    task = (own := model.networks[network]).task
+    return replace(
+        prediction(own, options),
+        network=network,
+        result_bytes=task.region_bytes(options),
+        extra_result_bytes=task.extra_region_bytes,
+    )
+
+
 def prediction_with_layers(model: ModelInfo, options: object, layers: Sequence[str]) -> Query:
     query, sizes, layers = prediction(model, options), model.task.layer_sizes, tuple(dict.fromkeys(layers))
-    assert isinstance(query.operation, Predict)
+    if not isinstance(query.operation, Predict):
+        raise InputError("layers gives the outputs of one run, but tiles and pipelines take many")
     layer_bytes = NUMBER_BYTES * sum(sizes[find_layer(sizes, name)] for name in layers)
     return replace(
         _with_spatial_result(query, layer_bytes),
@@ -119,9 +147,18 @@ def _with_spatial_result(query: Query, size: int) -> Query:
     return replace(query, result_bytes=query.result_bytes + size)
 
 
-def trace(model: ModelInfo) -> Query:
-    preprocessing = model.task.require_preprocessing()
-    return Query(TracePhoto(), _as_it_is, preprocessing=preprocessing, picture_factory=model.picture_factory)
+def traces(model: ModelInfo) -> list[Query]:
+    """One for each of the model's networks."""
+    return [
+        Query(
+            TracePhoto(),
+            _as_it_is,
+            preprocessing=each.task.require_preprocessing(),
+            picture_factory=each.picture_factory,
+            network=network,
+        )
+        for network, each in enumerate(model.networks)
+    ]
 
 
 def preview(model: ModelInfo) -> Query:

@@ -6,10 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, nullcontext
 from functools import lru_cache
 from time import monotonic
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from convserve.engine.cores import available_cores
 from convserve.service.front_end.admission import Admission
+from convserve.service.front_end.decoded_photos import DecodedPhotos
 from convserve.service.front_end.decoders import Decoders
 from convserve.service.front_end.engine_client import EngineClient
 from convserve.service.front_end.fair_semaphore import FairSemaphore
@@ -29,6 +30,13 @@ _SMALL_BODY_BYTES = 2**16
 """A body of up to this size is parsed on the event loop, as the hop to a thread would cost more."""
 
 
+class ServedNetwork(NamedTuple):
+    """The way to the engines for a model's network, or for one of a pipeline's."""
+
+    engines: EngineClient
+    new_sizes: NewSizes
+
+
 class ServedModel:
     """Every model has its own queues and threads, so a busy one doesn't hold up another."""
 
@@ -36,18 +44,24 @@ class ServedModel:
         self.loaded, self.info, name = loaded, loaded.info, loaded.info.name
         self.settings = settings = registry.settings.of(name)
         gauges = registry.counters.model(registry.state.known[name])
-        recorder = Recorder(registry.counts, name)
+        self.recorder = recorder = Recorder(registry.counts, name)
         self.admission = Admission(name, settings, gauges, registry.index, registry.share_of_bytes, recorder)
         # Connections are not spread evenly, so a front end may need more than its share of the cores.
         cores = available_cores()
         threads = settings.decode_threads or min(cores, 2 * cores // registry.counters.front_ends + 1)
         self.decoders = Decoders(settings, threads, registry.decoder_pool, registry.pixels, self.admission)
-        self.engines = EngineClient(loaded, registry.engines, self.admission, registry.pixels)
-        self.new_sizes = NewSizes(self.admission)
+        self.networks = [
+            ServedNetwork(
+                EngineClient(loaded.id, each, registry.engines, self.admission, registry.pixels),
+                NewSizes(self.admission),
+            )
+            for each in loaded.info.networks
+        ]
+        self.decoded_photos = DecodedPhotos()
         self._inspections = FairSemaphore(2 * loaded.info.lanes)
         self.cached: Callable[..., Any] = lru_cache(64)(lambda function, *key: function(loaded.info, *key))
         """Calls `function(info, *key)`, and remembers the result for no longer than the model is loaded."""
-        self._parsers = ThreadPoolExecutor(threads, "parse")  # its threads end when the model is freed
+        self._threads = ThreadPoolExecutor(threads, "prepare")  # they end when the model is freed
 
     def inspection_turn(self, request: Request, query: Query) -> AbstractAsyncContextManager[None]:
         """Limits how many photos are in flight for `INSPECTIONS`, which may wait seconds for kernels to compile."""
@@ -59,9 +73,9 @@ class ServedModel:
     async def parse(self, request: Request, function: Callable[[bytes], T], body: bytes) -> T:
         """Calls a function that parses a body, on a thread if the body is large."""
         started = monotonic()
-        if len(body) <= _SMALL_BODY_BYTES:
-            parsed = function(body)
-        else:
-            parsed = await asyncio.get_running_loop().run_in_executor(self._parsers, function, body)
+        parsed = function(body) if len(body) <= _SMALL_BODY_BYTES else await self.on_thread(function, body)
         request.add_decode(started)
         return parsed
+
+    async def on_thread(self, function: Callable[..., T], *arguments: object) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._threads, function, *arguments)

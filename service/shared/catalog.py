@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from convserve.models.formats.pipeline_file import is_pipeline
 from convserve.models.formats.readers import default_name
 from convserve.service.settings import Settings, SettingsError
 
@@ -52,4 +53,5 @@ def _is_model_in(folder: Path, path: Path) -> bool:
         target = Path(os.path.realpath(path, strict=True))
     except OSError:
         return False
-    return (target.is_dir() or path.suffix.lower() == ".onnx") and target.is_relative_to(folder.resolve())
+    is_model = target.is_dir() or path.suffix.lower() == ".onnx" or is_pipeline(path)
+    return is_model and target.is_relative_to(folder.resolve())

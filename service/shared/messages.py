@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from convserve.engine.decoded import RegionInput
 from convserve.engine.ops import Shape
 from convserve.models.tasks.explanation import ExplainOptions
 from convserve.models.tasks.task import Cutoff
@@ -55,7 +56,19 @@ class PredictWithLayers:
     layers: tuple[str, ...]
 
 
-Operation = Predict | RunPhoto | RunTensors | TracePhoto | Explain | PredictWithLayers
+@dataclass(frozen=True)
+class KeepPhoto:
+    """Decodes a whole JPEG on the GPU, and keeps it there under the item's id, until that is cancelled."""
+
+
+class KeptRegion(NamedTuple):
+    """An item's input that the engine cuts from a photo that it keeps."""
+
+    photo_id: int
+    wanted: RegionInput
+
+
+Operation = Predict | RunPhoto | RunTensors | TracePhoto | Explain | PredictWithLayers | KeepPhoto
 INSPECTIONS = Explain, PredictWithLayers
 """Operations that may first compile kernels, for seconds. They have their own queue, so predictions don't wait."""
 LAYER_PREFIX = "convserve.layer:"
@@ -69,7 +82,7 @@ class Run(NamedTuple):
     model_id: int
     operation: Operation
     rows: int
-    data: tuple[int, int] | bytes
+    data: tuple[int, int] | bytes | KeptRegion
     """Where the input starts and ends in the front end's shared memory or, if that was full, the input itself."""
     is_first: bool
     """Whether this is its request's first item. The request stops counting as queued when that starts."""
@@ -77,10 +90,12 @@ class Run(NamedTuple):
     """The request's, by `time.monotonic`."""
     may_plan: bool
     """Whether the engine is to plan the item's input size if it has to. Otherwise it answers with NotPlanned."""
+    network: int = 0
+    """Which of a pipeline's networks is to run it."""
 
 
 class Cancel(NamedTuple):
-    """Asks an engine to drop an item, unless it has started."""
+    """Asks an engine to drop an item, unless it has started. A photo that it keeps is freed once no item needs it."""
 
     id: int
 

@@ -36,6 +36,12 @@ class ModelInfo:
     """How many batches can run at once."""
     picture_factory: PictureFactory
     fingerprint: str
+    parts: tuple["ModelInfo", ...] = ()
+    """For a pipeline, its networks in order. It has no tensors of its own."""
+
+    @property
+    def networks(self) -> tuple["ModelInfo", ...]:
+        return self.parts or (self,)
 
 
 @dataclass(frozen=True)

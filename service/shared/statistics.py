@@ -27,6 +27,10 @@ class Recorder:
         self._stages = [table.cells((stage, model), len(SECONDS) + 2) for stage in STAGES]
         self._failures = table.cells(("failures", model), 2)
         self._rows, self._last = table.cells(("rows", model)), table.cells(("last", model))
+        self._regions = table.cells(("regions", model))
+
+    def add_regions(self, count: int) -> None:
+        self._regions[0] += count
 
     def add_failure(self, seconds: float) -> None:
         self._failures[0] += 1

@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 import logging
-from collections.abc import AsyncIterator, Awaitable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import replace
 
@@ -134,12 +134,13 @@ class Repository:
         self.devices[index] = info.device
         return info
 
-    def _merged(self, infos: list[ModelInfo]) -> ModelInfo:
+    def _merged(self, infos: Sequence[ModelInfo]) -> ModelInfo:
         """One description for all engines. A photo may go to any, so GPUs decode JPEGs only if they all can."""
         return replace(
             min(infos, key=lambda info: info.picture_factory.jpeg is not None),
             device=",".join(device for _, device in sorted(self.devices.items())),
             lanes=infos[0].lanes * len(self._engines),
+            parts=tuple(map(self._merged, zip(*(info.parts for info in infos), strict=True))),
         )
 
     @asynccontextmanager

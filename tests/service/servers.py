@@ -157,9 +157,11 @@ class ServerThread(Connected):
         self._loop.close()
         self._patches.close()
 
-    def model(self, name="tiny", engine=0):
-        """The model's `Runner` in an engine."""
-        return self.server.engines[engine].program.batchers[self.server.state.serving[name].id].runner
+    def model(self, name="tiny", engine=0, network=0):
+        """The model's `Runner` in an engine, or one of a pipeline's."""
+        return (
+            self.server.engines[engine].program.models[self.server.state.serving[name].id].networks[network]
+        )
 
     def wait_for_rows(self, count):
         """Until the engines have been sent so many photos and tensor rows that they have yet to answer.
@@ -170,9 +172,9 @@ class ServerThread(Connected):
         for _ in self.server.front_ends:
             time.sleep(0.02)  # a row is counted just before it is sent
 
-    def gate(self, name="tiny", method="run_pictures"):
+    def gate(self, name="tiny", method="run_pictures", network=0):
         """Holds up a method of the model's backend, as a slow device would."""
-        self.gates.append(Gate(self.model(name).backend, method))
+        self.gates.append(Gate(self.model(name, network=network).backend, method))
         return self.gates[-1]
 
     def gate_decoders(self, step="decode_if_small"):

@@ -23,7 +23,7 @@ def path(tmp_path):
 
 def wait_for_requests(server, count):
     """Until so many requests wait for their sizes to be planned. No route shows this."""
-    new_sizes = server.server.front_ends[0].program.registry.get("model").new_sizes
+    new_sizes = server.server.front_ends[0].program.registry.get("model").networks[0].new_sizes
     wait_until(lambda: len(new_sizes.waiting) == count)
 
 

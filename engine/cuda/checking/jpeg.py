@@ -12,8 +12,10 @@ from PIL import Image
 from convserve.engine.backend import Options
 from convserve.engine.cores import available_cores
 from convserve.engine.cuda.kernels.jpeg import describe
+from convserve.engine.decoded import RegionInput
 from convserve.engine.jpeg import read_jpeg
 from convserve.engine.pictures import Crop, Picture
+from convserve.engine.regions import Quadrilateral, Rectangle
 from convserve.engine.resizing.crop import pixels_of
 from convserve.engine.resizing.host import resize
 
@@ -22,7 +24,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_SMALL, _WHOLE = (27, 37), Crop((27, 37), (0, 0), (27, 37), Image.Resampling.BILINEAR)
+_SMALL, _WHOLE = (27, 37), Crop.whole(27, 37)
 _TYPICAL, _CENTRE = (375, 500), Crop((256, 341), (16, 58), (224, 224))
 
 
@@ -31,7 +33,7 @@ def device_decodes(backend: "CudaBackend", channels: int, options: Options) -> b
     if options.jpeg == "host":
         return False
     mode = "L" if channels == 1 else "RGB"
-    if not _is_exact(backend, mode):
+    if not (_is_exact(backend, mode) and _cuts_exactly(backend, mode)):
         log.warning(
             "JPEGs are decoded on the host, because %s and Pillow give different pixels", backend.device
         )
@@ -54,6 +56,19 @@ def _is_exact(backend: "CudaBackend", mode: str) -> bool:
         ):
             return False
     return True
+
+
+def _cuts_exactly(backend: "CudaBackend", mode: str) -> bool:
+    """Whether the regions of a photo that the GPU keeps have Pillow's pixels. This warp only has to shift them."""
+    file = _file(_SMALL, "RGB", subsampling="4:2:2", quality=50)
+    (photo,) = backend.decode_photos([_picture(file, "RGB", _WHOLE)])
+    if photo is None:
+        return False
+    regions = Rectangle(3, 5, 30, 21), Quadrilateral(((3, 5), (30, 5), (30, 21), (3, 21)))
+    wanted = [RegionInput(region, mode, Crop.whole(*region.size)) for region in regions]
+    expected = regions[0].cut(pixels_of(Image.open(io.BytesIO(file)).convert(mode)))
+    crops = (backend.time_crops([photo.picture(each, backend.picture_factory)])[0] for each in wanted)
+    return all(each is not None and np.array_equal(each[0], expected) for each in crops)
 
 
 def _is_faster(backend: "CudaBackend", mode: str) -> bool:

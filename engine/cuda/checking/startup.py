@@ -25,7 +25,7 @@ from convserve.engine.cuda.checking.jpeg import device_decodes
 from convserve.engine.cuda.checking.later_sizes import require_at_later_size
 from convserve.engine.cuda.checking.launches import LaunchChecker
 from convserve.engine.cuda.checking.rerun import Fp32Network, Fp32Rerun
-from convserve.engine.cuda.device.picture_factory import picture_from_jpeg, picture_from_pixels
+from convserve.engine.cuda.device.picture_factory import picture_from_jpeg
 from convserve.engine.cuda.device.runtime import Gpu
 from convserve.engine.cuda.launch import Spec
 from convserve.engine.cuda.passes import fuse
@@ -34,7 +34,7 @@ from convserve.engine.cuda.tuning.planner import Planner
 from convserve.engine.cut import describe_cut, device_part
 from convserve.engine.errors import ModelError
 from convserve.engine.graph import Graph
-from convserve.engine.pictures import Normalization, PictureFactory
+from convserve.engine.pictures import Normalization
 from convserve.engine.sharing import share_weights
 
 log = logging.getLogger(__name__)
@@ -89,7 +89,7 @@ def _open_whole(
         network.attach_later_sizes(backends, fp32)
         if normalization and device_decodes(backends[0], len(normalization.mean), options):
             for backend in backends:
-                backend.picture_factory = PictureFactory(picture_from_pixels, picture_from_jpeg)
+                backend.picture_factory = replace(backend.picture_factory, jpeg=picture_from_jpeg)
         on_failure.pop_all()
     return backends
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convserve.engine.cuda.device.runtime import Allocations, BoundLaunch, Bytes, OutOfMemoryError, Stream
-from convserve.engine.cuda.kernels import jpeg, resample
+from convserve.engine.cuda.kernels import jpeg, region, resample
 from convserve.engine.cuda.kernels.resample import Extent, Pass
 from convserve.engine.cuda.launch import Launch
 from convserve.engine.cuda.layout import round_up
@@ -50,8 +50,26 @@ class Cropper:
         self, pictures: Sequence[Picture], to: int, before: Callable[[Pass], None] | None = None
     ) -> None:
         """Queues the work that writes the crops, all of one size, to `to`. `before` is called ahead of each launch."""
-        first, staging = pictures[0].header, self._host.data
+        first = pictures[0].header
         crop_bytes = first.out_height * first.out_width * first.channels
+        self._crop(pictures, range(to, to + len(pictures) * crop_bytes, crop_bytes), Extent.of, before)
+
+    def crop_each(self, pictures: Sequence[Picture], addresses: Sequence[int]) -> None:
+        """Like `crop`, for crops that each have a size and an address of their own."""
+        self._crop(pictures, addresses, lambda headers: Extent.of(headers).for_any_crops(), None)
+
+    def _crop(
+        self,
+        pictures: Sequence[Picture],
+        addresses: Sequence[int],
+        extent_of: Callable[[Sequence[Header]], Extent],
+        before: Callable[[Pass], None] | None,
+    ) -> None:
+        def run() -> None:
+            if headers:
+                self._run(photos, extent_of(headers), used, before)
+
+        staging = self._host.data
         self._jpegs, self._skipped = [picture.is_jpeg for picture in pictures], []
         photos: list[int] = []
         headers: list[Header] = []
@@ -59,7 +77,7 @@ class Cropper:
         for row, picture in enumerate(pictures):
             header = picture.header
             if used + header.nbytes > len(staging) or scratch + header.scratch > self._scratch_bytes:
-                self._run(photos, headers, used, before)
+                run()
                 self._stream.finish()
                 photos, headers, used, scratch = [], [], self._photos.nbytes, 0
                 if not self._grow_scratch(picture):
@@ -68,14 +86,14 @@ class Cropper:
             photos += (
                 self._device + used,
                 self._scratch + scratch,
-                to + row * crop_bytes,
+                addresses[row],
                 self._statuses + 4 * row,
             )
             headers.append(header)
             for part in picture.parts():
                 staging[used : (used := used + len(part))] = part  # type: ignore[assignment]
             used, scratch = round_up(used, 16), round_up(scratch + header.scratch, 128)
-        self._run(photos, headers, used, before)
+        run()
 
     def decode_failed(self) -> NDArray[np.bool_] | None:
         """Once the stream has finished a batch that had JPEGs: for each row, whether the GPU failed to decode it."""
@@ -102,11 +120,8 @@ class Cropper:
         return True
 
     def _run(
-        self, photos: list[int], headers: list[Header], used: int, before: Callable[[Pass], None] | None
+        self, photos: list[int], extent: Extent, used: int, before: Callable[[Pass], None] | None
     ) -> None:
-        if not headers:
-            return
-        extent = Extent.of(headers)
         self._photos[: len(photos)] = photos
         self._photos[len(photos) :] = 0
         self._stream.upload(self._device, self._host[:used])
@@ -126,7 +141,9 @@ class Cropper:
             grid = each.blocks, min(extent.photos, self._max_batch_size)
             return self._gpu.call(Launch(each.kernel, params, grid, each.threads))
 
-        passes = (jpeg.passes(extent) if extent.scan_bytes else []) + resample.passes(extent)
+        passes = jpeg.passes(extent) if extent.scan_bytes else []
+        passes += region.passes(extent) if extent.has_regions else []
+        passes += resample.passes(extent)
         return {each: call(each) for each in passes}
 
     def _queue(self, calls: dict[Pass, BoundLaunch], before: Callable[[Pass], None] = lambda _: None) -> None:

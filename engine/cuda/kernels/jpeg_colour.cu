@@ -53,12 +53,7 @@ INLINE void make_pixel(const Photo& photo, unsigned index) {
     green = clamp(luma + ((32768 - 22554 * cb - 46802 * cr) >> 16), 0, 255);
     blue = clamp(luma + ((116130 * cb + 32768) >> 16), 0, 255);
   }
-  Byte* pixel = photo.scratch + index * header.channels;
-  if (header.channels == 1) {
-    pixel[0] = (19595 * red + 38470 * green + 7471 * blue + 32768) >> 16;
-  } else {
-    pixel[0] = jpeg.bgr ? blue : red, pixel[1] = green, pixel[2] = jpeg.bgr ? red : blue;
-  }
+  store_pixel(photo, index, jpeg.bgr, red, green, blue);
 }
 
 extern "C" __global__ void jpeg_colour(const __grid_constant__ Params p) {

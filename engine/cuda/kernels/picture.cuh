@@ -8,7 +8,7 @@
 
 using Byte = unsigned char;
 
-// `Header` in engine/pictures.py, which documents it. Pixels or a `Jpeg` follow.
+// `Header` in engine/pictures.py, which documents it. Pixels, a `Jpeg` or a region's `Source` follow.
 struct Axis {
   int length, resized, corner, outputs;
   int start, reach, taps;
@@ -34,6 +34,16 @@ struct Params {
 };
 
 __device__ int clamp(int value, int low, int high) { return min(max(value, low), high); }
+
+// Stores one of the pixels that resample.cu will read, in the model's channels. Grey is Pillow's.
+__device__ void store_pixel(const Photo& photo, unsigned index, bool bgr, int red, int green, int blue) {
+  Byte* pixel = photo.scratch + index * photo.picture->channels;
+  if (photo.picture->channels == 1) {
+    pixel[0] = (19595 * red + 38470 * green + 7471 * blue + 32768) >> 16;
+  } else {
+    pixel[0] = bgr ? blue : red, pixel[1] = green, pixel[2] = bgr ? red : blue;
+  }
+}
 
 // Calls f(i) for each i below `count`, spread over the threads that the grid has for this photo.
 template <class F>

@@ -139,7 +139,7 @@ INLINE void make(const Photo& photo, int step, unsigned index) {
   Taps taps = {halfway, photo.crop, 0, CHANNELS, int(index) * CHANNELS, filter[1], filter + 2, header.fill};
   if (vertical) {
     taps.first = (filter[0] * across.outputs + x) * CHANNELS, taps.spacing *= across.outputs;
-  } else if (header.scan_bytes) {  // the decoder has made only what the crop reaches
+  } else if (header.decoder_scratch) {  // a JPEG or a region, of which only what the crop reaches was made
     taps.input = photo.scratch, taps.output = halfway;
     taps.first = (y * across.reach + filter[0]) * CHANNELS;
   } else {

@@ -38,21 +38,27 @@ class Extent(NamedTuple):
     """Roughly the most source pixels that one crop reads."""
     scan_bytes: int
     """At least the longest JPEG's coded data, or zero if there is no JPEG."""
+    has_regions: bool
 
     @classmethod
     def of(cls, headers: Sequence[Header]) -> "Extent":
-        """For photos whose crops have one size."""
         first = headers[0]
         pixels = max(each.lines * each.columns for each in headers)
         scan_bytes = max(each.scan_bytes for each in headers)
         return cls(
             _round_up_to_power_of_two(len(headers)),
             first.channels,
-            first.out_height,
-            first.out_width,
+            max(each.out_height for each in headers),
+            max(each.out_width for each in headers),
             _round_up_to_power_of_two(max(pixels, 1 << 16)) // 2,
             scan_bytes and _round_up_to_power_of_two(max(scan_bytes, 1 << 17)),
+            any(each.decoder_scratch and not each.scan_bytes for each in headers),
         )
+
+    def for_any_crops(self) -> "Extent":
+        """The extent with its crops' size rounded too, for photos that each keep their own."""
+        height, width = map(_round_up_to_power_of_two, (self.out_height, self.out_width))
+        return self._replace(out_height=height, out_width=width)
 
 
 def _round_up_to_power_of_two(n: int) -> int:

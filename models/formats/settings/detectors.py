@@ -160,6 +160,7 @@ def with_settings(detector: Detector, settings: Config) -> Detector:
     return replace(
         detector,
         tile=tile,
+        max_tiled_detections=settings.count("max_detections", detector.max_tiled_detections),
         threshold=settings.zero_to_one("threshold", detector.threshold),
         iou=settings.zero_to_one("iou", detector.iou),
         max_detections=settings.count("max_detections", detector.max_detections),

@@ -10,6 +10,7 @@ from convserve.service.front_end.grpc.protocol import message, parse
 from convserve.service.front_end.oip import VERSION
 from convserve.service.front_end.oip.inference import InferRequest
 from convserve.service.front_end.oip.outputs import Wanted
+from convserve.service.front_end.oip.photos import default_outputs
 from convserve.service.front_end.oip.tensors import Input, Output
 from convserve.service.shared.state import ModelInfo
 
@@ -50,7 +51,7 @@ def read_request(model: ModelInfo, body: bytes) -> InferRequest:
     ]
     return InferRequest(
         [_input(entry, raw[index] if raw else None) for index, entry in enumerate(inputs)],
-        wanted or [Wanted(name) for name in model.outputs],
+        wanted or [Wanted(name) for name in default_outputs(model)],
         request.id,
         _count(request.parameters, "timeout") / 1e6,
         _values(request.parameters),

@@ -51,16 +51,17 @@ def exchange(http: HttpRequest, model: ServedModel) -> Iterator[tuple[Request, R
 
 
 async def predict_images(
-    http: HttpRequest, model: ServedModel, query: Query, check_count: Callable[[int], None] | None = None
+    http: HttpRequest, model: ServedModel, *queries: Query, check_count: Callable[[int], None] | None = None
 ) -> list[Any]:
-    """The query's result for each image in the body. `check_count` may refuse their number before any work."""
+    """Each query's result for each image in the body. `check_count` may refuse their number before any work."""
 
     async def parse(body: bytes) -> Work:
         find = partial(read_uploads, max_images=model.settings.max_images)
         uploads = find(body) if is_bare_image(body) else await model.parse(request, find, body)
         if check_count:
             check_count(len(uploads))
-        return Work([(query, upload) for upload in uploads], len(uploads) * query.result_bytes)
+        jobs = [(query, upload) for query in queries for upload in uploads]
+        return Work(jobs, sum([query.result_bytes for query, _ in jobs]), in_turn=len(queries) > 1)
 
     with exchange(http, model) as (request, read):
         return await predict(model, request, read, parse)

@@ -27,7 +27,9 @@ class ImageResult(BaseModel):
     size: tuple[int, int] = Field(description="The upright photo's width and height.")
     warnings: list[str] | None = Field(None, description="What was assumed or left out, if anything was.")
     predictions: list[Prediction] | None = Field(None, description="From classification and regression.")
-    detections: list[Detection] | None = Field(None, description="From detection, best first.")
+    detections: list[Detection] | None = Field(
+        None, description="From detection: best first, or text in reading order."
+    )
     mask: str | None = Field(
         None, description="From segmentation: a palette PNG of class indices, in base64."
     )
@@ -114,6 +116,11 @@ class ModelDescription(BaseModel):
     threshold: float | None = Field(None, description="The default, where predict takes one.")
     iou: float | None = Field(None, description="The default, for a detector whose boxes are suppressed.")
     max_detections: int | None = Field(None, description="The default, for a detector.")
+    tile: int | None = Field(None, description="The default, for a detector that looks at tiles.")
+    then: dict[str, Any] | None = Field(
+        None,
+        description="For a pipeline: its second model's `task`, `classes` and the other fields of its task.",
+    )
     keypoints: int | None = Field(None, description="For a pose model: how many each detection has.")
     skeleton: list[tuple[int, int]] | None = Field(
         None, description="The pairs of keypoints to join with lines, by index from 0, where they are known."

@@ -52,7 +52,7 @@ def server_metadata() -> Document:
 def model_metadata(model: ServedModel) -> Document:
     """The model's own tensors come first, as many clients take the first input and the first output."""
     info, listed = model.info, tensors(model.info)
-    if info.preprocessing and not model.settings.plain_metadata:
+    if info.preprocessing and info.inputs and not model.settings.plain_metadata:
         listed["inputs"].append({"name": photos.input_name(info), "datatype": "BYTES", "shape": [-1]})
         if photos.gives_results(info):
             listed["outputs"].append({"name": photos.output_name(info), "datatype": "BYTES", "shape": [-1]})
@@ -60,6 +60,12 @@ def model_metadata(model: ServedModel) -> Document:
 
 
 def tensors(model: ModelInfo) -> Document:
+    """The model's own tensors. A pipeline's are the photos and their results."""
+    if model.parts:
+        return {
+            "inputs": [{"name": photos.IMAGE, "datatype": "BYTES", "shape": [-1]}],
+            "outputs": [{"name": photos.RESULT, "datatype": "BYTES", "shape": [-1]}],
+        }
     sides = {
         "inputs": (model.signature.inputs, model.inputs),
         "outputs": (model.signature.outputs, model.outputs),
@@ -93,7 +99,7 @@ def model_config(model: ModelInfo) -> Document:
 
     It lists only the model's own tensors, since Ultralytics' client sends every input and asks for every output.
     """
-    batched = model.signature.batched
+    batched = model.signature.batched and not model.parts
     inputs, outputs = (
         [
             {

@@ -30,6 +30,11 @@ def output_name(model: ModelInfo) -> str:
     return _PREFIX + RESULT if RESULT in model.outputs else RESULT
 
 
+def default_outputs(model: ModelInfo) -> list[str]:
+    """For a request that names none: the model's own tensors. A pipeline has only its results."""
+    return list(model.outputs) or [RESULT]
+
+
 def gives_results(model: ModelInfo) -> bool:
     try:
         model.task.options()

@@ -17,6 +17,7 @@ _COUNTERS = {
     "requests": ("Requests, over HTTP and gRPC", ["route", "model", "status"]),
     "shed": ("Requests refused with 503 because of overload", ["model", "reason"]),
     "cancelled": ("Admitted requests that were dropped", ["model", "reason"]),
+    "regions": ("Tiles, and regions that a pipeline's detector found, that have run", ["model"]),
     "loads": ("Loads and reloads", ["model", "result"]),
 }
 _STAGES = {

@@ -17,7 +17,7 @@ from convserve.engine.cuda.device.picture_factory import picture_from_jpeg, pict
 from convserve.engine.cuda.kernels import jpeg, resample
 from convserve.engine.cuda.launch import Launch
 from convserve.engine.pictures import PictureFactory
-from convserve.engine.resizing.crop import image_of, pixels_of
+from convserve.engine.resizing.crop import image_of, pixels_of, with_channels
 from convserve.models.images.decoding import MAX_PIXELS, decode, open_image
 from convserve.models.images.photos import prepare_for_device
 from convserve.models.images.preprocessing import Preprocessing
@@ -137,12 +137,9 @@ class Whole:
             height, width
         )
 
-    def arrange(self, pixels):
-        return pixels
-
 
 def by_pillow(file, preprocessing):
-    pixels = preprocessing.arrange(pixels_of(decode(open_image(file))))
+    pixels = with_channels(pixels_of(decode(open_image(file))), preprocessing.channels)
     return pixels_of(preprocessing.geometry_of(*pixels.shape[:2]).crop.apply(image_of(pixels)))
 
 

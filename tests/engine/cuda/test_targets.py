@@ -9,7 +9,7 @@ import pytest
 from convserve.engine import ops
 from convserve.engine.backend import bucket_sizes
 from convserve.engine.batch_statistics import measuring
-from convserve.engine.cuda.kernels import jpeg, resample
+from convserve.engine.cuda.kernels import jpeg, region, resample
 from convserve.engine.cuda.passes import fuse
 from convserve.engine.cuda.source import Kernel
 from convserve.engine.cuda.targets import TARGETS, device_target, named_target
@@ -81,6 +81,7 @@ def one_of_each_kernel(sm):
     kernels = candidates(net.graph(net(ops.Activation("Mish"), x)), sm, normalization=None)
     kernels |= candidates(small_classifier(), sm) | {
         resample.kernel(3),
+        region.KERNEL,
         *jpeg.KERNELS,
         *(Kernel.of(name, Element="__half") for name in ("compare", "anchor_columns", "mask_logits")),
     }

@@ -10,6 +10,7 @@ from fastapi import Query as Parameter
 from starlette.datastructures import QueryParams
 
 from convserve.engine.errors import InputError
+from convserve.models.pipeline_reports import joined_traces
 from convserve.models.tasks.explanation import Method, explain_options
 from convserve.models.trace import Trace
 from convserve.service.front_end import queries
@@ -59,7 +60,7 @@ async def predict(request: Request) -> Response:
         if as_png and count > 1:
             as_png = _can_be_png(f"a PNG is the result of one image, not of {count}", accepted)
 
-    results = await predict_images(request, model, query, check_count)
+    results = await predict_images(request, model, query, check_count=check_count)
     if as_png:
         return png.reply(model.info, results[0], warning)
     record = request.scope["request"]
@@ -90,7 +91,10 @@ async def explain(
 async def trace(request: Request, name: str, format: Literal["json", "chrome"] = "json") -> Response:
     """One image's run, step by step. `format=chrome` opens in Perfetto."""
     model = registry_of(request).get(name)
-    (steps,) = await predict_images(request, model, queries.trace(model.info), partial(_only_one, "a trace"))
+    only_one = partial(_only_one, "a trace")
+    steps = joined_traces(
+        await predict_images(request, model, *queries.traces(model.info), check_count=only_one)
+    )
     return _json(model.info, steps.chrome() if format == "chrome" else steps)
 
 
@@ -99,7 +103,7 @@ async def preview(request: Request, name: str) -> Response:
     """One image as a small, upright JPEG, on which its boxes, mask or heat map can be drawn."""
     model = registry_of(request).get(name)
     (jpeg,) = await predict_images(
-        request, model, queries.preview(model.info), partial(_only_one, "a preview")
+        request, model, queries.preview(model.info), check_count=partial(_only_one, "a preview")
     )
     return Response(jpeg, 200, {FINGERPRINT: model.info.fingerprint}, "image/jpeg")
 

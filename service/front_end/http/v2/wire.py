@@ -17,7 +17,7 @@ from convserve.service.front_end.http.v2 import arrays, schemas
 from convserve.service.front_end.oip import VERSION
 from convserve.service.front_end.oip.inference import InferRequest, takes_text
 from convserve.service.front_end.oip.outputs import Wanted
-from convserve.service.front_end.oip.photos import IMAGE
+from convserve.service.front_end.oip.photos import IMAGE, default_outputs
 from convserve.service.front_end.oip.tensors import Input, Output, datatype_of
 from convserve.service.shared.state import ModelInfo
 
@@ -31,11 +31,11 @@ def read_request(model: ModelInfo, json_length: str | None, body: bytes) -> Infe
     elif not re.fullmatch("[0-9]{1,18}", json_length) or int(json_length) > len(body):
         raise InputError(f"{JSON_LENGTH} must be the JSON's length, within the body's {len(body)} bytes")
     elif not int(json_length):
-        return InferRequest([_bare_input(model, body)], [Wanted(name) for name in model.outputs])
+        return InferRequest([_bare_input(model, body)], [Wanted(name) for name in default_outputs(model)])
     text, long_arrays = arrays.cut_out(body[: int(json_length)])
     document = schemas.parse(schemas.InferRequest, text)
     parameters = document.parameters or schemas.RequestParameters()
-    asked = document.outputs or [schemas.RequestedOutput(name=name) for name in model.outputs]
+    asked = document.outputs or [schemas.RequestedOutput(name=name) for name in default_outputs(model)]
     return InferRequest(
         _inputs(model, document.inputs, long_arrays, memoryview(body)[int(json_length) :]),
         [_wanted(output, parameters.binary_data_output) for output in asked],
@@ -47,6 +47,8 @@ def read_request(model: ModelInfo, json_length: str | None, body: bytes) -> Infe
 
 def _bare_input(model: ModelInfo, body: bytes) -> Input:
     """Triton's raw binary request: one sample of the model's only input, or else a photo."""
+    if not model.inputs:
+        return Input(IMAGE, "BYTES", [1], lambda: [body])
     if len(model.inputs) != 1:
         raise InputError(f"a request without JSON needs a model with one input, not {list(model.inputs)}")
     ((name, shape),) = model.inputs.items()

@@ -1,0 +1,122 @@
+"""Runs a task that works by regions, such as tiles or a pipeline, in this process. A server has its own loop."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+from math import prod
+from typing import Any, Protocol
+
+import numpy as np
+from PIL import Image
+
+from convserve.engine.backend import Backend
+from convserve.engine.decoded import DecodedPhoto, RegionInput
+from convserve.engine.pictures import Picture
+from convserve.engine.regions import Region, WholePhoto
+from convserve.models.images.decoding import MAX_PIXELS, ImageError, ImageSource, contents, open_image
+from convserve.models.images.photos import Photo, Prepared, prepare_ahead, region_geometry, whole_for_device
+from convserve.models.images.preprocessing import Geometry
+from convserve.models.tasks.task import OutputError, RegionRun, Task, advance
+
+MAX_GROUP_PIXELS = 48_000_000
+"""Photos go through the networks together, and share their batches, until they have this many pixels."""
+
+
+class Network(Protocol):
+    """What is needed of a `Runner`."""
+
+    task: Task[Any, Any]
+    backend: Backend
+
+    def decode_photos(self, jpegs: Sequence[Picture]) -> list[DecodedPhoto | None]: ...
+
+    def predict_batch(self, batch: Sequence[Prepared | ImageError], options: Sequence[Any]) -> list[Any]: ...
+
+
+def predict_by_regions(
+    task: Task[Any, Any], networks: Sequence[Network], sources: Iterable[ImageSource], options: object
+) -> Iterator[Any]:
+    """Yields each source's result for checked options, in order, or its ImageError or OutputError."""
+    group: list[DecodedPhoto | ImageError] = []
+    pixels = 0
+    for photo in _decoded(networks[0], sources):
+        group.append(photo)
+        pixels += 0 if isinstance(photo, ImageError) else prod(photo.size)
+        if len(group) == networks[0].backend.max_batch_size or pixels >= MAX_GROUP_PIXELS:
+            yield from _predict_group(task, networks, group, options)
+            group, pixels = [], 0
+    yield from _predict_group(task, networks, group, options)
+
+
+def _decoded(first: Network, sources: Iterable[ImageSource]) -> Iterator[DecodedPhoto | ImageError]:
+    """Each photo, decoded once: by the GPU if it can, and else by the host's threads."""
+
+    def on_host(source: ImageSource) -> DecodedPhoto:
+        return Photo(open_image(source), first.task.require_preprocessing(), MAX_PIXELS).decode()
+
+    def decode(source: ImageSource) -> DecodedPhoto:
+        if isinstance(source, Image.Image | np.ndarray):
+            return on_host(source)
+        file = contents(source)
+        jpeg = whole_for_device(file, first.backend.picture_factory)
+        return (first.decode_photos([jpeg])[0] if jpeg else None) or on_host(file)
+
+    return prepare_ahead(sources, decode, batch_size=1)
+
+
+def _predict_group(
+    task: Task[Any, Any],
+    networks: Sequence[Network],
+    group: Sequence[DecodedPhoto | ImageError],
+    options: object,
+) -> list[Any]:
+    """The photos take each step together. Every photo's steps ask for the same networks, in the same order."""
+    results: list[Any] = list(group)
+    photos = {row: each for row, each in enumerate(group) if isinstance(each, DecodedPhoto)}
+    steps = {row: task.by_regions([WholePhoto.of(*each.size)], options) for row, each in photos.items()}
+    answers: dict[int, list[Any] | None] = dict.fromkeys(steps)
+    while answers:
+        runs: dict[int, RegionRun] = {}
+        for row, answer in answers.items():
+            try:
+                outcome = advance(steps[row], answer)
+            except (ImageError, OutputError) as error:
+                outcome = [error]
+            if isinstance(outcome, RegionRun):
+                runs[row] = outcome
+            else:
+                (results[row],) = outcome
+        if not runs:
+            break
+        network, asked, _ = next(iter(runs.values()))
+        regions = [(photos[row], region) for row, run in runs.items() for region in run.regions]
+        found = iter(_run_regions(networks[network], regions, asked))
+        answers = {row: list(islice(found, len(run.regions))) for row, run in runs.items()}
+    return results
+
+
+def _run_regions(
+    network: Network, regions: Sequence[tuple[DecodedPhoto, Region]], options: object
+) -> list[Any]:
+    """Each region's result or error. Regions of one input size run together, while threads cut the next ones."""
+    recipe, factory = network.task.require_preprocessing(), network.backend.picture_factory
+    results: list[Any] = [region_geometry(region, recipe, MAX_PIXELS) for _, region in regions]
+    by_size: defaultdict[object, list[int]] = defaultdict(list)
+    for index, each in enumerate(results):
+        if not isinstance(each, ImageError):
+            by_size[each[0].crop.size].append(index)
+    in_order = [(regions[index][0], results[index]) for indices in by_size.values() for index in indices]
+
+    def cut(job: tuple[DecodedPhoto, tuple[RegionInput, Geometry]]) -> Prepared:
+        photo, (wanted, geometry) = job
+        return Prepared(photo.picture(wanted, factory), geometry)
+
+    step = network.backend.max_batch_size
+    prepared = prepare_ahead(in_order, cut, step)
+    for indices in by_size.values():
+        for start in range(0, len(indices), step):
+            batch = indices[start : start + step]
+            found = network.predict_batch(list(islice(prepared, len(batch))), [options] * len(batch))
+            for index, result in zip(batch, found, strict=True):
+                results[index] = result
+    return results

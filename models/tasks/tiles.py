@@ -1,0 +1,197 @@
+"""Tiles: where they lie on a photo, and how what a detector finds in them becomes one detection for each object."""
+
+from collections.abc import Iterator, Sequence
+from itertools import product
+from math import ceil
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from convserve.engine.regions import Rectangle
+from convserve.engine.window import Pair
+from convserve.models.tasks.detected import Detection
+from convserve.models.tasks.pieces import joined
+
+Floats = NDArray[np.float64]
+
+OVERLAP = 0.2
+"""The least share of a tile that its neighbour covers too. An object smaller than that is whole in some tile."""
+_LEAST_IOU = 0.3
+"""For two whole boxes to be one object. It is low, since the whole photo's view places small objects loosely."""
+_LEAST_COVER = 0.5
+"""The share of a piece that another view's box must cover, for the two to be one object."""
+
+
+class View(NamedTuple):
+    """A tile or the whole photo, and what was found in it, in the photo's pixels."""
+
+    area: Rectangle
+    detections: Sequence[Detection]
+
+
+def count_tiles(size: Pair, side: int) -> int:
+    """Zero for a photo that fits in one tile."""
+    count = len(_starts(size[0], side)) * len(_starts(size[1], side))
+    return count if count > 1 else 0
+
+
+def tiles_of(size: Pair, side: int) -> list[Rectangle]:
+    """Evenly spaced tiles of one size, so that they can share a batch."""
+    height, width = size
+    corners = product(_starts(height, side), _starts(width, side)) if count_tiles(size, side) else ()
+    return [Rectangle(x, y, min(x + side, width), min(y + side, height)) for y, x in corners]
+
+
+def _starts(length: int, side: int) -> list[int]:
+    if length <= side:
+        return [0]
+    steps = ceil((length - side) / ((1 - OVERLAP) * side))
+    return [round(step * (length - side) / steps) for step in range(steps + 1)]
+
+
+def merge(views: Sequence[View], size: Pair) -> list[Detection]:
+    """One detection for each object: its best whole box or, if every view cut it, its pieces joined.
+
+    Only different views are compared. Within one, the detector has already told the objects apart.
+    """
+    boxes = _Boxes([view for view in views if view.detections], size)
+    objects = [
+        _Object([index], {view}, not is_piece) for index, (view, is_piece) in enumerate(boxes.origins())
+    ]
+    # Whole boxes pair up first, and the closest first, so that each piece then finds its own object.
+    for has_piece, _, first, second in sorted(boxes.matches()):
+        kept, other = objects[first], objects[second]
+        if kept is not other and kept.may_join(other, has_piece):
+            kept.absorb(other)
+            for index in other.members:
+                objects[index] = kept
+    return [boxes.best_of(each.members) for each in dict.fromkeys(objects)]
+
+
+class _Object:
+    """The boxes that are known to show one object."""
+
+    def __init__(self, members: list[int], views: set[int], is_whole: bool) -> None:
+        self.members, self._views, self._is_whole = members, views, is_whole
+
+    def may_join(self, other: "_Object", through_piece: bool) -> bool:
+        if self._is_whole != other._is_whole:  # a view may well have found two pieces of one object
+            return True
+        if self._is_whole and through_piece:  # a piece cannot make one object of two whole ones
+            return False
+        return self._views.isdisjoint(other._views)
+
+    def absorb(self, other: "_Object") -> None:
+        self.members += other.members
+        self._views |= other._views
+        self._is_whole |= other._is_whole
+
+
+class _Boxes:
+    """All the views' detections, in one set of arrays."""
+
+    def __init__(self, views: Sequence[View], size: Pair) -> None:
+        self._detections = [each for view in views for each in view.detections]
+        self._boxes = np.reshape([each.box for each in self._detections], (-1, 4)).astype(np.float64)
+        self._classes = np.array([each.index for each in self._detections])
+        self._areas = np.reshape([view.area.box for view in views], (-1, 4)).astype(np.float64)
+        counts = [len(view.detections) for view in views]
+        self._views = np.repeat(np.arange(len(views)), counts)
+        self._of_view = np.split(np.arange(len(self._boxes)), np.cumsum(counts, dtype=int)[:-1])
+        self._is_piece = _reaches_a_seam(self._boxes, self._areas[self._views], size)
+
+    def origins(self) -> Iterator[tuple[int, bool]]:
+        """Each box's view, and whether it may be only a piece of its object."""
+        return zip(self._views.tolist(), self._is_piece.tolist(), strict=True)
+
+    def matches(self) -> Iterator[tuple[bool, float, int, int]]:
+        """The pairs that may be one object: whether either is a piece, their negated IoU, and their indices."""
+        shared = _intersection(self._areas[:, None], self._areas)
+        for one, other in np.argwhere(np.triu(_area(shared) > 0, 1)).tolist():
+            yield from self._matches_within(shared[one, other], self._of_view[one], self._of_view[other])
+
+    def _matches_within(
+        self, shared: Floats, ours: NDArray[np.intp], theirs: NDArray[np.intp]
+    ) -> Iterator[tuple[bool, float, int, int]]:
+        """A piece says nothing of what lies outside its view, so it is compared only where both views see."""
+        boxes = self._boxes
+        ours, theirs = (each[_area(_intersection(boxes[each], shared)) > 0] for each in (ours, theirs))
+        meet = _area(_intersection(boxes[ours, None], boxes[theirs])) > 0
+        rows, columns = np.nonzero(meet & (self._classes[ours, None] == self._classes[theirs]))
+        pairs = np.stack([ours[rows], theirs[columns]])
+        is_piece = self._is_piece[pairs]
+        has_piece = is_piece[0] | is_piece[1]
+        windows = np.where(has_piece[:, None], shared, [-np.inf, -np.inf, np.inf, np.inf])
+        areas, common = self._areas_within(pairs, windows)
+        iou = common / np.maximum(areas.sum(0) - common, 1e-9)
+        is_covered = (is_piece & (common > _LEAST_COVER * areas)).any(0)
+        keep = np.where(has_piece, is_covered, iou > _LEAST_IOU)
+        return zip(has_piece[keep].tolist(), (-iou[keep]).tolist(), *pairs[:, keep].tolist(), strict=True)
+
+    def _areas_within(self, pairs: NDArray[np.intp], windows: Floats) -> tuple[Floats, Floats]:
+        """Inside each pair's window: the area of each of the two, and of their intersection."""
+        clipped = _intersection(self._boxes[pairs], windows)
+        areas, common = _area(clipped), _area(_intersection(*clipped))
+        for column, pair in enumerate(pairs.T.tolist()) if self._detections[0].polygon else ():
+            polygons = [
+                _convex_intersection(self._detections[index].polygon, _corners(box))
+                for index, box in zip(pair, clipped[:, column], strict=True)
+            ]
+            areas[:, column] = [_polygon_area(each) for each in polygons]
+            common[column] = _polygon_area(_convex_intersection(*polygons))
+        return areas, common
+
+    def best_of(self, members: Sequence[int]) -> Detection:
+        if len(members) == 1:
+            return self._detections[members[0]]
+        whole = [self._detections[index] for index in members if not self._is_piece[index]]
+        pieces = [self._detections[index] for index in members if self._is_piece[index]]
+        if not whole:
+            return joined(pieces)
+        best = max(whole, key=lambda each: each.score)
+        # A seam between two words cuts a line of text without touching it, so a "whole" box can lack a long piece.
+        return joined([best, *(each for each in pieces if _sticks_out(each.box, best.box))])
+
+
+def _reaches_a_seam(boxes: Floats, areas: Floats, size: Pair) -> NDArray[np.bool_]:
+    """Whether each box is at an edge of its view that is not the photo's. A piece's box can stop short of the edge."""
+    reach = np.minimum(_sides(boxes).min(1) / 2, _sides(areas).max(1) * OVERLAP / 4).clip(min=2)
+    is_seam = areas != [0, 0, size[1], size[0]]
+    return np.asarray((is_seam & (np.abs(boxes - areas) <= reach[:, None])).any(1))
+
+
+def _sticks_out(piece: Sequence[float], whole: Sequence[float]) -> bool:
+    """Whether a piece reaches beyond a box by more than two views of one edge would differ."""
+    left, top, right, bottom = whole
+    beyond = max(left - piece[0], top - piece[1], piece[2] - right, piece[3] - bottom)
+    return beyond > min(right - left, bottom - top) / 2
+
+
+def _intersection(a: Floats, b: Floats) -> Floats:
+    return np.concatenate([np.maximum(a[..., :2], b[..., :2]), np.minimum(a[..., 2:], b[..., 2:])], -1)
+
+
+def _sides(boxes: Floats) -> Floats:
+    return np.maximum(boxes[..., 2:] - boxes[..., :2], 0)
+
+
+def _area(boxes: Floats) -> Floats:
+    return np.asarray(_sides(boxes).prod(-1))
+
+
+def _corners(box: Floats) -> Floats:
+    return box[[[0, 1], [2, 1], [2, 3], [0, 3]]]
+
+
+def _convex_intersection(a: object, b: object) -> Floats:
+    import cv2
+
+    first, second = (np.array(each, np.float32).reshape(-1, 2) for each in (a, b))
+    corners = cv2.intersectConvexConvex(first, second)[1] if min(len(first), len(second)) > 2 else None
+    return np.zeros((0, 2)) if corners is None else np.reshape(corners, (-1, 2)).astype(np.float64)
+
+
+def _polygon_area(corners: Floats) -> float:
+    x, y = corners.T
+    return float(abs(x @ np.roll(y, 1) - y @ np.roll(x, 1)) / 2)
