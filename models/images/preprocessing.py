@@ -132,7 +132,7 @@ class Preprocessing(DecodeOptions):
 
     def crop(self, height: int, width: int) -> Crop:
         """How an image of this size is resized, and cut or padded, to make the input."""
-        if self.sizes:
+        if self.sizes and not self.keep_shape:
             return self.at(self._nearest_size(height, width)).crop(height, width)
         if rule := self.keep_shape:
             resized, size = rule.sizes_for(height, width)
