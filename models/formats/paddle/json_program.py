@@ -10,6 +10,7 @@ from convserve.models.formats.paddle.binary import read_parameters
 from convserve.models.formats.paddle.calls import Calls, declared_input
 
 _VARIADIC = ("concat", "stack", "add_n")
+_TYPES = {"0.t_f32": "float32"}
 _BOOKKEEPING = ("struct_name", "place", "stop_gradient", "op_role", "chunk_id", "op_callstack", "origin_id")
 
 
@@ -39,6 +40,11 @@ def parse(path: Path, weights: Path) -> Program:
         if kind == "data":
             inputs.append(
                 declared_input(str(attributes["name"]), results[0], attributes["dtype"], attributes["shape"])
+            )
+        elif kind == "feed":  # in a program that was translated from a .pdmodel
+            dtype, shape = op["O"][0]["TT"]["D"][:2]
+            inputs.append(
+                declared_input(str(attributes["name"]), results[0], _TYPES.get(dtype["#"], dtype["#"]), shape)
             )
         elif kind == "fetch":
             outputs[attributes["col"]] = str(attributes["name"]), operands[0]

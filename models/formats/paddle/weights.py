@@ -16,13 +16,16 @@ from convserve.models.formats.paddle.shapes import Layout, flatten
 def matmul(
     b: Builder,
     x: Value,
-    weight: Constant,
+    y: Value | Constant,
     *,
     transpose_x: Literal[False] = False,
     transpose_y: bool = False,
     alpha: float = 1.0,
 ) -> Value:
-    return b.scale(b.matmul(x, weight.mT if transpose_y and weight.ndim > 1 else weight), alpha)
+    if not isinstance(y, Value):
+        return b.scale(b.matmul(x, y.mT if transpose_y and y.ndim > 1 else y), alpha)
+    *outer, rows, columns = range(len(y.shape))
+    return b.scale(b.product(x, b.transpose(y, (*outer, columns, rows)) if transpose_y else y), alpha)
 
 
 def matmul_with_flatten(

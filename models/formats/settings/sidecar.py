@@ -74,9 +74,11 @@ class Sidecar:
         paddle_file = model.with_name("inference.yml")
         complete = _describes_images(own) and "labels" in own
         if (format == "paddle" or model.stem == "inference") and paddle_file.exists() and not complete:
-            inherited = read_inference_yml(paddle_file)
+            inherited = read_inference_yml(paddle_file, needs_images=not _describes_images(own))
             self._image = own if _describes_images(own) else inherited
             self._labels = own if "labels" in own else inherited
+            if "task" in inherited or "layout" in inherited:  # PaddleOCR's
+                self._own = self._image = _over_paddle_ocr(own, inherited)
         if (
             self._image is not own and "size" in own
         ):  # like --input-size, it replaces the size and keeps the rest
@@ -100,7 +102,7 @@ class Sidecar:
         """The settings' rule for a size that follows the photo, unless something fixes the size."""
         if self.keep_shape:
             self._size = self.keep_shape.usual_size
-        self._may_keep_shape = input_size is None and not any(key in own for key in _FIXING)
+        self._may_keep_shape = input_size is None and not any(key in self._own for key in _FIXING)
 
     @property
     def input_size(self) -> InputSize | None:
@@ -197,6 +199,13 @@ class Sidecar:
 def _describes_images(config: Config) -> bool:
     """Whether the settings say how to prepare images. `size` alone doesn't: it only sets the input's size."""
     return any(key in config for key in _IMAGE_SETTINGS if key != "size")
+
+
+def _over_paddle_ocr(own: Config, inherited: Config) -> Config:
+    """Our settings, key by key over PaddleOCR's, since an absent one would silently take RapidOCR's default."""
+    resizing = ("resize", "crop", "keep_shape")
+    replaced = (*resizing, "size") if any(key in own for key in resizing) else ()
+    return own.with_defaults({key: x for key, x in inherited.values.items() if key not in replaced})
 
 
 def _per_channel(config: Config, key: str, channels: int) -> tuple[float, ...]:

@@ -31,7 +31,7 @@ DETECTOR_IMAGE_SETTINGS = _PIXELS | {
     },
 }
 _LINE_HEIGHT = 48
-_LINE_WIDTHS = (320, 384, 456, 544, 648, 776, 928, 1104, 1320, 1576, 1880, 2248, 2680, 3200, 4480, 6400, 9600)
+LINE_WIDTHS = (320, 384, 456, 544, 648, 776, 928, 1104, 1320, 1576, 1880, 2248, 2680, 3200, 4480, 6400, 9600)
 """The first, and as many more as a model keeps planned. Up to 3200, padding is at most a sixth of the input."""
 _MAX_UNCLIP_RATIO = 100
 
@@ -71,7 +71,7 @@ def recognizer_image_settings(
     rule = stated.section("keep_shape").values
     if "resize" in stated or "crop" in stated or rule.keys() - {"height", "widths", "pad_with"}:
         return stated
-    rule = {"height": height or _LINE_HEIGHT, "widths": list(_LINE_WIDTHS), **rule}
+    rule = {"height": height or _LINE_HEIGHT, "widths": list(LINE_WIDTHS), **rule}
     if width:
         rule["widths"] = [width]
     if sizes:
