@@ -12,6 +12,7 @@ from weakref import WeakSet
 import numpy as np
 
 from convserve.engine.backend import Backend, Step, batch_size_at
+from convserve.engine.cores import available_cores
 from convserve.engine.cpu.any_size import SharedSession
 from convserve.engine.cpu.onnx_export import export, input_name, result_name, source_node
 from convserve.engine.cpu.passes import optimize
@@ -25,6 +26,7 @@ from convserve.engine.sharing import unshared_bytes
 
 MOST_BATCHED_SCORES = 2**24
 """onnxruntime stores an attention's scores for the whole batch. Samples that have more than this run one at a time."""
+_CACHE_BYTES_PER_CORE = 4 << 20
 
 
 class CpuBackend(Backend):
@@ -56,7 +58,9 @@ class CpuBackend(Backend):
         # onnxruntime quantises dynamically over the whole batch, and a sample must not depend on the others.
         is_dynamic = any(isinstance(node.op, DynamicQuantize) for node in graph.nodes)
         is_large = graph.attention_scores > MOST_BATCHED_SCORES
-        self._one_at_a_time = (is_dynamic or is_large) and not graph.mixes_samples
+        self._one_at_a_time = is_dynamic or is_large
+        self._largest_value = max(prod(x.shape) for x in (*graph.inputs, *graph.producers))
+        self._bytes_per_run = max(_CACHE_BYTES_PER_CORE * available_cores(), session.weight_bytes)
         self._tracing = ForkSafeLock()
 
     @classmethod
@@ -141,11 +145,26 @@ class CpuBackend(Backend):
 
     def _run(self, inputs: Sequence[Array], results: Sequence[str]) -> dict[str, Array]:
         assert self._session, "no run may follow `close`"
-        if self._one_at_a_time and (count := len(inputs[0])) > 1:
-            runs = [self._run([x[row : row + 1] for x in inputs], results) for row in range(count)]
-            return {name: np.concatenate([run[name] for run in runs]) for name in results}
-        arrays = self._session.run([result_name(name) for name in results], _feeds(inputs), self._constants)
-        return dict(zip(results, arrays, strict=True))
+        names, count = [result_name(name) for name in results], self._runs_for(len(inputs[0]), results)
+        if count == 1:
+            return dict(zip(results, self._session.run(names, _feeds(inputs), self._constants), strict=True))
+        parts = zip(*(np.array_split(x, count) for x in inputs), strict=True)
+        runs = [self._session.run(names, _feeds(part), self._constants) for part in parts]
+        return dict(zip(results, map(np.concatenate, zip(*runs, strict=True)), strict=True))
+
+    def _runs_for(self, rows: int, results: Sequence[str]) -> int:
+        """How many runs a batch is split into, so that each layer's input is still in the processor's cache.
+
+        Every run reads all the weights, so a network whose weights are larger than its activations is split less.
+        Large results are not worth splitting for, since joining their parts costs more than the cache saves.
+        """
+        if rows < 2 or self._graph.mixes_samples:
+            return 1
+        if self._one_at_a_time:
+            return rows
+        if sum(prod(self._graph.results[name].shape) for name in results) > self._largest_value / 8:
+            return 1
+        return max(min(4 * rows * self._largest_value // self._bytes_per_run, rows), 1)
 
 
 def _feeds(inputs: Sequence[Array]) -> dict[str, Array]:

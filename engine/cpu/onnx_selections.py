@@ -7,6 +7,9 @@ import onnx
 
 from convserve.engine import selections
 from convserve.engine.cpu.onnx_writer import Writer
+from convserve.engine.ops import Softmax
+
+_BLOCK = 256
 
 
 def export_selection(write: Writer, x: str, *others: str) -> str:
@@ -70,9 +73,19 @@ def _candidates(write: Writer, op: selections.Candidates, boxes: str, scores: st
 
 
 def _best_per_step(write: Writer, x: str) -> str:
-    classes = write("ArgMax", x, axis=2)
-    best = write("GatherElements", x, classes, axis=2)
-    best = write("Add", best, _nan_if_not_finite(write, x, -1, write.node.inputs[0].shape[2]))
+    """Finds the best block of classes first, because onnxruntime's ReduceMax is ten times as fast as its ArgMax."""
+    (scores,) = write.node.inputs
+    count = scores.shape[2]
+    padded = write("Pad", x, write.ints([0] * 5 + [-count % _BLOCK]), write.floats(-np.inf))
+    blocks = write("Reshape", padded, write.ints([0, 0, -1, _BLOCK]))
+    block = write("ArgMax", write("ReduceMax", blocks, write.ints([3]), keepdims=0), axis=2)
+    within = write("GatherND", blocks, block, batch_dims=2)
+    place = write("ArgMax", within, axis=2)
+    best = write("GatherElements", within, place, axis=2)
+    producer = write.graph.producers.get(scores)
+    if not (producer and producer.op == Softmax(2)):  # which makes all of a step's scores NaN, or none
+        best = write("Add", best, _nan_if_not_finite(write, x, -1, count))
+    classes = write("Add", write("Mul", block, write.ints(_BLOCK)), place)
     return write("Flatten", write("Concat", best, write("Cast", classes, to=onnx.TensorProto.FLOAT), axis=1))
 
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 from itertools import accumulate, pairwise
 from math import prod
 
+from convserve.engine.cpu.affine_passes import fold_affines
 from convserve.engine.cpu.integer_passes import prepare_integer_layers
 from convserve.engine.graph import Graph, Node, Value
 from convserve.engine.ops import Activation, Arithmetic, Concat, Conv, Resize, Slice
@@ -16,7 +17,7 @@ from convserve.engine.window import Window
 
 
 def optimize(graph: Graph) -> Graph:
-    graph = prepare_integer_layers(graph)
+    graph = fold_affines(prepare_integer_layers(graph))
     for rule in (_slice_filters, _convolve_before_enlarging):
         graph = Rewriter(graph).apply(rule)
     return graph

@@ -2,6 +2,8 @@
 
 from itertools import permutations
 
+import numpy as np
+import onnxruntime
 import pytest
 
 from convserve.engine import ops
@@ -88,6 +90,61 @@ def test_an_enlarged_part_of_a_concatenation_is_convolved_while_it_is_small(size
 )
 def test_any_other_concatenation_stays(mode, last):
     assert types_after_optimizing(pyramid(ops.Resize((6, 4), mode), last)) == ["Resize", "Concat", "Conv2D"]
+
+
+SCALE = ops.Arithmetic("Mul", np.full((1, 1, 1, 1), -1.5, np.float32))
+SHIFT = ops.Arithmetic("Add", normal(1, 8, 1, 1), constant_first=True)
+NORM = ops.BatchNorm(normal(8), normal(8, seed=1), normal(8, seed=2), 1 + normal(8, seed=3) ** 2)
+
+
+def chain(*layers, also_returned=None, shape=(1, 8, 6, 4)):
+    tracer = Tracer()
+    values = [tracer.input("x", shape)]
+    for op in layers:
+        values.append(tracer.apply("layer", op, values[-1]))
+    return tracer.graph({"y": values[-1]} | ({"inner": values[also_returned]} if also_returned else {}))
+
+
+@pytest.mark.parametrize(
+    ("graph", "types"),
+    [
+        (chain(SCALE, SHIFT, NORM, SCALE), "BatchNorm2D"),
+        (chain(SILU, SCALE, SHIFT, conv(8, 5, bias=False)), "SiLU Conv2D"),
+        (chain(SHIFT, ops.Conv(normal(5, 8, 2, 2), normal(5), Window((2, 2)))), "Conv2D"),
+        (chain(SCALE, SHIFT, conv(8, 5, 3)), "BatchNorm2D Conv2D"),
+        (chain(SCALE, SHIFT, conv(8, 6, groups=2)), "BatchNorm2D Conv2D"),
+        (chain(SCALE, SHIFT, conv(8, 5), also_returned=1), "Mul Conv2D"),
+        (chain(SCALE, SHIFT, conv(8, 5), also_returned=2), "BatchNorm2D Conv2D"),
+        (chain(SCALE, ops.Arithmetic("Add", normal(1, 8, 6, 1)), conv(8, 5)), "Mul Add Conv2D"),
+        (chain(SCALE, SHIFT, shape=(1, 1, 6, 4)), "Mul Add"),
+    ],
+    ids=[
+        "merged",
+        "1x1",
+        "2x2",
+        "padded",
+        "grouped",
+        "first returned",
+        "both returned",
+        "by row",
+        "broadcast",
+    ],
+)
+def test_scales_and_shifts_are_merged_and_folded_into_the_next_convolution(graph, types):
+    assert types_after_optimizing(graph) == types.split()
+
+
+def test_a_batch_of_large_activations_runs_in_parts_unless_its_results_are_large(monkeypatch):
+    monkeypatch.setattr("convserve.engine.cpu.backend.available_cores", lambda: 1)
+    x, runs, run = normal(5, 8, 256, 256), [], onnxruntime.InferenceSession.run
+    monkeypatch.setattr(
+        onnxruntime.InferenceSession, "run", lambda *a: runs.append(len(a[2]["input0"])) or run(*a)
+    )
+    for last, rows in (ops.Reduce("Max", (2, 3)), [3, 2]), (SILU, [5]):
+        graph = chain(SCALE, last, shape=(1, 8, 256, 256))
+        assert_equal(CpuBackend(graph, None, 5).run({"x": x})["y"], evaluate(graph, {"x": x})["y"])
+        assert runs == rows
+        runs.clear()
 
 
 def test_a_transposition_is_the_same_in_one_move_or_two():
