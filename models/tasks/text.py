@@ -22,7 +22,7 @@ STEPS = "text:steps"
 """Each step's best probability, and then each step's best class. The whole output is megabytes a line."""
 _BLANK = 0
 _COLUMNS = "text", "score"
-_MOST_SQUEEZED = 1.5
+_MOST_SQUEEZED = 1.1
 """A line that must be narrowed by more than this to fit the input gets a warning."""
 _CHARACTER_BYTES = 32
 """The memory that one character of a reply takes: in a string, and escaped in JSON and in the socket's copy."""

@@ -38,9 +38,10 @@ def test_logits_get_a_softmax(tmp_path, ending):
     assert (line.text, line.score) == ("gb", pytest.approx(SURE))
 
 
-def test_an_output_that_is_not_finite_is_an_error(tmp_path):
+@pytest.mark.parametrize("ending", ["y = Log(logits)", "z = Log(logits) y = Softmax<axis=2>(z)"])
+def test_an_output_that_is_not_finite_is_an_error(tmp_path, ending):
     with pytest.raises(OutputError, match="non-finite"):
-        read(recognizer(tmp_path, {"scores": "none"}, ending="y = Log(logits)"), stripes("r"))
+        read(recognizer(tmp_path, {"scores": "none"}, ending=ending), stripes("r"))
 
 
 def test_widths_fall_on_a_short_ladder_with_little_padding(tmp_path):
