@@ -9,18 +9,21 @@ import { imageView } from "./image.js";
 import { showMap } from "./maps.js";
 import { showRows } from "./rows.js";
 import { segmentationView } from "./segmentation.js";
+import { textView } from "./text.js";
 
 /**
  * A view takes the result and `{ model, photo, threshold }`. It returns `status` and `verdict`, and any of these:
- *   rows      the list's items, from rows.js
- *   onLight   called with the position of the row that the user points at, or null
- *   overlays  elements to lay over the photo
- *   onResize  called once the overlays are on the page, and whenever the photo's size on screen changes
- *   hasTags   whether the overlays have tags, which a checkbox hides
- *   slider    the `name`, and optionally the `start`, of the slider that sets `--blend` for the overlays
- *   extras    elements to show under the list
- *   actions   buttons
- *   hint      a sentence on how to read or use the answer
+ *   rows          the list's items, from rows.js
+ *   showsAllRows  whether the list scrolls, and is never folded
+ *   onLight       called with the position of the row that the user points at, or null
+ *   overlays      elements to lay over the photo
+ *   onResize      called once the overlays are on the page, and whenever the photo's size on screen changes
+ *   hasTags       whether the overlays have tags, which a checkbox hides
+ *   slider        the `name`, and optionally the `start`, of the slider that sets `--blend` for the overlays
+ *   extras        elements to show under the list
+ *   actions       buttons
+ *   warnings      in place of the result's own
+ *   hint          a sentence on how to read or use the answer
  */
 const VIEWS = {
   classification: classificationView,
@@ -29,6 +32,7 @@ const VIEWS = {
   segmentation: segmentationView,
   embedding: embeddingView,
   image: imageView,
+  text: textView,
 };
 
 let shown = {};
@@ -36,7 +40,7 @@ let shown = {};
 /** Returns the words for the status line. */
 export function showAnswer({ results: [result], timing_ms }, context) {
   const view = VIEWS[context.model.task](result, context);
-  render({ ...view, warnings: result.warnings, timings: timing_ms });
+  render({ warnings: result.warnings, ...view, timings: timing_ms });
   showMap(result);
   return view.status;
 }
@@ -46,7 +50,7 @@ export const clearAnswer = () => render({});
 function render(parts) {
   const { verdict, hint, slider, rows = [], overlays = [], extras = [], actions = [], warnings = [], timings = {} } = parts;
   shown = parts;
-  $("verdict").textContent = verdict ?? "";
+  $("verdict").replaceChildren(verdict ?? "");
   $("hint").textContent = hint ?? "";
   if (slider && slider.name !== $("blend-name").textContent) resetSlider(slider);
   $("blend-label").hidden = !slider;
@@ -57,7 +61,7 @@ function render(parts) {
   $("warnings").replaceChildren(...warnings.map((text) => element("li", "", text)));
   $("timings").replaceChildren(...Object.entries(timings).map(timing));
   parts.onResize?.();
-  showRows(rows, parts.onLight);
+  showRows(rows, parts);
 }
 
 const timing = ([stage, ms]) => element("div", "", element("dt", "", stage), element("dd", "", milliseconds(ms)));

@@ -27,7 +27,7 @@ export function imageView({ image, range, size: [photoWidth] }, { photo }) {
 }
 
 /** The width and height, which are bytes 16 to 23 of any PNG. */
-function pngSize(base64) {
+export function pngSize(base64) {
   const header = new DataView(pngBytes(base64.slice(0, 32)).buffer);
   return [header.getUint32(16), header.getUint32(20)];
 }

@@ -53,7 +53,7 @@ function facts(summary, plan) {
     counted(summary.layers.length, "layer") + (plan ? ` in ${counted(plan.launches.length, "GPU launch", "GPU launches")}` : ""),
     `${compact(summary.trainable_params)} trainable parameters`,
     ...(summary.non_trainable_params ? [`${compact(summary.non_trainable_params)} moving statistics`] : []),
-    `${compact(summary.macs)} MACs`,
+    `${compact(summary.macs)} MACs${table.model.then ? " for one photo and one region" : ""}`,
   ].join(" · ");
 }
 
@@ -81,11 +81,13 @@ function traceLegend({ summary, plan, trace }, photo) {
     `, at ${milliseconds(slowest.ms)}.`,
     table.model.device === "cpu" ? howTimed : "",
     sizeNote(summary, trace),
+    table.model.then ? " Each network ran once, on the whole photo, which stands in for one region." : "",
   ];
 }
 
 /** Why an open row shows no map, if it doesn't. */
 function mapHint(model, photo) {
+  if (model.then) return null;
   if (!hasMaps(model)) return "Only a classifier of photos has Grad-CAM maps of its layers.";
   return photo ? null : "Choose a photo to see this layer's Grad-CAM map.";
 }

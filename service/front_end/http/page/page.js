@@ -8,10 +8,11 @@ import { showLayers } from "./layers.js";
 import { resetMap, retryMap } from "./maps.js";
 import { chosenName, connect, onModelChange } from "./models.js";
 import { setRequestError, setStatus } from "./notices.js";
-import { chosenThreshold, onThresholdChange, predictRoute, showThreshold, usableRoutes } from "./threshold.js";
+import { chosenThreshold, onOptionChange, predictRoute, showOptions, usableRoutes } from "./options.js";
+import { readsText } from "./text.js";
 import { MAX_RETRIES, upload } from "./upload.js";
 
-/** How long the threshold must rest before the photo is sent again. */
+/** How long the threshold and the tiles must rest before the photo is sent again. */
 const DEBOUNCE_MS = 200;
 
 /** The chosen model's description, or null while it cannot be asked. */
@@ -65,6 +66,7 @@ function resetViewIfStale() {
   clearAnswer();
   resetMap(subject, photo);
   showRequestOptions();
+  $("stage").classList.toggle("tall", Boolean(subject?.then && readsText(subject)));
   if (!subject) $("inside").hidden = true;
   $("invitation").hidden = Boolean(photo || whyNoImages);
   $("caption").textContent = whyNoImages ? "This model takes no photos." : (photo?.name ?? "");
@@ -74,10 +76,10 @@ function resetViewIfStale() {
   else if (subject && !photo) $("verdict").textContent = "Waiting for a photo";
 }
 
-/** Shows the threshold, and the curl command that gives the same answer as the page. */
+/** Shows the threshold and the tiles, and the curl command that gives the same answer as the page. */
 function showRequestOptions() {
   const takesPhotos = view.model && !view.model.why_no_images;
-  showThreshold(takesPhotos ? view.model : null);
+  showOptions(takesPhotos ? view.model : null);
   $("command").hidden = !takesPhotos;
   if (!takesPhotos) return;
   $("curl").textContent = curlCommand(modelPath(view.model, predictRoute(view.model)), photo?.name ?? "photo.jpg");
@@ -149,13 +151,13 @@ async function showPreview(jpeg, signal) {
   view.hasPreview = true;
 }
 
-/** Draws the answer for the chosen threshold. Returns false if none of the replies so far holds it. */
+/** Draws the answer for the chosen options. Returns false if none of the replies so far holds it. */
 function drawAnswer() {
   const reply = usableRoutes(view.model).map((route) => view.replies.get(route)).find(Boolean);
   if (!reply) return false;
   const threshold = chosenThreshold(view.model);
-  if (!view.answer || view.answer.threshold !== threshold) {
-    view.answer = { threshold, status: showAnswer(reply, { model: view.model, photo: view.photo, threshold }) };
+  if (view.answer?.reply !== reply || view.answer.threshold !== threshold) {
+    view.answer = { reply, threshold, status: showAnswer(reply, { model: view.model, photo: view.photo, threshold }) };
   }
   setStatus(`${view.answer.status}, on ${view.model.device}`);
   return true;
@@ -182,14 +184,15 @@ onModelChange((chosen, { isPoll }) => {
   retryMap();
 });
 
-onThresholdChange(() => {
+onOptionChange(() => {
   showRequestOptions();
   if (!view.photo) return;
-  if (drawAnswer()) return setRequestError(null);
+  const isPending = usableRoutes(view.model).includes(view.pendingRoute);
+  if (drawAnswer()) return view.pendingRoute && !isPending ? refresh() : setRequestError(null);
   view.answer = null;
   clearAnswer();
   setStatus("Looking…", true);
-  if (!usableRoutes(view.model).includes(view.pendingRoute)) refresh({ delay: DEBOUNCE_MS });
+  if (!isPending) refresh({ delay: DEBOUNCE_MS });
 });
 
 $("choose").onclick = () => $("file").click();

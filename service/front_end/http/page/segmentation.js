@@ -10,11 +10,7 @@ import { row, swatch } from "./rows.js";
 const SHADE = [15, 13, 23, 255];
 
 export function segmentationView({ mask, segments, size: [photoWidth] }, { photo }) {
-  const paletteColour = paletteOf(mask);
-  const classes = segments.map((segment) => {
-    const rgb = paletteColour(segment.index);
-    return { ...segment, key: (rgb[0] << 16) | (rgb[1] << 8) | rgb[2], tint: segment.index ? [...rgb, 255] : null };
-  });
+  const classes = tinted(segments, mask);
   const canvas = Object.assign(element("canvas", ""), { id: "mask" });
   const decoding = readPixels(mask, photoWidth);
   return {
@@ -28,10 +24,30 @@ export function segmentationView({ mask, segments, size: [photoWidth] }, { photo
     slider: { name: "Mask" },
     actions: [saveButton("Save the mask", pngBlob(mask), photo, ".mask.png")],
     async onLight(position) {
-      const tints = new Map((position === null ? classes : [classes[position]]).map(({ key, tint }) => [key, tint]));
-      paintPixels(canvas, await decoding, (rgb) => (tints.has(rgb) ? tints.get(rgb) : SHADE));
+      paintClasses(canvas, await decoding, position === null ? classes : [classes[position]]);
     },
   };
+}
+
+/** The mask of one of a pipeline's regions. It is painted once its PNG has been decoded. */
+export function maskCanvas({ mask, segments }, photoWidth) {
+  const canvas = element("canvas", "instance");
+  readPixels(mask, photoWidth).then((pixels) => paintClasses(canvas, pixels, tinted(segments, mask)));
+  return canvas;
+}
+
+/** Adds each segment's colour in the PNG, as a `key` of 0xRRGGBB, and its `tint`. */
+function tinted(segments, mask) {
+  const paletteColour = paletteOf(mask);
+  return segments.map((segment) => {
+    const rgb = paletteColour(segment.index);
+    return { ...segment, key: (rgb[0] << 16) | (rgb[1] << 8) | rgb[2], tint: segment.index ? [...rgb, 255] : null };
+  });
+}
+
+function paintClasses(canvas, pixels, classes) {
+  const tints = new Map(classes.map(({ key, tint }) => [key, tint]));
+  paintPixels(canvas, pixels, (rgb) => (tints.has(rgb) ? tints.get(rgb) : SHADE));
 }
 
 /** The background is not counted as a class. */

@@ -1,6 +1,6 @@
 // One detection's shapes on the photo: its box or polygon, its keypoints and its mask.
 
-import { element, placeOnPhoto, svgElement } from "./dom.js";
+import { element, svgElement } from "./dom.js";
 import { paintPixels, readPixels } from "./png.js";
 
 const MIN_KEYPOINT_SCORE = 0.5;
@@ -29,12 +29,10 @@ export function shapes({ box: [left, top, right, bottom], polygon, keypoints = [
 /** A line of no length is drawn as a dot, which unlike a circle keeps its size on screen. */
 const line = (kind, [x1, y1], [x2, y2]) => svgElement("line", { class: kind, x1, y1, x2, y2 });
 
-/** A canvas over the detection's box, rounded outwards. It is painted once its PNG has been decoded. */
-export function instanceMask(detection, colour, [photoWidth, photoHeight]) {
+/** A canvas that covers the detection's box, rounded outwards. It is painted once its PNG has been decoded. */
+export function instanceMask(detection, colour, photoWidth) {
   if (maskCanvases.has(detection)) return maskCanvases.get(detection);
-  const [left, top, right, bottom] = detection.box.map((side, i) => (i < 2 ? Math.floor(side) : Math.ceil(side)));
   const canvas = element("canvas", "instance");
-  placeOnPhoto(canvas, [left / photoWidth, top / photoHeight, right / photoWidth, bottom / photoHeight]);
   const rgba = [1, 3, 5].map((at) => parseInt(colour.slice(at, at + 2), 16)).concat(255);
   readPixels(detection.mask, photoWidth).then((pixels) => paintPixels(canvas, pixels, (rgb) => rgb && rgba));
   maskCanvases.set(detection, canvas);

@@ -12,7 +12,7 @@ export function groupIntoSteps({ summary, plan, trace }, onCpu) {
   const launches = (!onCpu && timings) || plan?.launches || [];
   const steps = groupByLaunch(summary.layers.filter((layer) => !isOnHost(layer)), launches, (onCpu && timings) || []);
   if (summary.cut) {
-    const ms = trace?.steps.find((step) => step.cut).ms ?? 0;
+    const ms = sum(trace?.steps.filter((step) => step.cut) ?? [], "ms"); // each of a pipeline's networks may be cut
     steps.push({ kernel: "onnxruntime", cut: summary.cut, ms, layers: summary.layers.filter(isOnHost) });
   }
   return steps

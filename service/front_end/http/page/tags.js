@@ -2,12 +2,15 @@
 //
 // Tags are placed best first, so none moves when the threshold adds or removes weaker ones. A tag has the class and
 // the score while there is room at its object. Otherwise it has only the number of the object's row.
+// An object inside a pipeline's region has no row of its own, and so a full tag or none.
 
 import { $, element, svgElement } from "./dom.js";
 
 const HEIGHT = 16;
 const PADDING = 4;
 const MAX_WIDTH = 200;
+/** Placing a tag takes longer with each one, and tiles can find thousands of objects. No photo has room for more. */
+const MAX_TAGS = 300;
 const FONT = "600 11px Inter, system-ui, sans-serif";
 /** The part of the photo that full tags may cover. */
 const MAX_COVERED = 0.15;
@@ -25,11 +28,12 @@ export function drawTags(objects, photoSize) {
   const isFree = (place) => isWithin(place, width, height) && !taken.some((other) => overlap(place, other));
   let areaLeft = MAX_COVERED * width * height;
 
-  for (const object of objects) {
+  for (const object of objects.slice(0, MAX_TAGS)) {
     const anchor = anchorOf(object, photoSize);
     let text = fullText(object);
     let place = areaLeft > 0 && placesAround(anchor, widthOf(text)).find(isFree);
     if (place) areaLeft -= place.width * HEIGHT;
+    else if (object.depth) continue;
     else {
       text = String(object.position + 1);
       place = placesAround(anchor, widthOf(text)).find(isFree);
@@ -49,18 +53,18 @@ export function drawTags(objects, photoSize) {
 /** One object's full tag, placed without regard to the others. */
 export function drawFullTag(object, photoSize) {
   const text = fullText(object);
-  return tag(object, text, placesAround(anchorOf(object, photoSize), widthOf(text))[0]);
+  return tag(object, text, placesAround(anchorOf(object, photoSize), widthOf(text, Infinity))[0]);
 }
 
-const fullText = ({ label, score }) => `${label} ${Math.round(100 * score)}%`;
+const fullText = ({ caption: { label, score } }) => `${label} ${Math.round(100 * score)}%`;
 
-function widthOf(text) {
-  return Math.min(Math.ceil(ruler.measureText(text).width) + 2 * PADDING, MAX_WIDTH, $("frame").clientWidth);
+function widthOf(text, most = MAX_WIDTH) {
+  return Math.min(Math.ceil(ruler.measureText(text).width) + 2 * PADDING, most, $("frame").clientWidth);
 }
 
-/** The rectangle that a tag should touch: the object's box, or its polygon's highest corner. */
-function anchorOf({ box, polygon }, [photoWidth, photoHeight]) {
-  const corner = polygon?.reduce((a, b) => (b[1] < a[1] ? b : a));
+/** The rectangle that a tag should touch: the object's box, an oriented box's highest corner, or a line's start. */
+function anchorOf({ box, polygon, isLine }, [photoWidth, photoHeight]) {
+  const corner = isLine ? polygon[0] : polygon?.reduce((a, b) => (b[1] < a[1] ? b : a));
   const scales = [$("frame").clientWidth / photoWidth, $("frame").clientHeight / photoHeight];
   const [left, top, right, bottom] = (corner ? [...corner, ...corner] : box).map((at, i) => Math.round(at * scales[i % 2]));
   return { left, top, right, bottom };
