@@ -54,7 +54,8 @@ def export(
         ModelError: if the model or a step of the transform cannot be reproduced.
         InputError: if an argument is not valid, or the folder is not empty.
     """
-    for name, value, options in (("task", task, get_args(TaskName)), ("scores", scores, get_args(Scores))):
+    tasks = [name for name in get_args(TaskName) if name != "text"]  # whose input's width must stay open
+    for name, value, options in (("task", task, tasks), ("scores", scores, get_args(Scores))):
         if value is not None and value not in options:
             raise InputError(f"{name} is {value!r}, not one of {', '.join(options)}")
     folder = Path(output).expanduser()

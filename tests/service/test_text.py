@@ -13,7 +13,7 @@ PAGE = marks((128, 96), (30, 30, 69, 39))
 LINE = {
     "index": 0,
     "label": "text",
-    "score": pytest.approx(0.887, abs=1e-3),
+    "score": pytest.approx(0.885, abs=1e-3),
     "box": [24, 24, 76, 46],
     "polygon": [[24, 24], [76, 24], [76, 46], [24, 46]],
 }

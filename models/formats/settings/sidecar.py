@@ -122,7 +122,7 @@ class Sidecar:
         plain = Checkpoint(
             graph,
             self._format,
-            why_no_images=self._advice(graph),
+            why_no_images=self._advice(graph, program),
             tail=program.tail,
             declared=program.declared,
             metadata=program.metadata,
@@ -141,7 +141,11 @@ class Sidecar:
                 keep_shape = self._export.keep_shape(recipe.size)
         return replace(checkpoint, preprocessing=replace(recipe, keep_shape=keep_shape))
 
-    def _advice(self, graph: Graph) -> str:
+    def _advice(self, graph: Graph, program: Program) -> str:
+        if "character" in program.metadata:
+            return (
+                f'to read lines of text with it, put {{"task": "text"}} in {self._own.where} beside the model'
+            )
         match [list(value.shape[1:]) for value in graph.inputs]:
             case [[1 | 3, _, _] | [_, _, 1 | 3]]:
                 return (

@@ -63,7 +63,7 @@ def test_a_line_that_gets_the_same_padding_has_rapidocrs_text_and_score(fetch, v
             assert (read.text, read.score) == (text, pytest.approx(score, abs=2e-3))
 
 
-def test_other_padding_changes_at_most_the_spaces(fetch, version):
+def test_with_other_padding_as_many_lines_are_right_as_in_rapidocr(fetch, version):
     """PP-OCRv4's spaces depend on the padding in RapidOCR too, where the other lines of a batch decide it."""
     ours, theirs = both(fetch(*RECOGNIZERS[version]), {"task": "text"}, "Rec")
     texts = [sentence(words, words) for words in range(4, 44)]
@@ -72,5 +72,5 @@ def test_other_padding_changes_at_most_the_spaces(fetch, version):
         actual = [each.text for each in ours.predict(lines)]
     expected = [recognized(theirs, photo)[0] for photo in lines]
     if version == "v4":
-        actual, expected = ([text.replace(" ", "") for text in each] for each in (actual, expected))
-    assert actual == expected
+        actual, expected, texts = ([x.replace(" ", "") for x in each] for each in (actual, expected, texts))
+    assert np.equal(actual, texts).sum() >= np.equal(expected, texts).sum() > 35

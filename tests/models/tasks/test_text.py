@@ -114,6 +114,11 @@ def test_a_recogniser_that_cannot_be_read_says_why(tmp_path, options, message):
         read_checkpoint(recognizer(tmp_path, **options))
 
 
+def test_a_file_with_an_alphabet_and_no_settings_says_what_to_add(tmp_path):
+    with pytest.raises(convserve.InputError, match=r'put {"task": "text"} in reader\.convserve\.json'):
+        read(recognizer(tmp_path, None), stripes("r"))
+
+
 def test_the_threshold_is_only_for_a_pipeline(tmp_path):
     with convserve.load(recognizer(tmp_path, {"threshold": 0.99}), "cpu") as model:
         assert runner_of(model).task.threshold == 0.99
