@@ -312,7 +312,11 @@ def _softmax(logits: np.ndarray) -> np.ndarray:
     return powers / powers.sum(-1, keepdims=True)
 
 
-if __name__ == "__main__":
+def run_as_command(predictors: dict[str, Any]) -> None:
     name, model, photo, device = sys.argv[1:]
-    predictor = globals()[name](Path(model), device)
+    predictor = predictors[name](Path(model), device)
     print(json.dumps(predictor.to_json(predictor.predict(Path(photo).read_bytes()))))
+
+
+if __name__ == "__main__":
+    run_as_command(globals())

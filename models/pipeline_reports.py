@@ -8,6 +8,7 @@ from dataclasses import astuple, replace
 from typing import TypeVar
 
 from convserve.engine.backend import PlanReport, Step
+from convserve.engine.cut import Cut
 from convserve.engine.reports.summary import Sizes, Summary
 from convserve.models.trace import Trace
 
@@ -26,7 +27,7 @@ def joined_summaries(summaries: Sequence[Summary]) -> Summary:
         sum(each.non_trainable_params for each in summaries),
         sum(each.macs for each in summaries),
         Sizes(*(round(sum(each), 2) for each in sizes)),
-        next((each.cut for each in summaries if each.cut), None),
+        _first_cut([each.cut for each in summaries]),
     )
 
 
@@ -42,7 +43,7 @@ def joined_plans(plans: Sequence[PlanReport]) -> PlanReport:
         ],
         activation_bytes_per_image=sum(each.activation_bytes_per_image for each in plans),
         arena_bytes=sum(each.arena_bytes for each in plans),
-        cut=next((each.cut for each in plans if each.cut), None),
+        cut=_first_cut([each.cut for each in plans]),
     )
 
 
@@ -58,6 +59,11 @@ def joined_traces(traces: Sequence[Trace]) -> Trace:
             for step in each.steps
         ]
     return Trace(steps)
+
+
+def _first_cut(cuts: Sequence[Cut | None]) -> Cut | None:
+    """Its share of the MACs is that of its own network."""
+    return next((replace(cut, layer=prefix + cut.layer) for prefix, cut in _prefixed(cuts) if cut), None)
 
 
 def _prefixed(reports: Sequence[T]) -> Iterator[tuple[str, T]]:

@@ -18,10 +18,11 @@ os.environ.setdefault(
 )  # the rivals import onnxruntime before convserve can set it
 
 import onnxruntime
+from PIL import Image
 
 from benchmarks.server.photos import enlarged, read_photos
 from benchmarks.tasks import answers, table
-from benchmarks.tasks.cases import CASES, MODEL, Case
+from benchmarks.tasks.cases import CASES, Case
 from benchmarks.tasks.interfaces import INTERFACES, Contenders, Photo
 from benchmarks.tasks.table import Row
 from benchmarks.tasks.timing import take_turns
@@ -65,6 +66,11 @@ def main() -> int:
             taken = {size: photos[size] for size in photos if size == SMALL or CASES[name].takes_large_photos}
             if args.build_only or not taken:
                 continue
+            if own_photo := CASES[name].photo:
+                taken = {
+                    size: saved(own_photo(size != SMALL), Path(scratch, f"{size} {name}.jpg"))
+                    for size in taken
+                }
             for outcome in compare(CASES[name], model, taken, args):
                 (rows if isinstance(outcome, Row) else mismatches).append(outcome)
     if args.build_only:
@@ -79,21 +85,22 @@ def save_photos(source: Path | None, sizes: list[str], folder: Path) -> dict[str
         from tests.models.tasks.yolo import library
 
         source = library().utils.ASSETS  # unlike noise, they have objects for a trained detector to find
-    tiles, photos = read_photos(source), {}
-    for name in sizes:
-        size = PHOTO_SIZES[name]
-        path, file = folder / f"{name}.jpg", enlarged(tiles, size)[0]
-        path.write_bytes(file)
-        photos[name] = Photo(path, file, size)
-    return photos
+    tiles = read_photos(source)
+    return {name: saved(enlarged(tiles, PHOTO_SIZES[name])[0], folder / f"{name}.jpg") for name in sizes}
+
+
+def saved(file: bytes, path: Path) -> Photo:
+    path.write_bytes(file)
+    with Image.open(path) as image:
+        return Photo(path, file, image.size)
 
 
 def built(case: Case, folder: Path) -> Path:
-    if not (folder / MODEL).exists():
+    if not (folder / case.model).exists():
         print(f"{case.title}: building the model", file=sys.stderr)
         folder.mkdir(parents=True, exist_ok=True)
         case.build(folder)
-    return folder / MODEL
+    return folder / case.model
 
 
 def compare(
@@ -105,6 +112,8 @@ def compare(
     with ExitStack() as stack:
         contenders = Contenders(model, args.device, args.precision, case.rival, args.rival_device, stack)
         for interface in args.interfaces:
+            if case.interfaces and interface not in case.interfaces:
+                continue
             print(f"{case.title}: {interface}", file=sys.stderr)
             if interface == LOAD:
                 contenders.load_ours().close()  # the first load pays for imports and, on a GPU, for tuning
@@ -112,7 +121,7 @@ def compare(
                 timing = timed(lambda: contenders.load_ours().close(), contenders.load_rival)
                 yield Row(case.title, interface, {next(iter(photos)): timing})
                 continue
-            ours, theirs = INTERFACES[interface](contenders)
+            ours, theirs = (case.interfaces or INTERFACES)[interface](contenders)
             try:
                 for photo in photos.values():
                     case.require_same(ours(photo), theirs(photo), answers.tolerance_for(photo.size, on_cpu))

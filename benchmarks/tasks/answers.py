@@ -79,6 +79,31 @@ def same_boxes(ours: Entries, theirs: Entries, tolerance: Tolerance, threshold: 
             raise AssertionError(f"the box {np.round(our['box'], 2).tolist()} {differences[0]}")
 
 
+def same_second_results(ours: Entries, theirs: Entries, tolerance: Tolerance) -> None:
+    same_boxes(ours, theirs, tolerance)
+    for our, their in zip(ours, theirs, strict=True):
+        same_predictions(our["then"]["predictions"], their["then"]["predictions"], tolerance)
+
+
+def same_lines(ours: Entries, theirs: Entries, tolerance: Tolerance) -> None:
+    """The same corners and characters, in the same order. Spaces vary with the padding of a batch."""
+    _require(0 < len(ours) == len(theirs), f"there are {len(ours)} and {len(theirs)} lines to compare")
+    for our, their in zip(ours, theirs, strict=True):
+        text, expected = (each["then"]["text"] for each in (our, their))
+        _require(text.replace(" ", "") == expected.replace(" ", ""), f"a line is {text!r}, not {expected!r}")
+        error = np.abs(np.subtract(our["polygon"], their["polygon"])).max()
+        _require(error <= tolerance.box_pixels, f"the line {text!r} is {error:.1f} pixels away")
+
+
+def same_objects(ours: Entries, theirs: Entries, tolerance: Tolerance) -> None:
+    """Each box meets one on the other side. The two sides' tiles differ, so their boxes and scores do too."""
+    _require(bool(ours and theirs), f"there are {len(ours)} and {len(theirs)} boxes to compare")
+    a, b = (np.array([each["box"] for each in side]) for side in (ours, theirs))
+    meets = (np.minimum(a[:, None, 2:], b[:, 2:]) > np.maximum(a[:, None, :2], b[:, :2])).all(2)
+    alone = np.count_nonzero(~meets.any(0)) + np.count_nonzero(~meets.any(1))
+    _require(not alone, f"only one side has {alone} of the boxes")
+
+
 def _difference(ours: dict[str, Any], theirs: dict[str, Any], tolerance: Tolerance) -> str | None:
     """How two detections with matching boxes differ, if they do."""
     if missing := [key for key in theirs if ours.get(key) is None]:

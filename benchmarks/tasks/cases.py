@@ -1,17 +1,18 @@
-"""The models that are timed. Each is one ONNX file, which both sides read."""
+"""The models that are timed. Both sides read the same ONNX files."""
 
 import json
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks import predictors
-from benchmarks.tasks import answers
+from benchmarks import predictors, region_predictors
+from benchmarks.tasks import answers, region_cases
+from benchmarks.tasks.interfaces import Contenders, Sides, beside_two_calls
 
 MODEL = "model.onnx"
 IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
@@ -22,10 +23,16 @@ TAGS = ["a bus", "a street", "people walking", "two men in suits", "a stadium", 
 class Case:
     title: str
     build: Callable[[Path], None]
-    """Writes MODEL, and any settings file, into an empty folder."""
+    """Writes `model`, and any settings file, into an empty folder."""
     rival: type[predictors.Predictor]
     require_same: Callable[[Any, Any, answers.Tolerance], None]
     takes_large_photos: bool = True
+    model: str = MODEL
+    """The file that convserve loads."""
+    photo: Callable[[bool], bytes] | None = None
+    """Makes its own small or large JPEG, if the usual ones have nothing for it to find."""
+    interfaces: Mapping[str, Callable[[Contenders], Sides]] | None = None
+    """If its rival is not a predictor, the only interfaces that it is timed through."""
 
 
 def converted(hub_id: str, folder: Path, *options: str) -> None:
@@ -180,4 +187,30 @@ CASES = {
         takes_large_photos=False,
     ),
     "tags": Case("Zero-shot tags, SigLIP-B", siglip_tags, predictors.Tagger, answers.same_predictions),
+    **{
+        f"ocr-{version}": Case(
+            f"A page of text, PP-OCR{version}",
+            partial(region_cases.ocr, version),
+            region_predictors.RapidOcr,
+            answers.same_lines,
+            model=region_cases.PIPELINE,
+            photo=region_cases.page,
+        )
+        for version in ("v4", "v6")
+    },
+    "tiles": Case(
+        "Tiles, YOLOX",
+        partial(region_cases.tiled_yolox, MODEL),
+        region_predictors.TiledYolox,
+        answers.same_objects,
+        photo=region_cases.letters,
+    ),
+    "detect-then-classify": Case(
+        "Detect, then classify 20 boxes, near-free models",
+        region_cases.near_free_pipeline,
+        predictors.Predictor,
+        answers.same_second_results,
+        model=region_cases.PIPELINE,
+        interfaces={"HTTP": beside_two_calls},
+    ),
 }

@@ -3,6 +3,7 @@
 Every call ends with the answer as `Predictor.predict` returns it: a mask, for one, is an array.
 """
 
+import io
 import json
 import os
 import subprocess
@@ -11,13 +12,16 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import cached_property
+from math import ceil, floor
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import grpc
+from PIL import Image
 
 import convserve
 from benchmarks.predictors import Predictor, Size
+from benchmarks.region_predictors import DETECTOR, SECOND
 from benchmarks.server.load import HOST, PATIENCE, Server, free_port, serving
 from benchmarks.tasks import rival_server
 from convserve.engine.backend import Precision
@@ -67,7 +71,12 @@ class Contenders:
 
     @cached_property
     def rival_server(self) -> tuple[Server, grpc.Channel]:
-        arguments = [self.rival_type.__name__, self.model, "--device", self.rival_device]
+        arguments = [
+            f"{self.rival_type.__module__}:{self.rival_type.__name__}",
+            self.model,
+            "--device",
+            self.rival_device,
+        ]
         return self._serve([rival_server.__name__, *arguments], "/health")
 
     def _serve(self, arguments: list[object], ready: str) -> tuple[Server, grpc.Channel]:
@@ -103,7 +112,7 @@ def by_command(contenders: Contenders) -> Sides:
     return Sides(
         lambda photo: run("convserve", "predict", model, photo.path, "--json", *contenders.our_flags),
         lambda photo: run(
-            Predictor.__module__, type(rival).__name__, model, photo.path, contenders.rival_device
+            type(rival).__module__, type(rival).__name__, model, photo.path, contenders.rival_device
         ),
     )
 
@@ -111,15 +120,9 @@ def by_command(contenders: Contenders) -> Sides:
 def over_http(contenders: Contenders) -> Sides:
     (ours, _), (theirs, _), rival = contenders.our_server, contenders.rival_server, contenders.rival
 
-    def post(server: Server, path: str, photo: Photo) -> Any:
-        status, body = server.call("POST", path, photo.file, "image/jpeg")
-        if status != 200:
-            raise SystemExit(f"{path} answered {status}: {body.decode()}")
-        return json.loads(body)
-
     return Sides(
-        lambda photo: rival.from_json(post(ours, "/v1/models/model/predict", photo)["results"][0]),
-        lambda photo: rival.from_json(post(theirs, "/predict", photo)),
+        lambda photo: rival.from_json(_post(ours, "/v1/models/model/predict", photo.file)["results"][0]),
+        lambda photo: rival.from_json(_post(theirs, "/predict", photo.file)),
     )
 
 
@@ -141,6 +144,43 @@ def over_grpc(contenders: Contenders) -> Sides:
         return rival.from_json(json.loads(answer.raw_output_contents[0][4:]))  # its length comes first
 
     return Sides(ours, lambda photo: rival.from_json(json.loads(predict(photo.file, PATIENCE))))
+
+
+def beside_two_calls(contenders: Contenders) -> Sides:
+    """A pipeline, and a client of the same server that asks for the boxes, crops them, and sends all the crops at once.
+
+    It sends them as BMP, which is exact and, on loopback, quicker than JPEG or PNG.
+    """
+    parts = (contenders.model.with_name(name) for name in (DETECTOR, SECOND))
+    arguments = ["-m", "convserve", "serve", f"model={contenders.model}", *parts, *contenders.our_flags]
+    server = contenders.stack.enter_context(serving(arguments))
+
+    def results(model: str, body: bytes, kind: str = "image/jpeg") -> Any:
+        return _post(server, f"/v1/models/{model}/predict", body, kind)["results"]
+
+    def two_calls(photo: Photo) -> Any:
+        detections = results(Path(DETECTOR).stem, photo.file)[0]["detections"]
+        image, form = Image.open(io.BytesIO(photo.file)), io.BytesIO()
+        for left, top, right, bottom in (each["box"] for each in detections):
+            form.write(
+                b'--crops-boundary\r\nContent-Disposition: form-data; name="file"; filename="crop"\r\n\r\n'
+            )
+            image.crop((floor(left), floor(top), ceil(right), ceil(bottom))).save(
+                form, os.environ.get("FMT", "BMP")
+            )
+            form.write(b"\r\n")
+        form.write(b"--crops-boundary--\r\n")
+        found = results(Path(SECOND).stem, form.getvalue(), "multipart/form-data; boundary=crops-boundary")
+        return [each | {"then": then} for each, then in zip(detections, found, strict=True)]
+
+    return Sides(lambda photo: results("model", photo.file)[0]["detections"], two_calls)
+
+
+def _post(server: Server, path: str, body: bytes, kind: str = "image/jpeg") -> Any:
+    status, reply = server.call("POST", path, body, kind)
+    if status != 200:
+        raise SystemExit(f"{path} answered {status}: {reply.decode()}")
+    return json.loads(reply)
 
 
 INTERFACES: dict[str, Callable[[Contenders], Sides]] = {

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import pkgutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -42,10 +43,10 @@ def serve(predictor: predictors.Predictor, port: int, grpc_port: int) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("predictor")
+    parser.add_argument("predictor", help="as in benchmarks.predictors:Classifier")
     parser.add_argument("model", type=Path)
     parser.add_argument("--device", required=True)
     parser.add_argument("--port", type=int, required=True)
     parser.add_argument("--grpc-port", type=int, required=True)
     args = parser.parse_args()
-    serve(getattr(predictors, args.predictor)(args.model, args.device), args.port, args.grpc_port)
+    serve(pkgutil.resolve_name(args.predictor)(args.model, args.device), args.port, args.grpc_port)

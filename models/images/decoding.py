@@ -169,15 +169,20 @@ def _undeclared_bits(largest: int, options: DecodeOptions) -> int:
 def _decode_jpeg(image: Image.Image) -> Pixels | None:
     """Decodes an undamaged RGB or grey JPEG with simplejpeg, unrotated. None for other files, which Pillow decodes."""
     file = getattr(image, "fp", None)
-    if simplejpeg is None or not isinstance(image, JpegImageFile) or not isinstance(file, _File):
+    if not isinstance(image, JpegImageFile) or not isinstance(file, _File):
         return None
     if image.mode not in ("RGB", "L") or not image.tile:  # simplejpeg converts CMYK differently
         return None
-    pixels = np.empty(
-        (image.height, image.width, 3), np.uint8
-    )  # so the size that was checked bounds the memory
+    return decode_undamaged_jpeg(file.getvalue(), image.height, image.width)
+
+
+def decode_undamaged_jpeg(file: bytes | memoryview, height: int, width: int) -> Pixels | None:
+    """The pixels of an RGB or grey JPEG that was seen to have this size, as stored. None if libjpeg warns of it."""
+    if simplejpeg is None:
+        return None
+    pixels = np.empty((height, width, 3), np.uint8)  # so the size that was checked bounds the memory
     try:
-        decoded = simplejpeg.decode_jpeg(file.getvalue(), "RGB", buffer=pixels, strict=True)
+        decoded = simplejpeg.decode_jpeg(file, "RGB", buffer=pixels, strict=True)
     except Exception:
         return None
     return pixels if decoded.shape == pixels.shape else None
@@ -191,7 +196,11 @@ def decode_pixels(image: Image.Image, options: DecodeOptions = _DEFAULTS) -> Pix
         if ours and upright is not image:
             image.close()  # frees its pixels before they are copied once more
         return _copy_out(upright)
-    stored = orientation(image)
+    return turned_upright(pixels, orientation(image))
+
+
+def turned_upright(pixels: Pixels, stored: int) -> Pixels:
+    """A view of pixels that are stored in this EXIF orientation."""
     if stored >= 5:
         pixels = pixels.swapaxes(0, 1)
     return pixels[:: -1 if stored in (3, 4, 7, 8) else 1, :: -1 if stored in (2, 3, 6, 7) else 1]

@@ -17,7 +17,14 @@ from convserve.engine.jpeg import Jpeg, read_jpeg
 from convserve.engine.pictures import Crop, Picture, PictureFactory
 from convserve.engine.regions import MAX_QUADRILATERAL_SIDE, Quadrilateral, Region
 from convserve.engine.resizing.crop import Pixels, with_channels
-from convserve.models.images.decoding import MAX_PIXELS, ImageError, ImageTooLarge, decode_pixels
+from convserve.models.images.decoding import (
+    MAX_PIXELS,
+    ImageError,
+    ImageTooLarge,
+    decode_pixels,
+    decode_undamaged_jpeg,
+    turned_upright,
+)
 from convserve.models.images.jpeg import orientation_of
 from convserve.models.images.preprocessing import Box, Geometry, Preprocessing
 
@@ -129,6 +136,15 @@ def whole_for_device(
     jpeg, orientation = headers
     upright = (jpeg.width, jpeg.height) if orientation > 4 else (jpeg.height, jpeg.width)
     return picture_factory.jpeg(jpeg, orientation, "RGB", Crop.whole(*upright))
+
+
+def decode_baseline(file: bytes | memoryview, max_pixels: int) -> HostPhoto | None:
+    """`Photo.decode` for an undamaged baseline JPEG, whose cost its size bounds. None for any other file."""
+    if not (headers := _read_headers(file, max_pixels)):
+        return None
+    jpeg, orientation = headers
+    pixels = decode_undamaged_jpeg(file, jpeg.height, jpeg.width)
+    return None if pixels is None else HostPhoto(turned_upright(pixels, orientation))
 
 
 def _read_headers(file: bytes | memoryview, max_pixels: int) -> tuple[Jpeg, int] | None:

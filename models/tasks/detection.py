@@ -139,7 +139,12 @@ class DetectionTask(Task[DetectionOptions, Detected]):
     def describe(self) -> dict[str, object]:
         defaults = {key: getattr(self.detector, key) for key in ("threshold", "iou", "max_detections")}
         pose = {"keypoints": self._keypoints or None, "skeleton": SKELETONS.get(self._keypoints)}
-        return super().describe() | defaults | pose | {"tile": self.detector.tile or None}
+        return (
+            super().describe()
+            | defaults
+            | pose
+            | {"tile": self.detector.tile or None, "layout": self.detector.layout}
+        )
 
     def in_order(self, detections: Sequence[Detection], size: tuple[int, int]) -> list[Detection]:
         """The detections of a photo of this width and height, in the order in which a result lists them."""

@@ -1,8 +1,8 @@
 """Tiles: where they lie on a photo, and how what a detector finds in them becomes one detection for each object."""
 
 from collections.abc import Iterator, Sequence
-from itertools import product
-from math import ceil
+from itertools import compress, product
+from math import ceil, prod
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from convserve.models.tasks.detected import Detection
 from convserve.models.tasks.pieces import joined
 
 Floats = NDArray[np.float64]
+Indices = NDArray[np.intp]
 
 OVERLAP = 0.2
 """The least share of a tile that its neighbour covers too. An object smaller than that is whole in some tile."""
@@ -21,6 +22,8 @@ _LEAST_IOU = 0.3
 """For two whole boxes to be one object. It is low, since the whole photo's view places small objects loosely."""
 _LEAST_COVER = 0.5
 """The share of a piece that another view's box must cover, for the two to be one object."""
+_COMPARED_AT_ONCE = 128
+"""So many boxes are compared with another view's at a time, which limits the memory for pairs."""
 
 
 class View(NamedTuple):
@@ -55,7 +58,9 @@ def merge(views: Sequence[View], size: Pair) -> list[Detection]:
 
     Only different views are compared. Within one, the detector has already told the objects apart.
     """
-    boxes = _Boxes([view for view in views if view.detections], size)
+    if not (views := [view for view in views if view.detections]):
+        return []
+    boxes = _Boxes(views, size)
     objects = [
         _Object([index], {view}, not is_piece) for index, (view, is_piece) in enumerate(boxes.origins())
     ]
@@ -66,7 +71,8 @@ def merge(views: Sequence[View], size: Pair) -> list[Detection]:
             kept.absorb(other)
             for index in other.members:
                 objects[index] = kept
-    return [boxes.best_of(each.members) for each in dict.fromkeys(objects)]
+    found = dict.fromkeys(compress(objects, ~boxes.is_redundant))
+    return [boxes.best_of(each.members) for each in found]
 
 
 class _Object:
@@ -95,33 +101,52 @@ class _Boxes:
         self._detections = [each for view in views for each in view.detections]
         self._boxes = np.reshape([each.box for each in self._detections], (-1, 4)).astype(np.float64)
         self._classes = np.array([each.index for each in self._detections])
-        self._areas = np.reshape([view.area.box for view in views], (-1, 4)).astype(np.float64)
-        counts = [len(view.detections) for view in views]
-        self._views = np.repeat(np.arange(len(views)), counts)
-        self._of_view = np.split(np.arange(len(self._boxes)), np.cumsum(counts, dtype=int)[:-1])
-        self._is_piece = _reaches_a_seam(self._boxes, self._areas[self._views], size)
+        areas = np.reshape([view.area.box for view in views], (-1, 4)).astype(np.float64)
+        self._views = np.repeat(np.arange(len(views)), [len(view.detections) for view in views])
+        self._seen = areas[self._views]
+        """For each box, the area that its view sees."""
+        self._is_piece = _reaches_a_seam(self._boxes, self._seen, size)
+        pairs = np.concatenate([np.zeros((2, 0), np.intp), *self._meeting_pairs(areas)], 1)
+        self.is_redundant = self._redundant_pieces(np.concatenate([pairs, pairs[::-1]], 1), size)
+        self._pairs = pairs[:, ~self.is_redundant[pairs].any(0) & np.equal(*self._classes[pairs])]
 
     def origins(self) -> Iterator[tuple[int, bool]]:
         """Each box's view, and whether it may be only a piece of its object."""
         return zip(self._views.tolist(), self._is_piece.tolist(), strict=True)
 
-    def matches(self) -> Iterator[tuple[bool, float, int, int]]:
-        """The pairs that may be one object: whether either is a piece, their negated IoU, and their indices."""
-        shared = _intersection(self._areas[:, None], self._areas)
+    def _meeting_pairs(self, areas: Floats) -> Iterator[Indices]:
+        """[2, pairs] for each two views that overlap: the boxes of one and of the other that intersect."""
+        boxes, shared = self._boxes, _intersection(areas[:, None], areas)
+        of_view = [np.flatnonzero(self._views == view) for view in range(len(areas))]
         for one, other in np.argwhere(np.triu(_area(shared) > 0, 1)).tolist():
-            yield from self._matches_within(shared[one, other], self._of_view[one], self._of_view[other])
+            ours, theirs = (
+                each[_area(_intersection(boxes[each], shared[one, other])) > 0]
+                for each in (of_view[one], of_view[other])
+            )
+            for start in range(0, len(ours), _COMPARED_AT_ONCE):
+                block = ours[start : start + _COMPARED_AT_ONCE]
+                rows, columns = np.nonzero(_area(_intersection(boxes[block, None], boxes[theirs])))
+                yield np.stack([block[rows], theirs[columns]])
 
-    def _matches_within(
-        self, shared: Floats, ours: NDArray[np.intp], theirs: NDArray[np.intp]
-    ) -> Iterator[tuple[bool, float, int, int]]:
-        """A piece says nothing of what lies outside its view, so it is compared only where both views see."""
-        boxes = self._boxes
-        ours, theirs = (each[_area(_intersection(boxes[each], shared)) > 0] for each in (ours, theirs))
-        meet = _area(_intersection(boxes[ours, None], boxes[theirs])) > 0
-        rows, columns = np.nonzero(meet & (self._classes[ours, None] == self._classes[theirs]))
-        pairs = np.stack([ours[rows], theirs[columns]])
+    def _redundant_pieces(self, pairs: Indices, size: Pair) -> NDArray[np.bool_]:
+        """The pieces that another tile sees with room to spare, and where it has found something larger.
+
+        A sliver's box and class are guesses, so it could not be matched with its object.
+        """
+        (piece, other), view = self._boxes[pairs], self._seen[pairs[1]]
+        is_inside = (_intersection(piece, view) == piece).all(1) & ~_reaches_a_seam(piece, view, size)
+        is_tile = _area(view) < prod(size)
+        is_redundant = self._is_piece[pairs[0]] & is_tile & is_inside & (_area(other) > _area(piece))
+        return np.isin(np.arange(len(self._boxes)), pairs[0, is_redundant])
+
+    def matches(self) -> Iterator[tuple[bool, float, int, int]]:
+        """The pairs that may be one object: whether either is a piece, their negated IoU, and their indices.
+
+        A piece says nothing of what lies outside its view, so it is compared only where both views see.
+        """
+        pairs = self._pairs
         is_piece = self._is_piece[pairs]
-        has_piece = is_piece[0] | is_piece[1]
+        has_piece, shared = is_piece[0] | is_piece[1], _intersection(*self._seen[pairs])
         windows = np.where(has_piece[:, None], shared, [-np.inf, -np.inf, np.inf, np.inf])
         areas, common = self._areas_within(pairs, windows)
         iou = common / np.maximum(areas.sum(0) - common, 1e-9)
@@ -129,7 +154,7 @@ class _Boxes:
         keep = np.where(has_piece, is_covered, iou > _LEAST_IOU)
         return zip(has_piece[keep].tolist(), (-iou[keep]).tolist(), *pairs[:, keep].tolist(), strict=True)
 
-    def _areas_within(self, pairs: NDArray[np.intp], windows: Floats) -> tuple[Floats, Floats]:
+    def _areas_within(self, pairs: Indices, windows: Floats) -> tuple[Floats, Floats]:
         """Inside each pair's window: the area of each of the two, and of their intersection."""
         clipped = _intersection(self._boxes[pairs], windows)
         areas, common = _area(clipped), _area(_intersection(*clipped))

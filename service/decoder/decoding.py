@@ -21,7 +21,7 @@ A baseline JPEG needs 3, and most PNGs 7 or 8. AVIF, WebP and 16-bit colour need
 """
 FILE_COPIES = 3
 """Image libraries keep up to this many copies of a file."""
-_SMALL_JPEG_PIXELS, _SMALL_PIXELS = 13_000_000, 4_000_000
+SMALL_JPEG_PIXELS, _SMALL_PIXELS = 13_000_000, 4_000_000
 """An image with more pixels goes straight to the slow queue, as it would only waste its first try."""
 
 
@@ -47,7 +47,7 @@ class PhotoDecoder(Generic[T]):
 
     def decode_if_small(self, file: bytes, max_pixels: int) -> T | None:
         photo = self._open(file)
-        small = _SMALL_JPEG_PIXELS if photo.image.format in ("JPEG", "MPO") else _SMALL_PIXELS
+        small = SMALL_JPEG_PIXELS if photo.image.format in ("JPEG", "MPO") else _SMALL_PIXELS
         return self.use(photo) if photo.pixels <= min(small, max_pixels) else None
 
     def _open(self, file: bytes) -> Photo:

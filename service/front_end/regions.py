@@ -12,10 +12,10 @@ from convserve.engine.decoded import HostPhoto, RegionInput
 from convserve.engine.jpeg import read_jpeg
 from convserve.engine.regions import WholePhoto
 from convserve.models.images.decoding import ImageError
-from convserve.models.images.photos import Photo, Prepared, region_geometry, whole_for_device
+from convserve.models.images.photos import Photo, Prepared, decode_baseline, region_geometry, whole_for_device
 from convserve.models.images.preprocessing import Geometry
 from convserve.models.tasks.task import RegionRun, advance
-from convserve.service.decoder.decoding import labelling_errors
+from convserve.service.decoder.decoding import SMALL_JPEG_PIXELS, labelling_errors
 from convserve.service.front_end import queries
 from convserve.service.front_end.concurrently import run_all
 from convserve.service.front_end.decoders import Upload
@@ -79,7 +79,12 @@ async def _decoded(
                 if photo:
                     yield photo
                     return
-        yield await in_decoder(Photo.decode)
+        on_host = None
+        # Sending the pixels back from a decoder takes as long as decoding them, and this file needs no such guard.
+        if jpeg and pixels <= SMALL_JPEG_PIXELS:
+            on_host = await model.on_thread(decode_baseline, upload.data, model.settings.max_pixels)
+            request.add_decode(started)
+        yield on_host or await in_decoder(Photo.decode)
 
 
 class _Regions:

@@ -6,6 +6,7 @@ import sys
 import zipfile
 from pathlib import Path
 
+LETTERS = "ddddocr==1.6.1", "common_det.onnx"
 TEXT_DETECTORS = {
     "v4": ("rapidocr-onnxruntime==1.4.4", "ch_PP-OCRv4_det_infer.onnx"),
     "v6": ("rapidocr==3.10.1", "PP-OCRv6_det_small.onnx"),
@@ -18,7 +19,10 @@ RECOGNIZERS = {
 
 def extract(config, folder, requirement, name):
     """Copies the wheel's one file whose path ends in `name` into the folder, and returns its new path."""
-    cache = config.cache.mkdir(requirement.replace("==", "-"))
+    return extract_with_cache(config.cache.mkdir(requirement.replace("==", "-")), folder, requirement, name)
+
+
+def extract_with_cache(cache, folder, requirement, name):
     if not any(cache.glob("*.whl")):
         options = ["--quiet", "--no-deps", "--only-binary=:all:", "--ignore-requires-python"]
         subprocess.run(

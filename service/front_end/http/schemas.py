@@ -116,6 +116,7 @@ class ModelDescription(BaseModel):
     threshold: float | None = Field(None, description="The default, where predict takes one.")
     iou: float | None = Field(None, description="The default, for a detector whose boxes are suppressed.")
     max_detections: int | None = Field(None, description="The default, for a detector.")
+    layout: str | None = Field(None, description="Of a detector's output. `db` finds lines of text.")
     tile: int | None = Field(None, description="The default, for a detector that looks at tiles.")
     then: dict[str, Any] | None = Field(
         None,

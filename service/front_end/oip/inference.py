@@ -85,7 +85,8 @@ class _Inference:
         self.asked = asked._replace(inputs=())
         _check_outputs(self._info, asked.outputs)
         inputs = asked.inputs
-        if {entry.name for entry in inputs} == {*self._info.inputs, photos.input_name(self._info)}:
+        listed = {*self._info.inputs, photos.input_name(self._info)}
+        if self._info.inputs and {entry.name for entry in inputs} == listed:
             # A client that fills in all that the metadata lists, such as a load generator, means the tensors.
             inputs = [entry for entry in inputs if entry.name in self._info.inputs]
         if any(entry.datatype == "BYTES" and not takes_text(self._info, entry.name) for entry in inputs):

@@ -8,8 +8,8 @@ from PIL import Image, ImageDraw, ImageFont
 
 import convserve
 from convserve.service.cli import main
-from tests.models.onnx.test_trained import LETTERS
 from tests.models.test_reference import REFERENCE
+from tests.models.wheels import LETTERS
 
 pytestmark = pytest.mark.matrix
 

@@ -8,7 +8,7 @@ import { caption, regionCanvas, regionWarnings, summaryOfThen } from "./regions.
 import { row, swatch } from "./rows.js";
 import { instanceMask, shapes } from "./shapes.js";
 import { drawFullTag, drawTags } from "./tags.js";
-import { lineRow, linesOf, mayFindText, textActions, textBlock } from "./text.js";
+import { findsText, lineRow, linesOf, textActions, textBlock } from "./text.js";
 
 /** With more lines of text than this, tags would hide the page, so only the lit line has one. */
 const MAX_TAGGED_LINES = 12;
@@ -78,7 +78,7 @@ function objectsOf(detection, model, position, depth = 0, origin = [0, 0]) {
   const [box, polygon] = [move(detection.box), detection.polygon?.map(move)];
   const area = box.map((side, i) => (i < 2 ? Math.floor(side) : Math.ceil(side)));
   const keypoints = detection.keypoints?.map(([x, y, score]) => [...move([x, y]), score]);
-  const [isLine, classKey] = [Boolean(polygon) && mayFindText(model), index + depth * CLASSES_PER_MODEL];
+  const [isLine, classKey] = [findsText(model), index + depth * CLASSES_PER_MODEL];
   const object = { detection, model, position, depth, classKey, isLine, score, then, box, polygon, keypoints, area };
   const inside = (!polygon && then?.detections) || []; // a polygon was straightened, so its pixels are not the photo's
   return [

@@ -1,7 +1,7 @@
 // The threshold slider and the menu of tiles, and the predict requests that can answer for their values.
 
 import { $ } from "./dom.js";
-import { mayFindText } from "./text.js";
+import { findsText } from "./text.js";
 
 /**
  * A detector is asked at a lower threshold than the chosen one, and the page filters the reply as the slider moves.
@@ -36,7 +36,7 @@ export function usableRoutes(model) {
  * Whether a lower threshold only adds to the end of the list, as it does when only a better box can suppress another.
  * Weak boxes change how tiles are merged and how lines are ordered, and in a pipeline each costs a second run.
  */
-const canFilter = (model) => isDetector(model) && !model.then && !chosenTile(model) && !mayFindText(model);
+const canFilter = (model) => isDetector(model) && !model.then && !chosenTile(model) && !findsText(model);
 
 /** The detections that the server would return at `threshold`, from a usable route's. It compares in float32. */
 export function aboveThreshold(detections, model, threshold) {

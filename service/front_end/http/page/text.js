@@ -8,8 +8,7 @@ import { swatch } from "./rows.js";
 /** A longer line is no headline, and goes under it. */
 const MAX_HEADLINE_CHARACTERS = 40;
 
-/** A description does not name a detector's layout, but a text detector has one class and suppresses no overlaps. */
-export const mayFindText = (model) => model.task === "detection" && model.classes === 1 && model.iou === null;
+export const findsText = (model) => model.layout === "db";
 /** Whether the model is a recogniser, or a pipeline that ends in one. */
 export const readsText = (model) => (model.then ? readsText(model.then) : model.task === "text");
 
