@@ -19,7 +19,7 @@ COPY pyproject.toml constraints.txt ./
 RUN --mount=type=secret,id=environment --mount=type=secret,id=certificates \
     set -ae; [ ! -s /run/secrets/environment ] || . /run/secrets/environment; \
     python3 -m venv /opt/convserve; \
-    python -c 'import tomllib; project = tomllib.load(open("pyproject.toml", "rb"))["project"]; print(*project["dependencies"], *project["optional-dependencies"]["otel"], sep="\n")' \
+    python -c 'import tomllib; project = tomllib.load(open("pyproject.toml", "rb"))["project"]; print(*project["dependencies"], *(extras := project["optional-dependencies"])["ocr"], *extras["otel"], sep="\n")' \
         > requirements.txt; \
     pip install --only-binary :all: --constraint constraints.txt --requirement requirements.txt; \
     cd /opt/convserve/lib/python*/site-packages; \

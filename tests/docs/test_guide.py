@@ -15,7 +15,7 @@ from PIL import Image
 
 from tests.docs.manual import GUIDE, blocks
 from tests.models.checkpoints import save_tiny_resnet
-from tests.models.tasks import tiny
+from tests.models.tasks import tiny, tiny_text
 from tests.release.test_hub_resnet import REPOSITORY, source  # noqa: F401
 from tests.service.servers import ServerProcess, picture
 
@@ -42,7 +42,9 @@ def save_files(folder, page):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         picture(seed).resize((64, 48), Image.Resampling.BILINEAR).save(folder / name)
 
-    tiny.colour_finder(folder, name="yolo11n")
+    tiny.colour_finder(folder, name="yolo11n", settings={"labels": ["bird", "bus", "person"]})
+    tiny_text.text_detector(folder, None, "det"), tiny_text.recognizer(folder, None, "rec")
+    tiny_text.marks((400, 300), (40, 100, 300, 130)).save(folder / "page.png")
     tiny.save(folder, "y = Conv(x, weight)", name="unet", weight=np.eye(3)[..., None, None])
     tiny.save(folder, "y = Conv(x, weight)", name="depth", weight=np.ones((1, 3, 1, 1)))
     if page.stem in NEEDS_TORCH:
