@@ -14,7 +14,7 @@ RUN --mount=type=secret,id=environment --mount=type=secret,id=certificates \
     command -v gcc || { apt-get update -qq; apt-get install -qq --no-install-recommends gcc libc6-dev libpython3-dev; }
 
 # The dependencies come first, so that a change in our code does not fetch them again.
-# CuPy's sorting and FFTs, and NVRTC's second build, are a quarter of a gigabyte that we never load.
+# CuPy's sorting and debug symbols, NVRTC's second build and onnxruntime's C library are 300 MB that we never load.
 COPY pyproject.toml constraints.txt ./
 RUN --mount=type=secret,id=environment --mount=type=secret,id=certificates \
     set -ae; [ ! -s /run/secrets/environment ] || . /run/secrets/environment; \
@@ -23,7 +23,8 @@ RUN --mount=type=secret,id=environment --mount=type=secret,id=certificates \
         > requirements.txt; \
     pip install --only-binary :all: --constraint constraints.txt --requirement requirements.txt; \
     cd /opt/convserve/lib/python*/site-packages; \
-    rm cupy/cuda/thrust.*.so nvidia/cuda_nvrtc/lib/*.alt.so*
+    rm cupy/cuda/thrust.*.so nvidia/cuda_nvrtc/lib/*.alt.so* onnxruntime/capi/libonnxruntime.so.*; \
+    find cupy cupy_backends cupyx -name '*.so' -exec strip --strip-debug {} +
 
 # The import fails the build if the resize did not compile, which pip would pass over.
 COPY . .

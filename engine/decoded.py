@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
 from convserve.engine.pictures import Crop, Picture, PictureFactory
-from convserve.engine.regions import Region, Turn, as_stored
+from convserve.engine.regions import PixelSource, Region, Turn, as_stored
 from convserve.engine.resizing.crop import Pixels, with_channels
 from convserve.engine.window import Pair
 
@@ -16,6 +16,9 @@ class RegionInput(NamedTuple):
     channels: str
     """RGB, BGR or L."""
     crop: Crop
+
+    def cut_on_host(self, photo: PixelSource, factory: PictureFactory) -> Picture:
+        return factory.pixels(with_channels(self.region.cut(photo), self.channels), self.crop)
 
 
 class DecodedPhoto(ABC):
@@ -34,7 +37,7 @@ class HostPhoto(DecodedPhoto):
         self._pixels, self.size = pixels, (pixels.shape[0], pixels.shape[1])
 
     def picture(self, wanted: RegionInput, factory: PictureFactory) -> Picture:
-        return factory.pixels(with_channels(wanted.region.cut(self._pixels), wanted.channels), wanted.crop)
+        return wanted.cut_on_host(self._pixels, factory)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickles the pixels as they lie in memory. Those of a photo on its side would otherwise be copied, slowly."""

@@ -96,9 +96,9 @@ class Picture:
     The exception is a region of a photo that a GPU keeps. That holds the photo's address, and stays in its process.
     """
 
-    __slots__ = ("_parts", "header", "source")
-    source: object
-    """For such a region, the photo, which must outlive the picture."""
+    __slots__ = ("_parts", "cut_on_host", "header")
+    cut_on_host: Callable[[], "Picture"]
+    """For such a region: makes it again from downloaded pixels. This also keeps the photo alive."""
 
     def __init__(self, pixels: Pixels, crop: Crop | None = None) -> None:
         height, width, channels = pixels.shape
@@ -138,6 +138,10 @@ class Picture:
     @property
     def is_jpeg(self) -> bool:
         return self.header.scan_bytes > 0
+
+    @property
+    def is_region(self) -> bool:
+        return self.header.decoder_scratch > 0 and not self.is_jpeg
 
     @property
     def is_large(self) -> bool:

@@ -5,8 +5,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import ceil, dist, floor
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +23,15 @@ _CUBIC_REACH = 2
 """How many pixels beyond a point the cubic filter reads."""
 
 
+class PixelSource(Protocol):
+    """An array of pixels, or a photo on a GPU, which downloads only the rectangle that is asked for."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def __getitem__(self, lines_and_columns: tuple[slice, slice], /) -> Pixels: ...
+
+
 class Region(ABC):
     @property
     @abstractmethod
@@ -29,7 +39,7 @@ class Region(ABC):
         """The height and width of the image that it becomes."""
 
     @abstractmethod
-    def cut(self, photo: Pixels) -> Pixels:
+    def cut(self, photo: PixelSource) -> Pixels:
         """Its pixels, from those of the upright photo."""
 
     def part(self, inner: "Region") -> "Region":
@@ -59,14 +69,16 @@ class Rectangle(Region):
     def size(self) -> Pair:
         return self.bottom - self.top, self.right - self.left
 
-    def cut(self, photo: Pixels) -> Pixels:
+    def cut(self, photo: PixelSource) -> Pixels:
         return photo[self.top : self.bottom, self.left : self.right]
 
     def part(self, inner: Region) -> Region:
-        if not isinstance(inner, Rectangle):
-            return Nested(self, inner)
         x, y = self.left, self.top
-        return Rectangle(x + inner.left, y + inner.top, x + inner.right, y + inner.bottom)
+        if isinstance(inner, Rectangle):
+            return Rectangle(x + inner.left, y + inner.top, x + inner.right, y + inner.bottom)
+        if isinstance(inner, Quadrilateral) and inner.reads_only_inside(self.size):
+            return replace(inner, corners=tuple((x + across, y + down) for across, down in inner.corners))
+        return Nested(self, inner)
 
 
 @dataclass(frozen=True)
@@ -109,12 +121,21 @@ class Quadrilateral(Region):
         matrix = np.stack([(along * b - start) / width, (down * d - start) / height, start], 1)
         return matrix @ [[0, -1, width - 1], [1, 0, 0], [0, 0, 1]] if self.turned else matrix
 
-    def cut(self, photo: Pixels) -> Pixels:
+    @property
+    def _reach(self) -> NDArray[np.int64]:
+        """The x and y of the first pixel that the warp may read, and of the last."""
+        corners = np.array(self.corners)
+        first, last = np.floor(corners.min(0)) - _CUBIC_REACH, np.ceil(corners.max(0)) + _CUBIC_REACH
+        return np.array([first, last], np.int64)
+
+    def reads_only_inside(self, size: Pair) -> bool:
+        """Whether it needs no repeated edge of an image of this height and width."""
+        return bool(((self._reach >= 0) & (self._reach < size[::-1])).all())
+
+    def cut(self, photo: PixelSource) -> Pixels:
         import cv2
 
-        last, corners = np.subtract(photo.shape[1::-1], 1), np.array(self.corners)
-        left, top = (np.floor(corners.min(0)) - _CUBIC_REACH).clip(0, last).astype(int).tolist()
-        right, bottom = (np.ceil(corners.max(0)) + _CUBIC_REACH).clip(0, last).astype(int).tolist()
+        (left, top), (right, bottom) = self._reach.clip(0, np.subtract(photo.shape[1::-1], 1)).tolist()
         # OpenCV would copy a view of a photo that was stored on its side, so the warp does that turn too.
         stored, turn = as_stored(photo[top : bottom + 1, left : right + 1])
         matrix = turn.to_stored(stored) @ [[1, 0, -left], [0, 1, -top], [0, 0, 1]] @ self.homography
@@ -134,7 +155,7 @@ class Nested(Region):
     def size(self) -> Pair:
         return self.inner.size
 
-    def cut(self, photo: Pixels) -> Pixels:
+    def cut(self, photo: PixelSource) -> Pixels:
         return self.inner.cut(self.outer.cut(photo))
 
 

@@ -2,9 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from itertools import islice
 from math import prod
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from PIL import Image
@@ -13,6 +14,7 @@ from convserve.engine.backend import Backend
 from convserve.engine.decoded import DecodedPhoto, RegionInput
 from convserve.engine.pictures import Picture
 from convserve.engine.regions import Region, WholePhoto
+from convserve.engine.window import Pair
 from convserve.models.images.decoding import MAX_PIXELS, ImageError, ImageSource, contents, open_image
 from convserve.models.images.photos import Photo, Prepared, prepare_ahead, region_geometry, whole_for_device
 from convserve.models.images.preprocessing import Geometry
@@ -37,31 +39,49 @@ def predict_by_regions(
     task: Task[Any, Any], networks: Sequence[Network], sources: Iterable[ImageSource], options: object
 ) -> Iterator[Any]:
     """Yields each source's result for checked options, in order, or its ImageError or OutputError."""
-    group: list[DecodedPhoto | ImageError] = []
-    pixels = 0
-    for photo in _decoded(networks[0], sources):
+    first, group, pixels = networks[0], list[Any](), 0
+    for photo in prepare_ahead(sources, partial(_decode_unless_device_can, first), batch_size=1):
         group.append(photo)
         pixels += 0 if isinstance(photo, ImageError) else prod(photo.size)
-        if len(group) == networks[0].backend.max_batch_size or pixels >= MAX_GROUP_PIXELS:
-            yield from _predict_group(task, networks, group, options)
+        if len(group) == first.backend.max_batch_size or pixels >= MAX_GROUP_PIXELS:
+            yield from _predict_group(task, networks, _decoded(first, group), options)
             group, pixels = [], 0
-    yield from _predict_group(task, networks, group, options)
+    yield from _predict_group(task, networks, _decoded(first, group), options)
 
 
-def _decoded(first: Network, sources: Iterable[ImageSource]) -> Iterator[DecodedPhoto | ImageError]:
-    """Each photo, decoded once: by the GPU if it can, and else by the host's threads."""
+class _Undecoded(NamedTuple):
+    """A JPEG for the GPU, with its file in case that fails."""
 
-    def on_host(source: ImageSource) -> DecodedPhoto:
-        return Photo(open_image(source), first.task.require_preprocessing(), MAX_PIXELS).decode()
+    picture: Picture
+    file: bytes
 
-    def decode(source: ImageSource) -> DecodedPhoto:
-        if isinstance(source, Image.Image | np.ndarray):
-            return on_host(source)
-        file = contents(source)
-        jpeg = whole_for_device(file, first.backend.picture_factory)
-        return (first.decode_photos([jpeg])[0] if jpeg else None) or on_host(file)
+    @property
+    def size(self) -> Pair:
+        return self.picture.input_size
 
-    return prepare_ahead(sources, decode, batch_size=1)
+
+def _decode_unless_device_can(first: Network, source: ImageSource) -> DecodedPhoto | _Undecoded:
+    if not isinstance(source, Image.Image | np.ndarray):
+        source = contents(source)
+        if picture := whole_for_device(source, first.backend.picture_factory):
+            return _Undecoded(picture, source)
+    return _decode_on_host(first, source)
+
+
+def _decode_on_host(first: Network, source: ImageSource) -> DecodedPhoto:
+    return Photo(open_image(source), first.task.require_preprocessing(), MAX_PIXELS).decode()
+
+
+def _decoded(first: Network, group: Sequence[Any]) -> list[DecodedPhoto | ImageError]:
+    """The group with its JPEGs decoded, in one batch. Only now does the GPU hold any of it."""
+    photos, rows = list(group), [row for row, each in enumerate(group) if isinstance(each, _Undecoded)]
+    on_device = first.decode_photos([group[row].picture for row in rows]) if rows else []
+    for row, photo in zip(rows, on_device, strict=True):
+        try:
+            photos[row] = photo or _decode_on_host(first, group[row].file)
+        except ImageError as error:
+            photos[row] = error
+    return photos
 
 
 def _predict_group(

@@ -200,8 +200,7 @@ class CudaBackend(Backend):
             return [None] * len(jpegs)
         with self._workspace.lane(self._graph) as lane:
             lane.cropper.crop_each(jpegs, [photo.address for photo in photos])
-            lane.mark_end()
-            lane.wait_for_end()
+            lane.stream.finish()  # and not `mark_end`, whose event may still guard the arena
             failed = lane.cropper.decode_failed()
         assert failed is not None
         return [None if has_failed else photo for photo, has_failed in zip(photos, failed, strict=True)]

@@ -98,6 +98,11 @@ def test_it_decodes_and_resizes_natively(image, cache):
     run(*image.command(cache, "python", "-c", "import simplejpeg, convserve.engine.resizing._native"))
 
 
+def test_it_has_the_ocr_extra(image, cache):
+    check = "from convserve.engine.ocr_extra import require_ocr_extra; require_ocr_extra('the image')"
+    run(*image.command(cache, "python", "-c", check))
+
+
 def test_the_nvidia_runtime_is_asked_for_cuda(image):
     assert image.environment["NVIDIA_VISIBLE_DEVICES"] == "all"
     assert "compute" in image.environment["NVIDIA_DRIVER_CAPABILITIES"].split(",")

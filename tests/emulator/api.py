@@ -182,6 +182,12 @@ class Api:
         else:
             self._submit(stream, copy)
 
+    def memcpy2DAsync(self, target, target_pitch, source, source_pitch, width, height, kind, stream):
+        if width > min(target_pitch, source_pitch):
+            raise runtime_error(errors.INVALID_VALUE)
+        for row in range(height):
+            self.memcpyAsync(target + row * target_pitch, source + row * source_pitch, width, kind, stream)
+
     def memcpy(self, target, source, size, kind):
         # From ordinary memory to the device, CUDA returns once the data is staged, not once it has arrived.
         staged = self.pointerGetMemoryType(source) == runtime.memoryTypeUnregistered

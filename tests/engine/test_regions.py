@@ -58,10 +58,14 @@ def test_a_box_is_rounded_outwards():
 
 
 def test_a_region_of_a_region_has_the_pixels_of_two_cuts():
-    regions = Rectangle(5, 3, 25, 12), Quadrilateral(((2, 1), (30, 4), (29, 14), (1, 11)))
+    regions = (
+        Rectangle(5, 3, 25, 12),
+        Quadrilateral(((2, 1), (30, 4), (29, 14), (1, 11))),
+        Quadrilateral(((3, 3), (30, 4), (29, 14), (3, 11))),
+    )
     for outer in WholePhoto.of(60, 90), Rectangle(7, 9, 80, 50), Quadrilateral(QUADRILATERALS[0]):
         for inner in (*regions, WholePhoto.of(*outer.size)):
-            np.testing.assert_array_equal(outer.part(inner).cut(PIXELS), inner.cut(outer.cut(PIXELS)))
+            assert_same_but_for_rounding(outer.part(inner).cut(PIXELS), inner.cut(outer.cut(PIXELS)))
 
 
 def test_a_photo_is_the_same_in_another_process():

@@ -81,8 +81,11 @@ class Cropper:
                 self._stream.finish()
                 photos, headers, used, scratch = [], [], self._photos.nbytes, 0
                 if not self._grow_scratch(picture):
-                    self._skipped.append(row)
-                    continue
+                    if picture.is_jpeg:
+                        self._skipped.append(row)
+                        continue
+                    header = (picture := picture.cut_on_host()).header
+                    self._grow_scratch(picture)
             photos += (
                 self._device + used,
                 self._scratch + scratch,
@@ -105,15 +108,17 @@ class Cropper:
         return failed
 
     def _grow_scratch(self, picture: Picture) -> bool:
-        """Grows the scratch memory, which must be idle, if needed. False if there is none for a JPEG."""
+        """Grows the scratch memory, which must be idle, if needed. False if there is none for a JPEG or a region."""
         if (size := picture.header.scratch) > self._scratch_bytes:
             try:
                 with self._gpu.active():
                     larger = self._memory.allocate(size := round_up(size, LARGE_SCRATCH))
             except OutOfMemoryError:
-                if not picture.is_jpeg:
+                if not (picture.is_jpeg or picture.is_region):
                     raise
-                self._gpu.warn_once("the GPU has no memory for a large JPEG, so the host decodes such files")
+                self._gpu.warn_once(
+                    "the GPU has no memory for a large JPEG, so the host decodes or cuts such files"
+                )
                 return False
             self._memory.free(self._scratch)
             self._scratch, self._scratch_bytes = larger, size

@@ -175,6 +175,13 @@ class Stream:
         self.finish()
         return data
 
+    def read_rows(self, source: int, pitch: int, rows: int, size: int) -> Bytes:
+        """[rows, size], from rows that begin `pitch` bytes apart."""
+        data, kind = np.empty((rows, size), np.uint8), _cuda.memcpyDeviceToHost
+        _cuda.memcpy2DAsync(data.ctypes.data, size, source, pitch, size, rows, kind, self.handle.ptr)
+        self.finish()
+        return data
+
 
 class Gpu:
     """A handle on a device, which owns all that it allocates until `close`. Call its methods inside `active`."""

@@ -124,3 +124,24 @@ def test_a_photos_memory_is_reused_only_once_its_regions_are_gone(backend):
     for _ in range(3):
         kept(backend, jpeg(seed=2), jpeg(seed=3))
     assert backend.device_bytes == before
+
+
+def test_without_memory_the_host_decodes_the_photo_or_cuts_the_region(backend, monkeypatch):
+    from convserve.engine.cuda.device.runtime import Gpu, OutOfMemoryError
+
+    (photo,) = kept(backend, file := jpeg())
+    wanted = RegionInput(Rectangle(4, 5, 80, 50), "RGB", Crop((20, 26), (0, 0), (20, 26), BILINEAR))
+    picture = photo.picture(wanted, backend.picture_factory)
+    picture.header = picture.header._replace(scratch=256 << 20)  # as a much larger region's would be
+    kept(backend, jpeg(9, 9))
+    before = backend.device_bytes
+
+    def allocate(gpu, size, original=Gpu.allocate):
+        if size > 20 * 26 * 3:
+            raise OutOfMemoryError
+        return original(gpu, size)
+
+    monkeypatch.setattr(Gpu, "allocate", allocate)
+    np.testing.assert_array_equal(backend.time_crops([picture])[0][0], on_host(file, wanted))
+    assert kept(backend, jpeg(70, 110)) == [None]
+    assert backend.device_bytes < before  # the idle buffers were given up first
