@@ -1,5 +1,6 @@
 """A pipeline, loaded: a detector and the model that its regions go to, which together answer as one model."""
 
+import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
@@ -24,6 +25,8 @@ from convserve.models.tasks.detection import DetectionTask
 from convserve.models.tasks.pipeline import PipelineTask
 from convserve.models.tasks.task import Task
 from convserve.models.trace import Trace
+
+log = logging.getLogger(__name__)
 
 Read = Callable[[str | os.PathLike[str], bool], Checkpoint]
 """Reads one network from its source. The flag says that it is the first, to which any `--input-size` applies."""
@@ -124,6 +127,10 @@ def _read_pipeline(
         source = file.then.text
         then, others = read_networks(default_name(source), source, read, [*within, os.path.realpath(path)])
         then.options()
+    if detector.require_preprocessing().transparency != then.require_preprocessing().transparency:
+        log.warning(
+            "%s: a photo is decoded once, so the detector's transparency applies to both models", name
+        )
     with file.detector.blamed():
         task = PipelineTask(name, detector, then, classes or None, file.tile)
     return task, [*first, *others]

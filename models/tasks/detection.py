@@ -100,8 +100,7 @@ class DetectionTask(Task[DetectionOptions, Detected]):
             raise InputError(f"tile must be at least {MIN_TILE} pixels, or 0 for none, not {tile}")
         if tile and detector.oriented:
             require_ocr_extra(f"merging the rotated boxes of {self.model_name} across tiles", InputError)
-        usual = detector.max_tiled_detections if tile else detector.max_detections
-        limit = usual if options.max_detections is None else options.max_detections
+        limit = self._default_limit(tile) if options.max_detections is None else options.max_detections
         if limit < 1:
             raise InputError(f"max_detections must be at least 1, not {limit}")
         iou = fraction("iou", options.iou, detector.iou or 0)
@@ -137,18 +136,23 @@ class DetectionTask(Task[DetectionOptions, Detected]):
         return [self._merged(own, list(islice(found, len(own))), options) for own in views]
 
     def describe(self) -> dict[str, object]:
-        defaults = {key: getattr(self.detector, key) for key in ("threshold", "iou", "max_detections")}
-        pose = {"keypoints": self._keypoints or None, "skeleton": SKELETONS.get(self._keypoints)}
-        return (
-            super().describe()
-            | defaults
-            | pose
-            | {"tile": self.detector.tile or None, "layout": self.detector.layout}
-        )
+        detector = self.detector
+        return super().describe() | {
+            "layout": detector.layout,
+            "threshold": detector.threshold,
+            "iou": detector.iou,
+            "max_detections": self._default_limit(detector.tile),
+            "tile": detector.tile or None,
+            "keypoints": self._keypoints or None,
+            "skeleton": SKELETONS.get(self._keypoints),
+        }
 
     def in_order(self, detections: Sequence[Detection], size: tuple[int, int]) -> list[Detection]:
         """The detections of a photo of this width and height, in the order in which a result lists them."""
         return sorted(detections, key=lambda each: -each.score)
+
+    def _default_limit(self, tile: int) -> int:
+        return self.detector.max_tiled_detections if tile else self.detector.max_detections
 
     def _merged(
         self, areas: Sequence[Rectangle], found: Sequence[Any], options: DetectionOptions

@@ -74,8 +74,13 @@ class PipelineTask(Task[PipelineOptions, Detected]):
         return self._detector.needed_outputs(options)
 
     def describe(self) -> dict[str, object]:
-        tile = {} if self._tile is None else {"tile": self._tile or None}
-        return self._detector.describe() | tile | {"then": self.then.describe()}
+        usual = self.options()
+        own = {
+            "max_detections": usual.max_detections,
+            "tile": usual.tile or None,
+            "then": self.then.describe(),
+        }
+        return self._detector.describe() | own
 
     def uses_regions(self, options: PipelineOptions) -> bool:
         return True

@@ -1,6 +1,6 @@
 """Tiles: where they lie on a photo, and how what a detector finds in them becomes one detection for each object."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import compress, product
 from math import ceil, prod
 from typing import NamedTuple
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from convserve.engine.regions import Rectangle
 from convserve.engine.window import Pair
+from convserve.models.images.decoding import ImageTooLarge
 from convserve.models.tasks.detected import Detection
 from convserve.models.tasks.pieces import joined
 
@@ -19,9 +20,11 @@ Indices = NDArray[np.intp]
 OVERLAP = 0.2
 """The least share of a tile that its neighbour covers too. An object smaller than that is whole in some tile."""
 _LEAST_IOU = 0.3
-"""For two whole boxes to be one object. It is low, since the whole photo's view places small objects loosely."""
+"""For two boxes to be one object. It is low, since the whole photo's view places small objects loosely."""
 _LEAST_COVER = 0.5
 """The share of a piece that another view's box must cover, for the two to be one object."""
+MAX_PAIRS = 100_000
+"""Of boxes from different views that intersect. Merging is a loop over them."""
 _COMPARED_AT_ONCE = 128
 """So many boxes are compared with another view's at a time, which limits the memory for pairs."""
 
@@ -56,7 +59,8 @@ def _starts(length: int, side: int) -> list[int]:
 def merge(views: Sequence[View], size: Pair) -> list[Detection]:
     """One detection for each object: its best whole box or, if every view cut it, its pieces joined.
 
-    Only different views are compared. Within one, the detector has already told the objects apart.
+    Only different views are compared. Within one, the detector has already told the objects apart. Raises
+    ImageTooLarge if too many boxes overlap.
     """
     if not (views := [view for view in views if view.detections]):
         return []
@@ -106,7 +110,7 @@ class _Boxes:
         self._seen = areas[self._views]
         """For each box, the area that its view sees."""
         self._is_piece = _reaches_a_seam(self._boxes, self._seen, size)
-        pairs = np.concatenate([np.zeros((2, 0), np.intp), *self._meeting_pairs(areas)], 1)
+        pairs = _at_most_the_limit(self._meeting_pairs(areas))
         self.is_redundant = self._redundant_pieces(np.concatenate([pairs, pairs[::-1]], 1), size)
         self._pairs = pairs[:, ~self.is_redundant[pairs].any(0) & np.equal(*self._classes[pairs])]
 
@@ -151,7 +155,7 @@ class _Boxes:
         areas, common = self._areas_within(pairs, windows)
         iou = common / np.maximum(areas.sum(0) - common, 1e-9)
         is_covered = (is_piece & (common > _LEAST_COVER * areas)).any(0)
-        keep = np.where(has_piece, is_covered, iou > _LEAST_IOU)
+        keep = is_covered | (iou > _LEAST_IOU)
         return zip(has_piece[keep].tolist(), (-iou[keep]).tolist(), *pairs[:, keep].tolist(), strict=True)
 
     def _areas_within(self, pairs: Indices, windows: Floats) -> tuple[Floats, Floats]:
@@ -177,6 +181,18 @@ class _Boxes:
         best = max(whole, key=lambda each: each.score)
         # A seam between two words cuts a line of text without touching it, so a "whole" box can lack a long piece.
         return joined([best, *(each for each in pieces if _sticks_out(each.box, best.box))])
+
+
+def _at_most_the_limit(blocks: Iterable[Indices]) -> Indices:
+    kept, count = [np.zeros((2, 0), np.intp)], 0
+    for pairs in blocks:
+        if (count := count + pairs.shape[1]) > MAX_PAIRS:
+            raise ImageTooLarge(
+                f"the boxes of the image's tiles overlap in over {MAX_PAIRS:,} pairs, which is the limit: "
+                "raise the threshold, or lower iou"
+            )
+        kept.append(pairs)
+    return np.concatenate(kept, 1)
 
 
 def _reaches_a_seam(boxes: Floats, areas: Floats, size: Pair) -> NDArray[np.bool_]:
@@ -218,5 +234,6 @@ def _convex_intersection(a: object, b: object) -> Floats:
 
 
 def _polygon_area(corners: Floats) -> float:
-    x, y = corners.T
-    return float(abs(x @ np.roll(y, 1) - y @ np.roll(x, 1)) / 2)
+    import cv2
+
+    return float(cv2.contourArea(corners.astype(np.float32))) if len(corners) else 0.0

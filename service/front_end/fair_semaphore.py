@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from itertools import islice
 from time import monotonic
+from weakref import WeakKeyDictionary
 
 from convserve.service.front_end.request import Request
 
@@ -69,3 +70,18 @@ class FairSemaphore:
         self._waiting[request].remove((granted, weight))
         if not self._waiting[request]:
             del self._waiting[request], self._rotation[request]
+
+
+class SharedLimit:
+    """A `FairSemaphore` at which a request must wait while it holds its own `share`, so that others always get in."""
+
+    def __init__(self, capacity: int, share: int) -> None:
+        self._all, self._share = FairSemaphore(capacity), share
+        self._shares: WeakKeyDictionary[Request, FairSemaphore] = WeakKeyDictionary()
+        self.backlog_seconds = self._all.backlog_seconds
+
+    @asynccontextmanager
+    async def turn(self, request: Request, weight: int) -> AsyncIterator[None]:
+        own = self._shares.setdefault(request, FairSemaphore(self._share))
+        async with own.turn(request, weight), self._all.turn(request, weight):
+            yield

@@ -10,7 +10,7 @@ from convserve.models.images.photos import Prepared, prepare_for_device
 from convserve.models.size_cache import NotPlanned
 from convserve.service.front_end.concurrently import run_all
 from convserve.service.front_end.decoders import Upload
-from convserve.service.front_end.engine_client import DECODE_FAILED, Input
+from convserve.service.front_end.engine_client import DECODE_FAILED
 from convserve.service.front_end.queries import Query
 from convserve.service.front_end.regions import predict_by_regions
 from convserve.service.front_end.request import Request
@@ -40,11 +40,9 @@ async def predict(
     """Returns a result for each job. Cancelling the calling task drops the work that has not started."""
     admission, decoders, networks = model.admission, model.decoders, model.networks
 
-    async def run(query: Query, input: Upload | Input) -> Any:
-        if query.uses_regions and isinstance(
-            input, Upload
-        ):  # tiles or a pipeline: each region comes back here
-            return await predict_by_regions(model, request, query, input, run)
+    async def run(query: Query, input: Upload | Tensors) -> Any:
+        if query.uses_regions and isinstance(input, Upload):  # tiles, or a pipeline
+            return await predict_by_regions(model, request, query, input)
         result = await attempt(query, input)
         if isinstance(result, NotPlanned):  # the first input of its size
             return await networks[query.network].new_sizes.run(
@@ -52,7 +50,7 @@ async def predict(
             )
         return result
 
-    async def attempt(query: Query, input: Upload | Input) -> Any:
+    async def attempt(query: Query, input: Upload | Tensors) -> Any:
         engines = networks[query.network].engines
         if not isinstance(input, Upload):
             return await engines.run(request, query, input)

@@ -1,19 +1,21 @@
 """A photo's result by regions, for tiles and pipelines: it is decoded once, and its regions go to the networks."""
 
 from collections import defaultdict, deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import replace
-from math import prod
+from math import ceil, prod
 from time import monotonic
 from typing import Any
 
 from convserve.engine.decoded import HostPhoto, RegionInput
 from convserve.engine.jpeg import read_jpeg
 from convserve.engine.regions import WholePhoto
+from convserve.engine.window import Pair
 from convserve.models.images.decoding import ImageError
 from convserve.models.images.photos import Photo, Prepared, decode_baseline, region_geometry, whole_for_device
 from convserve.models.images.preprocessing import Geometry
+from convserve.models.size_cache import NotPlanned
 from convserve.models.tasks.task import RegionRun, advance
 from convserve.service.decoder.decoding import SMALL_JPEG_PIXELS, labelling_errors
 from convserve.service.front_end import queries
@@ -23,30 +25,24 @@ from convserve.service.front_end.engine_client import PhotoRegion
 from convserve.service.front_end.engine_connections import EnginePhoto
 from convserve.service.front_end.queries import Query
 from convserve.service.front_end.request import Request
-from convserve.service.front_end.served_model import ServedModel
+from convserve.service.front_end.served_model import FULL_GROUP, ServedModel
 
 GROUP_SECONDS = 0.05
 """A photo's regions are sent in groups that take an engine about this long, so that other requests get in between."""
-_GROUPS_IN_FLIGHT = 2
-"""For each photo: one runs while the next is being cut."""
 _FEW_REGIONS = 16
 """The work on up to this many regions and boxes stays on the event loop, as the hop to a thread would cost more."""
 
-RunInput = Callable[[Query, Prepared | PhotoRegion], Awaitable[Any]]
 Cut = tuple[RegionInput, Geometry]
 
 
-async def predict_by_regions(
-    model: ServedModel, request: Request, query: Query, upload: Upload, run: RunInput
-) -> Any:
+async def predict_by_regions(model: ServedModel, request: Request, query: Query, upload: Upload) -> Any:
     """The task says which regions it needs next, until it has the photo's result."""
     async with _decoded(model, request, query, upload) as photo:
-        regions = _Regions(model, request, photo, run)
         steps = model.info.task.by_regions([WholePhoto.of(*photo.size)], query.options)
         with labelling_errors(upload.label):
             step = advance(steps, None)
             while isinstance(step, RegionRun):
-                results = await regions.run(step)
+                results = await _RegionRunner(model, request, photo, step).run()
                 if (
                     len(results) + sum(len(getattr(each, "detections", ())) for each in results)
                     > _FEW_REGIONS
@@ -87,24 +83,24 @@ async def _decoded(
         yield on_host or await in_decoder(Photo.decode)
 
 
-class _Regions:
-    """Runs the regions of one decoded photo."""
+class _RegionRunner:
+    """Runs some regions of one decoded photo through one network."""
 
     def __init__(
-        self, model: ServedModel, request: Request, photo: HostPhoto | EnginePhoto, run: RunInput
+        self, model: ServedModel, request: Request, photo: HostPhoto | EnginePhoto, step: RegionRun
     ) -> None:
-        self._model, self._request, self._photo, self._run = model, request, photo, run
+        self._model, self._request, self._photo, self._regions = model, request, photo, step.regions
+        self._network = model.networks[step.network]
+        self._query = queries.region_prediction(model.info, step.network, step.options)
 
-    async def run(self, step: RegionRun) -> list[Any]:
+    async def run(self) -> list[Any]:
         """Each region's result, or its ImageError. Only a few are in flight, so a cancelled request's never start."""
-        model, network = self._model, self._model.networks[step.network]
-        query = queries.region_prediction(model.info, step.network, step.options)
-        model.admission.reserve_reply(self._request, len(step.regions) * query.result_bytes)
-        if len(step.regions) > _FEW_REGIONS:
-            results = await model.on_thread(self._geometries, step, query)
-        else:
-            results = self._geometries(step, query)
-        by_size: defaultdict[Any, deque[int]] = defaultdict(deque)  # only those of one size can share a batch
+        model, regions = self._model, self._regions
+        model.admission.reserve_reply(self._request, len(regions) * self._query.result_bytes)
+        results = await model.on_thread(self._cuts) if len(regions) > _FEW_REGIONS else self._cuts()
+        by_size: defaultdict[Pair, deque[int]] = defaultdict(
+            deque
+        )  # only those of one size can share a batch
         for index, cut in enumerate(results):
             if not isinstance(cut, ImageError):
                 by_size[cut[0].crop.size].append(index)
@@ -112,36 +108,57 @@ class _Regions:
         async def send_groups() -> None:
             for size, waiting in by_size.items():
                 while waiting:
-                    count = min(network.engines.rows_within(GROUP_SECONDS, prod(size)), len(waiting))
-                    group = [waiting.popleft() for _ in range(count)]
-                    inputs = await self._inputs([results[index] for index in group], query)
-                    found = await run_all(self._result_or_error, [(query, each) for each in inputs])
+                    group = [waiting.popleft() for _ in range(min(self._group_size(size), len(waiting)))]
+                    found = await self._run_group([results[index] for index in group])
                     for index, result in zip(group, found, strict=True):
                         results[index] = result
 
-        await run_all(send_groups, [()] * min(_GROUPS_IN_FLIGHT, len(results)))
-        model.recorder.add_regions(sum(not isinstance(each, WholePhoto) for each in step.regions))
+        # One group is cut while the others run.
+        await run_all(send_groups, [()] * min(model.info.lanes + 1, len(regions)))
+        model.recorder.add_regions(sum(not isinstance(each, WholePhoto) for each in regions))
         return results
 
-    def _geometries(self, step: RegionRun, query: Query) -> list[Any]:
-        assert query.preprocessing
-        max_pixels = self._model.settings.max_pixels
-        return [region_geometry(region, query.preprocessing, max_pixels) for region in step.regions]
+    def _cuts(self) -> list[Any]:
+        recipe, max_pixels = self._query.preprocessing, self._model.settings.max_pixels
+        assert recipe
+        return [region_geometry(region, recipe, max_pixels) for region in self._regions]
 
-    async def _inputs(self, cuts: Sequence[Cut], query: Query) -> Sequence[Prepared | PhotoRegion]:
+    def _group_size(self, input_size: Pair) -> int:
+        return self._network.engines.rows_within(GROUP_SECONDS, prod(input_size))
+
+    async def _run_group(self, cuts: Sequence[Cut]) -> list[Any]:
+        """Regions of a new input size wait for its plan with no pixels and no turn, so they hold up no others."""
+
+        async def once_planned(cut: Cut, refusal: NotPlanned) -> Any:
+            async def attempt(may_plan: bool) -> Any:
+                return (await self._attempt([cut], may_plan))[0]
+
+            return await self._network.new_sizes.run(self._request, refusal, attempt)
+
+        results = await self._attempt(cuts, may_plan=False)
+        if refused := [(cut, x) for cut, x in zip(cuts, results, strict=True) if isinstance(x, NotPlanned)]:
+            planned = iter(await run_all(once_planned, refused))
+            return [next(planned) if isinstance(each, NotPlanned) else each for each in results]
+        return results
+
+    async def _attempt(self, cuts: Sequence[Cut], may_plan: bool) -> list[Any]:
+        query = replace(self._query, may_plan=True) if may_plan else self._query
+
+        async def result_or_error(input: Prepared | PhotoRegion) -> Any:
+            try:
+                return await self._network.engines.run(self._request, query, input)
+            except ImageError as error:
+                return error.with_traceback(None)
+
+        weight = 0 if may_plan else ceil(FULL_GROUP * len(cuts) / self._group_size(cuts[0][0].crop.size))
+        async with self._network.region_groups.turn(self._request, weight):
+            return await run_all(result_or_error, [(each,) for each in await self._inputs(cuts)])
+
+    async def _inputs(self, cuts: Sequence[Cut]) -> Sequence[Prepared | PhotoRegion]:
         """A GPU cuts regions from its own photo. From the host's, a thread does."""
         if isinstance(photo := self._photo, EnginePhoto):
             return [PhotoRegion(photo, *cut) for cut in cuts]
-
-        def cut_out() -> list[Prepared]:
-            return [
-                Prepared(photo.picture(wanted, query.picture_factory), geometry) for wanted, geometry in cuts
-            ]
-
-        return await self._model.on_thread(cut_out)
-
-    async def _result_or_error(self, query: Query, input: Prepared | PhotoRegion) -> Any:
-        try:
-            return await self._run(query, input)
-        except ImageError as error:
-            return error.with_traceback(None)
+        factory = self._query.picture_factory
+        return await self._model.on_thread(
+            lambda: [Prepared(photo.picture(wanted, factory), geometry) for wanted, geometry in cuts]
+        )

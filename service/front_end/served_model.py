@@ -13,7 +13,7 @@ from convserve.service.front_end.admission import Admission
 from convserve.service.front_end.decoded_photos import DecodedPhotos
 from convserve.service.front_end.decoders import Decoders
 from convserve.service.front_end.engine_client import EngineClient
-from convserve.service.front_end.fair_semaphore import FairSemaphore
+from convserve.service.front_end.fair_semaphore import FairSemaphore, SharedLimit
 from convserve.service.front_end.new_sizes import NewSizes
 from convserve.service.front_end.queries import Query
 from convserve.service.front_end.request import Request
@@ -28,6 +28,8 @@ T = TypeVar("T")
 
 _SMALL_BODY_BYTES = 2**16
 """A body of up to this size is parsed on the event loop, as the hop to a thread would cost more."""
+FULL_GROUP = 1024
+"""The weight of as many regions as are sent together. A request may have one such group more than can run at once."""
 
 
 class ServedNetwork(NamedTuple):
@@ -35,6 +37,8 @@ class ServedNetwork(NamedTuple):
 
     engines: EngineClient
     new_sizes: NewSizes
+    region_groups: SharedLimit
+    """Bounds the regions from when they are cut until they have their results, in units of `FULL_GROUP`."""
 
 
 class ServedModel:
@@ -54,10 +58,11 @@ class ServedModel:
             ServedNetwork(
                 EngineClient(loaded.id, each, registry.engines, self.admission, registry.pixels),
                 NewSizes(self.admission),
+                SharedLimit((each.lanes + 3) * FULL_GROUP, share=(each.lanes + 1) * FULL_GROUP),
             )
             for each in loaded.info.networks
         ]
-        self.decoded_photos = DecodedPhotos()
+        self.decoded_photos = DecodedPhotos(self.admission)
         self._inspections = FairSemaphore(2 * loaded.info.lanes)
         self.cached: Callable[..., Any] = lru_cache(64)(lambda function, *key: function(loaded.info, *key))
         """Calls `function(info, *key)`, and remembers the result for no longer than the model is loaded."""

@@ -36,7 +36,8 @@ class Catalog:
         """Each source by name: those given at start-up, and the model folder's, except broken or outside links."""
         found = {}
         if self._folder and self._folder.is_dir():
-            for path in sorted(self._folder.iterdir()):
+            # A YAML file named like a model is more likely that model's data.yaml, so the model replaces it.
+            for path in sorted(self._folder.iterdir(), key=lambda path: (not is_pipeline(path), path)):
                 name = default_name(str(path))
                 if _can_name(name) and not path.name.startswith(".") and _is_model_in(self._folder, path):
                     found[name] = str(path)

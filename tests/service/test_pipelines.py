@@ -1,14 +1,18 @@
 """Pipelines and tiles in a server."""
 
 import base64
+import gc
 import io
 import json
 
 import pytest
 from PIL import Image, ImageOps
 
+from convserve.engine.decoded import HostPhoto
 from convserve.models.detector import MAX_REGIONS
 from convserve.service.front_end import decoded_photos, regions
+from convserve.service.front_end.request import Request, Span
+from convserve.service.front_end.telemetry.tracing import stages
 from tests.models.pipelines.tiny import blotches, classifier, crop_of, crowd, finder, pipeline
 from tests.models.tasks.tiny import colour_finder, painted, turned
 from tests.models.tasks.tiny_text import marks, recognizer, stripes, text_detector
@@ -125,7 +129,9 @@ def test_a_departed_clients_regions_never_run(tmp_path, options):
         wait_until(lambda: server.metric("convserve_cancelled_total", reason="disconnect") == 1)
         gate.open()
         server.wait_for_rows(0)
-        assert sum(gate.batch_sizes) <= 2
+        assert (
+            sum(gate.batch_sizes) <= server.model("both", network=1).backend.lanes + 1
+        )  # sent before it left
         assert len(result(server.predict(PHOTO, "both", max_detections=2))["detections"]) == 2
 
 
@@ -151,7 +157,7 @@ def test_too_many_regions_or_tiles_are_refused(tmp_path):
 
 
 def test_one_requests_photos_leave_room_for_anothers(both, monkeypatch):
-    monkeypatch.setattr(decoded_photos, "MAX_PIXELS", 4 * 150 * 150)
+    monkeypatch.setattr(decoded_photos, "MAX_SMALL_PIXELS", 4 * 150 * 150)
     with ServerThread(both) as server:
         gate = server.gate("both", network=1)
         body = json.dumps({"images": [base64.b64encode(PHOTO).decode()] * 6})
@@ -236,3 +242,64 @@ def test_a_reload_reads_the_file_and_its_models_again(both, tmp_path):
         reply, labels, fingerprint = load()
         assert "line 2" in reply.json()["error"]
         assert fingerprint == third
+
+
+def test_large_photos_that_fill_their_limit_hold_up_no_small_one(both, monkeypatch):
+    monkeypatch.setattr(decoded_photos, "SMALL_PIXELS", 100 * 100)
+    monkeypatch.setattr(decoded_photos, "MAX_LARGE_PIXELS", 2 * 150 * 150)
+    with ServerThread(both) as server:
+        gate = server.gate("both", network=1)
+        large = [server.predict_later(PHOTO, "both") for _ in range(3)]
+        wait_until(lambda: rows_run(server) == 2)
+        server.wait_for_queue(1)
+        assert result(server.predict(encode(blotches((90, 90))), "both", threshold=1))["detections"] == []
+        assert rows_run(server) == 3
+        gate.open()
+        assert [len(result(each.result())["detections"]) for each in large] == [3] * 3
+
+
+def test_the_regions_in_flight_are_bounded_for_each_request_and_for_all(crowded):
+    with ServerThread(crowded) as server:
+        gate = server.gate("both", network=1)
+        body = json.dumps({"images": [base64.b64encode(PHOTO).decode()] * 8})
+        replies = []
+        for requests, groups in (1, 2), (2, 4), (3, 4):  # a group is one region until a batch has been timed
+            replies.append(server.predict_later(body, "both", max_detections=10))
+            wait_until(lambda: rows_run(server) == 8 * requests)  # noqa: B023
+            server.wait_for_rows(groups)
+        gate.open()
+        assert [len(each.result().json()["results"]) for each in replies] == [8] * 3
+
+
+def test_a_request_leaves_nothing_for_the_garbage_collector(both):
+    with ServerThread(both) as server:
+        gc.collect()
+        gc.disable()
+        try:
+            for _ in range(3):
+                result(server.predict(PHOTO, "both"))
+            server.probe("ready")
+            wait_until(lambda: not any(isinstance(each, Request | HostPhoto) for each in gc.get_objects()))
+        finally:
+            gc.enable()
+
+
+def test_a_yaml_file_hides_no_model_of_its_name(both, tmp_path):
+    (tmp_path / "kinds.yaml").write_text("names: [ant, bee]")
+    with ServerThread(model_dir=tmp_path, allow_load=True) as server:
+        assert server.post("/v2/repository/models/kinds/load").is_success
+        assert result(server.predict(PHOTO, "kinds"))["predictions"]
+
+
+def test_the_description_has_the_defaults_with_tiles(tmp_path):
+    with ServerThread(pipeline(tmp_path, finder(tmp_path, BOXES), classifier(tmp_path), tile=64)) as server:
+        description = server.get("/v1/models/both").json()
+    assert (description["tile"], description["max_detections"]) == (64, MAX_REGIONS)
+
+
+@pytest.mark.parametrize(("runs", "spans"), [(3, 3), (1000, 1)])
+def test_a_trace_has_a_bounded_number_of_spans(runs, spans):
+    request = Request()
+    request.queued_at, request.runs = 1, [Span(2 + index, 0.5, 32) for index in range(runs)]
+    found = [stage for stage in stages(request, None) if stage.name == "inference"]
+    assert (len(found), found[0].start, found[-1].end) == (spans, 2, runs + 1.5)

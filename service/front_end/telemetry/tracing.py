@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 Attributes = Mapping[str, str | int]
+MAX_RUN_SPANS = 64
+"""A request with more runs, as a photo's many regions make, gets one span for all. The exporter's queue is shared."""
 
 
 class Traced(NamedTuple):
@@ -76,6 +78,9 @@ def stages(request: Request, dropped_at: float | None) -> Iterator[Stage]:
         Stage("inference", run.start, run.start + run.seconds, {"convserve.batch_size": run.batch_size})
         for run in request.runs
     ]
+    if len(work) > MAX_RUN_SPANS:
+        start, end = min(run.start for run in work), max(run.end for run in work)
+        work = [Stage("inference", start, end, {"convserve.batches": len(work)})]
     if decodes := request.decodes:
         start, end = min(span.start for span in decodes), max(span.start + span.seconds for span in decodes)
         work.append(Stage("decode", start, end))

@@ -84,6 +84,18 @@ def test_a_sliver_of_another_class_is_dropped_but_one_that_no_other_tile_found_i
     assert merge([View(LEFT, [sliver]), View(RIGHT, [])], SIZE) == [sliver]
 
 
+def test_a_loose_piece_is_not_a_second_object():
+    piece, whole = Detection(0, "", 0.4, (76, 34, 100, 82)), Detection(0, "", 0.8, (82, 45, 109, 68))
+    (found,) = merge([View(LEFT, [piece]), View(WholePhoto.of(*SIZE), [whole])], SIZE)
+    assert found.score == 0.8
+
+
+def test_a_heap_of_boxes_is_refused_before_it_is_merged():
+    heap = [Detection(0, "", 0.5, (82, 40, 98, 60))] * 3000
+    with pytest.raises(ImageTooLarge, match="overlap in over 100,000 pairs"):
+        merge([View(LEFT, heap), View(RIGHT, heap)], SIZE)
+
+
 def test_the_pieces_of_a_mask_and_of_a_pose_are_joined():
     def piece(box, score, keypoints):
         mask = Image.new("1", (box[2] - box[0], box[3] - box[1]))
