@@ -149,7 +149,7 @@ def over_grpc(contenders: Contenders) -> Sides:
 def beside_two_calls(contenders: Contenders) -> Sides:
     """A pipeline, and a client of the same server that asks for the boxes, crops them, and sends all the crops at once.
 
-    It sends them as BMP, which is exact and, on loopback, quicker than JPEG or PNG.
+    It sends them as BMP, which is exact and, on loopback, no slower than JPEG.
     """
     parts = (contenders.model.with_name(name) for name in (DETECTOR, SECOND))
     arguments = ["-m", "convserve", "serve", f"model={contenders.model}", *parts, *contenders.our_flags]
@@ -165,9 +165,7 @@ def beside_two_calls(contenders: Contenders) -> Sides:
             form.write(
                 b'--crops-boundary\r\nContent-Disposition: form-data; name="file"; filename="crop"\r\n\r\n'
             )
-            image.crop((floor(left), floor(top), ceil(right), ceil(bottom))).save(
-                form, os.environ.get("FMT", "BMP")
-            )
+            image.crop((floor(left), floor(top), ceil(right), ceil(bottom))).save(form, "BMP")
             form.write(b"\r\n")
         form.write(b"--crops-boundary--\r\n")
         found = results(Path(SECOND).stem, form.getvalue(), "multipart/form-data; boundary=crops-boundary")
