@@ -4,6 +4,7 @@ The detector is nearly free, and the second model is real, so that a crowded pho
 """
 
 import argparse
+import re
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -23,7 +24,9 @@ def main() -> int:
     parser.add_argument("--then", default="timm/resnet50.a1_in1k", help="the second model")
     parser.add_argument("--device", default="cpu")
     args, photos = parser.parse_args(), read_photos(None)
-    crowded, small = post(f"{PATH}?top_k=1", enlarged(photos)[0]), post(f"{PATH}?max_detections=1", photos[0])
+    # Square, or some of the detector's boxes would lie in its padding, and never reach the second model.
+    crowded = post(f"{PATH}?top_k=1", enlarged(photos, (3464, 3464))[0])
+    small = post(f"{PATH}?max_detections=1", enlarged(photos, (432, 432))[0])
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "both.yaml")).write_text(
             f"detector: {crowd(Path(folder), REGIONS)}\nthen: {args.then}\n"
@@ -35,6 +38,9 @@ def main() -> int:
             alone = drive(server, [small], 1, for_requests(30))
             crowds = pool.submit(drive, server, [crowded], 1, for_requests(2))
             beside = drive(server, [small], 1, lambda: not crowds.done())
+            (rows_run,) = re.findall(
+                rb"(?m)^convserve_batch_size_sum.* (.+)$", server.call("GET", "/metrics")[1]
+            )
     rows = {"neighbour alone": alone, "neighbour beside them": beside, "crowded photos": crowds.result()}
     records = [
         {"requests": name, "status": status, "count": len(seconds)}
@@ -49,6 +55,8 @@ def main() -> int:
     return report(
         {
             "every request is answered": all(list(each) == [200] for each in rows.values()),
+            "every region has run": float(rows_run)
+            == 2 * (REGIONS + 1) + 2 * (len(alone[200]) + len(beside[200])),
             "no neighbour waits a second": max(map(max, beside.values())) < 1,
         }
     )

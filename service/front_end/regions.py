@@ -115,7 +115,8 @@ class _RegionRunner:
 
         # One group is cut while the others run.
         await run_all(send_groups, [()] * min(model.info.lanes + 1, len(regions)))
-        model.recorder.add_regions(sum(not isinstance(each, WholePhoto) for each in regions))
+        ran = (region for region, x in zip(regions, results, strict=True) if not isinstance(x, ImageError))
+        model.recorder.add_regions(sum(not isinstance(region, WholePhoto) for region in ran))
         return results
 
     def _cuts(self) -> list[Any]:

@@ -52,7 +52,7 @@ def compare(lines, expected, pixels):
 def test_a_page_has_rapidocrs_lines_in_its_order(readers, version, name):
     """A line's spaces can change with its padding, which in RapidOCR depends on the other lines in its batch.
 
-    PP-OCRv4's change so often that RapidOCR differs from itself in one line of eight at another batch size.
+    PP-OCRv4's change so often that RapidOCR differs from itself in one line of nine at another batch size.
     """
     path, rapidocr = readers(version)
     with loaded(path, "cpu") as model:
