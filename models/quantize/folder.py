@@ -99,6 +99,7 @@ def _task_settings(checkpoint: Checkpoint) -> dict[str, object]:
     }
     if detector := checkpoint.detector:
         settings |= {key: getattr(detector, key) for key in ("layout", "threshold", "iou", "max_detections")}
+        settings["tile"] = detector.tile or None
     if checkpoint.task == "segmentation":
         settings |= {
             "threshold": checkpoint.mask_threshold,

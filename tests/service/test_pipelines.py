@@ -42,7 +42,7 @@ def rows_run(server):
     return server.metric("convserve_batch_size_sum", model="both")
 
 
-@pytest.mark.parametrize("options", [{}, ON_GPU], ids=["cpu", "cuda"])
+@pytest.mark.parametrize("options", [{}, pytest.param(ON_GPU, marks=pytest.mark.matrix)], ids=["cpu", "cuda"])
 def test_each_box_gets_the_reply_for_its_crop_sent_alone(both, tmp_path, options):
     damaged = PHOTO[:-2] + bytes(range(1, 41)) + PHOTO[-2:]  # only Pillow overlooks these bytes
     with ServerThread(both, tmp_path / "kinds.onnx", **options) as server:
@@ -69,6 +69,7 @@ def test_each_box_gets_the_reply_for_its_crop_sent_alone(both, tmp_path, options
         assert server.metric("convserve_queue_depth") == server.metric("convserve_inflight_bytes") == 0
 
 
+@pytest.mark.matrix
 def test_each_gpu_cuts_the_regions_of_its_own_photos_and_then_frees_them(both, emulator):
     with ServerThread(both, **ON_GPU | {"device": "cuda:1,cuda:2"}) as server:
         files = [encode(blotches(seed=seed), "JPEG") for seed in range(4)]
@@ -120,7 +121,7 @@ def test_a_neighbour_waits_for_two_groups_of_a_crowds_regions_and_not_for_all(cr
         assert max(gate.batch_sizes) > 2
 
 
-@pytest.mark.parametrize("options", [{}, ON_GPU], ids=["cpu", "cuda"])
+@pytest.mark.parametrize("options", [{}, pytest.param(ON_GPU, marks=pytest.mark.matrix)], ids=["cpu", "cuda"])
 def test_a_departed_clients_regions_never_run(tmp_path, options):
     with ServerThread(pipeline(tmp_path, crowd(tmp_path, 100), classifier(tmp_path)), **options) as server:
         gate = server.gate("both", network=1)

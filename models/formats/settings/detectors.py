@@ -157,13 +157,15 @@ def read_detector(checkpoint: Checkpoint, layout: Layout, export: UltralyticsMet
 def with_settings(detector: Detector, settings: Config) -> Detector:
     if 0 < (tile := settings.count("tile", 0)) < MIN_TILE:
         settings.refuse("tile", f"a tile's side in pixels, of at least {MIN_TILE}")
+    limit = settings.count("max_detections", detector.max_detections)
     return replace(
         detector,
         tile=tile,
-        max_tiled_detections=settings.count("max_detections", detector.max_tiled_detections),
+        # A written folder states the layout's own default, which nobody chose with tiles in mind.
+        max_tiled_detections=detector.max_tiled_detections if limit == detector.max_detections else limit,
         threshold=settings.zero_to_one("threshold", detector.threshold),
         iou=settings.zero_to_one("iou", detector.iou),
-        max_detections=settings.count("max_detections", detector.max_detections),
+        max_detections=limit,
     )
 
 

@@ -131,7 +131,7 @@ def test_tilted_lines_whose_upright_boxes_overlap_are_each_joined():
     assert merge(views, SIZE) == expected
 
 
-@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.matrix)])
 def test_tiles_find_what_the_whole_photo_is_too_coarse_for(tmp_path, device):
     file = encode(
         painted((132, 57), red=(8, 8, 16, 16), blue=(116, 41, 124, 49)), "JPEG", quality=100, subsampling=0

@@ -191,7 +191,9 @@ def detector(folder, offset):
         scores = Sigmoid(flat) padded = Pad(scores, pads) y = Add(padded, boxes)"""
     boxes = np.stack([4 * columns + 2, 4 * rows + 2, [4] * 16, [4] * 16, [0] * 16, [0] * 16])[None] * 1.0
     constants = {"offset": [offset] * 2, "shape": [-1, 2, 16], "pads": [0, 4, 0, 0, 0, 0], "boxes": boxes}
-    return network(folder, {"layout": "yolov8", "threshold": 0.4}, weight(2, 16, 1, 1), ending, **constants)
+    return network(
+        folder, {"layout": "yolov8", "threshold": 0.4, "tile": 640}, weight(2, 16, 1, 1), ending, **constants
+    )
 
 
 def test_a_detector_is_judged_by_matched_boxes_and_keeps_its_settings(tmp_path, report, output):
