@@ -2,7 +2,6 @@
 
 import pickle
 
-import cv2
 import numpy as np
 import pytest
 
@@ -29,6 +28,8 @@ def every_orientation(pixels):
 
 
 def straightened(pixels, corners):
+    import cv2  # here, since the kernel suite imports this file on machines that lack it
+
     corners = np.array(corners, np.float32)
     top, right, bottom, left = np.linalg.norm(corners - np.roll(corners, -1, 0), axis=1)
     width, height = int(max(top, bottom)), int(max(left, right))

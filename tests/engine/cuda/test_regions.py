@@ -40,6 +40,8 @@ def kept(backend, *files):
 
 
 def on_host(file, wanted):
+    if not isinstance(wanted.region, Rectangle):
+        pytest.importorskip("cv2")
     return HostPhoto(decode_pixels(open_image(file))).picture(wanted, PictureFactory()).pixels
 
 
@@ -95,6 +97,7 @@ def test_regions_share_a_batch_with_jpegs_and_pixels(backend):
 
 
 def test_what_the_kernels_cannot_reproduce_is_cut_on_the_host(backend):
+    pytest.importorskip("cv2")
     (photo,) = kept(backend, file := jpeg())
     nested = Quadrilateral(QUADRILATERALS[0]).part(Rectangle(1, 2, 30, 12))
     for region, kind in (
