@@ -23,6 +23,8 @@ _LEAST_IOU = 0.3
 """For two boxes to be one object. It is low, since the whole photo's view places small objects loosely."""
 _LEAST_COVER = 0.5
 """The share of a piece that another view's box must cover, for the two to be one object."""
+_LEAST_SCORE_SHARE = 0.25
+"""A box that scores less than this share of its object's best has no say in its shape. A low threshold admits many."""
 MAX_PAIRS = 100_000
 """Of boxes from different views that intersect. Merging is a loop over them."""
 _COMPARED_AT_ONCE = 128
@@ -174,6 +176,8 @@ class _Boxes:
     def best_of(self, members: Sequence[int]) -> Detection:
         if len(members) == 1:
             return self._detections[members[0]]
+        least = _LEAST_SCORE_SHARE * max(self._detections[index].score for index in members)
+        members = [index for index in members if self._detections[index].score >= least]
         whole = [self._detections[index] for index in members if not self._is_piece[index]]
         pieces = [self._detections[index] for index in members if self._is_piece[index]]
         if not whole:

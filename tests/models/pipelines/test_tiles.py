@@ -90,6 +90,13 @@ def test_a_loose_piece_is_not_a_second_object():
     assert found.score == 0.8
 
 
+def test_a_weak_box_does_not_change_a_strong_ones_shape():
+    whole, weak = Detection(0, "", 0.8, (86, 40, 98, 60)), Detection(0, "", 0.01, (60, 38, 100, 62))
+    assert merge([View(LEFT, [weak]), View(RIGHT, [whole])], SIZE) == [whole]
+    piece, weak = Detection(0, "", 0.8, (40, 40, 100, 60)), Detection(0, "", 0.01, (30, 35, 110, 70))
+    assert merge([View(LEFT, [piece]), View(WholePhoto.of(*SIZE), [weak])], SIZE) == [piece]
+
+
 def test_a_heap_of_boxes_is_refused_before_it_is_merged():
     heap = [Detection(0, "", 0.5, (82, 40, 98, 60))] * 3000
     with pytest.raises(ImageTooLarge, match="overlap in over 100,000 pairs"):
