@@ -71,6 +71,11 @@ class Header(NamedTuple):
         nbytes, fill = HEADER_BYTES + height * width * channels, int.from_bytes(crop.fill, "little")
         return cls._make((nbytes, tables + halfway, 0, 0, channels, opencv, cubic, fill, *down, *across))
 
+    @property
+    def is_region(self) -> bool:
+        """Whether the GPU cuts the pixels from a photo that it keeps."""
+        return self.decoder_scratch > 0 and not self.scan_bytes
+
     def pack(self) -> bytes:
         return _HEADER.pack(*self)
 
@@ -138,10 +143,6 @@ class Picture:
     @property
     def is_jpeg(self) -> bool:
         return self.header.scan_bytes > 0
-
-    @property
-    def is_region(self) -> bool:
-        return self.header.decoder_scratch > 0 and not self.is_jpeg
 
     @property
     def is_large(self) -> bool:

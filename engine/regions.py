@@ -43,7 +43,7 @@ class Region(ABC):
         """Its pixels, from those of the upright photo."""
 
     def part(self, inner: "Region") -> "Region":
-        """The region of the photo that `inner` is of this region's own pixels."""
+        """Converts `inner`, which is in this region's coordinates, to a region of the photo."""
         return self if isinstance(inner, WholePhoto) else Nested(self, inner)
 
 
@@ -83,6 +83,8 @@ class Rectangle(Region):
 
 @dataclass(frozen=True)
 class WholePhoto(Rectangle):
+    """The rectangle that covers all of a photo."""
+
     @classmethod
     def of(cls, height: int, width: int) -> "WholePhoto":
         return cls(0, 0, width, height)

@@ -1,6 +1,5 @@
 """Runs a task that works by regions, such as tiles or a pipeline, in this process. A server has its own loop."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from itertools import islice
@@ -11,13 +10,19 @@ import numpy as np
 from PIL import Image
 
 from convserve.engine.backend import Backend
-from convserve.engine.decoded import DecodedPhoto, RegionInput
+from convserve.engine.decoded import DecodedPhoto
 from convserve.engine.pictures import Picture
 from convserve.engine.regions import Region, WholePhoto
 from convserve.engine.window import Pair
 from convserve.models.images.decoding import MAX_PIXELS, ImageError, ImageSource, contents, open_image
-from convserve.models.images.photos import Photo, Prepared, prepare_ahead, region_geometry, whole_for_device
-from convserve.models.images.preprocessing import Geometry
+from convserve.models.images.photos import (
+    Photo,
+    Prepared,
+    fit_region,
+    indices_by_input_size,
+    prepare_ahead,
+    whole_for_device,
+)
 from convserve.models.tasks.task import OutputError, RegionRun, Task, advance
 
 MAX_GROUP_PIXELS = 48_000_000
@@ -25,7 +30,7 @@ MAX_GROUP_PIXELS = 48_000_000
 
 
 class Network(Protocol):
-    """What is needed of a `Runner`."""
+    """A network that is loaded on a device: the part of `Runner` that this module calls."""
 
     task: Task[Any, Any]
     backend: Backend
@@ -120,19 +125,15 @@ def _run_regions(
 ) -> list[Any]:
     """Each region's result or error. Regions of one input size run together, while threads cut the next ones."""
     recipe, factory = network.task.require_preprocessing(), network.backend.picture_factory
-    results: list[Any] = [region_geometry(region, recipe, MAX_PIXELS) for _, region in regions]
-    by_size: defaultdict[object, list[int]] = defaultdict(list)
-    for index, each in enumerate(results):
-        if not isinstance(each, ImageError):
-            by_size[each[0].crop.size].append(index)
-    in_order = [(regions[index][0], results[index]) for indices in by_size.values() for index in indices]
-
-    def cut(job: tuple[DecodedPhoto, tuple[RegionInput, Geometry]]) -> Prepared:
-        photo, (wanted, geometry) = job
-        return Prepared(photo.picture(wanted, factory), geometry)
-
+    results: list[Any] = [fit_region(region, recipe, MAX_PIXELS) for _, region in regions]
+    by_size = indices_by_input_size(results)
+    cuts = [
+        partial(results[index].prepare, regions[index][0], factory)
+        for indices in by_size.values()
+        for index in indices
+    ]
     step = network.backend.max_batch_size
-    prepared = prepare_ahead(in_order, cut, step)
+    prepared = prepare_ahead(cuts, lambda cut: cut(), step)
     for indices in by_size.values():
         for start in range(0, len(indices), step):
             batch = indices[start : start + step]

@@ -77,6 +77,11 @@ class Detector:
     """A line grows on every side by its area, times this, over its perimeter."""
 
     @property
+    def finds_text(self) -> bool:
+        """Whether its output is a map of where text is, from which the host finds the lines."""
+        return self.layout == "db"
+
+    @property
     def needs_fp32(self) -> bool:
         """Whether fp16's usual error, of about 1e-3, changes its answers. docs/accuracy.md has the measurements.
 

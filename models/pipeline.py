@@ -113,7 +113,7 @@ def _read_pipeline(
     name: str, path: Path, read: Read, within: Sequence[str]
 ) -> tuple[PipelineTask, list[tuple[str, Checkpoint]]]:
     file = read_pipeline_file(path)
-    with file.detector.blamed():
+    with file.detector.line_in_errors():
         source = file.detector.text
         require(
             not is_pipeline(source), "the detector must be one network, and only `then` can be a pipeline"
@@ -123,7 +123,7 @@ def _read_pipeline(
         if not isinstance(detector, DetectionTask):
             raise ModelError(f"{detector.model_name} is not a detector: its task is {detector.name}")
     classes = file.labels and frozenset().union(*(_classes(label, detector) for label in file.labels))
-    with file.then.blamed():
+    with file.then.line_in_errors():
         source = file.then.text
         then, others = read_networks(default_name(source), source, read, [*within, os.path.realpath(path)])
         then.options()
@@ -131,7 +131,7 @@ def _read_pipeline(
         log.warning(
             "%s: a photo is decoded once, so the detector's transparency applies to both models", name
         )
-    with file.detector.blamed():
+    with file.detector.line_in_errors():
         task = PipelineTask(name, detector, then, classes or None, file.tile)
     return task, [*first, *others]
 
@@ -144,5 +144,5 @@ def _classes(label: Entry, detector: DetectionTask) -> set[int]:
     if is_number and (int(label.text) < detector.classes or not detector.classes):
         return {int(label.text)}
     closest = get_close_matches(label.text, detector.labels, n=3, cutoff=0)
-    with label.blamed():
+    with label.line_in_errors():
         raise ModelError(f"{detector.model_name} has no label {label.text!r}: the closest are {closest}")

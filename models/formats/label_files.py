@@ -38,14 +38,20 @@ _OPENS_LITERAL = re.compile(
 """Matches the start of a JSON or Python literal, but not a first label such as `[UNK]` or the age range `(0, 2)`."""
 
 
-def read_names(path: Path, classes: int | None = None) -> Any:
-    """The file's list or mapping of names. `classes` is how many the model has, where that is known."""
+def read_text(path: Path, newline: str | None = None) -> str:
+    """A labels file's text. `newline` is as for `open`."""
     try:
-        text = path.read_text("utf-8-sig").replace("\N{NO-BREAK SPACE}", " ")  # as pasted from a web page
+        with path.open(encoding="utf-8-sig", newline=newline) as file:
+            return file.read()
     except OSError as error:
         raise ModelError(f"the labels file {path.name} cannot be read: {error.strerror}") from None
     except UnicodeError:
         raise ModelError(f"the labels file {path.name} is not UTF-8: save it in that encoding") from None
+
+
+def read_names(path: Path, classes: int | None = None) -> Any:
+    """The file's list or mapping of names. `classes` is how many the model has, where that is known."""
+    text = read_text(path).replace("\N{NO-BREAK SPACE}", " ")  # as pasted from a web page
     if path.suffix.lower() in (".yaml", ".yml"):
         names = _parse_yaml(text, path.name)
     elif path.suffix.lower() == ".json" or _OPENS_LITERAL.match(text):

@@ -25,7 +25,7 @@ class Entry:
     line: int
 
     @contextmanager
-    def blamed(self) -> Iterator[None]:
+    def line_in_errors(self) -> Iterator[None]:
         """Makes an error in the block name this value's line."""
         try:
             yield
@@ -73,7 +73,7 @@ def _values(document: yaml.Node | None) -> dict[str, yaml.Node]:
         raise ModelError(f"line {_line(document) if document else 1}: {_EXAMPLE}")
     values: dict[str, yaml.Node] = {}
     for key, value in document.value:
-        with (name := _entry(key, "a key")).blamed():
+        with (name := _entry(key, "a key")).line_in_errors():
             require(name.text in _KEYS, f"a pipeline has no {name.text!r}: there are {', '.join(_KEYS)}")
             require(name.text not in values, f"{name.text} is given twice")
         values[name.text] = value
@@ -106,7 +106,7 @@ def _labels(node: yaml.Node) -> tuple[Entry, ...]:
 
 def _tile(node: yaml.Node) -> int:
     entry = _entry(node, "tile")
-    with entry.blamed():
+    with entry.line_in_errors():
         side = int(entry.text) if entry.text.isdecimal() and len(entry.text) < 10 else -1
         require(
             side == 0 or side >= MIN_TILE,

@@ -1,22 +1,23 @@
 """Prepares photos on the host: from a file to a `Picture` that a backend can run."""
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from math import prod
 from threading import Lock
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from PIL import Image
 
 from convserve.engine.cores import available_cores
-from convserve.engine.decoded import HostPhoto, RegionInput
+from convserve.engine.decoded import DecodedPhoto, HostPhoto, RegionInput
 from convserve.engine.jpeg import Jpeg, read_jpeg
 from convserve.engine.pictures import Crop, Picture, PictureFactory
 from convserve.engine.regions import MAX_QUADRILATERAL_SIDE, Quadrilateral, Region
 from convserve.engine.resizing.crop import Pixels, with_channels
+from convserve.engine.window import Pair
 from convserve.models.images.decoding import (
     MAX_PIXELS,
     ImageError,
@@ -69,12 +70,25 @@ class Photo:
         return HostPhoto(decode_pixels(self.image, self.preprocessing))
 
     def count_pixels(self) -> int:
+        """How many pixels `decode` would keep."""
         return self.image.height * self.image.width
 
 
-def region_geometry(
-    region: Region, preprocessing: Preprocessing, max_pixels: int
-) -> tuple[RegionInput, Geometry] | ImageError:
+class FittedRegion(NamedTuple):
+    """How to cut and resize a region for a model, and the geometry that maps results back onto the region."""
+
+    wanted: RegionInput
+    geometry: Geometry
+
+    @property
+    def input_size(self) -> Pair:
+        return self.geometry.crop.size
+
+    def prepare(self, photo: DecodedPhoto, picture_factory: PictureFactory) -> Prepared:
+        return Prepared(photo.picture(self.wanted, picture_factory), self.geometry)
+
+
+def fit_region(region: Region, preprocessing: Preprocessing, max_pixels: int) -> FittedRegion | ImageError:
     """How a region becomes a model's input, just as a photo of its pixels would. Or else why it cannot."""
     height, width = region.size
     if min(height, width) < 1:
@@ -86,7 +100,16 @@ def region_geometry(
         geometry = _checked_geometry(preprocessing, height, width, max_pixels)
     except ImageTooLarge as error:
         return error.with_traceback(None)
-    return RegionInput(region, preprocessing.channels, geometry.crop), geometry
+    return FittedRegion(RegionInput(region, preprocessing.channels, geometry.crop), geometry)
+
+
+def indices_by_input_size(regions: Sequence[FittedRegion | ImageError]) -> dict[Pair, list[int]]:
+    """Which regions can share a batch. Errors are left out."""
+    by_size: defaultdict[Pair, list[int]] = defaultdict(list)
+    for index, region in enumerate(regions):
+        if not isinstance(region, ImageError):
+            by_size[region.input_size].append(index)
+    return by_size
 
 
 def _checked_geometry(preprocessing: Preprocessing, height: int, width: int, max_pixels: int) -> Geometry:

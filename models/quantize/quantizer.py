@@ -144,7 +144,7 @@ def _require_supported(checkpoint: Checkpoint) -> None:
         "it is quantised already: serve it as it is, or quantise the float model that it was made from",
     )
     require(
-        checkpoint.task != "text" and not (checkpoint.detector and checkpoint.detector.layout == "db"),
+        checkpoint.task != "text" and not (checkpoint.detector and checkpoint.detector.finds_text),
         "text detectors and recognisers are not quantised: their input's size follows each photo, "
         "and an int8 file has one size",
     )

@@ -37,6 +37,6 @@ def graph_for(checkpoint: Checkpoint) -> Graph:
 
 
 def _task_type(checkpoint: Checkpoint) -> type[Task[Any, Any]]:
-    if checkpoint.detector and checkpoint.detector.layout == "db":
+    if checkpoint.detector and checkpoint.detector.finds_text:
         return TextDetection
     return next(task for task in TASKS if task.name == checkpoint.task)

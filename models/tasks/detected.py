@@ -3,7 +3,6 @@
 import base64
 import io
 from dataclasses import dataclass, field, replace
-from math import floor
 from typing import Any
 
 import numpy as np
@@ -41,7 +40,7 @@ class Detection(Prediction):
     """In a pipeline, the second model's result for this region. Its coordinates are the region's own pixels."""
 
     def moved(self, right: int, down: int) -> "Detection":
-        """The same detection in a photo in which its own image begins at this place."""
+        """The detection shifted by this many pixels, as from a tile's coordinates to the photo's."""
 
         def move(points: Any) -> Any:
             return points and tuple(
@@ -129,7 +128,7 @@ class Detected(Result):
                 area = Rectangle.around(each.box)
                 drawing.paste(each.then.draw(drawing.crop(area.box)).resize(area.size[::-1]), area.box)
             if (pixels := each.mask_pixels) is not None:
-                painter.mask(pixels, (floor(each.box[0]), floor(each.box[1])), colours[each.index])
+                painter.mask(pixels, Rectangle.around(each.box).box[:2], colours[each.index])
         for each in reversed(self.detections):
             if each.polygon:
                 painter.polygon(each.polygon, colours[each.index])

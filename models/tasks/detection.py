@@ -148,8 +148,8 @@ class DetectionTask(Task[DetectionOptions, Detected]):
         }
 
     def in_order(self, detections: Sequence[Detection], size: tuple[int, int]) -> list[Detection]:
-        """The detections of a photo of this width and height, in the order in which a result lists them."""
-        return sorted(detections, key=lambda each: -each.score)
+        """The detections of a photo of this width and height, in the result's order. Objects stay best first."""
+        return list(detections)
 
     def _default_limit(self, tile: int) -> int:
         return self.detector.max_tiled_detections if tile else self.detector.max_detections

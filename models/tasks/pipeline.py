@@ -47,7 +47,7 @@ class PipelineTask(Task[PipelineOptions, Detected]):
         self.output, self.layer_sizes = detector.output, {}
         self._preprocessing = detector.require_preprocessing()
         self._detector, self.then, self._classes, self._tile = detector, then, classes, tile
-        self._finds_text = detector.detector.layout == "db"
+        self._finds_text = detector.detector.finds_text
         if detector.detector.oriented:
             require_ocr_extra(f"straightening the rotated boxes of {detector.model_name}")
 
@@ -57,7 +57,7 @@ class PipelineTask(Task[PipelineOptions, Detected]):
 
     @property
     def settings(self) -> list[object]:
-        """What its file says beside the models' names, and what the files that it leads to say."""
+        """The `labels` and `tile` of this pipeline and of any within it, which go into the model's fingerprint."""
         later = self.then.settings if isinstance(self.then, PipelineTask) else []
         return [self._classes and sorted(self._classes), self._tile, *later]
 

@@ -24,9 +24,8 @@ class DecodedPhotos:
     def reserve(self, request: Request, pixels: int) -> AbstractAsyncContextManager[None]:
         if pixels <= SMALL_PIXELS:
             return self._small.turn(request, pixels)
-        if (
-            not request.is_slow
-        ):  # as with the slow decoders, a backlog here refuses only those who would join it
+        # As with the slow decoders, a backlog here refuses only the requests that would join it.
+        if not request.is_slow:
             self._admission.check_wait(self._large.backlog_seconds())
             request.is_slow = True
         return self._large.turn(request, min(pixels, MAX_LARGE_PIXELS // 2))

@@ -153,11 +153,8 @@ class EngineClient:
             self._finish(items, [outcome.result] * len(items))
             return
         run = Span(outcome.started, outcome.seconds, outcome.batch_size)
-        if (
-            (geometry := items[0].sample.geometry)
-            and isinstance(items[0].query.operation, Predict)
-            and run.seconds
-        ):
+        geometry = items[0].sample.geometry
+        if geometry and isinstance(items[0].query.operation, Predict) and run.seconds:
             self._seconds_per_pixel = run.seconds / (run.batch_size * prod(geometry.crop.size))
         for item in items:
             if run not in item.request.runs[-1:]:

@@ -73,7 +73,7 @@ class FairSemaphore:
 
 
 class SharedLimit:
-    """A `FairSemaphore` at which a request must wait while it holds its own `share`, so that others always get in."""
+    """A `FairSemaphore` that also makes each request wait once it holds `share`, so that others always get in."""
 
     def __init__(self, capacity: int, share: int) -> None:
         self._all, self._share = FairSemaphore(capacity), share

@@ -66,8 +66,11 @@ class Query:
     """Whether an engine that has no plan for the input's size makes one, on a thread of its own."""
     network: int = 0
     """Which of a pipeline's networks runs it."""
-    uses_regions: bool = False
-    """Whether `regions.py` makes the result, from many runs. The operation then only decodes the photo."""
+
+    @property
+    def uses_regions(self) -> bool:
+        """Whether `regions.py` makes the result, from many runs. The operation then only decodes the photo."""
+        return isinstance(self.operation, KeepPhoto)
 
 
 @dataclass(frozen=True)
@@ -92,7 +95,6 @@ def prediction(model: ModelInfo, options: object) -> Query:
             task.result_bytes(options),
             preprocessing=task.require_preprocessing(),
             picture_factory=model.picture_factory,
-            uses_regions=True,
         )
     return Query(
         Predict(task.needed_outputs(options), task.cutoff(options)),

@@ -1,6 +1,6 @@
 """A photo's result by regions, for tiles and pipelines: it is decoded once, and its regions go to the networks."""
 
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import replace
@@ -8,13 +8,20 @@ from math import ceil, prod
 from time import monotonic
 from typing import Any
 
-from convserve.engine.decoded import HostPhoto, RegionInput
+from convserve.engine.decoded import HostPhoto
 from convserve.engine.jpeg import read_jpeg
 from convserve.engine.regions import WholePhoto
 from convserve.engine.window import Pair
 from convserve.models.images.decoding import ImageError
-from convserve.models.images.photos import Photo, Prepared, decode_baseline, region_geometry, whole_for_device
-from convserve.models.images.preprocessing import Geometry
+from convserve.models.images.photos import (
+    FittedRegion,
+    Photo,
+    Prepared,
+    decode_baseline,
+    fit_region,
+    indices_by_input_size,
+    whole_for_device,
+)
 from convserve.models.size_cache import NotPlanned
 from convserve.models.tasks.task import RegionRun, advance
 from convserve.service.decoder.decoding import SMALL_JPEG_PIXELS, labelling_errors
@@ -32,8 +39,6 @@ GROUP_SECONDS = 0.05
 _FEW_REGIONS = 16
 """The work on up to this many regions and boxes stays on the event loop, as the hop to a thread would cost more."""
 
-Cut = tuple[RegionInput, Geometry]
-
 
 async def predict_by_regions(model: ServedModel, request: Request, query: Query, upload: Upload) -> Any:
     """The task says which regions it needs next, until it has the photo's result."""
@@ -43,10 +48,8 @@ async def predict_by_regions(model: ServedModel, request: Request, query: Query,
             step = advance(steps, None)
             while isinstance(step, RegionRun):
                 results = await _RegionRunner(model, request, photo, step).run()
-                if (
-                    len(results) + sum(len(getattr(each, "detections", ())) for each in results)
-                    > _FEW_REGIONS
-                ):
+                boxes = sum(len(getattr(each, "detections", ())) for each in results)
+                if len(results) + boxes > _FEW_REGIONS:
                     step = await model.on_thread(advance, steps, results)
                 else:
                     step = advance(steps, results)
@@ -97,13 +100,8 @@ class _RegionRunner:
         """Each region's result, or its ImageError. Only a few are in flight, so a cancelled request's never start."""
         model, regions = self._model, self._regions
         model.admission.reserve_reply(self._request, len(regions) * self._query.result_bytes)
-        results = await model.on_thread(self._cuts) if len(regions) > _FEW_REGIONS else self._cuts()
-        by_size: defaultdict[Pair, deque[int]] = defaultdict(
-            deque
-        )  # only those of one size can share a batch
-        for index, cut in enumerate(results):
-            if not isinstance(cut, ImageError):
-                by_size[cut[0].crop.size].append(index)
+        results = await model.on_thread(self._fit) if len(regions) > _FEW_REGIONS else self._fit()
+        by_size = {size: deque(indices) for size, indices in indices_by_input_size(results).items()}
 
         async def send_groups() -> None:
             for size, waiting in by_size.items():
@@ -119,30 +117,32 @@ class _RegionRunner:
         model.recorder.add_regions(sum(not isinstance(region, WholePhoto) for region in ran))
         return results
 
-    def _cuts(self) -> list[Any]:
+    def _fit(self) -> list[Any]:
         recipe, max_pixels = self._query.preprocessing, self._model.settings.max_pixels
         assert recipe
-        return [region_geometry(region, recipe, max_pixels) for region in self._regions]
+        return [fit_region(region, recipe, max_pixels) for region in self._regions]
 
     def _group_size(self, input_size: Pair) -> int:
         return self._network.engines.rows_within(GROUP_SECONDS, prod(input_size))
 
-    async def _run_group(self, cuts: Sequence[Cut]) -> list[Any]:
+    async def _run_group(self, group: Sequence[FittedRegion]) -> list[Any]:
         """Regions of a new input size wait for its plan with no pixels and no turn, so they hold up no others."""
 
-        async def once_planned(cut: Cut, refusal: NotPlanned) -> Any:
+        async def once_planned(region: FittedRegion, refusal: NotPlanned) -> Any:
             async def attempt(may_plan: bool) -> Any:
-                return (await self._attempt([cut], may_plan))[0]
+                return (await self._attempt([region], may_plan))[0]
 
             return await self._network.new_sizes.run(self._request, refusal, attempt)
 
-        results = await self._attempt(cuts, may_plan=False)
-        if refused := [(cut, x) for cut, x in zip(cuts, results, strict=True) if isinstance(x, NotPlanned)]:
+        results = await self._attempt(group, may_plan=False)
+        if refused := [
+            (each, x) for each, x in zip(group, results, strict=True) if isinstance(x, NotPlanned)
+        ]:
             planned = iter(await run_all(once_planned, refused))
             return [next(planned) if isinstance(each, NotPlanned) else each for each in results]
         return results
 
-    async def _attempt(self, cuts: Sequence[Cut], may_plan: bool) -> list[Any]:
+    async def _attempt(self, group: Sequence[FittedRegion], may_plan: bool) -> list[Any]:
         query = replace(self._query, may_plan=True) if may_plan else self._query
 
         async def result_or_error(input: Prepared | PhotoRegion) -> Any:
@@ -151,15 +151,13 @@ class _RegionRunner:
             except ImageError as error:
                 return error.with_traceback(None)
 
-        weight = 0 if may_plan else ceil(FULL_GROUP * len(cuts) / self._group_size(cuts[0][0].crop.size))
+        weight = 0 if may_plan else ceil(FULL_GROUP * len(group) / self._group_size(group[0].input_size))
         async with self._network.region_groups.turn(self._request, weight):
-            return await run_all(result_or_error, [(each,) for each in await self._inputs(cuts)])
+            return await run_all(result_or_error, [(each,) for each in await self._inputs(group)])
 
-    async def _inputs(self, cuts: Sequence[Cut]) -> Sequence[Prepared | PhotoRegion]:
+    async def _inputs(self, group: Sequence[FittedRegion]) -> Sequence[Prepared | PhotoRegion]:
         """A GPU cuts regions from its own photo. From the host's, a thread does."""
         if isinstance(photo := self._photo, EnginePhoto):
-            return [PhotoRegion(photo, *cut) for cut in cuts]
+            return [PhotoRegion(photo, each.wanted, each.geometry) for each in group]
         factory = self._query.picture_factory
-        return await self._model.on_thread(
-            lambda: [Prepared(photo.picture(wanted, factory), geometry) for wanted, geometry in cuts]
-        )
+        return await self._model.on_thread(lambda: [each.prepare(photo, factory) for each in group])

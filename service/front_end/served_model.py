@@ -29,7 +29,7 @@ T = TypeVar("T")
 _SMALL_BODY_BYTES = 2**16
 """A body of up to this size is parsed on the event loop, as the hop to a thread would cost more."""
 FULL_GROUP = 1024
-"""The weight of as many regions as are sent together. A request may have one such group more than can run at once."""
+"""What a full group of regions weighs in `region_groups`. A smaller group weighs its share of this."""
 
 
 class ServedNetwork(NamedTuple):
@@ -38,7 +38,7 @@ class ServedNetwork(NamedTuple):
     engines: EngineClient
     new_sizes: NewSizes
     region_groups: SharedLimit
-    """Bounds the regions from when they are cut until they have their results, in units of `FULL_GROUP`."""
+    """Bounds the groups of regions that are being cut or run. A request may have one more than can run at once."""
 
 
 class ServedModel:

@@ -83,7 +83,10 @@ class Run(NamedTuple):
     operation: Operation
     rows: int
     data: tuple[int, int] | bytes | KeptRegion
-    """Where the input starts and ends in the front end's shared memory or, if that was full, the input itself."""
+    """Where the input starts and ends in the front end's shared memory or, if that was full, the input itself.
+
+    A region of a photo that the engine keeps needs no bytes, only its description.
+    """
     is_first: bool
     """Whether this is its request's first item. The request stops counting as queued when that starts."""
     deadline: float

@@ -114,7 +114,7 @@ class Cropper:
                 with self._gpu.active():
                     larger = self._memory.allocate(size := round_up(size, LARGE_SCRATCH))
             except OutOfMemoryError:
-                if not (picture.is_jpeg or picture.is_region):
+                if not (picture.is_jpeg or picture.header.is_region):
                     raise
                 self._gpu.warn_once(
                     "the GPU has no memory for a large JPEG, so the host decodes or cuts such files"

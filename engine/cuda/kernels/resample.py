@@ -52,7 +52,7 @@ class Extent(NamedTuple):
             max(each.out_width for each in headers),
             _round_up_to_power_of_two(max(pixels, 1 << 16)) // 2,
             scan_bytes and _round_up_to_power_of_two(max(scan_bytes, 1 << 17)),
-            any(each.decoder_scratch and not each.scan_bytes for each in headers),
+            any(each.is_region for each in headers),
         )
 
     def for_any_crops(self) -> "Extent":

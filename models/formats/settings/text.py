@@ -10,6 +10,7 @@ from convserve.engine.errors import ModelError, require
 from convserve.engine.window import Pair
 from convserve.models.checkpoint import Checkpoint
 from convserve.models.detector import Detector
+from convserve.models.formats.label_files import read_text
 from convserve.models.formats.labels import labels_file
 from convserve.models.formats.settings.endings import final_function
 from convserve.models.sources.config import Config
@@ -85,7 +86,7 @@ def read_alphabet(
 ) -> tuple[str, ...]:
     """The text of each of a recogniser's classes: a blank, the listed characters, and perhaps a space."""
     if file := labels_file(labels, "labels", folder):
-        characters, source = _lines(_read_text(file)), file.name
+        characters, source = _lines(read_text(file, newline="")), file.name
     elif "labels" in labels:
         expected = "a list of characters in quotes, or the name of a text file with one on each line"
         characters, source = labels.get("labels", [""], _is_alphabet, expected), labels.where
@@ -110,15 +111,6 @@ def read_alphabet(
 
 def _is_alphabet(value: object) -> bool:
     return isinstance(value, list) and bool(value) and all(isinstance(each, str) for each in value)
-
-
-def _read_text(path: Path) -> str:
-    try:
-        return path.read_bytes().decode("utf-8-sig")
-    except OSError as error:
-        raise ModelError(f"the labels file {path.name} cannot be read: {error.strerror}") from None
-    except UnicodeError:
-        raise ModelError(f"the labels file {path.name} is not UTF-8: save it in that encoding") from None
 
 
 def _lines(text: str) -> list[str]:
